@@ -1,0 +1,1 @@
+"""Pulumi component resources for serving and measuring an LLM. Import each from its own module."""

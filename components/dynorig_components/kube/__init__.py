@@ -1,0 +1,1 @@
+"""Talks to a live cluster: waits, diagnoses and copies files."""

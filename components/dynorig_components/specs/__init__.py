@@ -1,0 +1,1 @@
+"""Plain, frozen settings for the components."""

@@ -1,0 +1,1 @@
+"""The dynorig program and its command line."""

@@ -1,0 +1,1 @@
+"""From a recipe and a stack to one frozen, checked plan."""

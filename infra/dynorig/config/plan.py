@@ -1,0 +1,63 @@
+"""A recipe and a stack, merged."""
+
+from datetime import timedelta
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from dynorig_components.specs.cluster import ExistingSpec
+from dynorig_components.specs.download import DownloadSpec, StorageSpec
+from dynorig_components.specs.eks import EksSpec
+from dynorig_components.specs.hardware import HardwareSpec
+from dynorig_components.specs.serving import ServingSpec
+from dynorig_perf.model import Spec
+from dynorig_perf.result import Published
+from dynorig_perf.specs import BenchmarkSpec
+
+
+class Recipe(Spec):
+    """What is served on which hardware, how it is measured, and what was published for it."""
+
+    description: str = ""
+    hardware: HardwareSpec
+    serving: ServingSpec
+    download: DownloadSpec = DownloadSpec()
+    storage: StorageSpec = StorageSpec()
+    benchmark: BenchmarkSpec
+    published: Published = Published()
+    cluster: Annotated[EksSpec | ExistingSpec, Field(discriminator="kind")]
+    deadline: timedelta | None = timedelta(hours=3)
+    """On EKS, how long after the pool's creation AWS turns the GPUs off, such as `3h` or `90m`; or `none`."""
+    parked: bool = False
+    """`true` runs no GPUs and keeps the cluster and the downloaded model."""
+
+
+class Plan(Recipe):
+    """Everything that the program needs, resolved. It holds no secret."""
+
+    stack: str
+    recipe: str
+    region: str | None = None
+    overrides: dict[str, Any] = {}
+    """By dotted key, the settings that differ from the recipe's."""
+
+    @property
+    def gpus(self) -> int:
+        return self.serving.workers * self.serving.gpus_per_worker
+
+    @property
+    def worker_memory_gi(self) -> int:
+        return self.serving.memory_gi or self.hardware.worker_memory_gi(self.serving.gpus_per_worker)
+
+    @property
+    def shared_namespace(self) -> str | None:
+        """The user's own namespace, if the stack does not make one."""
+        return self.cluster.namespace if isinstance(self.cluster, ExistingSpec) else None
+
+    @property
+    def namespace(self) -> str:
+        return self.shared_namespace or f"dynorig-{self.stack.lower()}"
+
+    def object_name(self, name: str) -> str:
+        """In a shared namespace, a published name such as `hf-token-secret` may be someone else's."""
+        return f"{self.serving.name}-{name}" if self.shared_namespace else name

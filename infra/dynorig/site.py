@@ -1,0 +1,38 @@
+"""What the program needs from any kind of cluster."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import pulumi
+import pulumi_kubernetes as k8s
+
+
+@dataclass(frozen=True)
+class Gpus:
+    """GPU nodes that the stack started, if it starts any."""
+
+    resources: Sequence[pulumi.Resource] = ()
+    """Workers are created after these, and deleted before them."""
+    since: pulumi.Input[str] | None = None
+    """When billing began, in RFC 3339."""
+    notice: pulumi.Input[str] = ""
+    """What is billing, until when, and the command that stops it. It ends a successful `up` and every failure."""
+    outputs: Mapping[str, Any] = field(default_factory=dict)
+
+
+class Site(Protocol):
+    provider: k8s.Provider
+    kubeconfig: pulumi.Input[str] | None
+    context: pulumi.Input[str] | None
+    ready: Sequence[pulumi.Resource]
+    """Once these exist, CPU pods run and a Dynamo graph is accepted."""
+    volume: pulumi.Input[str] | None
+    """A PersistentVolume, with no storage class, for the claim to bind to."""
+    outputs: Mapping[str, Any]
+
+    def port_forward_prefix(self) -> pulumi.Input[str]:
+        """A shell command up to and including `kubectl` and the flags that reach this cluster."""
+
+    def start_gpus(self, after: Sequence[pulumi.Resource]) -> Gpus:
+        """Not called for a parked stack."""

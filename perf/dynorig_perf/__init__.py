@@ -1,0 +1,1 @@
+"""Workloads, the code that runs in Jobs, verdicts, results and reports."""

@@ -1,0 +1,17 @@
+"""Where things lie on the shared volume."""
+
+from pathlib import PurePosixPath
+from urllib.parse import quote
+
+VOLUME = PurePosixPath("/model-cache")
+PERF = VOLUME / "perf"
+"""Writable by every user: the download Job, which runs first and as root, sees to that."""
+UPLOADS = PERF / "uploads"
+WORKLOADS = PERF / "workloads"
+RUNS = PERF / "runs"
+"""One folder per benchmark Job, named by its uid. It holds `result.json` and each point's `folder`."""
+
+
+def pinned_path(repository: str, revision: str) -> PurePosixPath:
+    """A link to the snapshot that the download verified."""
+    return VOLUME / "pinned" / repository / quote(revision, safe="")

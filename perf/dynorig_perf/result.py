@@ -1,0 +1,158 @@
+"""The stored result, format 1."""
+
+from datetime import datetime
+from typing import Any, Literal
+
+from pydantic import Field
+
+from dynorig_perf.model import Record, Spec
+
+
+class Figures(Spec):
+    """What a point measured. All are null in a point that is not valid."""
+
+    output_tokens_per_second: float | None = None
+    output_tokens_per_second_per_gpu: float | None = None
+    prefill_tokens_per_second: float | None = None
+    requests_per_second: float | None = None
+    user_tokens_per_second_p50: float | None = None
+    user_tokens_per_second_p95: float | None = None
+    user_tokens_per_second_p99: float | None = None
+    ttft_ms_p50: float | None = None
+    ttft_ms_p95: float | None = None
+    ttft_ms_p99: float | None = None
+    tpot_ms_p50: float | None = None
+    tpot_ms_p95: float | None = None
+    tpot_ms_p99: float | None = None
+    e2e_ms_p50: float | None = Field(default=None, alias="e2eMsP50")
+    e2e_ms_p95: float | None = Field(default=None, alias="e2eMsP95")
+    e2e_ms_p99: float | None = Field(default=None, alias="e2eMsP99")
+    cache_hit_percent: float | None = None
+    usd_per_million_output_tokens: float | None = None
+
+
+class PublishedPoint(Figures):
+    """One published row."""
+
+    concurrency: int
+    planned: int | None = None
+    complete: int | None = None
+    duration_seconds: float | None = None
+
+
+class Published(Spec):
+    """What others measured for a recipe."""
+
+    source: str = ""
+    """Where the figures come from."""
+    note: str = ""
+    """Shown beside every comparison, such as a different load generator."""
+    load_seconds: float | None = None
+    """How long the workers took to load."""
+    points: list[PublishedPoint] = []
+    """Rows with `concurrency` and any figure that a result's point has."""
+
+
+class RequestCounts(Record):
+    planned: int
+    complete: int
+    too_long: int
+    failed: int
+    cut_short: int
+
+
+class Point(Record, Figures):
+    """One AIPerf run at one concurrency, with its verdict."""
+
+    concurrency: int | None
+    repeat: int = 1
+    valid: bool
+    problems: list[str] = []
+    requests: RequestCounts
+    capped: bool = False
+    """It ended at its own time cap."""
+    output_tokens: int | None = None
+    duration_seconds: float | None = None
+    slo_met: bool | None = None
+    cold_start: Literal["freshPrompts", "freshWorkers", "restartedWorkers", "noPrefixCache"] | None = None
+    seed: int | None = None
+    started_at: datetime | None = None
+    reused: bool = False
+    """It was finished by an earlier Job, and not measured again."""
+    folder: str | None = None
+    """AIPerf's files, relative to the result."""
+
+
+class Spread(Record):
+    mean: float
+    stdev: float
+    min: float
+    max: float
+
+
+class RepeatSummary(Record):
+    """The valid repeats of one concurrency."""
+
+    concurrency: int
+    repeats: int
+    figures: dict[str, Spread]
+
+
+class SearchOutcome(Record):
+    best_concurrency: int | None
+    """Null when no concurrency in the range meets the SLO."""
+    tried: list[int]
+
+
+class Phase(Record):
+    name: str
+    started_at: datetime
+    seconds: float
+    gpu_held: bool
+
+
+class Timeline(Record):
+    gpu_held_seconds: float = 0
+    worker_start_seconds: float = 0
+    warmup_seconds: float = 0
+    replay_seconds: float = 0
+    gpus_released: bool = False
+    """False when the GPUs were still on as this was written, so that their time and cost go on."""
+    phases: list[Phase] = []
+
+
+class Provenance(Record):
+    recipe: str = ""
+    config: dict[str, Any] = {}
+    """Every setting, resolved."""
+    overrides: dict[str, Any] = {}
+    """By dotted key, the settings that differ from the recipe's."""
+    images: dict[str, str] = {}
+    """From each image's name to the digest that ran."""
+    models: dict[str, str] = {}
+    """From each repository to its commit."""
+    workload_sha256: str | None = None
+    tools: dict[str, str] = {}
+    node_type: str | None = None
+    gpus: int | None = None
+    git_commit: str | None = None
+    hourly_cost_usd: float | None = None
+    """Of the GPU nodes."""
+    cost_usd: float | None = None
+
+
+class Result(Record):
+    format: Literal[1] = 1
+    stack: str
+    run_id: str
+    simulated: bool
+    valid: bool
+    """The run finished, and every point is valid."""
+    problems: list[str] = []
+    """Why it is not valid."""
+    points: list[Point] = []
+    repeats: list[RepeatSummary] = []
+    search: SearchOutcome | None = None
+    timeline: Timeline = Timeline()
+    published: Published = Published()
+    provenance: Provenance = Provenance()
