@@ -61,7 +61,7 @@ class RequestCounts(Record):
     cut_short: int
 
 
-class Point(Record, Figures):
+class Point(Figures, Record):
     """One AIPerf run at one concurrency, with its verdict."""
 
     concurrency: int | None
