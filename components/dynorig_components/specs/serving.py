@@ -6,7 +6,8 @@ from pydantic import Field, JsonValue, PositiveInt
 
 from dynorig_perf.model import Spec
 
-Repository = Annotated[str, Field(pattern=r"^[A-Za-z0-9][\w.-]*/[A-Za-z0-9][\w.-]*$", max_length=193)]
+REPOSITORY_PATTERN = r"^[A-Za-z0-9][\w.-]*/[A-Za-z0-9][\w.-]*$"
+Repository = Annotated[str, Field(pattern=REPOSITORY_PATTERN, max_length=193)]
 
 
 class ServingSpec(Spec):

@@ -1,0 +1,47 @@
+"""Turns a serving spec into a container. Each public module here is an engine, named as in `serving.engine`."""
+
+import glob
+import importlib
+import pkgutil
+from typing import cast
+
+from dynorig_components.engines._contract import DYNAMO_COMMAND, Engine, Launch
+from dynorig_components.specs.download import Checkpoint
+from dynorig_components.specs.serving import ServingSpec
+from dynorig_perf.errors import InputError
+
+__all__ = ["DYNAMO_COMMAND", "ENGINES", "Engine", "Launch", "checkpoints", "engine_for"]
+
+ENGINES = tuple(sorted(module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_")))
+
+_TOKENIZER_FILES = [
+    "config.json",
+    "tokenizer*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.*",
+    "merges.txt",
+    "chat_template.*",
+]
+
+
+def engine_for(serving: ServingSpec) -> Engine:
+    if serving.engine not in ENGINES:
+        raise InputError(f"serving.engine: {serving.engine!r} is not an engine. Use one of {', '.join(ENGINES)}.")
+    return cast(Engine, importlib.import_module(f"{__name__}.{serving.engine}"))
+
+
+def checkpoints(serving: ServingSpec) -> list[Checkpoint]:
+    """What must be on the volume: the model first, then draft models, then the tokenizer."""
+    include = [glob.escape(serving.model_file)] if serving.model_file else []
+    if include and serving.tokenizer in (None, serving.model):
+        include += _TOKENIZER_FILES
+    wanted = [Checkpoint(repository=serving.model, revision=serving.revision, include=include)]
+    wanted += [
+        draft
+        for name in engine_for(serving).draft_models(serving)
+        if (draft := Checkpoint(repository=name)) not in wanted
+    ]
+    if serving.tokenizer and all(serving.tokenizer != checkpoint.repository for checkpoint in wanted):
+        wanted.append(Checkpoint(repository=serving.tokenizer, include=_TOKENIZER_FILES))
+    return wanted

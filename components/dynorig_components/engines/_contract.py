@@ -1,0 +1,51 @@
+"""What an engine module offers."""
+
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from dynorig_components.specs.serving import ServingSpec
+from dynorig_perf.errors import Problem
+
+DYNAMO_COMMAND = ("/bin/bash", "-lc", 'exec python3 "$@"', "--")
+"""Dynamo's images set their paths in the login profile. The arguments pass through the shell as text."""
+DYNAMO_WORKING_DIR = "/workspace/"
+CONFIG_DIR = "/config"
+
+
+@dataclass(frozen=True)
+class Launch:
+    """How to start one worker."""
+
+    command: list[str]
+    args: list[str]
+    files: dict[str, str] = field(default_factory=dict)
+    """From name to text, to be mounted at `/config`."""
+    env: dict[str, str] = field(default_factory=dict)
+    """It includes `serving.env`."""
+    working_dir: str | None = None
+    port: int = 8000
+    """Where a plain server listens."""
+    health_path: str = "/health"
+    """A plain server answers 200 here once its model is loaded."""
+
+
+class Engine(Protocol):
+    """Each public module of this package is one. No function raises on a spec, however wrong its `engineConfig`."""
+
+    def launch(self, serving: ServingSpec) -> Launch:
+        """The worker's container."""
+
+    def problems(self, serving: ServingSpec, gpu_product: str | None = None) -> list[Problem]:
+        """What the engine would refuse, or would serve wrongly."""
+
+    def draft_models(self, serving: ServingSpec) -> list[str]:
+        """Repositories that it loads beside the model."""
+
+    def prefix_caching(self, serving: ServingSpec) -> bool:
+        """Whether one request can speed up a later one."""
+
+    def host_cache_bytes(self, serving: ServingSpec) -> int:
+        """Host memory that one worker sets aside for its cache."""
+
+    def memory_fraction(self, serving: ServingSpec) -> float | None:
+        """The share of GPU memory that weights plus cache may take, if the engine has that setting."""

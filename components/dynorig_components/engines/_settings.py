@@ -1,0 +1,54 @@
+"""Reading `engineConfig`, whose values are whatever the user wrote."""
+
+import math
+import re
+from collections.abc import Mapping
+
+from pydantic import JsonValue
+
+from dynorig_components.specs.serving import REPOSITORY_PATTERN, ServingSpec
+from dynorig_perf.job.layout import pinned_path
+
+Settings = dict[str, JsonValue]
+
+
+def cleaned(settings: Mapping[str, JsonValue]) -> Settings:
+    """Null removes a recipe's key. Pulumi turns 24 into 24.0 and stores 0.9 as text, and engines refuse both."""
+    return {key: _restored(value) for key, value in settings.items() if value is not None}
+
+
+def _restored(value: JsonValue) -> JsonValue:
+    if isinstance(value, dict):
+        return cleaned(value)
+    if isinstance(value, list):
+        return [_restored(item) for item in value]
+    if isinstance(value, str) and re.fullmatch(r"0\.\d{1,15}", value):
+        return float(value)
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def lookup(settings: Settings, dotted_key: str) -> JsonValue:
+    value: JsonValue = settings
+    for part in dotted_key.split("."):
+        value = value.get(part) if isinstance(value, dict) else None
+    return value
+
+
+def number(value: JsonValue) -> float | None:
+    if isinstance(value, bool) or not isinstance(value, int | float | str):
+        return None
+    try:
+        parsed = float(value)
+    except (ValueError, OverflowError):
+        return None
+    return parsed if math.isfinite(parsed) else None
+
+
+def repositories(value: JsonValue) -> list[str]:
+    """The value if it names a hub repository, and not a folder."""
+    return [value] if isinstance(value, str) and len(value) <= 193 and re.fullmatch(REPOSITORY_PATTERN, value) else []
+
+
+def model_location(serving: ServingSpec) -> str:
+    """A revision flag would apply to the draft model too, so a pinned model is given as a folder."""
+    return serving.model if serving.revision == "main" else str(pinned_path(serving.model, serving.revision))

@@ -1,0 +1,3 @@
+config:
+  dynorig:recipe: b200
+  dynorig:cluster: {kind: sandbox}
