@@ -1,11 +1,44 @@
 """An EKS cluster that the stack creates."""
 
-from typing import Literal
+from ipaddress import IPv4Network
+from typing import Annotated, Literal
 
+from pydantic import AfterValidator, Field
+
+from dynorig_components.specs.hardware import Purchase
 from dynorig_perf.model import Spec
+
+Cidr = Annotated[str, AfterValidator(lambda text: str(IPv4Network(text)))]
+ZoneId = Annotated[str, Field(pattern=r"^[a-z]+\d+(-[a-z]+\d+)?-az\d+$")]
+Principal = Annotated[str, Field(pattern=r"^arn:aws[\w-]*:iam::\d{12}:(role|user)/\S+$")]
+Version = Annotated[str, Field(pattern=r"^\d+\.\d+\.\d+(-[\w.]+)?$")]
 
 
 class EksSpec(Spec):
     """The cluster, and how its GPUs are bought."""
 
     kind: Literal["eks"]
+    name: str | None = Field(default=None, pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]*$", max_length=48)
+    """The cluster's name, unique in the account and region. Unset, `dynorig-<stack>`."""
+    purchase: Purchase | None = None
+    """`on-demand`, `spot`, `reservation` or `capacity-block`. Unset, the first of `hardware.purchases`."""
+    reservation_id: str | None = Field(default=None, pattern=r"^cr-[0-9a-f]{8,17}$")
+    """The reservation or Capacity Block to use. dynorig never buys one."""
+    zones: list[ZoneId] = []
+    """Zone ids for the GPU nodes, such as `use2-az1`. Unset, the block's zone or all that offer the type."""
+    version: str = Field(default="1.35", pattern=r"^1\.\d\d$")
+    """The Kubernetes version, in quotes."""
+    api_allow_list: list[Cidr] = Field(default=["0.0.0.0/0"], min_length=1, max_length=40)
+    """Address ranges that may reach the Kubernetes API. Every request also needs AWS credentials."""
+    admins: list[Principal] = []
+    """IAM roles and users that administer the cluster, besides the one that creates it."""
+    system_instance_type: str | None = None
+    """The node for the frontend, the operator and the Jobs. Unset, `m7i.8xlarge`, or `m7g.8xlarge` for arm64."""
+    root_volume_gi: int = Field(default=200, ge=50, le=16384)
+    """Each node's root volume, which holds the images where there is no local NVMe."""
+    platform_version: Version = "1.5.1"
+    """The chart `dynamo-platform`."""
+    device_plugin_version: Version = "0.20.0"
+    """The chart `nvidia-device-plugin`."""
+    tags: dict[str, str] = Field(default={}, max_length=40)
+    """More tags for every AWS resource."""

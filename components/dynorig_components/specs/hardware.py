@@ -6,6 +6,8 @@ from pydantic import Field, PositiveFloat, PositiveInt
 
 from dynorig_perf.model import Spec
 
+Purchase = Literal["on-demand", "spot", "reservation", "capacity-block"]
+
 
 class HardwareSpec(Spec):
     """A pool of like nodes. A known `instanceType` fills in the rest, and any key can be overridden."""
@@ -30,6 +32,26 @@ class HardwareSpec(Spec):
     """The nodes' architecture."""
     hourly_usd: PositiveFloat | None = None
     """The price of one node. Unset, EKS uses its dated list price and other clusters have none."""
+    on_demand_usd: PositiveFloat | None = None
+    """EC2's list price for one node and hour. It also stands for reservations, and as the ceiling for spot."""
+    block_usd: PositiveFloat | None = None
+    """The list price for one node and hour of a Capacity Block."""
+    prices_as_of: str | None = None
+    """The date of the two list prices, in quotes."""
+    purchases: list[Purchase] = Field(default=["on-demand", "spot", "reservation", "capacity-block"], min_length=1)
+    """The ways in which EC2 sells the type."""
+    regions: list[str] = []
+    """Regions known to offer the type. The pre-flight asks AWS."""
+    on_demand_quota: str | None = None
+    """The code of the EC2 vCPU quota for on-demand nodes. Unset, the pre-flight does not check it."""
+    spot_quota: str | None = None
+    """The same for spot nodes."""
+    block_margin_minutes: PositiveInt = 45
+    """How long before a Capacity Block's end the nodes are turned off."""
+    local_nvme: bool = False
+    """The nodes have local disks, which are striped to hold images and scratch files."""
+    experimental: bool = False
+    """AWS documents another set-up for this type than the one that dynorig creates."""
 
     @property
     def allocatable_memory_gi(self) -> float:

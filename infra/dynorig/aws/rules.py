@@ -1,0 +1,115 @@
+"""What can be found wrong with an EKS stack without asking AWS."""
+
+import re
+from collections.abc import Iterator
+from ipaddress import IPv4Network
+
+from dynorig.aws import names
+from dynorig.aws.prices import hourly_cost
+from dynorig.config.plan import Plan
+from dynorig_components.specs.eks import EksSpec
+from dynorig_perf.errors import Problem
+
+_PRIVATE_RANGES = [IPv4Network(text) for text in ("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "127.0.0.0/8")]
+_TAG_TEXT = re.compile(r"[\w .:/=+@-]*")
+
+
+def problems(plan: Plan) -> list[Problem]:
+    """Nothing for other kinds of cluster."""
+    if not isinstance(plan.cluster, EksSpec):
+        return []
+    rules = (_place, _hardware, _purchase, _access, _tags)
+    return [problem for rule in rules for problem in rule(plan, plan.cluster)]
+
+
+def missing_reservation(plan: Plan, *, warning: bool) -> Problem:
+    kind = "Capacity Block" if names.purchase(plan) == "capacity-block" else "capacity reservation"
+    return Problem(
+        "cluster.reservationId",
+        f"is not set, and the {plan.hardware.instance_type} nodes are to come from a {kind}, so they cannot start.",
+        f"Get a {kind} in the EC2 console and set this key to its id (cr-...). dynorig never buys one.",
+        warning,
+    )
+
+
+def _place(plan: Plan, spec: EksSpec) -> Iterator[Problem]:
+    regions = plan.hardware.regions
+    example = regions[0] if regions else "us-east-2"
+    if plan.region and not re.fullmatch(r"[a-z]{2,4}(-[a-z]+)+-\d+", plan.region):
+        yield Problem("aws:region", f"{plan.region!r} is not the name of a region.", f"Write one such as {example}.")
+    elif plan.region and regions and plan.region not in regions:
+        yield Problem(
+            "aws:region",
+            f"{plan.region} is not known to offer {plan.hardware.instance_type}.",
+            f"The pre-flight asks AWS. Known regions: {', '.join(regions)}.",
+            warning=True,
+        )
+    if not re.fullmatch(r"[A-Za-z0-9_-]{1,48}", name := names.cluster_name(plan)):
+        yield Problem("cluster.name", f"would be {name!r}; the limit is 48 letters, digits, - and _.", "Set a name.")
+
+
+def _hardware(plan: Plan, spec: EksSpec) -> Iterator[Problem]:
+    hardware = plan.hardware
+    if not hardware.instance_type:
+        yield Problem(
+            "hardware.instanceType",
+            "is not set, and EKS needs one.",
+            "Set one such as p6-b200.48xlarge, or use a cluster of your own with `cluster.kind: existing`.",
+        )
+        return
+    if hardware.experimental:
+        yield Problem(
+            "hardware.instanceType",
+            f"{hardware.instance_type} is experimental: AWS documents it with DRA and EFA, which dynorig leaves out.",
+            "Read docs/aws.md before you buy a block.",
+            warning=True,
+        )
+    if hourly_cost(plan) is None and names.purchase(plan) in hardware.purchases:
+        message = f"is not set and {hardware.instance_type} has no list price, so no cost is shown."
+        yield Problem("hardware.hourlyUsd", message, "Set the price of one node.", warning=True)
+    if spec.version < "1.33":
+        yield Problem("cluster.version", f"{spec.version} is out of standard support on EKS.", "Use 1.35 or later.")
+    if plan.deadline is None:
+        message = "is none, so the GPUs bill until someone turns them off."
+        yield Problem("deadline", message, "Set one such as 3h.", warning=True)
+
+
+def _purchase(plan: Plan, spec: EksSpec) -> Iterator[Problem]:
+    purchase = names.purchase(plan)
+    reserved = purchase in ("reservation", "capacity-block")
+    if purchase not in plan.hardware.purchases:
+        message = f"{plan.hardware.instance_type} is not sold as {purchase}."
+        yield Problem("cluster.purchase", message, f"Use {' or '.join(plan.hardware.purchases)}.")
+    elif reserved and not spec.reservation_id:
+        yield missing_reservation(plan, warning=True)
+    if spec.reservation_id and not reserved:
+        yield Problem(
+            "cluster.purchase",
+            f"is {purchase}, so {spec.reservation_id} would lie idle while other nodes are billed.",
+            "Set it to capacity-block or reservation, or remove cluster.reservationId.",
+        )
+    if purchase == "reservation" and len(spec.zones) != 1:
+        yield Problem(
+            "cluster.zones",
+            f"names {len(spec.zones)} zones, and a reservation lies in exactly one.",
+            "Set it to the AvailabilityZoneId that `aws ec2 describe-capacity-reservations` shows.",
+        )
+
+
+def _access(plan: Plan, spec: EksSpec) -> Iterator[Problem]:
+    for cidr in spec.api_allow_list:
+        if any(IPv4Network(cidr).subnet_of(private) for private in _PRIVATE_RANGES):
+            message = f"{cidr} is a private range, which EKS refuses here."
+            yield Problem("cluster.apiAllowList", message, "Give the public address that your traffic comes from.")
+
+
+def _tags(plan: Plan, spec: EksSpec) -> Iterator[Problem]:
+    for key, value in spec.tags.items():
+        if key.lower().startswith(("aws:", "dynorig:")):
+            yield Problem(f"cluster.tags.{key}", "has a reserved prefix.", "Use a key without aws: or dynorig:.")
+        elif not (0 < len(key) <= 128 and len(value) <= 256 and _TAG_TEXT.fullmatch(key + value)):
+            yield Problem(
+                f"cluster.tags.{key}",
+                "is not a tag that every AWS service takes.",
+                "Use letters, digits, spaces and _.:/=+-@, up to 128 in the key and 256 in the value.",
+            )
