@@ -1,0 +1,3 @@
+config:
+  dynorig:recipe: cpu
+  dynorig:cluster: {kind: existing}

@@ -1,0 +1,3 @@
+config:
+  dynorig:recipe: dgx-spark
+  dynorig:cluster: {kind: existing, runtimeClass: nvidia}

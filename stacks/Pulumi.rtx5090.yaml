@@ -1,0 +1,3 @@
+config:
+  dynorig:recipe: rtx5090
+  dynorig:cluster: {kind: existing, runtimeClass: nvidia}
