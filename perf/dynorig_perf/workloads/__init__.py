@@ -1,0 +1,90 @@
+"""Workloads. One reader serves the offline check and the staging Job, so that they agree."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from dynorig_perf.errors import InputError
+from dynorig_perf.specs import WorkloadSpec
+from dynorig_perf.text import stream_text
+from dynorig_perf.workloads.json_rows import json_rows
+from dynorig_perf.workloads.request import Request, RowError
+from dynorig_perf.workloads.sharegpt import DEFAULT_OUTPUT_TOKENS, first_prompt
+from dynorig_perf.workloads.trace import TraceReader
+
+FILE_LIMIT_BYTES = 2 << 30
+
+
+@dataclass(frozen=True)
+class Survey:
+    """The requests of one point, after the cut to `requests`."""
+
+    rows: int
+    too_long: int
+    """Rows whose prompt leaves no room in the context, which the server will refuse."""
+    input_tokens: int
+    """Of the rows that fit."""
+    output_tokens: int
+    """Of the rows that fit."""
+    sha256: str
+    """Of the file as it is on disk."""
+
+    @property
+    def mostly_refused(self) -> bool:
+        return self.too_long * 2 > self.rows
+
+
+def survey(
+    spec: WorkloadSpec,
+    path: Path,
+    context_length: int,
+    *,
+    name: str | None = None,
+    keep: Callable[[dict[str, Any]], object] | None = None,
+) -> Survey:
+    """Reads a `trace` or `sharegpt` file whole. `keep` is given each request's clean row; `name` is for messages."""
+    name = name or str(path)
+    rows = too_long = input_tokens = output_tokens = 0
+    for request in _requests(spec, path, name):
+        if rows == spec.requests:
+            continue
+        rows += 1
+        if request.input_tokens >= context_length:
+            too_long += 1
+        else:
+            input_tokens += request.input_tokens
+            output_tokens += request.output_tokens
+        if keep:
+            keep(request.row)
+    if not rows:
+        row = "row of a trace" if spec.kind == "trace" else "conversation with a turn from `human`"
+        raise InputError(f"{name} holds no {row}. Check benchmark.workload.source and benchmark.workload.kind.")
+    if spec.requests and rows < spec.requests:
+        raise InputError(
+            f"{name} holds {rows:,} usable rows, but benchmark.workload.requests is {spec.requests:,}, and a prompt "
+            f"sent twice would be answered from the cache. Set it to {rows} or less."
+        )
+    return Survey(rows, too_long, input_tokens, output_tokens, sha256_of(path))
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _requests(spec: WorkloadSpec, path: Path, name: str) -> Iterator[Request]:
+    read: Callable[[dict[str, Any]], Request | None] = (
+        TraceReader()
+        if spec.kind == "trace"
+        else partial(first_prompt, output_tokens=spec.output_tokens or DEFAULT_OUTPUT_TOKENS)
+    )
+    for line, row in json_rows(stream_text(path, limit_bytes=FILE_LIMIT_BYTES, name=name), name):
+        try:
+            request = read(row)
+        except RowError as error:
+            raise InputError(f"{name}, line {line}: {error}") from None
+        if request:
+            yield request
