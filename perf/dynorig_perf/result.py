@@ -31,6 +31,11 @@ class Figures(Spec):
     usd_per_million_output_tokens: float | None = None
 
 
+def higher_is_better(figure: str) -> bool:
+    """By a field name of `Figures`: true of rates, false of latencies and prices."""
+    return "_ms_" not in figure and not figure.startswith("usd_")
+
+
 class PublishedPoint(Figures):
     """One published row."""
 

@@ -1,0 +1,37 @@
+"""Mean and spread of the points that share a concurrency."""
+
+from collections.abc import Sequence
+from statistics import fmean, stdev
+
+from pydantic.alias_generators import to_camel
+
+from dynorig_perf.result import Figures, Point, RepeatSummary, Spread
+
+
+def stored_name(figure: str) -> str:
+    """A field of `Figures` as JSON spells it."""
+    return Figures.model_fields[figure].alias or to_camel(figure)
+
+
+def summarize(points: Sequence[Point]) -> list[RepeatSummary]:
+    """One summary for each concurrency with two or more valid points. Figures go by their names in JSON."""
+    groups: dict[int, list[Point]] = {}
+    for point in points:
+        if point.valid and point.concurrency is not None:
+            groups.setdefault(point.concurrency, []).append(point)
+    return [
+        RepeatSummary(concurrency=concurrency, repeats=len(group), figures=_spreads(group))
+        for concurrency, group in sorted(groups.items())
+        if len(group) > 1
+    ]
+
+
+def _spreads(group: Sequence[Point]) -> dict[str, Spread]:
+    spreads = {}
+    for name in Figures.model_fields:
+        values = [getattr(point, name) for point in group]
+        if None not in values:
+            spreads[stored_name(name)] = Spread(
+                mean=fmean(values), stdev=stdev(values), min=min(values), max=max(values)
+            )
+    return spreads

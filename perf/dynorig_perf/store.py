@@ -1,0 +1,70 @@
+"""Results on disk."""
+
+import json
+import os
+import uuid
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from dynorig_perf.errors import InputError
+from dynorig_perf.result import Result
+
+FILE_NAME = "result.json"
+FORMAT = 1
+MAX_BYTES = 16 * 2**20
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """A reader, or a crash, finds the old file or the new one and never a part."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with draft.open("w", encoding="utf-8", newline="") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def save(result: Result, folder: Path) -> Path:
+    """Writes `folder/result.json`, and returns that path."""
+    write_atomically(folder / FILE_NAME, result.model_dump_json(indent=2) + "\n")
+    return folder / FILE_NAME
+
+
+def load(file_or_folder: Path) -> Result:
+    path = file_or_folder / FILE_NAME if file_or_folder.is_dir() else file_or_folder
+    document = _read(path)
+    version = document.get("format") if isinstance(document, dict) else None
+    if type(version) is not int:
+        raise InputError(
+            f"{path} is not a dynorig result: it has no `format` number. For an AIPerf export, use `dynorig analyze`."
+        )
+    if version > FORMAT:
+        raise InputError(f"{path} is in format {version}, and this dynorig reads format {FORMAT}. Upgrade dynorig.")
+    try:
+        return Result.model_validate(document)
+    except ValidationError as refusal:
+        faults = "; ".join(f"{'.'.join(map(str, error['loc']))}: {error['msg']}" for error in refusal.errors()[:3])
+        raise InputError(f"{path} is damaged ({faults}). Copy it again from the run's folder.") from None
+
+
+def _read(path: Path) -> object:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except FileNotFoundError:
+        raise InputError(f"{path} does not exist. Give a {FILE_NAME} that `dynorig run` wrote.") from None
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+    if len(content) > MAX_BYTES:
+        raise InputError(f"{path} is over {MAX_BYTES >> 20} MiB, so it is not a dynorig result.")
+    try:
+        return json.loads(content)
+    except (ValueError, RecursionError) as error:
+        where = f" at line {error.lineno}" if isinstance(error, json.JSONDecodeError) else ""
+        state = f"truncated or is not JSON{where}" if content.strip() else "empty"
+        raise InputError(f"{path} is {state}. Copy it again from the run's folder.") from None
