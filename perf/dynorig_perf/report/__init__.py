@@ -1,0 +1,1 @@
+"""Results as people read them. Every format is drawn from the same tables and notes."""

@@ -1,0 +1,77 @@
+"""What a run's table cannot say."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from dynorig_perf.report import words
+from dynorig_perf.report.runs import Run, mean
+from dynorig_perf.report.tables import published_notes
+from dynorig_perf.result import Point
+
+SIMULATED = "Mock workers served the requests, so simulated figures say nothing about GPUs."
+
+
+class Note(NamedTuple):
+    topic: str
+    text: str
+    alarming: bool = False
+
+
+def notes(run: Run) -> list[Note]:
+    found = [*_problems(run), *_measurement(run), *_gpu_time(run)]
+    if overrides := run.result.provenance.overrides:
+        found.append(Note("Overrides", ", ".join(f"{key}={words.setting(value)}" for key, value in overrides.items())))
+    if published := published_notes(run):
+        found += [Note("Published", text) for text in published]
+    elif run.result.published.points:
+        found.append(Note("Published", "Not compared, because this run is simulated."))
+    return [note._replace(text=words.plain(note.text)) for note in found]
+
+
+def _place(run: Run, point: Point) -> str:
+    repeated = any(other.repeat > 1 for other in run.result.points)
+    return f"concurrency {point.concurrency}" + (f", repeat {point.repeat}" if repeated else "")
+
+
+def _problems(run: Run) -> Iterator[Note]:
+    stated = run.result.problems
+    texts = list(stated)
+    for point in run.points:
+        place = f"At {_place(run, point)}: " if len(run.result.points) > 1 else ""
+        texts += [place + text for text in point.problems if not any(text in whole for whole in stated)]
+    if not texts and not run.valid:
+        texts = ["The run did not finish."]
+    return (Note("Not valid", text, alarming=True) for text in texts)
+
+
+def _measurement(run: Run) -> Iterator[Note]:
+    if search := run.result.search:
+        tried = f"Tried {', '.join(map(str, search.tried))}."
+        if search.best_concurrency is None:
+            yield Note("Search", f"No concurrency in the range meets the SLO. {tried}", alarming=True)
+        else:
+            rate = mean(run.measured.get(search.best_concurrency, []), "output_tokens_per_second_per_gpu")
+            best = f"Concurrency {search.best_concurrency} is the best that meets the SLO"
+            yield Note("Search", f"{best}, at {words.number(rate)} tok/s/GPU. {tried}")
+    if reused := [_place(run, point) for point in run.points if point.reused]:
+        yield Note("Reused", f"Measured earlier and not again: {'; '.join(reused)}.")
+
+
+def _gpu_time(run: Run) -> Iterator[Note]:
+    timeline, provenance = run.result.timeline, run.result.provenance
+    so_far = "" if timeline.gpus_released else " so far"
+    if timeline.gpu_held_seconds:
+        parts = {
+            "worker start": timeline.worker_start_seconds,
+            "warm-up": timeline.warmup_seconds,
+            "replay": timeline.replay_seconds,
+        }
+        detail = ", ".join(f"{name} {words.duration(seconds)}" for name, seconds in parts.items() if seconds)
+        held = f"{words.duration(timeline.gpu_held_seconds)}{so_far}" + (f" ({detail})." if detail else ".")
+        yield Note("GPU time", held + ("" if timeline.gpus_released else " The GPUs were still on at that point."))
+    if provenance.cost_usd is not None and provenance.hourly_cost_usd is not None:
+        cost = f"${provenance.cost_usd:,.2f}{so_far}, at ${provenance.hourly_cost_usd:,.2f} an hour."
+        prices = [mean(group, "usd_per_million_output_tokens") for group in run.measured.values()]
+        if known := [price for price in prices if price is not None]:
+            cost += f" ${words.number(min(known))} per million output tokens{' at best' if len(known) > 1 else ''}."
+        yield Note("Cost", cost)

@@ -1,0 +1,181 @@
+"""The report's tables, as plain text cells that each format escapes in its own way."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from dynorig_perf.repeats import stored_name, summarize
+from dynorig_perf.report import words
+from dynorig_perf.report.runs import Run, mean, simulated_mark
+from dynorig_perf.report.words import HEADLINE, LABELS, MISSING
+from dynorig_perf.result import Point, PublishedPoint
+
+
+@dataclass(frozen=True)
+class Row:
+    cells: list[str]
+    """A cell may hold several lines."""
+    kind: Literal["plain", "invalid", "mean", "published", "difference"] = "plain"
+    run: int | None = None
+    """In a run's first row, its place in the report."""
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    mark: str
+    """Says so when figures in it are simulated."""
+    columns: list[str]
+    rows: list[Row]
+    numeric: range = range(0)
+    """The columns that are set flush right."""
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def heading(self) -> str:
+        return f"{self.title} ({self.mark})" if self.mark else self.title
+
+
+def headline(runs: Sequence[Run], figures: Sequence[str] = HEADLINE) -> Table:
+    """Every point, then the mean of its repeats and the published row. The first column names the run."""
+    rows = []
+    for index, run in enumerate(runs):
+        own = list(_headline_rows(run, figures))
+        for position, row in enumerate(own):
+            first = position == 0
+            rows.append(Row([run.label if first else "", *row.cells], row.kind, index if first else None))
+    columns = ["Run", "Conc.", *(LABELS[figure] for figure in figures), "Requests", "Verdict"]
+    return Table("Results", simulated_mark(runs), columns, rows, range(1, 2 + len(figures)))
+
+
+def _headline_rows(run: Run, figures: Sequence[str]) -> Iterator[Row]:
+    points, measured, published = run.points, run.measured, run.published
+    summaries = {summary.concurrency: summary for summary in summarize(points)}
+    if not points:
+        yield Row([MISSING, *(MISSING for _ in figures), "none", "NOT VALID" if not run.valid else ""], "invalid")
+    for concurrency in dict.fromkeys(point.concurrency for point in points):
+        for point in (point for point in points if point.concurrency == concurrency):
+            values = [words.number(getattr(point, figure)) for figure in figures]
+            cells = [str(concurrency or MISSING), *values, words.requests(point), words.verdict(point)]
+            yield Row(cells, "plain" if point.valid else "invalid")
+        if concurrency in summaries:
+            summary = summaries[concurrency]
+            spreads = [summary.figures.get(stored_name(figure)) for figure in figures]
+            values = [f"{words.number(s.mean)}\n± {words.number(s.stdev)}" if s else MISSING for s in spreads]
+            yield Row([str(concurrency), *values, f"mean of {summary.repeats}\n± std. deviation", ""], "mean")
+        if concurrency in published:
+            yield _published_row(published[concurrency], figures)
+            if concurrency in measured:
+                changes = [
+                    words.change(mean(measured[concurrency], figure), mean(published[concurrency], figure))
+                    for figure in figures
+                ]
+                yield Row(["", *changes, "", "difference"], "difference")
+    if points and not any(point.concurrency in published for point in points):
+        yield from (_published_row(group, figures) for group in published.values())
+
+
+def _published_row(group: Sequence[PublishedPoint], figures: Sequence[str]) -> Row:
+    first, counts = group[0], ""
+    if len(group) > 1:
+        counts = f"mean of {len(group)}"
+    elif first.complete is not None and first.planned is not None:
+        counts = words.progress(first.complete, first.planned, capped=False)
+    values = [words.number(mean(group, figure)) for figure in figures]
+    return Row([str(first.concurrency), *values, counts, "published"], "published")
+
+
+def all_figures(runs: Sequence[Run]) -> Table | None:
+    """Every figure of each concurrency, as the mean of its valid repeats."""
+    groups = [(index, run, group) for index, run in enumerate(runs) for group in run.measured.values()]
+    figures = [figure for figure in LABELS if any(mean(group, figure) is not None for _, _, group in groups)]
+    rows, previous = [], None
+    for index, run, group in groups:
+        values = [words.number(mean(group, figure)) for figure in figures]
+        first, previous = index != previous, index
+        cells = [run.label if first else "", str(group[0].concurrency or MISSING), *values]
+        rows.append(Row(cells, run=index if first else None))
+    columns = ["Run", "Conc.", *(LABELS[figure] for figure in figures)]
+    repeated = any(len(group) > 1 for _, _, group in groups)
+    notes = ["Each row is the mean of its valid repeats."] if repeated else []
+    return Table("All figures", simulated_mark(runs), columns, rows, range(1, len(columns)), notes) if rows else None
+
+
+def point_figures(point: Point, *, simulated: bool) -> Table:
+    """One point's figures, a line each."""
+    values = {label: getattr(point, figure) for figure, label in LABELS.items()}
+    rows = [Row([label, words.number(value)]) for label, value in values.items() if value is not None]
+    return Table("Figures", "simulated" if simulated else "", ["Figure", "Value"], rows, range(1, 2))
+
+
+def against_published(run: Run) -> Table | None:
+    """Each published figure beside ours. None for a simulated run."""
+    rows, measured = [], run.measured
+    for concurrency, group in run.published.items():
+        for figure, label in LABELS.items():
+            theirs = mean(group, figure)
+            if theirs is not None and concurrency in measured:
+                ours = mean(measured[concurrency], figure)
+                cells = [label, str(concurrency), words.number(ours), words.number(theirs), words.change(ours, theirs)]
+                rows.append(Row(cells))
+    if not rows:
+        return None
+    loaded, load = run.result.timeline.worker_start_seconds, run.result.published.load_seconds
+    if loaded and load:
+        rows.append(Row(["Worker start s", "", words.number(loaded), words.number(load), words.change(loaded, load)]))
+    columns = ["Figure", "Conc.", "Measured", "Published", "Difference"]
+    return Table(f"{run.name} against the published figures", "", columns, rows, range(1, 5), published_notes(run))
+
+
+def published_notes(run: Run) -> list[str]:
+    """What must be said beside every comparison with published figures."""
+    published = run.result.published
+    if not run.published:
+        return []
+    notes = [published.note, published.source and f"Source: {published.source}"]
+    if run.result.provenance.overrides:
+        notes.append("This run overrides the recipe, so it is not the published set-up.")
+    return [words.plain(note).strip() for note in notes if note]
+
+
+def against_first(runs: Sequence[Run], figures: Sequence[str] = HEADLINE) -> Table | None:
+    """How later runs differ from the first, at each concurrency they share. Real and simulated never meet."""
+    first, rows = runs[0], []
+    base = first.measured
+    for index, run in enumerate(runs[1:], 1):
+        shared = [(c, group) for c, group in run.measured.items() if c in base]
+        for position, (c, group) in enumerate(shared if run.result.simulated == first.result.simulated else []):
+            changes = [words.change(mean(group, figure), mean(base[c], figure)) for figure in figures]
+            cells = [run.label if position == 0 else "", str(c or MISSING), *changes]
+            rows.append(Row(cells, run=index if position == 0 else None))
+    columns = ["Run", "Conc.", *(LABELS[figure] for figure in figures)]
+    title = f"Change from {first.name}"
+    return Table(title, simulated_mark([first]), columns, rows, range(1, len(columns))) if rows else None
+
+
+def differences(runs: Sequence[Run]) -> Table | None:
+    """The settings, images, commits and versions that are not the same in all runs."""
+    facts = [setup(run) for run in runs]
+    keys = sorted({key for fact in facts for key in fact})
+    rows = [
+        Row([key, *(fact.get(key, MISSING) for fact in facts)])
+        for key in keys
+        if len({fact.get(key) for fact in facts}) > 1
+    ]
+    columns = ["Setting", *(run.label for run in runs)]
+    return Table("What differs between the runs", simulated_mark(runs), columns, rows) if rows else None
+
+
+def setup(run: Run) -> dict[str, str]:
+    """What was run, by dotted key."""
+    provenance = run.result.provenance
+    stored = provenance.model_dump(exclude={"config", "overrides", "cost_usd"})
+    return dict(_flatten(stored | provenance.overrides | provenance.config))
+
+
+def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from _flatten(value, f"{prefix}{key}.")
+        elif value is not None and value != "":
+            yield words.plain(f"{prefix}{key}"), words.plain(words.setting(value))
