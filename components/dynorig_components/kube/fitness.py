@@ -1,0 +1,86 @@
+"""Looks at a cluster before anything is put in it."""
+
+from typing import Any
+
+from dynorig_components.kube.api import KubeApi, Object
+from dynorig_components.kube.failures import cluster_of
+from dynorig_components.manifests.pods import STACK_LABEL
+from dynorig_components.specs.cluster import ExistingSpec
+from dynorig_perf.errors import RunError
+
+_DEFAULT_CLASS = "storageclass.kubernetes.io/is-default-class"
+
+
+def check_cluster(args: dict[str, Any]) -> dict[str, Any]:
+    spec = ExistingSpec.model_validate(args["cluster"])
+    with cluster_of(args) as api:
+        api.patience_seconds = 10
+        problems = [*_namespace_problems(api, spec), *_storage_problems(api, spec)]
+        if graph := args.get("graph"):
+            problems += _platform_problems(api, graph, args["stack"])
+        if problems:
+            raise RunError("\n".join(problems))
+    return {}
+
+
+def _optional_list(api: KubeApi, path: str) -> list[Object] | None:
+    """None where a user with rights to one namespace may not look."""
+    response = api.request("GET", path)
+    return response.json()["items"] if response.is_success else None
+
+
+def _platform_problems(api: KubeApi, graph: str, stack: str) -> list[str]:
+    graphs = api.read(api.path("dynamographdeployments"))
+    if graphs is None:
+        return [
+            "The Dynamo platform is missing: the cluster does not serve DynamoGraphDeployment in nvidia.com/v1beta1."
+            " Install the Helm chart dynamo-platform, 1.5.0 or later, or choose another cluster.context."
+        ]
+    # A graph of this stack is being updated or renamed, and is no rival.
+    others = [
+        each["metadata"]["name"] for each in graphs["items"] if each["metadata"].get("labels", {}).get(STACK_LABEL) != stack
+    ]
+    return [
+        f"serving.name: the namespace already has the graph {other}, and a Dynamo frontend takes the workers of every"
+        f" graph whose name starts with its own. Choose a name other than {graph}, or another namespace."
+        for other in others
+        if other.startswith(graph) or graph.startswith(other)
+    ]
+
+
+def _namespace_problems(api: KubeApi, spec: ExistingSpec) -> list[str]:
+    if spec.namespace and api.request("GET", f"/api/v1/namespaces/{spec.namespace}").status_code == 404:
+        return [f"cluster.namespace: {spec.namespace} does not exist. Create it, or leave the key out to get a new one."]
+    if spec.pull_secret and api.get("secrets", spec.pull_secret) is None:
+        return [f"cluster.pullSecret: {api.namespace} has no Secret {spec.pull_secret}. Create it, or correct the name."]
+    return []
+
+
+def _storage_problems(api: KubeApi, spec: ExistingSpec) -> list[str]:
+    if spec.claim:
+        claim = api.get("persistentvolumeclaims", spec.claim)
+        if claim is None:
+            return [f"cluster.claim: {api.namespace} has no claim {spec.claim}. Correct the name, or leave the key out."]
+        return _sharing_problems(api, f"cluster.claim: {spec.claim}", claim["spec"]["accessModes"])
+    problems = _sharing_problems(api, "cluster.accessMode: the new claim", [spec.access_mode])
+    classes = _optional_list(api, "/apis/storage.k8s.io/v1/storageclasses")
+    if classes is None:
+        return problems
+    names = [each["metadata"]["name"] for each in classes]
+    has_default = any(each["metadata"].get("annotations", {}).get(_DEFAULT_CLASS) == "true" for each in classes)
+    if spec.storage_class not in names and (spec.storage_class or not has_default):
+        wanted = f"storage class {spec.storage_class}" if spec.storage_class else "default storage class"
+        problems.append(f"cluster.storageClass: the cluster has no {wanted}. Choose one of: {', '.join(names) or 'none'}.")
+    return problems
+
+
+def _sharing_problems(api: KubeApi, subject: str, modes: list[str]) -> list[str]:
+    if "ReadWriteMany" in modes:
+        return []
+    nodes = _optional_list(api, "/api/v1/nodes")
+    if "ReadWriteOnce" in modes and nodes is not None and len(nodes) == 1:
+        return []
+    return [
+        f"{subject} is {', '.join(modes)}, but several pods write to it, on any of the cluster's"
+        f" {len(nodes) if nodes else 'many'} nodes. Use a ReadWriteMany claim; ReadWriteOnce serves one node only."
+    ]

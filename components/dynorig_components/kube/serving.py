@@ -1,0 +1,161 @@
+"""Waits until a deployment really serves."""
+
+import time
+from typing import Any
+
+import httpx
+
+from dynorig_components.kube.api import KubeApi, Object
+from dynorig_components.kube.failures import cluster_of
+from dynorig_components.kube.interrupt import pause
+from dynorig_components.kube.triage import GRACE_SECONDS, PROVISIONING_SECONDS, Triage
+from dynorig_components.manifests.pods import GPU, HTTP_PORT, ROLE_LABEL, SERVING_LABEL, SPEC_LABEL
+from dynorig_perf.errors import RunError
+from dynorig_perf.job import readiness
+from dynorig_perf.model import Spec
+
+_REMINDER_SECONDS = 15
+_FAILING_COMPLETION_SECONDS = 20
+
+
+class Deployment(Spec):
+    """What is awaited."""
+
+    name: str
+    service: str
+    model: str
+    workers: int
+    gpus: int
+    dynamo: bool
+    spec_hashes: dict[str, str]
+    timeout_minutes: int
+    nodes_are_joining: bool = False
+
+
+def await_serving(args: dict[str, Any]) -> dict[str, Any]:
+    deployment = Deployment.model_validate(args["deployment"])
+    with cluster_of(args) as api:
+        _Wait(api, deployment).run()
+    return {}
+
+
+def complete_chat(api: KubeApi, service: str, model: str) -> str:
+    """Sends one real request through the API server's proxy, and returns the answer's text."""
+    try:
+        response = api.http.post(
+            _proxy(api, service, "v1/chat/completions"), json=readiness.completion_request(model), timeout=120
+        )
+        text = readiness.completion_text(response.json()) if response.is_success else None
+    except (httpx.TransportError, ValueError) as error:
+        raise RunError(f"A chat completion got no answer ({error}).") from None
+    if text is None:
+        raise RunError(f"A chat completion failed with HTTP {response.status_code}: {response.text[:300].strip()}")
+    return text
+
+
+def read_service(api: KubeApi, service: str, path: str) -> Object:
+    """Empty while the service does not answer with a JSON object."""
+    try:
+        body = api.http.get(_proxy(api, service, path)).raise_for_status().json()
+    except (httpx.HTTPError, ValueError):
+        return {}
+    return body if isinstance(body, dict) else {}
+
+
+def _proxy(api: KubeApi, service: str, path: str) -> str:
+    return api.path("services", f"{service}:{HTTP_PORT}/proxy/{path}")
+
+
+class _Wait:
+    def __init__(self, api: KubeApi, deployment: Deployment) -> None:
+        self._api, self._wanted = api, deployment
+        self._triage = Triage(api, deployment.name)
+        self._started = time.monotonic()
+        self._fault_since: dict[str, float] = {}
+
+    def run(self) -> None:
+        said, said_at = "", 0.0
+        while True:
+            pods = self._api.list("pods", labelSelector=f"{SERVING_LABEL}={self._wanted.name}")
+            pending = self._pending(pods)
+            elapsed = time.monotonic() - self._started
+            if pending is None:
+                print(f"{self._wanted.model} answered a chat completion after {elapsed:.0f} s")
+                return
+            if elapsed > 60 * self._wanted.timeout_minutes:
+                raise RunError(
+                    f"{self._wanted.name} did not serve within {self._wanted.timeout_minutes} minutes: {pending}."
+                    " Read the workers' logs; if they are only slow, raise serving.startTimeoutMinutes."
+                )
+            if (pending != said and elapsed - said_at > 2) or elapsed - said_at > _REMINDER_SECONDS:
+                print(f"{self._wanted.name}, {elapsed:.0f} s: {pending}{self._activity(pods)}")
+                said, said_at = pending, elapsed
+            pause(0.5)
+
+    def _pending(self, pods: list[Object]) -> str | None:
+        wanted = self._wanted
+        current = [pod for pod in pods if self._is_current(pod)]
+        self._triage.examine(
+            current,
+            expected=wanted.workers + wanted.dynamo,
+            room_is_coming=len(current) < len(pods) or self._nodes_are_joining(current),
+        )
+        graph_pending = self._graph_pending(has_pods=bool(pods)) if wanted.dynamo else None
+        if pending := readiness.pods_pending(pods, wanted.spec_hashes, wanted.workers) or graph_pending:
+            return pending
+        health, models = (read_service(self._api, wanted.service, path) for path in ("health", "v1/models"))
+        unlisted = readiness.serving_pending(health, models, wanted.model, wanted.workers, wanted.dynamo)
+        self._bear("unlisted", unlisted and f"Every pod is ready, but: {unlisted}.", 2 * GRACE_SECONDS)
+        if unlisted:
+            return unlisted
+        try:
+            complete_chat(self._api, wanted.service, wanted.model)
+        except RunError as failure:
+            self._bear("completion", f"{wanted.model} is listed but does not serve. {failure}", _FAILING_COMPLETION_SECONDS)
+            return str(failure)
+        return None
+
+    def _is_current(self, pod: Object) -> bool:
+        labels = pod["metadata"]["labels"]
+        is_leaving = "deletionTimestamp" in pod["metadata"]
+        return not is_leaving and labels.get(SPEC_LABEL) == self._wanted.spec_hashes.get(labels.get(ROLE_LABEL))
+
+    def _nodes_are_joining(self, pods: list[Object]) -> bool:
+        if not self._wanted.nodes_are_joining or time.monotonic() - self._started > PROVISIONING_SECONDS:
+            return False
+        if all(pod["spec"].get("nodeName") for pod in pods):
+            return False
+        nodes = (self._api.read("/api/v1/nodes") or {}).get("items", [])
+        return sum(int(node["status"].get("allocatable", {}).get(GPU, 0)) for node in nodes) < self._wanted.gpus
+
+    def _graph_pending(self, *, has_pods: bool) -> str | None:
+        graph = self._api.get("dynamographdeployments", self._wanted.name)
+        if graph is None:
+            raise RunError(f"The graph {self._wanted.name} is gone. `pulumi up --refresh` creates it again.")
+        status = graph.get("status", {})
+        ready: Object = next((c for c in status.get("conditions", []) if c["type"] == "Ready"), {})
+        is_seen = ready.get("observedGeneration") == graph["metadata"]["generation"]
+        fault = None
+        if status.get("state") == "failed":
+            fault = f"The Dynamo operator cannot make the graph: {ready.get('message')}."
+        elif not is_seen or not (has_pods or ready.get("status") == "True"):
+            fault = "The Dynamo operator has made no pods for the graph's current spec."
+        self._bear("operator", fault, 2 * GRACE_SECONDS)
+        return None if is_seen and ready.get("status") == "True" else "waiting for the Dynamo operator"
+
+    def _bear(self, kind: str, fault: str | None, seconds: float) -> None:
+        if not fault:
+            self._fault_since.pop(kind, None)
+        elif time.monotonic() - self._fault_since.setdefault(kind, time.monotonic()) > seconds:
+            whose = "the operator's log" if kind == "operator" else "the logs of the frontend and the workers"
+            raise RunError(f"{fault}\nRead {whose}.")
+
+    def _activity(self, pods: list[Object]) -> str:
+        """What one unready worker is doing."""
+        for pod in pods:
+            container: Object = next(iter(pod["status"].get("containerStatuses", [])), {})
+            if pod["metadata"]["labels"].get(ROLE_LABEL) == "worker" and not container.get("ready"):
+                line = self._api.log(pod["metadata"]["name"], tailLines="1").strip()
+                state = container.get("state", {}).get("waiting", {}).get("reason") or pod["status"].get("phase")
+                return f" (a worker: {line[-160:] or state})"
+        return ""

@@ -1,0 +1,16 @@
+"""Hands a local workload to the staging Job, and waits for that Job."""
+
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from dynorig_components.kube.failures import cluster_of
+from dynorig_components.kube.jobs import follow_job
+from dynorig_components.kube.volume import Volume
+
+
+def await_staging(args: dict[str, Any]) -> dict[str, Any]:
+    with cluster_of(args) as api:
+        if upload := args.get("upload"):
+            print(f"Uploading {upload['local']}")
+            Volume(api, args["access"]).upload(Path(upload["local"]), PurePosixPath(upload["remote"]))
+        return follow_job(api, args["job"], args["uid"])

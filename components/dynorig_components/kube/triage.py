@@ -1,0 +1,127 @@
+"""Tells pods that can never start from pods that are only slow."""
+
+import re
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from dynorig_components.kube.api import KubeApi, Object
+from dynorig_perf.errors import RunError
+
+GRACE_SECONDS = 45
+"""How long a fault that may pass by itself is given to do so."""
+PROVISIONING_SECONDS = 900
+"""How long a volume or a node that is on its way may take."""
+
+_FINAL_PULL_ERROR = re.compile(r"not found|unauthorized|denied|forbidden|no match for platform", re.IGNORECASE)
+_PULL_ERRORS = {"ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull"}
+_SETUP_ERRORS = {"FailedMount", "FailedAttachVolume", "FailedCreatePodSandBox"}
+
+
+@dataclass(frozen=True)
+class Trouble:
+    kind: str
+    cause: str
+    remedy: str
+    grace_seconds: float = 0
+
+
+def trouble_of(pod: Object, events: list[Object], *, restarts_before: int = 0) -> Trouble | None:
+    status = pod.get("status", {})
+    for container in status.get("containerStatuses", []):
+        if found := _container_trouble(container, restarts_before):
+            return found
+    if status.get("phase") == "Failed":
+        return Trouble("failed", f"failed ({status.get('reason')}): {status.get('message')}", "Check its node.")
+    reasons = {e.get("reason"): e for e in events if e["involvedObject"].get("uid") == pod["metadata"]["uid"]}
+    for condition in status.get("conditions", []):
+        if condition.get("reason") == "Unschedulable":
+            return _scheduling_trouble(condition.get("message", ""), set(reasons), events)
+    if status.get("phase") == "Pending" and not reasons.keys() & {"Pulling", "Pulled"}:
+        for reason in _SETUP_ERRORS & reasons.keys():
+            cause = f"cannot be set up ({reason}): {reasons[reason].get('message')}"
+            return Trouble("setup", cause, "Check the volume's driver and the node's network.", 2 * GRACE_SECONDS)
+    return None
+
+
+def _container_trouble(container: Object, restarts_before: int) -> Trouble | None:
+    state = container.get("state", {})
+    waiting = state.get("waiting", {})
+    reason, message = waiting.get("reason", ""), waiting.get("message", "")
+    if reason in _PULL_ERRORS:
+        final = reason == "InvalidImageName" or _FINAL_PULL_ERROR.search(message)
+        return Trouble(
+            "pull",
+            f"cannot pull {container['image']} ({reason}): {message}",
+            "Check the image's name and tag; a private image needs pullCredentials or cluster.pullSecret.",
+            0 if final else GRACE_SECONDS,
+        )
+    if reason in {"CreateContainerConfigError", "CreateContainerError"}:
+        return Trouble("create", f"cannot start ({reason}): {message}", "Correct what it names.", GRACE_SECONDS)
+    ended = state.get("terminated") if state.get("terminated", {}).get("exitCode") else None
+    if not ended and (reason == "CrashLoopBackOff" or container.get("restartCount", 0) > restarts_before):
+        ended = container.get("lastState", {}).get("terminated", {})
+    if ended is None or container.get("ready"):
+        return None
+    if ended.get("reason") == "OOMKilled" or ended.get("exitCode") == 137:
+        how = "OOMKilled" if ended.get("reason") == "OOMKilled" else "exit code 137: out of memory, or a failed probe"
+        return Trouble("crash", f"was killed ({how})", "Lower the engine's memory settings or raise its request.")
+    detail = f": {ended['message']}" if ended.get("reason") == "StartError" else ""
+    return Trouble("crash", f"crashed with exit code {ended.get('exitCode')}{detail}", "Correct what its log names.")
+
+
+def _scheduling_trouble(message: str, own_reasons: set[str | None], events: list[Object]) -> Trouble:
+    refusals = [event.get("message", "") for event in events if event.get("reason") == "ProvisioningFailed"]
+    unbound = "unbound" in message
+    on_its_way = (unbound and not refusals) or own_reasons & {"TriggeredScaleUp", "Nominated"}
+    return Trouble(
+        "scheduling",
+        f"cannot be scheduled: {message} {refusals[-1] if unbound and refusals else ''}".strip(),
+        "Check the nodes' free GPUs, memory, labels and taints against serving, hardware and cluster.tolerations.",
+        PROVISIONING_SECONDS if on_its_way else GRACE_SECONDS,
+    )
+
+
+class Triage:
+    """Follows some pods through one wait, and raises as soon as one of them is hopeless."""
+
+    def __init__(self, api: KubeApi, owner: str, *, clock: Callable[[], float] = time.monotonic) -> None:
+        self._api, self._owner, self._clock = api, owner, clock
+        self._since: dict[tuple[str, str], float] = {}
+        self._restarts: dict[str, int] = {}
+        self._events: list[Object] = []
+        self._events_read = clock()
+
+    def examine(self, pods: list[Object], *, expected: int = 1, room_is_coming: bool = False) -> None:
+        """`room_is_coming` excuses unschedulable pods, as while old pods leave or new nodes join."""
+        starting = len(pods) < expected or any(pod.get("status", {}).get("phase") == "Pending" for pod in pods)
+        if starting and self._clock() - self._events_read > 3:
+            self._events, self._events_read = self._api.list("events"), self._clock()
+        found: dict[str, Trouble] = {}
+        for pod in pods:
+            restarts = sum(c.get("restartCount", 0) for c in pod.get("status", {}).get("containerStatuses", []))
+            before = self._restarts.setdefault(pod["metadata"]["uid"], restarts)
+            trouble = trouble_of(pod, self._events, restarts_before=before)
+            if trouble and not (room_is_coming and trouble.kind == "scheduling"):
+                found[pod["metadata"]["name"]] = trouble
+        if len(pods) < expected and not room_is_coming and (refusal := self._creation_refusal()):
+            found[self._owner] = refusal
+        now = self._clock()
+        self._since = {(name, t.kind): self._since.get((name, t.kind), now) for name, t in found.items()}
+        for name, trouble in found.items():
+            if now - self._since[name, trouble.kind] >= trouble.grace_seconds:
+                log = self._last_lines(name) if trouble.kind == "crash" else ""
+                raise RunError(f"Pod {name} {trouble.cause.rstrip('.')}.\n{log}{trouble.remedy}")
+
+    def _creation_refusal(self) -> Trouble | None:
+        for event in self._events:
+            if event.get("reason") == "FailedCreate" and event["involvedObject"]["name"].startswith(self._owner):
+                remedy = "Check the namespace's quotas and Pod Security level."
+                return Trouble("refused", f"cannot be created: {event.get('message')}", remedy, GRACE_SECONDS)
+        return None
+
+    def _last_lines(self, pod: str) -> str:
+        # Once the kubelet has removed the container before, it answers with an excuse in place of a log.
+        earlier = self._api.log(pod, tailLines="15", previous="true")
+        log = self._api.log(pod, tailLines="15") if not earlier or earlier.startswith("unable to") else earlier
+        return "Its last log lines:\n" + "".join(f"  | {line[:400]}\n" for line in log.splitlines()) if log else ""

@@ -1,0 +1,139 @@
+"""The Jobs, and the idle pod that holds the volume open."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from dynorig_components.manifests.job_code import job_code
+from dynorig_components.manifests.pods import (
+    NAME_LABEL,
+    ROLE_LABEL,
+    SERVING_LABEL,
+    UNPRIVILEGED,
+    Late,
+    Manifest,
+    PodSetup,
+    container,
+    digest,
+    pod_spec,
+)
+from dynorig_components.specs.download import DownloadSpec
+from dynorig_components.specs.serving import ServingSpec
+from dynorig_perf.job.layout import VOLUME
+from dynorig_perf.specs import BenchmarkSpec
+
+_CODE_FOLDER = "/dynorig"
+_PREPARATION_MINUTES = 60
+_IDLE = "import signal, sys; signal.signal(signal.SIGTERM, lambda *_: sys.exit()); signal.pause()"
+_READ_CACHE = """
+for folder in "$@"; do
+  ls "$folder"/snapshots/*/ >/dev/null && continue
+  echo "{\\"error\\": \\"User $(id -u) of serving.image cannot read $folder. Make the volume readable by all users.\\"}" \\
+    >/dev/termination-log
+  exit 1
+done
+"""
+
+BENCHMARK_RIGHTS = [{"apiGroups": [""], "resources": ["pods"], "verbs": ["get", "list", "watch", "delete"]}]
+"""It notices a worker that restarts, and restarts workers to empty their caches."""
+
+
+@dataclass(frozen=True)
+class JobManifest:
+    name: str
+    spec: Manifest
+    code: Mapping[str, str]
+    """The data of the ConfigMap `<name>-code`, if the Job runs our code."""
+
+
+def download_job(name: str, spec: DownloadSpec, order: Late, setup: PodSetup) -> JobManifest:
+    env = {"HF_XET_HIGH_PERFORMANCE": "1"}
+    return _program(name, "download", spec.image, order, setup, spec.timeout_minutes, env=env, token=True)
+
+
+def staging_job(name: str, image: str, order: Late, setup: PodSetup) -> JobManifest:
+    return _program(name, "stage", image, order, setup, _PREPARATION_MINUTES)
+
+
+def benchmark_job(name: str, spec: BenchmarkSpec, serving: ServingSpec, order: Late, setup: PodSetup) -> JobManifest:
+    points = len(range(spec.search.min, spec.search.max + 1, spec.search.step)) if spec.search else len(spec.concurrency)
+    minutes = serving.start_timeout_minutes + min(points, 64) * spec.repeats * spec.timeout_minutes
+    resources = {
+        "requests": {"cpu": f"{spec.cpus:g}", "memory": f"{spec.memory_gi}Gi"},
+        "limits": {"cpu": f"{4 * spec.cpus:g}", "memory": f"{8 * spec.memory_gi}Gi"},
+    }
+    beside = {SERVING_LABEL: serving.name, ROLE_LABEL: "frontend" if serving.dynamo else "worker"}
+    term = {"labelSelector": {"matchLabels": beside}, "topologyKey": "kubernetes.io/hostname"}
+    preference = {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "podAffinityTerm": term}]}
+    return _program(
+        name,
+        "benchmark",
+        spec.image,
+        order,
+        setup,
+        minutes,
+        main_extras={"workingDir": "/app", "resources": resources},
+        pod_extras={
+            "serviceAccountName": name,
+            "automountServiceAccountToken": True,
+            "affinity": {"podAffinity": preference},
+        },
+    )
+
+
+def image_check_job(name: str, image: str, repositories: list[str], setup: PodSetup) -> JobManifest:
+    folders = [str(VOLUME / "hub" / f"models--{repository.replace('/', '--')}") for repository in repositories]
+    main = container(setup, image, ["/bin/sh", "-c", _READ_CACHE, "image-check"], args=folders)
+    pod = pod_spec(setup, main | {"securityContext": UNPRIVILEGED})
+    return JobManifest(name, _job_spec(pod, _PREPARATION_MINUTES, {}), {})
+
+
+def volume_access_deployment(name: str, image: str, setup: PodSetup) -> Manifest:
+    main = container(setup, image, ["python3", "-c", _IDLE]) | {"securityContext": UNPRIVILEGED}
+    pod = pod_spec(setup, main) | {"automountServiceAccountToken": False}
+    return {
+        "replicas": 1,
+        "selector": {"matchLabels": {NAME_LABEL: name}},
+        "template": {"metadata": {"labels": {NAME_LABEL: name}}, "spec": pod},
+    }
+
+
+def _program(
+    name: str,
+    program: str,
+    image: str,
+    order: Late,
+    setup: PodSetup,
+    minutes: int,
+    *,
+    env: Mapping[str, str] | None = None,
+    token: bool = False,
+    main_extras: Manifest | None = None,
+    pod_extras: Manifest | None = None,
+) -> JobManifest:
+    module = f"dynorig_perf.job.{program}"
+    code = job_code(module)
+    # A ConfigMap's keys hold no slashes.
+    items = [{"key": path.replace("/", "."), "path": path} for path in code]
+    main = container(
+        setup,
+        image,
+        ["python3", "-m", module],
+        env={"DYNORIG_ORDER": order, "PYTHONPATH": _CODE_FOLDER, "PYTHONUNBUFFERED": "1", **(env or {})},
+        fields={"JOB_UID": "metadata.labels['batch.kubernetes.io/controller-uid']"},
+        mounts=[{"name": "code", "mountPath": _CODE_FOLDER, "readOnly": True}],
+        token=token,
+    )
+    main |= {"securityContext": UNPRIVILEGED, **(main_extras or {})}
+    pod = pod_spec(setup, main, volumes=[{"name": "code", "configMap": {"name": f"{name}-code", "items": items}}])
+    spec = _job_spec(pod | (pod_extras or {}), minutes, {"annotations": {"dynorig.io/code": digest(code)}})
+    return JobManifest(name, spec, {item["key"]: code[item["path"]] for item in items})
+
+
+def _job_spec(pod: Manifest, minutes: int, metadata: Manifest) -> Manifest:
+    # The programs retry what is worth retrying; a second pod would only repeat a refusal.
+    template = {"spec": {"restartPolicy": "Never", "automountServiceAccountToken": False, **pod}}
+    return {
+        "backoffLimit": 0,
+        "activeDeadlineSeconds": 60 * minutes,
+        "template": template | ({"metadata": metadata} if metadata else {}),
+    }

@@ -1,0 +1,93 @@
+"""What all of dynorig's pods have in common."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from dynorig_perf.job.layout import VOLUME
+
+Manifest = dict[str, Any]
+Late = Any
+"""A text that may not be known yet, such as a Pulumi output. It is placed in a manifest and never read."""
+
+NAME_LABEL = "app.kubernetes.io/name"
+STACK_LABEL = "dynorig.io/stack"
+SERVING_LABEL = "dynorig.io/serving"
+ROLE_LABEL = "dynorig.io/role"
+SPEC_LABEL = "dynorig.io/spec"
+GPU = "nvidia.com/gpu"
+HTTP_PORT = 8000
+
+UNPRIVILEGED = {
+    "allowPrivilegeEscalation": False,
+    "capabilities": {"drop": ["ALL"]},
+    "seccompProfile": {"type": "RuntimeDefault"},
+}
+
+
+@dataclass(frozen=True)
+class PodSetup:
+    """The names and addresses that pods are given."""
+
+    claim: Late
+    """The shared volume."""
+    token_secret: Late = None
+    """A Secret that may hold `HF_TOKEN`."""
+    pull_secret: Late = None
+    hub_endpoint: str | None = None
+    tolerations: Sequence[Mapping[str, str]] = ()
+
+
+def container(
+    setup: PodSetup,
+    image: str,
+    command: Sequence[str],
+    *,
+    args: Sequence[str] = (),
+    env: Mapping[str, Late] | None = None,
+    fields: Mapping[str, str] | None = None,
+    mounts: Sequence[Manifest] = (),
+    token: bool = False,
+) -> Manifest:
+    """`fields` maps variables to the pod's own fields."""
+    hub = {"HF_HOME": str(VOLUME)} | ({"HF_ENDPOINT": setup.hub_endpoint} if setup.hub_endpoint else {})
+    values = [{"name": name, "value": literal(value)} for name, value in {**hub, **(env or {})}.items()]
+    own = [{"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}} for name, path in (fields or {}).items()]
+    return without_empty(
+        name="main",
+        image=image,
+        imagePullPolicy="IfNotPresent",
+        command=list(command),
+        args=[literal(arg) for arg in args],
+        env=[*values, *own],
+        envFrom=[{"secretRef": {"name": setup.token_secret}}] if token and setup.token_secret is not None else [],
+        volumeMounts=[{"name": "model-cache", "mountPath": str(VOLUME)}, *mounts],
+    )
+
+
+def pod_spec(
+    setup: PodSetup, main: Manifest, *, volumes: Sequence[Manifest] = (), tolerations: Sequence[Manifest] = ()
+) -> Manifest:
+    return without_empty(
+        containers=[main],
+        volumes=[{"name": "model-cache", "persistentVolumeClaim": {"claimName": setup.claim}}, *volumes],
+        imagePullSecrets=[] if setup.pull_secret is None else [{"name": setup.pull_secret}],
+        tolerations=[*tolerations, *map(dict, setup.tolerations)],
+        terminationGracePeriodSeconds=10,
+    )
+
+
+def literal(value: Late) -> Late:
+    """Kubernetes would expand `$(NAME)` and reduce `$$` in arguments and variables."""
+    return value.replace("$", "$$") if isinstance(value, str) and ("$(" in value or "$$" in value) else value
+
+
+def without_empty(**fields: Any) -> Manifest:
+    return {key: value for key, value in fields.items() if value is not None and value != [] and value != {}}
+
+
+def digest(content: object) -> str:
+    """Short enough for a label, and never all digits, which YAML would read as a number."""
+    return "h" + hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:15]

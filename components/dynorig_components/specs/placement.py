@@ -1,0 +1,15 @@
+"""Where workers run."""
+
+from pydantic import PositiveInt
+
+from dynorig_perf.model import Spec
+
+
+class WorkerPlacement(Spec):
+    memory_gi: PositiveInt
+    """Each worker's memory request."""
+    gpu_product: str | None = None
+    """The nodes' `nvidia.com/gpu.product` label."""
+    runtime_class: str | None = None
+    nodes_are_joining: bool = False
+    """The GPU nodes are new, so workers may wait for them to report their GPUs."""

@@ -1,0 +1,94 @@
+"""A resource that does something once, such as a wait, and keeps what it found in the stack's state.
+
+State refers to `_StepProvider` by this module's name, so neither may be renamed.
+"""
+
+import importlib
+import json
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import pulumi
+from pulumi import dynamic
+
+from dynorig_components.kube.interrupt import INTERRUPTED
+from dynorig_perf.errors import InputError, RunError
+
+Action = Callable[[dict[str, Any]], dict[str, Any]]
+
+
+class Step(dynamic.Resource, module="dynorig", name="Step"):
+    """Calls `action(args)` during `up`, never in a preview, and again only when `key` changes.
+
+    `action` is a module-level function. In its `args`, integers have become floats and nulls are gone.
+    """
+
+    result_json: pulumi.Output[str]
+
+    def __init__(
+        self,
+        name: str,
+        action: Action,
+        args: Mapping[str, pulumi.Input[Any]],
+        *,
+        key: pulumi.Input[Any],
+        opts: pulumi.ResourceOptions | None = None,
+    ) -> None:
+        inputs = {"action": f"{action.__module__}:{action.__name__}", "args": args, "key": key, "result_json": None}
+        # There is nothing to delete, and so `destroy` works even where this code cannot be imported.
+        retained = pulumi.ResourceOptions(retain_on_delete=True)
+        super().__init__(_StepProvider(), name, inputs, pulumi.ResourceOptions.merge(opts, retained))
+
+    @property
+    def result(self) -> pulumi.Output[dict[str, Any]]:
+        return self.result_json.apply(json.loads)
+
+
+class _StepProvider(dynamic.ResourceProvider):
+    serialize_as_secret_always = False
+
+    def configure(self, req: dynamic.ConfigureRequest) -> None:
+        _hear_cancel()
+        threading.Thread(target=_exit_with_engine, daemon=True).start()
+
+    def diff(self, _id: str, _olds: dict[str, Any], _news: dict[str, Any]) -> dynamic.DiffResult:
+        changed = _olds.get("key") != _news.get("key")
+        return dynamic.DiffResult(changes=changed, replaces=["key"] if changed else [])
+
+    def create(self, props: dict[str, Any]) -> dynamic.CreateResult:
+        module, function = props["action"].split(":")
+        try:
+            result = getattr(importlib.import_module(module), function)(props.get("args", {}))
+        except (InputError, RunError) as failure:
+            sys.tracebacklimit = 0  # Pulumi prints whatever is raised here with its traceback.
+            raise failure from None
+        # As JSON text, the result keeps its integers and nulls.
+        return dynamic.CreateResult(function, {"key": props["key"], "result_json": json.dumps(result)})
+
+
+def _hear_cancel() -> None:
+    """On Ctrl-C the engine calls Cancel, which the SDK answers without telling the provider, so a wait would go on."""
+
+    def cancel(self: Any, request: object, context: object) -> object:
+        self.interrupted.set()
+        return self.empty_reply
+
+    host = sys.modules["__main__"]
+    if servicer := getattr(host, "DynamicResourceProviderServicer", None):
+        servicer.interrupted, servicer.empty_reply = INTERRUPTED, host.empty_pb2.Empty()
+        servicer.Cancel.__code__ = cancel.__code__  # gRPC already holds the method, so it is changed in place.
+
+
+def _exit_with_engine() -> None:
+    """A killed engine does not end its plugins."""
+    import psutil
+
+    engine = next((parent for parent in psutil.Process().parents() if parent.name() == "pulumi"), None)
+    while engine:
+        time.sleep(1)
+        if not engine.is_running():
+            os._exit(1)
