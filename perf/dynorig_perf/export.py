@@ -225,10 +225,9 @@ def _request(record: dict[str, Any], asked: Summary, usage_expected: bool) -> Re
         outcome = Outcome.TOO_LONG if _CONTEXT_REFUSAL.search(message) else Outcome.FAILED
     elif not length or metadata.get("was_cancelled") or (usage_expected and usage is None):
         outcome = Outcome.CUT_SHORT
-    elif asked.forced_length and _is_short(length, usage, metric("osl_mismatch_diff_pct", signed=True), asked):
-        outcome = Outcome.CUT_SHORT
     else:
-        outcome = Outcome.COMPLETE
+        short = asked.forced_length and _is_short(length, usage, metric("osl_mismatch_diff_pct", signed=True), asked)
+        outcome = Outcome.CUT_SHORT if short else Outcome.COMPLETE
     return Request(
         outcome=outcome,
         error=reason[:80],

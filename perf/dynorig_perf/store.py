@@ -8,7 +8,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from dynorig_perf.errors import InputError
-from dynorig_perf.result import Result
+from dynorig_perf.result import Point, Result
 
 FILE_NAME = "result.json"
 FORMAT = 1
@@ -50,6 +50,30 @@ def load(file_or_folder: Path) -> Result:
     except ValidationError as refusal:
         faults = "; ".join(f"{'.'.join(map(str, error['loc']))}: {error['msg']}" for error in refusal.errors()[:3])
         raise InputError(f"{path} is damaged ({faults}). Copy it again from the run's folder.") from None
+
+
+def find(path: Path) -> list[Path]:
+    """The result that a path names or, for a folder of runs, all that lie under it."""
+    if not path.is_dir():
+        return [path]
+    if (path / FILE_NAME).exists():
+        return [path / FILE_NAME]
+    if found := sorted(path.rglob(FILE_NAME)):
+        return found
+    raise InputError(f"{path} holds no {FILE_NAME}. Give a run's folder; for an AIPerf export, use `dynorig analyze`.")
+
+
+def owner_of(export: Path) -> tuple[Result | None, Point | None]:
+    """The nearest result beside or above an export's folder, and its point for that folder if it has one."""
+    export = export.resolve()
+    for folder in (export, *export.parents):
+        try:
+            result = load(folder / FILE_NAME)
+        except InputError:
+            continue  # Other tools write files of this name too.
+        points = (point for point in result.points if point.folder and folder / point.folder == export)
+        return result, next(points, None)
+    return None, None
 
 
 def _read(path: Path) -> object:

@@ -61,17 +61,13 @@ def _gpu_time(run: Run) -> Iterator[Note]:
     timeline, provenance = run.result.timeline, run.result.provenance
     so_far = "" if timeline.gpus_released else " so far"
     if timeline.gpu_held_seconds:
-        parts = {
-            "worker start": timeline.worker_start_seconds,
-            "warm-up": timeline.warmup_seconds,
-            "replay": timeline.replay_seconds,
-        }
-        detail = ", ".join(f"{name} {words.duration(seconds)}" for name, seconds in parts.items() if seconds)
+        parts = words.gpu_time_parts(timeline)
+        detail = ", ".join(f"{name} {words.duration(seconds)}" for name, seconds in parts.items())
         held = f"{words.duration(timeline.gpu_held_seconds)}{so_far}" + (f" ({detail})." if detail else ".")
         yield Note("GPU time", held + ("" if timeline.gpus_released else " The GPUs were still on at that point."))
     if provenance.cost_usd is not None and provenance.hourly_cost_usd is not None:
         cost = f"${provenance.cost_usd:,.2f}{so_far}, at ${provenance.hourly_cost_usd:,.2f} an hour."
         prices = [mean(group, "usd_per_million_output_tokens") for group in run.measured.values()]
         if known := [price for price in prices if price is not None]:
-            cost += f" ${words.number(min(known))} per million output tokens{' at best' if len(known) > 1 else ''}."
+            cost += f" ${min(known):,.{2 if min(known) >= 0.1 else 4}f} per million output tokens{' at best' if len(known) > 1 else ''}."
         yield Note("Cost", cost)

@@ -1,12 +1,12 @@
 """The results of one report, each under a name of its own."""
 
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
-from dynorig_perf.report.words import plain
+from dynorig_perf.report.words import plain, setting
 from dynorig_perf.result import Figures, Point, PublishedPoint, Result
 
 
@@ -50,6 +50,13 @@ class Run:
                 groups.setdefault(row.concurrency, []).append(self._per_gpu(row))
         return groups
 
+    @property
+    def setup(self) -> dict[str, str]:
+        """What was run, by dotted key: settings, images, commits and versions."""
+        provenance = self.result.provenance
+        stored = provenance.model_dump(exclude={"config", "overrides", "cost_usd"})
+        return dict(_flatten(stored | provenance.overrides | provenance.config))
+
     def _per_gpu(self, row: PublishedPoint) -> PublishedPoint:
         """A row that gives only the total is of the recipe's GPUs, whose number is known unless it was overridden."""
         provenance = self.result.provenance
@@ -61,15 +68,33 @@ class Run:
 
 
 def name_runs(results: Sequence[Result], folders: Sequence[Path] = ()) -> list[Run]:
-    """A run goes by its stack; runs of one stack are numbered in the order given."""
-    stacks = [plain(result.stack) for result in results]
-    totals, seen = Counter(stacks), Counter[str]()
-    runs = []
-    for index, (stack, result) in enumerate(zip(stacks, results, strict=True)):
-        seen[stack] += 1
-        name = f"{stack} #{seen[stack]}" if totals[stack] > 1 else stack
-        runs.append(Run(name, result, folders[index] if folders else None))
+    """A run goes by its stack. Runs of one stack add an override that tells them apart, or else a number."""
+    runs = [Run(plain(result.stack), result, folders[i] if folders else None) for i, result in enumerate(results)]
+    for stack in {run.name for run in runs}:
+        places = [index for index, run in enumerate(runs) if run.name == stack]
+        if len(places) > 1:
+            for index, suffix in zip(places, _suffixes([runs[index] for index in places]), strict=True):
+                runs[index] = replace(runs[index], name=f"{stack} {suffix}")
     return runs
+
+
+def _suffixes(runs: Sequence[Run]) -> list[str]:
+    setups = [run.setup for run in runs]
+    overrides = {key: value for run in runs for key, value in run.result.provenance.overrides.items()}
+    # A word such as `round-robin` says more than a switch or a number.
+    for key in sorted(overrides, key=lambda key: (not isinstance(overrides[key], str), key)):
+        suffixes = [f"{key.rpartition('.')[2]}={setup[key]}" for setup in setups if key in setup]
+        if len(set(suffixes)) == len(runs) and max(map(len, suffixes)) <= 28:
+            return suffixes
+    return [f"#{number}" for number in range(1, len(runs) + 1)]
+
+
+def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from _flatten(value, f"{prefix}{key}.")
+        elif value is not None and value != "":
+            yield plain(f"{prefix}{key}"), plain(setting(value))
 
 
 def mean(rows: Sequence[Figures], figure: str) -> float | None:

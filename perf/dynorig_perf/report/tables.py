@@ -1,8 +1,8 @@
 """The report's tables, as plain text cells that each format escapes in its own way."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 from dynorig_perf.repeats import stored_name, summarize
 from dynorig_perf.report import words
@@ -62,7 +62,7 @@ def _headline_rows(run: Run, figures: Sequence[str]) -> Iterator[Row]:
             summary = summaries[concurrency]
             spreads = [summary.figures.get(stored_name(figure)) for figure in figures]
             values = [f"{words.number(s.mean)}\n± {words.number(s.stdev)}" if s else MISSING for s in spreads]
-            yield Row([str(concurrency), *values, f"mean of {summary.repeats}\n± std. deviation", ""], "mean")
+            yield Row([str(concurrency), *values, f"mean of {summary.repeats}\n± std. dev.", ""], "mean")
         if concurrency in published:
             yield _published_row(published[concurrency], figures)
             if concurrency in measured:
@@ -155,7 +155,7 @@ def against_first(runs: Sequence[Run], figures: Sequence[str] = HEADLINE) -> Tab
 
 def differences(runs: Sequence[Run]) -> Table | None:
     """The settings, images, commits and versions that are not the same in all runs."""
-    facts = [setup(run) for run in runs]
+    facts = [run.setup for run in runs]
     keys = sorted({key for fact in facts for key in fact})
     rows = [
         Row([key, *(fact.get(key, MISSING) for fact in facts)])
@@ -164,18 +164,3 @@ def differences(runs: Sequence[Run]) -> Table | None:
     ]
     columns = ["Setting", *(run.label for run in runs)]
     return Table("What differs between the runs", simulated_mark(runs), columns, rows) if rows else None
-
-
-def setup(run: Run) -> dict[str, str]:
-    """What was run, by dotted key."""
-    provenance = run.result.provenance
-    stored = provenance.model_dump(exclude={"config", "overrides", "cost_usd"})
-    return dict(_flatten(stored | provenance.overrides | provenance.config))
-
-
-def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    for key, value in values.items():
-        if isinstance(value, Mapping):
-            yield from _flatten(value, f"{prefix}{key}.")
-        elif value is not None and value != "":
-            yield words.plain(f"{prefix}{key}"), words.plain(words.setting(value))

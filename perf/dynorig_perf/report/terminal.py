@@ -10,32 +10,23 @@ from rich.text import Text
 
 from dynorig_perf.report import tables, words
 from dynorig_perf.report.notes import SIMULATED, Note, notes
-from dynorig_perf.report.runs import name_runs
+from dynorig_perf.report.runs import name_runs, simulated_mark
 from dynorig_perf.report.tables import Table
 from dynorig_perf.result import Point, Result
 
 _STYLES = {"plain": "", "invalid": "red", "mean": "bold", "published": "cyan", "difference": "cyan"}
-_SHORT_HEADERS = {"User tok/s P50": "User\ntok/s\nP50", "TTFT P50 ms": "TTFT\nP50\nms"}
 
 
 def show(results: Sequence[Result], console: Console) -> None:
-    """The headline table of one or more results, and what must be read with it."""
+    """A table for each result, with what must be read beside it, and then how the later ones differ from the first."""
     runs = name_runs(results)
-    if not runs:
-        return
-    headline = tables.headline(runs)
-    if len(runs) == 1:
-        title = f"{runs[0].name}, run {words.plain(runs[0].result.run_id)}"
-        show_table(_without_first_column(replace(headline, title=title)), console)
-        _show_notes(notes(runs[0]), console)
-    else:
-        show_table(replace(headline, columns=[_SHORT_HEADERS.get(name, name) for name in headline.columns]), console)
-        for table in filter(None, [tables.against_first(runs)]):
-            show_table(table, console)
-        for run in runs:
-            console.print(Text(f"{run.label}, run {words.plain(run.result.run_id)}", "bold"))
-            _show_notes(notes(run), console)
-    if headline.mark:
+    for run in runs:
+        title = f"{run.name}, run {words.plain(run.result.run_id)}"
+        show_table(_without_first_column(replace(tables.headline([run]), title=title)), console)
+        _show_notes(notes(run), console)
+    if runs and (changes := tables.against_first(runs)):
+        show_table(changes, console)
+    if simulated_mark(runs):
         console.print(Text(SIMULATED, "yellow"))
 
 
@@ -66,10 +57,7 @@ def show_table(table: Table, console: Console) -> None:
     console.print(heading)
     grid = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for index, column in enumerate(table.columns):
-        # Only names may fold: a figure or a count that is broken over lines misleads.
-        is_name = column == "Run"
-        justify: rich.console.JustifyMethod = "right" if index in table.numeric else "left"
-        grid.add_column(Text(column), justify=justify, overflow="fold", no_wrap=not is_name and console.width >= 78)
+        grid.add_column(Text(column), justify="right" if index in table.numeric else "left", overflow="fold")
     for row in table.rows:
         grid.add_row(*map(Text, row.cells), style=_STYLES[row.kind])
     console.print(grid)
@@ -93,4 +81,4 @@ def _show_notes(lines: Sequence[Note], console: Console) -> None:
         grid.add_row(Text(topic), Text(note.text, "red" if note.alarming else ""))
     if lines:
         console.print(grid)
-    console.print()
+        console.print()

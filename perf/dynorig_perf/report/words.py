@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from dynorig_perf.result import Point
+from dynorig_perf.result import Point, Timeline
 
 LABELS = {
     "output_tokens_per_second_per_gpu": "tok/s/GPU",
@@ -54,6 +54,15 @@ def duration(seconds: float) -> str:
         return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def gpu_time_parts(timeline: Timeline) -> dict[str, float]:
+    parts = {
+        "worker start": timeline.worker_start_seconds,
+        "warm-up": timeline.warmup_seconds,
+        "replay": timeline.replay_seconds,
+    }
+    return {name: seconds for name, seconds in parts.items() if seconds}
 
 
 def setting(value: Any) -> str:

@@ -1,0 +1,64 @@
+"""`dynorig report`: results side by side, and against a baseline."""
+
+import math
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dynorig_perf.errors import InputError, RunError
+
+DEFAULT_TOLERANCE_PERCENT = 5
+
+
+def report(
+    results: Annotated[
+        list[Path], typer.Argument(metavar="RESULT...", help="A result.json, or a folder with one or more under it.")
+    ],
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write a .html, .md or .csv file.")
+    ] = None,
+    baseline: Annotated[
+        Path | None, typer.Option(metavar="RESULT", help="Exit 1 if a result is worse than this one, or not valid.")
+    ] = None,
+    tolerance: Annotated[
+        float | None,
+        typer.Option(
+            min=0,
+            metavar="PERCENT",
+            show_default=str(DEFAULT_TOLERANCE_PERCENT),
+            help="How much worse than the baseline a figure may be.",
+        ),
+    ] = None,
+) -> None:
+    """Compare results: as a table, or as an HTML page, Markdown or CSV."""
+    from rich.console import Console
+
+    from dynorig_perf import store
+    from dynorig_perf.report import files, terminal
+    from dynorig_perf.report.baseline import compare
+    from dynorig_perf.report.runs import name_runs
+
+    if tolerance is not None and baseline is None:
+        raise InputError("--tolerance has nothing to apply to. Add --baseline RESULT.")
+    if tolerance is not None and not math.isfinite(tolerance):
+        raise InputError(f"--tolerance is {tolerance}. Give a percentage, such as {DEFAULT_TOLERANCE_PERCENT}.")
+    paths = list({path.resolve(): path for given in results for path in store.find(given)}.values())
+    loaded = [store.load(path) for path in paths]
+    runs = name_runs(loaded, [path.parent for path in paths])
+    comparison = None
+    if baseline is not None:
+        found = store.find(baseline)
+        if len(found) > 1:
+            raise InputError(f"--baseline {baseline} holds {len(found)} results. Give one, such as {found[-1]}.")
+        percent = DEFAULT_TOLERANCE_PERCENT if tolerance is None else tolerance
+        comparison = compare(runs, name_runs([store.load(found[0])])[0], percent)
+    if output is None:
+        terminal.show(loaded, Console())
+    else:
+        files.write(output, runs, comparison.table if comparison else None)
+        typer.echo(f"Wrote {output}", err=True)
+    if comparison is not None:
+        terminal.show_table(comparison.table, Console())
+        if comparison.failures:
+            raise RunError("\n  ".join(["The baseline is not met.", *comparison.failures]))

@@ -1,0 +1,74 @@
+"""The look that all plots share, and their way into the page."""
+
+import io
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import matplotlib
+from matplotlib.axis import Axis
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
+
+INK, MUTED, RULE, CAUTION = "#1b2430", "#5d6877", "#e4e8ee", "#9a5b00"
+_COLORS = ("#1f6fd0", "#e0711c", "#16936c", "#b04aa5", "#c9a100", "#31a8c9", "#c8404b", "#6d5bd0")
+
+
+@dataclass(frozen=True)
+class Plot:
+    title: str
+    mark: str
+    svg: str
+    caption: str
+    legend: list[tuple[str, str]] = field(default_factory=list)
+    """Colours and names. The page sets them, where a long name can wrap."""
+
+
+def color(run: int) -> str:
+    return _COLORS[run % len(_COLORS)]
+
+
+def shorten(name: str, width: int = 30) -> str:
+    return name if len(name) <= width else f"{name[: width // 2 - 1]}…{name[-width // 2 :]}"
+
+
+@contextmanager
+def style() -> Iterator[None]:
+    """Draw inside this. It sets the user's own matplotlibrc aside, and keeps `$` in a name from starting a formula."""
+    with matplotlib.rc_context(), warnings.catch_warnings():
+        # The browser sets the text, with its own fonts.
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        matplotlib.rcdefaults()
+        matplotlib.rc("text", parse_math=False, color=INK)
+        matplotlib.rc("svg", fonttype="none", hashsalt="dynorig")
+        matplotlib.rc("font", size=9)
+        matplotlib.rc("axes", edgecolor="#c3cad4", labelcolor=MUTED, grid=True, axisbelow=True)
+        matplotlib.rc("axes.spines", top=False, right=False)
+        matplotlib.rc("grid", color=RULE)
+        matplotlib.rc(("xtick", "ytick"), color=RULE, labelcolor=MUTED)
+        yield
+
+
+def plain_ticks(axis: Axis, *, log_span: float | None = None) -> None:
+    """`log_span` is the ratio of the axis' ends, if it is logarithmic."""
+    if log_span is None:
+        axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
+    else:
+        axis.set_major_locator(LogLocator(subs=(1, 3) if log_span < 300 else (1,), numticks=12))
+        axis.set_minor_locator(NullLocator())
+    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
+
+
+def svg(figure: Figure, mark: str) -> str:
+    """The figure as an element. The mark is drawn into it, so that it stays in a cropped screenshot."""
+    if mark:
+        figure.suptitle(mark.upper(), x=0.995, ha="right", color=CAUTION, fontsize=8, fontweight="bold")
+    text = io.StringIO()
+    figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    document = text.getvalue()
+    opening = re.search(r'<svg [^>]*(viewBox="[^"]*")[^>]*>', document)
+    assert opening
+    # Groups have the same ids in every figure, and nothing refers to them.
+    return f'<svg {opening[1]} role="img">' + re.sub(r'<g id="[^"]*"', "<g", document[opening.end() :])

@@ -1,0 +1,46 @@
+"""The report as Markdown, for a pull request or a wiki."""
+
+import html
+import re
+from collections.abc import Sequence
+
+from dynorig_perf.report import tables
+from dynorig_perf.report.notes import SIMULATED, notes
+from dynorig_perf.report.runs import Run, simulated_mark
+from dynorig_perf.report.tables import Table
+from dynorig_perf.report.words import plain
+
+_MARKUP = re.compile(r"[\\`*_\[\]|~$#!@]")
+
+
+def render(runs: Sequence[Run], baseline: Table | None = None) -> str:
+    blocks = ["# Benchmark report"]
+    if simulated_mark(runs):
+        blocks.append(f"> {SIMULATED}")
+    blocks.append(_table(tables.headline(runs)))
+    for run in runs:
+        if found := notes(run):
+            blocks.append(f"### {_text(run.label)}, run {_text(run.result.run_id)}")
+            blocks.append("\n".join(f"- **{note.topic}:** {_text(note.text)}" for note in found))
+    rest = [
+        baseline,
+        tables.against_first(runs),
+        *map(tables.against_published, runs),
+        tables.all_figures(runs),
+        tables.differences(runs),
+    ]
+    blocks += [_table(table) for table in rest if table]
+    return "\n\n".join(blocks) + "\n"
+
+
+def _text(text: str) -> str:
+    return html.escape(_MARKUP.sub(r"\\\g<0>", plain(text)), quote=False)
+
+
+def _table(table: Table) -> str:
+    def line(cells: Sequence[str]) -> str:
+        return "| " + " | ".join(_text(cell.replace("\n±", " ±").replace("\n", ", ")) for cell in cells) + " |"
+
+    rule = "|" + "|".join("--:" if index in table.numeric else "---" for index in range(len(table.columns))) + "|"
+    grid = "\n".join([line(table.columns), rule, *(line(row.cells) for row in table.rows)])
+    return "\n\n".join([f"## {_text(table.heading)}", grid, *(f"Note: {_text(note)}" for note in table.notes)])

@@ -1,0 +1,50 @@
+"""The report as CSV: a row for each point, with the columns named as in `result.json`."""
+
+import csv
+import io
+from collections.abc import Sequence
+
+from dynorig_perf.repeats import stored_name
+from dynorig_perf.report.runs import Run
+from dynorig_perf.report.words import LABELS, plain, setting
+
+COLUMNS = [
+    *("stack", "runId", "simulated", "concurrency", "repeat", "valid", "sloMet", "capped", "reused"),
+    *("planned", "complete", "tooLong", "failed", "cutShort"),
+    *map(stored_name, LABELS),
+    *("outputTokens", "durationSeconds", "model", "gpus", "runValid", "overrides", "problems"),
+]
+
+
+def render(runs: Sequence[Run]) -> str:
+    text = io.StringIO()
+    # Quoted throughout, so that a spreadsheet that splits at semicolons finds no formula inside a cell.
+    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
+    text.write(",".join(COLUMNS) + writer.dialect.lineterminator)
+    for run in runs:
+        result = run.result
+        shared = {
+            "stack": result.stack,
+            "runId": result.run_id,
+            "simulated": result.simulated,
+            "model": run.setup.get("serving.model"),
+            "gpus": result.provenance.gpus,
+            "runValid": run.valid,
+            "overrides": " ".join(f"{key}={setting(value)}" for key, value in result.provenance.overrides.items()),
+        }
+        points = [point.model_dump() | point.requests.model_dump() for point in run.points]
+        for point in points or [{"valid": False, "problems": []}]:
+            row = shared | point | {"problems": " ".join(point["problems"] or result.problems)}
+            writer.writerow(_cell(row.get(column)) for column in COLUMNS)
+    return text.getvalue()
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, float):
+        return round(value, 4)
+    if isinstance(value, str):
+        text = plain(value)
+        return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+    return value
