@@ -3,8 +3,9 @@
 from datetime import timedelta
 from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import Field, PlainSerializer, PlainValidator
 
+from dynorig.config.duration import format_deadline, parse_deadline
 from dynorig_components.specs.cluster import ExistingSpec
 from dynorig_components.specs.download import DownloadSpec, StorageSpec
 from dynorig_components.specs.eks import EksSpec
@@ -14,11 +15,18 @@ from dynorig_perf.model import Spec
 from dynorig_perf.result import Published
 from dynorig_perf.specs import BenchmarkSpec
 
+Deadline = Annotated[
+    timedelta | None,
+    PlainValidator(parse_deadline, json_schema_input_type=str),
+    PlainSerializer(format_deadline, return_type=str, when_used="json"),
+]
+
 
 class Recipe(Spec):
     """What is served on which hardware, how it is measured, and what was published for it."""
 
     description: str = ""
+    """One line on what the recipe serves."""
     hardware: HardwareSpec
     serving: ServingSpec
     download: DownloadSpec = DownloadSpec()
@@ -26,7 +34,7 @@ class Recipe(Spec):
     benchmark: BenchmarkSpec
     published: Published = Published()
     cluster: Annotated[EksSpec | ExistingSpec, Field(discriminator="kind")]
-    deadline: timedelta | None = timedelta(hours=3)
+    deadline: Deadline = timedelta(hours=3)
     """On EKS, how long after the pool's creation AWS turns the GPUs off, such as `3h` or `90m`; or `none`."""
     parked: bool = False
     """`true` runs no GPUs and keeps the cluster and the downloaded model."""
@@ -40,6 +48,8 @@ class Plan(Recipe):
     region: str | None = None
     overrides: dict[str, Any] = {}
     """By dotted key, the settings that differ from the recipe's."""
+    recipe_gpus: int | None = None
+    """The GPUs that the recipe itself uses, and so those behind its published figures."""
 
     @property
     def gpus(self) -> int:

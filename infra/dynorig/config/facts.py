@@ -1,0 +1,34 @@
+"""The bundled facts that let the checks work offline."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+_DATA = Path(__file__).parents[1] / "data"
+
+
+def instances() -> dict[str, dict[str, Any]]:
+    """By EC2 instance type, its keys under `hardware`."""
+    return _table("instances")
+
+
+def checkpoint_bytes(repository: str, file: str | None = None) -> int | None:
+    known = {name.lower(): entry for name, entry in _table("checkpoints").items()}.get(repository.lower(), {})
+    gigabytes = known.get("files", {}).get(file) if file else known.get("gb")
+    return None if gigabytes is None else round(gigabytes * 1e9)
+
+
+def published_workload(source: str, sha256: str | None) -> dict[str, Any] | None:
+    """A hash names the content wherever it is hosted. Without one, the address does."""
+    for entry in _table("workloads").values():
+        if entry["sha256"] == sha256 if sha256 else entry["url"] == source:
+            return entry
+    return None
+
+
+@functools.cache
+def _table(name: str) -> dict[str, dict[str, Any]]:
+    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+    return dict(yaml.load((_DATA / f"{name}.yaml").read_bytes(), Loader=loader))

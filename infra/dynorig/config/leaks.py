@@ -1,0 +1,49 @@
+"""Finds credentials written in plain text, and keeps them out of messages."""
+
+import re
+from collections.abc import Iterator
+
+from dynorig_perf.errors import Problem
+
+# Long or mixed enough to pass over names such as hf_transfer and hf_quant_config.
+_TOKEN = re.compile(r"hf_(?:[A-Za-z0-9]{16}|(?=[a-z_]{0,64}[A-Z0-9])\w{10})[\w-]*")
+_IN_URL = re.compile(
+    r"(?<=://)[^/\s@]{1,2048}(?=@)|(?<=[?&])[\w-]{0,32}(?:token|api_?key|password|signature|sig)=[^&\s]+", re.IGNORECASE
+)
+_TOKEN_NAME = re.compile(r"(?:\w+:|-*)(?:hf|hugging[_-]?face(?:[_-]?hub)?)[_-]?token(?:=.*)?", re.IGNORECASE)
+TOKEN_REMEDY = (
+    "Remove it, and export HF_TOKEN or run `pulumi config set --secret hfToken`. If it was ever committed, revoke it."
+)
+
+
+def redact(text: str) -> str:
+    return _IN_URL.sub("[hidden]", _TOKEN.sub("[hidden]", text))
+
+
+def in_text(key: str, text: str) -> Problem | None:
+    if _TOKEN.search(text):
+        return _plain_token(key)
+    if _IN_URL.search(text):
+        remedy = "Results and pod specs show this address: use one that needs none, or a local file."
+        return Problem(key, "holds credentials in a URL.", remedy)
+    return None
+
+
+def in_setting(key: str, name: str, value: object) -> Problem | None:
+    """A token known by its look, or by the variable or flag that it is given to."""
+    if value is not None and _TOKEN_NAME.fullmatch(name):
+        return _plain_token(key)
+    if isinstance(value, str) and value.startswith("-") and _TOKEN_NAME.fullmatch(value):
+        return _plain_token(key)
+    return in_text(key, name) or (in_text(key, value) if isinstance(value, str) else None)
+
+
+def in_lines(name: str, text: str) -> Iterator[Problem]:
+    """Tokens anywhere in a file, its comments included."""
+    for number, line in enumerate(text.split("\n"), 1):
+        if _TOKEN.search(line):
+            yield _plain_token(f"{name}, line {number}")
+
+
+def _plain_token(key: str) -> Problem:
+    return Problem(key, "holds a Hugging Face token in plain text.", TOKEN_REMEDY)

@@ -1,0 +1,90 @@
+"""Lays one layer of settings over another."""
+
+import contextlib
+import copy
+import functools
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from dynorig.config.facts import instances
+
+Tree = dict[str, Any]
+
+# A new value of the first key leaves these without meaning.
+_DROPS = {
+    "cluster.kind": ["cluster"],
+    "serving.engine": ["serving.engineConfig", "serving.args"],
+    "benchmark.workload.kind": ["benchmark.workload"],
+    "benchmark.workload.source": ["benchmark.workload.sha256"],
+}
+
+
+def merge(base: Tree, layer: Tree) -> Tree:
+    """Maps merge, lists replace, and null removes a key. Neither argument is changed."""
+    base = copy.deepcopy(base)
+    for key, dependents in _DROPS.items():
+        if changes(base, layer, key):
+            for dependent in dependents:
+                remove(base, dependent.split("."))
+    if get(layer, "benchmark.concurrency") is not None:
+        remove(base, ["benchmark", "search"])
+    instance = get(layer, "hardware.instanceType")
+    if instance in instances() and instance != (before := get(base, "hardware.instanceType")):
+        for fact in [*instances().get(before, ()), *(["hourlyUsd"] if before else [])]:
+            remove(base, ["hardware", fact])
+        base = _over(base, {"hardware": instances()[instance]})
+    return _over(base, layer)
+
+
+def changes(base: Tree, layer: Tree, key: str) -> bool:
+    old, new = get(base, key), get(layer, key)
+    return old is not None and new is not None and old != new
+
+
+def get(tree: Tree, key: str) -> Any:
+    return at(tree, key.split("."))
+
+
+def at(tree: Any, path: Sequence[str]) -> Any:
+    return functools.reduce(lambda node, name: node.get(name) if isinstance(node, dict) else None, path, tree)
+
+
+def nested(path: Sequence[str], value: Any) -> Tree:
+    for name in reversed(path[1:]):
+        value = {name: value}
+    return {path[0]: value}
+
+
+def remove(tree: Tree, path: Sequence[str]) -> None:
+    if isinstance(parent := at(tree, path[:-1]), dict):
+        parent.pop(path[-1], None)
+
+
+def leaves(tree: Tree) -> Iterator[tuple[str, ...]]:
+    for name, value in tree.items():
+        if isinstance(value, dict):
+            yield from ((name, *path) for path in leaves(value))
+        else:
+            yield (name,)
+
+
+def _over(base: Tree, layer: Tree) -> Tree:
+    merged = dict(base)
+    for name, value in layer.items():
+        old = merged.get(name)
+        if value is None:
+            merged.pop(name, None)
+        elif isinstance(value, dict):
+            merged[name] = _over(old if isinstance(old, dict) else {}, value)
+        else:
+            merged[name] = _like(old, value)
+    return merged
+
+
+def _like(old: object, new: object) -> object:
+    """`pulumi config set --path` stores 0.9 as text, and no model says what an engine's option holds."""
+    if isinstance(new, str) and type(old) in (int, float) and new.replace(".", "", 1).isdigit():
+        with contextlib.suppress(ValueError):
+            return json.loads(new)
+    return new

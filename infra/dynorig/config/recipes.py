@@ -1,0 +1,89 @@
+"""Finds a recipe, and merges it over those that it extends."""
+
+import os
+import re
+from pathlib import Path
+
+from dynorig.config import leaks
+from dynorig.config.merge import Tree, get, merge
+from dynorig.config.plan import Recipe
+from dynorig.config.refusal import RefusalError, one_of, refusal, shown
+from dynorig.config.settle import Settler
+from dynorig.config.shapes import TEXT, Shape, shape_of
+from dynorig.config.yaml_text import Unquoted, read_yaml
+from dynorig_perf.errors import InputError, Problem
+
+BUNDLED = Path(__file__).parents[1] / "recipes"
+LIMIT_EXTENDS = 16
+
+
+def bundled_names() -> list[str]:
+    return sorted(path.stem for path in BUNDLED.glob("[!_]*.yaml"))
+
+
+def is_url(source: str) -> bool:
+    return re.match(r"[A-Za-z][A-Za-z0-9+.-]*://", source) is not None
+
+
+def absolute(path: str, folder: Path) -> Path:
+    return Path(os.path.normpath(folder.absolute() / os.path.expanduser(path)))  # noqa: PTH111 - Path's raises.
+
+
+def find_recipe(name: str, folder: Path) -> Path | None:
+    """A bundled recipe in any letter case, else a file."""
+    if re.fullmatch(r"[\w-]{1,64}", name) and (bundled := BUNDLED / f"{name.lower()}.yaml").is_file():
+        return bundled
+    path = absolute(name, folder)
+    return path if os.path.isfile(path) else None  # noqa: PTH113 - Path's raises on a name that is too long.
+
+
+def read_recipe(name: str, root: Path, problems: list[Problem]) -> Tree:
+    """Adds what is wrong with single settings to `problems`, and raises if there is no recipe to go on with."""
+    shape = Shape("section", {"extends": TEXT} | shape_of(Recipe).keys)
+    chain: dict[Path, Tree] = {}
+    key, folder = "recipe", root
+    while True:
+        path = find_recipe(name, folder)
+        if path is None:
+            message = f"{shown(name)} is neither a bundled recipe nor a file in {folder}."
+            raise refusal(key, message, one_of(name, bundled_names(), "Bundled recipes"))
+        if path.resolve() in chain or len(chain) == LIMIT_EXTENDS:
+            names = " -> ".join(link.name for link in [*chain, path])
+            fault = (
+                "goes round in a circle" if path.resolve() in chain else f"passes the limit of {LIMIT_EXTENDS} files"
+            )
+            raise refusal(key, f"{fault}: {names}.", "Remove one `extends`.")
+        layer = chain[path.resolve()] = _layer(path, shape, problems)
+        if not (name := layer.pop("extends", "")):
+            break
+        key, folder = f"extends (in {path.name})", path.parent
+    recipe: Tree = {}
+    for layer in reversed(chain.values()):
+        recipe = merge(recipe, layer)
+    return recipe
+
+
+def anchor_source(layer: Tree, folder: Path) -> None:
+    """Makes a local workload's path absolute."""
+    source = get(layer, "benchmark.workload.source")
+    if source and not is_url(source):
+        layer["benchmark"]["workload"]["source"] = str(absolute(source, folder))
+
+
+def _layer(path: Path, shape: Shape, problems: list[Problem]) -> Tree:
+    try:
+        tree, text = read_yaml(path, str(path))
+    except RefusalError:
+        raise
+    except InputError as error:
+        raise refusal("recipe", str(error), "") from None
+    if not tree or "config" in tree:
+        what = "is a stack file, not a recipe." if tree else "holds no settings."
+        raise refusal(str(path), what, "A recipe has the keys `hardware`, `serving` and `benchmark`, or `extends`.")
+    settler = Settler(source=path.name)
+    layer = settler.section({k: v for k, v in tree.items() if v != "" or not isinstance(v, Unquoted)}, shape)
+    problems += settler.problems
+    if all(problem.remedy != leaks.TOKEN_REMEDY for problem in settler.problems):
+        problems += leaks.in_lines(str(path), text)
+    anchor_source(layer, path.parent)
+    return layer

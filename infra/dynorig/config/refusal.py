@@ -1,0 +1,62 @@
+"""Many problems as one error, and the wording that they share."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from dynorig.config.leaks import redact
+from dynorig.config.plan import Plan
+from dynorig_perf.errors import InputError, Problem
+
+_LISTED = 50
+
+
+class RefusalError(InputError):
+    """Every problem that was found. None of them shows a credential."""
+
+    def __init__(self, problems: Iterable[Problem], nearest: Plan | None = None) -> None:
+        self.problems = presentable(problems)
+        self.nearest = nearest
+        """The plan without the refused settings, so that the rest of it can be checked too."""
+        lines = [str(problem) for problem in self.problems[:_LISTED]]
+        if len(self.problems) > _LISTED:
+            lines.append(f"and {len(self.problems) - _LISTED} more")
+        super().__init__("\n- ".join([f"{len(self.problems)} problems:", *lines]) if len(lines) > 1 else lines[0])
+
+
+def refusal(key: str, message: str, remedy: str) -> RefusalError:
+    return RefusalError([Problem(key, message, remedy)])
+
+
+def presentable(problems: Iterable[Problem]) -> list[Problem]:
+    """Each problem once, with no credential and no control character."""
+
+    def clean(text: str) -> str:
+        return "".join(char if char.isprintable() else repr(char)[1:-1] for char in redact(text))
+
+    cleaned = (replace(p, key=clean(p.key), message=clean(p.message), remedy=clean(p.remedy)) for p in problems)
+    return list(dict.fromkeys(cleaned))
+
+
+def shown(value: object) -> str:
+    """A value, short enough for a message. Maps and lists are not spelt out: they may hold anything."""
+    if isinstance(value, dict | list):
+        return "a map" if isinstance(value, dict) else "a list"
+    if value is None or isinstance(value, bool):
+        return {None: "null", True: "true", False: "false"}[value]
+    text = redact(str(value))
+    text = text if len(text) <= 80 else f"{text[:77]}..."
+    return repr(text) if isinstance(value, str) else text
+
+
+def closest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
+    import difflib
+
+    by_letters = {choice.lower(): choice for choice in choices}
+    matches = difflib.get_close_matches(word[:200].lower(), by_letters, n=1, cutoff=cutoff)
+    return by_letters[matches[0]] if matches else None
+
+
+def one_of(word: str, choices: Iterable[str], label: str = "Use one of") -> str:
+    choices = list(choices)
+    guess = closest(word, choices)
+    return f"{f'Did you mean {guess}? ' if guess else ''}{label}: {', '.join(choices)}."

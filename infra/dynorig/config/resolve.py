@@ -1,0 +1,118 @@
+"""Recipe, instance facts, sandbox overlay, stack and `--set`, merged in that order into one plan."""
+
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from dynorig.config.merge import Tree, at, changes, get, leaves, merge, remove
+from dynorig.config.plan import Plan
+from dynorig.config.recipes import BUNDLED, anchor_source, bundled_names, find_recipe, read_recipe
+from dynorig.config.refusal import RefusalError, one_of, refusal
+from dynorig.config.settle import Settler
+from dynorig.config.stack_config import REGION, config_layer, set_layers
+from dynorig.config.validation import validate
+from dynorig.sandbox.overlay import overlay
+from dynorig_components.specs.serving import ServingSpec
+from dynorig_perf.errors import Problem
+
+_SANDBOX = {"cluster": {"kind": "sandbox"}}
+
+
+def resolve(
+    stack: str, config: Mapping[str, Any], *, root: Path, sets: Sequence[str] = (), sandbox: bool = False
+) -> Plan:
+    """`config` has a stack file's keys, read from the file or handed on by Pulumi. The error lists every problem."""
+    problems: list[Problem] = []
+    layers = [config_layer(config, Settler(problems=problems)), *set_layers(sets, problems)]
+    name, region = _take(layers, "recipe"), _take(layers, REGION)
+    for layer in layers:
+        anchor_source(layer, root)
+    try:
+        name = _recipe_name(name, stack, root)
+        recipe = _with_defaults(read_recipe(name, root, problems))
+    except RefusalError as error:
+        raise RefusalError([*problems, *error.problems]) from None
+
+    settings = functools.reduce(merge, layers, recipe)
+    if sandbox or get(settings, "cluster.kind") == "sandbox":
+        settings = _on_sandbox(recipe, layers, settings, problems)
+    identity = {"stack": stack, "recipe": name, "region": region}
+    plan = validate(settings | identity, recipe, problems)
+    if plan is None:
+        raise RefusalError(problems)
+    original = _alone(recipe | identity)
+    overrides = _overrides(recipe, original, settings, plan, root)
+    plan = plan.model_copy(update={"overrides": overrides, "recipe_gpus": (original or plan).gpus})
+    if problems:
+        raise RefusalError(problems, plan)
+    return plan
+
+
+def _take(layers: list[Tree], key: str) -> str | None:
+    values = [layer.pop(key) for layer in layers if key in layer]
+    return values[-1] if values else None
+
+
+def _recipe_name(name: str | None, stack: str, root: Path) -> str:
+    if not name and stack.lower() not in bundled_names():
+        remedy = one_of(stack, bundled_names(), "Set dynorig:recipe to a file or to one of")
+        raise refusal("recipe", "is not set.", remedy)
+    path = find_recipe(name or stack, root)
+    return path.stem if path and path.parent == BUNDLED else name or stack
+
+
+def _with_defaults(recipe: Tree) -> Tree:
+    """Spells out the two defaults whose change drops other keys."""
+    defaults = {
+        "cluster": {"kind": "eks" if get(recipe, "hardware.instanceType") else "existing"},
+        "serving": {"engine": ServingSpec.model_fields["engine"].default},
+    }
+    return recipe | {section: values | recipe.get(section, {}) for section, values in defaults.items()}
+
+
+def _on_sandbox(recipe: Tree, layers: list[Tree], wanted: Tree, problems: list[Problem]) -> Tree:
+    stack, *sets = layers
+    if get(merge(recipe, stack), "cluster.kind") != "sandbox":
+        stack = {key: value for key, value in stack.items() if key != "cluster"}
+    for layer in sets:
+        if (kind := get(layer, "cluster.kind")) not in (None, "sandbox"):
+            problems.append(Problem("cluster.kind", f"is set to {kind} beside --sandbox.", "Leave out one of the two."))
+            del layer["cluster"]
+    own_workload = any(changes(recipe, wanted, f"benchmark.workload.{key}") for key in ("kind", "source"))
+    if not own_workload:
+        # To repeat the recipe's address is not to choose a workload of one's own.
+        for layer, key in itertools.product([stack, *sets], ("source", "sha256")):
+            if at(layer, path := ["benchmark", "workload", key]) == at(recipe, path):
+                remove(layer, path)
+    scaled = overlay(wanted, keep_workload=own_workload)
+    return functools.reduce(merge, [_SANDBOX, scaled, stack, *sets, _SANDBOX], recipe)
+
+
+def _alone(recipe: Tree) -> Plan | None:
+    """A recipe may leave required settings to its stacks."""
+    try:
+        return Plan.model_validate(recipe)
+    except ValidationError:
+        return None
+
+
+def _overrides(recipe: Tree, original: Plan | None, settings: Tree, plan: Plan, root: Path) -> dict[str, Any]:
+    before = original.model_dump(mode="json") if original else recipe
+    after = plan.model_dump(mode="json")
+    # The keys of another kind of cluster are gone with it, and are no departure of their own.
+    other_cluster = changes(recipe, settings, "cluster.kind")
+    paths = {*leaves(settings), *(path for path in leaves(recipe) if not (other_cluster and path[0] == "cluster"))}
+    overrides = {
+        ".".join(path): at(after, path)
+        for path in sorted(paths)
+        if at(recipe, path) != at(settings, path) and at(before, path) != at(after, path)
+    }
+    # A result is published, and two checkouts of one commit have the same overrides.
+    source = overrides.get("benchmark.workload.source")
+    if source and Path(source).is_relative_to(root.absolute()):
+        overrides["benchmark.workload.source"] = Path(source).relative_to(root.absolute()).as_posix()
+    return overrides

@@ -1,0 +1,76 @@
+"""Validates merged settings, and words pydantic's errors by the keys that users write."""
+
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from dynorig.config.merge import Tree, at, get, merge, nested
+from dynorig.config.plan import Plan
+from dynorig.config.refusal import shown
+from dynorig_perf.errors import Problem
+
+_EXAMPLES = {
+    "benchmark.concurrency": "a number or a list of numbers, such as 192 or [64, 128]",
+    "benchmark.workload.sha256": "the 64 hex digits that `sha256sum` prints",
+    "serving.model": "a Hugging Face repository, as owner/name",
+    "serving.tokenizer": "a Hugging Face repository, as owner/name",
+    "download.endpoint": "an address that starts with http:// or https://",
+}
+
+
+def validate(settings: Tree, recipe: Tree, problems: list[Problem]) -> Plan | None:
+    """With problems, the nearest plan: the recipe's values stand in for the refused ones."""
+    try:
+        return Plan.model_validate(settings)
+    except ValidationError as refused:
+        errors = refused.errors()
+    explained = {problem.key for problem in problems}
+    for error in errors:
+        path = _path(error)
+        problem = _problem(".".join(path), error, settings)
+        if error["type"] != "missing" or problem.key not in explained:
+            problems.append(problem)
+        settings = merge(settings, nested(path, at(recipe, path) if at(recipe, path) != at(settings, path) else None))
+    try:
+        return Plan.model_validate(settings)
+    except ValidationError:
+        return None
+
+
+def _path(error: ErrorDetails) -> list[str]:
+    """Up to the first list, and less the cluster's kind, which pydantic puts in."""
+    path: list[str] = []
+    for index, name in enumerate(error["loc"]):
+        if isinstance(name, int):
+            break
+        if index != 1 or path != ["cluster"]:
+            path.append(name)
+    return path
+
+
+def _problem(key: str, error: ErrorDetails, settings: Tree) -> Problem:
+    kind = error["type"]
+    if kind == "missing":
+        within = error["loc"][-1] if any(isinstance(name, int) for name in error["loc"]) else None
+        message = f"has an entry with no {within}." if within else "is not set, and has no default."
+        return Problem(key, message, "Set it in the recipe or the stack.")
+    if kind == "union_tag_not_found":
+        return Problem("cluster.kind", "is not set.", "Set it to eks, existing or sandbox.")
+    if kind == "extra_forbidden" and key.startswith("cluster."):
+        message = f"is not a setting for a cluster of kind {get(settings, 'cluster.kind')}."
+        return Problem(key, message, "Remove it, or change cluster.kind.")
+    return Problem(key, f"{shown(error['input'])} is not allowed.", _wanted(key, error))
+
+
+def _wanted(key: str, error: ErrorDetails) -> str:
+    kind = error["type"]
+    context: dict[str, Any] = error.get("ctx", {})
+    if key in _EXAMPLES and kind in ("string_pattern_mismatch", "int_parsing"):
+        return f"Write {_EXAMPLES[key]}."
+    if kind.startswith("int_"):
+        return "Write a whole number, in digits alone."
+    if kind.startswith("bool_"):
+        return "Write true or false."
+    text = str(context.get("error") or error["msg"].replace("Input should", "It must").replace(" after validation", ""))
+    return f"{text[:1].upper()}{text[1:].rstrip('.')}."

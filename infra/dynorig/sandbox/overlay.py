@@ -1,0 +1,48 @@
+"""The few settings that must differ on the sandbox. They lie under the user's own."""
+
+from typing import Any
+
+HUB = "http://hub.sandbox.svc.cluster.local"
+_MIRRORED = {"trace": f"{HUB}/workloads/trace.jsonl", "sharegpt": f"{HUB}/workloads/sharegpt.json"}
+_MIRRORED_ROWS = 240
+_FIXED_REQUESTS = 48
+_OUTPUT_TOKENS = 32
+
+
+def overlay(settings: dict[str, Any], *, keep_workload: bool = False) -> dict[str, Any]:
+    """The layer for these merged settings, which are not validated yet."""
+    benchmark = settings.get("benchmark", {})
+    layer: dict[str, Any] = {"processes": _at_most(benchmark.get("processes"), 2)}
+    if not keep_workload:
+        # With no GPUs the engine is real, and its workload is already sized for a small machine.
+        real_engine = settings.get("serving", {}).get("gpusPerWorker") in (0, "0")
+        if workload := _workload(benchmark, real_engine):
+            layer["workload"] = workload
+    return {"download": {"endpoint": HUB}, "benchmark": layer}
+
+
+def _workload(benchmark: dict[str, Any], real_engine: bool) -> dict[str, Any]:
+    workload = benchmark.get("workload", {})
+    kind = workload.get("kind")
+    scaled: dict[str, Any] = {}
+    if kind in _MIRRORED and "://" in workload.get("source", ""):
+        scaled = {"source": _MIRRORED[kind]}
+        if "requests" in workload:
+            scaled["requests"] = _at_most(workload["requests"], _MIRRORED_ROWS)
+    elif kind == "fixed" and not real_engine:
+        scaled = {"requests": _at_most(workload.get("requests"), max(_FIXED_REQUESTS, _top_concurrency(benchmark)))}
+    if scaled and kind != "trace":
+        scaled["outputTokens"] = _at_most(workload.get("outputTokens"), _OUTPUT_TOKENS)
+    return scaled
+
+
+def _top_concurrency(benchmark: dict[str, Any]) -> int:
+    wanted = benchmark.get("search", {}).get("max") or benchmark.get("concurrency")
+    return max(
+        (_at_most(value, 1 << 16) for value in (wanted if isinstance(wanted, list) else [wanted or 1])), default=1
+    )
+
+
+def _at_most(value: object, limit: int) -> int:
+    text = str(value)
+    return min(int(text), limit) if text.isdecimal() and len(text) < 16 else limit
