@@ -94,9 +94,12 @@ class Settler:
         if shape.kind != "text":
             return value
         text = value if isinstance(value, str) else shown(value)
-        if shape.choices and text.lower() not in shape.choices:
-            raise _UnusableError(f"{shown(text)} is not a choice.", one_of(text, shape.choices))
-        return text.lower() if shape.choices or key in _LOWER_CASE else text
+        if not shape.choices:
+            return text.lower() if key in _LOWER_CASE else text
+        for choice in shape.choices:
+            if choice.lower() == text.lower():
+                return choice
+        raise _UnusableError(f"{shown(text)} is not a choice.", one_of(text, shape.choices))
 
     def _unquoted(self, text: str, shape: Shape) -> object:
         word = text.lower()
