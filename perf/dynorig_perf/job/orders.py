@@ -19,6 +19,8 @@ class StagedWorkload(Record):
     sha256: str
     """Of the file as it came."""
     rows: int
+    input_tokens: int = 0
+    """Of all its prompts, from which the benchmark estimates AIPerf's memory."""
 
 
 class Target(Spec):

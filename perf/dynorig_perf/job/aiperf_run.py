@@ -1,0 +1,125 @@
+"""One AIPerf process tree: prepared ahead, released on demand, and never left behind."""
+
+import os
+import re
+import secrets
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from dynorig_perf.job.aiperf_command import AiperfCommand
+from dynorig_perf.job.held_aiperf import ENDED, GO, PREPARED, STARTED
+
+LAUNCHER = [sys.executable, "-m", "dynorig_perf.job.held_aiperf"]
+_CONSOLE = "console.log"
+
+
+class AiperfRun:
+    def __init__(self, command: AiperfCommand, folder: Path) -> None:
+        self.command = command
+        self.folder = folder
+        self.seed = secrets.randbelow(2**31)
+        """A new seed changes every generated prompt, and keeps the pattern of what they share."""
+        self.released_at: float | None = None
+        self._exited_at: float | None = None
+        self._signals: dict[str, float] = {}
+        self._records = self._counted_bytes = 0
+        self._scratch = Path(tempfile.mkdtemp(prefix="aiperf-"))
+        folder.mkdir(parents=True, exist_ok=True)
+        own = ["--random-seed", str(self.seed), "--artifact-dir", str(folder)]
+        scratch = {"TMPDIR": str(self._scratch), "HF_MODULES_CACHE": str(self._scratch / "modules")}
+        with (folder / _CONSOLE).open("wb") as console:
+            self._process = subprocess.Popen(
+                [*LAUNCHER, str(self._scratch), *command.arguments, *own],
+                env=os.environ | command.env | scratch | {"COLUMNS": "200"},
+                stdin=subprocess.DEVNULL,
+                stdout=console,
+                stderr=console,
+                process_group=0,
+            )
+
+    @property
+    def prepared(self) -> bool:
+        return self._signalled_at(PREPARED) is not None
+
+    @property
+    def started_at(self) -> float | None:
+        return self._signalled_at(STARTED)
+
+    @property
+    def ended_at(self) -> float | None:
+        """When its last request ended, or else when it exited."""
+        return self._signalled_at(ENDED) or (None if self.exit_code is None else self._exited_at)
+
+    @property
+    def exit_code(self) -> int | None:
+        if self._process.poll() is not None and self._exited_at is None:
+            self._exited_at = time.time()
+            self._signal_all(signal.SIGKILL)  # Its services ignore SIGTERM, and outlive a crashed parent.
+        return self._process.returncode
+
+    def release(self) -> None:
+        self.released_at = time.time()
+        (self._scratch / GO).touch()
+        self.resume()
+
+    def pause(self) -> None:
+        self._signal_all(signal.SIGSTOP)
+
+    def resume(self) -> None:
+        self._signal_all(signal.SIGCONT)
+
+    def cancel(self) -> None:
+        """Ends the requests in flight. AIPerf then writes what it has, and exits."""
+        self._process.send_signal(signal.SIGINT)
+
+    def wait(self, seconds: float) -> None:
+        """Kills it if it has not exited by then."""
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(max(0, seconds))
+        if self.exit_code is None:
+            self._signal_all(signal.SIGKILL)
+            self._process.wait()
+
+    def close(self) -> None:
+        self.wait(0)
+        for name in (STARTED, ENDED):
+            self._signalled_at(name)
+        shutil.rmtree(self._scratch, ignore_errors=True)
+        (self.folder / "inputs.json").unlink(missing_ok=True)
+
+    def discard(self) -> None:
+        self.close()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def count_records(self) -> int:
+        """Reads only what was added since the last count."""
+        with suppress(FileNotFoundError), (self.folder / "profile_export.jsonl").open("rb") as records:
+            records.seek(self._counted_bytes)
+            self._records += records.read().count(b"\n")
+            self._counted_bytes = records.tell()
+        return self._records
+
+    def failure(self) -> str:
+        """How it exited, with what it printed about the cause."""
+        if self.exit_code == -signal.SIGKILL:
+            return "AIPerf was killed. If it ran out of memory, raise benchmark.memoryGi or lower benchmark.processes."
+        text = re.sub(r"\x1b\[[\d;]*m|[\u2500-\u257f]", " ", (self.folder / _CONSOLE).read_text(errors="replace"))
+        lines = [" ".join(line.split()) for line in text.splitlines() if line.strip()]
+        causes = [line for line in lines if re.search(r"Reason:|\w*Error\b|ERROR", line)]
+        return f"AIPerf exited with code {self.exit_code}: {' '.join((causes or lines)[-3:])[:600]}"
+
+    def _signalled_at(self, name: str) -> float | None:
+        if name not in self._signals:
+            with suppress(FileNotFoundError):
+                self._signals[name] = (self._scratch / name).stat().st_mtime
+        return self._signals.get(name)
+
+    def _signal_all(self, number: int) -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(self._process.pid, number)

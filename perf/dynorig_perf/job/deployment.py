@@ -1,0 +1,139 @@
+"""The deployment as the benchmark Job sees it: whether it serves, and whether it is still the one that did."""
+
+import json
+from dataclasses import dataclass
+from datetime import datetime
+from functools import partial
+from http.client import HTTPException
+from urllib.error import HTTPError
+from urllib.request import ProxyHandler, Request, build_opener
+
+from dynorig_perf.job.frame import TransientError, with_retries
+from dynorig_perf.job.orders import Target
+from dynorig_perf.job.pods import Pods
+from dynorig_perf.job.readiness import (
+    Json,
+    completion_request,
+    completion_text,
+    is_simulated,
+    live_pods,
+    pods_pending,
+    role_of,
+    serving_pending,
+    worker_instances,
+)
+
+_DIRECT = build_opener(ProxyHandler({}))
+
+
+@dataclass(frozen=True)
+class Serving:
+    """The deployment at the moment when it was found to serve."""
+
+    pods: list[Json]
+    health: Json
+
+    @property
+    def workers(self) -> list[Json]:
+        return [pod for pod in self.pods if role_of(pod) == "worker"]
+
+    @property
+    def simulated(self) -> bool:
+        return is_simulated(self.health)
+
+    @property
+    def created_at(self) -> float:
+        """Of the first worker pod."""
+        return min(datetime.fromisoformat(pod["metadata"]["creationTimestamp"]).timestamp() for pod in self.workers)
+
+
+class Deployment:
+    def __init__(self, target: Target, pods: Pods) -> None:
+        self._target = target
+        self._pods = pods
+        self._retired: frozenset[str] = frozenset()
+
+    def answers(self) -> bool:
+        """A cheap sign that `look` is worth the API server's while."""
+        return self._listing_pending(self._get("/health") or {}) is None
+
+    def look(self) -> Serving | str:
+        """What serves, or what is still awaited."""
+        target = self._target
+        try:
+            pods = self._pods.list()
+        except TransientError as error:
+            return str(error)
+        if pending := pods_pending(pods, target.spec_hashes, target.workers):
+            return pending
+        health = self._get("/health") or {}
+        return self._listing_pending(health) or self._completion_pending() or Serving(live_pods(pods), health)
+
+    def disturbance(self, serving: Serving) -> str | None:
+        """What has restarted or left since then. Raises TransientError if the cluster cannot say."""
+        # A frontend under load may be slow to answer, which is no fault; one that died shows in its pod.
+        health = self._get("/health") if self._target.dynamo else None
+        now = {pod["metadata"]["uid"]: pod for pod in live_pods(self._pods.list())}
+        for before in serving.pods:
+            if change := _change(before, now.get(before["metadata"]["uid"])):
+                return f"The {role_of(before)} pod {before['metadata']['name']} {change}"
+        if health and worker_instances(health) != worker_instances(serving.health):
+            return "A worker left or joined the frontend's list"
+        return None
+
+    def restart_workers(self, serving: Serving) -> None:
+        self._retired = worker_instances(serving.health)
+        for pod in serving.workers:
+            with_retries(partial(self._pods.delete, pod["metadata"]["name"]))
+
+    def images(self, serving: Serving) -> dict[str, str]:
+        """From each image's name to the digest that runs, the Job's own included."""
+        images = {}
+        for pod in [*serving.pods, with_retries(self._pods.own)]:
+            names = {each["name"]: each["image"] for each in pod.get("spec", {}).get("containers", [])}
+            for status in _containers(pod):
+                if status.get("imageID") and status["name"] in names:
+                    images[names[status["name"]]] = status["imageID"].rpartition("@")[2]
+        return images
+
+    def _listing_pending(self, health: Json) -> str | None:
+        target = self._target
+        if worker_instances(health) & self._retired:
+            return "the frontend still lists a worker that was stopped"
+        return serving_pending(health, self._get("/v1/models") or {}, target.model, target.workers, target.dynamo)
+
+    def _completion_pending(self) -> str | None:
+        body = json.dumps(completion_request(self._target.model)).encode()
+        request = Request(f"{self._target.url}/v1/chat/completions", body, {"Content-Type": "application/json"})
+        try:
+            with _DIRECT.open(request, timeout=60) as response:
+                answer = completion_text(json.load(response))
+        except HTTPError as error:
+            return f"a chat completion fails with HTTP {error.code}"
+        except (OSError, HTTPException, ValueError) as error:
+            return f"a chat completion fails with {type(error).__name__}"
+        return None if answer else "a chat completion comes back empty"
+
+    def _get(self, path: str) -> Json | None:
+        try:
+            with _DIRECT.open(self._target.url + path, timeout=1) as response:
+                body = json.load(response)
+        except (OSError, HTTPException, ValueError):
+            return None
+        return body if isinstance(body, dict) else None
+
+
+def _change(before: Json, now: Json | None) -> str | None:
+    if now is None or now["metadata"].get("deletionTimestamp"):
+        return "was removed"
+    restarts = {status["name"]: status.get("restartCount") for status in _containers(before)}
+    for status in _containers(now):
+        state = status.get("state", {})
+        if status.get("restartCount") != restarts.get(status["name"]) or "running" not in state:
+            ending = state.get("terminated") or status.get("lastState", {}).get("terminated")
+            return f"restarted ({ending.get('reason')}, exit code {ending.get('exitCode')})" if ending else "restarted"
+    return None
+
+
+def _containers(pod: Json) -> list[Json]:
+    return pod.get("status", {}).get("containerStatuses") or []

@@ -1,0 +1,101 @@
+"""What every Job shares: its order, its progress lines and its summary. Runs on Python 3.10, without pydantic."""
+
+import json
+import os
+import signal
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path, PurePosixPath
+from typing import NoReturn, TypeVar
+
+from dynorig_perf.errors import InputError, RunError
+from dynorig_perf.job.layout import VOLUME
+
+SUMMARY_LIMIT_BYTES = 4096
+RETRY_PAUSES_SECONDS: tuple[float, ...] = (1, 2, 4, 8, 15)
+
+_T = TypeVar("_T")
+
+
+class Terminated(BaseException):
+    """The pod is being deleted."""
+
+
+class TransientError(RunError):
+    """A fault that may pass. Its message is shown if it does not."""
+
+
+def run_job(work: Callable[[str], Mapping[str, object]], summary_file: str = "/dev/termination-log") -> NoReturn:
+    """Gives `work` the order, and leaves what it returns, or why it failed, where Kubernetes reads it."""
+    signal.signal(signal.SIGTERM, _terminate)
+    try:
+        summary = work(os.environ["DYNORIG_ORDER"])
+    except (Exception, Terminated) as error:
+        message = explain(error)
+        while len(json.dumps({"error": message})) > SUMMARY_LIMIT_BYTES:
+            message = message[:-100] + "..."
+        summary = {"error": message}
+        say(message)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    Path(summary_file).write_text(json.dumps(summary))
+    os._exit(1 if "error" in summary else 0)  # A normal exit would wait for threads that are hashing.
+
+
+def explain(error: BaseException) -> str:
+    if isinstance(error, InputError | RunError):
+        message = str(error)
+    elif isinstance(error, Terminated):
+        message = "The Job was stopped before it had finished. Run it again; what it finished is kept."
+    elif isinstance(error, OSError) and error.strerror:
+        message = (
+            f"{error.filename or VOLUME}: {error.strerror}, as uid {os.getuid()}. "
+            "Check the volume's permissions and free space."
+        )
+    else:
+        message = f"The Job failed unexpectedly, with {type(error).__name__}: {error}. Please report this."
+    return _without_token(message)
+
+
+def say(line: str) -> None:
+    print(_without_token(line), flush=True)
+
+
+def on_volume(path: PurePosixPath) -> Path:
+    """`HF_HOME` is where each pod mounts the volume."""
+    return Path(os.environ.get("HF_HOME", VOLUME)) / path.relative_to(VOLUME)
+
+
+def write_whole(path: Path, text: str) -> None:
+    """A reader sees the old file or the new, never a part."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    draft.write_text(text)
+    draft.replace(path)
+
+
+def with_retries(attempt: Callable[[], _T]) -> _T:
+    for pause in RETRY_PAUSES_SECONDS:
+        try:
+            return attempt()
+        except TransientError as error:
+            say(f"{str(error).partition('. ')[0]}. Trying again in {pause} s.")
+            time.sleep(pause)
+    return attempt()
+
+
+def size_text(count: float) -> str:
+    for unit in ("bytes", "kB", "MB"):
+        if count < 1000:
+            return f"{count:.0f} {unit}"
+        count /= 1000
+    return f"{count:,.1f} GB"
+
+
+def _without_token(text: str) -> str:
+    token = os.environ.get("HF_TOKEN", "").strip()
+    return text.replace(token, "[token]") if token else text
+
+
+def _terminate(*_: object) -> NoReturn:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    raise Terminated

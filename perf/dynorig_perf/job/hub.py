@@ -1,0 +1,130 @@
+"""Asks the hub what a checkpoint holds, and whether this token may fetch it."""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from importlib import invalidate_caches
+from importlib.util import find_spec
+
+from dynorig_perf.errors import RunError
+from dynorig_perf.job.frame import TransientError, say, with_retries
+
+CLIENT = "huggingface_hub==1.16.4"
+_SET_TOKEN = "set it with `pulumi config set --secret dynorig:hfToken` or in HF_TOKEN"
+
+
+@dataclass(frozen=True)
+class HubFile:
+    path: str
+    size: int
+    digest: str
+    """SHA-256 of a large file's content, or the SHA-1 of a small one's Git blob."""
+
+
+@dataclass(frozen=True)
+class Listing:
+    repository: str
+    revision: str
+    include: list[str]
+    commit: str
+    files: list[HubFile]
+
+
+def prepare_client() -> None:
+    """Must precede the client's import, which reads the environment."""
+    token = os.environ.pop("HF_TOKEN", "").strip()
+    if token:
+        os.environ["HF_TOKEN"] = token
+        if not re.fullmatch(r"[!-~]+", token):
+            raise RunError(f"The Hugging Face token holds a space or an odd character. Copy it again and {_SET_TOKEN}.")
+    os.environ.pop("HF_HUB_OFFLINE", None)
+    os.environ.update(
+        HF_HUB_DISABLE_UPDATE_CHECK="1",
+        HF_HUB_DISABLE_TELEMETRY="1",
+        HF_HUB_DISABLE_PROGRESS_BARS="1",
+        HF_HUB_DISABLE_SHARED_BLOBS="1",  # Keeps one cache layout, whichever release the image has.
+        HF_HUB_VERBOSITY="error",
+        HF_XET_CACHE=tempfile.mkdtemp(),
+    )
+    if find_spec("huggingface_hub") is None:
+        say(f"Installing {CLIENT}")
+        with_retries(_install_client)
+
+
+def probe(repository: str, revision: str, include: list[str]) -> Listing:
+    return with_retries(lambda: _probe(repository, revision, include))
+
+
+def _install_client() -> None:
+    folder = tempfile.mkdtemp()
+    pip = subprocess.run([sys.executable, "-m", "pip", "install", "--target", folder, CLIENT], capture_output=True)
+    if pip.returncode:
+        reason = pip.stderr.decode(errors="replace").strip()[-300:]
+        raise TransientError(f"pip cannot install {CLIENT}. Set download.image to an image that has it. {reason}")
+    sys.path.insert(0, folder)
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
+    invalidate_caches()
+
+
+def _probe(repository: str, revision: str, include: list[str]) -> Listing:
+    from huggingface_hub import HfApi, RepoFile, get_hf_file_metadata, hf_hub_url
+    from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defined]
+
+    token = os.environ.get("HF_TOKEN") or False
+    api = HfApi(token=token)
+    try:
+        commit = str(api.model_info(repository, revision=revision, timeout=20).sha)
+        files = [
+            HubFile(entry.path, entry.size, entry.lfs.sha256 if entry.lfs else entry.blob_id)
+            for entry in api.list_repo_tree(repository, revision=commit, recursive=True)
+            if isinstance(entry, RepoFile)
+        ]
+        wanted = list(filter_repo_objects(files, allow_patterns=include or None, key=lambda file: file.path))
+        if wanted:
+            # A gated repository shows anyone its list and its README; only the weights prove access.
+            largest = max(wanted, key=lambda file: file.size)
+            get_hf_file_metadata(hf_hub_url(repository, largest.path, revision=commit), token=token)
+    except Exception as error:  # Its HTTP library, and so the errors' types, differ between releases.
+        raise _diagnosis(error, repository, revision, api.endpoint, has_token=bool(token)) from None
+    if not wanted:
+        held = ", ".join(file.path for file in files[:20]) or "nothing"
+        raise RunError(f"{repository} has no file that matches {', '.join(include) or '*'}. It holds: {held}.")
+    if any(".." in name.split("/") or name.startswith("/") for name in [commit, *(file.path for file in wanted)]):
+        raise RunError(f"{repository} lists a path outside itself. Check download.endpoint.")
+    return Listing(repository, revision, include, commit, wanted)
+
+
+def _diagnosis(error: Exception, repository: str, revision: str, endpoint: str, *, has_token: bool) -> RunError:
+    response = getattr(error, "response", None)
+    status = response.status_code if response is not None else None
+    code = response.headers.get("X-Error-Code") if response is not None else None
+    if status in (401, 403) and not has_token:
+        # To a stranger, the hub does not admit whether a private repository exists.
+        doubt = "" if code == "GatedRepo" else " If the model is open, check the spelling of its name."
+        return RunError(
+            f"{repository} needs a Hugging Face token, and the token is missing. Create one and {_SET_TOKEN}.{doubt}"
+        )
+    if status == 401:
+        return RunError(
+            f"The hub rejected the token for {repository} (HTTP 401): it is mistyped, expired or revoked. "
+            f"Create a new one and {_SET_TOKEN}."
+        )
+    if status == 403:
+        return RunError(
+            f"The token is not approved for {repository} (HTTP 403). Accept the model's terms at "
+            f"{endpoint}/{repository} with the token's account, and let the token read gated repositories."
+        )
+    if code == "RevisionNotFound":
+        return RunError(f"{repository} has no revision {revision}. Name a branch, a tag or a commit that it has.")
+    if status == 404:
+        return RunError(
+            f"{repository} was not found at {endpoint}. Check its spelling and, if it is private, the token's access."
+        )
+    cause = f"HTTP {status}" if status else f"{type(error).__name__}: {str(error)[:200]}"
+    return TransientError(
+        f"The hub at {endpoint} does not answer for {repository} ({cause}). "
+        "Check download.endpoint and the cluster's way out, and run again: the download resumes."
+    )

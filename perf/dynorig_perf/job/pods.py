@@ -1,0 +1,56 @@
+"""The deployment's pods, through the Job's service account. AIPerf's image has no Kubernetes client."""
+
+import json
+import os
+import ssl
+from http.client import HTTPException
+from pathlib import Path
+from urllib.error import HTTPError
+from urllib.parse import urlencode
+from urllib.request import HTTPSHandler, ProxyHandler, Request, build_opener
+
+from dynorig_perf.job.frame import TransientError
+from dynorig_perf.job.readiness import Json
+
+_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+_GRACE_SECONDS = 5
+"""A worker that is restarted between points has no request to finish."""
+
+
+class Pods:
+    def __init__(self, selector: str) -> None:
+        host, port = os.environ["KUBERNETES_SERVICE_HOST"], os.environ["KUBERNETES_SERVICE_PORT"]
+        namespace = (_ACCOUNT / "namespace").read_text().strip()
+        self._url = f"https://{f'[{host}]' if ':' in host else host}:{port}/api/v1/namespaces/{namespace}/pods"
+        self._selector = selector
+        trust = ssl.create_default_context(cafile=_ACCOUNT / "ca.crt")
+        trust.verify_flags &= ~ssl.VERIFY_X509_STRICT  # Python 3.13's default refuses the CA of many clusters.
+        self._opener = build_opener(ProxyHandler({}), HTTPSHandler(context=trust))
+
+    def list(self) -> list[Json]:
+        pods: list[Json] = self._call("GET", f"?{urlencode({'labelSelector': self._selector})}").get("items") or []
+        return pods
+
+    def own(self) -> Json:
+        return self._call("GET", f"/{os.uname().nodename}")
+
+    def delete(self, name: str) -> None:
+        self._call("DELETE", f"/{name}?gracePeriodSeconds={_GRACE_SECONDS}")
+
+    def _call(self, method: str, suffix: str) -> Json:
+        """Empty for a pod that is gone."""
+        token = (_ACCOUNT / "token").read_text().strip()  # The kubelet rotates it.
+        request = Request(self._url + suffix, method=method, headers={"Authorization": f"Bearer {token}"})
+        try:
+            with self._opener.open(request, timeout=5) as response:
+                body: Json = json.load(response)
+        except HTTPError as error:
+            if error.code == 404:
+                return {}
+            raise TransientError(
+                f"The Kubernetes API answered HTTP {error.code} about pods. "
+                "The Job's service account must be allowed to get, list and delete them."
+            ) from None
+        except (OSError, HTTPException, ValueError) as error:
+            raise TransientError(f"The Kubernetes API does not answer ({error}). Check the cluster.") from None
+        return body

@@ -1,0 +1,126 @@
+"""The staging Job: brings a workload to the volume, checks it, and writes the clean file that AIPerf reads."""
+
+import json
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from http.client import HTTPException
+from pathlib import Path
+from urllib.error import HTTPError
+from urllib.parse import urlsplit
+from urllib.request import urlopen
+
+from dynorig_perf.errors import InputError, RunError
+from dynorig_perf.job.frame import TransientError, on_volume, run_job, say, size_text, with_retries
+from dynorig_perf.job.layout import WORKLOADS
+from dynorig_perf.job.orders import StagedWorkload, StagingOrder
+from dynorig_perf.text import stream_text
+from dynorig_perf.workloads import FILE_LIMIT_BYTES, sha256_of, survey
+
+_UPLOAD_WAIT_SECONDS = 3600
+
+
+def stage(order_json: str) -> dict[str, object]:
+    order = StagingOrder.model_validate_json(order_json)
+    source = order.workload.source or ""
+    expected = (order.workload.sha256 or "").lower()
+    url = urlsplit(source)
+    if url.scheme in ("http", "https"):
+        name = f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"  # A query may hold a signature.
+        path = _fetched(source, name, expected)
+    else:
+        name, path = "The uploaded workload", _uploaded(Path(source))
+        _require_hash(path, name, expected)
+    return _write_clean(order, path, name).model_dump()
+
+
+def _uploaded(path: Path) -> Path:
+    say("Waiting for the workload's upload")
+    deadline = time.monotonic() + _UPLOAD_WAIT_SECONDS
+    while not path.exists():
+        if time.monotonic() > deadline:
+            raise RunError(f"The workload was not uploaded to {path} within an hour. Run again.")
+        time.sleep(0.1)
+    return path
+
+
+def _fetched(url: str, name: str, expected: str) -> Path:
+    folder = on_volume(WORKLOADS)
+    kept = folder / f"{expected}.source"
+    if expected and kept.exists() and sha256_of(kept) == expected:
+        say(f"{name} is already on the volume")
+        return kept
+    say(f"Fetching {name}")
+    with _draft(folder) as draft:
+        with_retries(lambda: _fetch(url, name, draft))
+        return draft.replace(folder / f"{_require_hash(draft, name, expected)}.source")
+
+
+def _fetch(url: str, name: str, target: Path) -> None:
+    with target.open("wb") as file:
+        for chunk in _body(url, name):
+            file.write(chunk)
+            if file.tell() > FILE_LIMIT_BYTES:
+                raise InputError(f"{name} is larger than the limit of {FILE_LIMIT_BYTES:,} bytes. Use a smaller file.")
+
+
+def _body(url: str, name: str) -> Iterator[bytes]:
+    remedy = "Check benchmark.workload.source, or download the file and give its path."
+    try:
+        with urlopen(url, timeout=30) as response:
+            while chunk := response.read(1 << 20):
+                yield chunk
+            if response.length:
+                raise TransientError(f"{name} broke off {size_text(response.length)} before its end. {remedy}")
+    except HTTPError as error:
+        kind = TransientError if error.code in (408, 429) or error.code >= 500 else InputError
+        raise kind(f"{name} answered HTTP {error.code}. {remedy}") from None
+    except (OSError, HTTPException) as error:
+        cause = getattr(error, "reason", type(error).__name__)
+        raise TransientError(f"{name} cannot be fetched ({cause}). {remedy}") from None
+
+
+def _require_hash(path: Path, name: str, expected: str) -> str:
+    actual = sha256_of(path)
+    if expected and actual != expected:
+        next(stream_text(path, limit_bytes=FILE_LIMIT_BYTES, name=name))  # Names a Git LFS pointer as the cause.
+        raise InputError(
+            f"{name} has the SHA-256 {actual}, but benchmark.workload.sha256 is {expected}. "
+            "Check the source, or set the new hash if the change is meant."
+        )
+    return actual
+
+
+def _write_clean(order: StagingOrder, path: Path, name: str) -> StagedWorkload:
+    folder = on_volume(WORKLOADS)
+    with _draft(folder) as draft:
+        with draft.open("w") as file:
+            found = survey(
+                order.workload,
+                path,
+                order.context_length,
+                name=name,
+                keep=lambda row: print(json.dumps(row), file=file),
+            )
+        if found.mostly_refused:
+            raise InputError(
+                f"{name}: {found.too_long:,} of {found.rows:,} rows do not fit the context of {order.context_length:,} "
+                "tokens, and would be refused. Raise serving.contextLength, or use another workload."
+            )
+        clean = draft.replace(folder / f"{sha256_of(draft)}.jsonl")
+    say(f"Staged {found.rows:,} requests, of which {found.too_long:,} are too long for the context")
+    return StagedWorkload(path=str(clean), sha256=found.sha256, rows=found.rows, input_tokens=found.input_tokens)
+
+
+@contextmanager
+def _draft(folder: Path) -> Iterator[Path]:
+    path = folder / f".draft-{os.urandom(8).hex()}"
+    try:
+        yield path
+    finally:
+        path.unlink(missing_ok=True)
+
+
+if __name__ == "__main__":
+    run_job(stage)
