@@ -3,6 +3,7 @@
 import glob
 import importlib
 import pkgutil
+import re
 from typing import cast
 
 from dynorig_components.engines._contract import DYNAMO_COMMAND, Engine, Launch
@@ -14,9 +15,13 @@ __all__ = ["DYNAMO_COMMAND", "ENGINES", "Engine", "Launch", "checkpoints", "engi
 
 ENGINES = tuple(sorted(module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_")))
 
+# The first file of a split GGUF model stands for all of them.
+_SHARD = re.compile(r"-00001(-of-\d{5}\.gguf)$")
 _TOKENIZER_FILES = [
     "config.json",
     "tokenizer*",
+    "tokenization*.py",
+    "*tiktoken*",
     "special_tokens_map.json",
     "added_tokens.json",
     "vocab.*",
@@ -33,8 +38,8 @@ def engine_for(serving: ServingSpec) -> Engine:
 
 def checkpoints(serving: ServingSpec) -> list[Checkpoint]:
     """What must be on the volume: the model first, then draft models, then the tokenizer."""
-    include = [glob.escape(serving.model_file)] if serving.model_file else []
-    if include and serving.tokenizer in (None, serving.model):
+    include = [_SHARD.sub(r"-*\1", glob.escape(serving.model_file))] if serving.model_file else []
+    if include and serving.tokenizer == serving.model:
         include += _TOKENIZER_FILES
     wanted = [Checkpoint(repository=serving.model, revision=serving.revision, include=include)]
     wanted += [

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
+from fractions import Fraction
 
 from pydantic import JsonValue
 
@@ -42,6 +43,11 @@ def number(value: JsonValue) -> float | None:
     except (ValueError, OverflowError):
         return None
     return parsed if math.isfinite(parsed) else None
+
+
+def size_in_bytes(value: JsonValue, unit: int = 1) -> int:
+    """0 for what is not a size: `problems` reports that."""
+    return int(Fraction(max(0, number(value) or 0)) * unit)
 
 
 def repositories(value: JsonValue) -> list[str]:

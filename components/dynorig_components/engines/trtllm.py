@@ -1,19 +1,62 @@
 """TensorRT-LLM, as a Dynamo worker."""
 
+import re
+from collections.abc import Iterator
+
 import yaml
 
+from dynorig_components.engines import _rules as rules
 from dynorig_components.engines._contract import CONFIG_DIR, DYNAMO_COMMAND, DYNAMO_WORKING_DIR, Launch
-from dynorig_components.engines._settings import Settings, cleaned, lookup, model_location, number, repositories
+from dynorig_components.engines._flags import args_problems, flags_in
+from dynorig_components.engines._options import config_key, known_options, option_problems
+from dynorig_components.engines._settings import (
+    Settings,
+    cleaned,
+    lookup,
+    model_location,
+    number,
+    repositories,
+    size_in_bytes,
+)
 from dynorig_components.specs.serving import ServingSpec
 from dynorig_perf.errors import Problem
 
 _ENGINE_FILE = "agg.yaml"
 _ALSO_FLAGS = ("tensor_parallel_size", "max_batch_size", "max_num_tokens", "max_seq_len")
+_DRAFT = "speculative_config.speculative_model"
+_FORCED_ACCEPTANCE = "TLLM_SPEC_DECODE_FORCE_NUM_ACCEPTED_TOKENS"
+_RESERVED_KEYS = {
+    "model": rules.SET_MODEL,
+    "revision": rules.SET_MODEL,
+    "tensor_parallel_size": rules.SET_GPUS,
+    "pipeline_parallel_size": rules.SET_GPUS,
+    "max_seq_len": rules.SET_CONTEXT,
+}
+_RESERVED_FLAGS = {key.replace("_", "-"): remedy for key, remedy in _RESERVED_KEYS.items()} | {
+    "model-path": rules.SET_MODEL,
+    "served-model-name": rules.SET_BY_DYNORIG,
+    "extra-engine-args": "Put the file's keys in serving.engineConfig.",
+    "publish-kv-events": rules.SET_KV_EVENTS,
+    "publish-events-and-metrics": rules.SET_KV_EVENTS,
+    "host": "Remove it: Dynamo's frontend serves HTTP, not the worker.",
+    "port": "Remove it: Dynamo's frontend serves HTTP, not the worker.",
+}
+# The engine file silently wins over these.
+_CONFIGURED_FLAGS = ("max-batch-size", "max-num-tokens", "free-gpu-memory-fraction")
+_MINIMUMS = {
+    "max_batch_size": 1,
+    "max_num_tokens": 1,
+    "kv_cache_config.host_cache_size": 0,
+    "speculative_config.max_draft_len": 1,
+}
+
+
+def _derived(serving: ServingSpec) -> Settings:
+    return {"tensor_parallel_size": serving.gpus_per_worker, "max_seq_len": serving.context_length}
 
 
 def _engine_file(serving: ServingSpec) -> Settings:
-    settings = cleaned(serving.engine_config)
-    settings |= {"tensor_parallel_size": serving.gpus_per_worker, "max_seq_len": serving.context_length}
+    settings = cleaned(serving.engine_config) | _derived(serving)
     graphs = settings.get("cuda_graph_config")
     if isinstance(graphs, dict) and "batch_sizes" not in graphs and "max_batch_size" in settings:
         graphs.setdefault("max_batch_size", settings["max_batch_size"])
@@ -39,11 +82,65 @@ def launch(serving: ServingSpec) -> Launch:
 
 
 def problems(serving: ServingSpec, gpu_product: str | None = None) -> list[Problem]:
-    return []
+    given = cleaned(serving.engine_config)
+    flags = [flag for flag in flags_in(serving.args, {}) if flag != "trtllm"]  # --trtllm.<key> is any engine key.
+    return [
+        *rules.common_problems(serving),
+        *rules.dynamo_problems(serving, prefix_caching=prefix_caching(serving)),
+        *rules.tensor_parallel_problems(serving),
+        *rules.reserved_problems(given, _RESERVED_KEYS, _derived(serving) | {"pipeline_parallel_size": 1}),
+        *option_problems(given, known_options("trtllm"), complete=False),
+        *rules.range_problems(given, _MINIMUMS, "kv_cache_config.free_gpu_memory_fraction"),
+        *rules.draft_problems(given, _DRAFT),
+        *args_problems(
+            flags, known_options("dynamo", "dynamo-trtllm"), reserved=_RESERVED_FLAGS, configured=_CONFIGURED_FLAGS
+        ),
+        *_own_problems(serving, given),
+        *(_hopper_problems(serving, given, gpu_product) if gpu_product else ()),
+    ]
+
+
+def _own_problems(serving: ServingSpec, given: Settings) -> Iterator[Problem]:
+    if not serving.dynamo:
+        yield Problem("serving.dynamo", "is false, but trtllm runs only as a Dynamo worker.", "Set it to true.")
+    if not serving.gpus_per_worker:
+        yield Problem("serving.gpusPerWorker", "is 0, but trtllm needs a GPU.", "On CPUs use the engine llamacpp.")
+    if _FORCED_ACCEPTANCE in serving.env:
+        yield rules.forced_acceptance(f"serving.env.{_FORCED_ACCEPTANCE}")
+    if isinstance(speculation := given.get("speculative_config"), dict) and "decoding_type" not in speculation:
+        remedy = "Set one such as MTP, or set speculative_config to null."
+        yield Problem(config_key("speculative_config.decoding_type"), "is missing.", remedy)
+    batch_tokens = number(given.get("max_num_tokens", 8192))
+    if given.get("enable_chunked_prefill", False) is False and batch_tokens and batch_tokens < serving.context_length:
+        yield Problem(
+            config_key("enable_chunked_prefill"),
+            f"is off, so prompts above max_num_tokens ({batch_tokens:,.0f}) are refused "
+            f"although the context is {serving.context_length:,}.",
+            "Set it to true, raise max_num_tokens or lower serving.contextLength.",
+        )
+
+
+def _hopper_problems(serving: ServingSpec, given: Settings, gpu_product: str) -> Iterator[Problem]:
+    if not re.search(r"\bG?H(20|100|200|800)\b", gpu_product) or "gemma-4" not in serving.model.lower():
+        return
+    # These are limits of the published image. A later one may lift them.
+    other_image = "gemma-4-31b-dev" not in serving.image
+
+    def limit(key: str, fault: str, remedy: str) -> Problem:
+        return Problem(key, f"{fault} for Gemma 4 on {gpu_product}.", remedy, warning=other_image)
+
+    if "nvfp4" in serving.model.lower():
+        yield limit("serving.model", "is in NVFP4, which is not supported", "Use google/gemma-4-31B-it.")
+    if lookup(given, "kv_cache_config.dtype") == "fp8":
+        yield limit(config_key("kv_cache_config.dtype"), "is fp8, which aborts the engine's start", "Use auto.")
+    if given.get("attn_backend") != "FLASHINFER":
+        yield limit(config_key("attn_backend"), "must be FLASHINFER", "The default runs only on Blackwell.")
+    if lookup(given, "speculative_config.decoding_type") == "MTP":
+        yield limit(config_key("speculative_config"), "asks for MTP, which is not supported", "Set it to null.")
 
 
 def draft_models(serving: ServingSpec) -> list[str]:
-    return repositories(lookup(serving.engine_config, "speculative_config.speculative_model"))
+    return repositories(lookup(serving.engine_config, _DRAFT))
 
 
 def prefix_caching(serving: ServingSpec) -> bool:
@@ -51,8 +148,8 @@ def prefix_caching(serving: ServingSpec) -> bool:
 
 
 def host_cache_bytes(serving: ServingSpec) -> int:
-    per_rank = number(lookup(serving.engine_config, "kv_cache_config.host_cache_size")) or 0
-    return int(per_rank) * serving.gpus_per_worker
+    per_rank = size_in_bytes(lookup(serving.engine_config, "kv_cache_config.host_cache_size"))
+    return per_rank * serving.gpus_per_worker
 
 
 def memory_fraction(serving: ServingSpec) -> float | None:

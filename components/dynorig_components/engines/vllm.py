@@ -1,48 +1,124 @@
 """vLLM, as a plain server or as a Dynamo worker."""
 
+from collections.abc import Iterator
+
+from dynorig_components.engines import _rules as rules
 from dynorig_components.engines._contract import DYNAMO_COMMAND, DYNAMO_WORKING_DIR, Launch
-from dynorig_components.engines._flags import as_flags, flag_settings
-from dynorig_components.engines._settings import Settings, lookup, model_location, number, repositories
+from dynorig_components.engines._flags import args_problems, as_flags, flag_settings, flags_in
+from dynorig_components.engines._options import Options, config_key, known_options, option_problems
+from dynorig_components.engines._settings import Settings, lookup, model_location, number, repositories, size_in_bytes
 from dynorig_components.specs.serving import ServingSpec
 from dynorig_perf.errors import Problem
 
+_PORT = 8000
+_DEFAULT_MEMORY_FRACTION = 0.92
+_IMAGES_WITH_KNOWN_OPTIONS = {("vllm-openai", "v0.28.0"), ("vllm-runtime", "1.5.1")}
+_SHORT_FLAGS = {
+    "tp": "tensor-parallel-size",
+    "pp": "pipeline-parallel-size",
+    "dp": "data-parallel-size",
+    "sc": "speculative-config",
+}
+# The offline checks and the download read these.
+_CONFIGURED_FLAGS = (
+    "enable-prefix-caching",
+    "gpu-memory-utilization",
+    "kv-offloading-size",
+    "spec-model",
+    "speculative-config",
+)
+_MINIMUMS = {"max-num-seqs": 1, "kv-offloading-size": 0, "speculative-config.num_speculative_tokens": 1}
 
-def launch(serving: ServingSpec) -> Launch:
-    settings: Settings = flag_settings(serving.engine_config) | {
+
+def _options(serving: ServingSpec) -> Options:
+    return known_options("vllm", "dynamo", "dynamo-vllm") if serving.dynamo else known_options("vllm", "vllm-server")
+
+
+def _given(serving: ServingSpec) -> Settings:
+    return flag_settings(serving.engine_config, _options(serving))
+
+
+def _derived(serving: ServingSpec) -> Settings:
+    settings: Settings = {
         "served-model-name": serving.model,
-        "tensor-parallel-size": serving.gpus_per_worker,
+        "tensor-parallel-size": max(1, serving.gpus_per_worker),
         "max-model-len": serving.context_length,
     }
-    args = as_flags(settings, negatable=settings) + serving.args
+    if not serving.dynamo:
+        return settings | {"host": "0.0.0.0", "port": _PORT}
+    if serving.kv_events:
+        settings["kv-events-config"] = {"enable_kv_cache_events": True}
+    return settings
+
+
+def launch(serving: ServingSpec) -> Launch:
+    model = model_location(serving)
+    args = as_flags(_given(serving) | _derived(serving), _options(serving)) + serving.args
     if serving.dynamo:
-        return Launch(
-            list(DYNAMO_COMMAND),
-            ["-m", "dynamo.vllm", "--model", model_location(serving), *args],
-            env=dict(serving.env),
-            working_dir=DYNAMO_WORKING_DIR,
-        )
-    return Launch(
-        ["vllm", "serve"],
-        [model_location(serving), "--host", "0.0.0.0", "--port", "8000", *args],
-        env=dict(serving.env),
-    )
+        args = ["-m", "dynamo.vllm", "--model", model, *args]
+        return Launch(list(DYNAMO_COMMAND), args, env=dict(serving.env), working_dir=DYNAMO_WORKING_DIR)
+    return Launch(["vllm", "serve"], [model, *args], env=dict(serving.env), port=_PORT)
+
+
+def _reserved(serving: ServingSpec) -> dict[str, str]:
+    reserved = dict.fromkeys(("model", "revision"), rules.SET_MODEL)
+    reserved |= dict.fromkeys(("tensor-parallel-size", "pipeline-parallel-size", "data-parallel-size"), rules.SET_GPUS)
+    reserved |= dict.fromkeys(("served-model-name", "host", "port", "api-key", "download-dir"), rules.SET_BY_DYNORIG)
+    reserved |= {"max-model-len": rules.SET_CONTEXT, "hf-token": rules.SET_TOKEN}
+    if serving.dynamo:
+        server_only = known_options("vllm-server").keys() - _options(serving).keys()
+        reserved |= dict.fromkeys(sorted(server_only), "Remove it: Dynamo's frontend serves HTTP, not the worker.")
+        reserved |= {"tool-call-parser": "Use dyn-tool-call-parser.", "kv-events-config": rules.SET_KV_EVENTS}
+    return reserved
 
 
 def problems(serving: ServingSpec, gpu_product: str | None = None) -> list[Problem]:
-    return []
+    given, options, reserved = _given(serving), _options(serving), _reserved(serving)
+    derived = _derived(serving) | {"pipeline-parallel-size": 1, "data-parallel-size": 1}
+    free = {name: value for name, value in given.items() if name not in reserved}
+    complete = rules.image_name_and_tag(serving.image) in _IMAGES_WITH_KNOWN_OPTIONS
+    flags = flags_in(serving.args, _SHORT_FLAGS)
+    return [
+        *rules.common_problems(serving),
+        *(rules.dynamo_problems(serving, prefix_caching=prefix_caching(serving)) if serving.dynamo else ()),
+        *rules.tensor_parallel_problems(serving),
+        *rules.reserved_problems(given, reserved, derived),
+        *option_problems(free, options, complete=complete),
+        *rules.range_problems(given, _MINIMUMS, "gpu-memory-utilization"),
+        *rules.draft_problems(given, "speculative-config.model"),
+        *args_problems(flags, options, reserved=reserved, configured=[*_CONFIGURED_FLAGS, *given]),
+        *_own_problems(serving, given),
+    ]
+
+
+def _own_problems(serving: ServingSpec, given: Settings) -> Iterator[Problem]:
+    if serving.dynamo and rules.image_name_and_tag(serving.image)[0] == "vllm-openai":
+        remedy = "Set serving.dynamo to false, or use nvcr.io/nvidia/ai-dynamo/vllm-runtime:1.5.0."
+        yield Problem("serving.image", f"{serving.image} has no Dynamo in it.", remedy)
+    if lookup(given, "speculative-config.rejection_sample_method") == "synthetic":
+        yield rules.forced_acceptance(config_key("speculative-config.rejection_sample_method"))
+    key = config_key("max-num-batched-tokens")
+    if (tokens := number(given.get("max-num-batched-tokens"))) is None:
+        return
+    if given.get("enable-chunked-prefill") is False and tokens < serving.context_length:
+        message = f"is {tokens:,.0f}, below the context of {serving.context_length:,}, with chunked prefill off."
+        yield Problem(key, message, "Raise it, or set enable-chunked-prefill to true.")
+    elif tokens < (sequences := number(given.get("max-num-seqs")) or 1):
+        yield Problem(key, f"is {tokens:,.0f}, below max-num-seqs ({sequences:,.0f}).", "Raise it.")
 
 
 def draft_models(serving: ServingSpec) -> list[str]:
-    return repositories(lookup(flag_settings(serving.engine_config), "speculative-config.model"))
+    given = _given(serving)
+    return repositories(lookup(given, "speculative-config.model") or given.get("spec-model"))
 
 
 def prefix_caching(serving: ServingSpec) -> bool:
-    return flag_settings(serving.engine_config).get("enable-prefix-caching") is not False
+    return _given(serving).get("enable-prefix-caching") is not False
 
 
 def host_cache_bytes(serving: ServingSpec) -> int:
-    return int((number(flag_settings(serving.engine_config).get("kv-offloading-size")) or 0) * 2**30)
+    return size_in_bytes(_given(serving).get("kv-offloading-size"), 2**30)
 
 
 def memory_fraction(serving: ServingSpec) -> float | None:
-    return number(flag_settings(serving.engine_config).get("gpu-memory-utilization", 0.92))
+    return number(_given(serving).get("gpu-memory-utilization", _DEFAULT_MEMORY_FRACTION))

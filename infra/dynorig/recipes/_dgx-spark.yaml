@@ -26,5 +26,5 @@ benchmark:
     outputTokens: 256
     timeCapSeconds: 900
 published:
-  source: A published Gemma-4-31B run on one DGX Spark
+  source: https://github.com/gauravmm/autobench
   note: Published with another load generator, not AIPerf.

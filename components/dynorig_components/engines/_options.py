@@ -1,0 +1,90 @@
+"""The options that an engine is known to take, and what is wrong with a user's.
+
+A file in `options/` lists words of the form `name` or `name:kind`. A kind is a key of `_KINDS`, or choices such as
+`on|off`. `a.b` is the key `b` of the map `a`; a map with no listed key is not looked into.
+"""
+
+import difflib
+import functools
+import json
+from collections.abc import Callable, Iterator, Mapping
+from importlib.resources import files
+
+from pydantic import JsonValue
+
+from dynorig_components.engines._settings import Settings, number
+from dynorig_perf.errors import Problem
+
+Options = Mapping[str, str]
+"""From an option's name to its kind."""
+
+_KINDS: dict[str, tuple[str, Callable[[JsonValue], bool]]] = {
+    "any": ("anything", lambda value: True),
+    "bool": ("true or false", lambda value: isinstance(value, bool)),
+    "switch": ("true or false", lambda value: isinstance(value, bool)),  # A flag that has no `--no-` form.
+    "int": ("a whole number", lambda value: number(value) is not None and str(value).removeprefix("-").isdecimal()),
+    "float": ("a number", lambda value: number(value) is not None),
+    "map": ("a map", lambda value: isinstance(value, dict)),
+    "value": ("text or a number", lambda value: not isinstance(value, bool | dict)),
+}
+# Above this likeness a name is a slip of the hand. Below it, it may be an option of another engine version.
+_SLIP = 0.85
+
+
+@functools.cache
+def known_options(*names: str) -> Options:
+    texts = [(files(__package__) / "options" / f"{name}.txt").read_text(encoding="utf-8") for name in names]
+    words = [word for text in texts for line in text.splitlines() if not line.startswith("#") for word in line.split()]
+    return {name: kind or "any" for name, _, kind in (word.partition(":") for word in words)}
+
+
+def config_key(name: str) -> str:
+    return f"serving.engineConfig.{name}"
+
+
+def shown(value: JsonValue) -> str:
+    text = json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+def nearest(name: str, options: Options, cutoff: float = 0.6) -> str | None:
+    """Also finds a key that is right but at the wrong depth."""
+    parent, _, leaf = name[:200].rpartition(".")
+    siblings = {option.rpartition(".")[2]: option for option in options if option.rpartition(".")[0] == parent}
+    if close := difflib.get_close_matches(leaf.lower().lstrip("-"), siblings, n=1, cutoff=max(cutoff, _SLIP)):
+        return siblings[close[0]]
+    if misplaced := [option for option in options if option.rpartition(".")[2] == leaf]:
+        return min(misplaced, key=len)
+    close = difflib.get_close_matches(leaf.lower(), siblings, n=1, cutoff=cutoff)
+    return siblings[close[0]] if close else None
+
+
+def option_problems(settings: Settings, options: Options, *, complete: bool, parent: str = "") -> Iterator[Problem]:
+    """`complete` says that `options` is all that this very image takes, so any other name is a mistake."""
+    for key, value in settings.items():
+        name = parent + key
+        if "." in key and name.rpartition(".")[0] in options:
+            yield Problem(config_key(name), "is one key with a dot in it.", "Write it as a key inside its map.")
+        elif name not in options:
+            guess = nearest(name, options)
+            hint = f"Did you mean {guess}? " if guess else ""
+            remedy = f"{hint}What serving.args holds reaches the engine even if dynorig does not know it."
+            certain = complete or nearest(name, options, _SLIP) is not None
+            yield Problem(config_key(name), "is not a known option of this engine.", remedy, warning=not certain)
+        elif problem := _kind_problem(name, value, options[name]):
+            yield problem
+        elif isinstance(value, dict) and any(option.startswith(f"{name}.") for option in options):
+            yield from option_problems(value, options, complete=complete, parent=f"{name}.")
+
+
+def _kind_problem(name: str, value: JsonValue, kind: str) -> Problem | None:
+    if kind in _KINDS:
+        wanted, fits = _KINDS[kind]
+        if fits(value):
+            return None
+    elif value in (choices := kind.split("|")):
+        return None
+    else:
+        wanted = f"one of {', '.join(choices)}"
+    quote = " Put on and off in quotes, or YAML reads them as true and false." if isinstance(value, bool) else ""
+    return Problem(config_key(name), f"is {shown(value)}, which the engine refuses.", f"Use {wanted}.{quote}")

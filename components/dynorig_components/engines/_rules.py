@@ -1,0 +1,97 @@
+"""Offline rules that hold for more than one engine."""
+
+import re
+from collections.abc import Iterator, Mapping
+
+from dynorig_components.engines._options import config_key, shown
+from dynorig_components.engines._settings import Settings, lookup, number, repositories
+from dynorig_components.specs.serving import ServingSpec
+from dynorig_perf.errors import Problem
+
+SET_MODEL = "Set serving.model and serving.revision instead."
+SET_GPUS = "Set serving.gpusPerWorker instead: each worker's GPUs form one tensor-parallel group."
+SET_CONTEXT = "Set serving.contextLength instead."
+SET_KV_EVENTS = "Set serving.kvEvents instead."
+SET_TOKEN = "Use the secret dynorig:hfToken, or HF_TOKEN in your environment."
+SET_BY_DYNORIG = "Remove it: the probes and the benchmark rely on dynorig's own setting."
+
+_IMAGE_ENGINES = {
+    "tensorrtllm-runtime": "trtllm",
+    "vllm-runtime": "vllm",
+    "vllm-openai": "vllm",
+    "llama.cpp": "llamacpp",
+}
+_SEMVER = re.compile(r"v?\d+\.\d+\.\d+(-[0-9A-Za-z-]+(\.[0-9A-Za-z-]+)*)?")
+
+
+def image_name_and_tag(image: str) -> tuple[str, str]:
+    name, _, tag = image.partition("@")[0].rpartition("/")[2].partition(":")
+    return name, tag
+
+
+def common_problems(serving: ServingSpec) -> Iterator[Problem]:
+    name, _ = image_name_and_tag(serving.image)
+    if (engine := _IMAGE_ENGINES.get(name, serving.engine)) != serving.engine:
+        message = f"{serving.image} holds {engine}, but serving.engine is {serving.engine}."
+        yield Problem("serving.image", message, "Change one of the two.")
+    if serving.kv_events and not serving.dynamo:
+        yield Problem("serving.kvEvents", "is true, but only Dynamo's router reads the events.", "Set it to false.")
+    for variable in ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"):
+        if variable in serving.env:
+            message = "would hide the downloaded model, so that each worker fetches it again with its GPUs on."
+            yield Problem(f"serving.env.{variable}", message, "Remove it.")
+
+
+def dynamo_problems(serving: ServingSpec, *, prefix_caching: bool) -> Iterator[Problem]:
+    _, tag = image_name_and_tag(serving.image)
+    if not serving.runtime_version and not _SEMVER.fullmatch(tag):
+        message = f"is not set, and Dynamo's operator can read no version from the tag of {serving.image}."
+        yield Problem("serving.runtimeVersion", message, "Set it to the image's Dynamo version, such as 1.5.0.")
+    if serving.kv_events and not prefix_caching:
+        message = "is true, but the engine's prefix cache is off, so it has no events to send."
+        yield Problem("serving.kvEvents", message, "Turn the cache on, or the events off.")
+    elif serving.kv_events and serving.router != "kv":
+        message = f"is true, but the {serving.router} router does not read the events."
+        yield Problem("serving.kvEvents", message, "Set serving.router to kv.", warning=True)
+
+
+def tensor_parallel_problems(serving: ServingSpec) -> Iterator[Problem]:
+    """For the engines that load a whole repository and split it over the worker's GPUs."""
+    if serving.model_file:
+        message = f"is set, but {serving.engine} loads a whole repository."
+        yield Problem("serving.modelFile", message, "Remove it, or use the engine llamacpp.")
+    if serving.gpus_per_worker.bit_count() > 1:
+        message = f"is {serving.gpus_per_worker}, and it must divide the model's attention heads."
+        yield Problem("serving.gpusPerWorker", message, "For most models use 1, 2, 4 or 8.", warning=True)
+
+
+def reserved_problems(given: Settings, reserved: Mapping[str, str], derived: Settings) -> Iterator[Problem]:
+    """A key that dynorig derives may be repeated, as in a pasted engine file, but not contradicted."""
+    for name, remedy in reserved.items():
+        if name not in given:
+            continue
+        if name not in derived:
+            yield Problem(config_key(name), "cannot be set here.", remedy)
+        elif str(given[name]) != str(derived[name]):
+            message = f"is {shown(given[name])}, but the other settings make it {shown(derived[name])}."
+            yield Problem(config_key(name), message, remedy)
+
+
+def range_problems(settings: Settings, minimums: Mapping[str, int], fraction: str | None = None) -> Iterator[Problem]:
+    for name, minimum in minimums.items():
+        if (value := number(lookup(settings, name))) is not None and value < minimum:
+            yield Problem(config_key(name), f"is {value:g}.", f"Use {minimum} or more.")
+    if fraction and (value := number(lookup(settings, fraction))) is not None and not 0 < value <= 1:
+        yield Problem(config_key(fraction), f"is {value:g}.", "Use a share above 0 and at most 1, such as 0.85.")
+
+
+def draft_problems(settings: Settings, name: str) -> Iterator[Problem]:
+    draft = lookup(settings, name)
+    if draft is not None and not repositories(draft):
+        message = f"is {shown(draft)}, which is not a hub repository, so dynorig does not download it."
+        yield Problem(config_key(name), message, "Write it as owner/name, or put it on the volume.", warning=True)
+
+
+def forced_acceptance(key: str) -> Problem:
+    message = "accepts draft tokens without verifying them: the answers are wrong and the speed is synthetic."
+    return Problem(key, message, "Never serve with it, and say so wherever you quote the figure.", warning=True)
