@@ -42,6 +42,8 @@ class HardwareSpec(Spec):
     """The ways in which EC2 sells the type."""
     regions: list[str] = []
     """Regions known to offer the type. The pre-flight asks AWS."""
+    zone_group: str | None = None
+    """The Local Zone group that the account must opt in to."""
     on_demand_quota: str | None = None
     """The code of the EC2 vCPU quota for on-demand nodes. Unset, the pre-flight does not check it."""
     spot_quota: str | None = None

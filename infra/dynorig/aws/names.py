@@ -23,10 +23,6 @@ def cluster_name(plan: Plan) -> str:
     return eks_spec(plan).name or f"dynorig-{plan.stack.lower().replace('.', '-')}"
 
 
-def deadline_name(plan: Plan) -> str:
-    return f"{cluster_name(plan)}-deadline"
-
-
 def purchase(plan: Plan) -> Purchase:
     return eks_spec(plan).purchase or plan.hardware.purchases[0]
 

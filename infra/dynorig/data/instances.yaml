@@ -46,4 +46,5 @@ p6e-gb200.36xlarge:
   # These nodes must be gone 60 minutes before the block ends, and draining takes up to 15.
   blockMarginMinutes: 75
   regions: [us-east-1]
+  zoneGroup: us-east-1-dfw-2
   experimental: true

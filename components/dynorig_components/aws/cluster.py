@@ -1,0 +1,187 @@
+"""The EKS control plane, and the node that everything but the workers runs on."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import pulumi
+import pulumi_aws as aws
+
+from dynorig_components.aws.node_template import ami_type, node_template
+from dynorig_components.aws.roles import ServiceRole
+from dynorig_components.specs.eks import EksSpec
+
+
+@dataclass(frozen=True)
+class Account:
+    """Where the resources go."""
+
+    id: str
+    partition: str
+    region: str
+    profile: str | None = None
+
+
+@dataclass(frozen=True)
+class SystemNode:
+    pool_name: str
+    instance_type: str
+    arch: str
+    subnet_ids: Sequence[pulumi.Input[str]]
+
+
+class EksCluster(pulumi.ComponentResource):
+    """A cluster in which CPU pods run, resolve names and mount EFS."""
+
+    control_plane: aws.eks.Cluster
+    node_role_arn: pulumi.Output[str]
+    kubeconfig: pulumi.Output[str]
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        spec: EksSpec,
+        cluster_name: str,
+        account: Account,
+        subnet_ids: Sequence[pulumi.Input[str]],
+        system: SystemNode,
+        tags: Mapping[str, str],
+        cluster_tags: Mapping[str, pulumi.Input[str]] | None = None,
+        nodes_after: Sequence[pulumi.Resource] = (),
+        opts: pulumi.ResourceOptions | None = None,
+    ) -> None:
+        super().__init__("dynorig:aws:EksCluster", name, None, opts)
+        self._prefix, self._account, self._tags = name, account, tags
+        role = self._role("control-plane", "eks.amazonaws.com", ["AmazonEKSClusterPolicy"])
+        self.control_plane = aws.eks.Cluster(
+            f"{name}-control-plane",
+            name=cluster_name,
+            version=spec.version,
+            role_arn=role.arn,
+            access_config={"authentication_mode": "API", "bootstrap_cluster_creator_admin_permissions": True},
+            bootstrap_self_managed_addons=False,
+            upgrade_policy={"support_type": "STANDARD"},
+            vpc_config={
+                "subnet_ids": subnet_ids,
+                # Nodes use the private endpoint, so the allow-list need not name them.
+                "endpoint_private_access": True,
+                "endpoint_public_access": True,
+                "public_access_cidrs": spec.api_allow_list,
+            },
+            tags={**tags, **(cluster_tags or {})},
+            opts=self._after(role),
+        )
+        for principal in dict.fromkeys(spec.admins):
+            self._admit(principal)
+        node_role = self._role(
+            "node",
+            "ec2.amazonaws.com",
+            ["AmazonEKSWorkerNodePolicy", "AmazonEC2ContainerRegistryPullOnly", "AmazonEKS_CNI_Policy"],
+        )
+        # A node turns Ready only with these, and the add-ons below turn active only with a node.
+        daemons = [self._addon(addon) for addon in ("vpc-cni", "kube-proxy", "eks-pod-identity-agent")]
+        template = node_template(f"{name}-system", root_volume_gi=spec.root_volume_gi, tags=tags, opts=self._after())
+        nodes = aws.eks.NodeGroup(
+            f"{name}-system",
+            cluster_name=self.control_plane.name,
+            node_group_name=system.pool_name,
+            version=self.control_plane.version,
+            node_role_arn=node_role.arn,
+            subnet_ids=system.subnet_ids,
+            ami_type=ami_type(system.arch, "STANDARD"),
+            capacity_type="ON_DEMAND",
+            instance_types=[system.instance_type],
+            launch_template={"id": template.id, "version": template.latest_version.apply(lambda n: str(int(n)))},
+            scaling_config={"min_size": 1, "desired_size": 1, "max_size": 1},
+            tags=tags,
+            opts=self._after(node_role, *daemons, *nodes_after).merge(
+                pulumi.ResourceOptions(delete_before_replace=True)
+            ),
+        )
+        self._addon("coredns", nodes)
+        efs_role = self._role(
+            "efs-driver",
+            "pods.eks.amazonaws.com",
+            ["service-role/AmazonEFSCSIDriverPolicy"],
+            actions=("sts:AssumeRole", "sts:TagSession"),
+        )
+        identity = aws.eks.AddonPodIdentityAssociationArgs(
+            role_arn=efs_role.arn, service_account="efs-csi-controller-sa"
+        )
+        self._addon("aws-efs-csi-driver", nodes, efs_role, identities=[identity])
+
+        self.node_role_arn = node_role.arn
+        self.kubeconfig = pulumi.Output.secret(
+            pulumi.Output.all(self.control_plane.endpoint, self.control_plane.certificate_authority.data).apply(
+                lambda found: _kubeconfig(cluster_name, account, server=found[0], authority=found[1])
+            )
+        )
+        self.register_outputs({})
+
+    def _after(self, *resources: pulumi.Resource) -> pulumi.ResourceOptions:
+        return pulumi.ResourceOptions(parent=self, depends_on=list(resources))
+
+    def _role(
+        self, name: str, service: str, policies: Sequence[str], actions: Sequence[str] = ("sts:AssumeRole",)
+    ) -> ServiceRole:
+        return ServiceRole(
+            f"{self._prefix}-{name}",
+            service=service,
+            policies=policies,
+            actions=actions,
+            partition=self._account.partition,
+            tags=self._tags,
+            opts=self._after(),
+        )
+
+    def _addon(
+        self,
+        addon: str,
+        *after: pulumi.Resource,
+        identities: Sequence[aws.eks.AddonPodIdentityAssociationArgs] | None = None,
+    ) -> aws.eks.Addon:
+        return aws.eks.Addon(
+            f"{self._prefix}-{addon}",
+            cluster_name=self.control_plane.name,
+            addon_name=addon,
+            resolve_conflicts_on_create="OVERWRITE",
+            pod_identity_associations=identities,
+            tags=self._tags,
+            opts=self._after(*after),
+        )
+
+    def _admit(self, principal: str) -> None:
+        name = f"{self._prefix}-admin-{hashlib.sha256(principal.encode()).hexdigest()[:8]}"
+        entry = aws.eks.AccessEntry(
+            name, cluster_name=self.control_plane.name, principal_arn=principal, tags=self._tags, opts=self._after()
+        )
+        aws.eks.AccessPolicyAssociation(
+            name,
+            cluster_name=self.control_plane.name,
+            principal_arn=entry.principal_arn,
+            policy_arn=f"arn:{self._account.partition}:eks::aws:cluster-access-policy/AmazonEKSClusterAdminPolicy",
+            access_scope={"type": "cluster"},
+            opts=self._after(),
+        )
+
+
+def _kubeconfig(name: str, account: Account, *, server: str, authority: str) -> str:
+    """Holds a command in place of a token, which would expire long before a run ends."""
+    profile = ["--profile", account.profile] if account.profile else []
+    command = {
+        "apiVersion": "client.authentication.k8s.io/v1beta1",
+        "command": "aws",
+        "args": ["eks", "get-token", "--cluster-name", name, "--region", account.region, "--output", "json", *profile],
+    }
+    return json.dumps(
+        {
+            "apiVersion": "v1",
+            "kind": "Config",
+            "current-context": name,
+            "clusters": [{"name": name, "cluster": {"server": server, "certificate-authority-data": authority}}],
+            "users": [{"name": name, "user": {"exec": command}}],
+            "contexts": [{"name": name, "context": {"cluster": name, "user": name}}],
+        }
+    )

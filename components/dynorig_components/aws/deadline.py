@@ -1,0 +1,76 @@
+"""The schedules by which AWS turns a node pool off, whatever becomes of the machine that started it."""
+
+import json
+from collections.abc import Mapping
+from datetime import datetime, timedelta
+
+import pulumi
+import pulumi_aws as aws
+
+from dynorig_components.aws.cluster import Account
+from dynorig_components.aws.roles import policy_document
+
+_BACKSTOP_DELAY = timedelta(minutes=30)
+
+
+class Deadline(pulumi.ComponentResource):
+    """Scales a pool to zero at `expires_at`, and again every five minutes, as EKS refuses while the pool is busy.
+
+    EKS never scales a pool whose creation failed, though some of its nodes may run, so a backstop deletes the pool
+    half an hour later. Both name the pool in advance: make the pool depend on this component.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        cluster_name: str,
+        pool_name: str,
+        expires_at: pulumi.Input[str],
+        account: Account,
+        tags: Mapping[str, str],
+        opts: pulumi.ResourceOptions | None = None,
+    ) -> None:
+        super().__init__("dynorig:aws:Deadline", name, None, opts)
+        child = pulumi.ResourceOptions(parent=self)
+        trust = {
+            "Effect": "Allow",
+            "Principal": {"Service": "scheduler.amazonaws.com"},
+            "Action": "sts:AssumeRole",
+            "Condition": {"StringEquals": {"aws:SourceAccount": account.id}},
+        }
+        role = aws.iam.Role(f"dynorig-{name}", assume_role_policy=policy_document(trust), tags=tags, opts=child)
+        pool_arn = f"arn:{account.partition}:eks:{account.region}:{account.id}:nodegroup/{cluster_name}/{pool_name}/*"
+        rights = {
+            "Effect": "Allow",
+            "Action": ["eks:UpdateNodegroupConfig", "eks:DeleteNodegroup"],
+            "Resource": pool_arn,
+        }
+        policy = aws.iam.RolePolicy(f"dynorig-{name}", role=role.name, policy=policy_document(rights), opts=child)
+
+        def schedule(kind: str, call: str, delay: timedelta, **request: object) -> None:
+            aws.scheduler.Schedule(
+                f"{name}-{kind}",
+                name=f"{cluster_name}-{kind}",
+                description=f"Turns off the GPUs of {cluster_name}",
+                schedule_expression="rate(5 minutes)",
+                start_date=pulumi.Output.from_input(expires_at).apply(
+                    lambda time: f"{datetime.fromisoformat(time) + delay:%Y-%m-%dT%H:%M:%SZ}"
+                ),
+                flexible_time_window={"mode": "OFF"},
+                action_after_completion="NONE",
+                target={
+                    "arn": f"arn:{account.partition}:scheduler:::aws-sdk:eks:{call}",
+                    "role_arn": role.arn,
+                    # Scheduler takes PascalCase, unlike EKS itself.
+                    "input": json.dumps({"ClusterName": cluster_name, "NodegroupName": pool_name, **request}),
+                    # A late retry could hit a pool that was started after the deadline was raised.
+                    "retry_policy": {"maximum_retry_attempts": 2, "maximum_event_age_in_seconds": 60},
+                },
+                opts=pulumi.ResourceOptions(parent=self, depends_on=[policy]),
+            )
+
+        zero = {"MinSize": 0, "DesiredSize": 0, "MaxSize": 1}
+        schedule("deadline", "updateNodegroupConfig", timedelta(), ScalingConfig=zero)
+        schedule("backstop", "deleteNodegroup", _BACKSTOP_DELAY)
+        self.register_outputs({})

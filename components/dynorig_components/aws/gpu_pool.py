@@ -1,0 +1,82 @@
+"""The GPU nodes."""
+
+from collections.abc import Mapping, Sequence
+
+import pulumi
+import pulumi_aws as aws
+
+from dynorig_components.aws.cluster import EksCluster
+from dynorig_components.aws.node_template import ami_type, node_template
+from dynorig_components.specs.eks import EksSpec
+from dynorig_components.specs.hardware import HardwareSpec, Purchase
+
+_CAPACITY_TYPES = {
+    "on-demand": "ON_DEMAND",
+    "reservation": "ON_DEMAND",
+    "spot": "SPOT",
+    "capacity-block": "CAPACITY_BLOCK",
+}
+
+
+class GpuPool(pulumi.ComponentResource):
+    """A managed node group, labelled and tainted as Dynamo's recipes expect. It bills from its creation."""
+
+    group: aws.eks.NodeGroup
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        spec: EksSpec,
+        hardware: HardwareSpec,
+        purchase: Purchase,
+        pool_name: str,
+        cluster: EksCluster,
+        subnet_ids: Sequence[pulumi.Input[str]],
+        tags: Mapping[str, str],
+        pool_tags: Mapping[str, pulumi.Input[str]] | None = None,
+        after: Sequence[pulumi.Resource] = (),
+        opts: pulumi.ResourceOptions | None = None,
+    ) -> None:
+        """The nodes start once everything in `after` exists. A change to `pool_tags` replaces them."""
+        super().__init__("dynorig:aws:GpuPool", name, None, opts)
+        if not hardware.instance_type:
+            raise ValueError("A GPU pool needs hardware.instanceType.")
+        block = purchase == "capacity-block"
+        template = node_template(
+            name,
+            root_volume_gi=spec.root_volume_gi,
+            local_nvme=hardware.local_nvme,
+            reservation_id=spec.reservation_id,
+            block_instance_type=hardware.instance_type if block else None,
+            tags=tags,
+            opts=pulumi.ResourceOptions(parent=self),
+        )
+        # The device plugin selects by the first label, and workers by the second.
+        labels = {"nvidia.com/gpu.present": "true", "nvidia.com/gpu.product": hardware.gpu_product}
+        gpus = hardware.gpus_per_node > 0
+        self.group = aws.eks.NodeGroup(
+            f"{name}-nodes",
+            cluster_name=cluster.control_plane.name,
+            node_group_name=pool_name,
+            version=cluster.control_plane.version,
+            node_role_arn=cluster.node_role_arn,
+            subnet_ids=subnet_ids,
+            ami_type=ami_type(hardware.arch, "NVIDIA" if gpus else "STANDARD"),
+            capacity_type=_CAPACITY_TYPES[purchase],
+            instance_types=None if block else [hardware.instance_type],
+            launch_template={"id": template.id, "version": template.latest_version.apply(lambda n: str(int(n)))},
+            scaling_config={"min_size": 0, "desired_size": hardware.nodes, "max_size": hardware.nodes},
+            labels={key: value for key, value in labels.items() if value} if gpus else None,
+            taints=[{"key": "nvidia.com/gpu", "value": "true", "effect": "NO_SCHEDULE"}] if gpus else None,
+            tags={**tags, **(pool_tags or {})},
+            opts=pulumi.ResourceOptions(
+                parent=self,
+                depends_on=[cluster, *after],
+                # A rolling update would rent a second set of nodes beside the first.
+                replace_on_changes=["launchTemplate", "version", "tags"],
+                delete_before_replace=True,
+                custom_timeouts=pulumi.CustomTimeouts(create="30m"),
+            ),
+        )
+        self.register_outputs({})

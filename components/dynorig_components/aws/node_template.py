@@ -1,0 +1,73 @@
+"""The launch template of a managed node group."""
+
+import base64
+from collections.abc import Mapping
+
+import pulumi
+import pulumi_aws as aws
+
+# EKS merges the cluster's own fields into this. The kubelet's and containerd's folders move to the array.
+_STRIPE_LOCAL_DISKS = """\
+MIME-Version: 1.0
+Content-Type: multipart/mixed; boundary="dynorig"
+
+--dynorig
+Content-Type: application/node.eks.aws
+
+apiVersion: node.eks.aws/v1alpha1
+kind: NodeConfig
+spec:
+  instance:
+    localStorage:
+      strategy: RAID0
+
+--dynorig--
+"""
+
+
+def node_template(
+    name: str,
+    *,
+    root_volume_gi: int,
+    tags: Mapping[str, str],
+    local_nvme: bool = False,
+    reservation_id: str | None = None,
+    block_instance_type: str | None = None,
+    opts: pulumi.ResourceOptions,
+) -> aws.ec2.LaunchTemplate:
+    """Names no image and no security group: either would stop EKS from adding its own."""
+    return aws.ec2.LaunchTemplate(
+        f"dynorig-{name}",
+        block_device_mappings=[
+            {
+                "device_name": "/dev/xvda",
+                "ebs": {
+                    "volume_type": "gp3",
+                    "volume_size": root_volume_gi,
+                    "iops": 3000,
+                    "throughput": 600,
+                    "encrypted": "true",
+                    "delete_on_termination": "true",
+                },
+            }
+        ],
+        # One hop keeps the node's credentials from pods.
+        metadata_options={"http_endpoint": "enabled", "http_tokens": "required", "http_put_response_hop_limit": 1},
+        user_data=base64.b64encode(_STRIPE_LOCAL_DISKS.encode()).decode() if local_nvme else None,
+        instance_type=block_instance_type,
+        instance_market_options={"market_type": "capacity-block"} if block_instance_type else None,
+        capacity_reservation_specification=(
+            {"capacity_reservation_target": {"capacity_reservation_id": reservation_id}} if reservation_id else None
+        ),
+        # A node group's own tags reach none of these.
+        tag_specifications=[
+            aws.ec2.LaunchTemplateTagSpecificationArgs(resource_type=kind, tags=tags)
+            for kind in ("instance", "volume", "network-interface")
+        ],
+        tags=tags,
+        opts=opts,
+    )
+
+
+def ami_type(arch: str, flavour: str) -> str:
+    return f"AL2023_{'ARM_64' if arch == 'arm64' else 'x86_64'}_{flavour}"

@@ -1,0 +1,42 @@
+"""IAM roles that one AWS service may assume."""
+
+import json
+from collections.abc import Mapping, Sequence
+
+import pulumi
+import pulumi_aws as aws
+
+
+class ServiceRole(pulumi.ComponentResource):
+    """A role with AWS's managed policies. Depend on the component, or the policies may go while they are in use."""
+
+    arn: pulumi.Output[str]
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        service: str,
+        policies: Sequence[str],
+        partition: str,
+        tags: Mapping[str, str],
+        actions: Sequence[str] = ("sts:AssumeRole",),
+        opts: pulumi.ResourceOptions | None = None,
+    ) -> None:
+        super().__init__("dynorig:aws:ServiceRole", name, None, opts)
+        child = pulumi.ResourceOptions(parent=self)
+        trust = {"Effect": "Allow", "Principal": {"Service": service}, "Action": list(actions)}
+        role = aws.iam.Role(f"dynorig-{name}", assume_role_policy=policy_document(trust), tags=tags, opts=child)
+        for policy in policies:
+            aws.iam.RolePolicyAttachment(
+                f"{name}-{policy.rpartition('/')[2]}",
+                role=role.name,
+                policy_arn=f"arn:{partition}:iam::aws:policy/{policy}",
+                opts=child,
+            )
+        self.arn = role.arn
+        self.register_outputs({"arn": self.arn})
+
+
+def policy_document(statement: Mapping[str, object]) -> str:
+    return json.dumps({"Version": "2012-10-17", "Statement": [statement]})

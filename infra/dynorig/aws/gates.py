@@ -1,0 +1,26 @@
+"""The two steps that every AWS resource waits for. They check what no provider call can."""
+
+import shutil
+from typing import Any
+
+from dynorig_perf.errors import RunError
+
+
+def claim_name(args: dict[str, Any]) -> dict[str, Any]:
+    """Runs only while the stack's state has no cluster of this name, so one that exists is not the stack's."""
+    if taken_by := args.get("takenBy"):
+        raise RunError(
+            f"The cluster {args['name']} exists, created by {taken_by}, and is not in this stack's state. "
+            "Set cluster.name to a name of your own, or log in to the Pulumi backend that holds it."
+        )
+    return {"owner": args["owner"]}
+
+
+def require_prerequisites(args: dict[str, Any]) -> dict[str, Any]:
+    """What a real run needs and an offline preview does not."""
+    missing = list(args.get("missing") or [])
+    if not shutil.which("aws"):
+        missing.append("The `aws` command is not on PATH, and Kubernetes gets its tokens from it. Install the AWS CLI.")
+    if missing:
+        raise RunError("\n".join(missing))
+    return {}

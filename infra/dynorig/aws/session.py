@@ -1,0 +1,103 @@
+"""boto3, as the commands use it."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import boto3
+from botocore import exceptions
+from botocore.config import Config
+
+from dynorig.aws import names
+from dynorig.config.plan import Plan
+from dynorig_perf.errors import RunError
+
+_CONFIG = Config(retries={"mode": "standard", "total_max_attempts": 4}, connect_timeout=10, read_timeout=30)
+_REJECTED = {"AuthFailure", "ExpiredToken", "InvalidClientTokenId", "InvalidSignature", "RequestExpired"}
+_REJECTED |= {"SignatureDoesNotMatch", "UnrecognizedClient"}
+_DENIED = {"AccessDenied", "UnauthorizedOperation"}
+_LOG_IN = "Log in (`aws sso login`) or set aws:profile, and check with `aws sts get-caller-identity`."
+
+
+class Aws:
+    """The region of one stack."""
+
+    def __init__(self, plan: Plan, profile: str | None) -> None:
+        # The Pulumi provider reads AWS_REGION, and boto3 does not.
+        self._session = boto3.Session(profile_name=profile, region_name=plan.region or os.environ.get("AWS_REGION"))
+        self._clients: dict[str, Any] = {}
+        self._named = names.eks_spec(plan).name is not None
+        self.cluster = names.cluster_name(plan)
+        self.region = self._session.region_name
+
+    def client(self, service: str) -> Any:
+        if service not in self._clients:
+            self._clients[service] = self._session.client(service, config=_CONFIG)  # type: ignore[call-overload]
+        return self._clients[service]
+
+    def every(self, service: str, call: str, path: str, **request: object) -> list[Any]:
+        """What the JMESPath `path` finds in all pages of a reply."""
+        pages = self.client(service).get_paginator(call).paginate(**request)
+        return [found for found in pages.search(path) if found is not None]
+
+    def find(self, service: str, call: str, **request: object) -> dict[str, Any] | None:
+        """None if there is no such thing."""
+        try:
+            return dict(getattr(self.client(service), call)(**request))
+        except exceptions.ClientError as error:
+            if error_code(error) == "ResourceNotFound":
+                return None
+            raise
+
+    def pool(self) -> dict[str, Any] | None:
+        reply = self.find("eks", "describe_nodegroup", clusterName=self.cluster, nodegroupName=names.GPU_POOL)
+        return reply["nodegroup"] if reply else None
+
+    def own_cluster(self) -> dict[str, Any] | None:
+        """Refuses a cluster that someone else created, unless the stack names it in so many words."""
+        reply = self.find("eks", "describe_cluster", name=self.cluster)
+        if reply is None:
+            return None
+        cluster: dict[str, Any] = reply["cluster"]
+        tags = cluster.get("tags", {})
+        if tags.get(names.CLUSTER_TAG) != self.cluster:
+            raise RunError(f"dynorig did not create the cluster {self.cluster} and leaves it alone. Set cluster.name.")
+        if not self._named:
+            owner, caller = tags.get(names.OWNER_TAG), names.owner(self.client("sts").get_caller_identity()["Arn"])
+            if owner != caller:
+                raise RunError(
+                    f"The cluster {self.cluster} was created by {owner}, and you are {caller}, so it is left alone. "
+                    f"If you do mean that cluster, add `--set cluster.name={self.cluster}`. "
+                    "If not, give your stack a cluster.name of its own."
+                )
+        return cluster
+
+    def instances(self, pool: str | None = None) -> list[dict[str, Any]]:
+        """The cluster's instances that have not begun to shut down."""
+        wanted = {f"tag:{names.CLUSTER_TAG}": self.cluster, "tag:eks:nodegroup-name": pool}
+        filters = [{"Name": name, "Values": [value]} for name, value in wanted.items() if value]
+        filters.append({"Name": "instance-state-name", "Values": ["pending", "running", "stopping", "stopped"]})
+        return self.every("ec2", "describe_instances", "Reservations[].Instances[]", Filters=filters)
+
+
+def error_code(error: exceptions.ClientError) -> str:
+    return str(error.response.get("Error", {}).get("Code", "")).removesuffix("Exception")
+
+
+@contextmanager
+def connect(plan: Plan, profile: str | None, failing: str) -> Iterator[Aws]:
+    """Turns what boto3 raises into a RunError that starts with `failing` and gives the next step."""
+    try:
+        yield Aws(plan, profile)
+    except exceptions.ClientError as error:
+        code = error_code(error)
+        advice = _LOG_IN if code in _REJECTED else "Try again."
+        advice = "Ask for that permission; docs/aws.md lists them all." if code in _DENIED else advice
+        raise RunError(f"{failing}: {error}\n{advice}") from None
+    except exceptions.NoRegionError:
+        raise RunError(f"{failing}: no region is set. Set aws:region in the stack, or AWS_REGION.") from None
+    except (exceptions.ConnectionError, exceptions.HTTPClientError) as error:
+        raise RunError(f"{failing}: {error}\nCheck the network and try again.") from None
+    except exceptions.BotoCoreError as error:
+        raise RunError(f"{failing}: {error}\n{_LOG_IN}") from None

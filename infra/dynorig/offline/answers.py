@@ -1,0 +1,99 @@
+"""What a stand-in provider answers for a resource: its inputs, and invented values for what the real one computes."""
+
+import base64
+import hashlib
+import json
+import uuid
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import Any
+
+Properties = dict[str, Any]
+
+ACCOUNT = "000000000000"
+AUTONAMED = "pulumi.com/autonamed"
+HELM_RELEASE = "kubernetes:helm.sh/v3:Release"
+STEP = "pulumi-python:dynamic/dynorig:Step"
+UNKNOWN = "04da6b54-80e4-46f7-96ec-b56ff0331ba9"
+"""Pulumi's mark for a value that a preview cannot know."""
+
+_ID_PREFIXES = {
+    "AccessPoint": "fsap",
+    "FileSystem": "fs",
+    "InternetGateway": "igw",
+    "LaunchTemplate": "lt",
+    "MountTarget": "fsmt",
+    "RouteTable": "rtb",
+    "SecurityGroup": "sg",
+    "Subnet": "subnet",
+    "Vpc": "vpc",
+}
+
+
+def resource_id(type_: str, seed: str) -> str:
+    return f"{_ID_PREFIXES.get(type_.rpartition(':')[2], 'offline')}-{_digest(seed)[:17]}"
+
+
+def checked(type_: str, name: str, inputs: Properties, old: Properties, seed: str) -> Properties:
+    """Names a Kubernetes object that has no name. `old` is empty for a replacement, which so gets a new one."""
+    metadata = inputs.get("metadata", {})
+    if not is_kubernetes_object(type_) or not isinstance(metadata, dict) or "name" in metadata:
+        return inputs
+    given = old.get("metadata", {}).get("name") or f"{name}-{_digest(seed)[:8]}"
+    annotations = {**metadata.get("annotations", {}), AUTONAMED: "true"}
+    return {**inputs, "metadata": {**metadata, "name": given, "annotations": annotations}}
+
+
+def is_kubernetes_object(type_: str) -> bool:
+    return type_.startswith("kubernetes:") and type_ != HELM_RELEASE
+
+
+def outputs(type_: str, name: str, inputs: Properties, id_: str | None, old: Properties | None = None) -> Properties:
+    """Of a Kubernetes or AWS resource. `id_` is None while its creation is previewed; `old` is given for an update."""
+    if is_kubernetes_object(type_):
+        if not isinstance(metadata := inputs.get("metadata", {}), dict):
+            return inputs
+        uid = str(uuid.UUID(_digest(id_)[:32])) if id_ else UNKNOWN
+        return {**inputs, "metadata": {**metadata, "uid": uid}}
+    if id_ is None or not type_.startswith("aws:"):
+        return inputs
+    service, kind = type_.split(":")[1].partition("/")[0], type_.rpartition(":")[2]
+    named = inputs.get("name", f"{name}-{id_[-7:]}")
+    invented: Properties = {"name": named, "arn": f"arn:aws:{service}::{ACCOUNT}:{kind.lower()}/{named}"}
+    if kind == "Cluster":
+        invented["endpoint"] = f"https://{id_}.eks.invalid"
+        invented["certificateAuthority"] = {"data": base64.b64encode(b"stand-in").decode()}
+    elif kind == "LaunchTemplate":
+        invented["latestVersion"] = (old or {}).get("latestVersion", 0) + 1
+    elif kind == "MountTarget":
+        invented["ipAddress"] = "10.42.16.4"
+    return {**invented, **inputs}
+
+
+def step_outputs(inputs: Properties, now: datetime) -> Properties:
+    """A step's action is not called: its result comes from `_STEP_RESULTS`, and is empty for any other."""
+    answer = _STEP_RESULTS.get(inputs["action"].rpartition(":")[2])
+    result = answer(inputs.get("args", {}), f"{now.astimezone(UTC):%Y-%m-%dT%H:%M:%SZ}") if answer else {}
+    return {"key": inputs.get("key"), "result_json": json.dumps(result)}
+
+
+def _claim_name(args: Properties, now: str) -> Properties:
+    from dynorig.aws.gates import claim_name  # It only judges what the pre-flight found.
+
+    return claim_name(args)
+
+
+def _job(args: Properties, now: str) -> Properties:
+    return {"startedAt": now, "finishedAt": now}
+
+
+_STEP_RESULTS: dict[str, Callable[[Properties, str], Properties]] = {
+    "claim_name": _claim_name,
+    "start_clock": lambda args, now: {"since": now},
+    "await_job": _job,
+    "await_staging": _job,
+}
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()

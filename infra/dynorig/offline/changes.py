@@ -1,0 +1,104 @@
+"""Whether a change updates a resource or replaces it, by the real providers' rules."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from dynorig.offline.answers import AUTONAMED, HELM_RELEASE, STEP, Properties
+
+_KUBERNETES = {
+    "ConfigMap": ["data", "binaryData"],
+    "Deployment": ["spec.selector"],
+    "Job": ["spec.completions", "spec.parallelism", "spec.selector", "spec.template"],
+    "PersistentVolume": ["spec.csi", "spec.hostPath", "spec.nfs"],
+    "PersistentVolumeClaim": ["spec.accessModes", "spec.selector", "spec.storageClassName", "spec.volumeName"],
+    "RoleBinding": ["roleRef"],
+    "ClusterRoleBinding": ["roleRef"],
+    "Secret": ["type", "data", "stringData"],
+    "Service": ["spec.clusterIP"],
+}
+_AWS = {
+    "AccessEntry": ["clusterName", "principalArn"],
+    "AccessPoint": ["fileSystemId", "posixUser", "rootDirectory"],
+    "AccessPolicyAssociation": ["clusterName", "principalArn", "policyArn", "accessScope"],
+    "Addon": ["clusterName", "addonName"],
+    "Cluster": ["roleArn", "bootstrapSelfManagedAddons", "accessConfig.bootstrapClusterCreatorAdminPermissions"],
+    "FileSystem": ["encrypted"],
+    "MountTarget": ["fileSystemId", "subnetId"],
+    "NodeGroup": [
+        *("clusterName", "nodeGroupName", "nodeRoleArn", "subnetIds"),
+        *("amiType", "capacityType", "instanceTypes", "launchTemplate.id"),
+    ],
+    "RolePolicy": ["role"],
+    "RolePolicyAttachment": ["role", "policyArn"],
+    "RouteTable": ["vpcId"],
+    "RouteTableAssociation": ["subnetId"],
+    "SecurityGroup": ["vpcId", "description"],
+    "Subnet": ["vpcId", "availabilityZoneId", "cidrBlock"],
+    "Vpc": ["cidrBlock"],
+}
+
+
+@dataclass(frozen=True)
+class Changes:
+    paths: dict[str, str]
+    """From each changed field to ADD, DELETE or UPDATE."""
+    replacing: list[str]
+    delete_first: bool = False
+
+
+def changes(type_: str, old: Properties, new: Properties) -> Changes:
+    if type_ == STEP:
+        old, new = {"key": old.get("key")}, {"key": new.get("key")}
+    paths = dict(_differences(old, new, ""))
+    fixed = _fixed_fields(type_)
+    replacing = [path for path in paths if any(_overlap(path, field) for field in fixed)]
+    return Changes(paths, replacing, bool(replacing) and _name_is_taken(type_, old, new))
+
+
+def _fixed_fields(type_: str) -> list[str]:
+    kind = type_.rpartition(":")[2]
+    if type_ == STEP:
+        return ["key"]
+    if type_ == HELM_RELEASE:
+        return ["name", "namespace"]
+    if type_.startswith("pulumi:providers:"):
+        return ["region", "clusterIdentifier"]
+    if type_.startswith("kubernetes:"):
+        return ["metadata.name", "metadata.namespace", *_KUBERNETES.get(kind, [])]
+    return ["name", *_AWS.get(kind, [])]
+
+
+def _name_is_taken(type_: str, old: Properties, new: Properties) -> bool:
+    """The old resource must go first if the new one has the same name."""
+    if "metadata" not in new:
+        return type_ != STEP and "name" in new and old.get("name") == new["name"]
+    before, after = old.get("metadata"), new["metadata"]
+    if not isinstance(before, dict) or not isinstance(after, dict) or AUTONAMED in after.get("annotations", {}):
+        return False
+    return all(before.get(key) == after.get(key) for key in ("name", "namespace"))
+
+
+def _overlap(path: str, field: str) -> bool:
+    shorter, longer = sorted((path, field), key=len)
+    return longer == shorter or longer.startswith((f"{shorter}.", f"{shorter}["))
+
+
+def _differences(old: Any, new: Any, path: str) -> Iterator[tuple[str, str]]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in sorted(old.keys() | new.keys()):
+            yield from _differences(old.get(key), new.get(key), _join(path, key))
+    elif isinstance(old, list) and isinstance(new, list):
+        for index in range(max(len(old), len(new))):
+            before, after = (items[index] if index < len(items) else None for items in (old, new))
+            yield from _differences(before, after, f"{path}[{index}]")
+    elif old != new:
+        yield path, "ADD" if old is None else "DELETE" if new is None else "UPDATE"
+
+
+def _join(path: str, key: str) -> str:
+    if re.fullmatch(r"[A-Za-z_]\w*", key):
+        return f"{path}.{key}" if path else key
+    escaped = key.replace('"', '\\"')
+    return f'{path}["{escaped}"]'

@@ -1,0 +1,50 @@
+"""What the stand-in for AWS answers when it is asked: an empty account with ample quota, where all is on offer."""
+
+import re
+from datetime import datetime, timedelta
+
+from dynorig.offline.answers import ACCOUNT, Properties
+
+_DEFAULT_REGION = "us-east-2"
+_ZONE_COUNTS = {"us-east-1": 6, "us-west-2": 4, "ap-northeast-1": 4, "ap-northeast-2": 4, "ca-central-1": 4}
+_LOCAL_ZONE_TYPES = {"p6e-gb200.36xlarge": "use1-dfw2-az1"}
+
+
+def invoke(token: str, args: Properties, region: str | None, now: datetime) -> Properties:
+    """Raises LookupError for a call that has no answer."""
+    region = region or _DEFAULT_REGION
+    filters = {each["name"]: each["values"] for each in args.get("filters", [])}
+    instance_type = args.get("instanceType") or filters.get("instance-type", [""])[0]
+    regional = [f"{_zone_prefix(region)}-az{number}" for number in range(1, _ZONE_COUNTS.get(region, 3) + 1)]
+    offered = [_LOCAL_ZONE_TYPES[instance_type]] if instance_type in _LOCAL_ZONE_TYPES else regional
+    answers: dict[str, Properties] = {
+        "getCallerIdentity": {"accountId": ACCOUNT, "arn": f"arn:aws:iam::{ACCOUNT}:user/offline"},
+        "getRegion": {"region": region},
+        "getAvailabilityZones": {"zoneIds": regional},
+        "getInstanceTypeOfferings": {"locations": offered},
+        "getInstanceType": {
+            "defaultVcpus": 32,
+            "supportedArchitectures": ["arm64" if re.match(r"[a-z]+\d+g", instance_type) else "x86_64"],
+        },
+        "getInstances": {"ids": []},
+        "getServiceQuota": {"value": 1_000_000},
+        "getClusters": {"names": []},
+        "getCapacityBlockReservation": {
+            "state": "active",
+            "availabilityZoneId": offered[0],
+            "availableInstanceCount": 1000,
+            "startDate": f"{now - timedelta(days=1):%Y-%m-%d}T11:30:00Z",
+            "endDate": f"{now + timedelta(days=182):%Y-%m-%d}T11:30:00Z",
+        },
+    }
+    try:
+        return answers[token.rpartition(":")[2]]
+    except KeyError:
+        raise LookupError(f"the stand-in has no answer for {token}") from None
+
+
+def _zone_prefix(region: str) -> str:
+    """From `ap-southeast-3` to `apse3`."""
+    area, *directions, number = region.split("-")
+    compass = re.findall("north|south|east|west|central|gov", "".join(directions))
+    return area + "".join(word[0] for word in compass) + number

@@ -1,0 +1,93 @@
+"""The stand-ins inside this process, for running a program with no Pulumi CLI."""
+
+import asyncio
+import contextvars
+import json
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import pulumi
+from pulumi.runtime import rpc, settings
+from pulumi.runtime.stack import run_pulumi_func
+
+from dynorig.offline import answers
+from dynorig.offline.answers import Properties
+from dynorig.offline.scenario import Scenario
+
+REDACTED = "[secret]"
+
+
+@dataclass(frozen=True)
+class Declared:
+    """A resource as the program declared it, with its secrets redacted."""
+
+    type: str
+    name: str
+    inputs: Properties
+
+
+class StandInMocks(pulumi.runtime.Mocks):
+    def __init__(self, region: str | None = None, scenario: Scenario | None = None) -> None:
+        self.declared: list[Declared] = []
+        self._region, self._scenario = region, scenario or Scenario()
+
+    def call(self, args: pulumi.runtime.MockCallArgs) -> tuple[Properties, list[tuple[str, str]] | None]:
+        try:
+            return self._scenario.invoke(args.token, args.args, self._region), []
+        except LookupError as error:
+            return {}, [("", str(error))]
+
+    def new_resource(self, args: pulumi.runtime.MockResourceArgs) -> tuple[str | None, Properties]:
+        if not args.custom:
+            return None, {}
+        inputs = answers.checked(args.typ, args.name, args.inputs, {}, args.name)
+        self.declared.append(Declared(args.typ, args.name, _without_secrets(inputs, lambda _: REDACTED)))
+        id_ = answers.resource_id(args.typ, args.name)
+        plain = _without_secrets(inputs, lambda value: value)
+        if args.typ == answers.STEP:
+            return id_, answers.step_outputs(plain, self._scenario.step_time())
+        return id_, answers.outputs(args.typ, args.name, plain, id_)
+
+
+def declare(
+    program: Callable[[], object], stack: str, config: Mapping[str, Any], mocks: StandInMocks | None = None
+) -> list[Declared]:
+    """Runs a program to its end, and lists its resources in an order in which they can be created."""
+    stand_ins = mocks or StandInMocks(config.get("aws:region"))
+
+    async def run() -> None:
+        # With one thread, the order is the same every time.
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1))
+        settings.ROOT.set(None)
+        pulumi.runtime.set_mocks(stand_ins, project="dynorig", stack=stack, preview=False)
+        texts = {key: value if isinstance(value, str) else json.dumps(value) for key, value in config.items()}
+        pulumi.runtime.set_all_config(texts)
+
+        def start() -> None:
+            program()
+
+        await run_pulumi_func(start)
+
+    contextvars.copy_context().run(asyncio.run, run())
+    return stand_ins.declared
+
+
+def manifests(program: Callable[[], object], stack: str, config: Mapping[str, Any]) -> list[Properties]:
+    """The program's Kubernetes objects in creation order, with every value of a Secret redacted."""
+    found = [each.inputs for each in declare(program, stack, config) if answers.is_kubernetes_object(each.type)]
+    leading = ("apiVersion", "kind", "metadata")
+    return [{**{key: each[key] for key in leading if key in each}, **each} for each in found]
+
+
+def _without_secrets(value: Any, reveal: Callable[[Any], Any], secret: bool = False) -> Any:
+    """Keeps the shape, so that a Secret still shows its keys. Pulumi's floats become the integers that they were."""
+    if rpc.is_rpc_secret(value):
+        return _without_secrets(rpc.unwrap_rpc_secret(value), reveal, True)
+    if isinstance(value, dict):
+        return {key: _without_secrets(value[key], reveal, secret) for key in sorted(value)}
+    if isinstance(value, list):
+        return [_without_secrets(item, reveal, secret) for item in value]
+    plain = int(value) if isinstance(value, float) and value.is_integer() else value
+    return reveal(plain) if secret else plain
