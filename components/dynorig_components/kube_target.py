@@ -1,9 +1,14 @@
 """The place where components put their Kubernetes objects."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import pulumi
 import pulumi_kubernetes as k8s
+
+SKIP_AWAIT = {"pulumi.com/skipAwait": "true"}
+"""The provider would sit out its whole timeout on a hopeless pod. A step waits in its place, and says why it stops."""
 
 
 @dataclass(frozen=True)
@@ -15,3 +20,23 @@ class KubeTarget:
     kubeconfig: pulumi.Input[str] | None = None
     """A kubeconfig's text or path. Unset, the one that kubectl would use."""
     context: pulumi.Input[str] | None = None
+    notice: pulumi.Input[str] = ""
+    """What is billing, for the end of a failed wait's message. Unset, it counts the worker pods."""
+
+    def metadata(
+        self,
+        name: str,
+        *,
+        labels: Mapping[str, str] | None = None,
+        annotations: Mapping[str, str] | None = None,
+    ) -> k8s.meta.v1.ObjectMetaArgs:
+        return k8s.meta.v1.ObjectMetaArgs(name=name, namespace=self.namespace, labels=labels, annotations=annotations)
+
+    def options(self, parent: pulumi.Resource, **options: Any) -> pulumi.ResourceOptions:
+        # A finalizer that nothing clears must not hold up a teardown for long.
+        bounded = pulumi.CustomTimeouts(delete="3m")
+        return pulumi.ResourceOptions(parent=parent, provider=self.provider, custom_timeouts=bounded, **options)
+
+    def step_args(self, **args: pulumi.Input[Any]) -> dict[str, pulumi.Input[Any]]:
+        connection = {"namespace": self.namespace, "kubeconfig": self.kubeconfig, "context": self.context}
+        return {"connection": connection, "notice": self.notice, **args}

@@ -38,7 +38,9 @@ def _platform_problems(api: KubeApi, graph: str, stack: str) -> list[str]:
         ]
     # A graph of this stack is being updated or renamed, and is no rival.
     others = [
-        each["metadata"]["name"] for each in graphs["items"] if each["metadata"].get("labels", {}).get(STACK_LABEL) != stack
+        each["metadata"]["name"]
+        for each in graphs["items"]
+        if each["metadata"].get("labels", {}).get(STACK_LABEL) != stack
     ]
     return [
         f"serving.name: the namespace already has the graph {other}, and a Dynamo frontend takes the workers of every"
@@ -50,9 +52,13 @@ def _platform_problems(api: KubeApi, graph: str, stack: str) -> list[str]:
 
 def _namespace_problems(api: KubeApi, spec: ExistingSpec) -> list[str]:
     if spec.namespace and api.request("GET", f"/api/v1/namespaces/{spec.namespace}").status_code == 404:
-        return [f"cluster.namespace: {spec.namespace} does not exist. Create it, or leave the key out to get a new one."]
+        return [
+            f"cluster.namespace: {spec.namespace} does not exist. Create it, or leave the key out to get a new one."
+        ]
     if spec.pull_secret and api.get("secrets", spec.pull_secret) is None:
-        return [f"cluster.pullSecret: {api.namespace} has no Secret {spec.pull_secret}. Create it, or correct the name."]
+        return [
+            f"cluster.pullSecret: {api.namespace} has no Secret {spec.pull_secret}. Create it, or correct the name."
+        ]
     return []
 
 
@@ -60,7 +66,9 @@ def _storage_problems(api: KubeApi, spec: ExistingSpec) -> list[str]:
     if spec.claim:
         claim = api.get("persistentvolumeclaims", spec.claim)
         if claim is None:
-            return [f"cluster.claim: {api.namespace} has no claim {spec.claim}. Correct the name, or leave the key out."]
+            return [
+                f"cluster.claim: {api.namespace} has no claim {spec.claim}. Correct the name, or leave the key out."
+            ]
         return _sharing_problems(api, f"cluster.claim: {spec.claim}", claim["spec"]["accessModes"])
     problems = _sharing_problems(api, "cluster.accessMode: the new claim", [spec.access_mode])
     classes = _optional_list(api, "/apis/storage.k8s.io/v1/storageclasses")
@@ -70,7 +78,9 @@ def _storage_problems(api: KubeApi, spec: ExistingSpec) -> list[str]:
     has_default = any(each["metadata"].get("annotations", {}).get(_DEFAULT_CLASS) == "true" for each in classes)
     if spec.storage_class not in names and (spec.storage_class or not has_default):
         wanted = f"storage class {spec.storage_class}" if spec.storage_class else "default storage class"
-        problems.append(f"cluster.storageClass: the cluster has no {wanted}. Choose one of: {', '.join(names) or 'none'}.")
+        problems.append(
+            f"cluster.storageClass: the cluster has no {wanted}. Choose one of: {', '.join(names) or 'none'}."
+        )
     return problems
 
 

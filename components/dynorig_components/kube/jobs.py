@@ -53,6 +53,8 @@ def _refuse_lost_job(api: KubeApi, name: str, uid: str, *, has_pod: bool) -> Non
         raise RunError(f"The Job {name} was deleted by something else. `pulumi up --refresh` creates it again.")
     for condition in job.get("status", {}).get("conditions", []):
         if condition.get("reason") == "DeadlineExceeded":
-            raise RunError(f"The Job {name} ran out of time. Raise its timeoutMinutes; the next `up` goes on from there.")
+            raise RunError(
+                f"The Job {name} ran out of time. Raise its timeoutMinutes; the next `up` goes on from there."
+            )
         if condition["type"] in {"Failed", "Complete"} and not has_pod:
             raise RunError(f"The pod of the Job {name} was removed. Delete the Job, then run `pulumi up --refresh`.")

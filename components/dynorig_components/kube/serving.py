@@ -9,10 +9,13 @@ from dynorig_components.kube.api import KubeApi, Object
 from dynorig_components.kube.failures import cluster_of
 from dynorig_components.kube.interrupt import pause
 from dynorig_components.kube.triage import GRACE_SECONDS, PROVISIONING_SECONDS, Triage
-from dynorig_components.manifests.pods import GPU, HTTP_PORT, ROLE_LABEL, SERVING_LABEL, SPEC_LABEL
+from dynorig_components.manifests.pods import GPU, HTTP_PORT, SERVING_LABEL
 from dynorig_perf.errors import RunError
 from dynorig_perf.job import readiness
 from dynorig_perf.model import Spec
+
+SERVING = "answered a chat completion"
+"""In the line that ends the wait."""
 
 _REMINDER_SECONDS = 15
 _FAILING_COMPLETION_SECONDS = 20
@@ -80,7 +83,7 @@ class _Wait:
             pending = self._pending(pods)
             elapsed = time.monotonic() - self._started
             if pending is None:
-                print(f"{self._wanted.model} answered a chat completion after {elapsed:.0f} s")
+                print(f"{self._wanted.model} {SERVING} after {elapsed:.0f} s")
                 return
             if elapsed > 60 * self._wanted.timeout_minutes:
                 raise RunError(
@@ -94,7 +97,8 @@ class _Wait:
 
     def _pending(self, pods: list[Object]) -> str | None:
         wanted = self._wanted
-        current = [pod for pod in pods if self._is_current(pod)]
+        pods = readiness.live_pods(pods)
+        current = [pod for pod in pods if readiness.is_current(pod, wanted.spec_hashes)]
         self._triage.examine(
             current,
             expected=wanted.workers + wanted.dynamo,
@@ -111,14 +115,11 @@ class _Wait:
         try:
             complete_chat(self._api, wanted.service, wanted.model)
         except RunError as failure:
-            self._bear("completion", f"{wanted.model} is listed but does not serve. {failure}", _FAILING_COMPLETION_SECONDS)
+            self._bear(
+                "completion", f"{wanted.model} is listed but does not serve. {failure}", _FAILING_COMPLETION_SECONDS
+            )
             return str(failure)
         return None
-
-    def _is_current(self, pod: Object) -> bool:
-        labels = pod["metadata"]["labels"]
-        is_leaving = "deletionTimestamp" in pod["metadata"]
-        return not is_leaving and labels.get(SPEC_LABEL) == self._wanted.spec_hashes.get(labels.get(ROLE_LABEL))
 
     def _nodes_are_joining(self, pods: list[Object]) -> bool:
         if not self._wanted.nodes_are_joining or time.monotonic() - self._started > PROVISIONING_SECONDS:
@@ -154,7 +155,7 @@ class _Wait:
         """What one unready worker is doing."""
         for pod in pods:
             container: Object = next(iter(pod["status"].get("containerStatuses", [])), {})
-            if pod["metadata"]["labels"].get(ROLE_LABEL) == "worker" and not container.get("ready"):
+            if readiness.role_of(pod) == "worker" and not container.get("ready"):
                 line = self._api.log(pod["metadata"]["name"], tailLines="1").strip()
                 state = container.get("state", {}).get("waiting", {}).get("reason") or pod["status"].get("phase")
                 return f" (a worker: {line[-160:] or state})"

@@ -24,28 +24,29 @@ os.chmod(path + ".part", 0o644)
 os.replace(path + ".part", path)
 """
 
-# The index goes first, so that every file which it names is whole by the time that file is read.
+_READ = """
+import os, sys
+if os.path.exists(sys.argv[1]):
+    sys.stdout.buffer.write(open(sys.argv[1], "rb").read())
+"""
+
+# A file is read whole before it is packed, as it may still be growing or may vanish.
 _SEND = """
 import gzip, io, json, pathlib, sys, tarfile
-root, index, known = pathlib.Path(sys.argv[1]), sys.argv[2], json.load(sys.stdin)
-def add(name):
-    try:
-        data = (root / name).read_bytes()
-    except (FileNotFoundError, PermissionError):
-        return
-    entry = tarfile.TarInfo(name)
-    entry.size = len(data)
-    archive.addfile(entry, io.BytesIO(data))
+root, leave, known = pathlib.Path(sys.argv[1]), sys.argv[2:], json.load(sys.stdin)
 with gzip.open(sys.stdout.buffer, "wb", 1) as packed, tarfile.open(fileobj=packed, mode="w|") as archive:
-    add(index)
-    for path in sorted(root.rglob("*")):
-        name = str(path.relative_to(root))
+    for path in root.rglob("*"):
+        entry = tarfile.TarInfo(str(path.relative_to(root)))
         try:
-            is_new = path.is_file() and known.get(name) != path.stat().st_size
+            if not path.is_file() or path.name in leave or path.name.startswith("."):
+                continue
+            if known.get(entry.name) == path.stat().st_size:
+                continue
+            data = path.read_bytes()
         except FileNotFoundError:
             continue
-        if is_new and name != index and path.name != "inputs.json":
-            add(name)
+        entry.size = len(data)
+        archive.addfile(entry, io.BytesIO(data))
 """
 
 
@@ -58,17 +59,24 @@ class Volume:
             size = str(local.stat().st_size)
             self._api.python(self._pod(), _RECEIVE, str(remote), size, stdin=content, stdout=io.BytesIO())
 
-    def download(self, remote: PurePosixPath, index: str, local_of: Path) -> bytes | None:
-        """Copies a folder's new files, but for `index`, whose content it returns. AIPerf's prompts stay behind."""
-        known = {str(path.relative_to(local_of)): path.stat().st_size for path in local_of.rglob("*") if path.is_file()}
+    def read(self, remote: PurePosixPath) -> bytes:
+        """Empty if there is no such file."""
+        content = io.BytesIO()
+        self._api.python(self._pod(), _READ, str(remote), stdin=io.BytesIO(), stdout=content)
+        return content.getvalue()
+
+    def download(self, remote: PurePosixPath, local: Path, *, leave: set[str]) -> None:
+        """Copies the files of a folder that are new or have grown, but for those named in `leave`."""
+        known = {str(path.relative_to(local)): path.stat().st_size for path in local.rglob("*") if path.is_file()}
         listing = io.BytesIO(json.dumps(known).encode())
         with tempfile.TemporaryFile() as packed:
-            self._api.python(self._pod(), _SEND, str(remote), index, stdin=listing, stdout=packed)
+            self._api.python(self._pod(), _SEND, str(remote), *leave, stdin=listing, stdout=packed)
             packed.seek(0)
             try:
-                return _unpack(tarfile.open(fileobj=packed, mode="r|gz"), index, local_of)
+                with tarfile.open(fileobj=packed, mode="r|gz") as archive:
+                    _unpack(archive, local)
             except (OSError, EOFError, tarfile.TarError) as error:
-                raise RunError(f"Copying {remote} to {local_of} failed: {error}. The files are still on the volume.") from None
+                raise RunError(f"Copying to {local} failed: {error}. The files are still in {remote}.") from None
 
     def _pod(self) -> str:
         triage = Triage(self._api, self._access)
@@ -84,16 +92,10 @@ class Volume:
         raise RunError(f"No pod of the Deployment {self._access} is running. `pulumi up --refresh` restores it.")
 
 
-def _unpack(archive: tarfile.TarFile, index: str, folder: Path) -> bytes | None:
-    found = None
+def _unpack(archive: tarfile.TarFile, folder: Path) -> None:
     for entry in archive:
         content, target = archive.extractfile(entry), (folder / entry.name).resolve()
-        if content is None or not target.is_relative_to(folder.resolve()):
-            continue
-        if entry.name == index:
-            found = content.read()
-            continue
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with target.open("wb") as copy:
-            shutil.copyfileobj(content, copy)
-    return found
+        if content and target.is_relative_to(folder.resolve()):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with target.open("wb") as copy:
+                shutil.copyfileobj(content, copy)

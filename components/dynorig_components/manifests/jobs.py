@@ -55,7 +55,9 @@ def staging_job(name: str, image: str, order: Late, setup: PodSetup) -> JobManif
 
 
 def benchmark_job(name: str, spec: BenchmarkSpec, serving: ServingSpec, order: Late, setup: PodSetup) -> JobManifest:
-    points = len(range(spec.search.min, spec.search.max + 1, spec.search.step)) if spec.search else len(spec.concurrency)
+    points = (
+        len(range(spec.search.min, spec.search.max + 1, spec.search.step)) if spec.search else len(spec.concurrency)
+    )
     minutes = serving.start_timeout_minutes + min(points, 64) * spec.repeats * spec.timeout_minutes
     resources = {
         "requests": {"cpu": f"{spec.cpus:g}", "memory": f"{spec.memory_gi}Gi"},

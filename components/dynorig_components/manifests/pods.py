@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from dynorig_perf.job import readiness
 from dynorig_perf.job.layout import VOLUME
 
 Manifest = dict[str, Any]
@@ -15,8 +16,8 @@ Late = Any
 NAME_LABEL = "app.kubernetes.io/name"
 STACK_LABEL = "dynorig.io/stack"
 SERVING_LABEL = "dynorig.io/serving"
-ROLE_LABEL = "dynorig.io/role"
-SPEC_LABEL = "dynorig.io/spec"
+ROLE_LABEL = readiness.ROLE_LABEL
+SPEC_LABEL = readiness.SPEC_LABEL
 GPU = "nvidia.com/gpu"
 HTTP_PORT = 8000
 

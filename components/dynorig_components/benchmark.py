@@ -1,0 +1,120 @@
+"""Measures a served model with AIPerf."""
+
+from pathlib import Path
+from typing import Any, cast
+
+import pulumi
+import pulumi_kubernetes as k8s
+
+from dynorig_components._component import KubeComponent, as_order
+from dynorig_components.engines import engine_for
+from dynorig_components.kube.results import Collection, await_benchmark
+from dynorig_components.kube_target import KubeTarget
+from dynorig_components.manifests.jobs import BENCHMARK_RIGHTS, benchmark_job
+from dynorig_components.manifests.pods import HTTP_PORT, SERVING_LABEL, PodSetup
+from dynorig_components.server import ModelServer
+from dynorig_perf.job.orders import BenchmarkOrder, Context, StagedWorkload, Target
+from dynorig_perf.specs import BenchmarkSpec
+
+
+class Benchmark(KubeComponent):
+    """One Job for all points. It starts while the workers load, and sends nothing until they serve.
+
+    A result that is not valid fails the update; its records are still saved.
+    """
+
+    metrics: pulumi.Output[dict[str, Any]]
+    """The result, less its bulk."""
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        target: KubeTarget,
+        pods: PodSetup,
+        spec: BenchmarkSpec,
+        server: ModelServer,
+        workload: pulumi.Input[StagedWorkload | None],
+        access: pulumi.Input[str],
+        results: Path,
+        run_folders: bool = True,
+        title: str | None = None,
+        context: pulumi.Input[Context] | None = None,
+        gpus_since: pulumi.Input[str] | None = None,
+        job: str | None = None,
+        opts: pulumi.ResourceOptions | None = None,
+    ) -> None:
+        """Files go to `results/<run id>`, or without `run_folders` to `results` itself.
+
+        `title` names the run in reports, and is the stack's name if unset.
+        `gpus_since` is when the GPUs began to bill, if that was before the first worker.
+        """
+        super().__init__("Benchmark", name, target, opts)
+        job = job or spec.name
+        order = pulumi.Output.all(server.spec_hashes, server.uid, workload).apply(
+            lambda known: as_order(_order(title or pulumi.get_stack(), spec, server, *known).model_dump(mode="json"))
+        )
+        uid = self._job(benchmark_job(job, spec, server.spec, order, pods), depends_on=[self._rights(job)])
+        collection = pulumi.Output.all(uid, access, context or Context(), gpus_since).apply(
+            lambda known: Collection(
+                job=job,
+                uid=known[0],
+                access=known[1],
+                folder=results.absolute(),
+                run_folders=run_folders,
+                context=known[2],
+                gpus_since=known[3],
+            ).model_dump_json()
+        )
+        self.metrics = self._wait(await_benchmark, {"collection": collection, "after": server.endpoint}, key=uid)
+        # Known long before the metrics, so that `dynorig down` can save what an interrupted run measured.
+        self.register_outputs({"collection": collection})
+
+    def _rights(self, account: str) -> pulumi.Resource:
+        metadata = self._target.metadata(account)
+        created = k8s.core.v1.ServiceAccount(f"{self._prefix}-account", metadata=metadata, opts=self._child())
+        role = k8s.rbac.v1.Role(
+            f"{self._prefix}-role", metadata=metadata, rules=cast(Any, BENCHMARK_RIGHTS), opts=self._child()
+        )
+        return k8s.rbac.v1.RoleBinding(
+            f"{self._prefix}-binding",
+            metadata=metadata,
+            role_ref={"api_group": "rbac.authorization.k8s.io", "kind": "Role", "name": account},
+            subjects=[{"kind": "ServiceAccount", "name": account, "namespace": self._target.namespace}],
+            opts=self._child(created, role),
+        )
+
+
+def _order(
+    title: str,
+    spec: BenchmarkSpec,
+    server: ModelServer,
+    hashes: dict[str, str],
+    deployment_id: str,
+    workload: StagedWorkload | None,
+) -> BenchmarkOrder:
+    serving = server.spec
+    tokenizer = serving.tokenizer or serving.model
+    target = Target(
+        url=f"http://{server.service}:{HTTP_PORT}",
+        model=serving.model,
+        tokenizer=tokenizer,
+        tokenizer_revision=serving.revision if tokenizer == serving.model else "main",
+        context_length=serving.context_length,
+        workers=serving.workers,
+        gpus=serving.workers * serving.gpus_per_worker,
+        dynamo=serving.dynamo,
+        prefix_caching=engine_for(serving).prefix_caching(serving),
+        pod_selector=f"{SERVING_LABEL}={serving.name}",
+        spec_hashes=hashes,
+    )
+    # The staged file stands for its source, whose path differs from one checkout to the next.
+    unsourced = spec.model_copy(update={"workload": spec.workload.model_copy(update={"source": None})})
+    return BenchmarkOrder(
+        stack=title,
+        benchmark=unsourced,
+        target=target,
+        workload=workload,
+        deployment_id=deployment_id,
+        start_timeout_minutes=serving.start_timeout_minutes,
+    )

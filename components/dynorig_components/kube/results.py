@@ -1,0 +1,108 @@
+"""Brings a benchmark's files out of the cluster, and completes its result with what only the program knows."""
+
+import contextlib
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from dynorig_components.kube.api import KubeApi
+from dynorig_components.kube.failures import cluster_of
+from dynorig_components.kube.interrupt import INTERRUPTED
+from dynorig_components.kube.jobs import follow_job
+from dynorig_components.kube.volume import Volume
+from dynorig_perf import store
+from dynorig_perf.costs import priced
+from dynorig_perf.errors import RunError
+from dynorig_perf.job.layout import RUNS
+from dynorig_perf.job.orders import Context
+from dynorig_perf.model import Record
+from dynorig_perf.result import Provenance, Result
+
+_INDEX = "result.json"
+_BULK: Any = {"provenance": {"config"}, "timeline": {"phases"}, "published": True}
+
+
+class Collection(Record):
+    """Where a run's files are, and where they go."""
+
+    job: str
+    uid: str
+    access: str
+    folder: Path
+    run_folders: bool
+    context: Context
+    gpus_since: datetime | None = None
+
+    def folder_of(self, result: Result) -> Path:
+        return self.folder / result.run_id if self.run_folders else self.folder
+
+
+def await_benchmark(args: dict[str, Any]) -> dict[str, Any]:
+    collection = Collection.model_validate_json(args["collection"])
+    with cluster_of(args) as api:
+
+        def on_line(line: str) -> None:
+            print(line)
+            if line.startswith("point "):
+                with contextlib.suppress(RunError):  # The last copy takes whatever this one misses.
+                    collect(api, collection)
+
+        try:
+            follow_job(api, collection.job, collection.uid, on_line)
+        except RunError as failure:
+            raise RunError(f"{failure}{_keep_records(api, collection)}") from None
+        result = collect(api, collection)
+        if result is None or not result.valid:
+            raise RunError(
+                f"The Job {collection.job} ended without a valid result. Set benchmark.rerun to run it again."
+            )
+        print(f"Saved {collection.folder_of(result) / _INDEX}")
+        return result.model_dump(mode="json", exclude=_BULK)
+
+
+def collect(api: KubeApi, collection: Collection) -> Result | None:
+    """Copies what is new, then writes the result. None if the Job has not begun."""
+    volume, remote = Volume(api, collection.access), RUNS / collection.uid
+    index = volume.read(remote / _INDEX)
+    if not index:
+        return None
+    measured = Result.model_validate_json(index)
+    folder = collection.folder_of(measured)
+    if (
+        (folder / _INDEX).exists()
+        and (closed := store.load(folder)).timeline.gpus_released
+        and closed.run_id == measured.run_id
+    ):
+        return closed
+    volume.download(remote, folder, leave={_INDEX, "inputs.json"})
+    known = collection.context.provenance.model_dump(exclude_defaults=True)
+    own = measured.provenance.model_dump(exclude_defaults=True)
+    tools = collection.context.provenance.tools | measured.provenance.tools
+    phases = sorted([*collection.context.phases, *measured.timeline.phases], key=lambda phase: phase.started_at)
+    completed = measured.model_copy(
+        update={
+            "published": collection.context.published,
+            "provenance": Provenance.model_validate(known | own | {"tools": tools}),
+            "timeline": measured.timeline.model_copy(update={"phases": phases}),
+        }
+    )
+    result = with_gpu_time(completed, collection, until=datetime.now(UTC), released=False)
+    store.save(result, folder)
+    return result
+
+
+def with_gpu_time(result: Result, collection: Collection, *, until: datetime, released: bool) -> Result:
+    starts = [phase.started_at for phase in result.timeline.phases if phase.gpu_held]
+    since = collection.gpus_since or min(starts, default=until)
+    held = {"gpu_held_seconds": round((until - since).total_seconds(), 1), "gpus_released": released}
+    return priced(result.model_copy(update={"timeline": result.timeline.model_copy(update=held)}))
+
+
+def _keep_records(api: KubeApi, collection: Collection) -> str:
+    api.patience_seconds = 0 if INTERRUPTED.is_set() else 5
+    try:
+        result = collect(api, collection)
+    except RunError:
+        return "\nIts records are still on the volume; `dynorig down` saves them."
+    saved = f"\nThe records are in {collection.folder_of(result)}." if result else ""
+    return f"{saved} Any `metrics` output of the stack is an earlier run's."

@@ -1,0 +1,3 @@
+from dynorig.program import main
+
+main()

@@ -1,0 +1,55 @@
+"""Registers the commands, and turns failures into messages and exit codes.
+
+Each command imports what it needs when it runs, so that `check` and `--help` start fast.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import typer
+
+from dynorig.cli import sandbox
+from dynorig.cli.analyze import analyze
+from dynorig.cli.check import check
+from dynorig.cli.down import down, park
+from dynorig.cli.render import render
+from dynorig.cli.report import report
+from dynorig.cli.run import ladder, run
+from dynorig.cli.status import smoke, status
+from dynorig_perf.errors import InputError, RunError
+
+
+def _saying_interrupts(command: Callable[..., None]) -> Callable[..., None]:
+    """Typer ends quietly on Ctrl-C, but the user must hear whether GPUs are still on."""
+
+    @functools.wraps(command)
+    def wrapped(*args: Any, **options: Any) -> None:
+        try:
+            command(*args, **options)
+        except KeyboardInterrupt as interrupt:
+            print(f"Interrupted. {interrupt}".strip(), file=sys.stderr)
+            raise typer.Exit(130) from None
+
+    return wrapped
+
+
+app = typer.Typer(
+    help="From an LLM serving recipe to a benchmark figure one can trust, and back to zero GPUs.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,  # They print local variables, which may hold a token.
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for _command in (run, check, render, smoke, status, park, down, ladder, analyze, report):
+    app.command()(_saying_interrupts(_command))
+app.add_typer(sandbox.app, name="sandbox")
+
+
+def main() -> None:
+    try:
+        app()
+    except (InputError, RunError, OSError) as failure:
+        print(f"error: {failure}", file=sys.stderr)
+        sys.exit(2 if isinstance(failure, InputError) else 1)

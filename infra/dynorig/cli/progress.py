@@ -1,0 +1,40 @@
+"""Progress on standard error: a live line on a terminal, plain lines elsewhere."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+
+from rich.console import Console
+from rich.status import Status
+from rich.text import Text
+
+
+class Progress:
+    def __init__(self) -> None:
+        self._console = Console(stderr=True, highlight=False, soft_wrap=True)
+        self._started = time.monotonic()
+        self._status: Status | None = None
+
+    def __call__(self, line: str, style: str = "") -> None:
+        minutes, seconds = divmod(int(time.monotonic() - self._started), 60)
+        with contextlib.suppress(OSError):  # A closed terminal must not stop a teardown.
+            self._console.print(Text.assemble((f"{minutes:2}:{seconds:02} ", "dim"), (line, style)))
+
+    def waiting_for(self, what: str) -> None:
+        if self._status:
+            self._status.update(Text(what))
+
+    @contextlib.contextmanager
+    def step(self, title: str) -> Iterator[None]:
+        self(title, "bold")
+        if self._status or not self._console.is_terminal:
+            yield
+            return
+        self._status = self._console.status(Text(title))
+        self._status.start()
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):
+                self._status.stop()
+            self._status = None

@@ -1,0 +1,32 @@
+"""`dynorig render`."""
+
+import os
+from pathlib import Path
+
+from dynorig.cli.options import Sandbox, Sets, Stack
+
+
+def render(stack: Stack, sets: Sets = None, sandbox: Sandbox = False) -> None:
+    """Print the Kubernetes manifests that `up` would apply, without secrets."""
+    import yaml
+
+    from dynorig.config.check import check
+    from dynorig.config.load import load_plan
+    from dynorig.invocation import SANDBOX_VARIABLE
+
+    plan = load_plan(stack, sets=sets or [], sandbox=sandbox)
+    check(plan).refuse()
+
+    from dynorig.deployment import deploy
+    from dynorig.offline.mocks import manifests
+
+    class Dumper(yaml.SafeDumper):
+        def represent_str(self, data: str) -> yaml.ScalarNode:
+            # Kubernetes reads 1e3, y and n as a number and booleans, which PyYAML would leave unquoted.
+            risky = data.lower() in ("y", "n") or data.lstrip("+-.")[:1].isdigit()
+            return self.represent_scalar("tag:yaml.org,2002:str", data, "|" if "\n" in data else "'" if risky else None)
+
+    Dumper.add_representer(str, Dumper.represent_str)
+    os.environ.setdefault(SANDBOX_VARIABLE, "sandbox")
+    objects = manifests(lambda: deploy(plan, results=Path("results")) and None, plan.stack, {})
+    print(yaml.dump_all(objects, Dumper, sort_keys=False, explicit_start=True, width=120), end="")

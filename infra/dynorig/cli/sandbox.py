@@ -1,0 +1,88 @@
+"""`dynorig sandbox`: a sandbox that stays up, for bare Pulumi."""
+
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import typer
+
+from dynorig_perf.errors import InputError, RunError
+
+app = typer.Typer(help="Keep a sandbox running for bare `pulumi up -s sandbox`.", no_args_is_help=True)
+
+_STACK = "sandbox"
+
+
+@app.command()
+def setup() -> None:
+    """Install the sandbox's tools now, rather than on first use."""
+    from dynorig import tools
+    from dynorig.cli.progress import Progress
+    from dynorig.sandbox import api
+
+    progress = Progress()
+    tools.pulumi_bin(progress)
+    try:
+        api.require_support()
+    except RunError as reason:
+        progress(str(reason), "yellow")  # Real stacks need no sandbox.
+        return
+    api.install(progress)
+    tools.kubernetes_plugin_bin(progress)
+
+
+@app.command()
+def up() -> None:
+    """Start it, create the stack `sandbox`, and print the exports: eval "$(dynorig sandbox up)"."""
+    from dynorig import tools
+    from dynorig.cli.session import HELD, open_session
+    from dynorig.config.load import load_plan
+    from dynorig.config.stack_file import find_root
+    from dynorig.invocation import SANDBOX_VARIABLE
+    from dynorig.workspace import scratch_variables
+
+    root = find_root(Path.cwd())
+    if root is None:
+        raise InputError(
+            "Bare Pulumi needs dynorig's project. Run this in a clone, or use `dynorig run b200 --sandbox`."
+        )
+    with open_session(_STACK, load_plan(_STACK, sandbox=True), "keep") as session:
+        assert session
+        assert session.sandbox
+        folder, progress = session.sandbox.folder, session.progress
+        if not (folder / HELD).exists():
+            _forget_salt(root)
+            (folder / HELD).touch()
+        path = [tools.pulumi_bin(progress), tools.kubernetes_plugin_bin(progress), session.sandbox.kubectl_bin]
+        variables = scratch_variables(folder / "pulumi", [*path, Path(sys.executable).parent])
+        variables |= {"KUBECONFIG": str(session.sandbox.kubeconfig), SANDBOX_VARIABLE: str(folder)}
+    for name, value in variables.items():
+        print(f"export {name}={shlex.quote(value)}")
+    progress("The sandbox is up. After these exports, try `pulumi up -s sandbox`; `dynorig sandbox down` ends it.")
+
+
+@app.command()
+def down() -> None:
+    """Stop every sandbox that this project has left running. Results stay."""
+    from dynorig.cli.progress import Progress
+    from dynorig.config.stack_file import find_root
+    from dynorig.folders import kept_sandboxes
+    from dynorig.sandbox import api
+
+    progress, root = Progress(), find_root(Path.cwd())
+    running = [found for folder in kept_sandboxes(root or Path.cwd()).glob("*") if (found := api.attach(folder))]
+    for sandbox in running:
+        sandbox.stop()
+    if root:
+        _forget_salt(root)
+    progress(
+        "The sandbox is stopped. Open a new shell to be rid of its exports." if running else "No sandbox is running."
+    )
+
+
+def _forget_salt(root: Path) -> None:
+    """Bare Pulumi writes one to the stack's file. It fits only the passphrase of the sandbox that it was made for."""
+    file = root / "stacks" / f"Pulumi.{_STACK}.yaml"
+    if file.is_file() and (text := file.read_bytes()) != (clean := re.sub(rb"(?m)^encryptionsalt:.*\n?", b"", text)):
+        file.write_bytes(clean)

@@ -1,0 +1,103 @@
+"""Runs Pulumi's operations, shows their events, and turns their failures into plain messages."""
+
+import re
+import socket
+from collections.abc import Callable
+
+import psutil
+from pulumi import automation
+
+from dynorig.cli.progress import Progress
+from dynorig.workspace import explained
+from dynorig_perf.errors import RunError
+
+_DONE = {"create": "created", "create-replacement": "replaced", "update": "updated", "delete": "deleted"}
+_NOISE = re.compile(r"from \$PATH at|is expected to have version|^update (failed|canceled)|^\s*$")
+_WRAPPING = re.compile(r"^(error: )?(rpc error: code = \w+ desc = )?(dynorig_perf\.errors\.\w+: )?")
+_LOCK_HOLDER = re.compile(r"created by \S*@(\S+) \(pid (\d+)\)")
+
+
+class LockedError(RunError):
+    """Another update of the stack is under way, so nothing of it may be touched."""
+
+
+class Updates:
+    def __init__(self, stack: automation.Stack, progress: Progress) -> None:
+        self._stack, self._progress = stack, progress
+        self._errors: list[str] = []
+        self._under_way: dict[str, str] = {}
+        self.on_line: Callable[[str], None] = lambda _: None
+
+    def up(self, *, refresh: bool = False) -> None:
+        self._run(lambda: self._stack.up(refresh=refresh, color="never", show_secrets=False, on_event=self._show))
+
+    def destroy(self) -> None:
+        self._run(lambda: self._stack.destroy(color="never", show_secrets=False, on_event=self._show))
+
+    def recover(self) -> None:
+        """Takes the lock for a moment, which shows a live one, and clears what an interrupted update left pending."""
+        name = self._stack.name
+        root = f"urn:pulumi:{name}::dynorig::pulumi:pulumi:Stack::dynorig-{name}"
+        self._run(lambda: self._stack.refresh(target=[root], clear_pending_creates=True, show_secrets=False))
+
+    def _run(self, operation: Callable[[], object]) -> None:
+        self._errors, self._under_way = [], {}
+        try:
+            try:
+                operation()
+            except automation.ConcurrentUpdateError as locked:
+                self._clear_dead_lock(str(locked))
+                operation()
+        except automation.ConcurrentUpdateError as locked:
+            raise LockedError(str(explained(locked))) from None
+        except automation.CommandError as error:
+            raise RunError("\n".join(dict.fromkeys(self._errors))) if self._errors else explained(error) from None
+
+    def _clear_dead_lock(self, message: str) -> None:
+        # `pulumi cancel` removes live locks too, so the holder must be known to be dead.
+        holders = _LOCK_HOLDER.findall(message)
+        if not holders or any(host != socket.gethostname() or _is_pulumi(int(pid)) for host, pid in holders):
+            who = ", ".join(f"process {pid} on {host}" for host, pid in holders) or "another machine"
+            raise LockedError(
+                f"The stack {self._stack.name} is being updated by {who}, so nothing was changed and its GPUs may be on."
+                f" Wait for that to end; if it is dead, run `pulumi cancel -s {self._stack.name}`."
+            )
+        self._progress("Clearing the lock of an update that is no longer running")
+        self._stack.cancel()
+
+    def _show(self, event: automation.EngineEvent) -> None:
+        if event.diagnostic_event:
+            self._diagnostic(event.diagnostic_event)
+        step = event.resource_pre_event or event.res_outputs_event or event.res_op_failed_event
+        if step is None or step.metadata.op.value not in _DONE:
+            return
+        *_, kind, name = step.metadata.urn.split("::")
+        if step.metadata.type.startswith(("dynorig:", "pulumi:")):
+            return
+        if event.resource_pre_event:
+            self._under_way[step.metadata.urn] = name.removesuffix("-wait")
+        else:
+            self._under_way.pop(step.metadata.urn, None)
+            if event.res_outputs_event and not kind.endswith(":Step"):
+                self._progress(f"{_DONE[step.metadata.op.value]} {kind.rpartition(':')[2]} {name}", "dim")
+        self._progress.waiting_for(", ".join(self._under_way.values()))
+
+    def _diagnostic(self, diagnostic: automation.DiagnosticEvent) -> None:
+        text = _WRAPPING.sub("", diagnostic.message.strip())
+        if diagnostic.severity == "debug" or _NOISE.search(text.partition("\n")[0]):
+            return
+        if diagnostic.severity == "error":
+            resource = (diagnostic.urn or "").rpartition("::")[2]
+            is_own = not resource or ":Step::" in (diagnostic.urn or "") or ":Stack::" in (diagnostic.urn or "")
+            self._errors.append(text if is_own else f"{resource}: {text}")
+        elif not diagnostic.ephemeral:
+            self._progress(text, "yellow" if diagnostic.severity == "warning" else "")
+            self.on_line(text)
+
+
+def _is_pulumi(pid: int) -> bool:
+    try:
+        process = psutil.Process(pid)
+        return process.name() == "pulumi" and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

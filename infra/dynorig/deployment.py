@@ -1,0 +1,182 @@
+"""Wires the components together for one plan."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pulumi
+import pulumi_kubernetes as k8s
+
+from dynorig.config.plan import Plan
+from dynorig.existing_site import ExistingSite
+from dynorig.provenance import run_context
+from dynorig.site import Site
+from dynorig_components.benchmark import Benchmark
+from dynorig_components.credentials import Credentials
+from dynorig_components.engines import checkpoints
+from dynorig_components.image_check import ImageCheck
+from dynorig_components.kube_target import KubeTarget
+from dynorig_components.manifests.pods import HTTP_PORT, PodSetup
+from dynorig_components.model_download import ModelDownload
+from dynorig_components.server import ModelServer
+from dynorig_components.specs.cluster import ExistingSpec
+from dynorig_components.specs.placement import WorkerPlacement
+from dynorig_components.storage import SharedStorage, VolumeAccess
+from dynorig_components.workload_staging import WorkloadStaging
+
+
+def deploy(
+    plan: Plan,
+    *,
+    token: pulumi.Input[str] | None = None,
+    pull_credentials: pulumi.Input[str] | None = None,
+    results: Path,
+    run_folders: bool = True,
+    root: Path = Path(),
+    title: str | None = None,
+) -> dict[str, Any]:
+    """Declares every resource, and returns the stack's outputs."""
+    site = _site(plan)
+    cluster = plan.cluster if isinstance(plan.cluster, ExistingSpec) else ExistingSpec(kind="existing")
+    target = KubeTarget(site.provider, plan.namespace, site.kubeconfig, site.context)
+    base = [*site.ready] if plan.shared_namespace else [*site.ready, _namespace(plan, site)]
+    storage = SharedStorage(
+        "storage",
+        target=target,
+        spec=plan.storage,
+        claim=cluster.claim or plan.object_name("shared-model-cache"),
+        existing=cluster.claim is not None,
+        storage_class=cluster.storage_class,
+        access_mode=cluster.access_mode,
+        volume=site.volume,
+        opts=_after(*base),
+    )
+    credentials = Credentials(
+        "credentials",
+        target=target,
+        token=token,
+        pull_credentials=pull_credentials,
+        token_secret=plan.object_name("hf-token-secret"),
+        pull_secret=plan.object_name("image-pull-secret"),
+        opts=_after(*base),
+    )
+    pods = PodSetup(
+        claim=storage.claim,
+        token_secret=credentials.token_secret,
+        pull_secret=credentials.pull_secret or cluster.pull_secret,
+        hub_endpoint=plan.download.endpoint,
+        tolerations=cluster.tolerations,
+    )
+    base += [storage, credentials]
+    wanted = checkpoints(plan.serving)
+    download = ModelDownload(
+        "download",
+        target=target,
+        pods=pods,
+        spec=plan.download,
+        checkpoints=wanted,
+        job=plan.object_name("model-download"),
+        opts=_after(*base),
+    )
+    image_check = ImageCheck(
+        "image-check",
+        target=target,
+        pods=pods,
+        image=plan.serving.image,
+        checkpoints=wanted,
+        job=plan.object_name("image-check"),
+        opts=_after(download),
+    )
+    prepared: list[pulumi.Resource] = [*base, download, image_check]
+    if plan.benchmark.enabled:
+        access = VolumeAccess(
+            "volume-access",
+            target=target,
+            pods=pods,
+            image=plan.download.image,
+            deployment=plan.object_name("volume-access"),
+            opts=_after(*base),
+        )
+        staging = WorkloadStaging(
+            "staging",
+            target=target,
+            pods=pods,
+            spec=plan.benchmark,
+            context_length=plan.serving.context_length,
+            access=access.deployment,
+            job=plan.object_name("workload-staging"),
+            opts=_after(download),
+        )
+        prepared += [access, staging]
+    outputs: dict[str, Any] = {"model": plan.serving.model, **site.outputs}
+    if plan.parked:
+        return outputs
+
+    gpus = site.start_gpus(prepared)
+    target = replace(target, notice=gpus.notice)
+    placement = WorkerPlacement(
+        memory_gi=plan.worker_memory_gi,
+        gpu_product=plan.hardware.gpu_product,
+        runtime_class=cluster.runtime_class,
+        nodes_are_joining=bool(gpus.resources),
+    )
+    with_gpus = _after(*prepared, *gpus.resources)
+    server = ModelServer(
+        "server",
+        target=target,
+        pods=pods,
+        spec=plan.serving,
+        placement=placement,
+        commits=download.commits,
+        opts=with_gpus,
+    )
+    forward = f" -n {plan.namespace} port-forward service/{server.service} {HTTP_PORT}:{HTTP_PORT}"
+    outputs |= {
+        **gpus.outputs,
+        "endpoint": server.endpoint,
+        "portForward": pulumi.Output.concat(site.port_forward_prefix(), forward),
+    }
+    if plan.benchmark.enabled:
+        outputs["metrics"] = Benchmark(
+            "benchmark",
+            target=target,
+            pods=pods,
+            spec=plan.benchmark,
+            server=server,
+            workload=staging.workload,
+            access=access.deployment,
+            results=results,
+            run_folders=run_folders,
+            title=title,
+            context=download.summary.apply(lambda summary: run_context(plan, root, summary)),
+            gpus_since=gpus.since,
+            job=plan.object_name(plan.benchmark.name),
+            opts=with_gpus,
+        ).metrics
+    if plan.gpus and plan.cluster.kind != "sandbox" and not pulumi.runtime.is_dry_run():
+        held = f"GPUs are on: {plan.gpus}, held by the workers. `dynorig down {plan.stack}` releases them."
+        last = outputs.get("metrics", server.endpoint)
+        pulumi.Output.all(gpus.notice, last).apply(lambda known: pulumi.log.warn(known[0] or held))
+    return outputs
+
+
+def _site(plan: Plan) -> Site:
+    if isinstance(plan.cluster, ExistingSpec):
+        return ExistingSite(plan, plan.cluster)
+    from dynorig.aws.site import EksSite
+
+    return EksSite(plan)
+
+
+def _namespace(plan: Plan, site: Site) -> pulumi.Resource:
+    # Workers run as root with IPC_LOCK, which the stricter levels refuse.
+    labels = {"pod-security.kubernetes.io/enforce": "privileged"}
+    return k8s.core.v1.Namespace(
+        "namespace",
+        metadata={"name": plan.namespace, "labels": labels},
+        opts=pulumi.ResourceOptions(provider=site.provider, depends_on=list(site.ready)),
+    )
+
+
+def _after(*resources: pulumi.Resource) -> pulumi.ResourceOptions:
+    return pulumi.ResourceOptions(depends_on=list(resources))

@@ -1,0 +1,35 @@
+"""What the command line tells the program, through the environment so that it is saved nowhere."""
+
+import os
+from pathlib import Path
+
+from dynorig_perf.errors import InputError
+from dynorig_perf.model import Record
+
+INVOCATION_VARIABLE = "DYNORIG_INVOCATION"
+SANDBOX_VARIABLE = "DYNORIG_SANDBOX"
+"""The folder of a running sandbox."""
+
+
+class Invocation(Record):
+    root: Path | None = None
+    """The project, or the user's folder outside one. Unset under bare Pulumi."""
+    sets: list[str] = []
+    sandbox: bool = False
+    out: Path | None = None
+    rung: str | None = None
+    """Another stack, whose recipe and settings this one runs on its own cluster."""
+
+    @staticmethod
+    def current() -> "Invocation":
+        return Invocation.model_validate_json(os.environ.get(INVOCATION_VARIABLE, "{}"))
+
+
+def refuse_sandbox_state(cluster_kind: str) -> None:
+    """The state of a real stack would vanish with the sandbox, and leave its GPUs on."""
+    sandbox = os.environ.get(SANDBOX_VARIABLE)
+    if cluster_kind != "sandbox" and sandbox and sandbox in os.environ.get("PULUMI_BACKEND_URL", ""):
+        raise InputError(
+            f"cluster.kind: is {cluster_kind}, but this shell keeps Pulumi's state in the sandbox."
+            " Open a new shell for real stacks, or pass --sandbox."
+        )

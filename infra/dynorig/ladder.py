@@ -1,0 +1,38 @@
+"""Several stacks' recipes, run in turn on the first stack's cluster and model cache."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from dynorig.config.plan import Plan
+from dynorig.config.resolve import resolve
+from dynorig.config.stack_file import StackFile, find_root, read_stack
+from dynorig_perf.errors import InputError
+
+_OF_THE_CLUSTER = ("dynorig:cluster", "dynorig:deadline", "aws:region")
+
+
+def rung_config(host: Mapping[str, Any], rung: StackFile) -> dict[str, Any]:
+    own = {key: value for key, value in rung.config.items() if key not in _OF_THE_CLUSTER}
+    return {"dynorig:recipe": rung.name, **own, **{key: host[key] for key in _OF_THE_CLUSTER if key in host}}
+
+
+def rung_plans(stacks: Sequence[str], *, sets: Sequence[str], sandbox: bool) -> list[Plan]:
+    project = find_root(Path.cwd())
+    files = [read_stack(stack, project) for stack in stacks]
+    host, root = files[0], project or Path.cwd()
+    plans = [
+        resolve(host.name, rung_config(host.config, file), root=root, sets=sets, sandbox=sandbox) for file in files
+    ]
+    for file, plan in zip(files, plans, strict=True):
+        for section in ("hardware", "storage", "cluster"):
+            if getattr(plan, section) != getattr(plans[0], section):
+                raise InputError(
+                    f"{section}: differs between {host.name} and {file.name}, which would share one cluster and one"
+                    " volume. Make it the same, or use `dynorig run` for each."
+                )
+        if not plan.benchmark.enabled:
+            raise InputError(
+                f"benchmark.enabled: is false for {file.name}, so there is nothing to compare. Set it true."
+            )
+    return plans

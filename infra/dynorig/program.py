@@ -1,0 +1,76 @@
+"""The Pulumi program: reads the stack's config, checks it, deploys it and exports the outputs."""
+
+import contextlib
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import pulumi
+
+from dynorig.config.check import check
+from dynorig.config.resolve import resolve
+from dynorig.config.stack_file import find_root, read_stack
+from dynorig.deployment import deploy
+from dynorig.invocation import Invocation, refuse_sandbox_state
+from dynorig.ladder import rung_config
+from dynorig_perf.errors import InputError, RunError
+
+__all__ = ["deploy", "main"]
+
+_SECRETS = ("hfToken", "pullCredentials")
+
+
+def main() -> None:
+    try:
+        outputs = declare(Invocation.current(), pulumi.get_stack(), _settings())
+    except (InputError, RunError) as refusal:
+        raise pulumi.RunError(str(refusal)) from None
+    for name, value in outputs.items():
+        pulumi.export(name, value)
+
+
+def declare(invocation: Invocation, stack: str, settings: dict[str, Any]) -> dict[str, Any]:
+    root = invocation.root or find_root(Path.cwd()) or Path.cwd()
+    if (root / "stacks" / f"Pulumi.{stack}.yaml").is_file():
+        read_stack(stack, root)  # Only the file shows what Pulumi has retyped.
+    title = stack
+    if invocation.rung:
+        rung = read_stack(invocation.rung, find_root(root), cwd=root)
+        settings, title = rung_config(settings, rung), rung.name
+    plan = resolve(stack, settings, root=root, sets=invocation.sets, sandbox=invocation.sandbox)
+    refuse_sandbox_state(plan.cluster.kind)
+    if not plan.parked:  # A stack that no longer fits must still be able to release its GPUs.
+        findings = check(plan)
+        findings.refuse()
+        for warning in findings.problems:
+            pulumi.log.warn(str(warning))
+    config = pulumi.Config("dynorig")
+    token: pulumi.Input[str] | None = config.get_secret("hfToken")
+    return deploy(
+        plan,
+        token=(os.environ.get("HF_TOKEN", "").strip() or None) if token is None else token,
+        pull_credentials=config.get_secret("pullCredentials"),
+        results=invocation.out or root / "results" / title,
+        run_folders=invocation.out is None,
+        root=root,
+        title=title,
+    )
+
+
+def _settings() -> dict[str, Any]:
+    """All config but the secrets. Pulumi hands on scalars as text, and maps and lists as JSON."""
+    settings = {}
+    for key, value in pulumi.runtime.config.get_config_env().items():
+        name = key.removeprefix("dynorig:")
+        is_secret = pulumi.runtime.config.is_config_secret(key)
+        if name in _SECRETS and not is_secret:
+            raise InputError(f"{name}: is in plain text. Set it again with `pulumi config set --secret {name}`.")
+        if not is_secret:
+            settings[key] = value
+            if value.startswith(("{", "[")):
+                with contextlib.suppress(ValueError):
+                    settings[key] = json.loads(value)
+        elif name != key and name not in _SECRETS:
+            raise InputError(f"{name}: holds a secret, which results would show. Set it again without --secret.")
+    return settings
