@@ -21,7 +21,8 @@ CLIENT_COUNT_SLACK_PERCENT = 10
 
 _CONTEXT_REFUSAL = re.compile(
     r"""type\W+context_length\b|context_length_exceeded"""  # Dynamo, OpenAI
-    r"|maximum context length|context length is only|longer than the maximum model length"  # vLLM, older Dynamo
+    r"|maximum context length|context length is only"  # vLLM, older Dynamo
+    r"|longer than the maximum model length|cannot be greater than max_model_len"  # vLLM
     r"|exceed_context_size|exceeds the available context size",  # llama.cpp
     re.IGNORECASE,
 )

@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from dynorig_perf.model import Record, Spec
 
@@ -161,3 +161,17 @@ class Result(Record):
     timeline: Timeline = Timeline()
     published: Published = Published()
     provenance: Provenance = Provenance()
+
+    @field_validator("published", mode="before")
+    @classmethod
+    def _pass_over_new_keys(cls, published: Any) -> Any:
+        """`Published` refuses unknown keys, as it must in a recipe. In a result they are a later release's."""
+        published = _known_keys(published, Published)
+        if isinstance(published, dict) and isinstance(published.get("points"), list):
+            published["points"] = [_known_keys(row, PublishedPoint) for row in published["points"]]
+        return published
+
+
+def _known_keys(value: Any, model: type[Spec]) -> Any:
+    known = {key for name, field in model.model_fields.items() for key in (name, field.alias)}
+    return {key: item for key, item in value.items() if key in known} if isinstance(value, dict) else value

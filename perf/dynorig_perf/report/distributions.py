@@ -33,6 +33,7 @@ def distributions(runs: Sequence[Run]) -> Plot | None:
         for index, run in enumerate(runs)
         for concurrency, group in run.measured.items()
     ]
+    rows.sort(key=lambda row: row.points[0].concurrency or 0)
     panels = [name for name in _PANELS if any(_percentiles(row, name) for row in rows)]
     if not panels:
         return None
@@ -44,7 +45,7 @@ def distributions(runs: Sequence[Run]) -> Plot | None:
     if drawn:
         caption += " The strokes behind them are the complete requests, dense where most lie."
     if drawn < len(rows):
-        caption += " A row without strokes has no readable records beside its result, and shows percentiles only."
+        caption += " Where the per-request records are not beside a result, only its percentiles are shown."
     mark = simulated_mark(runs)
     legend = [(canvas.color(index), run.label) for index, run in enumerate(runs) if run.measured]
     return Plot("Latency distributions", mark, canvas.svg(figure, mark), caption, legend)

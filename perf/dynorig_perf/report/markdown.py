@@ -25,7 +25,7 @@ def render(runs: Sequence[Run], baseline: Table | None = None) -> str:
     rest = [
         baseline,
         tables.against_first(runs),
-        *map(tables.against_published, runs),
+        *map(tables.other_published, runs),
         tables.all_figures(runs),
         tables.differences(runs),
     ]

@@ -69,5 +69,6 @@ def _gpu_time(run: Run) -> Iterator[Note]:
         cost = f"${provenance.cost_usd:,.2f}{so_far}, at ${provenance.hourly_cost_usd:,.2f} an hour."
         prices = [mean(group, "usd_per_million_output_tokens") for group in run.measured.values()]
         if known := [price for price in prices if price is not None]:
-            cost += f" ${min(known):,.{2 if min(known) >= 0.1 else 4}f} per million output tokens{' at best' if len(known) > 1 else ''}."
+            lowest, qualifier = min(known), " at best" if len(known) > 1 else ""
+            cost += f" ${lowest:,.{2 if lowest >= 0.1 else 4}f} per million output tokens{qualifier}."
         yield Note("Cost", cost)

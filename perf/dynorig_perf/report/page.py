@@ -1,7 +1,7 @@
 """The report as one HTML page that loads nothing and runs no script."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
@@ -30,7 +30,14 @@ def render(runs: Sequence[Run], baseline: Table | None = None) -> str:
     with canvas.style():
         pair = [plot for plot in (tradeoffs.throughput(runs), tradeoffs.latency(runs)) if plot]
         wide = [plot for plot in (distributions(runs), timeline(runs)) if plot]
-    comparisons = [baseline, tables.against_first(runs, _COLUMNS), tables.differences(runs)]
+    caveats = [f"{run.name}, published figures: {text}" for run in runs for text in tables.published_notes(run)]
+    shown = [
+        baseline,
+        tables.against_first(runs, _COLUMNS),
+        replace(tables.headline(runs, _COLUMNS), notes=caveats),
+        *(tables.other_published(run, _COLUMNS) for run in runs),
+        tables.differences(runs),
+    ]
     environment = Environment(
         loader=PackageLoader("dynorig_perf.report", "."),
         autoescape=True,
@@ -45,11 +52,7 @@ def render(runs: Sequence[Run], baseline: Table | None = None) -> str:
         color=canvas.color,
         cards=[_card(run) for run in runs],
         pair=pair,
-        tables=[
-            table
-            for table in (tables.headline(runs, _COLUMNS), *comparisons, *map(tables.against_published, runs))
-            if table
-        ],
+        tables=[table for table in shown if table],
         wide=wide,
         all_figures=tables.all_figures(runs),
     )

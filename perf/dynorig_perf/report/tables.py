@@ -8,7 +8,7 @@ from dynorig_perf.repeats import stored_name, summarize
 from dynorig_perf.report import words
 from dynorig_perf.report.runs import Run, mean, simulated_mark
 from dynorig_perf.report.words import HEADLINE, LABELS, MISSING
-from dynorig_perf.result import Point, PublishedPoint
+from dynorig_perf.result import Figures, Point, PublishedPoint
 
 
 @dataclass(frozen=True)
@@ -66,13 +66,17 @@ def _headline_rows(run: Run, figures: Sequence[str]) -> Iterator[Row]:
         if concurrency in published:
             yield _published_row(published[concurrency], figures)
             if concurrency in measured:
-                changes = [
-                    words.change(mean(measured[concurrency], figure), mean(published[concurrency], figure))
-                    for figure in figures
-                ]
+                changes = [_change(measured[concurrency], published[concurrency], figure) for figure in figures]
                 yield Row(["", *changes, "", "difference"], "difference")
     if points and not any(point.concurrency in published for point in points):
         yield from (_published_row(group, figures) for group in published.values())
+
+
+def _change(ours: Sequence[Figures], theirs: Sequence[Figures], figure: str) -> str:
+    new, old = mean(ours, figure), mean(theirs, figure)
+    if figure.endswith("_percent") and new is not None and old is not None:
+        return f"{new - old:+.1f} points"
+    return words.change(new, old)
 
 
 def _published_row(group: Sequence[PublishedPoint], figures: Sequence[str]) -> Row:
@@ -108,23 +112,22 @@ def point_figures(point: Point, *, simulated: bool) -> Table:
     return Table("Figures", "simulated" if simulated else "", ["Figure", "Value"], rows, range(1, 2))
 
 
-def against_published(run: Run) -> Table | None:
-    """Each published figure beside ours. None for a simulated run."""
+def other_published(run: Run, shown: Sequence[str] = HEADLINE) -> Table | None:
+    """The published figures, less those already shown, beside ours. None for a simulated run."""
     rows, measured = [], run.measured
     for concurrency, group in run.published.items():
         for figure, label in LABELS.items():
             theirs = mean(group, figure)
-            if theirs is not None and concurrency in measured:
+            repeated = figure == "output_tokens_per_second" and run.result.provenance.gpus == 1
+            if theirs is not None and concurrency in measured and figure not in shown and not repeated:
                 ours = mean(measured[concurrency], figure)
                 cells = [label, str(concurrency), words.number(ours), words.number(theirs), words.change(ours, theirs)]
                 rows.append(Row(cells))
-    if not rows:
-        return None
     loaded, load = run.result.timeline.worker_start_seconds, run.result.published.load_seconds
-    if loaded and load:
+    if run.published and loaded and load:
         rows.append(Row(["Worker start s", "", words.number(loaded), words.number(load), words.change(loaded, load)]))
     columns = ["Figure", "Conc.", "Measured", "Published", "Difference"]
-    return Table(f"{run.name} against the published figures", "", columns, rows, range(1, 5), published_notes(run))
+    return Table(f"{run.name}: other published figures", "", columns, rows, range(1, 5)) if rows else None
 
 
 def published_notes(run: Run) -> list[str]:
@@ -145,7 +148,7 @@ def against_first(runs: Sequence[Run], figures: Sequence[str] = HEADLINE) -> Tab
     for index, run in enumerate(runs[1:], 1):
         shared = [(c, group) for c, group in run.measured.items() if c in base]
         for position, (c, group) in enumerate(shared if run.result.simulated == first.result.simulated else []):
-            changes = [words.change(mean(group, figure), mean(base[c], figure)) for figure in figures]
+            changes = [_change(group, base[c], figure) for figure in figures]
             cells = [run.label if position == 0 else "", str(c or MISSING), *changes]
             rows.append(Row(cells, run=index if position == 0 else None))
     columns = ["Run", "Conc.", *(LABELS[figure] for figure in figures)]

@@ -23,6 +23,8 @@ def show(results: Sequence[Result], console: Console) -> None:
     for run in runs:
         title = f"{run.name}, run {words.plain(run.result.run_id)}"
         show_table(_without_first_column(replace(tables.headline([run]), title=title)), console)
+        if others := tables.other_published(run):
+            show_table(others, console)
         _show_notes(notes(run), console)
     if runs and (changes := tables.against_first(runs)):
         show_table(changes, console)
@@ -57,7 +59,13 @@ def show_table(table: Table, console: Console) -> None:
     console.print(heading)
     grid = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for index, column in enumerate(table.columns):
-        grid.add_column(Text(column), justify="right" if index in table.numeric else "left", overflow="fold")
+        grid.add_column(
+            Text(column),
+            justify="right" if index in table.numeric else "left",
+            overflow="fold",
+            # Where room is short, names and headers wrap, and counts stay on one line.
+            no_wrap=column in ("Requests", "Verdict") and console.width >= 76,
+        )
     for row in table.rows:
         grid.add_row(*map(Text, row.cells), style=_STYLES[row.kind])
     console.print(grid)

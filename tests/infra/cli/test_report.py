@@ -1,0 +1,112 @@
+import pytest
+import typer
+from tests.perf.exports import broken_point, point, result
+from typer.testing import CliRunner
+
+from dynorig.cli.report import report
+from dynorig_perf import store
+from dynorig_perf.errors import InputError, RunError
+from dynorig_perf.result import SearchOutcome
+
+app = typer.Typer()
+app.command()(report)
+
+
+def run(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)))
+
+
+def against(tmp_path, now, baseline, *options):
+    return run(store.save(now, tmp_path / "now"), "--baseline", store.save(baseline, tmp_path / "old"), *options)
+
+
+def test_files_folders_and_folders_of_runs_are_each_reported_once(tmp_path):
+    first = store.save(result(stack="b200"), tmp_path / "b200" / "r1")
+    store.save(result(broken_point(), stack="h200"), tmp_path / "h200" / "r1")
+
+    outcome = run(first, first.parent, tmp_path)
+
+    assert outcome.exit_code == 0
+    assert (outcome.stdout.count("b200, run r1"), outcome.stdout.count("h200, run r1")) == (1, 1)
+
+
+@pytest.mark.parametrize(("name", "start"), [("r.html", "<!doctype"), ("r.md", "# Bench"), ("R.CSV", "stack,")])
+def test_the_ending_picks_the_format(tmp_path, name, start):
+    outcome = run(store.save(result(), tmp_path), "-o", tmp_path / "new" / name)
+
+    assert (outcome.exit_code, outcome.stdout) == (0, "")
+    assert (tmp_path / "new" / name).read_text().startswith(start)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["-o", "result.json"], "Use .html, .md or .csv"),
+        (["-o", "result.json/report.md"], "cannot be written"),
+        (["--tolerance", "3"], "Add --baseline"),
+        (["--baseline", ".", "--tolerance", "inf"], "Give a percentage"),
+        (["absent"], "absent does not exist"),
+    ],
+)
+def test_bad_input_is_refused_and_the_result_is_kept(tmp_path, monkeypatch, options, message):
+    monkeypatch.chdir(tmp_path)
+
+    outcome = run(store.save(result(), tmp_path), *options)
+
+    assert isinstance(outcome.exception, InputError)
+    assert message in str(outcome.exception)
+    assert store.load(tmp_path) == result()
+
+
+@pytest.mark.parametrize(
+    ("now", "options"),
+    [
+        (result(point(rate=950)), []),
+        (result(point(rate=2000, ttft_ms_p50=10)), []),
+        (result(point(rate=800)), ["--tolerance", 20]),
+        (result(point(rate=900), point(rate=1100, repeat=2), point(64, 1)), ["--tolerance", 0]),
+    ],
+)
+def test_a_result_within_the_tolerance_passes(tmp_path, now, options):
+    assert against(tmp_path, now, result(), *options).exit_code == 0
+
+
+@pytest.mark.parametrize(
+    ("now", "message"),
+    [
+        (result(point(rate=949)), "tok/s/GPU at concurrency 8 went from 1,000.0 to 949.0 (-5.1%)"),
+        (result(point(ttft_ms_p50=127)), "TTFT P50 ms at concurrency 8"),
+        (result(point(user_tokens_per_second_p50=None)), "User tok/s P50 at concurrency 8 is missing"),
+        (result(point(), broken_point(16)), "is not valid"),
+        (result(valid=False), "is not valid"),
+        (result(point(16)), "no concurrency in common"),
+    ],
+)
+def test_a_regression_or_an_invalid_result_fails_and_the_report_is_still_written(tmp_path, now, message):
+    outcome = against(tmp_path, now, result(), "-o", tmp_path / "report.md")
+
+    assert isinstance(outcome.exception, RunError)
+    assert message in str(outcome.exception)
+    assert "Against the baseline" in (tmp_path / "report.md").read_text()
+
+
+def test_a_search_that_ends_lower_is_a_regression(tmp_path):
+    def searched(best):
+        return result(point(8), point(16, 2000), search=SearchOutcome(best_concurrency=best, tried=[8, 16]))
+
+    assert "best point went from 2,000.0 to 1,000.0" in str(against(tmp_path, searched(8), searched(16)).exception)
+
+
+@pytest.mark.parametrize(
+    ("now", "baseline", "message"),
+    [
+        (result(simulated=True), result(), "is simulated and the baseline b200 is real"),
+        (result(), result(simulated=True), "is real and the baseline b200 is simulated"),
+        (result(), result(broken_point()), "not a valid measurement"),
+    ],
+)
+def test_a_baseline_must_be_valid_and_of_the_same_kind(tmp_path, now, baseline, message):
+    outcome = against(tmp_path, now, baseline)
+
+    assert isinstance(outcome.exception, InputError)
+    assert message in str(outcome.exception)
