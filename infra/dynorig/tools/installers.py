@@ -1,0 +1,41 @@
+"""The two sources of tools: conda-forge and PyPI."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from dynorig.tools.cache import Progress, installed, run
+
+
+def conda_install(prefix: Path, specs: Sequence[str]) -> None:
+    """Runs in a process of its own, which Ctrl-C ends at once and whose threads cannot outlive it."""
+    run([sys.executable, "-m", "dynorig.tools.conda_forge", prefix, *specs])
+
+
+def conda_tool(name: str, specs: Sequence[str], progress: Progress, *, what: str) -> Path:
+    return installed(name, specs, lambda folder: conda_install(folder, specs), progress, what=what)
+
+
+def pins_file(name: str) -> Path:
+    """Every package of one environment with its version, as `uv pip compile` lists them."""
+    return Path(__file__).parent / "pins" / f"{name}.txt"
+
+
+def pip_install(python: Path, pins: Path) -> None:
+    # Pods see environments read-only, so what is not compiled now is compiled at every start.
+    _uv("pip", "install", "--python", python, "--no-deps", "--compile-bytecode", "--requirement", pins)
+
+
+def venv_tool(name: str, python: Path, progress: Progress, *, what: str) -> Path:
+    pins = pins_file(name)
+
+    def build(folder: Path) -> None:
+        _uv("venv", "--python", python, "--no-project", folder)
+        pip_install(folder / "bin/python", pins)
+
+    return installed(name, [str(python), pins.read_text()], build, progress, what=what)
+
+
+def _uv(*arguments: str | Path) -> None:
+    # The system's certificates, as pip and conda use them: company proxies are trusted there.
+    run([sys.executable, "-m", "uv", *arguments], cwd=Path("/"), env={"UV_NATIVE_TLS": "true"})
