@@ -1,0 +1,29 @@
+"""What the bundled recipes name."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import yaml
+
+from dynorig_components.specs.download import DownloadSpec
+from dynorig_perf.specs import BenchmarkSpec
+
+RECIPES = Path(__file__).parents[1] / "recipes"
+
+
+def images() -> list[str]:
+    defaults = {spec.model_fields["image"].default for spec in (DownloadSpec, BenchmarkSpec)}
+    return sorted(defaults | _values("image"))
+
+
+def gguf_files() -> list[str]:
+    return sorted(_values("modelFile"))
+
+
+def _values(key: str) -> set[str]:
+    def walk(node: object) -> Iterator[str]:
+        if isinstance(node, dict):
+            for name, value in node.items():
+                yield from [value] if name == key else walk(value)
+
+    return {value for path in RECIPES.glob("*.yaml") for value in walk(yaml.safe_load(path.read_text()))}

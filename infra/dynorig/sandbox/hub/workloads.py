@@ -1,0 +1,52 @@
+"""Generated workloads. The same arguments always give the same bytes."""
+
+import json
+import math
+import random
+from itertools import count
+
+ROWS = 240
+BLOCK_TOKENS = 512
+REAL_CONTEXT = 262_144
+_WORDS = ["what", "would", "a", "king", "say", "of", "love", "and", "war", "when", "the", "night", "is", "long", "and", "his", "good", "friends", "have", "gone", "to", "sea"]
+
+
+def trace(rows: int = ROWS, shape: str = "small") -> bytes:
+    """Agents' conversations in the Mooncake format: a row shares most of its blocks with the others of its agent."""
+    if shape not in ("small", "real"):
+        raise ValueError(f"shape is small or real, not {shape}")
+    chance, fresh = random.Random(0), count()
+    # Few enough rows an agent that it matters whether they all reach the same worker.
+    histories: list[list[int]] = [[] for _ in range(max(1, rows // (10 if shape == "small" else 60)))]
+    lines = []
+    for row in range(rows):
+        if shape == "small":
+            input_length, output_length = chance.randint(2048, 6144), chance.randint(40, 80)
+        else:
+            input_length, output_length = _real_lengths(chance, row)
+        history = chance.choice(histories)
+        blocks = math.ceil(input_length / BLOCK_TOKENS)
+        shared = blocks - 1 - blocks // 50
+        history += [next(fresh) for _ in range(shared - len(history))]
+        hash_ids = history[:shared] + [next(fresh) for _ in range(blocks - shared)]
+        lines.append(json.dumps({"input_length": input_length, "output_length": output_length, "hash_ids": hash_ids}))
+    return ("\n".join(lines) + "\n").encode()
+
+
+def _real_lengths(chance: random.Random, row: int) -> tuple[int, int]:
+    """As in the published trace: medians of 64K in and 400 out, a long tail of answers, and 1 row in 27 too long."""
+    output_length = min(32_000, max(1, round(chance.lognormvariate(math.log(400), 2.05))))
+    if row % 27 == 26:
+        return chance.randint(REAL_CONTEXT + 1, REAL_CONTEXT + 60_000), output_length
+    return min(225_000, max(1024, round(chance.lognormvariate(math.log(62_000), 0.6)))), output_length
+
+
+def sharegpt(rows: int = ROWS) -> bytes:
+    chance = random.Random(0)
+
+    def turn(speaker: str) -> dict[str, str]:
+        return {"from": speaker, "value": " ".join(chance.choices(_WORDS, k=chance.randint(20, 200)))}
+
+    return json.dumps(
+        [{"id": f"c{row}", "conversations": [turn("human"), turn("gpt")]} for row in range(rows)]
+    ).encode()

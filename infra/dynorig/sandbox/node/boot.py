@@ -1,0 +1,151 @@
+"""Starts the daemons, each as soon as what it needs is there."""
+
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+
+from dynorig.sandbox.cluster import Cluster, Object, RefusedError
+from dynorig.sandbox.hub.repositories import Repositories
+from dynorig.sandbox.hub.server import Hub
+from dynorig.sandbox.node import credentials, daemons, images, machine, runtime
+from dynorig.sandbox.operator.reconcile import Operator, definitions
+from dynorig.sandbox.orders import API_PORT, LOGS, NODE_IP, NODE_NAME, STATE, Orders
+from dynorig.sandbox.storage import serve_storage
+from dynorig.sandbox.support import program
+
+Fail = Callable[[str], object]
+
+
+@dataclass(frozen=True)
+class Services:
+    operator: Operator
+    hub: Hub
+
+
+def boot(orders: Orders, fail: Fail) -> Services:
+    """`fail` hears of any daemon that ends, now or later."""
+    node = Path(orders.tools["node"])
+    # The distribution's `mount` and containerd come first; the pinned daemons are started by their full path.
+    os.environ["PATH"] += f":{node}/bin"
+
+    def start(command: list[str], wrapper: list[str] | None = None) -> None:
+        name = command[0]
+        path = program(name) if name == "containerd" else str(node / "bin" / name)
+        _supervise(name, [*(wrapper or []), path, *command[1:]], fail)
+
+    def start_runtime() -> None:
+        start(runtime.containerd(node, ["/usr", *orders.tools.values()]))
+        images.write_archive(STATE / "images.tar", orders.images, orders.tools)
+        _until("containerd", runtime.SOCKET.exists)
+        runtime.import_images(STATE / "images.tar")
+
+    machine.prepare(orders)
+    start(daemons.etcd())
+    token = credentials.issue(node / "bin/openssl")
+    server = f"https://{NODE_IP}:{API_PORT}"
+    credentials.write_kubeconfig(daemons.KUBECONFIG, server, token)
+    _until("etcd", lambda: _listens("127.0.0.1", 2379))
+    start(daemons.api_server())
+    cluster = Cluster(server, token, credentials.AUTHORITY)
+    with ThreadPoolExecutor() as pool:
+        runtime_started = pool.submit(start_runtime)
+        enlarged = machine.as_large_as(orders)
+        hub = Hub(
+            (NODE_IP, 80), Repositories(Path(orders.tools["tokenizer"]), orders.gguf_files, orders.real_repositories)
+        )
+        runtime_started.result()
+    _until("the API server", lambda: cluster.http.get("/readyz").is_success)
+
+    start(daemons.kubelet(), enlarged)
+    for manifest in [*definitions(), *_hub_service()]:
+        cluster.apply(manifest)
+    # The garbage collector looks for new kinds only twice a minute, so it starts after them.
+    _until("the CRDs", lambda: "dynamographdeployments" in cluster.http.get("/apis/nvidia.com/v1beta1").text)
+    for command in (daemons.controller_manager(), daemons.scheduler(), daemons.dns()):
+        start(command)
+    threading.Thread(target=hub.serve_forever, args=[None], daemon=True).start()
+    serve_storage(cluster)
+    operator = Operator(cluster)
+
+    _until("the kubelet", lambda: cluster.get("Node", name=NODE_NAME))
+    start(daemons.proxy())
+    _until("a ready node", lambda: _is_ready(cluster.get("Node", name=NODE_NAME)))
+    _add_gpus(cluster, orders)
+    _until("the controllers", lambda: cluster.get("ConfigMap", namespace="default", name="kube-root-ca.crt"))
+    _until("the default service account", lambda: cluster.get("ServiceAccount", namespace="default", name="default"))
+    _until("DNS", lambda: _listens(NODE_IP, 53))
+    hub_address = cluster.get("Service", namespace="sandbox", name="hub")["spec"]["clusterIP"]
+    _until("kube-proxy", lambda: _listens(hub_address, 80))
+
+    with socket.socket(fileno=os.dup(orders.api_socket)) as api:
+        outside = f"https://127.0.0.1:{api.getsockname()[1]}"
+    credentials.write_kubeconfig(Path(orders.folder, "kubeconfig"), outside, token)
+    return Services(operator, hub)
+
+
+def _supervise(name: str, command: list[str], fail: Fail) -> None:
+    log = LOGS / f"{name}.log"
+    with log.open("w") as output:
+        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+
+    def wait() -> None:
+        code = process.wait()
+        fail("\n".join([f"{name} exited with {code}:", *log.read_text(errors="replace").splitlines()[-5:]]))
+
+    threading.Thread(target=wait, daemon=True).start()
+
+
+def _until(what: str, check: Callable[[], object]) -> None:
+    """The host bounds the wait, and shows the last of these lines if it runs out."""
+    print(f"{time.strftime('%X')} Waiting for {what}", file=sys.stderr, flush=True)
+    while True:
+        with suppress(httpx.HTTPError, RefusedError):
+            if check():
+                return
+        time.sleep(0.1)
+
+
+def _listens(host: str, port: int) -> bool:
+    with socket.socket() as probe:
+        probe.settimeout(0.1)
+        return probe.connect_ex((host, port)) == 0
+
+
+def _is_ready(node: Object) -> bool:
+    return any((found["type"], found["status"]) == ("Ready", "True") for found in node["status"].get("conditions", []))
+
+
+def _add_gpus(cluster: Cluster, orders: Orders) -> None:
+    """To the scheduler a GPU is only a number."""
+    node = {"name": NODE_NAME}
+    if orders.gpu_product:
+        cluster.patch("Node", node, {"metadata": {"labels": {"nvidia.com/gpu.product": orders.gpu_product}}})
+    if orders.gpus:
+        gpus = {"nvidia.com/gpu": str(orders.gpus)}
+        cluster.patch("Node", node, {"status": {"capacity": gpus, "allocatable": gpus}})
+
+
+def _hub_service() -> list[Object]:
+    metadata = {"namespace": "sandbox", "name": "hub"}
+    return [
+        {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "sandbox"}},
+        {"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": {"ports": [{"port": 80}]}},
+        {
+            "apiVersion": "discovery.k8s.io/v1",
+            "kind": "EndpointSlice",
+            "metadata": metadata | {"labels": {"kubernetes.io/service-name": "hub"}},
+            "addressType": "IPv4",
+            "endpoints": [{"addresses": [NODE_IP]}],
+            "ports": [{"name": "", "port": 80}],
+        },
+    ]

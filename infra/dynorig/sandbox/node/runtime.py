@@ -1,0 +1,70 @@
+"""containerd, runc and the pod network."""
+
+import json
+import shlex
+from collections.abc import Iterable
+from pathlib import Path
+
+from dynorig.sandbox.node.images import PAUSE_IMAGE
+from dynorig.sandbox.node.machine import call
+from dynorig.sandbox.orders import POD_NETWORK, STATE
+from dynorig.sandbox.support import containerd_version
+
+SOCKET = Path("/run/containerd/containerd.sock")
+
+
+def containerd(node: Path, shown_to_pods: Iterable[str]) -> list[str]:
+    bridge = {
+        "type": "bridge",
+        "bridge": "cni0",
+        "isGateway": True,
+        "hairpinMode": True,
+        "ipam": {"type": "host-local", "subnet": POD_NETWORK, "routes": [{"dst": "0.0.0.0/0"}]},
+    }
+    (STATE / "cni").mkdir()
+    (STATE / "cni/pods.conflist").write_text(json.dumps({"cniVersion": "1.0.0", "name": "pods", "plugins": [bridge]}))
+
+    # Rootless runc puts up with read-only cgroups.
+    (STATE / "runc").write_text(f'#!/bin/sh\nexec {shlex.quote(str(node / "bin/runc"))} --rootless=true "$@"\n')
+    (STATE / "runc").chmod(0o755)
+
+    spec = json.loads(call("ctr", "oci", "spec"))
+    spec["mounts"] += [
+        {"destination": path, "source": path, "type": "bind", "options": ["rbind", "ro"]} for path in shown_to_pods
+    ]
+    for part, key in (("process", "rlimits"), ("linux", "cgroupsPath"), ("linux", "resources")):
+        spec[part].pop(key, None)
+    (STATE / "spec.json").write_text(json.dumps(spec))
+
+    (STATE / "containerd.toml").write_text(containerd_config(containerd_version(), node))
+    return ["containerd", "--config", "containerd.toml"]
+
+
+def containerd_config(version: tuple[int, int], node: Path) -> str:
+    """containerd 2 splits the one CRI plugin of 1.6 and 1.7 in two."""
+    if version >= (2, 0):
+        head = f"""version = 3
+[plugins."io.containerd.cri.v1.images"]
+snapshotter = "native"
+pinned_images.sandbox = "{PAUSE_IMAGE}"
+[plugins."io.containerd.cri.v1.runtime"]"""
+    else:
+        head = f"""version = 2
+[plugins."io.containerd.grpc.v1.cri"]
+containerd.snapshotter = "native"
+sandbox_image = "{PAUSE_IMAGE}"
+disable_cgroup = true"""
+    return f"""disabled_plugins = ["io.containerd.internal.v1.opt"]
+{head}
+disable_apparmor = true
+restrict_oom_score_adj = true
+cni.bin_dir = {json.dumps(str(node / "lib/cni"), ensure_ascii=False)}
+cni.conf_dir = "{STATE}/cni"
+containerd.runtimes.runc.runtime_type = "io.containerd.runc.v2"
+containerd.runtimes.runc.base_runtime_spec = "{STATE}/spec.json"
+containerd.runtimes.runc.options.BinaryName = "{STATE}/runc"
+"""
+
+
+def import_images(archive: Path) -> None:
+    call("ctr", "--namespace", "k8s.io", "images", "import", "--snapshotter", "native", archive)

@@ -1,0 +1,48 @@
+"""The one real model that the hub mirror can serve."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from dynorig.sandbox.toolbox import HOST_SCRIPTS, llama_cpp, node_tools
+from dynorig.tools.cache import Progress, installed, run
+from dynorig.tools.installers import venv_tool
+from dynorig_components.engines import checkpoints
+from dynorig_components.specs.download import Checkpoint
+from dynorig_components.specs.serving import ServingSpec
+
+SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_GGUF = "model-Q4_K_M.gguf"
+
+
+def real_models_for(serving: ServingSpec) -> list[Checkpoint]:
+    """The checkpoints to serve for real: none, unless llama.cpp runs the small model in Q4_K_M on CPUs."""
+    wanted = f"{SOURCE.partition('/')[2]}-Q4_K_M.gguf"
+    if serving.engine == "llamacpp" and (serving.model_file or "").lower() == wanted.lower():
+        return [] if serving.gpus_per_worker else checkpoints(serving)
+    return []
+
+
+def real_repositories(wanted: Sequence[Checkpoint], progress: Progress) -> dict[str, dict[str, str]]:
+    """Each repository's files: the real tokenizer, and the converted model under the name that is asked for."""
+    if not wanted:
+        return {}
+    folder = _converted(progress)
+    tokenizer = {path.name: str(path) for path in (folder / "tokenizer").iterdir()}
+    return {
+        checkpoint.repository: tokenizer
+        | {name: str(folder / _GGUF) for name in checkpoint.include if name.endswith(".gguf")}
+        for checkpoint in wanted
+    }
+
+
+def _converted(progress: Progress) -> Path:
+    script = HOST_SCRIPTS / "convert_model.py"
+
+    def build(folder: Path) -> None:
+        converter = venv_tool("gguf", node_tools(progress) / "bin/python3", progress, what="the GGUF converter")
+        unquantized = folder / "unquantized.gguf"
+        run([converter / "bin/python", "-I", script, SOURCE, unquantized, folder / "tokenizer"])
+        run([llama_cpp(progress) / "bin/llama-quantize", unquantized, folder / _GGUF, "Q4_K_M"])
+        unquantized.unlink()
+
+    return installed("smollm2", [SOURCE, script.read_text()], build, progress, what=f"{SOURCE} in Q4_K_M")

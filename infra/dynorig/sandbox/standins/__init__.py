@@ -1,0 +1,1 @@
+"""Stand-ins for the engines. This package is copied into their images, so it imports nothing of dynorig's."""

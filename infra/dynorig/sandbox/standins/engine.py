@@ -1,0 +1,67 @@
+"""What every stand-in does once it has read its engine's arguments: check the checkpoints, then load."""
+
+import os
+import signal
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+FAULTS = ("crash", "oom", "listed-but-failing", "short-answers")
+
+
+@dataclass(frozen=True)
+class Engine:
+    model: Path
+    """The folder with the tokenizer and config."""
+    served_name: str
+    context_length: int
+    output_counts: bool
+    """Whether the context length bounds prompt and answer together, or only the prompt."""
+    max_batch_size: int
+    max_batch_tokens: int
+    prefix_caching: bool
+    kv_events: bool
+
+
+def snapshot(model: str) -> Path:
+    """Where a checkpoint lies. A real engine would fetch what is missing; here that is an error."""
+    folder = Path(model)
+    if not folder.is_absolute():
+        hub = Path(os.environ.get("HF_HOME") or Path.home() / ".cache/huggingface", "hub")
+        repository = hub / f"models--{model.replace('/', '--')}"
+        try:
+            folder = repository / "snapshots" / (repository / "refs/main").read_text().strip()
+        except OSError as error:
+            sys.exit(f"The checkpoint {model} is not in the cache: {error}")
+    shards = [path for path in folder.glob("*.safetensors") if path.is_file()]
+    whole = shards and all(path.stem.endswith(f"-of-{len(shards):05}") for path in shards if "-of-" in path.stem)
+    if not whole or not (folder / "config.json").is_file():
+        sys.exit(f"The checkpoint {model} is not whole in the cache: {folder} lacks its config or weights")
+    return folder.resolve()
+
+
+def exit_on_sigterm() -> None:
+    """A container's first process ignores any signal for which it has no handler."""
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+
+
+def fault() -> str:
+    chosen = os.environ.get("DYNORIG_MOCK_FAULT", "")
+    if chosen not in ("", *FAULTS):
+        sys.exit(f"DYNORIG_MOCK_FAULT is {chosen!r}. Use one of {', '.join(FAULTS)}.")
+    return chosen
+
+
+def load(engine: Engine, started: float) -> None:
+    """Takes until DYNORIG_MOCK_LOAD_SECONDS after `started`, a `time.monotonic()`."""
+    print(f"Simulated engine: {engine}")
+    seconds = float(os.environ.get("DYNORIG_MOCK_LOAD_SECONDS", 0))
+    while (elapsed := time.monotonic() - started) < seconds:
+        print(f"Loading weights: {elapsed / seconds:.0%}")
+        time.sleep(min(2, seconds - elapsed))
+    if fault() == "crash":
+        sys.exit("RuntimeError: simulated crash while loading the engine")
+    if fault() == "oom":
+        print("Simulated out-of-memory kill while allocating the KV cache")
+        sys.exit(137)

@@ -1,0 +1,58 @@
+"""`python -m dynamo.trtllm`: Dynamo's own argument parser, the engine file, and a mock worker."""
+
+import json
+import sys
+import time
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import yaml
+
+from .engine import Engine, exit_on_sigterm, snapshot
+from .mocker import serve
+
+_DEFAULTS = {"max_batch_size": 2048, "max_num_tokens": 8192, "max_seq_len": None, "max_beam_width": 1}
+
+
+def worker() -> None:
+    started = time.monotonic()
+    exit_on_sigterm()
+    serve(engine_from(sys.argv[1:]), started)
+
+
+def engine_from(arguments: Sequence[str]) -> Engine:
+    flags = _parse(arguments)
+    # As in the real worker, the file wins over the flags.
+    settings = {name: getattr(flags, name) for name in _DEFAULTS}
+    if flags.extra_engine_args:
+        try:
+            settings |= yaml.safe_load(Path(flags.extra_engine_args).read_text()) or {}
+        except (OSError, yaml.YAMLError) as error:
+            sys.exit(f"Cannot read the engine file: {error}")
+    settings |= json.loads(flags.override_engine_args or "{}")
+    model = snapshot(flags.model)
+    if draft := (settings.get("speculative_config") or {}).get("speculative_model"):
+        snapshot(draft)
+    prefix_caching = (settings.get("kv_cache_config") or {}).get("enable_block_reuse", True)
+    return Engine(
+        model=model,
+        served_name=flags.served_model_name or flags.model,
+        context_length=settings["max_seq_len"] or 262_144,
+        output_counts=False,
+        max_batch_size=settings["max_batch_size"],
+        max_batch_tokens=settings["max_num_tokens"],
+        prefix_caching=prefix_caching,
+        kv_events=prefix_caching and flags.publish_kv_events,
+    )
+
+
+def _parse(arguments: Sequence[str]) -> Any:
+    # All that the parser takes from TensorRT-LLM is these defaults.
+    llmapi = ModuleType("tensorrt_llm.llmapi")
+    fields = {name: SimpleNamespace(default=default) for name, default in _DEFAULTS.items()}
+    vars(llmapi)["BuildConfig"] = SimpleNamespace(model_fields=fields)
+    sys.modules[llmapi.__name__] = llmapi
+    return import_module("dynamo.trtllm.args").parse_args(arguments)
