@@ -39,7 +39,7 @@ def load(file_or_folder: Path) -> Result:
     path = file_or_folder / FILE_NAME if file_or_folder.is_dir() else file_or_folder
     document = _read(path)
     version = document.get("format") if isinstance(document, dict) else None
-    if type(version) is not int:
+    if not isinstance(version, int | float):
         raise InputError(
             f"{path} is not a dynorig result: it has no `format` number. For an AIPerf export, use `dynorig analyze`."
         )

@@ -163,9 +163,10 @@ def _ending_problems(tally: Tally, asked: Summary, planned: int | None, capped: 
 def _figures(tally: Tally, gpus: int) -> dict[str, float]:
     figures = {
         "output_tokens_per_second": tally.output_tokens / tally.seconds,
-        "output_tokens_per_second_per_gpu": tally.output_tokens / tally.seconds / gpus,
         "requests_per_second": tally.outcomes[Outcome.COMPLETE] / tally.seconds,
     }
+    if gpus:
+        figures["output_tokens_per_second_per_gpu"] = figures["output_tokens_per_second"] / gpus
     if tally.input_tokens:
         figures["prefill_tokens_per_second"] = tally.input_tokens / tally.seconds
         if tally.cached_tokens is not None:

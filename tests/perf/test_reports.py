@@ -232,3 +232,13 @@ def test_a_format_1_result_goes_into_every_report():
 
     for text in (shown(old), from_markdown(old).text, Page(page.render(name_runs([old]))).text, str(from_csv(old))):
         assert "412.5" in text
+
+
+def test_a_run_without_gpus_shows_its_total_throughput(tmp_path):
+    judged = judge(write_export(tmp_path, in_a_row(3, tokens=123)), gpus=0)
+    run = result(judged, provenance=Provenance(gpus=0))
+
+    assert judged.output_tokens_per_second_per_gpu is None
+    for text in (shown(run), from_markdown(run).text, Page(page.render(name_runs([run]))).text):
+        assert "123.0" in text
+        assert "tok/s/GPU" not in text

@@ -5,12 +5,10 @@ from dataclasses import dataclass
 
 from dynorig_perf.errors import InputError
 from dynorig_perf.report import words
-from dynorig_perf.report.runs import Run, mean, simulated_mark
+from dynorig_perf.report.runs import Run, headline_figures, mean, simulated_mark
 from dynorig_perf.report.tables import Row, Table
-from dynorig_perf.report.words import HEADLINE, LABELS
+from dynorig_perf.report.words import LABELS
 from dynorig_perf.result import higher_is_better
-
-RATE = "output_tokens_per_second_per_gpu"
 
 
 @dataclass(frozen=True)
@@ -63,18 +61,18 @@ def _refuse_unlike(runs: Sequence[Run], baseline: Run) -> None:
 
 
 def _pairs(run: Run, baseline: Run) -> Iterator[tuple[str, str, float | None, float]]:
-    measured = run.measured
+    measured, figures = run.measured, headline_figures([run, baseline])
     for concurrency, group in baseline.measured.items():
-        for figure in HEADLINE if concurrency in measured else ():
+        for figure in figures if concurrency in measured else ():
             if (theirs := mean(group, figure)) is not None:
                 yield str(concurrency or words.MISSING), figure, mean(measured[concurrency], figure), theirs
-    if run.result.search and (theirs := _best_rate(baseline)) is not None:
-        yield "best", RATE, _best_rate(run), theirs
+    if run.result.search and (theirs := _at_best(baseline, figures[0])) is not None:
+        yield "best", figures[0], _at_best(run, figures[0]), theirs
 
 
-def _best_rate(run: Run) -> float | None:
+def _at_best(run: Run, figure: str) -> float | None:
     best = run.result.search.best_concurrency if run.result.search else None
-    return None if best is None else mean(run.measured.get(best, []), RATE)
+    return None if best is None else mean(run.measured.get(best, []), figure)
 
 
 def _regressed(figure: str, ours: float | None, theirs: float, tolerance_percent: float) -> bool:

@@ -47,7 +47,8 @@ def style() -> Iterator[None]:
         matplotlib.rc("axes", edgecolor="#c3cad4", labelcolor=MUTED, grid=True, axisbelow=True)
         matplotlib.rc("axes.spines", top=False, right=False)
         matplotlib.rc("grid", color=RULE)
-        matplotlib.rc(("xtick", "ytick"), color=RULE, labelcolor=MUTED)
+        matplotlib.rc("xtick", color=RULE, labelcolor=MUTED)
+        matplotlib.rc("ytick", color=RULE, labelcolor=MUTED)
         yield
 
 

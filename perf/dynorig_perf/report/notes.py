@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from dynorig_perf.report import words
-from dynorig_perf.report.runs import Run, mean
+from dynorig_perf.report.runs import Run, mean, rate
 from dynorig_perf.report.tables import published_notes
 from dynorig_perf.result import Point
 
@@ -50,9 +50,10 @@ def _measurement(run: Run) -> Iterator[Note]:
         if search.best_concurrency is None:
             yield Note("Search", f"No concurrency in the range meets the SLO. {tried}", alarming=True)
         else:
-            rate = mean(run.measured.get(search.best_concurrency, []), "output_tokens_per_second_per_gpu")
+            figure = rate([run])
+            value = words.number(mean(run.measured.get(search.best_concurrency, []), figure))
             best = f"Concurrency {search.best_concurrency} is the best that meets the SLO"
-            yield Note("Search", f"{best}, at {words.number(rate)} tok/s/GPU. {tried}")
+            yield Note("Search", f"{best}, at {value} {words.LABELS[figure]}. {tried}")
     if reused := [_place(run, point) for point in run.points if point.reused]:
         yield Note("Reused", f"Measured earlier and not again: {'; '.join(reused)}.")
 

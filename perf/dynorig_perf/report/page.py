@@ -8,12 +8,12 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from dynorig_perf.report import canvas, tables, tradeoffs, words
 from dynorig_perf.report.distributions import distributions
 from dynorig_perf.report.notes import SIMULATED, Note, notes
-from dynorig_perf.report.runs import Run, mean, simulated_mark
+from dynorig_perf.report.runs import Run, headline_figures, mean, rate, simulated_mark
 from dynorig_perf.report.tables import Table
 from dynorig_perf.report.timeline import timeline
-from dynorig_perf.report.words import HEADLINE, LABELS
+from dynorig_perf.report.words import LABELS
 
-_COLUMNS = (*HEADLINE, "ttft_ms_p95", "requests_per_second", "cache_hit_percent")
+_MORE_FIGURES = ("ttft_ms_p95", "requests_per_second", "cache_hit_percent")
 
 
 @dataclass(frozen=True)
@@ -30,12 +30,12 @@ def render(runs: Sequence[Run], baseline: Table | None = None) -> str:
     with canvas.style():
         pair = [plot for plot in (tradeoffs.throughput(runs), tradeoffs.latency(runs)) if plot]
         wide = [plot for plot in (distributions(runs), timeline(runs)) if plot]
-    caveats = [f"{run.name}, published figures: {text}" for run in runs for text in tables.published_notes(run)]
+    caveats = [f"Published for {run.name}. {' '.join(said)}" for run in runs if (said := tables.published_notes(run))]
     shown = [
         baseline,
-        tables.against_first(runs, _COLUMNS),
-        replace(tables.headline(runs, _COLUMNS), notes=caveats),
-        *(tables.other_published(run, _COLUMNS) for run in runs),
+        tables.against_first(runs, _MORE_FIGURES),
+        replace(tables.headline(runs, _MORE_FIGURES), notes=caveats),
+        *(tables.other_published(run, _MORE_FIGURES) for run in runs),
         tables.differences(runs),
     ]
     environment = Environment(
@@ -66,12 +66,12 @@ def _card(run: Run) -> _Card:
     within_slo = [group for group in groups if all(point.slo_met for point in group)]
     figures, basis = {}, ""
     if groups:
-        best = max(within_slo or groups, key=lambda group: mean(group, HEADLINE[0]) or 0)
-        figures = {LABELS[figure]: words.number(mean(best, figure)) for figure in HEADLINE}
+        best = max(within_slo or groups, key=lambda group: mean(group, rate([run])) or 0)
+        figures = {LABELS[figure]: words.number(mean(best, figure)) for figure in headline_figures([run])}
         basis = f"At concurrency {best[0].concurrency or words.MISSING}"
         if len(groups) > 1:
             basis += ", the highest throughput" + (" within the SLO" if within_slo else "")
         if not within_slo and any(point.slo_met is False for point in best):
             basis += "; SLO missed"
-        basis += f"; mean of {len(best)} repeats" if len(best) > 1 else f"; {words.requests(best[0])}"
+        basis += f"; mean of {len(best)} repeats" if len(best) > 1 else f". Requests: {words.requests(best[0])}"
     return _Card(run, " · ".join(str(part) for part in about if part), figures, basis.replace("\n", ", "), notes(run))

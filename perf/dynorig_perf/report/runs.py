@@ -102,6 +102,17 @@ def mean(rows: Sequence[Figures], figure: str) -> float | None:
     return fmean(values) if values else None
 
 
+def rate(runs: Sequence[Run]) -> str:
+    """The figure that stands for throughput: per GPU, unless a run had none."""
+    points = [point for run in runs for point in run.points]
+    without_gpu = any(point.output_tokens_per_second and not point.output_tokens_per_second_per_gpu for point in points)
+    return "output_tokens_per_second" if without_gpu else "output_tokens_per_second_per_gpu"
+
+
+def headline_figures(runs: Sequence[Run]) -> tuple[str, ...]:
+    return rate(runs), "user_tokens_per_second_p50", "ttft_ms_p50"
+
+
 def simulated_mark(runs: Sequence[Run]) -> str:
     """What a table or plot of these runs must say."""
     simulated = [run.result.simulated for run in runs]

@@ -6,8 +6,8 @@ from typing import Literal
 
 from dynorig_perf.repeats import stored_name, summarize
 from dynorig_perf.report import words
-from dynorig_perf.report.runs import Run, mean, simulated_mark
-from dynorig_perf.report.words import HEADLINE, LABELS, MISSING
+from dynorig_perf.report.runs import Run, headline_figures, mean, simulated_mark
+from dynorig_perf.report.words import LABELS, MISSING
 from dynorig_perf.result import Figures, Point, PublishedPoint
 
 
@@ -36,9 +36,9 @@ class Table:
         return f"{self.title} ({self.mark})" if self.mark else self.title
 
 
-def headline(runs: Sequence[Run], figures: Sequence[str] = HEADLINE) -> Table:
+def headline(runs: Sequence[Run], more: Sequence[str] = ()) -> Table:
     """Every point, then the mean of its repeats and the published row. The first column names the run."""
-    rows = []
+    figures, rows = [*headline_figures(runs), *more], []
     for index, run in enumerate(runs):
         own = list(_headline_rows(run, figures))
         for position, row in enumerate(own):
@@ -112,9 +112,9 @@ def point_figures(point: Point, *, simulated: bool) -> Table:
     return Table("Figures", "simulated" if simulated else "", ["Figure", "Value"], rows, range(1, 2))
 
 
-def other_published(run: Run, shown: Sequence[str] = HEADLINE) -> Table | None:
-    """The published figures, less those already shown, beside ours. None for a simulated run."""
-    rows, measured = [], run.measured
+def other_published(run: Run, shown: Sequence[str] = ()) -> Table | None:
+    """The published figures, less the headline and others already shown, beside ours. None for a simulated run."""
+    rows, measured, shown = [], run.measured, [*headline_figures([run]), *shown]
     for concurrency, group in run.published.items():
         for figure, label in LABELS.items():
             theirs = mean(group, figure)
@@ -135,14 +135,17 @@ def published_notes(run: Run) -> list[str]:
     published = run.result.published
     if not run.published:
         return []
-    notes = [published.note, published.source and f"Source: {published.source}"]
-    if run.result.provenance.overrides:
-        notes.append("This run overrides the recipe, so it is not the published set-up.")
+    notes = [
+        published.note,
+        "This run overrides the recipe, so it is not the published set-up." if run.result.provenance.overrides else "",
+        published.source and f"Source: {published.source}",
+    ]
     return [words.plain(note).strip() for note in notes if note]
 
 
-def against_first(runs: Sequence[Run], figures: Sequence[str] = HEADLINE) -> Table | None:
+def against_first(runs: Sequence[Run], more: Sequence[str] = ()) -> Table | None:
     """How later runs differ from the first, at each concurrency they share. Real and simulated never meet."""
+    figures = [*headline_figures(runs), *more]
     first, rows = runs[0], []
     base = first.measured
     for index, run in enumerate(runs[1:], 1):

@@ -8,15 +8,15 @@ from matplotlib.figure import Figure
 from dynorig_perf.report import canvas, words
 from dynorig_perf.report.canvas import INK, MUTED, Plot
 from dynorig_perf.report.frontier import frontier
-from dynorig_perf.report.runs import Run, mean, simulated_mark
+from dynorig_perf.report.runs import Run, mean, rate, simulated_mark
 from dynorig_perf.result import Point, PublishedPoint
 
 Group = Sequence[Point] | Sequence[PublishedPoint]
 
 
 def throughput(runs: Sequence[Run]) -> Plot | None:
-    axes = _axes("User tok/s, P50", "Output tok/s/GPU")
-    legend = _draw(axes, runs, "user_tokens_per_second_p50", "output_tokens_per_second_per_gpu", joined=True)
+    axes = _axes("User tok/s, P50", words.LABELS[rate(runs)])
+    legend = _draw(axes, runs, "user_tokens_per_second_p50", rate(runs), joined=True)
     caption = "Up and to the right is better. Each point is labelled with its concurrency."
     return _finish(axes, runs, "Throughput against user speed", caption, legend)
 

@@ -24,7 +24,6 @@ LABELS = {
     "cache_hit_percent": "Cache hit %",
     "usd_per_million_output_tokens": "USD per M tokens",
 }
-HEADLINE = ("output_tokens_per_second_per_gpu", "user_tokens_per_second_p50", "ttft_ms_p50")
 MISSING = "-"
 
 # Control characters, halves of surrogate pairs, and the marks that reverse the direction of what follows.
