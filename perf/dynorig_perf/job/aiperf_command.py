@@ -92,6 +92,7 @@ def _command(
         "AIPERF_SERVICE_PROFILE_CONFIGURE_TIMEOUT": "3600",
         "AIPERF_DATASET_CONFIGURATION_TIMEOUT": "3600",
         "AIPERF_SERVICE_REGISTRATION_TIMEOUT": "600",
+        "AIPERF_SERVER_METRICS_COLLECTION_FLUSH_PERIOD": "0",
         "AIPERF_RECORD_EXPORT_BATCH_SIZE": "10",  # So that a killed run leaves nearly all its records.
     }
     memory_bytes = _BASE_BYTES + processes * _BYTES_PER_PROCESS + prompt_tokens * _BYTES_PER_PROMPT_TOKEN

@@ -9,9 +9,12 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
+from dynorig_perf.errors import InputError
+from dynorig_perf.export import RECORDS, Outcome, read_requests
 from dynorig_perf.job.aiperf_command import AiperfCommand
 from dynorig_perf.job.held_aiperf import ENDED, GO, PREPARED, STARTED
 
@@ -20,7 +23,8 @@ _CONSOLE = "console.log"
 
 
 class AiperfRun:
-    def __init__(self, command: AiperfCommand, folder: Path) -> None:
+    def __init__(self, command: AiperfCommand, folder: Path, scratch: Path) -> None:
+        """`scratch` is on local disk, and is shared by the runs of one Job."""
         self.command = command
         self.folder = folder
         self.seed = secrets.randbelow(2**31)
@@ -28,15 +32,14 @@ class AiperfRun:
         self.released_at: float | None = None
         self._exited_at: float | None = None
         self._signals: dict[str, float] = {}
-        self._records = self._counted_bytes = 0
-        self._scratch = Path(tempfile.mkdtemp(prefix="aiperf-"))
+        self._scratch = Path(tempfile.mkdtemp(prefix="", dir=scratch))
         folder.mkdir(parents=True, exist_ok=True)
         own = ["--random-seed", str(self.seed), "--artifact-dir", str(folder)]
-        scratch = {"TMPDIR": str(self._scratch), "HF_MODULES_CACHE": str(self._scratch / "modules")}
+        own_env = {"TMPDIR": str(self._scratch), "HF_MODULES_CACHE": str(self._scratch / "modules"), "COLUMNS": "200"}
         with (folder / _CONSOLE).open("wb") as console:
             self._process = subprocess.Popen(
                 [*LAUNCHER, str(self._scratch), *command.arguments, *own],
-                env=os.environ | command.env | scratch | {"COLUMNS": "200"},
+                env=os.environ | command.env | own_env,
                 stdin=subprocess.DEVNULL,
                 stdout=console,
                 stderr=console,
@@ -97,13 +100,13 @@ class AiperfRun:
         self.close()
         shutil.rmtree(self.folder, ignore_errors=True)
 
-    def count_records(self) -> int:
-        """Reads only what was added since the last count."""
-        with suppress(FileNotFoundError), (self.folder / "profile_export.jsonl").open("rb") as records:
-            records.seek(self._counted_bytes)
-            self._records += records.read().count(b"\n")
-            self._counted_bytes = records.tell()
-        return self._records
+    def outcomes(self) -> Counter[Outcome]:
+        """Of the requests recorded so far."""
+        outcomes: Counter[Outcome] = Counter()
+        with suppress(InputError):  # There are none yet, or the last is half written.
+            for request in read_requests(self.folder / RECORDS, None):
+                outcomes[request.outcome] += 1
+        return outcomes
 
     def failure(self) -> str:
         """How it exited, with what it printed about the cause."""

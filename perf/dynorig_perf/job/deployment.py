@@ -1,6 +1,7 @@
 """The deployment as the benchmark Job sees it: whether it serves, and whether it is still the one that did."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
@@ -88,8 +89,10 @@ class Deployment:
 
     def images(self, serving: Serving) -> dict[str, str]:
         """From each image's name to the digest that runs, the Job's own included."""
-        images = {}
-        for pod in [*serving.pods, with_retries(self._pods.own)]:
+        pods, images = [*serving.pods], {}
+        with suppress(TransientError):
+            pods.append(self._pods.own())
+        for pod in pods:
             names = {each["name"]: each["image"] for each in pod.get("spec", {}).get("containers", [])}
             for status in _containers(pod):
                 if status.get("imageID") and status["name"] in names:

@@ -6,12 +6,16 @@ Where AIPerf lacks the steps that are hooked here, the whole of it waits instead
 
 import asyncio
 import functools
+import json
 import os
 import sys
 import time
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any
+
+from dynorig_perf.job.frame import write_whole
 
 PREPARED = "prepared"
 GO = "go"
@@ -32,7 +36,9 @@ def main(signals: Path, arguments: list[str]) -> None:
             time.sleep(_POLL_SECONDS)
         (signals / STARTED).touch()
         os.execvp("aiperf", ["aiperf", *arguments])
-    _hook_dataset_manager()
+    with suppress(ImportError, AttributeError):  # AIPerf forks its services, so they inherit these.
+        _skip_inputs_file()
+        _share_corpus(signals.parent / "corpus.json")
     sys.argv = ["aiperf", *arguments]
     sys.exit(import_module("aiperf.cli").app())
 
@@ -56,15 +62,29 @@ def _hook_controller(controller: Any, signals: Path) -> None:
     controller._process_credits_complete_message = tell_when_complete
 
 
-def _hook_dataset_manager() -> None:
-    """AIPerf forks its services, so they inherit this."""
+def _skip_inputs_file() -> None:
+    """`inputs.json` repeats every prompt: most of a gigabyte for the published trace."""
 
     async def skip(self: Any) -> None:
-        """`inputs.json` repeats every prompt: most of a gigabyte for the published trace."""
+        return
 
-    manager = getattr(import_module("aiperf.dataset.dataset_manager"), "DatasetManager", None)
-    if manager and hasattr(manager, "_generate_inputs_json_file"):
-        manager._generate_inputs_json_file = skip
+    import_module("aiperf.dataset.dataset_manager").DatasetManager._generate_inputs_json_file = skip
+
+
+def _share_corpus(kept: Path) -> None:
+    """Every run of a Job would tokenize the same text with the same tokenizer, which is half of its start."""
+    generator = import_module("aiperf.dataset.generator.prompt").PromptGenerator
+    tokenize = generator._initialize_corpus
+
+    def tokenize_once(self: Any) -> None:
+        if kept.exists():
+            self._tokenized_corpus = json.loads(kept.read_text())
+            self._corpus_size = len(self._tokenized_corpus)
+        else:
+            tokenize(self)
+            write_whole(kept, json.dumps(self._tokenized_corpus))
+
+    generator._initialize_corpus = tokenize_once
 
 
 if __name__ == "__main__":

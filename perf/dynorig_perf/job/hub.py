@@ -83,6 +83,9 @@ def _probe(repository: str, revision: str, include: list[str]) -> Listing:
             if isinstance(entry, RepoFile)
         ]
         wanted = list(filter_repo_objects(files, allow_patterns=include or None, key=lambda file: file.path))
+        # The first pattern names what is needed. The others name companions that a repository may lack.
+        if not any(filter_repo_objects([file.path for file in files], allow_patterns=include[:1] or None)):
+            wanted = []
         if wanted:
             # A gated repository shows anyone its list and its README; only the weights prove access.
             largest = max(wanted, key=lambda file: file.size)
@@ -91,7 +94,7 @@ def _probe(repository: str, revision: str, include: list[str]) -> Listing:
         raise _diagnosis(error, repository, revision, api.endpoint, has_token=bool(token)) from None
     if not wanted:
         held = ", ".join(file.path for file in files[:20]) or "nothing"
-        raise RunError(f"{repository} has no file that matches {', '.join(include) or '*'}. It holds: {held}.")
+        raise RunError(f"{repository} has no file that matches {next(iter(include), '*')}. It holds: {held}.")
     if any(".." in name.split("/") or name.startswith("/") for name in [commit, *(file.path for file in wanted)]):
         raise RunError(f"{repository} lists a path outside itself. Check download.endpoint.")
     return Listing(repository, revision, include, commit, wanted)

@@ -81,6 +81,7 @@ def _mark(pod: Json, use: str) -> Path:
 
 
 def _link(source: str, target: str) -> None:
-    with suppress(OSError):
-        return os.link(source, target)
-    shutil.copyfile(source, target)
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)

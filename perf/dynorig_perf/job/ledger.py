@@ -52,7 +52,7 @@ class Ledger:
         self._update(timeline=timeline.model_copy(update=changes))
 
     def add_point(self, point: Point) -> None:
-        points = [*self.result.points, point]
+        points = sorted([*self.result.points, point], key=lambda each: (each.concurrency, each.repeat))
         self._update(points=points, repeats=summarize(points))
         say(f"point {describe(point, simulated=self.result.simulated)}")
 

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dynorig_perf.errors import RunError
-from dynorig_perf.job.aiperf_command import point_command, warmup_command
+from dynorig_perf.export import Outcome
+from dynorig_perf.job.aiperf_command import planned_requests, point_command, warmup_command
 from dynorig_perf.job.aiperf_run import AiperfRun
 from dynorig_perf.job.deployment import Deployment, Serving
 from dynorig_perf.job.frame import TransientError, say
@@ -79,7 +80,7 @@ class Session:
         self._flights: list[Flight] = []
         self._warmups = 0
         self._warm = self._idle = False
-        self._watched_at = self._reported_at = 0.0
+        self._watched_at = 0.0
 
     def measure(self, slot: Slot, upcoming: list[Slot]) -> None:
         """Returns when the point's last request has ended."""
@@ -134,6 +135,7 @@ class Session:
         self._await_undisturbed()
         self._release_gpus()
         self.land_all()
+        self._standby.close()
 
     def abandon(self, reason: str, patience_seconds: float) -> None:
         """Stops what is running, and keeps its records."""
@@ -149,6 +151,7 @@ class Session:
             self._flights[0].run.wait(deadline - time.time())
             with suppress(RunError):
                 self._land_first()
+        self._standby.close()
 
     def _expect(self, slots: list[Slot]) -> None:
         order, upcoming = self._order, {}
@@ -171,25 +174,40 @@ class Session:
         return self.await_serving()
 
     def _fly(self, folder: Path, slot: Slot | None, cold_start: str | None) -> None:
-        while not (run := self._standby.take(folder)):
+        if not (run := self._standby.take(folder)):
+            say("AIPerf is preparing its prompts")
+        while not run:
             self._tick()
+            run = self._standby.take(folder)
         flight = Flight(run, slot, cold_start)
         self._flights.append(flight)
         run.release()
         say(f"Measuring {flight.name}" if slot else "Warming up")
-        began = self._reported_at = time.time()
+        began = reported_at = time.time()
         minutes = self._order.benchmark.timeout_minutes
         try:
             while flight in self._flights and run.ended_at is None:
                 if time.time() > began + minutes * 60:
-                    raise RunError(f"It took over {minutes} minutes ({flight.name}). Raise benchmark.timeoutMinutes.")
-                if time.time() > self._reported_at + _PROGRESS_SECONDS:
-                    self._reported_at = time.time()
-                    say(f"Still at {flight.name}: {run.count_records():,} requests in {time.time() - began:.0f} s")
+                    raise RunError(f"AIPerf ran for over {minutes} minutes. Raise benchmark.timeoutMinutes.")
+                if time.time() > reported_at + _PROGRESS_SECONDS:
+                    self._review(flight, time.time() - began)
+                    reported_at = time.time()
                 self._tick()
         finally:
             span: Span = "replay_seconds" if slot else "warmup_seconds"
             self._ledger.add_phase(flight.name, span, run.started_at or began, run.ended_at or time.time())
+
+    def _review(self, flight: Flight, seconds: float) -> None:
+        """Shows progress, and stops a point that has already lost more requests than all of it may."""
+        outcomes = flight.run.outcomes()
+        planned = planned_requests(self._order) if flight.slot else self._order.benchmark.warmup.requests
+        say(f"{outcomes.total():,} of {planned:,} requests have ended after {seconds:.0f} s ({flight.name})")
+        lost, limit = outcomes[Outcome.FAILED] + outcomes[Outcome.CUT_SHORT], self._order.benchmark.max_failed_percent
+        if flight.slot and lost * 100 > limit * planned:
+            raise RunError(
+                f"The point was stopped, because {lost:,} requests had failed or been cut short: over {limit:g}% of "
+                f"the {planned:,} planned. See the workers' logs."
+            )
 
     def _await_undisturbed(self) -> None:
         while not all(flight.undisturbed for flight in self._flights):

@@ -2,6 +2,8 @@
 
 import os
 import re
+import shutil
+import tempfile
 from pathlib import Path
 
 from dynorig_perf.errors import RunError
@@ -20,6 +22,7 @@ class Standby:
     def __init__(self, spec: BenchmarkSpec) -> None:
         self._memory_bytes = _MEMORY_SHARE * min(spec.memory_gi * 8 << 30, _available_bytes())
         self._can_overlap = min(len(os.sched_getaffinity(0)), spec.cpus * 4) >= _CPUS_TO_SPARE_ONE
+        self._scratch = Path(tempfile.mkdtemp(prefix="aiperf-"))
         self._expected: dict[Path, AiperfCommand] = {}
         self._runs: dict[Path, AiperfRun] = {}
         self._failed_once: set[Path] = set()
@@ -42,7 +45,7 @@ class Standby:
                 held_bytes = used_bytes + sum(run.command.memory_bytes for run in self._runs.values())
                 if held_bytes and held_bytes + command.memory_bytes > self._memory_bytes:
                     return
-                self._runs[folder] = AiperfRun(command, folder)
+                self._runs[folder] = AiperfRun(command, folder, self._scratch)
             if not self._runs[folder].prepared:
                 self._runs[folder].resume()
                 return
@@ -51,12 +54,16 @@ class Standby:
         """The run, once it is prepared."""
         self._drop_failed()
         if folder not in self._runs:
-            self._runs[folder] = AiperfRun(self._expected[folder], folder)
+            self._runs[folder] = AiperfRun(self._expected[folder], folder, self._scratch)
         if not self._runs[folder].prepared:
             self._runs[folder].resume()
             return None
         del self._expected[folder]
         return self._runs.pop(folder)
+
+    def close(self) -> None:
+        self.expect({})
+        shutil.rmtree(self._scratch, ignore_errors=True)
 
     def _drop_failed(self) -> None:
         """Each gets a second try: a long freeze can trip one of AIPerf's own timeouts."""

@@ -1,0 +1,42 @@
+"""Runs the real `held_aiperf` over a stand-in for AIPerf, which asks the test's server what each run records."""
+
+import asyncio
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from urllib.request import ProxyHandler, build_opener
+
+from dynorig_perf.job import held_aiperf
+
+
+def flag(name):
+    return sys.argv[sys.argv.index(f"--{name}") + 1]
+
+
+class SystemController:
+    async def _start_profiling_all_services(self):
+        asked = json.dumps(sys.argv).encode()
+        self.exit_code = json.load(build_opener(ProxyHandler({})).open(flag("url") + "/replay", asked))
+
+    async def _process_credits_complete_message(self, message):
+        pass
+
+
+def app():
+    if flag("tokenizer") == "absent":
+        sys.exit("OSError: Tokenizer 'absent' is not present")
+    signal.signal(signal.SIGINT, lambda *_: os._exit(0))
+    (Path(flag("artifact-dir")) / "inputs.json").touch()
+    controller = SystemController()
+    asyncio.run(controller._start_profiling_all_services())
+    asyncio.run(controller._process_credits_complete_message(None))
+    return controller.exit_code
+
+
+if __name__ == "__main__":
+    sys.modules["aiperf.controller.system_controller"] = SimpleNamespace(SystemController=SystemController)
+    sys.modules["aiperf.cli"] = SimpleNamespace(app=app)
+    held_aiperf.main(Path(sys.argv[1]), sys.argv[2:])

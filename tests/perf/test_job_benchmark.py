@@ -1,0 +1,214 @@
+import sys
+import threading
+import uuid
+from pathlib import Path
+
+import pytest
+from tests.perf.standin_cluster import HASHES, MODEL, Cluster
+
+from dynorig_perf.errors import RunError
+from dynorig_perf.job import aiperf_run, session
+from dynorig_perf.job.aiperf_command import point_command, warmup_command
+from dynorig_perf.job.benchmark import Benchmark
+from dynorig_perf.job.deployment import Deployment
+from dynorig_perf.job.layout import GPUS_IDLE
+from dynorig_perf.job.orders import BenchmarkOrder
+from dynorig_perf.store import load
+
+FIXED = {"kind": "fixed", "inputTokens": 1000, "outputTokens": 100, "requests": 10}
+
+
+def order(url="http://frontend", *, deployment="first", target=(), **benchmark):
+    benchmark = {"workload": FIXED, "warmup": {"requests": 0}} | benchmark
+    usual = {"url": url, "model": MODEL, "tokenizer": MODEL, "contextLength": 4096, "workers": 2, "gpus": 2}
+    usual |= {"dynamo": True, "prefixCaching": True, "podSelector": "", "specHashes": HASHES}
+    staged = None if benchmark["workload"]["kind"] == "fixed" else {"path": "clean.jsonl", "sha256": "ab", "rows": 10}
+    return BenchmarkOrder(
+        stack="b200",
+        benchmark=benchmark,
+        target=usual | dict(target),
+        workload=staged,
+        deployment_id=deployment,
+        start_timeout_minutes=1,
+    )
+
+
+@pytest.fixture
+def cluster():
+    with Cluster() as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.closing.set()
+        server.shutdown()
+
+
+@pytest.fixture
+def run(cluster, tmp_path, monkeypatch):
+    """Runs one Job, and returns its result. Its folder and its error are left on the function."""
+    monkeypatch.setenv("HF_HOME", str(tmp_path))
+    monkeypatch.setattr(aiperf_run, "LAUNCHER", [sys.executable, str(Path(__file__).with_name("standin_aiperf.py"))])
+    monkeypatch.setattr(session, "KUBELET_LAG_SECONDS", 0.1)
+    (tmp_path / "perf/points").mkdir(parents=True)
+
+    def job(**settings):
+        wanted = order(cluster.url, **settings)
+        job.folder, job.error = tmp_path / "perf/runs" / uuid.uuid4().hex, None
+        cluster.runs.clear()
+        try:
+            Benchmark(wanted, Deployment(wanted.target, cluster), job.folder).run()
+        except RunError as error:
+            job.error = str(error)
+        result = load(job.folder)
+        assert result.valid == (job.error is None), job.error
+        return result
+
+    return job
+
+
+def measured(cluster):
+    return [Path(flags["artifact-dir"]).name for flags in cluster.runs]
+
+
+def test_a_sweep_warms_up_once_and_gives_each_point_fresh_prompts(run, cluster, capsys):
+    cluster.failing_completions, cluster.failing_lists = 5, 1
+
+    result = run(concurrency=[2, 4], repeats=2, warmup={}, slo={"ttftMsP50": 30})
+
+    assert measured(cluster) == ["warmup-1", "c2-r1", "c4-r1", "c2-r2", "c4-r2"]
+    assert all(flags["served"] for flags in cluster.runs)
+    assert len({flags["random-seed"] for flags in cluster.runs}) == 5
+    assert [(point.concurrency, point.slo_met) for point in result.points] == [(2, True)] * 2 + [(4, False)] * 2
+    assert {(point.cold_start, point.output_tokens_per_second_per_gpu) for point in result.points} == {
+        ("freshPrompts", 50)
+    }
+    assert [summary.repeats for summary in result.repeats] == [2, 2]
+    assert result.simulated
+    assert result.provenance.images == {"engine:1": "sha256:ab"}
+    assert not list(run.folder.rglob("inputs.json"))
+    printed = capsys.readouterr().out.splitlines()
+    assert sum(line.startswith("point ") for line in printed) == 4
+    assert printed.count(GPUS_IDLE) == 1
+    assert printed.index(GPUS_IDLE) > printed.index("Measuring concurrency 4, repeat 2")
+
+
+def test_literal_prompts_get_workers_that_have_not_seen_them(run, cluster):
+    cluster.component = "backend"
+    first = run(concurrency=[1, 2], workload={"kind": "sharegpt"}, warmup={})
+
+    assert [point.cold_start for point in first.points] == ["freshWorkers", "restartedWorkers"]
+    assert measured(cluster) == ["warmup-1", "c1-r1", "warmup-2", "c2-r1"]
+    assert not first.simulated
+    assert run(concurrency=3, workload={"kind": "sharegpt"}).points[0].cold_start == "restartedWorkers"
+
+    pods = cluster.list()
+    uncached = run(concurrency=4, workload={"kind": "sharegpt"}, target={"prefixCaching": False})
+    assert uncached.points[0].cold_start == "noPrefixCache"
+    assert cluster.list() == pods
+
+
+def test_adding_a_point_runs_only_it_and_a_new_deployment_measures_afresh(run, cluster):
+    run(concurrency=2)
+    added = run(concurrency=[1, 2], slo={"ttftMsP50": 15})
+
+    assert measured(cluster) == ["c1-r1"]
+    assert [(point.reused, point.slo_met) for point in added.points] == [(False, True), (True, False)]
+    assert (run.folder / "points/c2-r1/profile_export.jsonl").exists()
+
+    for change in ({"deployment": "second"}, {"deployment": "second", "rerun": "again"}):
+        run(concurrency=2, **change)
+        assert measured(cluster) == ["c2-r1"]
+
+
+def test_a_broken_point_ends_the_run_and_loses_no_finished_one(run, cluster):
+    cluster.replay = lambda flags: cluster.record(flags, tokens=None if flags["concurrency"] == "2" else 100)
+    broken = run(concurrency=[1, 2])
+
+    assert [point.valid for point in broken.points] == [True, False]
+    assert "10 planned, 0 complete, 0 too long, 0 failed, 10 cut short" in run.error
+
+    cluster.replay = cluster.record
+    assert run(concurrency=[1, 2], deployment="second").valid
+    assert measured(cluster) == ["c2-r1"]
+
+    run(concurrency=1, deployment="third")
+    assert measured(cluster) == ["c1-r1"]
+
+
+@pytest.mark.parametrize("hangs", [True, False], ids=["during the point", "as it ends"])
+def test_a_restart_voids_a_point_whose_records_look_perfect(run, cluster, capsys, hangs):
+    def replay(flags):
+        cluster.record(flags)
+        cluster.pods[1]["status"]["containerStatuses"][0] |= {
+            "restartCount": 1,
+            "lastState": {"terminated": {"reason": "OOMKilled", "exitCode": 137}},
+        }
+        cluster.closing.wait(60 * hangs)
+        return 0
+
+    cluster.replay = replay
+    result = run(concurrency=[1, 2] if hangs else 1)
+
+    assert f"{cluster.pods[1]['metadata']['name']} restarted (OOMKilled, exit code 137)" in run.error
+    assert [(point.valid, point.output_tokens_per_second) for point in result.points] == [(False, None)]
+    assert (run.folder / "points/c1-r1/profile_export.jsonl").exists()
+    assert measured(cluster) == ["c1-r1"]
+    assert GPUS_IDLE in capsys.readouterr().out
+
+
+def test_a_point_that_has_lost_too_many_requests_is_not_sat_out(run, cluster, monkeypatch):
+    monkeypatch.setattr(session, "_PROGRESS_SECONDS", 0.1)
+    cluster.replay = lambda flags: cluster.record(flags, error={"code": 500}) + cluster.closing.wait(60)
+
+    assert run().points[0].requests.failed == 10
+    assert "was stopped, because 10 requests had failed" in run.error
+
+
+def test_an_api_outage_is_ridden_out_and_pods_may_vanish_once_the_gpus_are_idle(run, cluster, monkeypatch):
+    def replay(flags):
+        cluster.failing_lists = 5
+        return cluster.record(flags)
+
+    cluster.replay = replay
+    monkeypatch.setattr(session, "say", lambda line: line == GPUS_IDLE and cluster.pods.clear())
+
+    assert run().valid
+    assert (cluster.failing_lists, cluster.pods) == (0, [])
+
+
+def test_aiperf_failing_is_named(run, cluster):
+    assert run(target={"tokenizer": "absent"}).points == []
+    assert "Tokenizer 'absent' is not present" in run.error
+
+    cluster.replay = lambda flags: 3
+    assert not run().points[0].valid
+    assert "AIPerf exited with code 3" in run.error
+
+
+@pytest.mark.parametrize(("ceiling", "expected"), [(45, 4), (5, None)])
+def test_a_search_finds_the_best_concurrency_or_says_that_none_meets_the_slo(run, cluster, ceiling, expected):
+    def replay(flags):
+        tokens = 100 * int(flags["concurrency"])
+        return cluster.record(flags, tokens=tokens, asked=tokens)
+
+    cluster.replay = replay
+    result = run(search={"min": 1, "max": 8}, slo={"ttftMsP50": ceiling})
+
+    assert result.valid
+    assert result.search.best_concurrency == expected
+    assert measured(cluster) == [f"c{concurrency}-r1" for concurrency in result.search.tried]
+    assert len(list((run.folder / "points").iterdir())) == len(result.points) <= 4
+
+
+def test_each_workload_gets_the_flags_that_make_it_sound():
+    def flags(workload, concurrency=4):
+        return " ".join(point_command(order(workload=workload), concurrency).arguments)
+
+    assert "--num-dataset-entries 10 --extra-inputs ignore_eos:true" in flags(FIXED)
+    assert "mooncake_trace --extra-inputs ignore_eos:true" in flags({"kind": "trace"})
+    assert "single_turn --osl 256 --benchmark-duration 900" in flags({"kind": "sharegpt", "timeCapSeconds": 900})
+    assert "ignore_eos" not in flags({"kind": "sharegpt"})
+    assert int(point_command(order(), 512).env["AIPERF_HTTP_CONNECTION_LIMIT"]) > 512
+
+
+def test_the_warm_up_is_shortened_to_fit_the_context():
+    assert "--isl 3632 --isl-stddev 0 --osl 400" in " ".join(warmup_command(order(warmup={})).arguments)

@@ -1,0 +1,56 @@
+import pytest
+from tests.perf.standin_cluster import HASHES, pod
+
+from dynorig_perf.job.readiness import completion_text, is_simulated, pods_pending, serving_pending
+
+SERVING = [pod("frontend"), pod("worker"), pod("worker")]
+MODELS = {"data": [{"id": "m"}]}
+
+
+def health(*ids):
+    endpoints = ("generate", "worker_kv_query_source_0")
+    return {"instances": [{"endpoint": name, "instance_id": each} for each in ids for name in endpoints]}
+
+
+@pytest.mark.parametrize(
+    ("pods", "awaited"),
+    [
+        (SERVING, None),
+        ([*SERVING, pod("worker", phase="Failed", ready=False)], None),
+        ([*SERVING[:2], pod("worker", ready=False)], "1 of 2 worker pods are ready"),
+        ([*SERVING[:2], pod("worker", spec="old")], "1 of 2 worker pods are ready"),
+        ([*SERVING, pod("worker", deletionTimestamp="now")], "1 old pod has yet to end"),
+        ([*SERVING, pod("frontend", spec="old")], "1 old pod has yet to end"),
+        ([*SERVING, pod("worker")], "there are 3 worker pods, not 2"),
+        (SERVING[1:], "0 of 1 frontend pods are ready"),
+    ],
+)
+def test_only_current_ready_pods_and_no_others_count_as_ready(pods, awaited):
+    assert pods_pending(pods, HASHES, 2) == awaited
+
+
+def test_a_healthy_frontend_must_list_every_worker_and_the_model():
+    assert serving_pending(health(1, 2), MODELS, "m", 2, dynamo=True) is None
+    assert "lists 1 workers" in serving_pending(health(1), MODELS, "m", 2, dynamo=True)
+    assert "lists 3 workers" in serving_pending(health(1, 2, 3), MODELS, "m", 2, dynamo=True)
+    assert "does not list other" in serving_pending(health(1, 2), MODELS, "other", 2, dynamo=True)
+
+
+def test_a_plain_server_needs_no_list_of_workers_and_is_real():
+    assert serving_pending({}, MODELS, "m", 1, dynamo=False) is None
+    assert not is_simulated({})
+
+
+@pytest.mark.parametrize(
+    ("body", "text"),
+    [
+        ({"choices": [{"message": {"content": "Hi"}}]}, "Hi"),
+        ({"choices": [{"message": {"content": None, "reasoning_content": "Hm"}}]}, "Hm"),
+        ({"choices": [{"message": {"content": ""}}]}, None),
+        ({"choices": [{"message": {"content": "H"}, "finish_reason": "error"}]}, None),
+        ({"error": {"message": "no instances"}}, None),
+        ([], None),
+    ],
+)
+def test_only_a_real_answer_counts(body, text):
+    assert completion_text(body) == text

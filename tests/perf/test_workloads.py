@@ -1,0 +1,147 @@
+import hashlib
+import json
+import tracemalloc
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from tests.perf.test_text import FORMS
+
+from dynorig_perf.errors import InputError
+from dynorig_perf.specs import WorkloadSpec
+from dynorig_perf.workloads import survey
+from dynorig_perf.workloads.json_rows import json_rows
+
+ROWS = [
+    {"input_length": 1100, "output_length": 40, "hash_ids": [7, 8, 9]},
+    {"input_length": 512, "output_length": 2, "hash_ids": [7]},
+    {"input_length": 2048, "output_length": 100, "hash_ids": [7, 8, 10, 11]},
+]
+
+
+def lines(rows):
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+def read(folder, content, kind="trace", **settings):
+    path, kept = folder / "workload", []
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return survey(WorkloadSpec(kind=kind, **settings), path, 2048, keep=kept.append), kept
+
+
+def chat(*turns):
+    return {"id": "x", "conversations": [{"from": speaker, "value": text} for speaker, text in turns]}
+
+
+def test_rows_beyond_the_context_are_sent_but_counted_apart(tmp_path):
+    found, kept = read(tmp_path, lines(ROWS))
+
+    assert (found.rows, found.too_long, found.input_tokens, found.output_tokens) == (3, 1, 1612, 42)
+    assert found.sha256 == hashlib.sha256(lines(ROWS).encode()).hexdigest()
+    assert kept == ROWS
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        *(form(lines(ROWS)) for form in FORMS.values()),
+        "\n" + lines(ROWS).replace("\n", "\n \n").rstrip(),
+        json.dumps(ROWS, indent=2),
+        "".join("\ufeff" + lines([row]) for row in ROWS),
+        lines(
+            row | {"input_length": float(row["input_length"]), "output_length": str(row["output_length"])}
+            for row in ROWS
+        ),
+    ],
+)
+def test_a_trace_as_people_save_it_gives_the_clean_rows(tmp_path, content):
+    assert read(tmp_path, content)[1] == ROWS
+
+
+def test_timing_never_reaches_aiperf(tmp_path):
+    timed = [row | {"timestamp": at, "delay": 5, "session_id": at} for at, row in enumerate(ROWS)]
+
+    assert read(tmp_path, lines(timed))[1] == ROWS
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        (json.dumps(ROWS[0] | {"hash_ids": [1, 2]}), "2 hash_ids, but an input_length of 1100 needs 3"),
+        (json.dumps(ROWS[1] | {"hash_ids": [True]}), "not a list of whole numbers"),
+        (json.dumps(ROWS[1] | {"hash_ids": [2**64]}), "up to 64 bits"),
+        (json.dumps(ROWS[0] | {"output_length": 0}), "`output_length` is 0"),
+        (json.dumps(ROWS[0] | {"input_length": float("nan")}), "`input_length` is NaN"),
+        (json.dumps(ROWS[0] | {"session_id": "s"}), "several turns"),
+        (json.dumps(ROWS[0] | {"text_input": "hi"}), "`text_input` would change"),
+        ('{"Input_Length": 5, "output_length": 5}', "Rename `Input_Length`"),
+        ('{"input_length": 5, "output_length": 5, "hashIds": [1]}', "Name it `hash_ids`"),
+        (json.dumps(chat(("human", "hi"))), "kind to sharegpt"),
+        ('{"input_length": 5, "outp', "not valid JSON"),
+        ("<!DOCTYPE html>", "expected a JSON object, found '<!DOCTYPE"),
+        ('{"a": ' + "[" * 100_000, "nested too deeply"),
+    ],
+    ids=lambda value: value[:40],
+)
+def test_a_row_that_cannot_be_replayed_as_meant_is_refused_by_line(tmp_path, row, message):
+    with pytest.raises(InputError, match=message) as refusal:
+        read(tmp_path, lines([ROWS[0] | {"session_id": "s"}]) + "\n" + row, requests=1)
+
+    assert str(refusal.value).startswith(f"{tmp_path / 'workload'}, line 3: ")
+
+
+def test_a_file_is_cut_to_its_first_rows_and_never_replayed_twice(tmp_path):
+    assert read(tmp_path, lines(ROWS), requests=2)[1] == ROWS[:2]
+    with pytest.raises(InputError, match=r"holds 3 usable rows, but benchmark\.workload\.requests is 4"):
+        read(tmp_path, lines(ROWS), requests=4)
+
+
+@pytest.mark.parametrize(("content", "kind"), [("", "trace"), ("[]", "sharegpt"), ('[{"prompt": "hi"}]', "sharegpt")])
+def test_a_file_without_requests_is_refused(tmp_path, content, kind):
+    with pytest.raises(InputError, match="holds no"):
+        read(tmp_path, content, kind)
+
+
+def test_sharegpt_gives_the_first_human_turn_of_each_usable_conversation(tmp_path):
+    conversations = [
+        chat(("gpt", "continued"), ("human", "12345678"), ("human", "later")),
+        chat(),
+        chat(("gpt", "alone")),
+        chat(("human", " \n")),
+        chat(("human", "half a pair \ud83d")),
+        {"messages": [{"role": "user", "content": "four"}]},
+    ]
+
+    found, kept = read(tmp_path, json.dumps(conversations), "sharegpt", output_tokens=10)
+
+    assert kept == [{"text": "12345678"}, {"text": "four"}]
+    assert (found.input_tokens, found.output_tokens) == (3, 20)
+
+
+def test_an_array_that_was_cut_short_is_refused(tmp_path):
+    with pytest.raises(InputError, match="found the end of the file"):
+        read(tmp_path, json.dumps(ROWS)[:-1])
+
+
+def test_a_large_file_is_never_held_whole(tmp_path):
+    (tmp_path / "large").write_text(json.dumps([chat(("human", "word " * 1000))] * 4000))
+    tracemalloc.start()
+    found = survey(WorkloadSpec(kind="sharegpt"), tmp_path / "large", 2048)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+
+    assert found.rows == 4000
+    assert peak < (tmp_path / "large").stat().st_size / 5
+
+
+VALUES = st.recursive(st.none() | st.booleans() | st.floats(allow_nan=False) | st.text(), st.lists, max_leaves=4)
+
+
+@given(st.lists(st.dictionaries(st.text(max_size=3), VALUES, max_size=3), max_size=4), st.integers(1, 9), st.booleans())
+def test_rows_do_not_depend_on_where_the_reads_fall(rows, size, as_array):
+    text = json.dumps(rows, indent=1) if as_array else lines(rows)
+
+    found = list(json_rows((text[at : at + size] for at in range(0, len(text), size)), "file"))
+
+    assert [row for _, row in found] == rows
+    assert all(text.split("\n")[line - 1].lstrip().startswith("{") for line, _ in found)
