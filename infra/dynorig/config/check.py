@@ -2,28 +2,40 @@
 
 from dataclasses import dataclass
 
-from dynorig.aws import rules
+from dynorig.config.estimate import Estimate, estimate
 from dynorig.config.plan import Plan
-from dynorig.config.refusal import RefusalError
-from dynorig_components.engines import engine_for
+from dynorig.config.refusal import RefusalError, one_of, presentable, shown
+from dynorig.config.rules import benchmark, fit, names, place
+from dynorig.config.rules.workload import Totals, examine
+from dynorig_components.engines import ENGINES, engine_for
 from dynorig_perf.errors import Problem
-
-
-@dataclass(frozen=True)
-class Estimate:
-    gpu_minutes: float | None = None
-    usd: float | None = None
 
 
 @dataclass(frozen=True)
 class Findings:
     problems: list[Problem]
+    """Warnings included."""
     estimate: Estimate
+    workload: "Totals | None" = None
 
     def refuse(self) -> None:
+        """Raises an InputError with every problem that is not a warning, if there is one."""
         if errors := [problem for problem in self.problems if not problem.warning]:
             raise RefusalError(errors)
 
 
 def check(plan: Plan) -> Findings:
-    return Findings([*engine_for(plan.serving).problems(plan.serving), *rules.problems(plan)], Estimate())
+    serving = plan.serving
+    problems = [*names.problems(plan), *place.problems(plan)]
+    totals = None
+    if plan.benchmark.enabled:
+        totals, found = examine(plan)
+        problems += [*found, *benchmark.problems(plan, totals.requests if totals else None)]
+    if serving.engine not in ENGINES:
+        unknown = Problem(
+            "serving.engine", f"{shown(serving.engine)} is not an engine.", one_of(serving.engine, ENGINES)
+        )
+        return Findings(presentable([unknown, *problems]), Estimate(), totals)
+    expected, too_short = estimate(plan, totals)
+    engine = engine_for(serving).problems(serving, plan.hardware.gpu_product)
+    return Findings(presentable([*fit.problems(plan), *engine, *problems, *too_short]), expected, totals)

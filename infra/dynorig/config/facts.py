@@ -21,11 +21,9 @@ def checkpoint_bytes(repository: str, file: str | None = None) -> int | None:
 
 
 def published_workload(source: str, sha256: str | None) -> dict[str, Any] | None:
-    """A hash names the content wherever it is hosted. Without one, the address does."""
-    for entry in _table("workloads").values():
-        if entry["sha256"] == sha256 if sha256 else entry["url"] == source:
-            return entry
-    return None
+    """By its address or, wherever it is hosted, by its hash."""
+    entries = _table("workloads").values()
+    return next((entry for entry in entries if source == entry["url"] or sha256 == entry["sha256"]), None)
 
 
 @functools.cache

@@ -30,10 +30,10 @@ def merge(base: Tree, layer: Tree) -> Tree:
     if get(layer, "benchmark.concurrency") is not None:
         remove(base, ["benchmark", "search"])
     instance = get(layer, "hardware.instanceType")
-    if instance in instances() and instance != (before := get(base, "hardware.instanceType")):
+    if instance and instance != (before := get(base, "hardware.instanceType")):
         for fact in [*instances().get(before, ()), *(["hourlyUsd"] if before else [])]:
             remove(base, ["hardware", fact])
-        base = _over(base, {"hardware": instances()[instance]})
+        base = _over(base, {"hardware": instances().get(instance, {})})
     return _over(base, layer)
 
 

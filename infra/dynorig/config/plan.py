@@ -46,7 +46,7 @@ class Plan(Recipe):
     stack: str
     recipe: str
     region: str | None = None
-    overrides: dict[str, Any] = {}
+    overrides: dict[str, Any] = Field(default_factory=dict)
     """By dotted key, the settings that differ from the recipe's."""
     recipe_gpus: int | None = None
     """The GPUs that the recipe itself uses, and so those behind its published figures."""

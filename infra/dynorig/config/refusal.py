@@ -17,7 +17,7 @@ class RefusalError(InputError):
         self.problems = presentable(problems)
         self.nearest = nearest
         """The plan without the refused settings, so that the rest of it can be checked too."""
-        lines = [str(problem) for problem in self.problems[:_LISTED]]
+        lines = [str(problem).strip() for problem in self.problems[:_LISTED]]
         if len(self.problems) > _LISTED:
             lines.append(f"and {len(self.problems) - _LISTED} more")
         super().__init__("\n- ".join([f"{len(self.problems)} problems:", *lines]) if len(lines) > 1 else lines[0])

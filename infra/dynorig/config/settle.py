@@ -118,7 +118,7 @@ class Settler:
             return float(text)
         raise _UnusableError(
             f"{shown(text)} is not a plain number, and YAML parsers differ on what it means.",
-            f"Write up to 15 digits with no leading zero or exponent{', or use quotes' if shape.kind == 'any' else ''}.",
+            f"Write up to 15 digits, with no leading 0 or exponent{', or use quotes' if shape.kind == 'any' else ''}.",
         )
 
     def _suggestion(self, name: str, shape: Shape, key: str) -> str:

@@ -5,9 +5,10 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from dynorig.config.facts import instances
 from dynorig.config.merge import Tree, at, get, merge, nested
 from dynorig.config.plan import Plan
-from dynorig.config.refusal import shown
+from dynorig.config.refusal import one_of, shown
 from dynorig_perf.errors import Problem
 
 _EXAMPLES = {
@@ -38,6 +39,15 @@ def validate(settings: Tree, recipe: Tree, problems: list[Problem]) -> Plan | No
         return None
 
 
+def unknown_instance(instance: str) -> Problem:
+    return Problem(
+        "hardware.instanceType",
+        f"{shown(instance)} is not a known type.",
+        f"{one_of(instance, instances(), 'Known types')} For another, also set gpuProduct, gpusPerNode, "
+        "gpuMemoryGi, cpus and memoryGi under hardware.",
+    )
+
+
 def _path(error: ErrorDetails) -> list[str]:
     """Up to the first list, and less the cluster's kind, which pydantic puts in."""
     path: list[str] = []
@@ -51,6 +61,9 @@ def _path(error: ErrorDetails) -> list[str]:
 
 def _problem(key: str, error: ErrorDetails, settings: Tree) -> Problem:
     kind = error["type"]
+    instance = get(settings, "hardware.instanceType")
+    if kind == "missing" and key.startswith("hardware.") and instance and instance not in instances():
+        return unknown_instance(instance)
     if kind == "missing":
         within = error["loc"][-1] if any(isinstance(name, int) for name in error["loc"]) else None
         message = f"has an entry with no {within}." if within else "is not set, and has no default."

@@ -1,0 +1,198 @@
+"""How long the GPUs are held and what that costs, with the arithmetic."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from datetime import timedelta
+
+from dynorig.aws.prices import hourly_cost
+from dynorig.config.duration import format_deadline
+from dynorig.config.plan import Plan
+from dynorig.config.rules.workload import Totals
+from dynorig_components.engines import engine_for
+from dynorig_perf.errors import Problem
+from dynorig_perf.search import next_concurrency
+
+# Assumed, not measured.
+_NODE_START_MINUTES = 10
+_LOAD_MINUTES = 15
+_POINT_START_MINUTES = 2
+
+_CHANGES_THE_RATE = ("serving.model", "serving.engine", "serving.gpusPerWorker", "hardware.gpu", "benchmark.workload")
+
+
+@dataclass(frozen=True)
+class Estimate:
+    gpu_minutes: float | None = None
+    """Minutes on the clock for which the GPUs are held. None when unknown."""
+    usd: float | None = None
+    """For the GPU nodes. None when the time or the price is unknown."""
+    arithmetic: list[str] = field(default_factory=list)
+    """One line a step."""
+
+
+@dataclass(frozen=True)
+class _Step:
+    minutes: float
+    text: str
+    is_replay: bool = False
+    times: int = 1
+
+
+def estimate(plan: Plan, totals: Totals | None) -> tuple[Estimate, list[Problem]]:
+    """Also the time limits that it passes."""
+    if plan.cluster.kind == "sandbox":
+        return Estimate(0, 0, ["The sandbox holds no GPU, and nothing is billed."]), []
+    if plan.parked:
+        return Estimate(0, 0, ["The stack is parked, so it holds no GPU."]), []
+    if not plan.gpus and plan.cluster.kind == "existing":
+        return Estimate(0, 0, ["The model is served on CPUs, so no GPU is held."]), []
+
+    steps = list(_start(plan))
+    replays = _replays(plan, totals) if plan.benchmark.enabled else []
+    steps += [*_between_points(plan), *replays] if replays else []
+    least = sum(step.minutes * step.times for step in steps)
+    problems = [*_point_timeout(plan, replays), *_deadline(plan, least, steps)]
+    lines = [f"{step.minutes * step.times:.1f} min: {step.text}" for step in steps]
+    deadline = plan.deadline.total_seconds() / 60 if plan.deadline and plan.cluster.kind == "eks" else None
+    if replays:
+        minutes: float | None = round(least, 1)
+        lines += _caveats(plan)
+    elif plan.benchmark.enabled:
+        minutes = None
+        gap = "the recipe has no published rate" if totals else "the workload's tokens are not known offline"
+        lines.append(f"The replay's length is unknown: {gap}.")
+    else:
+        minutes = deadline
+        lines.append(
+            f"With no benchmark, the GPUs stay on until {'the deadline or ' if deadline else ''}`dynorig down`."
+        )
+
+    price = hourly_cost(plan)
+    usd = round(minutes / 60 * price.usd, 2) if price and minutes else None
+    if price and minutes:
+        lines.append(f"{minutes:.1f} min x {price} = ${usd:,.2f}, for the GPU nodes alone.")
+    if price and deadline:
+        lines.append(f"The deadline of {format_deadline(plan.deadline)} caps it at ${deadline / 60 * price.usd:,.2f}.")
+    if not price:
+        lines.append("Set hardware.hourlyUsd to see dollars.")
+    return Estimate(minutes, usd, lines), problems
+
+
+def _load(plan: Plan) -> tuple[float, str]:
+    seconds = plan.published.load_seconds
+    return (seconds / 60, "as published") if seconds else (_LOAD_MINUTES, "assumed")
+
+
+def _start(plan: Plan) -> Iterator[_Step]:
+    if plan.cluster.kind == "eks":
+        yield _Step(_NODE_START_MINUTES, "the nodes start and pull the image (assumed)")
+    minutes, basis = _load(plan)
+    yield _Step(minutes, f"the workers load ({basis})")
+
+
+def _concurrencies(plan: Plan) -> dict[int, int]:
+    """How often each is measured. A search is played through as if the SLO held up to the middle of its range."""
+    benchmark = plan.benchmark
+    if not (search := benchmark.search):
+        return dict.fromkeys(benchmark.concurrency, benchmark.repeats)
+    tried: dict[int, float | None] = {}
+    while concurrency := next_concurrency(search, tried):
+        tried[concurrency] = concurrency if concurrency * 2 <= search.min + search.max else None
+    return dict.fromkeys(tried, benchmark.repeats)
+
+
+def _between_points(plan: Plan) -> Iterator[_Step]:
+    points = sum(_concurrencies(plan).values())
+    text = f"{points} x {_POINT_START_MINUTES} min for AIPerf's start and the warm-up (assumed)"
+    yield _Step(_POINT_START_MINUTES, text, times=points)
+    same_prompts = plan.benchmark.workload.kind == "sharegpt"
+    if points > 1 and same_prompts and engine_for(plan.serving).prefix_caching(plan.serving):
+        minutes, _ = _load(plan)
+        yield _Step(minutes, f"{points - 1} x {minutes:.1f} min to restart workers, for cold caches", times=points - 1)
+
+
+def _replays(plan: Plan, totals: Totals | None) -> list[_Step]:
+    cap = plan.benchmark.workload.time_cap_seconds
+    steps = []
+    for concurrency, times in _concurrencies(plan).items():
+        rate = _rate(plan, concurrency)
+        if totals and rate:
+            seconds = totals.output_tokens / rate
+            text = f"{totals.output_tokens:,} output tokens / {rate:,.0f} tok/s"
+            if cap and cap < seconds:
+                seconds, text = cap, f"{text}, capped at {cap:,} s,"
+        elif cap:
+            seconds, text = cap, f"the time cap of {cap:,} s"
+        else:
+            return []
+        count = f"{times} x " if times > 1 else ""
+        steps.append(_Step(seconds / 60, f"{count}{text} at concurrency {concurrency}", True, times))
+    return steps
+
+
+def _rate(plan: Plan, concurrency: int) -> float | None:
+    """Output tok/s: straight lines from zero through the published points, level after the last, scaled by GPUs."""
+    published_gpus = plan.recipe_gpus or plan.gpus or 1
+    scale = (plan.gpus or 1) / published_gpus
+    rates: dict[int, list[float]] = {}
+    for point in plan.published.points:
+        rate = point.output_tokens_per_second or (point.output_tokens_per_second_per_gpu or 0) * published_gpus
+        if rate > 0 and point.concurrency > 0:
+            rates.setdefault(point.concurrency, []).append(rate)
+    if not rates:
+        return None
+    curve = [(0, 0.0), *((load, sum(found) / len(found)) for load, found in sorted(rates.items()))]
+    load = concurrency / scale
+    for (left, low), (right, high) in itertools.pairwise(curve):
+        if load <= right:
+            return scale * (low + (high - low) * (load - left) / (right - left))
+    return scale * curve[-1][1]
+
+
+def _caveats(plan: Plan) -> Iterator[str]:
+    if plan.benchmark.search:
+        yield "These are a search's likely points: it may try others, and a few more."
+    if not plan.published.points:
+        return
+    published = {point.concurrency for point in plan.published.points}
+    if plan.gpus != plan.recipe_gpus or not published.issuperset(_concurrencies(plan)):
+        yield "Rates are scaled from the published ones, in proportion to concurrency and GPUs."
+    if any(key.startswith(_CHANGES_THE_RATE) for key in plan.overrides):
+        yield "The rate was published for other settings, so this is a rough guide."
+
+
+def _point_timeout(plan: Plan, replays: list[_Step]) -> Iterator[Problem]:
+    limit = plan.benchmark.timeout_minutes
+    slowest = max(replays, key=lambda step: step.minutes, default=None)
+    if slowest and (minutes := slowest.minutes + _POINT_START_MINUTES) > limit:
+        yield Problem(
+            "benchmark.timeoutMinutes",
+            f"is {limit}, but one point takes about {minutes:,.0f} min ({slowest.text}, "
+            f"+ {_POINT_START_MINUTES} min to start).",
+            f"Use {_with_margin(minutes)} or more, or shorten the workload with its `requests` or `timeCapSeconds`.",
+        )
+
+
+def _deadline(plan: Plan, minutes: float, steps: list[_Step]) -> Iterator[Problem]:
+    if plan.cluster.kind != "eks" or not plan.deadline:
+        return
+    limit = plan.deadline.total_seconds() / 60
+    if minutes * 1.1 <= limit:
+        return
+    replays = [step for step in steps if step.is_replay]
+    overhead = sum(step.minutes * step.times for step in steps if not step.is_replay)
+    terms = [f"{overhead:,.0f} min to start", *(f"{s.minutes * s.times:,.0f} min for {s.text}" for s in replays)]
+    wanted = format_deadline(timedelta(minutes=min(_with_margin(minutes), 366 * 24 * 60)))
+    yield Problem(
+        "deadline",
+        f"is {format_deadline(plan.deadline)}, {'but' if minutes > limit else 'with little to spare:'} "
+        f"the run takes about {minutes:,.0f} min ({' + '.join(terms)}).",
+        f"Use {wanted} or more, or measure less.",
+        warning=minutes <= limit,
+    )
+
+
+def _with_margin(minutes: float) -> int:
+    return math.ceil(minutes * 1.2 / 15) * 15

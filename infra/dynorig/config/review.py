@@ -1,0 +1,75 @@
+"""What `dynorig check` prints: the problems of reading, resolving and checking, all together."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from dynorig.config.check import Findings, check
+from dynorig.config.estimate import Estimate
+from dynorig.config.load import load_plan
+from dynorig.config.plan import Plan
+from dynorig.config.refusal import RefusalError, presentable
+from dynorig_perf.errors import InputError, Problem
+
+
+@dataclass(frozen=True)
+class Review:
+    plan: Plan | None
+    """None if the settings do not resolve."""
+    findings: Findings
+
+    @property
+    def ok(self) -> bool:
+        return all(problem.warning for problem in self.findings.problems)
+
+    def as_json(self) -> str:
+        estimate, totals = self.findings.estimate, self.findings.workload
+        workload = totals and {
+            "requests": totals.requests,
+            "tooLong": totals.too_long,
+            "outputTokens": totals.output_tokens,
+        }
+        document = {
+            "ok": self.ok,
+            "problems": [asdict(problem) for problem in self.findings.problems],
+            "workload": workload,
+            "estimate": {"gpuMinutes": estimate.gpu_minutes, "usd": estimate.usd, "arithmetic": estimate.arithmetic},
+            "plan": self.plan and self.plan.model_dump(mode="json"),
+        }
+        return json.dumps(document, indent=2)
+
+    def as_text(self) -> str:
+        return "\n".join(self._lines(self.plan)) if self.plan else ""
+
+    def _lines(self, plan: Plan) -> Iterator[str]:
+        serving, estimate, totals = plan.serving, self.findings.estimate, self.findings.workload
+        workers = f"{serving.workers} x {serving.gpus_per_worker} GPU" if plan.gpus else f"{serving.workers} on CPUs"
+        yield f"{plan.stack} passes the offline checks."
+        yield f"Serving    {serving.model} on {serving.engine}; workers: {workers}; cluster: {plan.cluster.kind}"
+        if totals:
+            refused = (
+                f", of which {totals.too_long:,} exceed the context and will be refused" if totals.too_long else ""
+            )
+            yield f"Workload   {plan.benchmark.workload.kind}: {totals.requests:,} requests a point{refused}"
+        for index, (key, value) in enumerate(plan.overrides.items()):
+            yield f"{'' if index else 'Overrides':<11}{key}: {json.dumps(value)}"
+        lines = estimate.arithmetic
+        if estimate.gpu_minutes:
+            cost = f", ${estimate.usd:,.0f}" if estimate.usd else ""
+            lines = [f"GPUs held for about {estimate.gpu_minutes:,.0f} min{cost}", *(f"  {line}" for line in lines)]
+        for index, line in enumerate(lines):
+            yield f"{'' if index else 'Estimate':<11}{line}"
+
+
+def review(stack: str, *, sets: Sequence[str] = (), sandbox: bool = False, cwd: Path | None = None) -> Review:
+    try:
+        plan = load_plan(stack, sets=sets, sandbox=sandbox, cwd=cwd)
+    except RefusalError as error:
+        explained = {problem.key for problem in error.problems}
+        rest = check(error.nearest).problems if error.nearest else []
+        problems = [*error.problems, *(problem for problem in rest if problem.key not in explained)]
+        return Review(None, Findings(problems, Estimate()))
+    except InputError as error:
+        return Review(None, Findings(presentable([Problem("STACK", str(error), "")]), Estimate()))
+    return Review(plan, check(plan))

@@ -1,0 +1,1 @@
+"""The offline rules. Each module has `problems(plan)`."""

@@ -1,0 +1,131 @@
+"""The workload, read whole where it is local, and its lengths against the context."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dynorig.config.facts import published_workload
+from dynorig.config.plan import Plan
+from dynorig.config.recipes import is_url
+from dynorig.config.refusal import shown
+from dynorig.sandbox.overlay import HUB
+from dynorig_perf.errors import InputError, Problem
+from dynorig_perf.specs import WorkloadSpec
+from dynorig_perf.workloads import survey
+from dynorig_perf.workloads.sharegpt import DEFAULT_OUTPUT_TOKENS
+
+_KEY = "benchmark.workload"
+_NEEDED = {"trace": ["source"], "sharegpt": ["source"], "fixed": ["requests", "inputTokens", "outputTokens"]}
+_UNUSED = {"trace": ["inputTokens", "outputTokens"], "sharegpt": ["inputTokens"], "fixed": ["source", "sha256"]}
+
+
+@dataclass(frozen=True)
+class Totals:
+    """Of one point."""
+
+    requests: int
+    output_tokens: int
+    too_long: int = 0
+
+
+def examine(plan: Plan) -> tuple[Totals | None, list[Problem]]:
+    spec, context = plan.benchmark.workload, plan.serving.context_length
+    if problems := list(_keys(spec)):
+        return None, problems
+    problems = list(_lengths(spec, context))
+    if not spec.source:
+        return Totals(spec.requests or 0, (spec.requests or 0) * (spec.output_tokens or 0)), problems
+    if not is_url(spec.source):
+        return _local(spec, Path(spec.source), context, problems), problems
+    if not spec.source.startswith(("http://", "https://")):
+        remedy = "Use an http:// or https:// address, or the path of a local file."
+        return None, [*problems, Problem(f"{_KEY}.source", f"{shown(spec.source)} cannot be fetched.", remedy)]
+    if known := published_workload(spec.source, spec.sha256):
+        return _published(spec, known, context, problems), problems
+    if not spec.source.startswith(HUB):
+        message = "is not read offline. Staging checks it before any GPU starts."
+        problems.append(Problem(f"{_KEY}.source", message, "To check it now, give a local copy.", warning=True))
+    return _by_ceiling(spec), problems
+
+
+def _keys(spec: WorkloadSpec) -> Iterator[Problem]:
+    given = spec.model_dump(exclude_none=True)
+    for name in _NEEDED[spec.kind]:
+        if not given.get(name):
+            yield Problem(f"{_KEY}.{name}", f"is not set, and a {spec.kind} workload needs it.", "Set it.")
+    for name in _UNUSED[spec.kind]:
+        if name in given:
+            message = f"is set, but a {spec.kind} workload would not use it."
+            yield Problem(f"{_KEY}.{name}", message, f"Remove it, or change {_KEY}.kind.")
+
+
+def _lengths(spec: WorkloadSpec, context: int) -> Iterator[Problem]:
+    if spec.kind == "trace":
+        return
+    prompt, answer = spec.input_tokens or 1, spec.output_tokens or DEFAULT_OUTPUT_TOKENS
+    if prompt + answer > context:
+        yield Problem(
+            f"{_KEY}.{'inputTokens' if prompt > answer else 'outputTokens'}",
+            f"{prompt:,} in + {answer:,} out = {prompt + answer:,} tokens, but serving.contextLength is {context:,}.",
+            "Shorten the requests, or raise the context.",
+        )
+
+
+def _local(spec: WorkloadSpec, path: Path, context: int, problems: list[Problem]) -> Totals | None:
+    try:
+        if not path.is_file():
+            remedy = "A relative path starts at the recipe file that names it, or else at the project's root."
+            problems.append(Problem(f"{_KEY}.source", f"{path} is not a file.", remedy))
+            return None
+        found = survey(spec, path, context)
+    except (InputError, OSError) as error:
+        problems.append(Problem(f"{_KEY}.source", str(error), ""))
+        return None
+    if spec.sha256 and spec.sha256 != found.sha256:
+        problems.append(_other_hash(spec.sha256, f"{path} has", found.sha256))
+    if found.too_long:
+        share = f"{found.too_long:,} of {found.rows:,} rows ({found.too_long / found.rows:.0%})"
+        problems.append(_too_long(share, context, mostly=found.mostly_refused))
+    return Totals(found.rows, found.output_tokens, found.too_long)
+
+
+def _published(spec: WorkloadSpec, known: dict[str, Any], context: int, problems: list[Problem]) -> Totals | None:
+    if spec.sha256 and spec.sha256 != known["sha256"]:
+        problems.append(_other_hash(spec.sha256, "the published file has", known["sha256"]))
+    if spec.kind != known["kind"]:
+        problems.append(Problem(f"{_KEY}.kind", f"is {spec.kind}, but the file is not.", f"Use {known['kind']}."))
+        return None
+    if "rows" not in known:
+        return _by_ceiling(spec)
+    rows, measured = known["rows"], known["tooLong"]
+    requests = spec.requests or rows
+    if requests > rows:
+        message = f"is {requests:,}, but the trace has {rows:,} rows."
+        problems.append(Problem(f"{_KEY}.requests", message, f"Use {rows} or fewer."))
+        return None
+    if context <= known["medianInputTokens"]:
+        share = f"the median prompt has {known['medianInputTokens']:,} tokens, so half or more of the rows"
+        problems.append(_too_long(share, context, mostly=True))
+    elif context < measured["contextLength"]:
+        problems.append(_too_long(f"at least {measured['rows']} of {rows:,} rows", context, mostly=False))
+    too_long = measured["rows"] if (context, requests) == (measured["contextLength"], rows) else 0
+    return Totals(requests, round(known["outputTokens"] * requests / rows), too_long)
+
+
+def _by_ceiling(spec: WorkloadSpec) -> Totals | None:
+    if spec.kind == "sharegpt" and spec.requests:
+        return Totals(spec.requests, spec.requests * (spec.output_tokens or DEFAULT_OUTPUT_TOKENS))
+    return None
+
+
+def _other_hash(given: str, holder: str, actual: str) -> Problem:
+    return Problem(f"{_KEY}.sha256", f"is {given}, but {holder} {actual}.", "Use the right file, or correct the hash.")
+
+
+def _too_long(share: str, context: int, *, mostly: bool) -> Problem:
+    remedy = "Raise it, or use a workload with shorter prompts."
+    if not mostly:
+        remedy = "The result counts them as too long, not as failed."
+    message = f"is {context:,}: {share} are too long for it, and will be refused."
+    return Problem("serving.contextLength", message, remedy, warning=not mostly)
