@@ -110,6 +110,8 @@ def _write_clean(order: StagingOrder, path: Path, name: str) -> StagedWorkload:
             )
         clean = draft.replace(folder / f"{sha256_of(draft)}.jsonl")
     say(f"Staged {found.rows:,} requests, of which {found.too_long:,} are too long for the context")
+    if found.skipped:
+        say(f"Passed over {found.skipped:,} conversations that have no usable turn from `human`")
     return StagedWorkload(path=str(clean), sha256=found.sha256, rows=found.rows, input_tokens=found.input_tokens)
 
 

@@ -31,6 +31,8 @@ class Survey:
     """Of the rows that fit."""
     sha256: str
     """Of the file as it is on disk."""
+    skipped: int = 0
+    """Conversations that were passed over, for want of a usable prompt."""
 
     @property
     def mostly_refused(self) -> bool:
@@ -47,9 +49,12 @@ def survey(
 ) -> Survey:
     """Reads a `trace` or `sharegpt` file whole. `keep` is given each request's clean row; `name` is for messages."""
     name = name or str(path)
-    rows = too_long = input_tokens = output_tokens = 0
+    rows = skipped = too_long = input_tokens = output_tokens = 0
     for request in _requests(spec, path, name):
         if rows == spec.requests:
+            continue
+        if request is None:
+            skipped += 1
             continue
         rows += 1
         if request.input_tokens >= context_length:
@@ -67,7 +72,7 @@ def survey(
             f"{name} holds {rows:,} usable rows, but benchmark.workload.requests is {spec.requests:,}, and a prompt "
             f"sent twice would be answered from the cache. Set it to {rows} or less."
         )
-    return Survey(rows, too_long, input_tokens, output_tokens, sha256_of(path))
+    return Survey(rows, too_long, input_tokens, output_tokens, sha256_of(path), skipped)
 
 
 def sha256_of(path: Path) -> str:
@@ -75,7 +80,7 @@ def sha256_of(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _requests(spec: WorkloadSpec, path: Path, name: str) -> Iterator[Request]:
+def _requests(spec: WorkloadSpec, path: Path, name: str) -> Iterator[Request | None]:
     read: Callable[[dict[str, Any]], Request | None] = (
         TraceReader()
         if spec.kind == "trace"
@@ -86,5 +91,4 @@ def _requests(spec: WorkloadSpec, path: Path, name: str) -> Iterator[Request]:
             request = read(row)
         except RowError as error:
             raise InputError(f"{name}, line {line}: {error}") from None
-        if request:
-            yield request
+        yield request
