@@ -23,5 +23,6 @@ benchmark:
   cpus: 0.5
   memoryGi: 1
   processes: 1
-  warmup: {requests: 1, inputTokens: 32, outputTokens: 8}
-  workload: {kind: fixed, inputTokens: 32, outputTokens: 32, requests: 12}
+  # Sized for the sandbox's llama.cpp, which has no AVX: it decodes slowly, and reads prompts under 32 tokens as slowly.
+  warmup: {requests: 1, inputTokens: 64, outputTokens: 2}
+  workload: {kind: fixed, inputTokens: 64, outputTokens: 16, requests: 4}
