@@ -20,6 +20,8 @@ class EksSpec(Spec):
     kind: Literal["eks"]
     name: str | None = Field(default=None, pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]*$", max_length=48)
     """The cluster's name, unique in the account and region. Unset, `dynorig-<stack>`."""
+    owner: str | None = Field(default=None, pattern=r"^[A-Za-z0-9_.:/=+@-]+$", max_length=256)
+    """Whose cluster it is: `park` and `down` leave others' alone. Unset, the AWS caller. A team shares one value."""
     purchase: Purchase | None = None
     """`on-demand`, `spot`, `reservation` or `capacity-block`. Unset, the first of `hardware.purchases`."""
     reservation_id: str | None = Field(default=None, pattern=r"^cr-[0-9a-f]{8,17}$")

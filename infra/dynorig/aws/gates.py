@@ -1,4 +1,4 @@
-"""The two steps that every AWS resource waits for. They check what no provider call can."""
+"""Steps that stop an `up` before the resources that depend on them."""
 
 import shutil
 from typing import Any
@@ -23,4 +23,11 @@ def require_prerequisites(args: dict[str, Any]) -> dict[str, Any]:
         missing.append("The `aws` command is not on PATH, and Kubernetes gets its tokens from it. Install the AWS CLI.")
     if missing:
         raise RunError("\n".join(missing))
+    return {}
+
+
+def refuse(args: dict[str, Any]) -> dict[str, Any]:
+    """For a reason that follows from the stack's state. Raised in an `apply`, it would be buried in tracebacks."""
+    if reason := args.get("reason"):
+        raise RunError(reason)
     return {}

@@ -96,6 +96,7 @@ def status(plan: Plan, profile: str | None = None) -> Billing:
 def leftovers(plan: Plan, profile: str | None = None) -> list[str]:
     """What still carries the stack's tag or lies in its VPC, one line each."""
     with connect(plan, profile, "The check for leftovers failed") as aws:
+        aws.own_cluster()
         return list(dict.fromkeys(find_leaks(aws)))
 
 
@@ -122,9 +123,7 @@ def explain_failure(plan: Plan, text: str, profile: str | None = None) -> str | 
             f"`aws eks delete-cluster --name {cluster}`. If it is someone else's, set cluster.name."
         )
     if "DependencyViolation" in text:
-        return (
-            "Something that Kubernetes made is still in the VPC. Delete the leftovers that are listed, and try again."
-        )
+        return "Something that Kubernetes made is still in the VPC. Delete it, and try again."
     return None
 
 

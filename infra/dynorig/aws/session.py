@@ -27,7 +27,7 @@ class Aws:
         # The Pulumi provider reads AWS_REGION, and boto3 does not.
         self._session = boto3.Session(profile_name=profile, region_name=plan.region or os.environ.get("AWS_REGION"))
         self._clients: dict[str, Any] = {}
-        self._named = names.eks_spec(plan).name is not None
+        self._owner = names.eks_spec(plan).owner
         self.cluster = names.cluster_name(plan)
         self.region = self._session.region_name
 
@@ -55,7 +55,7 @@ class Aws:
         return reply["nodegroup"] if reply else None
 
     def own_cluster(self) -> dict[str, Any] | None:
-        """Refuses a cluster that someone else created, unless the stack names it in so many words."""
+        """Refuses a cluster that someone else created, unless `cluster.owner` names them."""
         reply = self.find("eks", "describe_cluster", name=self.cluster)
         if reply is None:
             return None
@@ -63,14 +63,13 @@ class Aws:
         tags = cluster.get("tags", {})
         if tags.get(names.CLUSTER_TAG) != self.cluster:
             raise RunError(f"dynorig did not create the cluster {self.cluster} and leaves it alone. Set cluster.name.")
-        if not self._named:
-            owner, caller = tags.get(names.OWNER_TAG), names.owner(self.client("sts").get_caller_identity()["Arn"])
-            if owner != caller:
-                raise RunError(
-                    f"The cluster {self.cluster} was created by {owner}, and you are {caller}, so it is left alone. "
-                    f"If you do mean that cluster, add `--set cluster.name={self.cluster}`. "
-                    "If not, give your stack a cluster.name of its own."
-                )
+        owner = tags.get(names.OWNER_TAG, "nobody")
+        if owner != self._owner and owner != (me := names.owner(self.client("sts").get_caller_identity()["Arn"])):
+            raise RunError(
+                f"The cluster {self.cluster} belongs to {owner}, and you are {me}, so it is left alone. "
+                f"If you do mean that cluster, add `--set cluster.owner={owner}`. "
+                "If not, give your stack a cluster.name of its own."
+            )
         return cluster
 
     def instances(self, pool: str | None = None) -> list[dict[str, Any]]:

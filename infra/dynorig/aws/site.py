@@ -20,7 +20,6 @@ from dynorig_components.aws.gpu_pool import GpuPool
 from dynorig_components.aws.network import Network
 from dynorig_components.aws.platform import Platform
 from dynorig_components.steps import Step
-from dynorig_perf.errors import RunError
 
 _FIRST_GENERATION = "first"
 # More than any claim asks for, so that a change of `storage.sizeGi` leaves the volume alone.
@@ -79,7 +78,7 @@ class EksSite:
                 [subnets[zone] for zone in zones.system[:2]],
             ),
             tags=self._tags,
-            cluster_tags={names.OWNER_TAG: claim.result["owner"]},
+            cluster_tags={names.OWNER_TAG: self._spec.owner or claim.result["owner"]},
             nodes_after=[self._network, files],
             opts=checked,
         )
@@ -122,8 +121,11 @@ class EksSite:
             opts=pulumi.ResourceOptions(depends_on=[*self.ready, *after]),
         )
         since: pulumi.Output[str] = started.result["since"]
-        expires_at = since.apply(self._expiry)
-        before_pool: list[pulumi.Resource] = [*self.ready, *after, started]
+        start = since.apply(datetime.fromisoformat)
+        expires_at = start.apply(lambda time: clock.expiry(time, plan.deadline, placement.latest_end))
+        overdue = start.apply(self._overdue)
+        in_time = Step("gpu-deadline-check", gates.refuse, {"reason": overdue}, key=overdue)
+        before_pool: list[pulumi.Resource] = [*self.ready, *after, in_time]
         if plan.deadline is not None or placement.latest_end is not None:
             deadline = Deadline(
                 "gpus-off",
@@ -132,7 +134,7 @@ class EksSite:
                 expires_at=expires_at.apply(str),
                 account=self._account,
                 tags=self._tags,
-                opts=pulumi.ResourceOptions(depends_on=self.ready),
+                opts=pulumi.ResourceOptions(depends_on=[in_time]),
             )
             before_pool.append(deadline)
         generation = self._generation()
@@ -164,7 +166,7 @@ class EksSite:
         return []
 
     def _generation(self) -> str:
-        """A tag that changes, and so replaces the pool, when AWS has scaled it to zero, deleted it or failed to fill it.
+        """A tag that changes, and so replaces the pool, once AWS has emptied it, deleted it or failed to fill it.
 
         The stack's state knows of none of these, and would have an `up` wait for workers that have no node.
         """
@@ -174,19 +176,12 @@ class EksSite:
             return self._live.pool_generation or _FIRST_GENERATION
         return clock.stamp(datetime.now(UTC))
 
-    def _expiry(self, since: str) -> str | None:
-        try:
-            return clock.expiry(
-                self._plan.stack,
-                datetime.fromisoformat(since),
-                self._plan.deadline,
-                self._placement.latest_end,
-                now=datetime.now(UTC),
-                on=self._live.pool_nodes > 0,
-            )
-        except RunError as error:
-            # This runs after the program has returned, where only Pulumi's own error is shown without a traceback.
-            raise pulumi.RunError(str(error)) from None
+    def _overdue(self, since: datetime) -> str:
+        plan = self._plan
+        reason = clock.overdue(plan.stack, since, plan.deadline, now=datetime.now(UTC), on=self._live.pool_nodes > 0)
+        if reason and pulumi.runtime.is_dry_run():
+            pulumi.log.warn(f"An `up` will stop before the GPUs. {reason}")
+        return reason
 
     def _notice(self, expires_at: str | None) -> str:
         plan = self._plan

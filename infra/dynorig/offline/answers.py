@@ -8,6 +8,8 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any
 
+from dynorig.aws import gates
+
 Properties = dict[str, Any]
 
 ACCOUNT = "000000000000"
@@ -53,8 +55,7 @@ def outputs(type_: str, name: str, inputs: Properties, id_: str | None, old: Pro
     if is_kubernetes_object(type_):
         if not isinstance(metadata := inputs.get("metadata", {}), dict):
             return inputs
-        uid = str(uuid.UUID(_digest(id_)[:32])) if id_ else UNKNOWN
-        return {**inputs, "metadata": {**metadata, "uid": uid}}
+        return {**inputs, "metadata": {**metadata, **_assigned(inputs, id_, old or {})}}
     if id_ is None or not type_.startswith("aws:"):
         return inputs
     service, kind = type_.split(":")[1].partition("/")[0], type_.rpartition(":")[2]
@@ -70,6 +71,14 @@ def outputs(type_: str, name: str, inputs: Properties, id_: str | None, old: Pro
     return {**invented, **inputs}
 
 
+def _assigned(inputs: Properties, id_: str | None, old: Properties) -> Properties:
+    """What the API server adds to `metadata`. The generation counts changes of the spec."""
+    if id_ is None:
+        return {"uid": UNKNOWN, "generation": UNKNOWN}
+    generation = old.get("metadata", {}).get("generation", 0) + (not old or old.get("spec") != inputs.get("spec"))
+    return {"uid": str(uuid.UUID(_digest(id_)[:32])), "generation": generation}
+
+
 def step_outputs(inputs: Properties, now: datetime) -> Properties:
     """A step's action is not called: its result comes from `_STEP_RESULTS`, and is empty for any other."""
     answer = _STEP_RESULTS.get(inputs["action"].rpartition(":")[2])
@@ -77,21 +86,22 @@ def step_outputs(inputs: Properties, now: datetime) -> Properties:
     return {"key": inputs.get("key"), "result_json": json.dumps(result)}
 
 
-def _claim_name(args: Properties, now: str) -> Properties:
-    from dynorig.aws.gates import claim_name  # It only judges what the pre-flight found.
-
-    return claim_name(args)
-
-
 def _job(args: Properties, now: str) -> Properties:
-    return {"startedAt": now, "finishedAt": now}
+    return {"startedAt": now, "finishedAt": now, "commits": {}}
+
+
+def _staging(args: Properties, now: str) -> Properties:
+    return {"path": "/known-once-staged", "sha256": "0" * 64, "rows": 0}
 
 
 _STEP_RESULTS: dict[str, Callable[[Properties, str], Properties]] = {
-    "claim_name": _claim_name,
+    # These two only judge their arguments, so the real ones run.
+    "claim_name": lambda args, now: gates.claim_name(args),
+    "refuse": lambda args, now: gates.refuse(args),
     "start_clock": lambda args, now: {"since": now},
     "await_job": _job,
-    "await_staging": _job,
+    "await_staging": _staging,
+    "await_benchmark": lambda args, now: {"valid": False, "problems": ["Nothing ran: the providers are stand-ins."]},
 }
 
 

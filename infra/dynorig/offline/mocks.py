@@ -58,8 +58,9 @@ def declare(
     stand_ins = mocks or StandInMocks(config.get("aws:region"))
 
     async def run() -> None:
-        # With one thread, the order is the same every time.
-        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1))
+        loop = asyncio.get_running_loop()
+        loop.set_default_executor(ThreadPoolExecutor(1))  # With one thread, the order is the same every time.
+        loop.set_exception_handler(lambda *_: None)  # An error is raised once, not logged for every output it spoils.
         settings.ROOT.set(None)
         pulumi.runtime.set_mocks(stand_ins, project="dynorig", stack=stack, preview=False)
         texts = {key: value if isinstance(value, str) else json.dumps(value) for key, value in config.items()}
@@ -68,7 +69,10 @@ def declare(
         def start() -> None:
             program()
 
-        await run_pulumi_func(start)
+        try:
+            await run_pulumi_func(start)
+        finally:
+            settings.SETTINGS.outputs.clear()  # The next program would wait for what a failed one leaves here.
 
     contextvars.copy_context().run(asyncio.run, run())
     return stand_ins.declared
