@@ -75,10 +75,7 @@ class Hub(socketserver.ThreadingTCPServer):
             if not rule.approved or token != rule.token:
                 return _error(403, f"Access to model {name} is restricted and you are not authorized.", "GatedRepo")
         repository = self._repositories[name]
-        if re.fullmatch(r"[0-9a-f]{40}", found["revision"] or ""):
-            commit = found["revision"]
-        else:
-            commit = repository.commit
+        commit = found["revision"] if re.fullmatch(r"[0-9a-f]{40}", found["revision"] or "") else repository.commit
         if route == "resolve":
             return _download(repository, unquote(found["file"]), commit, rule, byte_range)
         if route == "auth-check":

@@ -8,7 +8,7 @@ from itertools import count
 ROWS = 240
 BLOCK_TOKENS = 512
 REAL_CONTEXT = 262_144
-_WORDS = ["what", "would", "a", "king", "say", "of", "love", "and", "war", "when", "the", "night", "is", "long", "and", "his", "good", "friends", "have", "gone", "to", "sea"]
+_SENTENCE = "what would a king say of love and war when the night is long and his good friends have gone to sea"
 
 
 def trace(rows: int = ROWS, shape: str = "small") -> bytes:
@@ -17,7 +17,7 @@ def trace(rows: int = ROWS, shape: str = "small") -> bytes:
         raise ValueError(f"shape is small or real, not {shape}")
     chance, fresh = random.Random(0), count()
     # Few enough rows an agent that it matters whether they all reach the same worker.
-    histories: list[list[int]] = [[] for _ in range(max(1, rows // (10 if shape == "small" else 60)))]
+    histories: list[list[int]] = [[] for _ in range(max(1, rows // (6 if shape == "small" else 60)))]
     lines = []
     for row in range(rows):
         if shape == "small":
@@ -45,7 +45,7 @@ def sharegpt(rows: int = ROWS) -> bytes:
     chance = random.Random(0)
 
     def turn(speaker: str) -> dict[str, str]:
-        return {"from": speaker, "value": " ".join(chance.choices(_WORDS, k=chance.randint(20, 200)))}
+        return {"from": speaker, "value": " ".join(chance.choices(_SENTENCE.split(), k=chance.randint(20, 200)))}
 
     return json.dumps(
         [{"id": f"c{row}", "conversations": [turn("human"), turn("gpt")]} for row in range(rows)]

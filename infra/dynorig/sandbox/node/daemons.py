@@ -54,6 +54,7 @@ def controller_manager() -> list[str]:
         *_CLIENT,
         f"--controllers={_CONTROLLERS}",
         f"--root-ca-file={AUTHORITY}",
+        "--feature-gates=WatchListClient=false",  # It needs a newer etcd.
         "--kube-api-qps=500",
         "--kube-api-burst=500",
     ]

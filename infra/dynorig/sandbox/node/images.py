@@ -12,9 +12,11 @@ from pathlib import Path
 
 from dynorig.sandbox.hub.repositories import CHAT_TEMPLATE, tokenizer_files
 from dynorig.sandbox.support import program
+from dynorig_components import engines
 
 PAUSE_IMAGE = "sandbox.invalid/pause:1"
 _STANDINS = Path(__file__).parents[1] / "standins"
+_OPTIONS = Path(engines.__file__).parent / "options"
 _USER = 1000
 
 # These packages come first on the path and replace only `__main__`, so Dynamo's own argument parsers stay in reach.
@@ -43,8 +45,9 @@ def stand_in_for(name: str, tools: Mapping[str, str]) -> Image:
         return Image(tools["aiperf"], _USER, "/app")
     files = {f"opt/python/standins/{path.name}": path.read_bytes() for path in _STANDINS.glob("*.*")}
     files |= {f"opt/model/{file}": content for file, content in tokenizer_files(Path(tools["tokenizer"])).items()}
-    # Thread pools are sized by the host's CPUs, which all pods share.
-    env = ("PYTHONPATH=/opt/python", "PYTHONUNBUFFERED=1", "OPENBLAS_NUM_THREADS=1")
+    files |= {f"opt/options/{path.name}": path.read_bytes() for path in _OPTIONS.glob("*.txt")}
+    # All pods share the host's few CPUs.
+    env = ("PYTHONPATH=/opt/python", "PYTHONUNBUFFERED=1", "OPENBLAS_NUM_THREADS=1", "DYN_TOKENIZER=fastokens")
     if engine := {"tensorrtllm-runtime": "trtllm", "vllm-runtime": "vllm"}.get(repository):
         files[f"opt/python/dynamo/{engine}/__init__.py"] = _ENGINE_PACKAGE.encode()
         files[f"opt/python/dynamo/{engine}/__main__.py"] = f"from standins.{engine} import worker\nworker()\n".encode()

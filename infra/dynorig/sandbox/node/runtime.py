@@ -11,6 +11,12 @@ from dynorig.sandbox.orders import POD_NETWORK, STATE
 from dynorig.sandbox.support import containerd_version
 
 SOCKET = Path("/run/containerd/containerd.sock")
+_DROP_LIMITS = """import json, sys
+path = sys.argv[sys.argv.index("--bundle") + 1] + "/config.json"
+spec = json.load(open(path))
+spec["linux"].update(cgroupsPath=None, resources=None)
+open(path, "w").write(json.dumps(spec))
+"""
 
 
 def containerd(node: Path, shown_to_pods: Iterable[str]) -> list[str]:
@@ -24,8 +30,8 @@ def containerd(node: Path, shown_to_pods: Iterable[str]) -> list[str]:
     (STATE / "cni").mkdir()
     (STATE / "cni/pods.conflist").write_text(json.dumps({"cniVersion": "1.0.0", "name": "pods", "plugins": [bridge]}))
 
-    # Rootless runc puts up with read-only cgroups.
-    (STATE / "runc").write_text(f'#!/bin/sh\nexec {shlex.quote(str(node / "bin/runc"))} --rootless=true "$@"\n')
+    version = containerd_version()
+    (STATE / "runc").write_text(runc_wrapper(version, node))
     (STATE / "runc").chmod(0o755)
 
     spec = json.loads(call("ctr", "oci", "spec"))
@@ -36,8 +42,18 @@ def containerd(node: Path, shown_to_pods: Iterable[str]) -> list[str]:
         spec[part].pop(key, None)
     (STATE / "spec.json").write_text(json.dumps(spec))
 
-    (STATE / "containerd.toml").write_text(containerd_config(containerd_version(), node))
+    (STATE / "containerd.toml").write_text(containerd_config(version, node))
     return ["containerd", "--config", "containerd.toml"]
+
+
+def runc_wrapper(version: tuple[int, int], node: Path) -> str:
+    """Rootless runc puts up with read-only cgroups, if it is asked for no limits."""
+    lines = ["#!/bin/sh"]
+    if version >= (2, 0):
+        # containerd 2 has no `disable_cgroup`.
+        python = shlex.join([str(node / "bin/python3"), "-ISc", _DROP_LIMITS])
+        lines.append(f'case " $* " in *" --bundle "*) {python} "$@" || exit;; esac')
+    return "\n".join([*lines, f'exec {shlex.quote(str(node / "bin/runc"))} --rootless=true "$@"\n'])
 
 
 def containerd_config(version: tuple[int, int], node: Path) -> str:

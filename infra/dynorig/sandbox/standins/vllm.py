@@ -1,0 +1,52 @@
+"""`vllm serve` and `python -m dynamo.vllm`."""
+
+import json
+import sys
+import time
+
+from .engine import Engine, exit_on_sigterm, snapshot
+from .flags import Flags
+from .mocker import serve
+from .server import serve_http
+
+_SHORT = {"tp": "tensor-parallel-size", "sc": "speculative-config"}
+
+
+def worker() -> None:
+    started = time.monotonic()
+    exit_on_sigterm()
+    flags = Flags(sys.argv[1:], ["vllm", "dynamo", "dynamo-vllm"], _SHORT)
+    serve(engine_from(flags.text("model"), flags), started)
+
+
+def server() -> None:
+    started = time.monotonic()
+    exit_on_sigterm()
+    flags = Flags(sys.argv[1:], ["vllm", "vllm-server"], _SHORT)
+    if len(flags.positional) != 2 or flags.positional[0] != "serve":
+        sys.exit("usage: vllm serve MODEL [options]")
+    serve_http(
+        engine_from(flags.positional[1], flags), flags.text("host", "0.0.0.0"), flags.number("port", 8000), started
+    )
+
+
+def engine_from(model: str, flags: Flags) -> Engine:
+    folder = snapshot(model)
+    if draft := json.loads(flags.text("speculative-config", "{}")).get("model", flags.text("speculative-config.model")):
+        snapshot(draft)
+    prefix_caching = flags.switch("enable-prefix-caching", True)
+    events = json.loads(flags.text("kv-events-config", "{}")).get("enable_kv_cache_events", False)
+    return Engine(
+        model=folder,
+        served_name=flags.text("served-model-name", model),
+        context_length=flags.number("max-model-len", 262_144),
+        output_counts=True,
+        max_batch_size=flags.number("max-num-seqs", 256),
+        max_batch_tokens=flags.number("max-num-batched-tokens", 8192),
+        prefix_caching=prefix_caching,
+        kv_events=prefix_caching and events,
+    )
+
+
+if __name__ == "__main__":
+    server()
