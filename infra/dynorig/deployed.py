@@ -35,7 +35,9 @@ def read_deployed(stack: automation.Stack, plan: Plan) -> Deployed:
     provider = next((each for each in resources if each["type"] == "pulumi:providers:kubernetes"), None)
     server = next((each for each in objects if each["urn"].endswith(("::server-graph", "::server-deployment"))), None)
     metadata = server["inputs"]["metadata"] if server else {"name": plan.serving.name, "namespace": plan.namespace}
-    outputs = next((each.get("outputs", {}) for each in resources if each["type"] == "dynorig:index:Benchmark"), {})
+    outputs: dict[str, Any] = next(
+        (each.get("outputs", {}) for each in resources if each["type"] == "dynorig:index:Benchmark"), {}
+    )
     connection = None
     if provider and objects:
         access = {key: provider["inputs"].get(key) or None for key in ("kubeconfig", "context")}

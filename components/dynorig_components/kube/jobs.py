@@ -21,7 +21,7 @@ def follow_job(api: KubeApi, name: str, uid: str, on_line: Callable[[str], None]
     triage, shown = Triage(api, name), 0
     while True:
         pods = api.list("pods", labelSelector=f"batch.kubernetes.io/controller-uid={uid}")
-        state = next((c["state"] for pod in pods for c in pod["status"].get("containerStatuses", [])), {})
+        state: Object = next((c["state"] for pod in pods for c in pod["status"].get("containerStatuses", [])), {})
         ended = state.get("terminated")
         if ended or "running" in state:
             # The last piece is a line that is still being written.

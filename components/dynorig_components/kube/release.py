@@ -41,7 +41,8 @@ def blocker(api: KubeApi, name: str) -> str | None:
     patch = """'{"metadata":{"finalizers":null}}'"""
     return (
         f"The graph {name} is held by the finalizer {', '.join(metadata['finalizers'])}, which the Dynamo operator has"
-        f" not cleared. Repair the operator, or run: kubectl -n {api.namespace} patch dgd {name} --type merge -p {patch}"
+        " not cleared. Repair the operator, or run:"
+        f" kubectl -n {api.namespace} patch dgd {name} --type merge -p {patch}"
     )
 
 

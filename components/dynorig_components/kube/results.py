@@ -42,7 +42,8 @@ def await_benchmark(args: dict[str, Any]) -> dict[str, Any]:
     with cluster_of(args) as api:
 
         def on_line(line: str) -> None:
-            print(line)
+            if not line.startswith("Waiting: "):  # The server's own wait has shown these as they happened.
+                print(line)
             if line.startswith("point "):
                 with contextlib.suppress(RunError):  # The last copy takes whatever this one misses.
                     collect(api, collection)

@@ -1,5 +1,6 @@
 """Waits until a deployment really serves."""
 
+import re
 import time
 from typing import Any
 
@@ -17,6 +18,7 @@ from dynorig_perf.model import Spec
 SERVING = "answered a chat completion"
 """In the line that ends the wait."""
 
+_LOG_DRESSING = re.compile(r"\x1b\[[\d;]*m|\d{4}-\d\d-\d\dT[\d:.]+Z")
 _REMINDER_SECONDS = 15
 _FAILING_COMPLETION_SECONDS = 20
 
@@ -156,7 +158,7 @@ class _Wait:
         for pod in pods:
             container: Object = next(iter(pod["status"].get("containerStatuses", [])), {})
             if readiness.role_of(pod) == "worker" and not container.get("ready"):
-                line = self._api.log(pod["metadata"]["name"], tailLines="1").strip()
+                line = _LOG_DRESSING.sub("", self._api.log(pod["metadata"]["name"], tailLines="1")).strip()
                 state = container.get("state", {}).get("waiting", {}).get("reason") or pod["status"].get("phase")
-                return f" (a worker: {line[-160:] or state})"
+                return f" (a worker: {line[:120] or state})"
         return ""

@@ -27,8 +27,8 @@ _IDLE = "import signal, sys; signal.signal(signal.SIGTERM, lambda *_: sys.exit()
 _READ_CACHE = """
 for folder in "$@"; do
   ls "$folder"/snapshots/*/ >/dev/null && continue
-  echo "{\\"error\\": \\"User $(id -u) of serving.image cannot read $folder. Make the volume readable by all users.\\"}" \\
-    >/dev/termination-log
+  message="User $(id -u) of serving.image cannot read $folder. Make the volume readable by all users."
+  printf '{"error": "%s"}' "$message" >/dev/termination-log
   exit 1
 done
 """

@@ -4,6 +4,7 @@ Each command imports what it needs when it runs, so that `check` and `--help` st
 """
 
 import functools
+import io
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +15,7 @@ from dynorig.cli import sandbox
 from dynorig.cli.analyze import analyze
 from dynorig.cli.check import check
 from dynorig.cli.down import down, park
+from dynorig.cli.preview import preview
 from dynorig.cli.render import render
 from dynorig.cli.report import report
 from dynorig.cli.run import ladder, run
@@ -42,12 +44,14 @@ app = typer.Typer(
     pretty_exceptions_enable=False,  # They print local variables, which may hold a token.
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (run, check, render, smoke, status, park, down, ladder, analyze, report):
+for _command in (run, check, render, preview, smoke, status, park, down, ladder, analyze, report):
     app.command()(_saying_interrupts(_command))
 app.add_typer(sandbox.app, name="sandbox")
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
     try:
         app()
     except (InputError, RunError, OSError) as failure:

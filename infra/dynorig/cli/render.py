@@ -28,5 +28,5 @@ def render(stack: Stack, sets: Sets = None, sandbox: Sandbox = False) -> None:
 
     Dumper.add_representer(str, Dumper.represent_str)
     os.environ.setdefault(SANDBOX_VARIABLE, "sandbox")
-    objects = manifests(lambda: deploy(plan, results=Path("results")) and None, plan.stack, {})
-    print(yaml.dump_all(objects, Dumper, sort_keys=False, explicit_start=True, width=120), end="")
+    objects = manifests(lambda: deploy(plan, results=Path("results")), plan.stack, {})
+    print(yaml.dump_all(objects, Dumper=Dumper, sort_keys=False, explicit_start=True, width=120), end="")

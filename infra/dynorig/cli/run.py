@@ -98,7 +98,8 @@ def _finish(session: "Session", outcomes: list["Outcome"], *, keep: bool) -> Non
     failures = [outcome.failure for outcome in outcomes if outcome.failure]
     gpus = "Nothing is left, and no GPU is on."
     if keep:
-        gpus = f"The stack is still up{'' if session.sandbox else ', and GPUs may be on'}. `{session.down_command}` removes it."
+        billing = "" if session.sandbox else ", and GPUs may be on"
+        gpus = f"The stack is still up{billing}. `{session.down_command}` removes it."
     else:
         try:
             with session.interrupts.shielded(), session.progress.step("Tearing down"):

@@ -91,7 +91,10 @@ def open_session(stack: str, plan: Plan, purpose: Purpose) -> Iterator[Session |
             if purpose != "look":
                 held.enter_context(_alone(plan.stack, os.environ.get("PULUMI_BACKEND_URL", "")))
             opened = user_stack(file, root=root, create=creates, progress=progress)
-        yield opened and Session(plan, file, root, opened, sandbox, progress, interrupts, Updates(opened, progress))
+        if opened is None:
+            yield None
+        else:
+            yield Session(plan, file, root, opened, sandbox, progress, interrupts, Updates(opened, progress))
 
 
 def _sandbox_stack(

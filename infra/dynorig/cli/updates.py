@@ -59,8 +59,8 @@ class Updates:
         if not holders or any(host != socket.gethostname() or _is_pulumi(int(pid)) for host, pid in holders):
             who = ", ".join(f"process {pid} on {host}" for host, pid in holders) or "another machine"
             raise LockedError(
-                f"The stack {self._stack.name} is being updated by {who}, so nothing was changed and its GPUs may be on."
-                f" Wait for that to end; if it is dead, run `pulumi cancel -s {self._stack.name}`."
+                f"The stack {self._stack.name} is being updated by {who}, so nothing was changed and its GPUs may"
+                f" be on. Wait for that to end; if it is dead, run `pulumi cancel -s {self._stack.name}`."
             )
         self._progress("Clearing the lock of an update that is no longer running")
         self._stack.cancel()

@@ -1,0 +1,116 @@
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+import yaml
+
+from dynorig_components.kube.api import Connection, KubeApi, load_context
+from dynorig_components.kube.fitness import check_cluster
+from dynorig_perf.errors import RunError
+
+GRAPHS = "/apis/nvidia.com/v1beta1/namespaces/team/dynamographdeployments"
+CLAIM = "/api/v1/namespaces/team/persistentvolumeclaims/cache"
+
+
+def kubeconfig(server, name="one", current=True):
+    config = {
+        "clusters": [{"name": name, "cluster": {"server": server}}],
+        "users": [{"name": name, "user": {"token": "t"}}],
+        "contexts": [{"name": name, "context": {"cluster": name, "user": name}}],
+    }
+    return yaml.safe_dump(config | ({"current-context": name} if current else {}))
+
+
+@pytest.fixture
+def cluster():
+    """Two nodes, which the sandbox cannot show."""
+    default = {"name": "nfs", "annotations": {"storageclass.kubernetes.io/is-default-class": "true"}}
+    objects = {
+        GRAPHS: {"items": []},
+        CLAIM: {"spec": {"accessModes": ["ReadWriteOnce"]}},
+        "/api/v1/namespaces/team": {},
+        "/api/v1/namespaces/team/pods": {"items": []},
+        "/api/v1/nodes": {"items": [{}, {}]},
+        "/apis/storage.k8s.io/v1/storageclasses": {"items": [{"metadata": default}]},
+    }
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            found = objects.get(self.path.partition("?")[0])
+            self.send_response(404 if found is None else 200)
+            self.end_headers()
+            self.wfile.write(json.dumps(found).encode())
+
+        def log_message(self, *_):
+            pass
+
+    server = HTTPServer(("127.0.0.1", 0), Handler)
+    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+
+    def check(**settings):
+        connection = {"namespace": "team", "kubeconfig": kubeconfig(f"http://127.0.0.1:{server.server_port}")}
+        spec = {"kind": "existing", "namespace": "team", **settings}
+        return check_cluster({"connection": connection, "cluster": spec, "graph": "gemma", "stack": "b200"})
+
+    check.objects = objects
+    yield check
+    server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("settings", "said"),
+    [
+        ({"claim": "cache"}, "cache is ReadWriteOnce.* 2 nodes"),
+        ({"claim": "absent"}, "no claim absent"),
+        ({"accessMode": "ReadWriteOnce"}, "cluster.accessMode"),
+        ({"storageClass": "efs"}, "no storage class efs. Choose one of: nfs"),
+        ({"pullSecret": "ngc"}, "no Secret ngc"),
+        ({"namespace": "absent"}, "absent does not exist"),
+    ],
+)
+def test_a_cluster_that_cannot_run_the_stack_is_refused_by_key(cluster, settings, said):
+    with pytest.raises(RunError, match=said) as refusal:
+        cluster(**settings)
+
+    assert str(refusal.value).endswith("no worker is running, so none is held.")
+
+
+def test_one_node_may_use_a_claim_that_is_not_shared(cluster):
+    cluster.objects["/api/v1/nodes"] = {"items": [{}]}
+
+    assert cluster(claim="cache") == {}
+
+
+def test_a_missing_platform_is_named(cluster):
+    del cluster.objects[GRAPHS]
+
+    with pytest.raises(RunError, match="The Dynamo platform is missing"):
+        cluster()
+
+
+def test_a_graph_whose_workers_the_frontend_would_take_is_refused_unless_it_is_the_stacks_own(cluster):
+    cluster.objects[GRAPHS] = {"items": [{"metadata": {"name": "gemma-2", "labels": {"dynorig.io/stack": "b200"}}}]}
+    assert cluster() == {}
+
+    cluster.objects[GRAPHS] = {"items": [{"metadata": {"name": "gemma-2"}}]}
+    with pytest.raises(RunError, match="already has the graph gemma-2"):
+        cluster()
+
+
+def test_a_list_of_kubeconfigs_is_searched_as_kubectl_does(tmp_path, monkeypatch):
+    (tmp_path / "a").write_text(kubeconfig("http://127.0.0.1:1", "one", current=False))
+    (tmp_path / "b").write_text(kubeconfig("http://127.0.0.1:2", "two"))
+    monkeypatch.setenv("KUBECONFIG", f"{tmp_path / 'a'}:{tmp_path / 'absent'}:{tmp_path / 'b'}")
+
+    assert load_context(None, None).context_name == "two"
+    assert load_context(None, "one").cluster.server == "http://127.0.0.1:1"
+    with pytest.raises(RunError, match=r"no context named three \(it has: one, two\)"):
+        load_context(None, "three")
+
+
+def test_a_dead_api_server_is_named_once_patience_ends():
+    api = KubeApi(Connection(namespace="team", kubeconfig=kubeconfig("http://127.0.0.1:1")), patience_seconds=0)
+
+    with pytest.raises(RunError, match=r"127\.0\.0\.1:1 has not answered"):
+        api.list("pods")

@@ -1,0 +1,197 @@
+"""Faults on an `existing` cluster, which here is a sandbox that dynorig knows only by its kubeconfig.
+
+The tests share one namespace and one claim, as a team would, so the model is downloaded once.
+"""
+
+import json
+import signal
+
+import psutil
+import pytest
+
+from dynorig import tools
+from dynorig.sandbox.api import HubRule
+from dynorig.workspace import scratch_variables
+from tests.e2e.harness import HUB, SMALL, TOKEN, Project, eventually, write_trace
+
+DRAFT = "google/gemma-4-31B-it-assistant"
+UP = "pulumi up -s team --yes --skip-preview"
+CLAIM = {
+    "apiVersion": "v1",
+    "kind": "PersistentVolumeClaim",
+    "metadata": {"name": "cache"},
+    "spec": {"accessModes": ["ReadWriteMany"], "resources": {"requests": {"storage": "100Gi"}}},
+}
+
+
+class Team(Project):
+    def configure(self, *, serving=None, cluster=None, **benchmark):
+        self.write_stack(
+            "team",
+            recipe="b200",
+            cluster={"kind": "existing", "namespace": "team", "claim": "cache", **(cluster or {})},
+            download={"endpoint": HUB},
+            serving={"workers": 1, **(serving or {})},
+            benchmark=SMALL | {"workload": {"kind": "trace", "source": "trace.jsonl"}} | benchmark,
+        )
+
+    def names(self, what):
+        return self.sh(f"kubectl -n team get {what} -o name").stdout.split()
+
+    def workers(self):
+        return self.names("pods -l dynorig.io/role=worker")
+
+    def failed_up(self, **env):
+        output = self.sh(UP, code=255, **env).output
+        assert "Traceback" not in output
+        return " ".join(output.split())
+
+
+@pytest.fixture(scope="module")
+def team(cluster, tmp_path_factory):
+    team = Team(tmp_path_factory.mktemp("team"))
+    path = [tools.pulumi_bin(print), tools.kubernetes_plugin_bin(print), cluster.kubectl_bin]
+    variables = scratch_variables(team.home / "pulumi", path)
+    team.env |= variables | {"PATH": f"{team.env['PATH']}:{variables['PATH']}", "KUBECONFIG": str(cluster.kubeconfig)}
+    write_trace(team.folder / "trace.jsonl", 24)
+    team.sh(f"kubectl create namespace team && kubectl -n team create -f - <<< '{json.dumps(CLAIM)}'")
+    team.configure()
+    team.sh("pulumi stack init team")
+    return team
+
+
+def fault(name):
+    return {"env": {"DYNORIG_MOCK_FAULT": name}}
+
+
+def test_no_worker_starts_until_every_checkpoint_is_allowed_and_whole(team, cluster):
+    team.configure(enabled=False)
+    cluster.set_hub({DRAFT: HubRule(token=TOKEN)})
+    refused = team.failed_up()
+    assert DRAFT in refused
+    assert "no worker is running" in refused
+    assert not [path for method, path in cluster.hub_requests() if method == "GET" and "safetensors" in path]
+
+    cluster.set_hub({DRAFT: HubRule(token=TOKEN, corrupt_file="model-00002-of-00002.safetensors")})
+    assert "model-00002-of-00002.safetensors" in team.failed_up(HF_TOKEN=TOKEN + "\n")
+    assert team.names("dynamographdeployments") == []
+    cluster.set_hub({})
+
+
+def test_an_image_that_does_not_exist_is_found_before_any_worker(team):
+    team.configure(serving={"image": "nvcr.io/nvidia/ai-dynamo/tensorrtllm-runtime:9.9.9"}, enabled=False)
+
+    assert "cannot pull nvcr.io/nvidia/ai-dynamo/tensorrtllm-runtime:9.9.9" in team.failed_up()
+    assert team.names("dynamographdeployments") == []
+
+
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [
+        ("crash", "crashed with exit code 1. Its last log lines: |"),
+        ("oom", "out of memory"),
+        ("listed-but-failing", "is listed but does not serve"),
+    ],
+)
+def test_a_worker_that_cannot_serve_fails_the_up_and_says_that_gpus_are_held(team, name, said):
+    team.configure(serving=fault(name), enabled=False)
+
+    output = team.failed_up()
+
+    assert said in output
+    assert "GPU state: still on" in output
+    assert "endpoint" not in team.json("pulumi stack output -s team --json")
+
+
+def test_a_pod_that_no_node_takes_shows_the_schedulers_reason(team):
+    team.configure(enabled=False)
+    team.sh("kubectl taint nodes --all reserved=yes:NoSchedule")
+    try:
+        assert "untolerated taint" in team.failed_up()
+    finally:
+        team.sh("kubectl taint nodes --all reserved-")
+
+
+def test_a_slow_load_and_a_brief_outage_are_ridden_out_and_a_live_lock_is_respected(team, cluster):
+    team.configure(serving={"env": {"DYNORIG_MOCK_LOAD_SECONDS": "20"}})
+    up = team.start(UP)
+    up.until("(a worker: ")
+
+    assert "is being updated by process" in team.sh("dynorig down team", code=1).stderr
+    assert team.workers()
+    cluster.interrupt_api(4)
+
+    up.ends(0)
+    assert team.json("pulumi stack output -s team --json")["metrics"]["valid"]
+
+
+def test_answers_shorter_than_forced_fail_the_up_and_replace_the_earlier_metrics(team):
+    team.configure(serving=fault("short-answers"))
+
+    assert "cut short" in team.failed_up()
+
+    result = team.results("team")[-1]
+    assert (result["valid"], result["points"][0]["outputTokensPerSecond"]) == (False, None)
+    assert not team.json("pulumi stack output -s team --json").get("metrics", {}).get("valid")
+
+
+def test_ctrl_c_ends_a_wait_under_bare_pulumi(team):
+    team.configure(serving={"env": {"DYNORIG_MOCK_LOAD_SECONDS": "3000"}})
+    up = team.start(UP)
+    up.until("(a worker: ")
+
+    up.process.send_signal(signal.SIGINT)
+
+    assert "Interrupted" in up.ends(255)
+
+
+def test_after_sigkill_down_clears_the_lock_and_names_a_finalizer_that_nothing_clears(team, cluster):
+    run = team.start("dynorig run team")
+    run.until("(a worker: ")
+    (engine,) = psutil.Process(run.process.pid).children()
+    run.process.kill()
+    engine.kill()
+    run.process.wait()
+    assert eventually(lambda: not team.processes(), 30), team.processes()
+
+    cluster.pause_operator()
+    try:
+        stuck = team.sh("dynorig down team", code=1).stderr
+    finally:
+        cluster.resume_operator()
+    assert "Clearing the lock" in stuck
+    assert "nvidia.com/finalizer" in stuck
+    assert "The GPUs are released" in stuck
+    assert eventually(lambda: not team.workers(), 30)
+
+
+def test_ctrl_c_under_run_tears_down_and_the_existing_claim_stays(team):
+    run = team.start("dynorig run team")
+    run.until("(a worker: ")
+
+    run.process.send_signal(signal.SIGINT)
+
+    output = run.ends(130)
+    assert "no GPU is on" in output
+    assert "Traceback" not in output
+    assert eventually(lambda: not team.names("all,dynamographdeployments,secrets"), 30)
+    assert team.names("persistentvolumeclaims") == ["persistentvolumeclaim/cache"]
+    assert not team.json("pulumi stack export -s team")["deployment"].get("pending_operations")
+
+
+def test_a_worker_killed_during_the_replay_fails_the_run_keeps_the_records_and_tears_down(team):
+    write_trace(team.folder / "long.jsonl", 200, output_tokens=400)
+    team.configure(serving={"workers": 2}, workload={"kind": "trace", "source": "long.jsonl"})
+    run = team.start("dynorig run team --out killed")
+    run.until("Measuring concurrency")
+
+    team.sh(f"sleep 4; kubectl -n team delete {team.workers()[0]} --force --grace-period=0")
+
+    output = run.ends(1)
+    result = json.loads((team.folder / "killed/result.json").read_text())
+    (point,) = result["points"]
+    assert (result["valid"], point["valid"], point["outputTokensPerSecond"]) == (False, False, None)
+    assert f"200 planned, {point['requests']['complete']} complete" in output
+    assert (team.folder / "killed" / point["folder"] / "profile_export.jsonl").exists()
+    assert team.workers() == []
+    assert "Traceback" not in output

@@ -1,0 +1,67 @@
+"""`dynorig run` and `ladder` on the sandbox, from nothing back to nothing."""
+
+import json
+import re
+import sys
+
+from dynorig_components.kube.api import Connection, KubeApi
+from tests.e2e.harness import ROOT, TOKEN, eventually, leaks
+
+
+def test_the_demo_from_a_wheel_in_an_empty_folder_measures_b200_and_leaves_only_its_result(project, tmp_path):
+    empty, site = tmp_path / "empty", tmp_path / "site"
+    empty.mkdir()
+    project.sh(f"cd {ROOT} && {sys.executable} -m hatchling build -t wheel -d {tmp_path}")
+    project.sh(f"{sys.executable} -m zipfile -e {tmp_path}/*.whl {site}")
+    installed = project.sh(f"cd {empty} && python -c 'import dynorig; print(dynorig.__file__)'", PYTHONPATH=str(site))
+    assert installed.stdout.startswith(str(site))
+
+    run = project.sh(f"cd {empty} && dynorig run B200 --sandbox", PYTHONPATH=str(site), HF_TOKEN=TOKEN)
+
+    (file,) = empty.glob("results/b200/*/result.json")
+    result = json.loads(file.read_text())
+    (point,) = result["points"]
+    assert (result["valid"], result["simulated"], point["concurrency"]) == (True, True, 192)
+    assert point["requests"] == {"planned": 240, "complete": 240, "tooLong": 0, "failed": 0, "cutShort": 0}
+    assert point["outputTokensPerSecondPerGpu"] * 8 == point["outputTokensPerSecond"] > 0
+    assert set(result["provenance"]["models"]) == {"nvidia/Gemma-4-31B-IT-NVFP4", "google/gemma-4-31B-it-assistant"}
+    timeline = result["timeline"]
+    assert timeline["gpusReleased"]
+    assert timeline["gpuHeldSeconds"] > timeline["workerStartSeconds"] + timeline["replaySeconds"]
+    assert (file.parent / point["folder"] / "profile_export.jsonl").exists()
+    assert not list(empty.rglob("inputs.json"))
+    assert "simulated" in run.stdout
+    assert "240 of 240" in run.stdout
+    assert "1,096" not in run.stdout
+    assert leaks(TOKEN, run.output, empty, project.home) == []
+    assert eventually(lambda: not project.processes(), 10), project.processes()
+    project.sh(f"dynorig report {file} -o {tmp_path}/report.html", PYTHONPATH=str(site))
+
+
+def test_a_ladder_runs_llama_cpp_then_vllm_on_one_cache_and_a_capped_point_is_valid(project):
+    sets = "--set benchmark.warmup.requests=0 --set benchmark.workload.timeCapSeconds=5 --set benchmark.concurrency=4"
+
+    ladder = project.sh(f"dynorig ladder dgx-spark-q4 dgx-spark --sandbox {sets} -o ladder.md")
+
+    results = [*project.results("dgx-spark-q4"), *project.results("dgx-spark")]
+    assert [(result["valid"], result["points"][0]["capped"]) for result in results] == [(True, True)] * 2
+    assert ladder.stderr.count("created PersistentVolumeClaim") == 1
+    assert len(re.findall(r"\d+ of \d+, capped", (project.folder / "ladder.md").read_text())) == 2
+
+
+def test_the_cpu_stack_measures_a_real_model_and_counts_as_llama_cpp_does(project):
+    sets = "--set benchmark.warmup.requests=0"
+    project.sh(f"dynorig run cpu --sandbox --keep --out out {sets}")
+    (kubeconfig,) = project.home.rglob("cpu/kubeconfig")
+    api = KubeApi(Connection(namespace="dynorig-cpu", kubeconfig=str(kubeconfig)))
+    (service,) = api.list("services")
+    counters = api.request("GET", api.path("services", f"{service['metadata']['name']}:8000/proxy/metrics")).text
+    predicted = float(re.search(r"^llamacpp:tokens_predicted_total (\S+)", counters, re.MULTILINE)[1])
+
+    result = json.loads((project.folder / "out/result.json").read_text())
+    measured = sum(point["outputTokens"] for point in result["points"])
+    assert (result["valid"], result["simulated"]) == (True, False)
+    assert 0 <= predicted - measured <= 2 * 16  # llama.cpp also served the two smoke tests.
+    assert project.sh("dynorig smoke cpu --sandbox").stdout.strip()
+    project.sh("dynorig down cpu --sandbox")
+    assert eventually(lambda: not project.processes(), 10), project.processes()

@@ -1,0 +1,88 @@
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+import pytest
+import yaml
+
+ROOT = Path(__file__).parents[3]
+
+
+@cache
+def render(*args):
+    command = [Path(sys.executable).with_name("dynorig"), "render", *args]
+    text = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
+    return {(each["kind"], each["metadata"]["name"]): each for each in yaml.safe_load_all(text)}
+
+
+def components(stack, *args):
+    graph = render(stack, *args)["DynamoGraphDeployment", f"gemma4-31b-agg-{stack}-agentic"]
+    return {each["name"]: each for each in graph["spec"]["components"]}
+
+
+@pytest.mark.parametrize(
+    ("stack", "replicas", "gpus", "memory"),
+    [("b200", 8, "1", "224Gi"), ("gb200", 8, "1", "208Gi"), ("h200", 2, "4", "896Gi")],
+)
+def test_workers_are_placed_and_sized_for_their_node(stack, replicas, gpus, memory):
+    workers = components(stack)["agg"]
+    pod = workers["podTemplate"]["spec"]
+    (main,) = pod["containers"]
+    (term,) = pod["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]["nodeSelectorTerms"]
+
+    assert (workers["replicas"], workers["sharedMemorySize"]) == (replicas, "40Gi")
+    assert main["resources"] == {
+        "requests": {"memory": memory, "nvidia.com/gpu": gpus},
+        "limits": {"nvidia.com/gpu": gpus},
+    }
+    assert term["matchExpressions"] == [
+        {"key": "nvidia.com/gpu.product", "operator": "In", "values": [f"NVIDIA-{stack.upper()}"]}
+    ]
+    assert pod["tolerations"] == [
+        {"key": "nvidia.com/gpu", "operator": "Equal", "value": "true", "effect": "NoSchedule"}
+    ]
+    assert main["securityContext"] == {"runAsUser": 0, "capabilities": {"add": ["IPC_LOCK", "SYS_RESOURCE"]}}
+    assert main["envFrom"] == [{"secretRef": {"name": "hf-token-secret"}}]
+    assert workers["podTemplate"]["metadata"]["annotations"] == {"nvidia.com/deployment-strategy": "Recreate"}
+
+
+def test_the_frontend_routes_by_kv_reports_refusals_and_has_no_token():
+    (main,) = components("b200")["Frontend"]["podTemplate"]["spec"]["containers"]
+
+    assert main["args"] == ["-m", "dynamo.frontend", "--router-mode", "kv", "--http-port", "8000"]
+    assert {"name": "DYN_HTTP_PRE_COMMIT_ERROR_PEEK_MS", "value": "500"} in main["env"]
+    assert "envFrom" not in main
+
+
+def test_the_published_objects_are_there():
+    objects = render("b200")
+    claim = objects["PersistentVolumeClaim", "shared-model-cache"]["spec"]
+    (benchmark,) = objects["Job", "gemma4-31b-bench"]["spec"]["template"]["spec"]["containers"]
+
+    assert (claim["accessModes"], claim["resources"]["requests"]["storage"]) == (["ReadWriteMany"], "1200Gi")
+    assert benchmark["image"] == "nvcr.io/nvidia/ai-dynamo/aiperf:0.11.0"
+    assert benchmark["resources"] == {
+        "requests": {"cpu": "4", "memory": "8Gi"},
+        "limits": {"cpu": "16", "memory": "64Gi"},
+    }
+    assert ("Job", "model-download") in objects
+    assert "agg.yaml" in objects["ConfigMap", "gemma4-31b-agg-b200-agentic-config"]["data"]
+
+
+def test_the_sandbox_gets_the_clouds_workers_but_for_the_hubs_address():
+    cloud, sandbox = (components("b200", *args)["agg"]["podTemplate"]["spec"] for args in [(), ("--sandbox",)])
+    (main,) = sandbox["containers"]
+    own_hub = main | {"env": [each for each in main["env"] if each["name"] != "HF_ENDPOINT"]}
+
+    assert sandbox | {"containers": [own_hub]} == cloud
+
+
+def test_an_engine_setting_changes_the_workers_label_and_not_the_frontends():
+    before, after = (
+        components("b200"),
+        components("b200", "--set", "serving.engineConfig.kv_cache_config.avg_seq_len=999"),
+    )
+
+    assert before["Frontend"] == after["Frontend"]
+    assert before["agg"]["podTemplate"]["metadata"]["labels"] != after["agg"]["podTemplate"]["metadata"]["labels"]
