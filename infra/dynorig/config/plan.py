@@ -34,6 +34,7 @@ class Recipe(Spec):
     benchmark: BenchmarkSpec
     published: Published = Published()
     cluster: Annotated[EksSpec | ExistingSpec, Field(discriminator="kind")]
+    """Where it runs: on an EKS cluster that the stack creates, on one that exists, or on the sandbox."""
     deadline: Deadline = timedelta(hours=3)
     """On EKS, how long after the pool's creation AWS turns the GPUs off, such as `3h` or `90m`; or `none`."""
     parked: bool = False

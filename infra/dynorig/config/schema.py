@@ -1,0 +1,135 @@
+"""JSON Schemas for editors. No key is required and any may be null, because a file is one layer among several."""
+
+import ast
+import inspect
+import itertools
+import sys
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic.alias_generators import to_camel
+
+from dynorig.config.plan import Recipe
+from dynorig.config.recipes import bundled_names
+from dynorig.config.stack_config import NAMESPACE, REGION
+from dynorig.config.stack_file import FILE_KEYS
+from dynorig_components.engines import ENGINES
+from dynorig_perf.model import Spec
+
+Schema = dict[str, Any]
+
+_DRAFT = "http://json-schema.org/draft-07/schema#"
+_KEPT = ("enum", "pattern", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "maxLength", "maxItems")
+
+
+def settings() -> dict[str, Schema]:
+    """By top-level key. `x-required` marks what the merged settings must hold."""
+    whole = Recipe.model_json_schema()
+    sections: dict[str, Schema] = _partial(whole, whole["$defs"], _described(Spec))["properties"]
+    sections["serving"]["properties"]["engine"]["enum"] = [*ENGINES, None]
+    concurrency = sections["benchmark"]["properties"]["concurrency"]
+    concurrency |= {"type": ["integer", "array", "null"], "exclusiveMinimum": 0}
+    del sections["cluster"]["x-required"], sections["cluster"]["properties"]["kind"]["x-required"]
+    sections["cluster"]["properties"]["kind"]["description"] = (
+        "Unset, `eks` if the recipe has a `hardware.instanceType`, else `existing`."
+    )
+    return sections
+
+
+def recipe_schema() -> Schema:
+    extends = _recipe_name("The recipe to merge over: a bundled name, or a path from this file's folder.")
+    return {"$schema": _DRAFT, "title": "dynorig recipe", **_closed({"extends": extends} | settings())}
+
+
+def stack_schema() -> Schema:
+    own = {
+        "recipe": _recipe_name("A bundled name, or a path from the project's root. Unset, the stack's name."),
+        "hfToken": _secret("The Hugging Face token. Set it with `pulumi config set --secret hfToken`."),
+        "pullCredentials": _secret("A Docker config JSON. Set it with `pulumi config set --secret pullCredentials`."),
+    } | settings()
+    config = _closed(
+        {REGION: {"type": "string", "description": "Where an EKS cluster is made."}}
+        | {NAMESPACE + key: schema for key, schema in own.items()}
+    )
+    config["patternProperties"] = {f"^(?!{NAMESPACE})[^:]+:": {}} | {
+        f"^{key}$": {"$ref": f"#/properties/config/properties/{NAMESPACE}{key}"} for key in own
+    }
+    keys: dict[str, Schema] = {key: {} for key in FILE_KEYS}
+    return {"$schema": _DRAFT, "title": "dynorig stack file", **_closed(keys | {"config": config})}
+
+
+def _closed(properties: dict[str, Schema]) -> Schema:
+    return {"type": ["object", "null"], "additionalProperties": False, "properties": properties}
+
+
+def _recipe_name(description: str) -> Schema:
+    return {"type": "string", "description": description, "examples": bundled_names()}
+
+
+def _secret(description: str) -> Schema:
+    return _closed({"secure": {"type": "string"}}) | {"required": ["secure"], "description": description}
+
+
+def _partial(schema: Schema, definitions: dict[str, Schema], described: dict[str, dict[str, str]]) -> Schema:
+    if "$ref" in schema:
+        return _partial(definitions[schema["$ref"].rpartition("/")[2]], definitions, described)
+    if options := schema.get("anyOf") or schema.get("oneOf"):
+        parts = [_partial(option, definitions, described) for option in options if option.get("type") != "null"]
+        return parts[0] if len(parts) == 1 else _kinds(parts)
+    if "properties" in schema:
+        properties = {}
+        for key, field in schema["properties"].items():
+            inner = properties[key] = _partial(field, definitions, described)
+            if description := described.get(schema["title"], {}).get(key):
+                inner["description"] = description
+            if key in schema.get("required", ()):
+                inner["x-required"] = True
+            elif field.get("default") not in (None, "", [], {}) and "properties" not in inner:
+                inner["default"] = field["default"]
+        return _closed(properties) | {"description": schema.get("description", "")}
+    result = {key: schema[key] for key in _KEPT if key in schema}
+    if choices := schema.get("enum") or ([schema["const"]] if "const" in schema else None):
+        result["enum"] = [*choices, None]
+    if "type" in schema:
+        result["type"] = [schema["type"], "null"]
+    if "items" in schema:
+        result["items"] = _partial(schema["items"], definitions, described)
+    return result
+
+
+def _kinds(parts: list[Schema]) -> Schema:
+    """Sections that differ by `kind` become one, since a layer need not name the kind."""
+    properties: dict[str, Schema] = {}
+    kinds: list[str] = []
+    for part in parts:
+        own = part["properties"]["kind"]["enum"][:-1]
+        kinds += own
+        for key, field in part["properties"].items():
+            note = f"For {' and '.join(f'`{kind}`' for kind in own)}."
+            properties[key] = field | {"description": f"{note} {field.get('description', '')}".strip()}
+    properties["kind"]["enum"] = [*kinds, None]
+    return _closed(properties)
+
+
+def _described(model: type[BaseModel]) -> dict[str, dict[str, str]]:
+    """By class name, the attribute docstrings of the model's descendants, inherited ones included."""
+    found: dict[str, dict[str, str]] = {}
+    for child in model.__subclasses__():
+        if not child.__module__.startswith("dynorig"):
+            continue
+        texts = {name: text for base in reversed(child.__mro__[:-3]) for name, text in _docstrings(base).items()}
+        keys = {name: field.alias or to_camel(name) for name, field in child.model_fields.items()}
+        found |= {child.__name__: {keys[name]: texts[name] for name in keys if name in texts}} | _described(child)
+    return found
+
+
+def _docstrings(model: type) -> dict[str, str]:
+    # Pydantic can do this too, but at import, which every `dynorig check` would pay for.
+    texts = {}
+    for node in ast.parse(inspect.getsource(sys.modules[model.__module__])).body:
+        if isinstance(node, ast.ClassDef) and node.name == model.__name__:
+            for pair in itertools.pairwise(node.body):
+                match pair:
+                    case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(value=ast.Constant(value=str(text))):
+                        texts[name] = " ".join(text.split())
+    return texts
