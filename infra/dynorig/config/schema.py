@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic.alias_generators import to_camel
 
+from dynorig.config.duration import format_deadline
 from dynorig.config.plan import Recipe
 from dynorig.config.recipes import bundled_names
 from dynorig.config.stack_config import NAMESPACE, REGION
@@ -27,6 +28,7 @@ def settings() -> dict[str, Schema]:
     whole = Recipe.model_json_schema()
     sections: dict[str, Schema] = _partial(whole, whole["$defs"], _described(Spec))["properties"]
     sections["serving"]["properties"]["engine"]["enum"] = [*ENGINES, None]
+    sections["deadline"]["default"] = format_deadline(Recipe.model_fields["deadline"].default)
     concurrency = sections["benchmark"]["properties"]["concurrency"]
     concurrency |= {"type": ["integer", "array", "null"], "exclusiveMinimum": 0}
     del sections["cluster"]["x-required"], sections["cluster"]["properties"]["kind"]["x-required"]

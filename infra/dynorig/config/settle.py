@@ -8,13 +8,14 @@ from dynorig.config import leaks
 from dynorig.config.plan import Recipe
 from dynorig.config.refusal import closest, one_of, shown
 from dynorig.config.shapes import ANY, Shape, shape_of
-from dynorig.config.yaml_text import LIMIT_DEPTH, Unquoted
+from dynorig.config.yaml_text import LIMIT_DEPTH, TOO_DEEP, Unquoted
 from dynorig_perf.errors import Problem
 
 _LOWER_CASE = ("serving.engine", "hardware.instanceType", "benchmark.workload.sha256")
 _WORDS = ("on", "off", "yes", "no")
 _DECIMAL = re.compile(r"[-+]?(?:(?:0|[1-9][0-9]{0,14})(?:\.[0-9]*)?|\.[0-9]+)")
 _SCIENTIFIC = re.compile(_DECIMAL.pattern + r"[eE][-+]?[0-9]{1,2}")
+_DIGITS = 15
 _GUESSES = 20
 
 
@@ -52,7 +53,7 @@ class Settler:
 
     def _value(self, value: Any, shape: Shape, key: str, depth: int) -> Any:
         if depth > LIMIT_DEPTH:
-            raise _UnusableError(f"nests deeper than the limit of {LIMIT_DEPTH} levels.", "Flatten it.")
+            raise _UnusableError(*TOO_DEEP)
         if value is None:
             return None
         if isinstance(value, Unquoted) and not value:
@@ -89,6 +90,8 @@ class Settler:
             value = int(value)  # As Pulumi hands it on.
         if isinstance(value, bool) and shape.kind in ("integer", "number"):
             raise _UnusableError(f"is {shown(value)}, not a number.", "Write a number.")
+        if shape.kind == "integer" and len(str(value)) > _DIGITS:
+            raise _UnusableError(f"{shown(value)} is not allowed.", f"Write a whole number of up to {_DIGITS} digits.")
         if isinstance(value, str) and "\0" in value:
             raise _UnusableError("holds a NUL character.", "Remove it.")
         if shape.kind != "text":

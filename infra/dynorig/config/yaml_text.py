@@ -14,6 +14,7 @@ from dynorig_perf.text import read_text
 LIMIT_BYTES = 256 * 1024
 LIMIT_DEPTH = 32
 LIMIT_VALUES = 20_000
+TOO_DEEP = f"nests deeper than the limit of {LIMIT_DEPTH} levels.", "Flatten it."
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,14}")
@@ -49,6 +50,8 @@ def parse_yaml(text: str, name: str) -> Any:
         return _Reader(yaml.parse(text, Loader=_LOADER), name).document()
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
+        if "nesting depth" in str(error.problem):  # Newer parsers look ahead and stop first.
+            raise refusal(_place(name, line), *TOO_DEEP) from None
         tabbed = any("\t" in row for row in text.split("\n")[line : line + 1])
         remedy = (
             "Indent with spaces, not tabs." if tabbed else "Check the indentation, brackets and quotes up to there."
@@ -151,7 +154,7 @@ class _Reader:
         self._values += 1
         self._characters += len(text)
         if depth > LIMIT_DEPTH:
-            raise self._refusal(event, f"nests deeper than the limit of {LIMIT_DEPTH} levels.", "Flatten it.")
+            raise self._refusal(event, *TOO_DEEP)
         if self._values > LIMIT_VALUES or self._characters > LIMIT_BYTES:
             limits = f"{LIMIT_VALUES:,} keys and values or {LIMIT_BYTES:,} characters"
             raise self._refusal(event, f"passes the limit of {limits}, with aliases expanded.", "Make it smaller.")
