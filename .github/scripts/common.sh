@@ -1,0 +1,21 @@
+# shellcheck shell=bash
+
+# Those in $STACKS, between spaces or commas, or else every file in stacks/. One a line.
+stacks() {
+  if [[ -n ${STACKS:-} ]]; then
+    tr -s ', \t\r' '\n' <<<"$STACKS" | grep .
+  else
+    find stacks -maxdepth 1 -name 'Pulumi.?*.yaml' | sed 's|^stacks/Pulumi\.||; s|\.yaml$||' | sort
+  fi
+}
+
+# heading STACK TEXT
+heading() {
+  printf "### \`%s\`: %s\n\n" "${1//[^A-Za-z0-9._-]/_}" "$2"
+}
+
+# The end of a file as an indented code block, which no text inside can close.
+quoted() {
+  tail -c 8000 "$1" | tr -d '\r' | awk '{ print "    " $0 }'
+  echo
+}

@@ -1,0 +1,107 @@
+"""Brings the base up in a scratch state, for the working tree to be compared with."""
+
+import json
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from dynorig import tools
+from dynorig.preview.changes import Change
+from dynorig.preview.checkout import Checkout, check_out
+from dynorig.preview.fields import Field, differences
+from dynorig.preview.rehearsal import Rehearsal, without_credentials
+from dynorig.preview.side import Side, examine
+from dynorig_perf.errors import InputError, RunError
+
+
+@dataclass(frozen=True)
+class Base:
+    commit: str
+    side: Side | None = None
+    """None if it could not be brought up."""
+    obstacle: str | None = None
+    """Why not, as the end of a sentence that begins "The base"."""
+    detail: str = ""
+    settings: list[Field] = field(default_factory=list)
+    """Those that the working tree changes."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    head: Side
+    base: Base | None
+    changes: list[Change]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    head: Side
+    base: Base | None
+    sets: Sequence[str]
+    rehearsal: Rehearsal
+
+    def outcome(self) -> Outcome:
+        return Outcome(self.head, self.base, self.rehearsal.up(self.head, self.sets))
+
+    def pulumi_plan(self) -> str:
+        return self.rehearsal.plan(self.head, self.sets)
+
+
+@contextmanager
+def open_comparison(
+    stack: str, ref: str | None, *, sets: Sequence[str], sandbox: bool, progress: tools.Progress
+) -> Iterator[Comparison]:
+    cwd = Path.cwd()
+    with (
+        without_credentials(),
+        tempfile.TemporaryDirectory(prefix="dynorig-preview-", ignore_cleanup_errors=True) as scratch,
+    ):
+        head = examine(stack, cwd, sets=sets, sandbox=sandbox)
+        if head.refusal:
+            raise InputError(head.refusal)
+        rehearsal = Rehearsal(Path(scratch, "pulumi"), sandbox, progress)
+        base = None
+        if ref is not None:
+            checkout = check_out(ref, cwd, Path(scratch, "base"))
+            progress(f"Rehearsing the base, {checkout.commit[:7]}")
+            base = _brought_up(checkout, stack, cwd, head, rehearsal)
+            if base.obstacle:
+                progress(f"The base {base.obstacle}, so this previews a first update.")
+        progress("Rehearsing the working tree")
+        yield Comparison(head, base, sets, rehearsal)
+
+
+def _brought_up(checkout: Checkout, stack: str, cwd: Path, head: Side, rehearsal: Rehearsal) -> Base:
+    assert head.file
+    source = head.settings["benchmark"]["workload"].get("source")
+    if source and Path(source).is_absolute():
+        checkout.borrow(Path(source))
+    if head.file.path:
+        stack = head.file.name
+    elif Path(stack).is_absolute() and Path(stack).is_relative_to(checkout.repository):
+        stack = str(checkout.mirrored(Path(stack)))
+
+    def unmirrored(text: str) -> str:
+        return text.replace(str(checkout.folder), "")
+
+    try:
+        side = examine(stack, checkout.mirrored(cwd), sandbox=rehearsal.sandbox)
+    except RunError as error:
+        return Base(checkout.commit, obstacle="cannot be run", detail=unmirrored(str(error)))
+    if head.in_project and not side.in_project:
+        return Base(checkout.commit, obstacle="has no dynorig project")
+    if side.is_missing or (side.file and (side.file.name != head.file.name or (head.file.path and not side.file.path))):
+        return Base(checkout.commit, obstacle="has no such stack")
+    before = json.loads(unmirrored(json.dumps(side.settings, ensure_ascii=False)))
+    settings = list(differences(before, head.settings)) if before else []
+    if side.refusal:
+        return Base(checkout.commit, None, "fails its own check", unmirrored(side.refusal), settings)
+    try:
+        rehearsal.up(side)
+    except RunError as error:
+        shutil.rmtree(rehearsal.folder, ignore_errors=True)
+        return Base(checkout.commit, None, "fails to come up", unmirrored(str(error)), settings)
+    return Base(checkout.commit, side, settings=settings)

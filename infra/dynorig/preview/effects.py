@@ -1,0 +1,108 @@
+"""What a set of changes means for the things that take time and money."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from dynorig.preview.changes import Change, find, order_of
+
+_WORKLOADS = ("DynamoGraphDeployment", "Deployment")
+
+
+def effects(changes: Sequence[Change]) -> list[str]:
+    """A clause for each of the model, the nodes, the pods and the benchmark that is affected."""
+    found = (_model(changes), _nodes(changes), _workers(changes), _frontend(changes), _benchmark(changes))
+    return [clause for clause in found if clause]
+
+
+def unaffected(changes: Sequence[Change]) -> list[str]:
+    calm = {
+        "The model is not downloaded again.": _model(changes),
+        "Workers do not restart.": _workers(changes),
+        "The benchmark does not run.": _benchmark(changes),
+    }
+    return [sentence for sentence, effect in calm.items() if not effect]
+
+
+def only_measures_again(changes: Sequence[Change]) -> bool:
+    job = find(changes, "Benchmark", "Job")
+    return bool(job and job.operation == "replace") and all(change.component == "Benchmark" for change in changes)
+
+
+def _model(changes: Sequence[Change]) -> str | None:
+    job, claim = find(changes, "ModelDownload", "Job"), find(changes, "SharedStorage", "PersistentVolumeClaim")
+    if job and job.operation == "create":
+        return "the model downloads"
+    # On EKS the files lie in the file system, which outlives any claim.
+    is_bound = claim and claim.old.get("spec", {}).get("volumeName")
+    disk = find(changes, "SharedFileSystem", "FileSystem") or (None if is_bound else claim)
+    is_emptied = disk and disk.operation != "update"
+    if not job or job.operation != "replace":
+        return "the model cache is lost" if is_emptied else None
+    (old_claims, had), (new_claims, wanted) = _download(job.old), _download(job.new)
+    if is_emptied or (old_claims != new_claims and not is_bound) or any(each not in had for each in wanted):
+        return "the model downloads again"
+    return "the cached model is checked against the hub"
+
+
+def _nodes(changes: Sequence[Change]) -> str | None:
+    pool = find(changes, "GpuPool", "NodeGroup")
+    if not pool:
+        return None
+    before, after = (inputs.get("scalingConfig", {}).get("desiredSize") for inputs in (pool.old, pool.new))
+    resized = f"GPU nodes go from {before} to {after}" if before != after else None
+    clauses = {"create": "GPU nodes start", "delete": "GPU nodes stop", "replace": "GPU nodes are replaced"}
+    return clauses.get(pool.operation, resized)
+
+
+def _workers(changes: Sequence[Change]) -> str | None:
+    before, after = _pods(changes, "worker")
+    if bool(before) != bool(after):
+        return "workers start" if after else "workers stop"
+    old_count, new_count = before.pop("replicas", None), after.pop("replicas", None)
+    resized = f"go from {old_count} to {new_count}" if old_count != new_count else None
+    pool = find(changes, "GpuPool", "NodeGroup")
+    restart = before != after or _is_recreated(changes) or (pool and pool.operation == "replace")
+    verbs = list(filter(None, ["restart" if restart else None, resized]))
+    return f"workers {' and '.join(verbs)}" if verbs else None
+
+
+def _frontend(changes: Sequence[Change]) -> str | None:
+    before, after = _pods(changes, "frontend")
+    return "the frontend restarts" if before and after and (before != after or _is_recreated(changes)) else None
+
+
+def _benchmark(changes: Sequence[Change]) -> str | None:
+    job = find(changes, "Benchmark", "Job")
+    clauses = {"create": "runs", "replace": "runs again", "delete": "is removed"}
+    return f"the benchmark {clauses[job.operation]}" if job and job.operation in clauses else None
+
+
+def _servers(changes: Sequence[Change]) -> list[Change]:
+    """Two, when a graph takes the place of a Deployment."""
+    return [change for change in changes if change.component == "ModelServer" and change.kind in _WORKLOADS]
+
+
+def _is_recreated(changes: Sequence[Change]) -> bool:
+    return any(change.operation != "update" for change in _servers(changes))
+
+
+def _pods(changes: Sequence[Change], role: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """What describes one role's pods, before and after. Empty where there are none, or nothing changes."""
+
+    def described(inputs: dict[str, Any]) -> dict[str, Any]:
+        spec = inputs.get("spec", {})
+        if "template" in spec:
+            return {key: spec.get(key) for key in ("replicas", "template")} if role == "worker" else {}
+        return next((dict(each) for each in spec.get("components", []) if each.get("type") == role), {})
+
+    servers = _servers(changes)
+    before = next(filter(None, (described(change.old) for change in servers)), None)
+    after = next(filter(None, (described(change.new) for change in servers)), None)
+    return before or {}, after or {}
+
+
+def _download(job: dict[str, Any]) -> tuple[list[Any], list[Any]]:
+    """The claims that the Job writes to, and the checkpoints that it fetches."""
+    pod = job["spec"]["template"]["spec"]
+    claims = [volume["persistentVolumeClaim"] for volume in pod.get("volumes", []) if "persistentVolumeClaim" in volume]
+    return claims, order_of(job).get("checkpoints", [])

@@ -1,0 +1,92 @@
+"""Runs a side's program on the real engine, with stand-in providers and a state that is thrown away."""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pulumi import automation
+
+from dynorig import tools
+from dynorig.invocation import INVOCATION_VARIABLE, SANDBOX_VARIABLE, Invocation
+from dynorig.offline.plugin import plugins
+from dynorig.preview.changes import Change, changes_of
+from dynorig.preview.side import Side, python_path
+from dynorig.workspace import explained, scratch_stack
+from dynorig_perf.errors import RunError
+
+_PRIVATE = ("AWS_", "HF_", "HUGGING_FACE_", "KUBE", "PULUMI_", INVOCATION_VARIABLE, SANDBOX_VARIABLE)
+_DUMMY_SECRET = '{"auths": {}}'
+
+
+@contextmanager
+def without_credentials() -> Iterator[None]:
+    """Hides the user's tokens, clouds and Pulumi settings from every process started meanwhile."""
+    hidden = {name: os.environ.pop(name) for name in list(os.environ) if name.startswith(_PRIVATE)}
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    folder: Path
+    sandbox: bool = False
+    progress: tools.Progress = lambda _: None
+
+    def up(self, side: Side, sets: Sequence[str] = ()) -> list[Change]:
+        """A preview cannot know what a Job will find, and so reports changes that an update does not make."""
+        return changes_of(_documents(self._pulumi(side, sets, "up", "--yes", "--skip-preview")))
+
+    def plan(self, side: Side, sets: Sequence[str] = ()) -> str:
+        return self._pulumi(side, sets, "preview")
+
+    def _pulumi(self, side: Side, sets: Sequence[str], *command: str) -> str:
+        assert side.file
+        variables = {
+            INVOCATION_VARIABLE: Invocation(root=side.root, sets=list(sets), sandbox=self.sandbox).model_dump_json(),
+            SANDBOX_VARIABLE: str(self.folder / "sandbox"),
+            "KUBECONFIG": str(self.folder / "no-kubeconfig"),
+            "PYTHONPATH": python_path(side.root),
+            # The state is written once, not after every step.
+            "PULUMI_EXPERIMENTAL": "true",
+            "PULUMI_SKIP_CHECKPOINTS": "true",
+        }
+        path = [plugins(self.folder / "plugins")]
+        try:
+            stack = scratch_stack(
+                self.folder, side.file, root=side.root, path=path, env=variables, progress=self.progress
+            )
+            if keys := side.file.secret_keys:
+                stack.set_all_config({key: automation.ConfigValue(_DUMMY_SECRET, secret=True) for key in keys})
+            workspace = stack.workspace
+            arguments = [*command, "--json", "--stack", stack.name]
+            return workspace.pulumi_command.run(arguments, workspace.work_dir, workspace.env_vars).stdout
+        except automation.CommandError as error:
+            complaints = _complaints(str(error).partition("stdout:")[2])
+            raise RunError("\n".join(complaints)) if complaints else explained(error) from None
+
+
+def _documents(output: str) -> Iterator[dict[str, Any]]:
+    """An update prints one event after another, and a preview a single plan."""
+    decoder, position = json.JSONDecoder(), 0
+    while (start := output.find("{", position)) >= 0:
+        try:
+            document, position = decoder.raw_decode(output, start)
+        except ValueError:
+            return
+        yield document
+
+
+def _complaints(output: str) -> list[str]:
+    found = [
+        diagnostic["message"].strip().removeprefix("error: ")
+        for document in _documents(output)
+        for diagnostic in document.get("diagnostics") or [document.get("diagnosticEvent", {})]
+        if diagnostic.get("severity") == "error"
+    ]
+    return [text for text in dict.fromkeys(found) if text not in ("update failed", "preview failed")]
