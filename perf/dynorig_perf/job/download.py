@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -88,7 +89,7 @@ def _complete(snapshot: Snapshot) -> int:
     while absent := snapshot.absent():
         _require_room([snapshot])
         needed = snapshot.needed_bytes()
-        say(f"Downloading {repository}: {len(absent)} files, {size_text(needed)}")
+        say(f"Downloading {repository}: {size_text(needed)}")
         last_words = _hf_download(snapshot, needed)
         fetched += needed - snapshot.needed_bytes()
         fruitless = fruitless + 1 if snapshot.absent() == absent else 0
@@ -110,7 +111,7 @@ def _complete(snapshot: Snapshot) -> int:
 
 
 def _hf_download(snapshot: Snapshot, needed: int) -> str:
-    """Returns the end of what `hf` printed."""
+    """Returns the last error that `hf` printed."""
     listing = snapshot.listing
     command = [sys.executable, "-m", "huggingface_hub.cli.hf", "download", listing.repository]
     command += [f"--revision={listing.commit}", f"--cache-dir={snapshot.home.parent}"]
@@ -127,7 +128,8 @@ def _hf_download(snapshot: Snapshot, needed: int) -> str:
                     say(f"Downloading {listing.repository}: {size_text(done)} of {size_text(needed)}")
         finally:
             process.kill()
-        return Path(log.name).read_text(errors="replace").strip().rpartition("\n")[2][:400]
+        printed = re.sub(r"\x1b\[[\d;]*m", "", Path(log.name).read_text(errors="replace")).strip().split("\n")
+    return next((line for line in reversed(printed) if "Error" in line), printed[-1])[:400]
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from dynorig_perf.errors import RunError
-from dynorig_perf.job.frame import on_volume, say, write_whole
+from dynorig_perf.job.frame import on_volume, say, size_text, write_whole
 from dynorig_perf.job.hub import HubFile, Listing
 from dynorig_perf.job.layout import VOLUME, pinned_path
 
@@ -55,7 +55,7 @@ class Snapshot:
         doubtful = [file for file in present if verified.get(file.path) != self._stamp(file)]
         if not doubtful:
             return []
-        say(f"Verifying {len(doubtful)} files of {self.listing.repository}")
+        say(f"Verifying {self.listing.repository}: {size_text(sum(file.size for file in doubtful))}")
         pool = ThreadPoolExecutor(8)  # Not a `with`, which would sit out the hashing after a SIGTERM.
         damaged = [file for file, whole in zip(doubtful, pool.map(self._is_whole, doubtful), strict=True) if not whole]
         pool.shutdown()
