@@ -68,10 +68,10 @@ def zones(plan: Plan) -> Zones:
 
 def live(plan: Plan) -> Live:
     name = names.cluster_name(plan)
-    if name not in aws.eks.get_clusters().names:
+    if name not in (aws.eks.get_clusters().names or ()):
         return Live()
     owner = (aws.eks.get_cluster(name=name).tags or {}).get(names.OWNER_TAG, "someone else")
-    if names.GPU_POOL not in aws.eks.get_node_groups(cluster_name=name).names:
+    if names.GPU_POOL not in (aws.eks.get_node_groups(cluster_name=name).names or ()):
         return Live(owner)
     pool = aws.eks.get_node_group(cluster_name=name, node_group_name=names.GPU_POOL)
     nodes = 0 if pool.status in _DEAD_STATES else int(pool.scaling_configs[0].desired_size)

@@ -119,7 +119,7 @@ def explain_failure(plan: Plan, text: str, profile: str | None = None) -> str | 
         )
     if "Cluster already exists" in text:
         return (
-            f"The cluster {cluster} is not in the stack's state. If an interrupted run of yours left it, delete it with "
+            f"The cluster {cluster} is not in the stack's state. If a run of yours left it, delete it with "
             f"`aws eks delete-cluster --name {cluster}`. If it is someone else's, set cluster.name."
         )
     if "DependencyViolation" in text:
