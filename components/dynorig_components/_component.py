@@ -42,10 +42,17 @@ class KubeComponent(pulumi.ComponentResource):
         return assigned(job, "uid")
 
     def _wait(
-        self, action: Action, args: Mapping[str, Any], *, key: Any, depends_on: Sequence[pulumi.Resource] = ()
+        self, action: Action, args: Mapping[str, Any], *, key: Any, defer_failure: bool = False
     ) -> pulumi.Output[dict[str, Any]]:
-        options = pulumi.ResourceOptions(parent=self, depends_on=list(depends_on))
-        return Step(f"{self._prefix}-wait", action, self._target.step_args(**args), key=key, opts=options).result
+        options = pulumi.ResourceOptions(parent=self)
+        return Step(
+            f"{self._prefix}-wait",
+            action,
+            self._target.step_args(**args),
+            key=key,
+            defer_failure=defer_failure,
+            opts=options,
+        ).result
 
 
 def assigned(created: pulumi.CustomResource, field: str) -> pulumi.Output[Any]:

@@ -13,6 +13,7 @@ from dynorig_components.kube_target import KubeTarget
 from dynorig_components.manifests.jobs import BENCHMARK_RIGHTS, benchmark_job
 from dynorig_components.manifests.pods import HTTP_PORT, SERVING_LABEL, PodSetup
 from dynorig_components.server import ModelServer
+from dynorig_components.steps import FAILURE
 from dynorig_perf.job.orders import BenchmarkOrder, Context, StagedWorkload, Target
 from dynorig_perf.specs import BenchmarkSpec
 
@@ -20,7 +21,7 @@ from dynorig_perf.specs import BenchmarkSpec
 class Benchmark(KubeComponent):
     """One Job for all points. It starts while the workers load, and sends nothing until they serve.
 
-    A result that is not valid fails the update; its records are still saved.
+    A result that is not valid fails the update; its records are still saved, and `metrics` says why.
     """
 
     metrics: pulumi.Output[dict[str, Any]]
@@ -66,7 +67,8 @@ class Benchmark(KubeComponent):
                 gpus_since=known[3],
             ).model_dump_json()
         )
-        self.metrics = self._wait(await_benchmark, {"collection": collection, "after": server.endpoint}, key=uid)
+        args = {"collection": collection, "endpoint": server.endpoint}
+        self.metrics = self._wait(await_benchmark, args, key=uid, defer_failure=True).apply(_as_metrics)
         # Known long before the metrics, so that `dynorig down` can save what an interrupted run measured.
         self.register_outputs({"collection": collection})
 
@@ -83,6 +85,12 @@ class Benchmark(KubeComponent):
             subjects=[{"kind": "ServiceAccount", "name": account, "namespace": self._target.namespace}],
             opts=self._child(created, role),
         )
+
+
+def _as_metrics(outcome: dict[str, Any]) -> dict[str, Any]:
+    if FAILURE not in outcome:
+        return outcome
+    return {"valid": False, "problems": [outcome[FAILURE] or "The model did not serve."], "points": []}
 
 
 def _order(

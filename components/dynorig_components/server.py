@@ -14,6 +14,7 @@ from dynorig_components.manifests import serving as manifests
 from dynorig_components.manifests.pods import HTTP_PORT, STACK_LABEL, Manifest, PodSetup, digest
 from dynorig_components.specs.placement import WorkerPlacement
 from dynorig_components.specs.serving import ServingSpec
+from dynorig_components.steps import FAILURE
 
 Hashes = Mapping[str, pulumi.Output[str]]
 
@@ -23,7 +24,7 @@ class ModelServer(KubeComponent):
 
     spec: ServingSpec
     service: str
-    endpoint: pulumi.Output[str]
+    endpoint: pulumi.Output[str | None]
     """The URL inside the cluster. Resolves once the model is ready."""
     spec_hashes: Hashes
     """By role, the label of the current pods."""
@@ -39,9 +40,13 @@ class ModelServer(KubeComponent):
         spec: ServingSpec,
         placement: WorkerPlacement,
         commits: pulumi.Input[Mapping[str, str]],
+        defer_failure: bool = False,
         opts: pulumi.ResourceOptions | None = None,
     ) -> None:
-        """`commits` come from a `ModelDownload`; new ones restart the pods."""
+        """`commits` come from a `ModelDownload`; new ones restart the pods.
+
+        With `defer_failure`, a model that does not serve has the endpoint None, and fails the update at its end.
+        """
         super().__init__("ModelServer", name, target, opts)
         self.spec, self.service = spec, manifests.service_name(spec)
         files = dict(engine_for(spec).launch(spec).files)
@@ -69,9 +74,16 @@ class ModelServer(KubeComponent):
             "nodesAreJoining": placement.nodes_are_joining,
         }
         # The generation tells a return to an earlier spec from never having left it.
-        ready = self._wait(await_serving, {"deployment": deployment}, key=[self.uid, assigned(created, "generation")])
+        ready = self._wait(
+            await_serving,
+            {"deployment": deployment},
+            key=[self.uid, assigned(created, "generation")],
+            defer_failure=defer_failure,
+        )
         self.endpoint = pulumi.Output.all(target.namespace, ready).apply(
-            lambda known: f"http://{self.service}.{known[0]}.svc.cluster.local:{HTTP_PORT}"
+            lambda known: (
+                None if FAILURE in known[1] else f"http://{self.service}.{known[0]}.svc.cluster.local:{HTTP_PORT}"
+            )
         )
         self.register_outputs({"endpoint": self.endpoint})
 

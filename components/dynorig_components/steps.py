@@ -18,6 +18,8 @@ from pulumi import dynamic
 from dynorig_components.kube.interrupt import INTERRUPTED
 from dynorig_perf.errors import InputError, RunError
 
+FAILURE = "failure"
+
 Action = Callable[[dict[str, Any]], dict[str, Any]]
 
 
@@ -25,6 +27,10 @@ class Step(dynamic.Resource, module="dynorig", name="Step"):
     """Calls `action(args)` during `up`, never in a preview, and again only when `key` changes.
 
     `action` is a module-level function. In its `args`, integers have become floats and nulls are gone.
+
+    Pulumi writes no stack outputs once a resource has failed, so the last update's would stay. With `defer_failure`,
+    a failed action gives the result `{"failure": message}`, the update fails when its outputs have been written,
+    and the next `up` calls the action again.
     """
 
     result_json: pulumi.Output[str]
@@ -36,16 +42,27 @@ class Step(dynamic.Resource, module="dynorig", name="Step"):
         args: Mapping[str, pulumi.Input[Any]],
         *,
         key: pulumi.Input[Any],
+        defer_failure: bool = False,
         opts: pulumi.ResourceOptions | None = None,
     ) -> None:
         inputs = {"action": f"{action.__module__}:{action.__name__}", "args": args, "key": key, "result_json": None}
+        if defer_failure:
+            inputs["defer_failure"] = True
         # There is nothing to delete, and so `destroy` works even where this code cannot be imported.
         retained = pulumi.ResourceOptions(retain_on_delete=True)
         super().__init__(_StepProvider(), name, inputs, pulumi.ResourceOptions.merge(opts, retained))
+        if defer_failure:
+            # Nothing depends on this, so the SDK comes to it last.
+            self.result.apply(_raise_failure)
 
     @property
     def result(self) -> pulumi.Output[dict[str, Any]]:
         return self.result_json.apply(json.loads)
+
+
+def _raise_failure(result: dict[str, Any]) -> None:
+    if result.get(FAILURE):
+        raise pulumi.RunError(result[FAILURE])
 
 
 class _StepProvider(dynamic.ResourceProvider):
@@ -56,7 +73,7 @@ class _StepProvider(dynamic.ResourceProvider):
         threading.Thread(target=_exit_with_engine, daemon=True).start()
 
     def diff(self, _id: str, _olds: dict[str, Any], _news: dict[str, Any]) -> dynamic.DiffResult:
-        changed = _olds.get("key") != _news.get("key")
+        changed = _olds.get("key") != _news.get("key") or FAILURE in json.loads(_olds["result_json"])
         return dynamic.DiffResult(changes=changed, replaces=["key"] if changed else [])
 
     def create(self, props: dict[str, Any]) -> dynamic.CreateResult:
@@ -64,8 +81,10 @@ class _StepProvider(dynamic.ResourceProvider):
         try:
             result = getattr(importlib.import_module(module), function)(props.get("args", {}))
         except (InputError, RunError) as failure:
-            sys.tracebacklimit = 0  # Pulumi prints whatever is raised here with its traceback.
-            raise failure from None
+            if not props.get("defer_failure") or INTERRUPTED.is_set():
+                sys.tracebacklimit = 0  # Pulumi prints whatever is raised here with its traceback.
+                raise failure from None
+            result = {FAILURE: str(failure)}
         # As JSON text, the result keeps its integers and nulls.
         return dynamic.CreateResult(function, {"key": props["key"], "result_json": json.dumps(result)})
 

@@ -128,6 +128,7 @@ def deploy(
         spec=plan.serving,
         placement=placement,
         commits=download.commits,
+        defer_failure=True,
         opts=with_gpus,
     )
     forward = f" -n {plan.namespace} port-forward service/{server.service} {HTTP_PORT}:{HTTP_PORT}"

@@ -31,6 +31,11 @@ def rung_plans(stacks: Sequence[str], *, sets: Sequence[str], sandbox: bool) -> 
                     f"{section}: differs between {host.name} and {file.name}, which would share one cluster and one"
                     " volume. Make it the same, or use `dynorig run` for each."
                 )
+        if plan.object_name("claim") != plans[0].object_name("claim"):
+            raise InputError(
+                f"serving.name: differs between {host.name} and {file.name}, and in cluster.namespace the claim is"
+                " named after it. Give both one name, as with --set serving.name=ladder."
+            )
         if not plan.benchmark.enabled:
             raise InputError(
                 f"benchmark.enabled: is false for {file.name}, so there is nothing to compare. Set it true."

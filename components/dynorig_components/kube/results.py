@@ -38,6 +38,8 @@ class Collection(Record):
 
 
 def await_benchmark(args: dict[str, Any]) -> dict[str, Any]:
+    if not args.get("endpoint"):
+        raise RunError  # The server's own wait says why.
     collection = Collection.model_validate_json(args["collection"])
     with cluster_of(args) as api:
 
@@ -105,5 +107,4 @@ def _keep_records(api: KubeApi, collection: Collection) -> str:
         result = collect(api, collection)
     except RunError:
         return "\nIts records are still on the volume; `dynorig down` saves them."
-    saved = f"\nThe records are in {collection.folder_of(result)}." if result else ""
-    return f"{saved} Any `metrics` output of the stack is an earlier run's."
+    return f"\nThe records are in {collection.folder_of(result)}." if result else ""

@@ -60,7 +60,7 @@ def make_room(out: Path) -> None:
         if (out / "result.json").exists():
             aside = out / "earlier" / str(len(list(out.glob("earlier/*"))) + 1)
             aside.mkdir(parents=True)
-            for name in ("result.json", "points", "warmup"):
+            for name in ("result.json", "points", "warmups"):
                 if (out / name).exists():
                     shutil.move(out / name, aside)
         (probe := out / ".writable").touch()

@@ -1,0 +1,1 @@
+"""`make bench`: dynorig beside its baselines, on this machine, in one run."""

@@ -1,0 +1,132 @@
+"""The time and memory of the offline commands."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from bench.pair import ROUNDS, Pair
+from dynorig import tools
+from dynorig.config.stack_file import read_stack
+from dynorig.offline.plugin import plugins
+from dynorig.sandbox.hub.workloads import trace
+from dynorig.workspace import scratch_stack
+
+ROOT = Path(__file__).parent.parent
+DYNORIG = str(Path(sys.executable).with_name("dynorig"))
+_ROWS = 3541
+# A child's peak memory starts at its parent's size, so this small process stands between.
+_STOPWATCH = """
+import os, resource, sys, time
+began = time.perf_counter()
+code = os.spawnv(os.P_WAIT, sys.argv[1], sys.argv[1:])
+print(code, time.perf_counter() - began, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
+_SMALLEST_PROGRAM = """
+import dynorig.aws.site, dynorig.program, pulumi_aws, pulumi_kubernetes
+from dynorig.aws.clock import start_clock
+from dynorig_components.steps import Step
+
+pulumi_aws.ec2.Vpc("vpc", cidr_block="10.0.0.0/16")
+pulumi_kubernetes.core.v1.Namespace("namespace")
+Step("step", start_clock, {}, key="")
+"""
+
+
+class Command(NamedTuple):
+    words: Sequence[str]
+    cwd: Path | str = ROOT
+    env: Mapping[str, str] = {}
+
+
+class Usage(NamedTuple):
+    seconds: list[float]
+    megabytes: list[float]
+
+
+def check_start(_: Path) -> list[Pair]:
+    imports = "from pydantic import BaseModel; import typer, yaml, rich.console"
+    ours, bare = _in_turn(Command([DYNORIG, "check", "b200"]), Command([sys.executable, "-c", imports]))
+    return [Pair("`dynorig check b200`", ours.seconds, "importing its libraries", bare.seconds, 2)]
+
+
+def preview(folder: Path) -> list[Pair]:
+    commands = []
+    for name in ("ours", "smallest"):
+        stack = scratch_stack(folder / name, read_stack("b200", ROOT), root=ROOT, path=[plugins(folder / "plugins")])
+        words = [str(tools.pulumi_bin(print) / "pulumi"), "preview", "-s", "b200", "--non-interactive"]
+        commands.append(Command(words, stack.workspace.work_dir, stack.workspace.env_vars))
+    Path(commands[1].cwd, "__main__.py").write_text(_SMALLEST_PROGRAM)
+    ours, smallest = _in_turn(*commands)
+    return [Pair("`pulumi preview -s b200`", ours.seconds, "one resource per provider", smallest.seconds, 1.5)]
+
+
+def scale(folder: Path) -> list[Pair]:
+    checks, analyses = [], []
+    for rows in (10 * _ROWS, _ROWS):
+        file = folder / f"trace-{rows}.jsonl"
+        file.write_bytes(trace(rows, "real"))
+        sets = [f"benchmark.workload.source={file}", "deadline=24h", "benchmark.timeoutMinutes=1200"]
+        checks.append(Command([DYNORIG, "check", "b200", *(word for each in sets for word in ("--set", each))]))
+        analyses.append(Command([DYNORIG, "analyze", str(_export(folder / f"export-{rows}", rows)), "--gpus", "8"]))
+    pairs = []
+    for name, commands in (("check", checks), ("analyze", analyses)):
+        large, small = _in_turn(*commands)
+        pairs += [
+            Pair(f"`{name}` on 35,410 rows", large.seconds, "3,541 rows", small.seconds, 11),
+            Pair("its peak memory", large.megabytes, "3,541 rows", small.megabytes, 2, "MB"),
+        ]
+    return pairs
+
+
+def _export(folder: Path, rows: int) -> Path:
+    """Records of AIPerf's shape and size, for answers of 400 tokens."""
+    folder.mkdir()
+    values = {
+        "request_latency": 7000.0,
+        "time_to_first_token": 3000.0,
+        "inter_token_latency": 10.0,
+        "output_token_throughput_per_user": 100.0,
+        "input_sequence_length": 64000,
+        "output_sequence_length": 400,
+        "inter_chunk_latency": [10.012345] * 399,
+    }
+    metrics = {name: {"value": value, "unit": "ms"} for name, value in values.items()}
+    with (folder / "profile_export.jsonl").open("w") as file:
+        for row in range(rows):
+            times = {"request_start_ns": 10**18 + row * 10**8, "request_end_ns": 10**18 + row * 10**8 + 7 * 10**9}
+            metadata = {"session_num": row, "benchmark_phase": "profiling", **times}
+            print(json.dumps({"metadata": metadata, "metrics": metrics}), file=file)
+    summary = {"input_config": {"phases": [{"name": "profiling", "requests": rows, "concurrency": 70}]}}
+    (folder / "profile_export_aiperf.json").write_text(json.dumps(summary))
+    return folder
+
+
+def _in_turn(*commands: Command) -> list[Usage]:
+    """A first round fills the caches and is not counted."""
+    usages = [Usage([], []) for _ in commands]
+    for round_ in range(ROUNDS + 1):
+        for command, usage in zip(commands, usages, strict=True):
+            seconds, megabytes = _run(command)
+            if round_:
+                usage.seconds.append(seconds)
+                usage.megabytes.append(megabytes)
+    return usages
+
+
+def _run(command: Command) -> tuple[float, float]:
+    done = subprocess.run(
+        [sys.executable, "-S", "-c", _STOPWATCH, *command.words],
+        cwd=command.cwd,
+        env={**os.environ, **command.env},
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    code, seconds, kilobytes = done.stdout.split()[-3:]
+    if code != "0":
+        raise SystemExit(f"{' '.join(command.words)} failed:\n{done.stdout}{done.stderr}")
+    return float(seconds), int(kilobytes) / 1024

@@ -1,0 +1,90 @@
+"""How long `dynorig run` holds simulated GPUs, beside the floor and beside the recipe done by hand."""
+
+import json
+import os
+import subprocess
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from bench.by_hand import by_hand
+from bench.commands import DYNORIG
+from bench.pair import ROUNDS, Pair
+from bench.pod_record import recording
+from dynorig.cli.session import HELD
+from dynorig.config.load import load_plan
+from dynorig.folders import kept_sandboxes
+from dynorig.sandbox import api
+
+_SLOW_WORKERS = ['serving.env.DYNORIG_MOCK_LOAD_SECONDS="60"', 'serving.env.DYNORIG_MOCK_SPEEDUP="0.5"']
+_SWEEP = [128, 160, 192, 224]
+
+
+@dataclass(frozen=True)
+class Run:
+    held: float
+    floor: float
+    timeline: float
+
+
+def one_point(folder: Path) -> list[Pair]:
+    with _bench(folder) as bench:
+        rounds = [(bench.dynorig([192]), bench.by_hand([192])) for _ in range(ROUNDS)]
+    runs, held = [run for run, _ in rounds], [run.held for run, _ in rounds]
+    title = "GPU time, one point (simulated)"
+    return [
+        Pair(title, held, "worker start + warm-up + replay", [run.floor for run in runs], 1.1),
+        Pair(title, held, "by hand", [seconds for _, seconds in rounds], 1),
+        Pair("`timeline.gpuHeldSeconds`", [run.timeline for run in runs], "Kubernetes' record", held, 1.03),
+        Pair("Kubernetes' record", held, "`timeline.gpuHeldSeconds`", [run.timeline for run in runs], 1.03),
+    ]
+
+
+def sweep(folder: Path) -> list[Pair]:
+    with _bench(folder) as bench:
+        ours, theirs = bench.dynorig(_SWEEP), bench.by_hand(_SWEEP)
+    return [Pair("GPU time, four points (simulated)", [ours.held], "by hand", [theirs], 0.6)]
+
+
+class _Bench:
+    def __init__(self, folder: Path, sandbox: api.Sandbox) -> None:
+        self._folder = folder
+        self._kubectl = [str(sandbox.kubectl_bin / "kubectl"), "--kubeconfig", str(sandbox.kubeconfig)]
+
+    def dynorig(self, concurrencies: Sequence[int]) -> Run:
+        with recording(self._kubectl) as record:
+            self._command("run", concurrencies, "--out", "out")
+        out = self._folder / "out"
+        timeline = json.loads((out / "result.json").read_text())["timeline"]
+        exports = [*out.glob("warmups/*/profile_export.jsonl"), *out.glob("points/*/profile_export.jsonl")]
+        return Run(record.held_seconds, record.start_seconds + sum(map(_span, exports)), timeline["gpuHeldSeconds"])
+
+    def by_hand(self, concurrencies: Sequence[int]) -> float:
+        with recording(self._kubectl) as record:
+            by_hand(self._kubectl, self._command("render", concurrencies), concurrencies)
+        return record.held_seconds
+
+    def _command(self, name: str, concurrencies: Sequence[int], *more: str) -> str:
+        sets = [*_SLOW_WORKERS, f"benchmark.concurrency={list(concurrencies)}"]
+        words = [DYNORIG, name, "b200", "--sandbox", *more, *(word for each in sets for word in ("--set", each))]
+        return subprocess.run(words, cwd=self._folder, stdout=subprocess.PIPE, text=True, check=True).stdout
+
+
+@contextmanager
+def _bench(folder: Path) -> Iterator[_Bench]:
+    """One sandbox for both sides, placed where `dynorig run` finds it."""
+    os.environ["XDG_STATE_HOME"] = str(folder / "state")
+    hardware = load_plan("b200", cwd=folder).hardware
+    with api.start(kept_sandboxes(folder) / "b200", hardware=hardware, progress=lambda _: None) as sandbox:
+        (sandbox.folder / HELD).touch()
+        yield _Bench(folder, sandbox)
+
+
+def _span(records: Path) -> float:
+    """From the first request's start to the last one's end."""
+    requests = [json.loads(line)["metadata"] for line in records.read_text().splitlines()]
+    return (
+        float(max(each["request_end_ns"] for each in requests) - min(each["request_start_ns"] for each in requests))
+        / 1e9
+    )
