@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 import yaml
-from tests.components.engines.samples import flags
 
 from dynorig.config.check import check
 from dynorig.config.load import load_plan
 from dynorig.config.resolve import resolve
 from dynorig_components.engines import checkpoints, engine_for
+from tests.components.engines.samples import flags
 
 ROOT = Path(__file__).parents[2]
 RECIPES = sorted(path.stem for path in (ROOT / "infra/dynorig/recipes").glob("[!_]*.yaml"))

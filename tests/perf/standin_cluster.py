@@ -8,9 +8,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import pairwise
 from pathlib import Path
 
-from tests.perf.exports import in_a_row, write_export
-
 from dynorig_perf.job.frame import TransientError
+from tests.perf.exports import in_a_row, write_export
 
 MODEL = "org/model"
 HASHES = {"worker": "w1", "frontend": "f1"}

@@ -4,7 +4,6 @@ import uuid
 from pathlib import Path
 
 import pytest
-from tests.perf.standin_cluster import HASHES, MODEL, Cluster
 
 from dynorig_perf.errors import RunError
 from dynorig_perf.job import aiperf_run, session
@@ -14,6 +13,7 @@ from dynorig_perf.job.deployment import Deployment
 from dynorig_perf.job.layout import GPUS_IDLE
 from dynorig_perf.job.orders import BenchmarkOrder
 from dynorig_perf.store import load
+from tests.perf.standin_cluster import HASHES, MODEL, Cluster
 
 FIXED = {"kind": "fixed", "inputTokens": 1000, "outputTokens": 100, "requests": 10}
 

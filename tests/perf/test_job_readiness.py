@@ -1,7 +1,7 @@
 import pytest
-from tests.perf.standin_cluster import HASHES, pod
 
 from dynorig_perf.job.readiness import completion_text, is_simulated, pods_pending, serving_pending
+from tests.perf.standin_cluster import HASHES, pod
 
 SERVING = [pod("frontend"), pod("worker"), pod("worker")]
 MODELS = {"data": [{"id": "m"}]}

@@ -9,11 +9,11 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
-from tests.perf.test_workloads import ROWS, lines
 
 from dynorig_perf.errors import InputError, RunError
 from dynorig_perf.job import frame
 from dynorig_perf.job.stage import stage
+from tests.perf.test_workloads import ROWS, lines
 
 PACKED = gzip.compress(lines(row | {"timestamp": 0} for row in ROWS).encode("utf-8-sig"))
 SHA256 = hashlib.sha256(PACKED).hexdigest()

@@ -9,8 +9,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 from rich.console import Console
-from tests.perf.exports import RTX_5090, broken_point, counts, in_a_row, point, result, write_export
-from tests.perf.test_store import FORMAT_1
 
 from dynorig_perf import store
 from dynorig_perf.costs import priced
@@ -19,6 +17,8 @@ from dynorig_perf.report.frontier import frontier
 from dynorig_perf.report.runs import name_runs
 from dynorig_perf.result import Figures, Phase, Provenance, SearchOutcome, Timeline
 from dynorig_perf.verdict import judge
+from tests.perf.exports import RTX_5090, broken_point, counts, in_a_row, point, result, write_export
+from tests.perf.test_store import FORMAT_1
 
 HOSTILE = "<img src=x onerror=a()>[/b] $\\x{$ *a* | [b](c) 模"
 

@@ -3,13 +3,13 @@ import os
 from pathlib import Path
 
 import pytest
-from tests.perf.exports import broken_point, point, result
 
 from dynorig_perf import store
 from dynorig_perf.costs import priced
 from dynorig_perf.errors import InputError
 from dynorig_perf.repeats import summarize
 from dynorig_perf.result import Provenance, Spread, Timeline
+from tests.perf.exports import broken_point, point, result
 
 # Never regenerate this file: it stands for the results that users keep.
 FORMAT_1 = Path(__file__).parent / "fixtures" / "format-1"

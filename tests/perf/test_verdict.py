@@ -7,13 +7,13 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tests.perf.exports import broken_point, counts, in_a_row, point, record, write_export
 
 from dynorig_perf import export
 from dynorig_perf.errors import InputError
 from dynorig_perf.result import Figures
 from dynorig_perf.specs import SloSpec
 from dynorig_perf.verdict import judge, meets, percentile
+from tests.perf.exports import broken_point, counts, in_a_row, point, record, write_export
 
 RECORDS, SUMMARY = "profile_export.jsonl", "profile_export_aiperf.json"
 RESET = {"type": "ClientOSError", "message": "Connection reset by peer"}

@@ -5,12 +5,12 @@ import tracemalloc
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tests.perf.test_text import FORMS
 
 from dynorig_perf.errors import InputError
 from dynorig_perf.specs import WorkloadSpec
 from dynorig_perf.workloads import survey
 from dynorig_perf.workloads.json_rows import json_rows
+from tests.perf.test_text import FORMS
 
 ROWS = [
     {"input_length": 1100, "output_length": 40, "hash_ids": [7, 8, 9]},

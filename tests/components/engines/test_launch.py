@@ -5,10 +5,10 @@ from fnmatch import fnmatch
 
 import pytest
 import yaml
-from tests.components.engines.samples import flags, serving
 
 from dynorig_components.engines import DYNAMO_COMMAND, ENGINES, checkpoints, engine_for
 from dynorig_perf.errors import InputError
+from tests.components.engines.samples import flags, serving
 
 
 def launch(spec):

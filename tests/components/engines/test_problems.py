@@ -1,9 +1,9 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tests.components.engines.samples import serving
 
 from dynorig_components.engines import ENGINES, checkpoints, engine_for
+from tests.components.engines.samples import serving
 
 PUBLISHED_IMAGE = "nvcr.io/nvidia/ai-dynamo/tensorrtllm-runtime:1.5.0-gemma-4-31b-dev.1"
 MTP = {"decoding_type": "MTP", "max_draft_len": 3}

@@ -2,12 +2,12 @@ import json
 
 import pytest
 import typer
-from tests.perf.exports import broken_point, in_a_row, record, result, write_export
 from typer.testing import CliRunner
 
 from dynorig.cli.analyze import analyze
 from dynorig_perf import store
 from dynorig_perf.errors import InputError, RunError
+from tests.perf.exports import broken_point, in_a_row, record, result, write_export
 
 app = typer.Typer()
 app.command()(analyze)

@@ -1,12 +1,12 @@
 import pytest
 import typer
-from tests.perf.exports import broken_point, point, result
 from typer.testing import CliRunner
 
 from dynorig.cli.report import report
 from dynorig_perf import store
 from dynorig_perf.errors import InputError, RunError
 from dynorig_perf.result import SearchOutcome
+from tests.perf.exports import broken_point, point, result
 
 app = typer.Typer()
 app.command()(report)

@@ -1,0 +1,103 @@
+import os
+from dataclasses import dataclass
+
+import boto3
+import pytest
+from botocore.loaders import create_loader
+
+from dynorig.aws import names, operations
+
+_LOADER = create_loader()
+
+
+@pytest.fixture(scope="session")
+def moto_url():
+    from moto.server import ThreadedMotoServer
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MOTO_EC2_LOAD_DEFAULT_AMIS", "false")
+        server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+        server.start()
+        yield f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+        server.stop()
+
+
+@dataclass
+class Cloud:
+    """An account in moto, and what an `up` would have put in it."""
+
+    session: boto3.Session
+    clients: dict
+
+    def __getitem__(self, service):
+        if service not in self.clients:
+            self.clients[service] = self.session.client(service)
+        return self.clients[service]
+
+    def cluster(self, name="dynorig-b200", owner=None, pool_nodes=1):
+        owner = owner or names.owner(self["sts"].get_caller_identity()["Arn"])
+        role = "arn:aws:iam::123456789012:role/any"
+        tags = {names.CLUSTER_TAG: name, names.OWNER_TAG: owner}
+        self["eks"].create_cluster(name=name, roleArn=role, resourcesVpcConfig={}, tags=tags)
+        if pool_nodes is not None:
+            self["eks"].create_nodegroup(
+                clusterName=name,
+                nodegroupName="gpus",
+                nodeRole=role,
+                subnets=["subnet-1"],
+                scalingConfig={"minSize": 0, "desiredSize": pool_nodes, "maxSize": max(1, pool_nodes)},
+                tags={names.GENERATION_TAG: "first"},
+            )
+
+    def node(self, instance_type="p6-b200.48xlarge", cluster="dynorig-b200", pool="gpus", **more):
+        tags = [{"Key": names.CLUSTER_TAG, "Value": cluster}, {"Key": "eks:nodegroup-name", "Value": pool}]
+        reply = self["ec2"].run_instances(
+            ImageId="ami-12345678",
+            InstanceType=instance_type,
+            MinCount=1,
+            MaxCount=1,
+            TagSpecifications=[{"ResourceType": "instance", "Tags": tags}],
+            **more,
+        )
+        return reply["Instances"][0]["InstanceId"]
+
+    def empty(self):
+        """Far quicker than moto's own reset, after which it builds every EC2 region again."""
+        from moto.backends import get_backend
+
+        for service in ("eks", "efs", "scheduler"):
+            get_backend(service).clear()
+        ec2 = get_backend("ec2")["123456789012"]["us-east-2"]
+        ec2.reservations.clear()
+        ec2.tags.clear()
+
+    def pool_size(self, cluster="dynorig-b200"):
+        pool = self["eks"].describe_nodegroup(clusterName=cluster, nodegroupName="gpus")["nodegroup"]
+        return pool["scalingConfig"]["desiredSize"]
+
+
+@pytest.fixture(scope="session")
+def _clients():
+    return {}
+
+
+@pytest.fixture
+def cloud(moto_url, _clients, monkeypatch):
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    for name, value in {
+        "AWS_ENDPOINT_URL": moto_url,
+        "AWS_ACCESS_KEY_ID": "testing",
+        "AWS_SECRET_ACCESS_KEY": "testing",
+        "AWS_CONFIG_FILE": os.devnull,
+        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "NO_PROXY": "127.0.0.1",
+    }.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(operations, "_PAUSE_SECONDS", 0)
+    # Loading EC2's model takes each new session most of a second.
+    monkeypatch.setattr("botocore.session.create_loader", lambda _: _LOADER)
+    account = Cloud(boto3.Session(region_name="us-east-2"), _clients)
+    yield account
+    account.empty()

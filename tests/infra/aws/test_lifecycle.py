@@ -1,0 +1,159 @@
+import json
+import subprocess
+import sys
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from tests.infra.aws.engine import POOL, OfflineStack
+from tests.infra.aws.stacks import BLOCK_ID, PURCHASES, declare_site, plan_of
+
+SCHEDULES = {"gpus-off-deadline", "gpus-off-backstop"}
+PREPARATION = {"download-wait", "staging-wait", "image-check-wait", "platform-dynamo", "platform-device-plugin"}
+AT_ZERO = {"minSize": 0, "desiredSize": 0, "maxSize": 1}
+
+
+def needs_gpus(name):
+    return name.startswith(("server-", "benchmark-"))
+
+
+def names(run):
+    return {name for _, name in run.changed}
+
+
+def expiry(stack):
+    return datetime.fromisoformat(stack.outputs()["expiresAt"])
+
+
+@pytest.fixture(scope="module")
+def plans():
+    """Each stack's preview, kept for the validator."""
+    return {}
+
+
+def preview(stack):
+    run = stack.pulumi("preview --json")
+    assert run.ok, run.text
+    return json.loads(run.stdout)["steps"]
+
+
+@pytest.mark.parametrize(("name", "usd"), [("b200", 113.9328), ("h200", 63.296), ("gb200", 84.656)])
+def test_gpus_come_last_under_a_fixed_deadline_and_go_first(tmp_path, plans, name, usd):
+    stack = OfflineStack(tmp_path, name)
+    plans[name] = preview(stack)
+
+    up = stack.up()
+    assert up.ok, up.text
+    assert up.done_before(POOL) == {each for each in names(up) if each != POOL and not needs_gpus(each)}
+    assert up.done_before(POOL) >= SCHEDULES | PREPARATION
+    assert up.done_before("gpu-clock") >= PREPARATION
+    assert up.begun_after(POOL) == set(filter(needs_gpus, names(up))) >= {"server-graph", "benchmark-job"}
+    outputs = stack.outputs()
+    assert outputs["hourlyCostUsd"] == usd
+    assert abs(expiry(stack) - datetime.now(UTC) - plan_of(name).deadline) < timedelta(minutes=5)
+    assert stack.state()["gpus-off-deadline"]["outputs"]["startDate"] == outputs["expiresAt"]
+    assert "ciphertext" in outputs["kubeconfig"]
+    for part in ("GPUs are on", f"${usd:.2f}/h", outputs["expiresAt"], f"dynorig park {name}"):
+        assert part in up.text
+
+    again = stack.up(invokes=stack.live())
+    assert (again.ok, again.changed) == (True, set()), again.text
+    assert stack.outputs()["expiresAt"] == outputs["expiresAt"]
+
+    park = stack.up("parked=true", invokes=stack.live())
+    assert {op for op, _ in park.changed} == {"delete"}, park.text
+    assert park.done_before(POOL) == set(filter(needs_gpus, names(up)))
+    assert park.begun_after(POOL) >= SCHEDULES | {"gpu-clock"}
+    assert stack.state().keys() >= PREPARATION | {"cache-files", "eks-system"}
+    assert stack.outputs()["hourlyCostUsd"] == 0
+    assert "expiresAt" not in stack.outputs()
+
+    assert stack.destroy().ok
+    assert stack.state() == {}
+
+
+def test_only_a_raised_deadline_or_parking_restarts_gpus_after_the_deadline(tmp_path):
+    stack = OfflineStack(tmp_path, "b200")
+    assert stack.up("deadline=5h", seconds_ago=4 * 3600).ok
+    first, pool = expiry(stack), stack.state()[POOL]["id"]
+
+    extended = stack.up("deadline=6h", invokes=stack.live())
+    assert extended.changed == {("update", each) for each in SCHEDULES}
+    assert expiry(stack) == first + timedelta(hours=1)
+
+    emptied = stack.live(scalingConfigs=[AT_ZERO])
+    late = stack.up("deadline=3h", refresh=True, invokes=emptied, drift={POOL: {"scalingConfig": AT_ZERO}})
+    assert not late.ok
+    assert "The deadline passed" in late.text
+    assert "Traceback" not in late.text
+    assert not names(late) & {POOL, *SCHEDULES}
+    assert stack.state()[POOL]["outputs"]["scalingConfig"]["desiredSize"] == 0
+
+    raised = stack.up("deadline=8h", invokes=emptied)
+    assert raised.ok, raised.text
+    assert raised.done_before(POOL) >= SCHEDULES
+    assert stack.state()[POOL]["id"] != pool
+    assert stack.state()[POOL]["outputs"]["scalingConfig"]["desiredSize"] == 1
+    assert expiry(stack) == first + timedelta(hours=3)
+
+    assert stack.up("parked=true", invokes=stack.live()).ok
+    resumed = stack.up("deadline=3h", invokes=stack.live())
+    assert resumed.ok, resumed.text
+    assert not names(resumed) & PREPARATION
+    assert expiry(stack) > datetime.now(UTC) + timedelta(hours=2.9)
+
+
+def test_a_stack_survives_a_capacity_shortage_and_a_blocked_teardown(tmp_path):
+    stack = OfflineStack(tmp_path, "b200")
+
+    short = stack.up(failures={POOL: "AsgInstanceLaunchFailures: InsufficientInstanceCapacity"})
+    assert not short.ok
+    assert not any(map(needs_gpus, names(short)))
+    assert stack.state().keys() >= SCHEDULES
+    failed = stack.state()[POOL]["id"]
+
+    retry = stack.up(invokes=stack.live(status="CREATE_FAILED"))
+    assert retry.ok, retry.text
+    assert stack.state()[POOL]["id"] != failed
+    assert not names(retry) & (PREPARATION | SCHEDULES)
+    created = {name for name, resource in stack.state().items() if not resource["type"].startswith("pulumi:")}
+
+    blocked = stack.destroy(stuck={"server-graph": "the cluster is unreachable"})
+    assert not blocked.ok
+    assert "server-graph" in blocked.text
+    assert stack.state().keys() >= {"server-graph", "platform-dynamo", *SCHEDULES}
+
+    # Helm cannot uninstall from a dead cluster, so it must not be asked to.
+    down = stack.destroy(stuck={"platform-dynamo": "unreachable", "platform-device-plugin": "unreachable"})
+    assert down.ok, down.text
+    assert all(map(needs_gpus, down.done_before(POOL)))
+    assert down.begun_after(POOL) == {name for name in created if name != POOL and not needs_gpus(name)}
+    assert down.done_before("eks-system") >= {"namespace", "eks-coredns"}
+    assert down.begun_after("eks-system") >= {"cache-use2-az1", "network-use2-az1-routes", "eks-vpc-cni"}
+    assert stack.state() == {}
+
+
+def test_the_aws_providers_validators_accept_every_sku_and_way_to_buy(tmp_path, plans, reference):
+    validator = reference("bin/aws-validate")
+    steps = []
+    for name in ("b200", "h200", "gb200"):
+        steps += plans.get(name) or preview(OfflineStack(tmp_path / name, name))
+    # A preview leaves ids and times unknown. These declarations have them all.
+    cases = [(name, sets) for name in ("b200", "h200") for sets in PURCHASES.values()]
+    cases.append(
+        ("gb200", [f"cluster.reservationId={BLOCK_ID}", "cluster.admins=['arn:aws:iam::000000000000:role/ci']"])
+    )
+    for name, sets in cases:
+        steps += [
+            {"urn": f"{name} {sets} {each.type} {each.name}", "newState": {"type": each.type, "inputs": each.inputs}}
+            for each in declare_site(plan_of(name, *sets))
+        ]
+    distinct = {json.dumps([s["newState"]["type"], s["newState"].get("inputs")]): s for s in steps if s.get("newState")}
+    (tmp_path / "plan.json").write_text(json.dumps({"steps": list(distinct.values())}))
+
+    done = subprocess.run(
+        [sys.executable, validator, tmp_path / "plan.json"], capture_output=True, text=True, check=False
+    )
+
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert " 0 errors, 0 warnings" in done.stdout

@@ -1,0 +1,236 @@
+import json
+from datetime import UTC, datetime, timedelta
+
+import pytest
+from botocore import xform_name
+from botocore.stub import Stubber
+from botocore.validate import validate_parameters
+
+from dynorig.aws import names
+from dynorig.aws.operations import explain_failure, leftovers, release_gpus, status
+from dynorig.aws.session import Aws
+from dynorig_perf.errors import RunError
+from tests.infra.aws.stacks import declare_site, plan_of
+
+TARGET = {"clusterName": "dynorig-b200", "nodegroupName": "gpus"}
+OURS = [{"Key": names.CLUSTER_TAG, "Value": "dynorig-b200"}]
+SHORTAGE = (
+    "waiting for EKS Node Group (dynorig-b200:gpus) create: unexpected state 'CREATE_FAILED', wanted target 'ACTIVE'. "
+    "AsgInstanceLaunchFailures: Could not launch On-Demand Instances. InsufficientInstanceCapacity - We currently do "
+    "not have sufficient p6-b200.48xlarge capacity in the Availability Zone you requested (us-east-2a). You can "
+    "currently get p6-b200.48xlarge capacity by choosing us-east-2b, us-east-2c."
+)
+
+
+@pytest.fixture
+def stub(cloud, monkeypatch):
+    """Scripts one service's replies. The others stay with moto."""
+    stubbers, real_client = {}, Aws.client
+
+    def script(service):
+        stubbers[service] = Stubber(cloud.session.client(service))
+        stubbers[service].activate()
+        return stubbers[service]
+
+    monkeypatch.setattr(
+        Aws, "client", lambda aws, name: stubbers[name].client if name in stubbers else real_client(aws, name)
+    )
+    yield script
+    for stubber in stubbers.values():
+        stubber.assert_no_pending_responses()
+
+
+def eks_with_pool(stub, state):
+    eks = stub("eks")
+    eks.add_response(
+        "describe_cluster", {"cluster": {"tags": {names.CLUSTER_TAG: "dynorig-b200", names.OWNER_TAG: "team"}}}
+    )
+    eks.add_response("describe_nodegroup", {"nodegroup": {"status": state, "scalingConfig": {"desiredSize": 1}}})
+    return eks
+
+
+def test_gpus_are_released_with_no_kubernetes_api_and_no_state(cloud):
+    cloud.cluster()
+    cloud.cluster("dynorig-h200")
+
+    assert release_gpus(plan_of(), print)
+
+    assert (cloud.pool_size(), cloud.pool_size("dynorig-h200")) == (0, 1)
+
+
+def test_there_is_nothing_to_release_without_a_cluster_or_a_pool(cloud):
+    assert not release_gpus(plan_of(), print)
+    cloud.cluster(pool_nodes=None)
+    assert not release_gpus(plan_of(), print)
+
+
+def test_a_colleagues_pool_of_the_same_name_is_released_only_on_request(cloud):
+    cloud.cluster(owner="user/alice")
+
+    with pytest.raises(RunError, match=r"belongs to user/alice.*--set cluster.owner=user/alice.*cluster.name"):
+        release_gpus(plan_of(), print)
+    assert cloud.pool_size() == 1
+
+    assert release_gpus(plan_of("b200", "cluster.owner=user/alice"), print)
+    assert cloud.pool_size() == 0
+
+
+def test_a_cluster_that_dynorig_did_not_create_is_left_alone(cloud):
+    cloud["eks"].create_cluster(name="prod", roleArn="arn:aws:iam::123456789012:role/any", resourcesVpcConfig={})
+
+    with pytest.raises(RunError, match="did not create the cluster prod"):
+        release_gpus(plan_of("b200", "cluster.name=prod"), print)
+
+
+def test_a_busy_or_throttled_eks_is_asked_again(stub):
+    eks = eks_with_pool(stub, "UPDATING")
+    for code in ("ResourceInUseException", "ThrottlingException", "TooManyRequestsException"):
+        eks.add_client_error("update_nodegroup_config", code)
+    eks.add_response("update_nodegroup_config", {}, {**TARGET, "scalingConfig": {"minSize": 0, "desiredSize": 0}})
+
+    assert release_gpus(plan_of("b200", "cluster.owner=team"), print)
+
+
+@pytest.mark.parametrize(("state", "refusals"), [("CREATE_FAILED", 0), ("CREATING", 0), ("UPDATING", 12)])
+def test_a_pool_that_eks_will_not_scale_is_deleted(stub, state, refusals):
+    eks = eks_with_pool(stub, state)
+    for _ in range(refusals):
+        eks.add_client_error("update_nodegroup_config", "ResourceInUseException")
+    eks.add_response("delete_nodegroup", {}, TARGET)
+
+    assert release_gpus(plan_of("b200", "cluster.owner=team"), print)
+
+
+def test_a_release_that_fails_says_that_gpus_may_be_on(stub):
+    eks = eks_with_pool(stub, "ACTIVE")
+    eks.add_client_error("update_nodegroup_config", "AccessDeniedException")
+    eks.add_client_error("delete_nodegroup", "AccessDeniedException")
+
+    with pytest.raises(
+        RunError, match=r"(?s)may still be on.*AccessDenied.*aws eks delete-nodegroup --cluster-name dyn"
+    ):
+        release_gpus(plan_of("b200", "cluster.owner=team"), print)
+
+
+def test_missing_expired_and_misnamed_credentials_give_the_next_step(cloud, stub, monkeypatch):
+    with pytest.raises(RunError, match=r"(?s)profile \(nobody\).*aws sso login"):
+        status(plan_of(), "nobody")
+    with monkeypatch.context() as patch:
+        patch.delenv("AWS_ACCESS_KEY_ID")
+        patch.delenv("AWS_SECRET_ACCESS_KEY")
+        with pytest.raises(RunError, match=r"(?s)Unable to locate credentials.*aws sso login"):
+            status(plan_of())
+    stub("eks").add_client_error("describe_cluster", "ExpiredTokenException")
+    with pytest.raises(RunError, match=r"(?s)may still be on.*ExpiredToken.*aws sso login"):
+        release_gpus(plan_of(), print)
+
+
+def test_status_says_what_bills_since_when_and_until_when(cloud):
+    cloud.cluster()
+    cloud.node()
+    cloud.node("m7i.8xlarge", pool="system")
+    until = datetime.now(UTC).replace(microsecond=0) + timedelta(hours=3)
+    cloud["scheduler"].create_schedule(
+        Name="dynorig-b200-deadline",
+        ScheduleExpression="rate(5 minutes)",
+        StartDate=until,
+        State="ENABLED",
+        FlexibleTimeWindow={"Mode": "OFF"},
+        Target={"Arn": "arn:aws:scheduler:::aws-sdk:eks:updateNodegroupConfig", "RoleArn": "arn:aws:iam::1:role/r"},
+    )
+
+    billing = status(plan_of())
+
+    assert billing.gpus_on
+    assert (billing.nodes_running, billing.until, billing.price.usd) == (1, until, 113.9328)
+    text = "\n".join(billing.lines(now=billing.since + timedelta(hours=2)))
+    for part in ("1 x p6-b200.48xlarge", "$113.93/h", "2026-10-23", "about $228 so far", "dynorig park b200"):
+        assert part in text
+
+
+def test_status_tells_no_cluster_parked_and_draining_apart(cloud):
+    assert status(plan_of()).lines() == ["There is no cluster dynorig-b200 in us-east-2, and no GPU is on."]
+    cloud.cluster(pool_nodes=0)
+    parked = status(plan_of())
+    assert not parked.gpus_on
+    assert "until `dynorig down b200`" in parked.lines()[-1]
+    cloud.node()
+    draining = status(plan_of())
+    assert draining.gpus_on
+    assert "draining" in "".join(draining.lines())
+
+
+def test_the_leak_check_finds_tagged_things_and_an_untagged_interface_in_the_vpc(cloud):
+    ec2 = cloud["ec2"]
+    cloud.node(cluster="dynorig-h200")
+    ec2.terminate_instances(InstanceIds=[cloud.node()])
+    assert leftovers(plan_of()) == []
+
+    vpc = ec2.create_vpc(CidrBlock="10.42.0.0/16", TagSpecifications=[{"ResourceType": "vpc", "Tags": OURS}])["Vpc"]
+    subnet = ec2.create_subnet(VpcId=vpc["VpcId"], CidrBlock="10.42.0.0/20")["Subnet"]["SubnetId"]
+    interface = ec2.create_network_interface(SubnetId=subnet, Description="aws-K8S-i-1")["NetworkInterface"]
+    files = cloud["efs"].create_file_system(Tags=OURS)["FileSystemId"]
+    node = cloud.node()
+    cloud.cluster()
+
+    assert leftovers(plan_of()) == [
+        f"instance {node} (p6-b200.48xlarge, running)",
+        "EKS node group gpus",
+        "EKS cluster dynorig-b200",
+        f"EFS file system {files}",
+        f"network interface {interface['NetworkInterfaceId']}",
+        f"subnet {subnet}",
+        f"VPC {vpc['VpcId']}",
+    ]
+
+
+def test_the_leak_check_reads_every_page(stub):
+    efs = stub("efs")
+    common = {"OwnerId": "1", "CreationToken": "t", "CreationTime": 0, "LifeCycleState": "available"}
+    common |= {"NumberOfMountTargets": 0, "SizeInBytes": {"Value": 0}, "PerformanceMode": "generalPurpose"}
+    efs.add_response("describe_file_systems", {"FileSystems": [], "NextMarker": "2"}, {})
+    last = {"FileSystems": [{**common, "FileSystemId": "fs-2", "Tags": OURS}]}
+    efs.add_response("describe_file_systems", last, {"Marker": "2"})
+
+    assert leftovers(plan_of()) == ["EFS file system fs-2"]
+
+
+def test_a_throttled_leak_check_fails_and_never_reports_a_clean_account(stub):
+    stub("ec2").add_client_error("describe_instances", "RequestLimitExceeded")
+
+    with pytest.raises(RunError, match=r"(?s)check for leftovers failed.*Try again"):
+        leftovers(plan_of())
+
+
+def test_a_capacity_shortage_names_type_zone_started_nodes_and_the_way_out(cloud):
+    node = cloud.node()
+
+    text = explain_failure(plan_of("b200", "hardware.nodes=2"), SHORTAGE)
+
+    for part in ("no p6-b200.48xlarge free in us-east-2a", "1 of 2 nodes did start", node, "us-east-2b, us-east-2c"):
+        assert part in text
+    assert "cluster.zones" in text
+    assert "Capacity Block" in text
+    assert explain_failure(plan_of(), "the Job failed") is None
+
+
+def test_the_deadlines_requests_are_valid_eks_calls_that_empty_and_then_delete_the_pool(cloud):
+    resources, eks = declare_site(plan_of()), cloud["eks"]
+    cloud.cluster()
+
+    def lower_first(value):
+        if not isinstance(value, dict):
+            return value
+        assert all(key[0].isupper() for key in value), "Scheduler takes PascalCase"
+        return {key[0].lower() + key[1:]: lower_first(item) for key, item in value.items()}
+
+    def fire(schedule):
+        target = resources.named(schedule)["target"]
+        call, request = target["arn"].rpartition(":eks:")[2], lower_first(json.loads(target["input"]))
+        validate_parameters(request, eks.meta.service_model.operation_model(call[0].upper() + call[1:]).input_shape)
+        getattr(eks, xform_name(call))(**request)
+
+    fire("gpus-off-deadline")
+    assert cloud.pool_size() == 0
+    fire("gpus-off-backstop")
+    assert eks.list_nodegroups(clusterName="dynorig-b200")["nodegroups"] == []
