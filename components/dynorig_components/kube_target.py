@@ -32,9 +32,9 @@ class KubeTarget:
     ) -> k8s.meta.v1.ObjectMetaArgs:
         return k8s.meta.v1.ObjectMetaArgs(name=name, namespace=self.namespace, labels=labels, annotations=annotations)
 
-    def options(self, parent: pulumi.Resource, **options: Any) -> pulumi.ResourceOptions:
+    def options(self, parent: pulumi.Resource, delete_within: str = "3m", **options: Any) -> pulumi.ResourceOptions:
         # A finalizer that nothing clears must not hold up a teardown for long.
-        bounded = pulumi.CustomTimeouts(delete="3m")
+        bounded = pulumi.CustomTimeouts(delete=delete_within)
         return pulumi.ResourceOptions(parent=parent, provider=self.provider, custom_timeouts=bounded, **options)
 
     def step_args(self, **args: pulumi.Input[Any]) -> dict[str, pulumi.Input[Any]]:

@@ -97,7 +97,12 @@ class ModelServer(KubeComponent):
             kind="DynamoGraphDeployment",
             metadata=self._target.metadata(self.spec.name, labels=labels, annotations=annotations),
             spec=manifests.graph_spec(self.spec, pod_specs, self.spec_hashes),
-            opts=self._child(*needs, delete_before_replace=True, replace_on_changes=["spec.backendFramework"]),
+            opts=self._child(
+                *needs,
+                delete_before_replace=True,
+                replace_on_changes=["spec.backendFramework"],
+                delete_within="45s",  # Only the operator's finalizer is awaited, and the GPU pool waits in turn.
+            ),
         )
 
     def _deployment(self, pod_specs: Mapping[str, Manifest], needs: list[pulumi.Resource]) -> pulumi.CustomResource:

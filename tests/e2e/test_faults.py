@@ -72,10 +72,24 @@ def test_no_worker_starts_until_every_checkpoint_is_allowed_and_whole(team, clus
     assert "no worker is running" in refused
     assert not [path for method, path in cluster.hub_requests() if method == "GET" and "safetensors" in path]
 
+    cluster.set_hub({DRAFT: HubRule(token=TOKEN, claimed_bytes=10**15)})
+    assert "The volume is too small: 2,000,000," in team.failed_up(HF_TOKEN=TOKEN)
+
     cluster.set_hub({DRAFT: HubRule(token=TOKEN, corrupt_file="model-00002-of-00002.safetensors")})
     assert "model-00002-of-00002.safetensors" in team.failed_up(HF_TOKEN=TOKEN + "\n")
     assert team.names("dynamographdeployments") == []
     cluster.set_hub({})
+
+
+def test_a_cache_that_is_closed_to_the_jobs_is_reported_by_path_and_user(team, cluster):
+    (hub,) = cluster.folder.glob("volumes/*/hub")
+    team.configure(enabled=False)
+    hub.chmod(0o500)
+    (hub / ".locks").chmod(0o000)
+    try:
+        assert "cannot write to /model-cache/hub" in team.failed_up()
+    finally:
+        hub.chmod(0o755)
 
 
 def test_an_image_that_does_not_exist_is_found_before_any_worker(team):

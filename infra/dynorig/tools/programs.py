@@ -25,5 +25,6 @@ def pulumi_bin(progress: Progress) -> Path:
 
 
 def actionlint_bin(progress: Progress) -> Path:
-    """A folder that holds `actionlint`."""
-    return conda_tool("actionlint", ["actionlint ==1.7.12"], progress, what="actionlint") / "bin"
+    """A folder that holds `actionlint`, the `shellcheck` that it calls, and the `jq` that the workflows call."""
+    specs = ["actionlint ==1.7.12", "shellcheck ==0.11.0", "jq ==1.8.2"]
+    return conda_tool("actionlint", specs, progress, what="actionlint") / "bin"

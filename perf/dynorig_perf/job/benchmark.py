@@ -70,7 +70,7 @@ class Benchmark:
                 self._session.finish()  # Whatever its verdict, this point is the last.
             self._session.land_all()
             points = [point for point in self._ledger.result.points if point.concurrency == concurrency]
-            throughput = fmean(point.output_tokens_per_second_per_gpu or 0 for point in points)
+            throughput = fmean(point.output_tokens_per_second or 0 for point in points)
             measured[concurrency] = throughput if all(point.slo_met for point in points) else None
         if (found := best(measured)) is None:
             say(f"No concurrency from {search.min} to {search.max} meets the SLO")

@@ -75,7 +75,9 @@ def describe(point: Point, *, simulated: bool) -> str:
     counts = point.requests
     outcome = "not valid"
     if point.valid:
-        outcome = f"{point.output_tokens_per_second_per_gpu or 0:,.1f} tok/s/GPU{' (simulated)' if simulated else ''}"
+        per_gpu = point.output_tokens_per_second_per_gpu
+        outcome = f"{per_gpu:,.1f} tok/s/GPU" if per_gpu else f"{point.output_tokens_per_second:,.1f} tok/s"
+        outcome += " (simulated)" if simulated else ""
         outcome += {None: "", True: ", SLO met", False: ", SLO missed"}[point.slo_met]
     return (
         f"at concurrency {point.concurrency}, repeat {point.repeat}: {outcome}; {counts.planned} planned, "
