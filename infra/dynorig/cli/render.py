@@ -1,5 +1,6 @@
 """`dynorig render`."""
 
+import logging
 import os
 from pathlib import Path
 
@@ -27,6 +28,7 @@ def render(stack: Stack, sets: Sets = None, sandbox: Sandbox = False) -> None:
             return self.represent_scalar("tag:yaml.org,2002:str", data, "|" if "\n" in data else "'" if risky else None)
 
     Dumper.add_representer(str, Dumper.represent_str)
+    logging.disable()  # The program would warn that GPUs are on.
     os.environ.setdefault(SANDBOX_VARIABLE, "sandbox")
     objects = manifests(lambda: deploy(plan, results=Path("results")), plan.stack, {})
     print(yaml.dump_all(objects, Dumper=Dumper, sort_keys=False, explicit_start=True, width=120), end="")

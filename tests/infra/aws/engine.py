@@ -49,7 +49,8 @@ class Run:
 
 
 class OfflineStack:
-    def __init__(self, folder, name):
+    def __init__(self, folder, name, *sets):
+        self._sets = sets
         self._folder, self._plugins, self._name = folder, plugins(folder / "plugins"), name
         self._workspace = scratch_stack(folder, read_stack(name, ROOT), root=ROOT, path=[self._plugins]).workspace
 
@@ -59,7 +60,7 @@ class OfflineStack:
         env = {
             **os.environ,
             **self._workspace.env_vars,
-            INVOCATION_VARIABLE: Invocation(root=ROOT, sets=list(sets)).model_dump_json(),
+            INVOCATION_VARIABLE: Invocation(root=ROOT, sets=[*self._sets, *sets]).model_dump_json(),
             "PULUMI_DEBUG_COMMANDS": "true",
             "PULUMI_SKIP_CHECKPOINTS": "true",
             "PULUMI_EXPERIMENTAL": "true",

@@ -39,7 +39,7 @@ def preview(stack):
 
 @pytest.mark.parametrize(("name", "usd"), [("b200", 113.9328), ("h200", 63.296), ("gb200", 84.656)])
 def test_gpus_come_last_under_a_fixed_deadline_and_go_first(tmp_path, plans, name, usd):
-    stack = OfflineStack(tmp_path, name)
+    stack = OfflineStack(tmp_path, name, *PURCHASES["capacity-block" if name == "gb200" else "on-demand"])
     plans[name] = preview(stack)
 
     up = stack.up()

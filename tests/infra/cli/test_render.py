@@ -12,8 +12,9 @@ ROOT = Path(__file__).parents[3]
 @cache
 def render(*args):
     command = [Path(sys.executable).with_name("dynorig"), "render", *args]
-    text = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
-    return {(each["kind"], each["metadata"]["name"]): each for each in yaml.safe_load_all(text)}
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    return {(each["kind"], each["metadata"]["name"]): each for each in yaml.safe_load_all(done.stdout)}
 
 
 def components(stack, *args):

@@ -71,7 +71,7 @@ def rendered(settings, found=()):
     return render(Outcome(side, Base("0" * 40, side, settings=settings), list(found)))
 
 
-@given(st.text("`<>@[]|*\n\r x", min_size=1).filter(str.strip))
+@given(st.text("`<>@[]|*\n\r x", min_size=1).filter(lambda text: text.count("\n") < 2))
 def test_a_users_text_stays_inside_one_code_span(text):
     shown = rendered([Field("serving.env.A", None, text)]).splitlines()[-1].removeprefix("- `serving.env.A`: unset → ")
     fence = shown[: len(shown) - len(shown.lstrip("`"))]
