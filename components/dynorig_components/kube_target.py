@@ -7,8 +7,11 @@ from typing import Any
 import pulumi
 import pulumi_kubernetes as k8s
 
-SKIP_AWAIT = {"pulumi.com/skipAwait": "true"}
-"""The provider would sit out its whole timeout on a hopeless pod. A step waits in its place, and says why it stops."""
+SKIP_AWAIT = {"pulumi.com/skipAwait": "true", "pulumi.com/deletionPropagationPolicy": "background"}
+"""The provider would sit out its whole timeout on a hopeless pod. A step waits in its place, and says why it stops.
+
+Nor does it then wait for a deletion, so the object must go at once, or its replacement would be applied to it.
+"""
 
 
 @dataclass(frozen=True)

@@ -88,14 +88,12 @@ class ModelServer(KubeComponent):
         self.register_outputs({"endpoint": self.endpoint})
 
     def _graph(self, pod_specs: Mapping[str, Manifest], needs: list[pulumi.Resource]) -> pulumi.CustomResource:
-        # Foreground deletion loops on older operators.
-        annotations = SKIP_AWAIT | {"pulumi.com/deletionPropagationPolicy": "background"}
         labels = manifests.graph_labels(self.spec) | {STACK_LABEL: pulumi.get_stack()}
         return k8s.apiextensions.CustomResource(
             f"{self._prefix}-graph",
             api_version="nvidia.com/v1beta1",
             kind="DynamoGraphDeployment",
-            metadata=self._target.metadata(self.spec.name, labels=labels, annotations=annotations),
+            metadata=self._target.metadata(self.spec.name, labels=labels, annotations=SKIP_AWAIT),
             spec=manifests.graph_spec(self.spec, pod_specs, self.spec_hashes),
             opts=self._child(
                 *needs,

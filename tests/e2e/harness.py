@@ -85,7 +85,11 @@ class Running:
         self._log = project.home / f"{uuid.uuid4().hex}.log"
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
-                ["bash", "-c", f"exec {command}"], cwd=project.folder, env=env, stdout=log, stderr=log
+                ["bash", "-c", f"exec env --default-signal=INT {command}"],
+                cwd=project.folder,
+                env=env,
+                stdout=log,
+                stderr=log,
             )
 
     @property

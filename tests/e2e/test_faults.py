@@ -60,6 +60,11 @@ def team(cluster, tmp_path_factory):
     return team
 
 
+@pytest.fixture(autouse=True)
+def _open_hub(cluster):
+    cluster.set_hub({})
+
+
 def fault(name):
     return {"env": {"DYNORIG_MOCK_FAULT": name}}
 
@@ -78,7 +83,6 @@ def test_no_worker_starts_until_every_checkpoint_is_allowed_and_whole(team, clus
     cluster.set_hub({DRAFT: HubRule(token=TOKEN, corrupt_file="model-00002-of-00002.safetensors")})
     assert "model-00002-of-00002.safetensors" in team.failed_up(HF_TOKEN=TOKEN + "\n")
     assert team.names("dynamographdeployments") == []
-    cluster.set_hub({})
 
 
 def test_a_cache_that_is_closed_to_the_jobs_is_reported_by_path_and_user(team, cluster):

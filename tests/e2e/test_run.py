@@ -4,6 +4,8 @@ import json
 import re
 import sys
 
+import pytest
+
 from dynorig_components.kube.api import Connection, KubeApi
 from tests.e2e.harness import ROOT, TOKEN, eventually, leaks
 
@@ -50,18 +52,27 @@ def test_a_ladder_runs_llama_cpp_then_vllm_on_one_cache_and_a_capped_point_is_va
 
 
 def test_the_cpu_stack_measures_a_real_model_and_counts_as_llama_cpp_does(project):
-    sets = "--set benchmark.warmup.requests=0"
-    project.sh(f"dynorig run cpu --sandbox --keep --out out {sets}")
+    # At temperature 0, every smoke test has the same answer.
+    sets = "--set benchmark.warmup.requests=0 --set serving.engineConfig.temp=0"
+
+    run = project.sh(f"dynorig run cpu --sandbox --keep --out out {sets}")
+
     (kubeconfig,) = project.home.rglob("cpu/kubeconfig")
     api = KubeApi(Connection(namespace="dynorig-cpu", kubeconfig=str(kubeconfig)))
-    (service,) = api.list("services")
-    counters = api.request("GET", api.path("services", f"{service['metadata']['name']}:8000/proxy/metrics")).text
-    predicted = float(re.search(r"^llamacpp:tokens_predicted_total (\S+)", counters, re.MULTILINE)[1])
 
+    def predicted():
+        counters = api.request("GET", api.path("services", "smollm2-135m-cpu:8000/proxy/metrics")).text
+        return float(re.search(r"^llamacpp:tokens_predicted_total (\S+)", counters, re.MULTILINE)[1])
+
+    after_run = predicted()
+    assert "hello" in project.sh("dynorig smoke cpu --sandbox").stdout.lower()
+    smoke_tests = 2 * (predicted() - after_run)  # The program's and the Job's.
     result = json.loads((project.folder / "out/result.json").read_text())
-    measured = sum(point["outputTokens"] for point in result["points"])
-    assert (result["valid"], result["simulated"]) == (True, False)
-    assert 0 <= predicted - measured <= 2 * 16  # llama.cpp also served the two smoke tests.
-    assert project.sh("dynorig smoke cpu --sandbox").stdout.strip()
+    assert (result["valid"], result["simulated"], "simulated" in run.output) == (True, False, False)
+    assert result["points"][0]["outputTokens"] == pytest.approx(after_run - smoke_tests, rel=0.02)
+
+    project.sh("dynorig park cpu --sandbox")
+    assert "no worker is running" in project.sh("dynorig status cpu --sandbox").stdout
+    assert len(api.list("persistentvolumeclaims")) == 1
     project.sh("dynorig down cpu --sandbox")
     assert eventually(lambda: not project.processes(), 10), project.processes()

@@ -219,11 +219,11 @@ class Session:
             measuring=any(flight.slot and flight.run.ended_at is None for flight in self._flights),
             used_bytes=sum(flight.run.command.memory_bytes for flight in self._flights),
         )
-        self._watch()
         if self._flights and self._flights[0].undisturbed:
             run = self._flights[0].run
             if run.exit_code is not None or time.time() > (run.ended_at or 0) + _EXPORT_SECONDS:
                 self._land_first()
+        self._watch()  # Last, so that the GPUs are released before the last point is judged.
 
     def _watch(self) -> None:
         now = time.time()

@@ -23,7 +23,8 @@ _UPLOAD_WAIT_SECONDS = 3600
 
 def stage(order_json: str) -> dict[str, object]:
     order = StagingOrder.model_validate_json(order_json)
-    source = order.workload.source or ""
+    if not (source := order.workload.source):
+        return {}  # A fixed workload has no file. This Job has still shown that the benchmark's image runs.
     expected = (order.workload.sha256 or "").lower()
     url = urlsplit(source)
     if url.scheme in ("http", "https"):
