@@ -24,7 +24,7 @@ class ModelServer(KubeComponent):
 
     spec: ServingSpec
     service: str
-    endpoint: pulumi.Output[str | None]
+    endpoint: pulumi.Output[str]
     """The URL inside the cluster. Resolves once the model is ready."""
     spec_hashes: Hashes
     """By role, the label of the current pods."""
@@ -45,7 +45,7 @@ class ModelServer(KubeComponent):
     ) -> None:
         """`commits` come from a `ModelDownload`; new ones restart the pods.
 
-        With `defer_failure`, a model that does not serve has the endpoint None, and fails the update at its end.
+        With `defer_failure`, a model that does not serve has an empty endpoint, and fails the update at its end.
         """
         super().__init__("ModelServer", name, target, opts)
         self.spec, self.service = spec, manifests.service_name(spec)
@@ -82,7 +82,7 @@ class ModelServer(KubeComponent):
         )
         self.endpoint = pulumi.Output.all(target.namespace, ready).apply(
             lambda known: (
-                None if FAILURE in known[1] else f"http://{self.service}.{known[0]}.svc.cluster.local:{HTTP_PORT}"
+                "" if FAILURE in known[1] else f"http://{self.service}.{known[0]}.svc.cluster.local:{HTTP_PORT}"
             )
         )
         self.register_outputs({"endpoint": self.endpoint})

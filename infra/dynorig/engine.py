@@ -3,12 +3,15 @@
 import os
 import signal
 import subprocess
+import sys
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from pathlib import Path
 
 from pulumi import automation
 from pulumi.automation.errors import create_command_error
 
+_LONG_COMMANDS = {"up", "preview", "refresh", "destroy"}
 _running: set[subprocess.Popen[str]] = set()
 
 
@@ -40,16 +43,19 @@ class Engine(automation.PulumiCommand):
         ) as process:
             _running.add(process)
             try:
-                stdout, stderr = process.communicate()
-            except BaseException:
-                process.kill()
-                raise
+                with _reaper(process.pid) if _LONG_COMMANDS.intersection(args) else nullcontext():
+                    stdout, stderr = process.communicate()
             finally:
                 _running.discard(process)
         result = automation.CommandResult(stdout=stdout.rstrip(), stderr=stderr.rstrip(), code=process.returncode)
         if result.code:
             raise create_command_error(result)
         return result
+
+
+def _reaper(session: int) -> subprocess.Popen[bytes]:
+    command = [sys.executable, "-P", "-m", "dynorig.engine_reaper", str(session)]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
 
 
 def interrupt_engine() -> bool:

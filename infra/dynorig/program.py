@@ -19,15 +19,25 @@ from dynorig_perf.errors import InputError, RunError
 __all__ = ["deploy", "main"]
 
 _SECRETS = ("hfToken", "pullCredentials")
+_UNFINISHED: dict[str, Any] = {
+    "endpoint": "",
+    "metrics": {"valid": False, "problems": ["The last update did not finish."], "points": []},
+}
 
 
 def main() -> None:
+    # After a failed update Pulumi keeps each output that it was not given anew, so it is given these first.
+    root = pulumi.runtime.get_root_resource()
+    assert isinstance(root, pulumi.ComponentResource)
+    root.register_outputs(_UNFINISHED)
+    outputs = _UNFINISHED
     try:
         outputs = declare(Invocation.current(), pulumi.get_stack(), _settings())
     except (InputError, RunError) as refusal:
         raise pulumi.RunError(str(refusal)) from None
-    for name, value in outputs.items():
-        pulumi.export(name, value)
+    finally:
+        for name, value in outputs.items():
+            pulumi.export(name, value)
 
 
 def declare(invocation: Invocation, stack: str, settings: dict[str, Any]) -> dict[str, Any]:

@@ -4,13 +4,14 @@ The tests share one namespace and one claim, as a team would, so the model is do
 """
 
 import json
+import shlex
 import signal
 
-import psutil
 import pytest
 
 from dynorig import tools
 from dynorig.sandbox.api import HubRule
+from dynorig.sandbox.handle import as_namespace_root
 from dynorig.workspace import scratch_variables
 from tests.e2e.harness import HUB, SMALL, TOKEN, Project, eventually, write_trace
 
@@ -40,6 +41,9 @@ class Team(Project):
 
     def workers(self):
         return self.names("pods -l dynorig.io/role=worker")
+
+    def outputs(self):
+        return self.json("pulumi stack output -s team --json")
 
     def failed_up(self, **env):
         output = self.sh(UP, code=255, **env).output
@@ -75,6 +79,7 @@ def test_no_worker_starts_until_every_checkpoint_is_allowed_and_whole(team, clus
     refused = team.failed_up()
     assert DRAFT in refused
     assert "no worker is running" in refused
+    assert team.outputs()["metrics"]["problems"] == ["The last update did not finish."]
     assert not [path for method, path in cluster.hub_requests() if method == "GET" and "safetensors" in path]
 
     cluster.set_hub({DRAFT: HubRule(token=TOKEN, claimed_bytes=10**15)})
@@ -88,12 +93,12 @@ def test_no_worker_starts_until_every_checkpoint_is_allowed_and_whole(team, clus
 def test_a_cache_that_is_closed_to_the_jobs_is_reported_by_path_and_user(team, cluster):
     (hub,) = cluster.folder.glob("volumes/*/hub")
     team.configure(enabled=False)
-    hub.chmod(0o500)
-    (hub / ".locks").chmod(0o000)
+    as_root = shlex.join(as_namespace_root(cluster.kubectl_bin.parent))
+    team.sh(f"{as_root} sh -c 'chown 2000 {hub} && chmod 700 {hub}'")
     try:
-        assert "cannot write to /model-cache/hub" in team.failed_up()
+        assert "cannot write to /model-cache/hub, which belongs to uid 2000 with mode 0700" in team.failed_up()
     finally:
-        hub.chmod(0o755)
+        team.sh(f"{as_root} chown 0 {hub}")
 
 
 def test_an_image_that_does_not_exist_is_found_before_any_worker(team):
@@ -118,7 +123,7 @@ def test_a_worker_that_cannot_serve_fails_the_up_and_says_that_gpus_are_held(tea
 
     assert said in output
     assert "GPU state: still on" in output
-    assert "endpoint" not in team.json("pulumi stack output -s team --json")
+    assert team.outputs()["endpoint"] == ""
 
 
 def test_a_pod_that_no_node_takes_shows_the_schedulers_reason(team):
@@ -140,7 +145,18 @@ def test_a_slow_load_and_a_brief_outage_are_ridden_out_and_a_live_lock_is_respec
     cluster.interrupt_api(4)
 
     up.ends(0)
-    assert team.json("pulumi stack output -s team --json")["metrics"]["valid"]
+    assert team.outputs()["metrics"]["valid"]
+
+
+def test_a_deleted_job_measures_nothing_again_and_any_failed_up_hides_the_earlier_figures(team):
+    (before,) = team.outputs()["metrics"]["points"]
+    team.sh("kubectl -n team delete job gemma4-31b-agg-b200-agentic-gemma4-31b-bench")
+    team.sh(f"{UP} --refresh")
+    assert team.outputs()["metrics"]["points"] == [before | {"reused": True}]
+
+    team.configure(serving={"workers": 9})
+    assert "9 workers x 1 GPU" in team.failed_up()
+    assert (team.outputs()["metrics"]["valid"], team.outputs()["metrics"]["points"]) == (False, [])
 
 
 def test_answers_shorter_than_forced_fail_the_up_and_replace_the_earlier_metrics(team):
@@ -150,7 +166,7 @@ def test_answers_shorter_than_forced_fail_the_up_and_replace_the_earlier_metrics
 
     result = team.results("team")[-1]
     assert (result["valid"], result["points"][0]["outputTokensPerSecond"]) == (False, None)
-    assert not team.json("pulumi stack output -s team --json").get("metrics", {}).get("valid")
+    assert "cut short" in team.outputs()["metrics"]["problems"][0]
 
 
 def test_ctrl_c_ends_a_wait_under_bare_pulumi(team):
@@ -161,14 +177,13 @@ def test_ctrl_c_ends_a_wait_under_bare_pulumi(team):
     up.process.send_signal(signal.SIGINT)
 
     assert "Interrupted" in up.ends(255)
+    assert team.outputs()["metrics"]["problems"] == ["The last update did not finish."]
 
 
 def test_after_sigkill_down_clears_the_lock_and_names_a_finalizer_that_nothing_clears(team, cluster):
     run = team.start("dynorig run team")
     run.until("(a worker: ")
-    (engine,) = psutil.Process(run.process.pid).children()
     run.process.kill()
-    engine.kill()
     run.process.wait()
     assert eventually(lambda: not team.processes(), 30), team.processes()
 

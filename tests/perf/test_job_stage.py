@@ -118,3 +118,9 @@ def test_a_summary_fits_the_termination_log_and_holds_no_token(tmp_path):
     assert len(summary) <= 4096
     assert "KeyError" in json.loads(summary)["error"]
     assert b"hf_marker" not in summary + printed
+
+
+def test_a_fixed_workload_has_nothing_to_stage(workloads):
+    order = {"workload": {"kind": "fixed", "inputTokens": 8, "outputTokens": 8, "requests": 1}, "contextLength": 64}
+
+    assert (stage(json.dumps(order)), list(workloads.iterdir())) == ({}, [])
