@@ -11,7 +11,7 @@ demo: setup
 
 test: export PULUMI_DISABLE_AUTOMATIC_PLUGIN_ACQUISITION := true
 test: setup lint
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: venv
 	$(BIN)/ruff check .

@@ -17,7 +17,12 @@ from dynorig.config.load import load_plan
 from dynorig.folders import kept_sandboxes
 from dynorig.sandbox import api
 
-_SLOW_WORKERS = ['serving.env.DYNORIG_MOCK_LOAD_SECONDS="60"', 'serving.env.DYNORIG_MOCK_SPEEDUP="0.5"']
+# At a twentieth of its speed the mock engine replays the trace in a minute. The warm-up shrinks as much, and so lasts
+# as long as it does in the demo.
+_SLOW_WORKERS = [
+    'serving.env={DYNORIG_MOCK_LOAD_SECONDS: "60", DYNORIG_MOCK_SPEEDUP: "0.05"}',
+    "benchmark.warmup={inputTokens: 400, outputTokens: 20}",
+]
 _SWEEP = [128, 160, 192, 224]
 
 

@@ -61,7 +61,9 @@ def test_up_measures_changes_redo_only_what_they_touch_and_destroy_leaves_the_re
 
     configure([4, 8])
     assert changed(project) == {"benchmark-job", "benchmark-wait"}
-    assert [point["reused"] for point in up()["metrics"]["points"]] == [True, False]
+    kept, added = up()["metrics"]["points"]
+    assert (kept["reused"], added["reused"], added["coldStart"]) == (True, False, "freshPrompts")
+    assert 30 < added["cacheHitPercent"] < 51  # The rows share half of their tokens; a warm cache would hold all.
     assert project.sh(PODS.format("worker")).stdout == workers
 
     configure(4, engineConfig={"kv_cache_config": {"free_gpu_memory_fraction": 0.9}})

@@ -16,6 +16,12 @@ LIMIT_DEPTH = 32
 LIMIT_VALUES = 20_000
 TOO_DEEP = f"nests deeper than the limit of {LIMIT_DEPTH} levels.", "Flatten it."
 
+_REMEDIES = {
+    "\t": "Indent with spaces, not tabs.",
+    "\u00a0": "Replace the no-break spaces, which come with text copied from a page, by plain ones.",
+    "```": "Remove the Markdown fence (```).",
+    "": "Check the indentation, brackets and quotes up to there.",
+}
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,14}")
 _FRACTION = re.compile(r"-?[0-9]+\.[0-9]*[1-9]")
@@ -52,10 +58,8 @@ def parse_yaml(text: str, name: str) -> Any:
         line = error.problem_mark.line if error.problem_mark else 0
         if "nesting depth" in str(error.problem):  # Newer parsers look ahead and stop first.
             raise refusal(_place(name, line), *TOO_DEEP) from None
-        tabbed = any("\t" in row for row in text.split("\n")[line : line + 1])
-        remedy = (
-            "Indent with spaces, not tabs." if tabbed else "Check the indentation, brackets and quotes up to there."
-        )
+        nearby = "".join(text.split("\n")[max(0, line - 1) : line + 1])
+        remedy = next(remedy for sign, remedy in _REMEDIES.items() if sign in nearby)
         raise refusal(_place(name, line), f"is not valid YAML: {error.problem}.", remedy) from None
     except (yaml.YAMLError, UnicodeError):
         raise refusal(name, "holds a character that YAML does not allow.", "Remove control characters.") from None

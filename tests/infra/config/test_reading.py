@@ -231,3 +231,12 @@ def test_pulumis_text_for_top_level_values_is_understood(project):
         "dynorig:serving": '{"workers":4}',
     }
     assert resolve("mine", config, root=project.root).overrides == {"parked": True, "serving.workers": 4}
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("a:\n\tb: 1\n", "tabs"), ("a:\u00a01\nb: 2\n", "no-break spaces"), ("```yaml\na: 1\n```\n", "Markdown fence")],
+)
+def test_yaml_pasted_from_elsewhere_is_refused_with_the_cause(text, cause):
+    with pytest.raises(InputError, match=cause):
+        parse_yaml(text, "recipe.yaml")
