@@ -33,7 +33,7 @@ def app():
     controller = SystemController()
     asyncio.run(controller._start_profiling_all_services())
     asyncio.run(controller._process_credits_complete_message(None))
-    return controller.exit_code
+    return signal.pause() if controller.exit_code == "hang" else controller.exit_code
 
 
 if __name__ == "__main__":

@@ -175,6 +175,14 @@ def test_an_api_outage_is_ridden_out_and_pods_may_vanish_once_the_gpus_are_idle(
     assert (cluster.failing_lists, cluster.pods) == (0, [])
 
 
+def test_an_aiperf_that_never_exits_voids_its_point(run, cluster, monkeypatch):
+    monkeypatch.setattr(session, "_EXPORT_SECONDS", 0.2)
+    cluster.replay = lambda flags: cluster.record(flags) or "hang"
+
+    assert not run(concurrency=1).valid
+    assert "AIPerf hung" in run.error
+
+
 def test_aiperf_failing_is_named(run, cluster):
     assert run(target={"tokenizer": "absent"}).points == []
     assert "Tokenizer 'absent' is not present" in run.error

@@ -60,6 +60,12 @@ class AiperfRun:
         return self._signalled_at(ENDED) or (None if self.exit_code is None else self._exited_at)
 
     @property
+    def silent_seconds(self) -> float:
+        """Since its last request ended or it last wrote a record, whichever is later."""
+        records = self.folder / RECORDS
+        return time.time() - max(self.ended_at or time.time(), records.stat().st_mtime if records.exists() else 0)
+
+    @property
     def exit_code(self) -> int | None:
         if self._process.poll() is not None and self._exited_at is None:
             self._exited_at = time.time()

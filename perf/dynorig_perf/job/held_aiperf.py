@@ -9,6 +9,7 @@ import functools
 import json
 import os
 import sys
+import threading
 import time
 from contextlib import suppress
 from importlib import import_module
@@ -37,6 +38,7 @@ def main(signals: Path, arguments: list[str]) -> None:
         (signals / STARTED).touch()
         os.execvp("aiperf", ["aiperf", *arguments])
     with suppress(ImportError, AttributeError):  # AIPerf forks its services, so they inherit these.
+        _read_prompts_in_turn()
         _skip_inputs_file()
         _share_corpus(signals.parent / "corpus.json")
     sys.argv = ["aiperf", *arguments]
@@ -60,6 +62,18 @@ def _hook_controller(controller: Any, signals: Path) -> None:
 
     controller._start_profiling_all_services = start_when_told
     controller._process_credits_complete_message = tell_when_complete
+
+
+def _read_prompts_in_turn() -> None:
+    """Its threads seek and read in one shared file. When two meet, a request is lost and AIPerf never exits."""
+    client = import_module("aiperf.dataset.memory_map_utils").MemoryMapDatasetClient
+    read, turn = client.get_conversation, threading.Lock()
+
+    def read_in_turn(self: Any, conversation_id: str) -> Any:
+        with turn:
+            return read(self, conversation_id)
+
+    client.get_conversation = read_in_turn
 
 
 def _skip_inputs_file() -> None:

@@ -25,7 +25,7 @@ KUBELET_LAG_SECONDS = 2.0
 _TICK_SECONDS = 0.05
 _WATCH_SECONDS = 1
 _API_OUTAGE_SECONDS = 120
-_EXPORT_SECONDS = 900
+_EXPORT_SECONDS = 180
 _PROGRESS_SECONDS = 30
 _USED, _HOLDS_PROMPTS = "used", "prompts"
 
@@ -221,7 +221,7 @@ class Session:
         )
         if self._flights and self._flights[0].undisturbed:
             run = self._flights[0].run
-            if run.exit_code is not None or time.time() > (run.ended_at or 0) + _EXPORT_SECONDS:
+            if run.exit_code is not None or run.silent_seconds > _EXPORT_SECONDS:
                 self._land_first()
         self._watch()  # Last, so that the GPUs are released before the last point is judged.
 
@@ -248,7 +248,7 @@ class Session:
         flight = self._flights.pop(0)
         run = flight.run
         if run.exit_code is None:
-            flight.problems.append(f"AIPerf did not write its results within {_EXPORT_SECONDS // 60} minutes.")
+            flight.problems.append(f"AIPerf hung for {_EXPORT_SECONDS} s after its last record. See its console.log.")
         elif run.exit_code and not flight.problems:
             flight.problems.append(run.failure())
         run.close()

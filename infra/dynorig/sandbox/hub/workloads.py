@@ -17,11 +17,13 @@ def trace(rows: int = ROWS, shape: str = "small") -> bytes:
         raise ValueError(f"shape is small or real, not {shape}")
     chance, fresh = random.Random(0), count()
     # Few enough rows an agent that it matters whether they all reach the same worker.
-    histories: list[list[int]] = [[] for _ in range(max(1, rows // (6 if shape == "small" else 60)))]
+    agents = max(1, rows // (6 if shape == "small" else 60))
+    system_prompt = [next(fresh) for _ in range(6 if shape == "small" else 0)]
+    histories = [list(system_prompt) for _ in range(agents)]
     lines = []
     for row in range(rows):
         if shape == "small":
-            input_length, output_length = chance.randint(2048, 6144), chance.randint(40, 80)
+            input_length, output_length = chance.randint(4096, 7168), chance.randint(40, 80)
         else:
             input_length, output_length = _real_lengths(chance, row)
         history = chance.choice(histories)
