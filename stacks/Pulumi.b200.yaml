@@ -1,4 +1,4 @@
 config:
   aws:region: us-east-2
-  dynorig:recipe: b200
   dynorig:cluster: {kind: eks}
+  dynorig:recipe: b200

@@ -1,3 +1,3 @@
 config:
-  dynorig:recipe: cpu
   dynorig:cluster: {kind: existing}
+  dynorig:recipe: cpu

@@ -1,3 +1,3 @@
 config:
-  dynorig:recipe: dgx-spark-nvfp4
   dynorig:cluster: {kind: existing, runtimeClass: nvidia}
+  dynorig:recipe: dgx-spark-nvfp4

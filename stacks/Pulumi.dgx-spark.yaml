@@ -1,3 +1,3 @@
 config:
-  dynorig:recipe: dgx-spark
   dynorig:cluster: {kind: existing, runtimeClass: nvidia}
+  dynorig:recipe: dgx-spark

@@ -1,3 +1,3 @@
 config:
-  dynorig:recipe: rtx5090
   dynorig:cluster: {kind: existing, runtimeClass: nvidia}
+  dynorig:recipe: rtx5090

@@ -1,3 +1,3 @@
 config:
-  dynorig:recipe: b200
   dynorig:cluster: {kind: sandbox}
+  dynorig:recipe: b200

@@ -32,9 +32,13 @@ def run_context(plan: Plan, root: Path, download: dict[str, Any]) -> Context:
 
 
 def _git_commit(root: Path) -> str | None:
-    """With `-dirty` when tracked files have been edited."""
-    command = ["git", "-C", str(root), "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    """With `-dirty` when tracked files have been edited, in more than the salt that Pulumi adds to a stack's file."""
+
+    def git(*arguments: str) -> bytes:
+        return subprocess.run(["git", "-C", root, *arguments], capture_output=True, check=True).stdout
+
     try:
-        return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip() or None
-    except OSError:
+        edits = git("diff", "--no-ext-diff", "--ignore-matching-lines=^encryptionsalt: ", "HEAD")
+        return git("rev-parse", "HEAD").decode().strip() + ("-dirty" if edits else "")
+    except (OSError, subprocess.CalledProcessError):
         return None

@@ -76,6 +76,8 @@ class Point(Figures, Record):
     requests: RequestCounts
     capped: bool = False
     """It ended at its own time cap."""
+    answers_in_one_piece: int = 0
+    """Complete answers whose tokens all arrived at once, and which so have no TPOT and no user rate."""
     output_tokens: int | None = None
     duration_seconds: float | None = None
     slo_met: bool | None = None

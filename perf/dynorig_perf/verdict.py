@@ -21,7 +21,7 @@ class Tally:
         self.outcomes: Counter[Outcome] = Counter()
         self.errors: Counter[str] = Counter()
         self.timings = {name: array("d") for name in TIMINGS}
-        self.sessions = 0
+        self.sessions = self.in_one_piece = 0
         self.input_tokens = self.output_tokens = 0.0
         self.cached_tokens: float | None = None
         self.start_ns, self.end_ns = math.inf, -math.inf
@@ -42,8 +42,12 @@ class Tally:
         self.output_tokens += request.output_tokens
         if request.cached_tokens is not None:
             self.cached_tokens = (self.cached_tokens or 0) + request.cached_tokens
+        # AIPerf gives these a TPOT of 0 and no user rate. Left in, they would flatter the one and not the other.
+        in_one_piece = request.timings.get("tpot_ms") == 0
+        self.in_one_piece += in_one_piece
         for name, value in request.timings.items():
-            self.timings[name].append(value)
+            if not (in_one_piece and name == "tpot_ms"):
+                self.timings[name].append(value)
 
 
 def judge(
@@ -83,6 +87,7 @@ def judge(
                 cut_short=tally.outcomes[Outcome.CUT_SHORT],
             ),
             "capped": capped,
+            "answers_in_one_piece": tally.in_one_piece,
             "output_tokens": round(tally.output_tokens),
             "duration_seconds": tally.seconds,
             "started_at": datetime.fromtimestamp(tally.start_ns / 1e9, UTC),

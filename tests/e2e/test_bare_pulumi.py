@@ -52,6 +52,7 @@ def test_up_measures_changes_redo_only_what_they_touch_and_destroy_leaves_the_re
     first = up()
     assert first["endpoint"] == "http://gemma4-31b-agg-b200-agentic-frontend.dynorig-sandbox.svc.cluster.local:8000"
     assert (first["metrics"]["valid"], first["metrics"]["simulated"]) == (True, True)
+    assert first["metrics"]["provenance"]["gitCommit"] == project.sh("git rev-parse HEAD").stdout.strip()
     assert first["metrics"]["points"][0]["requests"]["complete"] == 24
     assert completion_through(project, first["portForward"]).json()["choices"][0]["message"]["content"]
     assert "simulated" in project.sh("dynorig smoke sandbox").stderr

@@ -26,7 +26,7 @@ RTX_5090 = Published(
 )
 
 
-def record(second=0, *, tokens=100, asked=100, usage=True, ttft=10.0, cached=None, error=None, **metadata):
+def record(second=0, *, tokens=100, asked=100, usage=True, ttft=10.0, tpot=10.0, cached=None, error=None, **metadata):
     """A request that takes one second. With `tokens=None` its stream broke before the usage block."""
     metrics = {"time_to_first_token": ttft, "request_latency": 1000.0, "usage_prompt_cache_read_tokens": cached}
     if tokens is not None:
@@ -35,8 +35,8 @@ def record(second=0, *, tokens=100, asked=100, usage=True, ttft=10.0, cached=Non
             "output_sequence_length": tokens,
             "usage_completion_tokens": tokens if usage else None,
             "osl_mismatch_diff_pct": (tokens - asked) / asked * 100,
-            "inter_token_latency": 10.0,
-            "output_token_throughput_per_user": 100.0,
+            "inter_token_latency": tpot,
+            "output_token_throughput_per_user": 1000 / tpot if tpot else None,
         }
     times = {"request_start_ns": START_NS + second * 10**9, "request_end_ns": START_NS + (second + 1) * 10**9}
     if error:

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from dynorig.config import leaks
-from dynorig.config.merge import Tree, get, merge
+from dynorig.config.merge import Tree, changes, get, merge
 from dynorig.config.plan import Recipe
 from dynorig.config.refusal import RefusalError, one_of, refusal, shown
 from dynorig.config.settle import Settler
@@ -59,6 +59,8 @@ def read_recipe(name: str, root: Path, problems: list[Problem]) -> Tree:
         key, folder = f"extends (in {path.name})", path.parent
     recipe: Tree = {}
     for layer in reversed(chain.values()):
+        if changes(recipe, layer, "serving.model") and get(recipe, "published.points"):
+            del recipe["published"]  # They are another model's figures.
         recipe = merge(recipe, layer)
     return recipe
 

@@ -16,6 +16,10 @@ _EXAMPLES = {
     "benchmark.workload.sha256": "the 64 hex digits that `sha256sum` prints",
     "serving.model": "a Hugging Face repository, as owner/name",
     "serving.tokenizer": "a Hugging Face repository, as owner/name",
+    "cluster.zones": "zone ids such as use2-az1, not names. `aws ec2 describe-availability-zones` lists both",
+    "cluster.reservationId": "an id such as cr-0123456789abcdef0",
+    "cluster.admins": "ARNs of IAM roles or users, such as arn:aws:iam::123456789012:role/name",
+    "cluster.version": 'a Kubernetes version in quotes, such as "1.35"',
     "download.endpoint": "an address that starts with http:// or https://",
 }
 

@@ -50,7 +50,6 @@ def start(
     folder = folder.resolve()
     folder.mkdir(parents=True, exist_ok=True)
     folder.chmod(0o700)
-    progress("Starting the sandbox")
     with (folder / LOCK).open("a") as lock, socket.create_server(("127.0.0.1", 0)) as api:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -28,6 +28,17 @@ def notes(run: Run) -> list[Note]:
     return [note._replace(text=words.plain(note.text)) for note in found]
 
 
+def bunching(point: Point) -> Iterator[Note]:
+    """A few short answers always come in one piece."""
+    if point.valid and point.answers_in_one_piece * 20 > point.requests.complete:
+        share = f"{point.answers_in_one_piece:,} of {point.requests.complete:,} answers"
+        text = (
+            f"At concurrency {point.concurrency}, {share} arrived in one piece, so TPOT and user tok/s leave them out."
+            " Unless they are very short, AIPerf or the frontend lacked CPU time, and TTFT is too high."
+        )
+        yield Note("Caution", text, alarming=True)
+
+
 def _place(run: Run, point: Point) -> str:
     repeated = any(other.repeat > 1 for other in run.result.points)
     return f"concurrency {point.concurrency}" + (f", repeat {point.repeat}" if repeated else "")
@@ -54,6 +65,10 @@ def _measurement(run: Run) -> Iterator[Note]:
             value = words.number(mean(run.measured.get(search.best_concurrency, []), figure))
             best = f"Concurrency {search.best_concurrency} is the best that meets the SLO"
             yield Note("Search", f"{best}, at {value} {words.LABELS[figure]}. {tried}")
+    for point in run.points:
+        yield from bunching(point)
+    if run.setup.get("cluster.kind") == "sandbox" and not run.result.simulated:
+        yield Note("Sandbox", "The engine is real. The image digests and model commits are those of local stand-ins.")
     if reused := [_place(run, point) for point in run.points if point.reused]:
         yield Note("Reused", f"Measured earlier and not again: {'; '.join(reused)}.")
 
@@ -65,7 +80,10 @@ def _gpu_time(run: Run) -> Iterator[Note]:
         parts = words.gpu_time_parts(timeline)
         detail = ", ".join(f"{name} {words.duration(seconds)}" for name, seconds in parts.items())
         held = f"{words.duration(timeline.gpu_held_seconds)}{so_far}" + (f" ({detail})." if detail else ".")
-        yield Note("GPU time", held + ("" if timeline.gpus_released else " The GPUs were still on at that point."))
+        if provenance.gpus == 0:
+            yield Note("Served for", held)
+        else:
+            yield Note("GPU time", held + ("" if timeline.gpus_released else " The GPUs were still on at that point."))
     if provenance.cost_usd is not None and provenance.hourly_cost_usd is not None:
         cost = f"${provenance.cost_usd:,.2f}{so_far}, at ${provenance.hourly_cost_usd:,.2f} an hour."
         prices = [mean(group, "usd_per_million_output_tokens") for group in run.measured.values()]

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.text import Text
 
 from dynorig_perf.report import tables, words
-from dynorig_perf.report.notes import SIMULATED, Note, notes
+from dynorig_perf.report.notes import SIMULATED, Note, bunching, notes
 from dynorig_perf.report.runs import name_runs, simulated_mark
 from dynorig_perf.report.tables import Table
 from dynorig_perf.result import Point, Result
@@ -43,6 +43,7 @@ def show_point(point: Point, title: str, console: Console, *, simulated: bool) -
         Note("Concurrency", str(point.concurrency or "not recorded")),
         Note("Output", f"{point.output_tokens or 0:,} tokens in {words.duration(point.duration_seconds or 0)}"),
         *(Note("Problem", words.plain(text), alarming=True) for text in point.problems),
+        *bunching(point),
     ]
     console.print(Text(words.plain(title) + (" (simulated)" if simulated else ""), "bold"), soft_wrap=True)
     _show_notes(lines, console)
