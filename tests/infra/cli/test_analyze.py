@@ -69,3 +69,12 @@ def test_bad_input_is_refused(tmp_path):
     assert isinstance(outcome.exception, InputError)
     assert "profile_export.jsonl is missing" in str(outcome.exception)
     assert run(write_export(tmp_path, in_a_row(1)), "--gpus", 0).exit_code == 2
+
+
+def test_answers_that_arrive_in_one_piece_flatter_no_figure_and_are_pointed_out(tmp_path):
+    write_export(tmp_path, [record(second, tpot=0 if second < 6 else 20.0) for second in range(10)])
+
+    printed = json.loads(run(tmp_path, "--gpus", 8, "--json").stdout)
+
+    assert (printed["answersInOnePiece"], printed["tpotMsP50"], printed["userTokensPerSecondP50"]) == (6, 20, 50)
+    assert "6 of 10 answers arrived in one piece" in " ".join(run(tmp_path, "--gpus", 8).stdout.split())

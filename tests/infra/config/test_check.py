@@ -51,6 +51,7 @@ def test_every_bundled_stack_passes_with_all_its_sizes_known(path, sandbox):
         ("cpu", "benchmark.warmup=null", "benchmark.warmup.inputTokens", "8,400 tokens"),
         ("b200", "benchmark.search={min: 64, max: 256}", "benchmark.search", "no SLO"),
         ("b200", "benchmark.concurrency=[192, 192]", "benchmark.concurrency", "benchmark.repeats"),
+        ("b200", "cluster.zones=[us-east-2a]", "cluster.zones", "zone ids such as use2-az1"),
         ("b200", "serving.engine=vlm", "serving.engine", "Did you mean vllm?"),
         (
             "h200",

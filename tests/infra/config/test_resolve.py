@@ -118,3 +118,10 @@ def test_the_sandbox_scales_workloads_down_unless_the_engine_is_real(project):
 def test_asking_for_the_sandbox_never_gives_another_cluster(project):
     assert "--sandbox" in project.errors("b200", "cluster.kind=eks", sandbox=True)["cluster.kind"]
     assert project.plan("b200", "cluster=null", sandbox=True).cluster.kind == "sandbox"
+
+
+def test_a_recipe_for_another_model_inherits_no_published_figures(project):
+    project.write("same.yaml", "extends: b200\nserving: {router: random}\n")
+    project.write("other.yaml", "extends: b200\nserving: {model: Qwen/Qwen3-8B}\n")
+
+    assert [len(project.plan(name).published.points) for name in ("same.yaml", "other.yaml")] == [1, 0]
