@@ -30,6 +30,11 @@ import dynorig.aws.site, dynorig.program, pulumi_aws, pulumi_kubernetes
 from dynorig.aws.clock import start_clock
 from dynorig_components.steps import Step
 
+# The SDKs load a module on its first use. These are the others that the b200 stack uses.
+pulumi_aws.efs.FileSystem, pulumi_aws.iam.Role, pulumi_aws.scheduler.Schedule, pulumi_aws.servicequotas.ServiceQuota
+k8s = pulumi_kubernetes
+k8s.apiextensions.CustomResource, k8s.apps.v1.Deployment, k8s.batch.v1.Job, k8s.helm.v3.Release, k8s.rbac.v1.Role
+
 pulumi_aws.ec2.Vpc("vpc", cidr_block="10.0.0.0/16")
 pulumi_kubernetes.core.v1.Namespace("namespace")
 Step("step", start_clock, {}, key="")

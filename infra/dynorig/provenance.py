@@ -13,14 +13,15 @@ from dynorig_perf.result import Phase, Provenance
 
 
 def run_context(plan: Plan, root: Path, download: dict[str, Any]) -> Context:
-    price = None if plan.cluster.kind == "sandbox" else hourly_cost(plan)
+    on_sandbox = plan.cluster.kind == "sandbox"
+    price = None if on_sandbox else hourly_cost(plan)
     provenance = Provenance(
         recipe=plan.recipe,
         config=plan.model_dump(mode="json", exclude={"published", "overrides"}),
         overrides=plan.overrides,
         models=download["commits"],
         tools={name: version(name) for name in ("dynorig", "pulumi", "pulumi-kubernetes")},
-        node_type=plan.hardware.instance_type or plan.hardware.gpu_product,
+        node_type="sandbox" if on_sandbox else plan.hardware.instance_type or plan.hardware.gpu_product,
         git_commit=_git_commit(root),
         hourly_cost_usd=price.usd if price else None,
     )

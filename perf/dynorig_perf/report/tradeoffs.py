@@ -12,6 +12,8 @@ from dynorig_perf.report.runs import Run, mean, rate, simulated_mark
 from dynorig_perf.result import Point, PublishedPoint
 
 Group = Sequence[Point] | Sequence[PublishedPoint]
+# Runs that are compared lie close together, so their labels take turns.
+_LABEL_CORNERS = (((8, 5), "left"), ((-8, 0), "right"), ((8, -11), "left"))
 
 
 def throughput(runs: Sequence[Run]) -> Plot | None:
@@ -56,14 +58,14 @@ def _axes(x_label: str, y_label: str) -> Axes:
 def _draw(axes: Axes, runs: Sequence[Run], x: str, y: str, *, joined: bool) -> list[tuple[str, str]]:
     legend = []
     for index, run in enumerate(runs):
-        if _series(axes, list(run.measured.values()), x, y, canvas.color(index), joined=joined):
+        if _series(axes, list(run.measured.values()), x, y, canvas.color(index), index % 2, joined=joined):
             legend.append((canvas.color(index), run.label))
-    if _series(axes, _published(runs), x, y, INK, joined=False):
+    if _series(axes, _published(runs), x, y, INK, 2, joined=False):
         legend.append((INK, "published"))
     return legend
 
 
-def _series(axes: Axes, groups: Sequence[Group], x: str, y: str, color: str, *, joined: bool) -> bool:
+def _series(axes: Axes, groups: Sequence[Group], x: str, y: str, color: str, corner: int, *, joined: bool) -> bool:
     """A mark for each repeat, and a label at their mean. False when the groups lack these figures."""
     means = []
     published = color == INK
@@ -74,7 +76,7 @@ def _series(axes: Axes, groups: Sequence[Group], x: str, y: str, color: str, *, 
         xs, ys = [getattr(row, x) for row in rows], [getattr(row, y) for row in rows]
         axes.plot(xs, ys, "D" if published else "o", color=color, ms=5 if published else 6, mec="white", mew=0.6)
         means.append((mean(rows, x) or 0, mean(rows, y) or 0))
-        offset, side = ((8, -11), "left") if published else ((7, 6), "left") if joined else ((-7, 7), "right")
+        offset, side = _LABEL_CORNERS[corner]
         label = str(rows[0].concurrency or "")
         axes.annotate(label, means[-1], offset, textcoords="offset points", ha=side, color=color, fontsize=8)
     if joined and len(means) > 1:
