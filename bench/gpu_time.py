@@ -17,11 +17,11 @@ from dynorig.config.load import load_plan
 from dynorig.folders import kept_sandboxes
 from dynorig.sandbox import api
 
-# At a twentieth of its speed the mock engine replays the trace in a minute. The warm-up shrinks as much, and so lasts
+# At a thirtieth of its speed the mock engine replays the trace in a minute. The warm-up shrinks as much, and so lasts
 # as long as it does in the demo.
 _SLOW_WORKERS = [
-    'serving.env={DYNORIG_MOCK_LOAD_SECONDS: "60", DYNORIG_MOCK_SPEEDUP: "0.05"}',
-    "benchmark.warmup={inputTokens: 400, outputTokens: 20}",
+    'serving.env={DYNORIG_MOCK_LOAD_SECONDS: "60", DYNORIG_MOCK_SPEEDUP: "0.034"}',
+    "benchmark.warmup={inputTokens: 270, outputTokens: 14}",
 ]
 _SWEEP = [128, 160, 192, 224]
 

@@ -44,7 +44,7 @@ class PodRecord:
 @contextmanager
 def recording(kubectl: list[str]) -> Iterator[PodRecord]:
     record = PodRecord()
-    watch = f"/api/v1/pods?watch=true&labelSelector={ROLE_LABEL}%3Dworker"
+    watch = f"/api/v1/pods?watch=true&resourceVersion=0&labelSelector={ROLE_LABEL}%3Dworker"
     with subprocess.Popen([*kubectl, "get", "--raw", watch], stdout=subprocess.PIPE, text=True) as process:
         reader = threading.Thread(target=record.read, args=[process.stdout])
         reader.start()
