@@ -1,32 +1,17 @@
 """Results on disk."""
 
 import json
-import os
-import uuid
 from pathlib import Path
 
 from pydantic import ValidationError
 
+from dynorig_perf.atomic import write_atomically
 from dynorig_perf.errors import InputError
 from dynorig_perf.result import Point, Result
 
 FILE_NAME = "result.json"
 FORMAT = 1
 MAX_BYTES = 16 * 2**20
-
-
-def write_atomically(path: Path, text: str) -> None:
-    """A reader, or a crash, finds the old file or the new one and never a part."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        with draft.open("w", encoding="utf-8", newline="") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def save(result: Result, folder: Path) -> Path:

@@ -2,35 +2,23 @@
 
 import contextlib
 import threading
+from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 
 from dynorig.cli.progress import Progress
-from dynorig.cli.session import HELD, Session
+from dynorig.cli.session import HELD, Session, open_session
+from dynorig.cli.updates import LockedError
 from dynorig.config.plan import Plan
+from dynorig.config.stack_file import find_root, read_stack
 from dynorig.deployed import Deployed
 from dynorig_components.kube.api import KubeApi
 from dynorig_components.kube.release import blocker, release_workers
 from dynorig_components.kube.results import collect, with_gpu_time
 from dynorig_perf import store
-from dynorig_perf.errors import RunError
+from dynorig_perf.errors import InputError, RunError
 
 _PATIENCE_SECONDS = 20
-
-
-def report_absence(plan: Plan) -> None:
-    """With no state there is nothing to destroy, but AWS may know better."""
-    progress = Progress()
-    if plan.cluster.kind == "sandbox":
-        progress(f"No sandbox is running for {plan.stack}.")
-        return
-    progress(f"This Pulumi login holds no state for {plan.stack}.")
-    if plan.cluster.kind == "eks":
-        from dynorig.aws import operations
-
-        if left := operations.leftovers(plan):
-            advice = "Log in to the backend that made them, and run this again; their deadline still holds."
-            raise RunError("\n".join(["AWS has these resources of a stack of that name:", *left, advice]))
 
 
 class Teardown:
@@ -117,3 +105,45 @@ class Teardown:
         from dynorig.aws import operations
 
         return operations.leftovers(self._session.plan, profile=self._session.aws_profile)
+
+
+@contextlib.contextmanager
+def released(stack: str, plan: Plan, title: str) -> Iterator[tuple[Session, Teardown, Deployed] | None]:
+    """The stack with its GPUs off and its results saved, or None if it has no state.
+
+    On EKS the GPUs go off even where the state is missing or cannot be read, as on another machine.
+    """
+    progress = Progress()
+    profile = read_stack(stack, find_root(Path.cwd())).config.get("aws:profile")
+    on_eks = plan.cluster.kind == "eks"
+    if on_eks:
+        from dynorig.aws import operations
+
+    with contextlib.ExitStack() as held:
+        try:
+            session = held.enter_context(open_session(stack, plan, "change"))
+            deployed = session and session.recovered()
+        except LockedError:
+            raise
+        except (InputError, RunError) as failure:
+            if on_eks:
+                progress(str(failure), "yellow")
+                operations.release_gpus(plan, progress, profile)
+                raise type(failure)("The GPUs are released. The rest needs the stack's state; see above.") from None
+            raise
+        if session and deployed:
+            teardown = Teardown(session)
+            with session.interrupts.shielded(), session.progress.step(title):
+                if folder := teardown.release_and_save(deployed):
+                    session.progress(f"The result is in {folder / 'result.json'}")
+                yield session, teardown, deployed
+            return
+
+    on_sandbox = plan.cluster.kind == "sandbox"
+    progress(f"{'No sandbox is running' if on_sandbox else 'This Pulumi login holds no state'} for {plan.stack}.")
+    if on_eks:
+        operations.release_gpus(plan, progress, profile)
+        if left := operations.leftovers(plan, profile):
+            advice = "The GPUs are released. For the rest, log in to the backend that made it, and run this again."
+            raise RunError("\n".join(["AWS has these resources of a stack of that name:", *left, advice]))
+    yield None

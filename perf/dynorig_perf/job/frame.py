@@ -65,14 +65,6 @@ def on_volume(path: PurePosixPath) -> Path:
     return Path(os.environ.get("HF_HOME", VOLUME)) / path.relative_to(VOLUME)
 
 
-def write_whole(path: Path, text: str) -> None:
-    """A reader sees the old file or the new, never a part."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
-    draft.write_text(text)
-    draft.replace(path)
-
-
 def with_retries(attempt: Callable[[], _T]) -> _T:
     for pause in RETRY_PAUSES_SECONDS:
         try:

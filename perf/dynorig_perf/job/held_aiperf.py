@@ -16,7 +16,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from dynorig_perf.job.frame import write_whole
+from dynorig_perf.atomic import write_atomically
 
 PREPARED = "prepared"
 GO = "go"
@@ -96,7 +96,7 @@ def _share_corpus(kept: Path) -> None:
             self._corpus_size = len(self._tokenized_corpus)
         else:
             tokenize(self)
-            write_whole(kept, json.dumps(self._tokenized_corpus))
+            write_atomically(kept, json.dumps(self._tokenized_corpus))
 
     generator._initialize_corpus = tokenize_once
 

@@ -7,9 +7,10 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
+from dynorig_perf.atomic import write_atomically
 from dynorig_perf.errors import InputError
 from dynorig_perf.job.aiperf_command import point_command
-from dynorig_perf.job.frame import on_volume, write_whole
+from dynorig_perf.job.frame import on_volume
 from dynorig_perf.job.layout import POINTS
 from dynorig_perf.job.orders import BenchmarkOrder
 from dynorig_perf.job.readiness import Json
@@ -36,7 +37,7 @@ class KeptPoints:
         kept = KeptPoint(
             point=point, run=self._run_folder.name, deployment_id=self._order.deployment_id, simulated=simulated
         )
-        write_whole(self._index(point.concurrency or 0, point.repeat), kept.model_dump_json())
+        write_atomically(self._index(point.concurrency or 0, point.repeat), kept.model_dump_json())
 
     def find(self, concurrency: int, repeat: int) -> KeptPoint | None:
         """The point, if this deployment measured it or its run never finished."""

@@ -9,8 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+from dynorig_perf.atomic import write_atomically
 from dynorig_perf.errors import RunError
-from dynorig_perf.job.frame import on_volume, say, size_text, write_whole
+from dynorig_perf.job.frame import on_volume, say, size_text
 from dynorig_perf.job.hub import HubFile, Listing
 from dynorig_perf.job.layout import VOLUME, pinned_path
 
@@ -63,7 +64,7 @@ class Snapshot:
         for file in damaged:
             (self.folder / file.path).resolve().unlink(missing_ok=True)
             (self.folder / file.path).unlink(missing_ok=True)
-        write_whole(self._marker, json.dumps(verified))
+        write_atomically(self._marker, json.dumps(verified))
         return damaged
 
     def publish(self) -> None:
@@ -71,7 +72,7 @@ class Snapshot:
         listing = self.listing
         ref = self.home / "refs" / listing.revision
         if listing.revision != listing.commit and (not ref.exists() or ref.read_text() != listing.commit):
-            write_whole(ref, listing.commit)
+            write_atomically(ref, listing.commit)
         if listing.include:
             # With this list at hand, an offline load refuses a snapshot that lacks any of the repository's files.
             (self.home / "trees" / f"{listing.commit}.json").unlink(missing_ok=True)

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from dynorig_perf.atomic import write_atomically
 from dynorig_perf.errors import InputError
 from dynorig_perf.report import markdown, spreadsheet
 from dynorig_perf.report.runs import Run
 from dynorig_perf.report.tables import Table
-from dynorig_perf.store import write_atomically
 
 
 def write(path: Path, runs: Sequence[Run], baseline: Table | None = None) -> None:

@@ -85,8 +85,8 @@ def _unified_memory(plan: Plan) -> Iterator[Problem]:
         yield Problem(
             "serving.engineConfig",
             f"a memory fraction of {fraction:g} takes {fraction * plan.hardware.gpu_memory_gi:.0f} GiB of the "
-            f"{plan.hardware.gpu_memory_gi:g} GiB that the GPU shares with the host. From {_RISKY_UNIFIED_FRACTION} up, "
-            "running out at start-up can hang the whole host.",
+            f"{plan.hardware.gpu_memory_gi:g} GiB that the GPU shares with the host. "
+            f"From {_RISKY_UNIFIED_FRACTION} up, running out at start-up can hang the whole host.",
             "Stop other programs first and be ready to power-cycle it, or lower the fraction.",
             warning=True,
         )

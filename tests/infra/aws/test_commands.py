@@ -1,0 +1,56 @@
+"""The commands on an EKS stack: the real engine on stand-in providers, moto for AWS, and a dead Kubernetes API."""
+
+import pytest
+
+from dynorig import tools
+from dynorig.offline.plugin import plugins
+from dynorig.workspace import scratch_variables
+from tests.e2e.harness import Project
+
+
+@pytest.fixture
+def project(cloud, tmp_path):
+    project, programs = Project(tmp_path), plugins(tmp_path / "plugins")
+    (programs / "aws").write_text("#!/bin/sh\nexit 1\n")  # It gives no token, so no request reaches Kubernetes.
+    (programs / "aws").chmod(0o755)
+    project.env |= scratch_variables(
+        tmp_path / "pulumi", [programs, tools.pulumi_bin(print), project.folder / ".venv/bin"]
+    )
+    project.env |= {"HTTPS_PROXY": "http://127.0.0.1:9"}
+    return project
+
+
+def test_park_and_down_release_the_gpus_first_with_kubernetes_dead_and_down_lists_what_is_left(cloud, project):
+    project.sh("pulumi stack select --create b200 && pulumi up --yes --skip-preview")
+    cloud.cluster()
+    node = cloud.node()
+    assert "GPUs: ON, 1 x p6-b200.48xlarge running" in project.sh("dynorig status b200").stdout
+
+    park = project.sh("dynorig park b200").stderr
+
+    assert cloud.pool_size() == 0
+    assert park.index("Scaling the GPU pool") < park.index("deleted DynamoGraphDeployment") < park.index("Parked")
+    assert project.sh("pulumi config get parked").stdout == "true\n"
+
+    cloud["eks"].update_nodegroup_config(
+        clusterName="dynorig-b200", nodegroupName="gpus", scalingConfig={"minSize": 0, "desiredSize": 1, "maxSize": 1}
+    )
+    down = project.sh("dynorig down b200", code=1).stderr  # The stand-ins delete nothing in moto.
+
+    assert cloud.pool_size() == 0
+    assert down.index("Scaling the GPU pool") < down.index("deleted ")
+    assert f"these are left in AWS. Remove them:\ninstance {node}" in down
+    assert not project.json("pulumi stack export")["deployment"].get("resources")
+    assert "Traceback" not in project.transcript
+
+
+@pytest.mark.parametrize(("lacks", "code"), [("the stack", 1), ("the passphrase", 2)])
+def test_down_releases_the_gpus_on_a_machine_that_cannot_read_the_state(cloud, project, lacks, code):
+    if lacks == "the passphrase":
+        project.sh("pulumi stack init b200 && pulumi up --yes --skip-preview")
+    cloud.cluster()
+
+    down = project.sh("dynorig down b200", code=code, PULUMI_CONFIG_PASSPHRASE="another").stderr
+
+    assert cloud.pool_size() == 0
+    assert "The GPUs are released" in down
