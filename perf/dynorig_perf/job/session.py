@@ -201,7 +201,7 @@ class Session:
         """Shows progress, and stops a point that has already lost more requests than all of it may."""
         outcomes = flight.run.outcomes()
         planned = planned_requests(self._order) if flight.slot else self._order.benchmark.warmup.requests
-        say(f"{outcomes.total():,} of {planned:,} requests have ended after {seconds:.0f} s ({flight.name})")
+        say(f"{outcomes.total():,} of {planned:,} requests are recorded after {seconds:.0f} s ({flight.name})")
         lost, limit = outcomes[Outcome.FAILED] + outcomes[Outcome.CUT_SHORT], self._order.benchmark.max_failed_percent
         if flight.slot and lost * 100 > limit * planned:
             raise RunError(
