@@ -55,18 +55,20 @@ def judge(
     *,
     gpus: int,
     planned: int | None = None,
+    forced_length: bool = False,
     max_failed_percent: float = 1,
     problems: Sequence[str] = (),
 ) -> Point:
     """The point that an AIPerf export holds.
 
-    `planned` takes the place of the summary's count. `problems` are faults that the records cannot show, such as a
-    worker's restart: any makes the point not valid. Raises InputError for a missing, empty or truncated export.
+    `planned` takes the place of the summary's count, and `forced_length` counts where there is no summary.
+    `problems` are faults that the records cannot show, such as a worker's restart:
+    any makes the point not valid. Raises InputError for a missing, empty or truncated export.
     """
     records = find_records(folder)
     summary = read_summary(records)
-    tally = Tally(read_requests(records, summary))
-    asked = summary or Summary()
+    asked = summary or Summary(forced_length=forced_length)
+    tally = Tally(read_requests(records, asked))
     planned = planned or asked.planned
     capped = _is_capped(tally, asked, planned)
     found = [*problems, *_request_problems(tally, max_failed_percent), *_ending_problems(tally, asked, planned, capped)]

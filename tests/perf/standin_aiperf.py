@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import resource
 import signal
 import sys
 from pathlib import Path
@@ -33,6 +34,9 @@ def app():
     controller = SystemController()
     asyncio.run(controller._start_profiling_all_services())
     asyncio.run(controller._process_credits_complete_message(None))
+    if controller.exit_code == "crash":
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        os.abort()
     return signal.pause() if controller.exit_code == "hang" else controller.exit_code
 
 

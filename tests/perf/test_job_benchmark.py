@@ -183,6 +183,18 @@ def test_an_aiperf_that_never_exits_voids_its_point(run, cluster, monkeypatch):
     assert "AIPerf hung" in run.error
 
 
+@pytest.mark.parametrize(("rows", "tokens", "valid"), [(10, 100, True), (9, 100, False), (10, 50, False)])
+def test_a_crash_as_aiperf_exits_leaves_the_verdict_to_the_records(run, cluster, rows, tokens, valid):
+    def replay(flags):
+        cluster.record(flags | {"request-count": rows}, tokens=tokens)
+        Path(flags["artifact-dir"], "profile_export_aiperf.json").unlink()
+        return "crash"
+
+    cluster.replay = replay
+
+    assert run(concurrency=1).valid == valid
+
+
 def test_aiperf_failing_is_named(run, cluster):
     assert run(target={"tokenizer": "absent"}).points == []
     assert "Tokenizer 'absent' is not present" in run.error

@@ -93,7 +93,7 @@ def _command(
         "AIPERF_DATASET_CONFIGURATION_TIMEOUT": "3600",
         "AIPERF_SERVICE_REGISTRATION_TIMEOUT": "600",
         "AIPERF_SERVER_METRICS_COLLECTION_FLUSH_PERIOD": "0",
-        "AIPERF_RECORD_EXPORT_BATCH_SIZE": "10",  # So that a killed run leaves nearly all its records.
+        "AIPERF_RECORD_EXPORT_BATCH_SIZE": "1",  # So that a run that crashes or is killed leaves its records.
     }
     memory_bytes = _BASE_BYTES + processes * _BYTES_PER_PROCESS + prompt_tokens * _BYTES_PER_PROMPT_TOKEN
     return AiperfCommand(arguments, env, memory_bytes)

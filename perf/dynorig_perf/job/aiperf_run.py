@@ -72,6 +72,11 @@ class AiperfRun:
             self._signal_all(signal.SIGKILL)  # Its services ignore SIGTERM, and outlive a crashed parent.
         return self._process.returncode
 
+    @property
+    def crashed_on_exit(self) -> bool:
+        """Its ZeroMQ now and then crashes as it shuts down. The records still show whether the run is whole."""
+        return self.exit_code in (-signal.SIGSEGV, -signal.SIGABRT) and self._signalled_at(ENDED) is not None
+
     def release(self) -> None:
         self.released_at = time.time()
         (self._scratch / GO).touch()

@@ -112,6 +112,7 @@ class Benchmark:
                 self._folder / slot.folder,
                 gpus=self._order.target.gpus,
                 planned=planned,
+                forced_length=spec.workload.kind != "sharegpt",
                 max_failed_percent=spec.max_failed_percent,
                 problems=problems,
             )

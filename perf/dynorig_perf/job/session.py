@@ -249,7 +249,7 @@ class Session:
         run = flight.run
         if run.exit_code is None:
             flight.problems.append(f"AIPerf hung for {_EXPORT_SECONDS} s after its last record. See its console.log.")
-        elif run.exit_code and not flight.problems:
+        elif run.exit_code and not run.crashed_on_exit and not flight.problems:
             flight.problems.append(run.failure())
         run.close()
         if flight.slot:
