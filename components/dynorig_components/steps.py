@@ -28,7 +28,7 @@ class Step(dynamic.Resource, module="dynorig", name="Step"):
 
     `action` is a module-level function. In its `args`, integers have become floats and nulls are gone.
 
-    A failed resource keeps the program from exporting its outputs, the kubeconfig and the reason too. With `defer_failure`,
+    A failed resource keeps the program from exporting its outputs, even the kubeconfig. With `defer_failure`,
     a failed action gives the result `{"failure": message}`, the update fails when its outputs have been written,
     and the next `up` calls the action again.
     """

@@ -122,6 +122,8 @@ def released(stack: str, plan: Plan, title: str) -> Iterator[tuple[Session, Tear
     with contextlib.ExitStack() as held:
         try:
             session = held.enter_context(open_session(stack, plan, "change"))
+            if session:
+                held.enter_context(session.interrupts.shielded())
             deployed = session and session.recovered()
         except LockedError:
             raise
@@ -133,7 +135,7 @@ def released(stack: str, plan: Plan, title: str) -> Iterator[tuple[Session, Tear
             raise
         if session and deployed:
             teardown = Teardown(session)
-            with session.interrupts.shielded(), session.progress.step(title):
+            with session.progress.step(title):
                 if folder := teardown.release_and_save(deployed):
                     session.progress(f"The result is in {folder / 'result.json'}")
                 yield session, teardown, deployed
