@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from bench.pair import ROUNDS, Pair
 from dynorig import tools
+from dynorig.automation.workspace import scratch_stack
 from dynorig.config.stack_file import read_stack
 from dynorig.offline.plugin import plugins
 from dynorig.sandbox.hub.workloads import trace
-from dynorig.workspace import scratch_stack
 
 ROOT = Path(__file__).parent.parent
 DYNORIG = str(Path(sys.executable).with_name("dynorig"))
@@ -26,7 +26,7 @@ code = os.spawnv(os.P_WAIT, sys.argv[1], sys.argv[1:])
 print(code, time.perf_counter() - began, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 """
 _SMALLEST_PROGRAM = """
-import dynorig.aws.site, dynorig.program, pulumi_aws, pulumi_kubernetes
+import dynorig.clusters.eks.site, dynorig.program, pulumi_aws, pulumi_kubernetes
 from dynorig.aws.clock import start_clock
 from dynorig_components.steps import Step
 

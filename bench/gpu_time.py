@@ -12,10 +12,10 @@ from bench.by_hand import by_hand
 from bench.commands import DYNORIG
 from bench.pair import ROUNDS, Pair
 from bench.pod_record import recording
-from dynorig.cli.session import HELD
 from dynorig.config.load import load_plan
-from dynorig.folders import kept_sandboxes
+from dynorig.lifecycle.session import HELD
 from dynorig.sandbox import api
+from dynorig.tools.folders import kept_sandboxes
 
 # At a thirtieth of its speed the mock engine replays the trace in a minute. The warm-up shrinks as much, and so lasts
 # as long as it does in the demo.

@@ -10,9 +10,9 @@ import signal
 import pytest
 
 from dynorig import tools
+from dynorig.automation.workspace import scratch_variables
 from dynorig.sandbox.api import HubRule
 from dynorig.sandbox.handle import as_namespace_root
-from dynorig.workspace import scratch_variables
 from tests.e2e.harness import HUB, SMALL, TOKEN, Project, eventually, write_trace
 
 DRAFT = "google/gemma-4-31B-it-assistant"

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from dynorig.config.check import check
+from dynorig.checks.findings import check
 from dynorig.config.load import load_plan
 from dynorig.config.resolve import resolve
 from dynorig_components.engines import checkpoints, engine_for

@@ -14,7 +14,7 @@ def check(
     as_json: Annotated[bool, typer.Option("--json", help="Print the findings and the resolved plan as JSON.")] = False,
 ) -> None:
     """Offline: will it fit, how long will it take, and what will it cost?"""
-    from dynorig.config.review import review
+    from dynorig.checks.review import review
 
     found = review(stack, sets=sets or (), sandbox=sandbox)
     if as_json:

@@ -6,8 +6,8 @@ from dynorig_perf.errors import RunError
 
 def down(stack: Stack, sets: Sets = None, sandbox: Sandbox = False) -> None:
     """Release the GPUs, save the results and destroy everything else."""
-    from dynorig.cli.teardown import released
     from dynorig.config.load import load_plan
+    from dynorig.lifecycle.teardown import released
 
     plan = load_plan(stack, sets=sets or [], sandbox=sandbox)
     with released(stack, plan, f"Tearing down {plan.stack}") as found:
@@ -20,8 +20,8 @@ def park(stack: Stack, sets: Sets = None, sandbox: Sandbox = False) -> None:
     """Release the GPUs, and keep the cluster and the downloaded model for a later run."""
     from pulumi.automation import ConfigValue
 
-    from dynorig.cli.teardown import released
     from dynorig.config.load import load_plan
+    from dynorig.lifecycle.teardown import released
 
     sets = [*(sets or []), "parked=true"]
     plan = load_plan(stack, sets=sets, sandbox=sandbox)

@@ -11,15 +11,15 @@ def render(stack: Stack, sets: Sets = None, sandbox: Sandbox = False) -> None:
     """Print the Kubernetes manifests that `up` would apply, without secrets."""
     import yaml
 
-    from dynorig.config.check import check
+    from dynorig.checks.findings import check
+    from dynorig.config.invocation import SANDBOX_VARIABLE
     from dynorig.config.load import load_plan
-    from dynorig.invocation import SANDBOX_VARIABLE
 
     plan = load_plan(stack, sets=sets or [], sandbox=sandbox)
     check(plan).refuse()
 
-    from dynorig.deployment import deploy
     from dynorig.offline.mocks import manifests
+    from dynorig.program.stack import deploy
 
     class Dumper(yaml.SafeDumper):
         def represent_str(self, data: str) -> yaml.ScalarNode:

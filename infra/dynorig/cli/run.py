@@ -10,9 +10,9 @@ from dynorig.cli.options import Sandbox, Sets, Stack
 from dynorig_perf.errors import InputError, RunError
 
 if TYPE_CHECKING:
-    from dynorig.cli.measure import Outcome
-    from dynorig.cli.session import Session
     from dynorig.config.plan import Plan
+    from dynorig.lifecycle.run import Outcome
+    from dynorig.lifecycle.session import Session
 
 _UNPARKED = "parked=false"
 
@@ -37,8 +37,8 @@ def run(
     if not plan.benchmark.enabled and not keep:
         raise InputError("benchmark.enabled: is false, so the GPUs would start only to be torn down. Pass --keep.")
 
-    from dynorig.cli.measure import make_room, measure
-    from dynorig.cli.session import open_session
+    from dynorig.lifecycle.run import make_room, measure
+    from dynorig.lifecycle.session import open_session
 
     with open_session(stack, plan, "keep" if keep else "run") as session:
         assert session
@@ -57,10 +57,10 @@ def ladder(
     sandbox: Sandbox = False,
 ) -> None:
     """Run several stacks in turn on one model cache, and compare them."""
-    from dynorig.cli.measure import measure
     from dynorig.cli.report import report
-    from dynorig.cli.session import open_session
-    from dynorig.ladder import rung_plans
+    from dynorig.config.ladder import rung_plans
+    from dynorig.lifecycle.run import measure
+    from dynorig.lifecycle.session import open_session
 
     sets = [*(sets or []), _UNPARKED]
     if output and (output.suffix.lower() not in (".html", ".md", ".csv") or not output.absolute().parent.is_dir()):
@@ -82,7 +82,7 @@ def ladder(
 
 
 def _checked(plan: "Plan") -> "Plan":
-    from dynorig.config.check import check
+    from dynorig.checks.findings import check
 
     check(plan).refuse()
     return plan

@@ -36,11 +36,11 @@ def setup() -> None:
 def up() -> None:
     """Start it, create the stack `sandbox`, and print the exports: eval "$(dynorig sandbox up)"."""
     from dynorig import tools
-    from dynorig.cli.session import HELD, open_session
+    from dynorig.automation.workspace import scratch_variables
+    from dynorig.config.invocation import SANDBOX_VARIABLE
     from dynorig.config.load import load_plan
     from dynorig.config.stack_file import find_root
-    from dynorig.invocation import SANDBOX_VARIABLE
-    from dynorig.workspace import scratch_variables
+    from dynorig.lifecycle.session import HELD, open_session
 
     root = find_root(Path.cwd())
     if root is None:
@@ -67,8 +67,8 @@ def down() -> None:
     """Stop every sandbox that this project has left running. Results stay."""
     from dynorig.cli.progress import Progress
     from dynorig.config.stack_file import find_root
-    from dynorig.folders import kept_sandboxes
     from dynorig.sandbox import api
+    from dynorig.tools.folders import kept_sandboxes
 
     progress, root = Progress(), find_root(Path.cwd())
     running = [found for folder in kept_sandboxes(root or Path.cwd()).glob("*") if (found := api.attach(folder))]

@@ -4,8 +4,8 @@ import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from dynorig.automation.pulumi_cli import interrupt_engine
 from dynorig.cli.progress import Progress
-from dynorig.engine import interrupt_engine
 
 
 class Abandoned(KeyboardInterrupt):

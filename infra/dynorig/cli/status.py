@@ -20,7 +20,7 @@ def status(stack: Stack, sets: Sets = None, sandbox: Sandbox = False) -> None:
         print("\n".join(operations.status(plan, profile=profile).lines()))
         return
 
-    from dynorig.cli.session import open_session
+    from dynorig.lifecycle.session import open_session
     from dynorig_components.kube.api import KubeApi
     from dynorig_components.kube.release import workers_of
 
@@ -46,8 +46,8 @@ def status(stack: Stack, sets: Sets = None, sandbox: Sandbox = False) -> None:
 
 def smoke(stack: Stack, sets: Sets = None, sandbox: Sandbox = False) -> None:
     """Send one real chat completion to a stack that is up, and print the answer."""
-    from dynorig.cli.session import open_session
     from dynorig.config.load import load_plan
+    from dynorig.lifecycle.session import open_session
     from dynorig_components.kube.api import KubeApi
     from dynorig_components.kube.serving import complete_chat, read_service
     from dynorig_perf.job.readiness import is_simulated

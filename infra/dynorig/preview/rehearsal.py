@@ -11,11 +11,11 @@ from typing import Any
 from pulumi import automation
 
 from dynorig import tools
-from dynorig.invocation import INVOCATION_VARIABLE, SANDBOX_VARIABLE, Invocation
+from dynorig.automation.workspace import explained, scratch_stack
+from dynorig.config.invocation import INVOCATION_VARIABLE, SANDBOX_VARIABLE, Invocation
 from dynorig.offline.plugin import plugins
 from dynorig.preview.changes import Change, changes_of
 from dynorig.preview.side import Side, python_path
-from dynorig.workspace import explained, scratch_stack
 from dynorig_perf.errors import RunError
 
 _PRIVATE = ("AWS_", "HF_", "HUGGING_FACE_", "KUBE", "PULUMI_", INVOCATION_VARIABLE, SANDBOX_VARIABLE)

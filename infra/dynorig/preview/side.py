@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from dynorig.aws.prices import hourly_cost
-from dynorig.config.review import review
+from dynorig.checks.review import review
 from dynorig.config.stack_file import StackFile, find_root, read_stack
 from dynorig_perf.errors import InputError, RunError
 from dynorig_perf.model import Record

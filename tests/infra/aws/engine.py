@@ -5,11 +5,11 @@ import os
 import subprocess
 
 from dynorig import tools
+from dynorig.automation.workspace import scratch_stack
+from dynorig.config.invocation import INVOCATION_VARIABLE, Invocation
 from dynorig.config.stack_file import read_stack
-from dynorig.invocation import INVOCATION_VARIABLE, Invocation
 from dynorig.offline.plugin import plugins
 from dynorig.offline.scenario import Scenario
-from dynorig.workspace import scratch_stack
 from tests.infra.aws.stacks import ROOT
 
 POOL = "gpus-nodes"

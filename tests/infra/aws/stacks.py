@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from dynorig.aws.site import EksSite
+from dynorig.clusters.eks.site import EksSite
 from dynorig.config.load import load_plan
 from dynorig.offline.mocks import StandInMocks, declare
 from dynorig.offline.scenario import Scenario

@@ -3,8 +3,8 @@
 import pytest
 
 from dynorig import tools
+from dynorig.automation.workspace import scratch_variables
 from dynorig.offline.plugin import plugins
-from dynorig.workspace import scratch_variables
 from tests.e2e.harness import Project
 
 

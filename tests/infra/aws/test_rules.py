@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from dynorig.aws import names
 from dynorig.aws.clock import expiry, overdue
 from dynorig.aws.prices import hourly_cost
-from dynorig.aws.rules import problems
+from dynorig.clusters.eks.rules import problems
 from tests.infra.aws.stacks import BLOCK_ID, PURCHASES, plan_of
 
 NOON = datetime(2026, 12, 1, 12, tzinfo=UTC)

@@ -3,8 +3,8 @@ import textwrap
 
 import pytest
 
+from dynorig.checks.review import review
 from dynorig.config.load import load_plan
-from dynorig.config.review import review
 
 
 class Project:

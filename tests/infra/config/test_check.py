@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
+from dynorig.checks.review import review
+from dynorig.checks.rules import names
 from dynorig.cli.main import app
 from dynorig.config.load import load_plan
-from dynorig.config.review import review
-from dynorig.config.rules import names
 from dynorig_perf.errors import InputError
 
 ROOT = Path(__file__).parents[3]

@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dynorig.checks.review import review
 from dynorig.config.load import load_plan
 from dynorig.config.merge import at, leaves
 from dynorig.config.recipes import BUNDLED
 from dynorig.config.resolve import resolve
-from dynorig.config.review import review
 from dynorig.config.stack_file import find_root, read_stack
 from dynorig.config.yaml_text import parse_yaml
 from dynorig_perf.errors import InputError

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 
 from dynorig.config.load import load_plan
 from dynorig.config.stack_file import read_stack
-from dynorig.deployment import deploy
 from dynorig.offline.changes import changes
 from dynorig.offline.mocks import declare
 from dynorig.preview.changes import Change
@@ -17,6 +16,7 @@ from dynorig.preview.effects import effects
 from dynorig.preview.fields import Field, differences
 from dynorig.preview.markdown import LIMIT, render
 from dynorig.preview.side import Side
+from dynorig.program.stack import deploy
 from tests.e2e.harness import ROOT
 
 COMPONENTS = {"server": "ModelServer", "download": "ModelDownload", "storage": "SharedStorage", "gpus": "GpuPool"}

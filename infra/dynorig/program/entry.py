@@ -8,15 +8,13 @@ from typing import Any
 
 import pulumi
 
-from dynorig.config.check import check
+from dynorig.checks.findings import check
+from dynorig.config.invocation import Invocation, refuse_sandbox_state
+from dynorig.config.ladder import rung_config
 from dynorig.config.resolve import resolve
 from dynorig.config.stack_file import find_root, read_stack
-from dynorig.deployment import deploy
-from dynorig.invocation import Invocation, refuse_sandbox_state
-from dynorig.ladder import rung_config
+from dynorig.program.stack import deploy
 from dynorig_perf.errors import InputError, RunError
-
-__all__ = ["deploy", "main"]
 
 _SECRETS = ("hfToken", "pullCredentials")
 _UNFINISHED: dict[str, Any] = {

@@ -8,11 +8,12 @@ from typing import Any
 import pulumi
 import pulumi_kubernetes as k8s
 
-from dynorig.aws import account, clock, gates, names, rules
+from dynorig.aws import account, clock, gates, names
 from dynorig.aws.preflight import preflight
 from dynorig.aws.prices import hourly_cost
+from dynorig.clusters.eks import rules
+from dynorig.clusters.site import Gpus
 from dynorig.config.plan import Plan
-from dynorig.site import Gpus
 from dynorig_components.aws.cluster import EksCluster, SystemNode
 from dynorig_components.aws.deadline import Deadline
 from dynorig_components.aws.file_system import SharedFileSystem

@@ -9,9 +9,9 @@ from typing import Any
 import pulumi
 import pulumi_kubernetes as k8s
 
+from dynorig.clusters.site import Gpus
+from dynorig.config.invocation import SANDBOX_VARIABLE
 from dynorig.config.plan import Plan
-from dynorig.invocation import SANDBOX_VARIABLE
-from dynorig.site import Gpus
 from dynorig_components.cluster_check import ClusterCheck
 from dynorig_components.kube.api import load_context
 from dynorig_components.kube_target import KubeTarget

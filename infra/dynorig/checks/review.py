@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from dynorig.config.check import Findings, check
-from dynorig.config.estimate import Estimate
+from dynorig.checks.estimate import Estimate
+from dynorig.checks.findings import Findings, check
 from dynorig.config.load import load_plan
 from dynorig.config.plan import Plan
 from dynorig.config.refusal import RefusalError, presentable

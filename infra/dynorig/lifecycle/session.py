@@ -13,15 +13,15 @@ import filelock
 from pulumi import automation
 
 from dynorig import tools
+from dynorig.automation.state import Deployed, read_deployed
+from dynorig.automation.updates import LockedError, Updates
+from dynorig.automation.workspace import explained, scratch_stack, user_stack
 from dynorig.cli.progress import Progress
 from dynorig.cli.signals import Interrupts
-from dynorig.cli.updates import LockedError, Updates
+from dynorig.config.invocation import INVOCATION_VARIABLE, SANDBOX_VARIABLE, Invocation, refuse_sandbox_state
 from dynorig.config.plan import Plan
 from dynorig.config.stack_file import StackFile, find_root, read_stack
-from dynorig.deployed import Deployed, read_deployed
-from dynorig.folders import kept_sandboxes, state_home
-from dynorig.invocation import INVOCATION_VARIABLE, SANDBOX_VARIABLE, Invocation, refuse_sandbox_state
-from dynorig.workspace import explained, scratch_stack, user_stack
+from dynorig.tools.folders import kept_sandboxes, state_home
 
 if TYPE_CHECKING:
     from dynorig.sandbox.api import Sandbox

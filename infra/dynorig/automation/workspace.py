@@ -11,10 +11,10 @@ import yaml
 from pulumi import automation
 
 from dynorig import tools
+from dynorig.automation.pulumi_cli import Engine
+from dynorig.config.invocation import INVOCATION_VARIABLE, Invocation
 from dynorig.config.stack_file import StackFile
-from dynorig.engine import Engine
-from dynorig.folders import state_home
-from dynorig.invocation import INVOCATION_VARIABLE, Invocation
+from dynorig.tools.folders import state_home
 from dynorig_perf.errors import InputError, RunError
 
 _MAIN = "from dynorig.program import main\n\nmain()\n"

@@ -1,4 +1,4 @@
-"""`python -m dynorig.engine_reaper SESSION` kills that session's processes when its standard input ends.
+"""`python -m dynorig.automation.reaper SESSION` kills that session's processes when its standard input ends.
 
 So Pulumi and its plugins end with dynorig, even after SIGKILL, and none goes on to start GPUs that nobody watches.
 """

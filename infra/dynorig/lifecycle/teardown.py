@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 
+from dynorig.automation.state import Deployed
+from dynorig.automation.updates import LockedError
 from dynorig.cli.progress import Progress
-from dynorig.cli.session import HELD, Session, open_session
-from dynorig.cli.updates import LockedError
 from dynorig.config.plan import Plan
 from dynorig.config.stack_file import find_root, read_stack
-from dynorig.deployed import Deployed
+from dynorig.lifecycle.session import HELD, Session, open_session
 from dynorig_components.kube.api import KubeApi
 from dynorig_components.kube.release import blocker, release_workers
 from dynorig_components.kube.results import collect, with_gpu_time

@@ -7,10 +7,10 @@ from typing import Any
 import pulumi
 import pulumi_kubernetes as k8s
 
+from dynorig.clusters.existing.site import ExistingSite
+from dynorig.clusters.site import Site
 from dynorig.config.plan import Plan
-from dynorig.existing_site import ExistingSite
-from dynorig.provenance import run_context
-from dynorig.site import Site
+from dynorig.program.provenance import run_context
 from dynorig_components.benchmark import Benchmark
 from dynorig_components.credentials import Credentials
 from dynorig_components.engines import checkpoints
@@ -164,7 +164,7 @@ def deploy(
 def _site(plan: Plan) -> Site:
     if isinstance(plan.cluster, ExistingSpec):
         return ExistingSite(plan, plan.cluster)
-    from dynorig.aws.site import EksSite
+    from dynorig.clusters.eks.site import EksSite
 
     return EksSite(plan)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from dynorig.aws import rules as aws_rules
+from dynorig.clusters.eks import rules as aws_rules
 from dynorig.config.facts import instances
 from dynorig.config.plan import Plan
 from dynorig.config.refusal import shown

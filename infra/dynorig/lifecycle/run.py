@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from dynorig.cli.session import Session
+from dynorig.automation.state import Deployed
+from dynorig.automation.updates import LockedError
 from dynorig.cli.signals import Abandoned
-from dynorig.cli.teardown import Teardown
-from dynorig.cli.updates import LockedError
-from dynorig.deployed import Deployed
+from dynorig.lifecycle.session import Session
+from dynorig.lifecycle.teardown import Teardown
 from dynorig_components.kube.failures import GPU_STATE
 from dynorig_components.kube.serving import SERVING
 from dynorig_perf.errors import InputError, RunError

@@ -7,8 +7,8 @@ from collections.abc import Callable
 import psutil
 from pulumi import automation
 
+from dynorig.automation.workspace import explained
 from dynorig.cli.progress import Progress
-from dynorig.workspace import explained
 from dynorig_perf.errors import RunError
 
 _DONE = {"create": "created", "create-replacement": "replaced", "update": "updated", "delete": "deleted"}

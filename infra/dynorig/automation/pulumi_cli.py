@@ -54,7 +54,7 @@ class Engine(automation.PulumiCommand):
 
 
 def _reaper(session: int) -> subprocess.Popen[bytes]:
-    command = [sys.executable, "-P", "-m", "dynorig.engine_reaper", str(session)]
+    command = [sys.executable, "-P", "-m", "dynorig.automation.reaper", str(session)]
     return subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
 
 

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from dynorig.config.estimate import Estimate, estimate
+from dynorig.checks.estimate import Estimate, estimate
+from dynorig.checks.rules import benchmark, fit, names, place
+from dynorig.checks.rules.workload import Totals, examine
 from dynorig.config.plan import Plan
 from dynorig.config.refusal import RefusalError, one_of, presentable, shown
-from dynorig.config.rules import benchmark, fit, names, place
-from dynorig.config.rules.workload import Totals, examine
 from dynorig_components.engines import ENGINES, engine_for
 from dynorig_perf.errors import Problem
 

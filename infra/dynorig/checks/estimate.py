@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 
 from dynorig.aws.prices import hourly_cost
+from dynorig.checks.rules.workload import Totals
 from dynorig.config.duration import format_deadline
 from dynorig.config.plan import Plan
-from dynorig.config.rules.workload import Totals
 from dynorig_components.engines import engine_for
 from dynorig_perf.errors import Problem
 from dynorig_perf.search import next_concurrency

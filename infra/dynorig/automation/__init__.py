@@ -1,0 +1,1 @@
+"""Drives the Pulumi CLI and reads its state."""

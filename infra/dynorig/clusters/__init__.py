@@ -1,0 +1,1 @@
+"""Each kind of cluster, behind one protocol."""

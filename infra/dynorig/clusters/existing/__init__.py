@@ -1,0 +1,1 @@
+"""A cluster that already exists: a kubeconfig context, or the sandbox."""
