@@ -49,13 +49,13 @@ class Published(Spec):
     """What others measured for a recipe."""
 
     source: str = ""
-    """Where the figures come from."""
+    """Where the results were published."""
     note: str = ""
     """Shown beside every comparison, such as a different load generator."""
     load_seconds: float | None = None
     """How long the workers took to load."""
     points: list[PublishedPoint] = []
-    """Rows with `concurrency` and any figure that a result's point has."""
+    """Rows with `concurrency` and any metric of a result's point."""
 
 
 class RequestCounts(Record):

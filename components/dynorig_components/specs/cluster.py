@@ -10,18 +10,18 @@ class ExistingSpec(Spec):
 
     kind: Literal["existing", "sandbox"]
     context: str | None = None
-    """The kubeconfig context. Unset, the current one."""
+    """The kubeconfig context. Defaults to the current one."""
     namespace: str | None = None
-    """A namespace that exists, and is never deleted. Unset, the stack makes `dynorig-<stack>`."""
+    """An existing namespace, which is never deleted. By default the stack creates `dynorig-<stack>`."""
     storage_class: str | None = None
-    """The class of a new claim. Unset, the cluster's default."""
+    """The StorageClass of a new PVC. Defaults to the cluster's."""
     claim: str | None = None
-    """A claim in `namespace` to use in place of a new one. It is never deleted."""
+    """An existing PVC in `namespace`, which is never deleted."""
     access_mode: Literal["ReadWriteMany", "ReadWriteOnce"] = "ReadWriteMany"
-    """Of a new claim. `ReadWriteOnce` is for clusters of one node."""
+    """The access mode of a new PVC. `ReadWriteOnce` needs a single-node cluster."""
     pull_secret: str | None = None
-    """An image-pull secret in `namespace`."""
+    """An image pull Secret in `namespace`."""
     runtime_class: str | None = None
-    """The workers' runtime class, such as `nvidia` on k3s."""
+    """The workers' RuntimeClass, such as `nvidia` on k3s."""
     tolerations: list[dict[str, str]] = []
-    """Given to every pod."""
+    """Tolerations for every pod."""

@@ -1,4 +1,4 @@
-"""Which checkpoints reach the volume, and from where."""
+"""The checkpoints to download, and the PVC that stores them."""
 
 from pydantic import Field, PositiveInt
 
@@ -12,22 +12,22 @@ class Checkpoint(Spec):
     repository: Repository
     revision: str = "main"
     include: list[str] = []
-    """Glob patterns of the files to fetch; none means all."""
+    """Glob patterns of the files to download. An empty list means all files."""
 
 
 class DownloadSpec(Spec):
-    """The Job that fills the volume."""
+    """The Job that downloads the model to the PVC."""
 
     endpoint: str | None = Field(default=None, pattern=r"^https?://[^@\s]+$")
-    """A mirror of the Hugging Face hub."""
+    """The URL of a Hugging Face mirror."""
     image: str = "python:3.10-slim"
     """Any image with Python 3.10 or later. The Job installs `huggingface_hub` if the image lacks it."""
     timeout_minutes: PositiveInt = 120
-    """How long the download may take."""
+    """The download's timeout."""
 
 
 class StorageSpec(Spec):
-    """The volume that holds checkpoints, workloads and results."""
+    """The PVC that stores checkpoints, workloads and results."""
 
     size_gi: PositiveInt = 1200
-    """Size of a new claim."""
+    """The size of a new PVC."""

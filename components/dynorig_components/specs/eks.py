@@ -19,28 +19,28 @@ class EksSpec(Spec):
 
     kind: Literal["eks"]
     name: str | None = Field(default=None, pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]*$", max_length=48)
-    """The cluster's name, unique in the account and region. Unset, `dynorig-<stack>`."""
+    """The cluster's name, unique in the account and region. Defaults to `dynorig-<stack>`."""
     owner: str | None = Field(default=None, pattern=r"^[A-Za-z0-9_.:/=+@-]+$", max_length=256)
-    """Whose cluster it is: `park` and `down` leave others' alone. Unset, the AWS caller. A team shares one value."""
+    """`park` and `down` skip other owners' clusters. Defaults to the AWS caller; a team can share one value."""
     purchase: Purchase | None = None
-    """`on-demand`, `spot`, `reservation` or `capacity-block`. Unset, the first of `hardware.purchases`."""
+    """How the GPU nodes are bought. Defaults to the first of `hardware.purchases`."""
     reservation_id: str | None = Field(default=None, pattern=r"^cr-[0-9a-f]{8,17}$")
     """The reservation or Capacity Block to use. dynorig never buys one."""
     zones: list[ZoneId] = []
-    """Zone ids for the GPU nodes, such as `use2-az1`. Unset, the block's zone or all that offer the type."""
+    """Zone IDs for the GPU nodes, such as `use2-az1`. Defaults to the block's zone, or all that offer the type."""
     version: str = Field(default="1.35", pattern=r"^1\.\d\d$")
     """The Kubernetes version, in quotes."""
     api_allow_list: list[Cidr] = Field(default=["0.0.0.0/0"], min_length=1, max_length=40)
-    """Address ranges that may reach the Kubernetes API. Every request also needs AWS credentials."""
+    """CIDR ranges that may reach the Kubernetes API. Every request also needs AWS credentials."""
     admins: list[Principal] = []
-    """IAM roles and users that administer the cluster, besides the one that creates it."""
+    """IAM roles and users that administer the cluster, besides its creator."""
     system_instance_type: str | None = None
-    """The node for the frontend, the operator and the Jobs. Unset, `m7i.8xlarge`, or `m7g.8xlarge` for arm64."""
+    """The node for the frontend, the operator and the Jobs. Defaults to `m7i.8xlarge` (`m7g.8xlarge` on arm64)."""
     root_volume_gi: int = Field(default=200, ge=50, le=16384)
-    """Each node's root volume, which holds the images where there is no local NVMe."""
+    """Each node's root volume size. It stores the images if there is no local NVMe."""
     platform_version: Version = "1.5.1"
-    """The chart `dynamo-platform`."""
+    """The version of the `dynamo-platform` chart."""
     device_plugin_version: Version = "0.20.0"
-    """The chart `nvidia-device-plugin`."""
+    """The version of the `nvidia-device-plugin` chart."""
     tags: dict[str, str] = Field(default={}, max_length=40)
-    """More tags for every AWS resource."""
+    """Extra tags for every AWS resource."""

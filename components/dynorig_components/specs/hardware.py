@@ -10,50 +10,50 @@ Purchase = Literal["on-demand", "spot", "reservation", "capacity-block"]
 
 
 class HardwareSpec(Spec):
-    """A pool of like nodes. A known `instanceType` fills in the rest, and any key can be overridden."""
+    """The GPU node pool. A known `instanceType` supplies defaults for the other keys."""
 
     instance_type: str | None = None
     """The EC2 instance type."""
     nodes: PositiveInt = 1
     """Nodes in the pool."""
     gpu_product: str | None = None
-    """The label `nvidia.com/gpu.product` that workers select. Unset, any node with GPUs will do."""
+    """The `nvidia.com/gpu.product` label that workers select. By default any GPU node matches."""
     gpus_per_node: int = Field(ge=0)
-    """GPUs in each node."""
+    """GPUs per node."""
     gpu_memory_gi: float = Field(default=0, ge=0)
-    """Memory of one GPU."""
+    """Memory per GPU."""
     unified_memory: bool = False
     """The GPU shares the host's memory."""
     cpus: PositiveInt
-    """vCPUs in each node."""
+    """vCPUs per node."""
     memory_gi: PositiveInt
-    """Memory of each node."""
+    """Memory per node."""
     arch: Literal["amd64", "arm64"] = "amd64"
     """The nodes' architecture."""
     hourly_usd: PositiveFloat | None = None
-    """The price of one node. Unset, EKS uses its dated list price and other clusters have none."""
+    """Your price per node. EKS defaults to the list price; other clusters have no default."""
     on_demand_usd: PositiveFloat | None = None
-    """EC2's list price for one node and hour. It also stands for reservations, and as the ceiling for spot."""
+    """The on-demand list price per node-hour, also used for reservations and spot."""
     block_usd: PositiveFloat | None = None
-    """The list price for one node and hour of a Capacity Block."""
+    """The Capacity Block list price per node-hour."""
     prices_as_of: str | None = None
     """The date of the two list prices, in quotes."""
     purchases: list[Purchase] = Field(default=["on-demand", "spot", "reservation", "capacity-block"], min_length=1)
-    """The ways in which EC2 sells the type."""
+    """The purchase options that EC2 offers for the type."""
     regions: list[str] = []
-    """Regions known to offer the type. The pre-flight asks AWS."""
+    """Regions known to offer the type. The preflight check asks AWS."""
     zone_group: str | None = None
     """The Local Zone group that the account must opt in to."""
     on_demand_quota: str | None = None
-    """The code of the EC2 vCPU quota for on-demand nodes. Unset, the pre-flight does not check it."""
+    """The code of the on-demand vCPU quota. Without it, the quota is not checked."""
     spot_quota: str | None = None
-    """The same for spot nodes."""
+    """The code of the spot vCPU quota."""
     block_margin_minutes: PositiveInt = 45
     """How long before a Capacity Block's end the nodes are turned off."""
     local_nvme: bool = False
-    """The nodes have local disks, which are striped to hold images and scratch files."""
+    """The nodes have NVMe disks, which are striped for images and scratch files."""
     experimental: bool = False
-    """AWS documents another set-up for this type than the one that dynorig creates."""
+    """dynorig's setup for this type differs from the one that AWS documents."""
 
     @property
     def allocatable_memory_gi(self) -> float:

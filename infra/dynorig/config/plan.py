@@ -34,11 +34,11 @@ class Recipe(Spec):
     benchmark: BenchmarkSpec
     published: Published = Published()
     cluster: Annotated[EksSpec | ExistingSpec, Field(discriminator="kind")]
-    """Where it runs: on an EKS cluster that the stack creates, on one that exists, or on the sandbox."""
+    """Where the recipe runs: a new EKS cluster, an existing cluster or the sandbox."""
     deadline: Deadline = timedelta(hours=3)
     """On EKS, how long after the pool's creation AWS turns the GPUs off, such as `3h` or `90m`; or `none`."""
     parked: bool = False
-    """`true` runs no GPUs and keeps the cluster and the downloaded model."""
+    """`true` releases the GPUs and keeps the cluster and the downloaded model."""
 
 
 class Plan(Recipe):

@@ -33,7 +33,7 @@ def settings() -> dict[str, Schema]:
     concurrency |= {"type": ["integer", "array", "null"], "exclusiveMinimum": 0}
     del sections["cluster"]["x-required"], sections["cluster"]["properties"]["kind"]["x-required"]
     sections["cluster"]["properties"]["kind"]["description"] = (
-        "Unset, `eks` if the recipe has a `hardware.instanceType`, else `existing`."
+        "Defaults to `eks` if the recipe has a `hardware.instanceType`, else `existing`."
     )
     return sections
 
@@ -45,12 +45,12 @@ def recipe_schema() -> Schema:
 
 def stack_schema() -> Schema:
     own = {
-        "recipe": _recipe_name("A bundled name, or a path from the project's root. Unset, the stack's name."),
+        "recipe": _recipe_name("A bundled name, or a path from the project's root. Defaults to the stack's name."),
         "hfToken": _secret("The Hugging Face token. Set it with `pulumi config set --secret hfToken`."),
         "pullCredentials": _secret("A Docker config JSON. Set it with `pulumi config set --secret pullCredentials`."),
     } | settings()
     config = _closed(
-        {REGION: {"type": "string", "description": "Where an EKS cluster is made."}}
+        {REGION: {"type": "string", "description": "The region of an EKS cluster."}}
         | {NAMESPACE + key: schema for key, schema in own.items()}
     )
     config["patternProperties"] = {f"^(?!{NAMESPACE})[^:]+:": {}} | {
