@@ -48,7 +48,7 @@ def _one_point(template: Manifest, concurrency: int, workload: dict[str, Any]) -
     job: Manifest = json.loads(json.dumps(template))
     job["metadata"]["name"] += f"-{concurrency}"
     variables = job["spec"]["template"]["spec"]["containers"][0]["env"]
-    (variable,) = [each for each in variables if each["name"] == "DYNORIG_ORDER"]
+    (variable,) = [each for each in variables if each["name"] == "DYNORIG_INPUT"]
     order = json.loads(variable["value"])
     order["benchmark"]["concurrency"] = [concurrency]
     variable["value"] = json.dumps(order | {"workload": workload})

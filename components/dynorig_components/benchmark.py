@@ -14,7 +14,8 @@ from dynorig_components.manifests.jobs import BENCHMARK_RIGHTS, benchmark_job
 from dynorig_components.manifests.pods import HTTP_PORT, SERVING_LABEL, PodSetup
 from dynorig_components.server import ModelServer
 from dynorig_components.steps import FAILURE
-from dynorig_perf.job.orders import BenchmarkOrder, Context, StagedWorkload, Target
+from dynorig_perf.endpoint import Endpoint, PodGroup, WatchedPods
+from dynorig_perf.job.inputs import BenchmarkInput, Context, StagedWorkload
 from dynorig_perf.specs import BenchmarkSpec
 
 
@@ -100,28 +101,28 @@ def _order(
     hashes: dict[str, str],
     deployment_id: str,
     workload: StagedWorkload | None,
-) -> BenchmarkOrder:
+) -> BenchmarkInput:
     serving = server.spec
     tokenizer = serving.tokenizer or serving.model
-    target = Target(
+    groups = [PodGroup(name="worker", role="aggregated", replicas=serving.workers, spec_hash=hashes["worker"])]
+    if "frontend" in hashes:
+        groups.append(PodGroup(name="frontend", role="frontend", replicas=1, spec_hash=hashes["frontend"]))
+    endpoint = Endpoint(
         url=f"http://{server.service}:{HTTP_PORT}",
         model=serving.model,
         tokenizer=tokenizer,
         tokenizer_revision=serving.revision if tokenizer == serving.model else "main",
         context_length=serving.context_length,
-        workers=serving.workers,
         gpus=serving.workers * serving.gpus_per_worker,
-        dynamo=serving.dynamo,
         prefix_caching=engine_for(serving).prefix_caching(serving),
-        pod_selector=f"{SERVING_LABEL}={serving.name}",
-        spec_hashes=hashes,
+        pods=WatchedPods(selector=f"{SERVING_LABEL}={serving.name}", groups=groups, dynamo=serving.dynamo),
     )
     # The staged file stands for its source, whose path differs from one checkout to the next.
     unsourced = spec.model_copy(update={"workload": spec.workload.model_copy(update={"source": None})})
-    return BenchmarkOrder(
+    return BenchmarkInput(
         stack=title,
         benchmark=unsourced,
-        target=target,
+        endpoint=endpoint,
         workload=workload,
         deployment_id=deployment_id,
         start_timeout_minutes=serving.start_timeout_minutes,

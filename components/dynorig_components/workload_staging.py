@@ -11,8 +11,8 @@ from dynorig_components.kube.staging import await_staging
 from dynorig_components.kube_target import KubeTarget
 from dynorig_components.manifests.jobs import staging_job
 from dynorig_components.manifests.pods import PodSetup
+from dynorig_perf.job.inputs import StagedWorkload, StagingInput
 from dynorig_perf.job.layout import UPLOADS
-from dynorig_perf.job.orders import StagedWorkload, StagingOrder
 from dynorig_perf.specs import BenchmarkSpec
 
 
@@ -49,7 +49,7 @@ class WorkloadStaging(KubeComponent):
             workload = workload.model_copy(
                 update={"source": str(UPLOADS / sha256), "sha256": workload.sha256 or sha256}
             )
-        order = as_order(StagingOrder(workload=workload, context_length=context_length).model_dump(mode="json"))
+        order = as_order(StagingInput(workload=workload, context_length=context_length).model_dump(mode="json"))
         uid = self._job(staging_job(job, spec.image, order, pods))
         summary = self._wait(await_staging, args | {"uid": uid}, key=uid)
         self.workload = summary.apply(lambda found: StagedWorkload.model_validate(found) if workload.source else None)

@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import pairwise
 from pathlib import Path
 
-from dynorig_perf.job.frame import TransientError
+from dynorig_perf.job.runtime import TransientError
 from tests.perf.exports import in_a_row, write_export
 
 MODEL = "org/model"

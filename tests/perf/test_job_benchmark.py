@@ -10,23 +10,27 @@ from dynorig_perf.job import aiperf_run, session
 from dynorig_perf.job.aiperf_command import point_command, warmup_command
 from dynorig_perf.job.benchmark import Benchmark
 from dynorig_perf.job.deployment import Deployment
-from dynorig_perf.job.layout import GPUS_IDLE
-from dynorig_perf.job.orders import BenchmarkOrder
+from dynorig_perf.job.inputs import BenchmarkInput
 from dynorig_perf.store import load
 from tests.perf.standin_cluster import HASHES, MODEL, Cluster
 
+GPUS_IDLE = "The GPUs are no longer needed. [dynorig:gpus-idle]"
 FIXED = {"kind": "fixed", "inputTokens": 1000, "outputTokens": 100, "requests": 10}
 
 
 def order(url="http://frontend", *, deployment="first", target=(), **benchmark):
     benchmark = {"workload": FIXED, "warmup": {"requests": 0}} | benchmark
-    usual = {"url": url, "model": MODEL, "tokenizer": MODEL, "contextLength": 4096, "workers": 2, "gpus": 2}
-    usual |= {"dynamo": True, "prefixCaching": True, "podSelector": "", "specHashes": HASHES}
+    usual = {"url": url, "model": MODEL, "tokenizer": MODEL, "contextLength": 4096, "gpus": 2}
+    groups = [
+        {"name": "worker", "role": "aggregated", "replicas": 2, "specHash": HASHES["worker"]},
+        {"name": "frontend", "role": "frontend", "replicas": 1, "specHash": HASHES["frontend"]},
+    ]
+    usual["pods"] = {"selector": "", "groups": groups, "dynamo": True}
     staged = None if benchmark["workload"]["kind"] == "fixed" else {"path": "clean.jsonl", "sha256": "ab", "rows": 10}
-    return BenchmarkOrder(
+    return BenchmarkInput(
         stack="b200",
         benchmark=benchmark,
-        target=usual | dict(target),
+        endpoint=usual | dict(target),
         workload=staged,
         deployment_id=deployment,
         start_timeout_minutes=1,
@@ -55,7 +59,7 @@ def run(cluster, tmp_path, monkeypatch):
         job.folder, job.error = tmp_path / "perf/runs" / uuid.uuid4().hex, None
         cluster.runs.clear()
         try:
-            Benchmark(wanted, Deployment(wanted.target, cluster), job.folder).run()
+            Benchmark(wanted, Deployment(wanted.endpoint, cluster), job.folder).run()
         except RunError as error:
             job.error = str(error)
         result = load(job.folder)

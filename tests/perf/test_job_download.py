@@ -44,7 +44,7 @@ def download(hub, volume, tmp_path):
     def run(*checkpoints, token=""):
         order = [each if isinstance(each, dict) else {"repository": each} for each in checkpoints]
         env = {
-            "DYNORIG_ORDER": json.dumps({"checkpoints": order}),
+            "DYNORIG_INPUT": json.dumps({"checkpoints": order}),
             "HF_HOME": str(volume),
             "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_address[1]}",
             "HF_TOKEN": token,

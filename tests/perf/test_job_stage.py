@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from dynorig_perf.errors import InputError, RunError
-from dynorig_perf.job import frame
+from dynorig_perf.job import runtime
 from dynorig_perf.job.stage import stage
 from tests.perf.test_workloads import ROWS, lines
 
@@ -23,7 +23,7 @@ SHA256 = hashlib.sha256(PACKED).hexdigest()
 def workloads(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HOME", str(tmp_path))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(frame, "RETRY_PAUSES_SECONDS", (0, 0))
+    monkeypatch.setattr(runtime, "RETRY_PAUSES_SECONDS", (0, 0))
     (tmp_path / "perf/workloads").mkdir(parents=True)
     return tmp_path / "perf/workloads"
 
@@ -96,8 +96,8 @@ def test_a_workload_that_would_mostly_be_refused_is_not_staged(tmp_path):
 
 
 def start_job(work, summary, job_order):
-    code = f"from dynorig_perf.job import frame, stage; frame.run_job({work}, {str(summary)!r})"
-    env = {"DYNORIG_ORDER": job_order, "HF_TOKEN": "hf_marker"}
+    code = f"from dynorig_perf.job import runtime, stage; runtime.run_job({work}, {str(summary)!r})"
+    env = {"DYNORIG_INPUT": job_order, "HF_TOKEN": "hf_marker"}
     return subprocess.Popen([sys.executable, "-c", code], env=env, stdout=subprocess.PIPE)
 
 

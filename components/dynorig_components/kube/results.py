@@ -13,8 +13,8 @@ from dynorig_components.kube.volume import Volume
 from dynorig_perf import store
 from dynorig_perf.costs import priced
 from dynorig_perf.errors import RunError
+from dynorig_perf.job.inputs import Context
 from dynorig_perf.job.layout import RUNS
-from dynorig_perf.job.orders import Context
 from dynorig_perf.model import Record
 from dynorig_perf.result import Provenance, Result
 

@@ -120,7 +120,7 @@ def _program(
         setup,
         image,
         ["python3", "-m", module],
-        env={"DYNORIG_ORDER": order, "PYTHONPATH": _CODE_FOLDER, "PYTHONUNBUFFERED": "1", **(env or {})},
+        env={"DYNORIG_INPUT": order, "PYTHONPATH": _CODE_FOLDER, "PYTHONUNBUFFERED": "1", **(env or {})},
         fields={"JOB_UID": "metadata.labels['batch.kubernetes.io/controller-uid']"},
         mounts=[{"name": "code", "mountPath": _CODE_FOLDER, "readOnly": True}],
         token=token,

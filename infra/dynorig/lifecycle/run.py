@@ -14,8 +14,8 @@ from dynorig.lifecycle.session import Session
 from dynorig.lifecycle.teardown import Teardown
 from dynorig_components.kube.failures import GPU_STATE
 from dynorig_components.kube.serving import SERVING
+from dynorig_perf import events
 from dynorig_perf.errors import InputError, RunError
-from dynorig_perf.job.layout import GPUS_IDLE
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ class _EarlyRelease:
         if not self._armed and SERVING in line:
             self._armed = True
             threading.Thread(target=self._release, daemon=True).start()
-        if GPUS_IDLE in line:
+        if (event := events.parse(line)) and event.kind is events.Kind.GPUS_IDLE:
             self._idle.set()
 
     def _release(self) -> None:

@@ -35,10 +35,11 @@ def find(changes: Sequence[Change], component: str, kind: str) -> Change | None:
     return next((change for change in changes if (change.component, change.kind) == (component, kind)), None)
 
 
-def order_of(job: dict[str, Any]) -> dict[str, Any]:
+def input_of(job: dict[str, Any]) -> dict[str, Any]:
     """What a Job with these inputs is told to do."""
     env = job["spec"]["template"]["spec"]["containers"][0].get("env", [])
-    return next((json.loads(each["value"]) for each in env if each["name"] == "DYNORIG_ORDER"), {})
+    names = ("DYNORIG_INPUT", "DYNORIG_ORDER")  # The base of a preview may be a commit that used the second.
+    return next((json.loads(each["value"]) for each in env if each["name"] in names), {})
 
 
 def _following_workload(declared: list[Change]) -> list[Change]:
@@ -47,7 +48,7 @@ def _following_workload(declared: list[Change]) -> list[Change]:
     benchmark = find(declared, "Benchmark", "Job")
     if not restaged or not benchmark or benchmark.operation != "same":
         return declared
-    workloads = (order_of(inputs).get("workload", {}) for inputs in (restaged.old, restaged.new))
+    workloads = (input_of(inputs).get("workload", {}) for inputs in (restaged.old, restaged.new))
     old, new = ({"workload": each.get("sha256") or each.get("source")} for each in workloads)
     return declared if old == new else [*declared, replace(benchmark, operation="replace", old=old, new=new)]
 

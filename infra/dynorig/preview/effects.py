@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from dynorig.preview.changes import Change, find, order_of
+from dynorig.preview.changes import Change, find, input_of
 
 _WORKLOADS = ("DynamoGraphDeployment", "Deployment")
 
@@ -105,4 +105,4 @@ def _download(job: dict[str, Any]) -> tuple[list[Any], list[Any]]:
     """The claims that the Job writes to, and the checkpoints that it fetches."""
     pod = job["spec"]["template"]["spec"]
     claims = [volume["persistentVolumeClaim"] for volume in pod.get("volumes", []) if "persistentVolumeClaim" in volume]
-    return claims, order_of(job).get("checkpoints", [])
+    return claims, input_of(job).get("checkpoints", [])

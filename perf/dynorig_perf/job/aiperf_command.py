@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from dynorig_perf.job.orders import BenchmarkOrder
+from dynorig_perf.job.inputs import BenchmarkInput
 from dynorig_perf.workloads.sharegpt import DEFAULT_OUTPUT_TOKENS
 
 _TEMPLATE_TOKENS = 64
@@ -21,19 +21,19 @@ class AiperfCommand:
     """An estimate of its peak."""
 
 
-def planned_requests(order: BenchmarkOrder) -> int:
+def planned_requests(order: BenchmarkInput) -> int:
     return order.workload.rows if order.workload else order.benchmark.workload.requests or 0
 
 
-def warmup_command(order: BenchmarkOrder) -> AiperfCommand:
-    warmup, context = order.benchmark.warmup, order.target.context_length
+def warmup_command(order: BenchmarkInput) -> AiperfCommand:
+    warmup, context = order.benchmark.warmup, order.endpoint.context_length or 4096
     output_tokens = min(warmup.output_tokens, context // 2)
     input_tokens = max(1, min(warmup.input_tokens, context - output_tokens - _TEMPLATE_TOKENS))
     flags = _generated(input_tokens, output_tokens, warmup.requests)
     return _command(order, 1, warmup.requests, input_tokens * warmup.requests, flags)
 
 
-def point_command(order: BenchmarkOrder, concurrency: int) -> AiperfCommand:
+def point_command(order: BenchmarkInput, concurrency: int) -> AiperfCommand:
     workload, requests = order.benchmark.workload, planned_requests(order)
     if order.workload is None:
         flags = _generated(workload.input_tokens or 0, workload.output_tokens or 0, requests)
@@ -63,9 +63,9 @@ def _generated(input_tokens: int, output_tokens: int, requests: int) -> dict[str
 
 
 def _command(
-    order: BenchmarkOrder, concurrency: int, requests: int, prompt_tokens: int, own: dict[str, object]
+    order: BenchmarkInput, concurrency: int, requests: int, prompt_tokens: int, own: dict[str, object]
 ) -> AiperfCommand:
-    target = order.target
+    target = order.endpoint
     processes = min(order.benchmark.processes or concurrency, concurrency)
     flags = {
         "model": target.model,

@@ -10,12 +10,12 @@ from statistics import fmean
 from dynorig_perf.errors import InputError, RunError
 from dynorig_perf.job.aiperf_command import planned_requests
 from dynorig_perf.job.deployment import Deployment
-from dynorig_perf.job.frame import Terminated, explain, on_volume, run_job, say
+from dynorig_perf.job.inputs import BenchmarkInput
 from dynorig_perf.job.kept import KeptPoints
 from dynorig_perf.job.layout import RUNS
 from dynorig_perf.job.ledger import Ledger, describe
-from dynorig_perf.job.orders import BenchmarkOrder
 from dynorig_perf.job.pods import Pods
+from dynorig_perf.job.runtime import Terminated, explain, on_volume, run_job, say
 from dynorig_perf.job.session import Flight, Session, Slot
 from dynorig_perf.result import Point, RequestCounts, SearchOutcome
 from dynorig_perf.search import best, likely_next, next_concurrency
@@ -28,7 +28,7 @@ _PATIENCE_WHEN_TERMINATED_SECONDS = 4
 
 
 class Benchmark:
-    def __init__(self, order: BenchmarkOrder, deployment: Deployment, folder: Path) -> None:
+    def __init__(self, order: BenchmarkInput, deployment: Deployment, folder: Path) -> None:
         self._order = order
         self._folder = folder
         self._ledger = Ledger(order, folder)
@@ -110,7 +110,7 @@ class Benchmark:
         try:
             point = judge(
                 self._folder / slot.folder,
-                gpus=self._order.target.gpus,
+                gpus=self._order.endpoint.gpus,
                 planned=planned,
                 forced_length=spec.workload.kind != "sharegpt",
                 max_failed_percent=spec.max_failed_percent,
@@ -129,11 +129,12 @@ class Benchmark:
 
 
 def benchmark(order_json: str) -> dict[str, object]:
-    order = BenchmarkOrder.model_validate_json(order_json)
+    order = BenchmarkInput.model_validate_json(order_json)
     os.umask(0)  # The next Job, or whoever clears the volume, may be another user.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(_OPEN_FILES, hard)), hard))
-    deployment = Deployment(order.target, Pods(order.target.pod_selector))
+    assert order.endpoint.pods
+    deployment = Deployment(order.endpoint, Pods(order.endpoint.pods.selector))
     return Benchmark(order, deployment, on_volume(RUNS) / os.environ["JOB_UID"]).run()
 
 

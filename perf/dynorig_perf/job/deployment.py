@@ -9,8 +9,7 @@ from http.client import HTTPException
 from urllib.error import HTTPError
 from urllib.request import ProxyHandler, Request, build_opener
 
-from dynorig_perf.job.frame import TransientError, with_retries
-from dynorig_perf.job.orders import Target
+from dynorig_perf.endpoint import Endpoint
 from dynorig_perf.job.pods import Pods
 from dynorig_perf.job.readiness import (
     Json,
@@ -23,6 +22,7 @@ from dynorig_perf.job.readiness import (
     serving_pending,
     worker_instances,
 )
+from dynorig_perf.job.runtime import TransientError, with_retries
 
 _DIRECT = build_opener(ProxyHandler({}))
 
@@ -49,8 +49,9 @@ class Serving:
 
 
 class Deployment:
-    def __init__(self, target: Target, pods: Pods) -> None:
-        self._target = target
+    def __init__(self, endpoint: Endpoint, pods: Pods) -> None:
+        assert endpoint.pods
+        self._endpoint, self._watched = endpoint, endpoint.pods
         self._pods = pods
         self._retired: frozenset[str] = frozenset()
 
@@ -60,12 +61,11 @@ class Deployment:
 
     def look(self) -> Serving | str:
         """What serves, or what is still awaited."""
-        target = self._target
         try:
             pods = self._pods.list()
         except TransientError as error:
             return str(error)
-        if pending := pods_pending(pods, target.spec_hashes, target.workers):
+        if pending := pods_pending(pods, {g.name: g.spec_hash for g in self._watched.groups}, self._watched.workers):
             return pending
         health = self._get("/health") or {}
         return self._listing_pending(health) or self._completion_pending() or Serving(live_pods(pods), health)
@@ -73,7 +73,7 @@ class Deployment:
     def disturbance(self, serving: Serving) -> str | None:
         """What has restarted or left since then. Raises TransientError if the cluster cannot say."""
         # A frontend under load may be slow to answer, which is no fault; one that died shows in its pod.
-        health = self._get("/health") if self._target.dynamo else None
+        health = self._get("/health") if self._watched.dynamo else None
         now = {pod["metadata"]["uid"]: pod for pod in live_pods(self._pods.list())}
         for before in serving.pods:
             if change := _change(before, now.get(before["metadata"]["uid"])):
@@ -100,14 +100,15 @@ class Deployment:
         return images
 
     def _listing_pending(self, health: Json) -> str | None:
-        target = self._target
         if worker_instances(health) & self._retired:
             return "the frontend still lists a worker that was stopped"
-        return serving_pending(health, self._get("/v1/models") or {}, target.model, target.workers, target.dynamo)
+        return serving_pending(
+            health, self._get("/v1/models") or {}, self._endpoint.model, self._watched.workers, self._watched.dynamo
+        )
 
     def _completion_pending(self) -> str | None:
-        body = json.dumps(completion_request(self._target.model)).encode()
-        request = Request(f"{self._target.url}/v1/chat/completions", body, {"Content-Type": "application/json"})
+        body = json.dumps(completion_request(self._endpoint.model)).encode()
+        request = Request(f"{self._endpoint.url}/v1/chat/completions", body, {"Content-Type": "application/json"})
         try:
             with _DIRECT.open(request, timeout=60) as response:
                 answer = completion_text(json.load(response))
@@ -119,7 +120,7 @@ class Deployment:
 
     def _get(self, path: str) -> Json | None:
         try:
-            with _DIRECT.open(self._target.url + path, timeout=1) as response:
+            with _DIRECT.open(self._endpoint.url + path, timeout=1) as response:
                 body = json.load(response)
         except (OSError, HTTPException, ValueError):
             return None

@@ -11,9 +11,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from dynorig_perf.errors import RunError
-from dynorig_perf.job.frame import TransientError, on_volume, run_job, say, size_text
 from dynorig_perf.job.hub import Listing, prepare_client, probe
 from dynorig_perf.job.layout import PERF, POINTS, RUNS, UPLOADS, VOLUME, WORKLOADS
+from dynorig_perf.job.runtime import TransientError, on_volume, run_job, say, size_text
 from dynorig_perf.job.snapshot import Snapshot
 
 # Besides our own: where the hub's client takes its locks, and where transformers puts a model's own code.

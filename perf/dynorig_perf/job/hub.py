@@ -10,7 +10,7 @@ from importlib import invalidate_caches
 from importlib.util import find_spec
 
 from dynorig_perf.errors import RunError
-from dynorig_perf.job.frame import TransientError, say, with_retries
+from dynorig_perf.job.runtime import TransientError, say, with_retries
 
 CLIENT = "huggingface_hub==1.16.4"
 _SET_TOKEN = "set it with `pulumi config set --secret dynorig:hfToken` or in HF_TOKEN"

@@ -10,10 +10,10 @@ from pathlib import Path
 from dynorig_perf.atomic import write_atomically
 from dynorig_perf.errors import InputError
 from dynorig_perf.job.aiperf_command import point_command
-from dynorig_perf.job.frame import on_volume
+from dynorig_perf.job.inputs import BenchmarkInput
 from dynorig_perf.job.layout import POINTS
-from dynorig_perf.job.orders import BenchmarkOrder
 from dynorig_perf.job.readiness import Json
+from dynorig_perf.job.runtime import on_volume
 from dynorig_perf.model import Record
 from dynorig_perf.result import Point
 from dynorig_perf.store import load
@@ -28,7 +28,7 @@ class KeptPoint(Record):
 
 
 class KeptPoints:
-    def __init__(self, order: BenchmarkOrder, run_folder: Path) -> None:
+    def __init__(self, order: BenchmarkInput, run_folder: Path) -> None:
         self._order = order
         self._run_folder = run_folder
 
@@ -59,7 +59,7 @@ class KeptPoints:
         command = point_command(order, concurrency)
         measured = [
             order.stack,
-            order.target.model_dump(),
+            order.endpoint.model_dump(),
             order.benchmark.model_dump(include={"image", "rerun", "warmup"}),
             command.arguments,  # They name the clean workload by its hash.
             command.env,

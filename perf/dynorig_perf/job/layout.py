@@ -1,4 +1,4 @@
-"""Where things lie on the shared volume, and how the benchmark Job says that it is done with the GPUs."""
+"""Where things lie on the shared volume."""
 
 from pathlib import PurePosixPath
 from urllib.parse import quote
@@ -12,9 +12,6 @@ RUNS = PERF / "runs"
 """One folder per benchmark Job, named by its uid. It holds `result.json` and each point's `folder`."""
 POINTS = PERF / "points"
 """An index of finished points, by what they measured."""
-
-GPUS_IDLE = "The GPUs are no longer needed."
-"""The line that the benchmark Job prints once nothing more that it does needs the server."""
 
 
 def pinned_path(repository: str, revision: str) -> PurePosixPath:

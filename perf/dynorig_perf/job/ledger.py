@@ -7,8 +7,9 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Literal
 
-from dynorig_perf.job.frame import say
-from dynorig_perf.job.orders import BenchmarkOrder
+from dynorig_perf.events import Event, Kind
+from dynorig_perf.job.inputs import BenchmarkInput
+from dynorig_perf.job.runtime import say
 from dynorig_perf.repeats import summarize
 from dynorig_perf.result import Phase, Point, Provenance, Result, SearchOutcome
 from dynorig_perf.store import save
@@ -17,7 +18,7 @@ Span = Literal["worker_start_seconds", "warmup_seconds", "replay_seconds"]
 
 
 class Ledger:
-    def __init__(self, order: BenchmarkOrder, folder: Path) -> None:
+    def __init__(self, order: BenchmarkInput, folder: Path) -> None:
         self._folder = folder
         tools = {}
         with suppress(PackageNotFoundError):
@@ -29,7 +30,7 @@ class Ledger:
             valid=False,
             problems=["The run has not finished."],
             provenance=Provenance(
-                tools=tools, gpus=order.target.gpus, workload_sha256=order.workload.sha256 if order.workload else None
+                tools=tools, gpus=order.endpoint.gpus, workload_sha256=order.workload.sha256 if order.workload else None
             ),
         )
         self._held_since = time.time()
@@ -54,7 +55,8 @@ class Ledger:
     def add_point(self, point: Point) -> None:
         points = sorted([*self.result.points, point], key=lambda each: (each.concurrency, each.repeat))
         self._update(points=points, repeats=summarize(points))
-        say(f"point {describe(point, simulated=self.result.simulated)}")
+        text = f"point {describe(point, simulated=self.result.simulated)}"
+        say(str(Event(Kind.POINT_FINISHED, text, {"valid": point.valid, "folder": point.folder})))
 
     def note_gpus_idle(self) -> None:
         self._held_until = time.time()

@@ -9,8 +9,8 @@ from urllib.error import HTTPError
 from urllib.parse import urlencode
 from urllib.request import HTTPSHandler, ProxyHandler, Request, build_opener
 
-from dynorig_perf.job.frame import TransientError
 from dynorig_perf.job.readiness import Json
+from dynorig_perf.job.runtime import TransientError
 
 _ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 _GRACE_SECONDS = 5

@@ -9,15 +9,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dynorig_perf.errors import RunError
+from dynorig_perf.events import Event, Kind
 from dynorig_perf.export import Outcome
 from dynorig_perf.job.aiperf_command import planned_requests, point_command, warmup_command
 from dynorig_perf.job.aiperf_run import AiperfRun
 from dynorig_perf.job.deployment import Deployment, Serving
-from dynorig_perf.job.frame import TransientError, say
+from dynorig_perf.job.inputs import BenchmarkInput
 from dynorig_perf.job.kept import any_marked, mark_workers
-from dynorig_perf.job.layout import GPUS_IDLE
 from dynorig_perf.job.ledger import Ledger, Span
-from dynorig_perf.job.orders import BenchmarkOrder
+from dynorig_perf.job.runtime import TransientError, say
 from dynorig_perf.job.standby import Standby
 
 KUBELET_LAG_SECONDS = 2.0
@@ -67,7 +67,7 @@ class Session:
 
     def __init__(
         self,
-        order: BenchmarkOrder,
+        order: BenchmarkInput,
         deployment: Deployment,
         folder: Path,
         ledger: Ledger,
@@ -75,7 +75,7 @@ class Session:
     ) -> None:
         self._order, self._deployment, self._folder, self._ledger, self._land = order, deployment, folder, ledger, land
         self._standby = Standby(order.benchmark)
-        self._literal = order.benchmark.workload.kind == "sharegpt" and order.target.prefix_caching
+        self._literal = order.benchmark.workload.kind == "sharegpt" and order.endpoint.prefix_caching
         self._serving: Serving | None = None
         self._flights: list[Flight] = []
         self._warmups = 0
@@ -86,7 +86,7 @@ class Session:
         """Returns when the point's last request has ended."""
         self._expect([slot, *upcoming])
         serving = self.await_serving()
-        cold_start = "freshPrompts" if self._order.target.prefix_caching else "noPrefixCache"
+        cold_start = "freshPrompts" if self._order.endpoint.prefix_caching else "noPrefixCache"
         if self._literal:
             cold_start = "freshWorkers"
             if any_marked(serving.workers, _HOLDS_PROMPTS):
@@ -112,7 +112,7 @@ class Session:
                 if time.time() > began + minutes * 60:
                     raise RunError(f"The deployment did not serve within {minutes} minutes: {found}. See its logs.")
                 if found != shown:
-                    say(f"Waiting: {(shown := found)}")
+                    say(str(Event(Kind.WAITING, f"Waiting: {(shown := found)}")))
                     time.sleep(0.3)
             time.sleep(0.1)
         # Workers that an earlier run started are not this run's cost.
@@ -122,7 +122,7 @@ class Session:
         self._ledger.add_phase("worker start", "worker_start_seconds", since, time.time())
         self._ledger.note_simulated(found.simulated)
         self._ledger.note_images(self._deployment.images(found))
-        say("The deployment serves")
+        say(str(Event(Kind.SERVING, "The deployment is serving.")))
         return found
 
     def land_all(self) -> None:
@@ -261,4 +261,4 @@ class Session:
         if not self._idle:
             self._idle = True
             self._ledger.note_gpus_idle()
-            say(GPUS_IDLE)
+            say(str(Event(Kind.GPUS_IDLE, "The GPUs are no longer needed.")))

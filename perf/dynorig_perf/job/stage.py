@@ -12,9 +12,9 @@ from urllib.parse import urlsplit
 from urllib.request import urlopen
 
 from dynorig_perf.errors import InputError, RunError
-from dynorig_perf.job.frame import TransientError, on_volume, run_job, say, size_text, with_retries
+from dynorig_perf.job.inputs import StagedWorkload, StagingInput
 from dynorig_perf.job.layout import WORKLOADS
-from dynorig_perf.job.orders import StagedWorkload, StagingOrder
+from dynorig_perf.job.runtime import TransientError, on_volume, run_job, say, size_text, with_retries
 from dynorig_perf.text import stream_text
 from dynorig_perf.workloads import FILE_LIMIT_BYTES, sha256_of, survey
 
@@ -22,7 +22,7 @@ _UPLOAD_WAIT_SECONDS = 3600
 
 
 def stage(order_json: str) -> dict[str, object]:
-    order = StagingOrder.model_validate_json(order_json)
+    order = StagingInput.model_validate_json(order_json)
     if not (source := order.workload.source):
         return {}  # A fixed workload has no file. This Job has still shown that the benchmark's image runs.
     expected = (order.workload.sha256 or "").lower()
@@ -93,7 +93,7 @@ def _require_hash(path: Path, name: str, expected: str) -> str:
     return actual
 
 
-def _write_clean(order: StagingOrder, path: Path, name: str) -> StagedWorkload:
+def _write_clean(order: StagingInput, path: Path, name: str) -> StagedWorkload:
     folder = on_volume(WORKLOADS)
     with _draft(folder) as draft:
         with draft.open("w") as file:

@@ -29,7 +29,7 @@ def run_job(work: Callable[[str], Mapping[str, object]], summary_file: str = "/d
     """Gives `work` the order, and leaves what it returns, or why it failed, where Kubernetes reads it."""
     signal.signal(signal.SIGTERM, _terminate)
     try:
-        summary = work(os.environ["DYNORIG_ORDER"])
+        summary = work(os.environ["DYNORIG_INPUT"])
     except (Exception, Terminated) as error:
         message = explain(error)
         while len(json.dumps({"error": message})) > SUMMARY_LIMIT_BYTES:

@@ -1,0 +1,60 @@
+"""Log lines that a program can act on: a sentence for people, followed by a tag for code.
+
+    The GPUs are no longer needed. [dynorig:gpus-idle]
+    Point at concurrency 4, repeat 1: 512.0 tok/s [dynorig:point-finished {"valid": true}]
+
+Code reads only the tag, so the sentence can be reworded freely. The tag is found anywhere in a line, because
+Pulumi adds prefixes and colours on the way from a Job's log to the CLI. Runs on Python 3.10, without pydantic.
+"""
+
+import json
+import re
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any
+
+
+class Kind(Enum):
+    WAITING = "waiting"
+    """The deployment does not serve yet. The text says what is missing."""
+    SERVING = "serving"
+    """The deployment has answered a chat completion."""
+    POINT_FINISHED = "point-finished"
+    """A point's verdict is saved in `result.json`. Data: `valid` and `folder`."""
+    GPUS_IDLE = "gpus-idle"
+    """Nothing that the benchmark still has to do needs the server, so its GPUs can be released."""
+    GPU_STATE = "gpu-state"
+    """The text says whether GPUs are still on. It is out of date once they have been released."""
+
+
+@dataclass(frozen=True)
+class Event:
+    """`str(event)` is the log line, and `parse` reads it back."""
+
+    kind: Kind
+    text: str
+    data: dict[str, Any] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        data = f" {json.dumps(self.data)}" if self.data else ""
+        # The text may quote a server's message, which must not be able to start a line or a tag of its own.
+        text = " ".join(self.text.splitlines()).replace("[dynorig:", "[dynorig ")
+        return f"{text} [dynorig:{self.kind.value}{data}]"
+
+
+_TAG = re.compile(r" \[dynorig:([a-z-]+)(?: (\{.*\}))?\]")
+
+
+def parse(line: str) -> Event | None:
+    """The event in a line. None for an ordinary line, and for a kind that this version does not know."""
+    if found := _TAG.search(line):
+        try:
+            return Event(Kind(found[1]), line[: found.start()], json.loads(found[2] or "{}"))
+        except ValueError:
+            pass
+    return None
+
+
+def plain(text: str) -> str:
+    """One or more lines without their tags, for display."""
+    return _TAG.sub("", text)

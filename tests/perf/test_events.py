@@ -1,0 +1,29 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dynorig_perf.events import Event, Kind, parse, plain
+
+
+@settings(derandomize=True, max_examples=100, deadline=None)
+@given(st.sampled_from(Kind), st.text(), st.dictionaries(st.text(), st.text() | st.booleans(), max_size=3))
+def test_an_event_is_one_line_that_reads_back_behind_any_prefix(kind, text, data):
+    line = str(Event(kind, text, data))
+
+    assert len(line.splitlines()) == 1
+    found = parse(f"\x1b[0m  info: {line}\x1b[0m\n")
+    assert (found.kind, found.data) == (kind, data)
+    assert plain(line) == parse(line).text
+
+
+def test_quoted_text_cannot_pose_as_another_event():
+    quoted = f"The server said: {Event(Kind.GPUS_IDLE, 'Done')}"
+
+    assert parse(str(Event(Kind.WAITING, quoted))).kind is Kind.WAITING
+
+
+@pytest.mark.parametrize(
+    "line", ["The GPUs are no longer needed.", "x [dynorig:newer-kind]", "x [dynorig:serving {a}]"]
+)
+def test_other_lines_are_not_events(line):
+    assert parse(line) is None
