@@ -9,10 +9,10 @@ from dynorig_components.kube.api import KubeApi
 from dynorig_components.kube.failures import cluster_of
 from dynorig_components.kube.interrupt import INTERRUPTED
 from dynorig_components.kube.jobs import follow_job
-from dynorig_components.kube.volume import Volume
+from dynorig_components.kube.volume import CopyError, Volume
 from dynorig_perf import store
 from dynorig_perf.costs import priced
-from dynorig_perf.errors import RunError
+from dynorig_perf.errors import InputError, RunError
 from dynorig_perf.job.inputs import Context
 from dynorig_perf.job.layout import RUNS
 from dynorig_perf.model import Record
@@ -71,12 +71,9 @@ def collect(api: KubeApi, collection: Collection) -> Result | None:
         return None
     measured = Result.model_validate_json(index)
     folder = collection.folder_of(measured)
-    if (
-        (folder / _INDEX).exists()
-        and (closed := store.load(folder)).timeline.gpus_released
-        and closed.run_id == measured.run_id
-    ):
-        return closed
+    with contextlib.suppress(InputError):  # A missing or damaged file is fetched again.
+        if (saved := store.load(folder / _INDEX)).timeline.gpus_released and saved.run_id == measured.run_id:
+            return saved
     volume.download(remote, folder, leave={_INDEX, "inputs.json"})
     known = collection.context.provenance.model_dump(exclude_defaults=True)
     own = measured.provenance.model_dump(exclude_defaults=True)
@@ -90,7 +87,10 @@ def collect(api: KubeApi, collection: Collection) -> Result | None:
         }
     )
     result = with_gpu_time(completed, collection, until=datetime.now(UTC), released=False)
-    store.save(result, folder)
+    try:
+        store.save(result, folder)
+    except OSError as error:
+        raise CopyError(f"Copying to {folder} failed: {error}.") from None
     return result
 
 

@@ -50,6 +50,10 @@ with gzip.open(sys.stdout.buffer, "wb", 1) as packed, tarfile.open(fileobj=packe
 """
 
 
+class CopyError(RunError):
+    """The files could not be written on this machine, so the volume has the only complete copy."""
+
+
 class Volume:
     def __init__(self, api: KubeApi, access: str) -> None:
         self._api, self._access = api, access
@@ -76,7 +80,7 @@ class Volume:
                 with tarfile.open(fileobj=packed, mode="r|gz") as archive:
                     _unpack(archive, local)
             except (OSError, EOFError, tarfile.TarError) as error:
-                raise RunError(f"Copying to {local} failed: {error}. The files are still in {remote}.") from None
+                raise CopyError(f"Copying to {local} failed: {error}.") from None
 
     def _pod(self) -> str:
         triage = Triage(self._api, self._access)

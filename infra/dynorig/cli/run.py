@@ -58,14 +58,14 @@ def ladder(
 ) -> None:
     """Run several stacks in turn on one model cache, and compare them."""
     from dynorig.cli.report import report
-    from dynorig.config.ladder import rung_plans
+    from dynorig.config.ladder import ladder_plans
     from dynorig.lifecycle.run import measure
     from dynorig.lifecycle.session import open_session
 
     sets = [*(sets or []), _UNPARKED]
     if output and (output.suffix.lower() not in (".html", ".md", ".csv") or not output.absolute().parent.is_dir()):
         raise InputError(f"--output: cannot write {output}. Name a .html, .md or .csv file in a folder that exists.")
-    plans = [_checked(plan) for plan in rung_plans(stacks, sets=sets, sandbox=sandbox)]
+    plans = [_checked(plan) for plan in ladder_plans(stacks, sets=sets, sandbox=sandbox)]
     with open_session(stacks[0], plans[0], "run") as session:
         assert session
         outcomes = []

@@ -17,7 +17,7 @@ class Invocation(Record):
     sets: list[str] = []
     sandbox: bool = False
     out: Path | None = None
-    rung: str | None = None
+    settings_from: str | None = None
     """Another stack, whose recipe and settings this one runs on its own cluster."""
 
     @staticmethod

@@ -12,17 +12,17 @@ from dynorig_perf.errors import InputError
 _OF_THE_CLUSTER = ("dynorig:cluster", "dynorig:deadline", "aws:region")
 
 
-def rung_config(host: Mapping[str, Any], rung: StackFile) -> dict[str, Any]:
-    own = {key: value for key, value in rung.config.items() if key not in _OF_THE_CLUSTER}
-    return {"dynorig:recipe": rung.name, **own, **{key: host[key] for key in _OF_THE_CLUSTER if key in host}}
+def config_on_host(host: Mapping[str, Any], guest: StackFile) -> dict[str, Any]:
+    own = {key: value for key, value in guest.config.items() if key not in _OF_THE_CLUSTER}
+    return {"dynorig:recipe": guest.name, **own, **{key: host[key] for key in _OF_THE_CLUSTER if key in host}}
 
 
-def rung_plans(stacks: Sequence[str], *, sets: Sequence[str], sandbox: bool) -> list[Plan]:
+def ladder_plans(stacks: Sequence[str], *, sets: Sequence[str], sandbox: bool) -> list[Plan]:
     project = find_root(Path.cwd())
     files = [read_stack(stack, project) for stack in stacks]
     host, root = files[0], project or Path.cwd()
     plans = [
-        resolve(host.name, rung_config(host.config, file), root=root, sets=sets, sandbox=sandbox) for file in files
+        resolve(host.name, config_on_host(host.config, file), root=root, sets=sets, sandbox=sandbox) for file in files
     ]
     for file, plan in zip(files, plans, strict=True):
         for section in ("hardware", "storage", "cluster"):

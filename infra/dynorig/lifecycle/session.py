@@ -66,7 +66,9 @@ class Session:
         return deployed
 
     def tell_program(self, sets: list[str], *, out: Path | None = None, rung: str | None = None) -> None:
-        invocation = Invocation(root=self.root, sets=sets, sandbox=self.sandbox is not None, out=out, rung=rung)
+        invocation = Invocation(
+            root=self.root, sets=sets, sandbox=self.sandbox is not None, out=out, settings_from=rung
+        )
         self.set_variable(INVOCATION_VARIABLE, invocation.model_dump_json())
 
     def set_variable(self, name: str, value: str) -> None:

@@ -10,7 +10,7 @@ import pulumi
 
 from dynorig.checks.findings import check
 from dynorig.config.invocation import Invocation, refuse_sandbox_state
-from dynorig.config.ladder import rung_config
+from dynorig.config.ladder import config_on_host
 from dynorig.config.resolve import resolve
 from dynorig.config.stack_file import find_root, read_stack
 from dynorig.program.stack import deploy
@@ -43,9 +43,9 @@ def declare(invocation: Invocation, stack: str, settings: dict[str, Any]) -> dic
     if (root / "stacks" / f"Pulumi.{stack}.yaml").is_file():
         read_stack(stack, root)  # Only the file shows what Pulumi has retyped.
     title = stack
-    if invocation.rung:
-        rung = read_stack(invocation.rung, find_root(root), cwd=root)
-        settings, title = rung_config(settings, rung), rung.name
+    if invocation.settings_from:
+        guest = read_stack(invocation.settings_from, find_root(root), cwd=root)
+        settings, title = config_on_host(settings, guest), guest.name
     plan = resolve(stack, settings, root=root, sets=invocation.sets, sandbox=invocation.sandbox)
     refuse_sandbox_state(plan.cluster.kind)
     if not plan.parked:  # A stack that no longer fits must still be able to release its GPUs.
