@@ -18,9 +18,9 @@ TOKEN = "hf_markerMARKERmarker"
 PROGRAM = """
 import sys
 sys.modules["pydantic"] = None
-from dynorig_perf.job import download, frame
-frame.RETRY_PAUSES_SECONDS = (0,)
-frame.run_job(download.download, sys.argv[1])
+from dynorig_perf.job import download, runtime
+runtime.RETRY_PAUSES_SECONDS = (0,)
+runtime.run_job(download.download, sys.argv[1])
 """
 
 
