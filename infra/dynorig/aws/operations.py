@@ -3,18 +3,20 @@
 import re
 import time
 from collections.abc import Callable
-from dataclasses import replace
 
 from botocore.exceptions import ClientError
 
 from dynorig.aws import names
+from dynorig.aws.address import Address
 from dynorig.aws.billing import Billing
 from dynorig.aws.leaks import find_leaks
-from dynorig.aws.prices import hourly_cost
+from dynorig.aws.prices import known_hardware, pool_price
 from dynorig.aws.session import Aws, connect, error_code
 from dynorig.config.plan import Plan
+from dynorig_components.specs.hardware import Purchase
 from dynorig_perf.errors import RunError
 
+_PURCHASES: dict[str, Purchase] = {"SPOT": "spot", "CAPACITY_BLOCK": "capacity-block"}
 _PAUSE_SECONDS = 5
 _SCALE_ATTEMPTS = 12
 _DELETE_ATTEMPTS = 120
@@ -26,12 +28,17 @@ _SHORTAGE = re.compile(
 _QUOTA = re.compile("VcpuLimitExceeded|InstanceLimitExceeded|MaxSpotInstanceCountExceeded")
 
 
-def release_gpus(plan: Plan, progress: Callable[[str], None], profile: str | None = None) -> bool:
+def check_owner(address: Address) -> None:
+    with connect(address, "The cluster's owner cannot be checked") as aws:
+        aws.own_cluster()
+
+
+def release_gpus(address: Address, progress: Callable[[str], None]) -> bool:
     """Scales the pool to zero, or deletes it if EKS will not scale it. False if there is no pool.
 
     It returns once EKS has accepted the request. The nodes then drain.
     """
-    with connect(plan, profile, "The GPUs may still be on, as the pool could not be released") as aws:
+    with connect(address, "The GPUs may still be on, as the pool could not be released") as aws:
         if aws.own_cluster() is None or (pool := aws.pool()) is None:
             return False
         target = {"clusterName": aws.cluster, "nodegroupName": names.GPU_POOL}
@@ -67,18 +74,20 @@ def _refusal(call: Callable[[], object], attempts: int) -> ClientError | None:
     return None
 
 
-def status(plan: Plan, profile: str | None = None) -> Billing:
-    with connect(plan, profile, "What is billing cannot be read") as aws:
+def status(address: Address, plan: Plan | None) -> Billing:
+    with connect(address, "What is billing cannot be read") as aws:
         cluster = aws.own_cluster()
         pool = (aws.pool() if cluster else None) or {}
         nodes = aws.instances(names.GPU_POOL)
         wanted = pool["scalingConfig"]["desiredSize"] if pool and pool["status"] != "DELETING" else 0
         schedule = aws.find("scheduler", "get_schedule", Name=f"{aws.cluster}-deadline") or {}
-        instance_type = nodes[0]["InstanceType"] if nodes else plan.hardware.instance_type
-        price = hourly_cost(plan) if instance_type == plan.hardware.instance_type else None
-        count = max(len(nodes), wanted)
+        planned = plan.hardware.instance_type if plan else None
+        instance_type = nodes[0]["InstanceType"] if nodes else next(iter(pool.get("instanceTypes") or []), planned)
+        hardware = plan.hardware if plan and instance_type == planned else known_hardware(instance_type)
+        purchase = names.purchase(plan) if plan else _PURCHASES.get(pool.get("capacityType", ""), "on-demand")
+        price = pool_price(hardware.model_copy(update={"nodes": max(len(nodes), wanted)}), purchase) if hardware else None
         return Billing(
-            stack=plan.stack,
+            stack=address.stack,
             cluster=aws.cluster,
             region=aws.region,
             cluster_since=cluster["createdAt"] if cluster else None,
@@ -88,34 +97,34 @@ def status(plan: Plan, profile: str | None = None) -> Billing:
             instance_type=instance_type,
             since=min((node["LaunchTime"] for node in nodes), default=None),
             until=schedule.get("StartDate") if schedule.get("State") == "ENABLED" else None,
-            price=replace(price, usd=price.usd / plan.hardware.nodes * count) if price and count else None,
-            prepaid=names.purchase(plan) in ("reservation", "capacity-block"),
+            price=price,
+            prepaid=purchase in ("reservation", "capacity-block"),
         )
 
 
-def leftovers(plan: Plan, profile: str | None = None) -> list[str]:
+def leftovers(address: Address) -> list[str]:
     """What still carries the stack's tag or lies in its VPC, one line each."""
-    with connect(plan, profile, "The check for leftovers failed") as aws:
+    with connect(address, "The check for leftovers failed") as aws:
         aws.own_cluster()
         return list(dict.fromkeys(find_leaks(aws)))
 
 
-def explain_failure(plan: Plan, text: str, profile: str | None = None) -> str | None:
+def explain_failure(address: Address, plan: Plan | None, text: str) -> str | None:
     """The cause and the next step for a failure that AWS reported in `text`. Call it before the pool is released."""
-    cluster = names.cluster_name(plan)
-    if _SHORTAGE.search(text):
-        return _shortage(plan, text, profile)
-    if _QUOTA.search(text):
+    cluster = address.cluster
+    if plan and _SHORTAGE.search(text):
+        return _shortage(address, plan, text)
+    if plan and _QUOTA.search(text):
         return (
             f"An EC2 vCPU quota is too low for {plan.hardware.nodes} x {plan.hardware.instance_type} "
             f"({plan.hardware.nodes * plan.hardware.cpus} vCPUs) beside what else runs. "
-            f"Raise it in the Service Quotas console. {_started_nodes(plan, profile)}"
+            f"Raise it in the Service Quotas console. {_started_nodes(address, plan)}"
         )
     if "NodeGroup already exists" in text or "Cluster has nodegroups attached" in text:
         return (
             "An interrupted run left a node group that the stack's state does not hold. "
             f"`aws eks list-nodegroups --cluster-name {cluster}` names it. "
-            f"Delete it, as with `{_delete_command(cluster, plan.region)}`, and try again."
+            f"Delete it, as with `{_delete_command(cluster, address.region)}`, and try again."
         )
     if "Cluster already exists" in text:
         return (
@@ -127,7 +136,7 @@ def explain_failure(plan: Plan, text: str, profile: str | None = None) -> str | 
     return None
 
 
-def _shortage(plan: Plan, text: str, profile: str | None) -> str:
+def _shortage(address: Address, plan: Plan, text: str) -> str:
     # EC2's message goes on to name the zones that might have capacity.
     named = re.search(r"Availability Zone you requested \(([\w-]+)\)", text)
     elsewhere = re.search(r"choosing ((?:[a-z]+-[a-z]+-\d[a-z](?:, )?)+)", text)
@@ -136,16 +145,16 @@ def _shortage(plan: Plan, text: str, profile: str | None) -> str:
     if system_type in text:
         return f"AWS has no {system_type} free in {zones}. Try again, or set cluster.systemInstanceType."
     return (
-        f"AWS has no {plan.hardware.instance_type} free in {zones}. {_started_nodes(plan, profile)}\n"
+        f"AWS has no {plan.hardware.instance_type} free in {zones}. {_started_nodes(address, plan)}\n"
         f"The cluster and the downloaded model are unharmed. Try again later, set cluster.zones to other zone ids"
         f"{f' (EC2 suggests {elsewhere[1]})' if elsewhere else ''}, or get a Capacity Block and set "
         "cluster.purchase and cluster.reservationId."
     )
 
 
-def _started_nodes(plan: Plan, profile: str | None) -> str:
+def _started_nodes(address: Address, plan: Plan) -> str:
     try:
-        with connect(plan, profile, "Whether a node started is not known") as aws:
+        with connect(address, "Whether a node started is not known") as aws:
             return _describe_started(aws, plan)
     except RunError as error:
         return str(error)

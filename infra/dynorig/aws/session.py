@@ -10,7 +10,8 @@ from botocore import exceptions
 from botocore.config import Config
 
 from dynorig.aws import names
-from dynorig.config.plan import Plan
+from dynorig.aws.address import Address
+from dynorig.aws.ownership import require_owner
 from dynorig_perf.errors import RunError
 
 _CONFIG = Config(retries={"mode": "standard", "total_max_attempts": 4}, connect_timeout=10, read_timeout=30)
@@ -23,12 +24,13 @@ _LOG_IN = "Log in (`aws sso login`) or set aws:profile, and check with `aws sts 
 class Aws:
     """The region of one stack."""
 
-    def __init__(self, plan: Plan, profile: str | None) -> None:
+    def __init__(self, address: Address) -> None:
         # The Pulumi provider reads AWS_REGION, and boto3 does not.
-        self._session = boto3.Session(profile_name=profile, region_name=plan.region or os.environ.get("AWS_REGION"))
+        region = address.region or os.environ.get("AWS_REGION")
+        self._session = boto3.Session(profile_name=address.profile, region_name=region)
         self._clients: dict[str, Any] = {}
-        self._owner = names.eks_spec(plan).owner
-        self.cluster = names.cluster_name(plan)
+        self._address = address
+        self.cluster = address.cluster
         self.region = self._session.region_name
 
     def client(self, service: str) -> Any:
@@ -60,16 +62,8 @@ class Aws:
         if reply is None:
             return None
         cluster: dict[str, Any] = reply["cluster"]
-        tags = cluster.get("tags", {})
-        if tags.get(names.CLUSTER_TAG) != self.cluster:
-            raise RunError(f"dynorig did not create the cluster {self.cluster} and leaves it alone. Set cluster.name.")
-        owner = tags.get(names.OWNER_TAG, "nobody")
-        if owner != self._owner and owner != (me := names.owner(self.client("sts").get_caller_identity()["Arn"])):
-            raise RunError(
-                f"The cluster {self.cluster} belongs to {owner}, and you are {me}, so it is left alone. "
-                f"If you do mean that cluster, add `--set cluster.owner={owner}`. "
-                "If not, give your stack a cluster.name of its own."
-            )
+        identity = self.client("sts").get_caller_identity
+        require_owner(self._address, cluster.get("tags", {}), lambda: names.owner(identity()["Arn"]))
         return cluster
 
     def instances(self, pool: str | None = None) -> list[dict[str, Any]]:
@@ -85,10 +79,10 @@ def error_code(error: exceptions.ClientError) -> str:
 
 
 @contextmanager
-def connect(plan: Plan, profile: str | None, failing: str) -> Iterator[Aws]:
+def connect(address: Address, failing: str) -> Iterator[Aws]:
     """Turns what boto3 raises into a RunError that starts with `failing` and gives the next step."""
     try:
-        yield Aws(plan, profile)
+        yield Aws(address)
     except exceptions.ClientError as error:
         code = error_code(error)
         advice = _LOG_IN if code in _REJECTED else "Try again."

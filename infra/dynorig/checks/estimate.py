@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import timedelta
 
-from dynorig.aws.prices import hourly_cost
 from dynorig.checks.rules.workload import Totals
+from dynorig.clusters import kind_of
 from dynorig.config.duration import format_deadline
 from dynorig.config.plan import Plan
 from dynorig_components.engines import engine_for
@@ -42,11 +42,12 @@ class _Step:
 
 def estimate(plan: Plan, totals: Totals | None) -> tuple[Estimate, list[Problem]]:
     """Also the time limits that it passes."""
-    if plan.cluster.kind == "sandbox":
+    kind = kind_of(plan)
+    if kind.simulated:
         return Estimate(0, 0, ["The sandbox holds no GPU, and nothing is billed."]), []
     if plan.parked:
         return Estimate(0, 0, ["The stack is parked, so it holds no GPU."]), []
-    if not plan.gpus and plan.cluster.kind == "existing":
+    if not plan.gpus and not kind.rents_nodes:
         return Estimate(0, 0, ["The model is served on CPUs, so no GPU is held."]), []
 
     steps = list(_start(plan))
@@ -55,7 +56,7 @@ def estimate(plan: Plan, totals: Totals | None) -> tuple[Estimate, list[Problem]
     least = sum(step.minutes * step.times for step in steps)
     problems = [*_point_timeout(plan, replays), *_deadline(plan, least, steps)]
     lines = [f"{step.minutes * step.times:.1f} min: {step.text}" for step in steps]
-    deadline = plan.deadline.total_seconds() / 60 if plan.deadline and plan.cluster.kind == "eks" else None
+    deadline = plan.deadline.total_seconds() / 60 if plan.deadline and kind.rents_nodes else None
     if replays:
         minutes: float | None = round(least, 1)
         lines += _caveats(plan)
@@ -69,7 +70,7 @@ def estimate(plan: Plan, totals: Totals | None) -> tuple[Estimate, list[Problem]
             f"With no benchmark, the GPUs stay on until {'the deadline or ' if deadline else ''}`dynorig down`."
         )
 
-    price = hourly_cost(plan)
+    price = kind.price(plan)
     usd = round(minutes / 60 * price.usd, 2) if price and minutes else None
     if price and minutes:
         lines.append(f"{minutes:.1f} min x {price} = ${usd:,.2f}, for the GPU nodes alone.")
@@ -86,7 +87,7 @@ def _load(plan: Plan) -> tuple[float, str]:
 
 
 def _start(plan: Plan) -> Iterator[_Step]:
-    if plan.cluster.kind == "eks":
+    if kind_of(plan).rents_nodes:
         yield _Step(_NODE_START_MINUTES, "the nodes start and pull the image (assumed)")
     minutes, basis = _load(plan)
     yield _Step(minutes, f"the workers load ({basis})")
@@ -176,7 +177,7 @@ def _point_timeout(plan: Plan, replays: list[_Step]) -> Iterator[Problem]:
 
 
 def _deadline(plan: Plan, minutes: float, steps: list[_Step]) -> Iterator[Problem]:
-    if plan.cluster.kind != "eks" or not plan.deadline:
+    if not kind_of(plan).rents_nodes or not plan.deadline:
         return
     limit = plan.deadline.total_seconds() / 60
     if minutes * 1.1 <= limit:

@@ -7,6 +7,8 @@ from typing import Any, Protocol
 import pulumi
 import pulumi_kubernetes as k8s
 
+from dynorig_components.specs.cluster import ExistingSpec
+
 
 @dataclass(frozen=True)
 class Gpus:
@@ -26,9 +28,11 @@ class Site(Protocol):
     kubeconfig: pulumi.Input[str] | None
     context: pulumi.Input[str] | None
     ready: Sequence[pulumi.Resource]
-    """Once these exist, CPU pods run and a Dynamo graph is accepted."""
+    """Once these exist, CPU pods run and a DynamoGraphDeployment is accepted."""
     volume: pulumi.Input[str] | None
-    """A PersistentVolume, with no storage class, for the claim to bind to."""
+    """A PersistentVolume, with no storage class, for the PVC to bind to."""
+    conventions: ExistingSpec
+    """The storage class, pull secret, runtime class and tolerations that pods need here."""
     outputs: Mapping[str, Any]
 
     def port_forward_prefix(self) -> pulumi.Input[str]:

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from dynorig.aws.prices import hourly_cost
 from dynorig.checks.review import review
+from dynorig.clusters import kind_of
 from dynorig.config.stack_file import StackFile, find_root, read_stack
 from dynorig_perf.errors import InputError, RunError
 from dynorig_perf.model import Record
@@ -74,8 +74,8 @@ def _this_side(stack: str, *, sets: Sequence[str], sandbox: bool) -> Side:
         found.findings.refuse()
     except InputError as error:
         refusal = str(error)
-    price = plan and hourly_cost(plan)
-    is_free = plan and (plan.parked or plan.cluster.kind == "sandbox")
+    price = plan and kind_of(plan).price(plan)
+    is_free = plan and (plan.parked or kind_of(plan).simulated)
     return Side(
         root=project or Path.cwd(),
         in_project=project is not None,

@@ -6,22 +6,22 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from dynorig.aws.prices import hourly_cost
+from dynorig.clusters import kind_of
 from dynorig.config.plan import Plan
 from dynorig_perf.job.orders import Context
 from dynorig_perf.result import Phase, Provenance
 
 
 def run_context(plan: Plan, root: Path, download: dict[str, Any]) -> Context:
-    on_sandbox = plan.cluster.kind == "sandbox"
-    price = None if on_sandbox else hourly_cost(plan)
+    kind = kind_of(plan)
+    price = kind.price(plan)
     provenance = Provenance(
         recipe=plan.recipe,
         config=plan.model_dump(mode="json", exclude={"published", "overrides"}),
         overrides=plan.overrides,
         models=download["commits"],
         tools={name: version(name) for name in ("dynorig", "pulumi", "pulumi-kubernetes")},
-        node_type="sandbox" if on_sandbox else plan.hardware.instance_type or plan.hardware.gpu_product,
+        node_type="sandbox" if kind.simulated else plan.hardware.instance_type or plan.hardware.gpu_product,
         git_commit=_git_commit(root),
         hourly_cost_usd=price.usd if price else None,
     )

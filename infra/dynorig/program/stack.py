@@ -7,7 +7,7 @@ from typing import Any
 import pulumi
 import pulumi_kubernetes as k8s
 
-from dynorig.clusters.existing.site import ExistingSite
+from dynorig.clusters import kind_of
 from dynorig.clusters.site import Site
 from dynorig.config.plan import Plan
 from dynorig.program.provenance import run_context
@@ -19,7 +19,6 @@ from dynorig_components.kube_target import KubeTarget
 from dynorig_components.manifests.pods import HTTP_PORT, PodSetup
 from dynorig_components.model_download import ModelDownload
 from dynorig_components.server import ModelServer
-from dynorig_components.specs.cluster import ExistingSpec
 from dynorig_components.specs.placement import WorkerPlacement
 from dynorig_components.storage import SharedStorage, VolumeAccess
 from dynorig_components.workload_staging import WorkloadStaging
@@ -36,8 +35,9 @@ def deploy(
     title: str | None = None,
 ) -> dict[str, Any]:
     """Declares every resource, and returns the stack's outputs."""
-    site = _site(plan)
-    cluster = plan.cluster if isinstance(plan.cluster, ExistingSpec) else ExistingSpec(kind="existing")
+    kind = kind_of(plan)
+    site = kind.create(plan)
+    cluster = site.conventions
     target = KubeTarget(site.provider, plan.namespace, site.kubeconfig, site.context)
     base = [*site.ready] if plan.shared_namespace else [*site.ready, _namespace(plan, site)]
     storage = SharedStorage(
@@ -154,19 +154,11 @@ def deploy(
             job=plan.object_name(plan.benchmark.name),
             opts=with_gpus,
         ).metrics
-    if plan.gpus and plan.cluster.kind != "sandbox" and not pulumi.runtime.is_dry_run():
+    if plan.gpus and not kind.simulated and not pulumi.runtime.is_dry_run():
         held = f"GPUs are on: {plan.gpus}, held by the workers. `dynorig down {plan.stack}` releases them."
         last = outputs.get("metrics", server.endpoint)
         pulumi.Output.all(gpus.notice, last).apply(lambda known: pulumi.log.warn(known[0] or held))
     return outputs
-
-
-def _site(plan: Plan) -> Site:
-    if isinstance(plan.cluster, ExistingSpec):
-        return ExistingSite(plan, plan.cluster)
-    from dynorig.clusters.eks.site import EksSite
-
-    return EksSite(plan)
 
 
 def _namespace(plan: Plan, site: Site) -> pulumi.Resource:

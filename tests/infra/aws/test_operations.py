@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -7,6 +8,7 @@ from botocore.stub import Stubber
 from botocore.validate import validate_parameters
 
 from dynorig.aws import names
+from dynorig.aws.address import Address
 from dynorig.aws.operations import explain_failure, leftovers, release_gpus, status
 from dynorig.aws.session import Aws
 from dynorig_perf.errors import RunError
@@ -20,6 +22,10 @@ SHORTAGE = (
     "not have sufficient p6-b200.48xlarge capacity in the Availability Zone you requested (us-east-2a). You can "
     "currently get p6-b200.48xlarge capacity by choosing us-east-2b, us-east-2c."
 )
+
+
+def address(stack="b200", *sets):
+    return Address.of(plan_of(stack, *sets))
 
 
 @pytest.fixture
@@ -53,25 +59,25 @@ def test_gpus_are_released_with_no_kubernetes_api_and_no_state(cloud):
     cloud.cluster()
     cloud.cluster("dynorig-h200")
 
-    assert release_gpus(plan_of(), print)
+    assert release_gpus(address(), print)
 
     assert (cloud.pool_size(), cloud.pool_size("dynorig-h200")) == (0, 1)
 
 
 def test_there_is_nothing_to_release_without_a_cluster_or_a_pool(cloud):
-    assert not release_gpus(plan_of(), print)
+    assert not release_gpus(address(), print)
     cloud.cluster(pool_nodes=None)
-    assert not release_gpus(plan_of(), print)
+    assert not release_gpus(address(), print)
 
 
 def test_a_colleagues_pool_of_the_same_name_is_released_only_on_request(cloud):
     cloud.cluster(owner="user/alice")
 
     with pytest.raises(RunError, match=r"belongs to user/alice.*--set cluster.owner=user/alice.*cluster.name"):
-        release_gpus(plan_of(), print)
+        release_gpus(address(), print)
     assert cloud.pool_size() == 1
 
-    assert release_gpus(plan_of("b200", "cluster.owner=user/alice"), print)
+    assert release_gpus(address("b200", "cluster.owner=user/alice"), print)
     assert cloud.pool_size() == 0
 
 
@@ -79,7 +85,7 @@ def test_a_cluster_that_dynorig_did_not_create_is_left_alone(cloud):
     cloud["eks"].create_cluster(name="prod", roleArn="arn:aws:iam::123456789012:role/any", resourcesVpcConfig={})
 
     with pytest.raises(RunError, match="did not create the cluster prod"):
-        release_gpus(plan_of("b200", "cluster.name=prod"), print)
+        release_gpus(address("b200", "cluster.name=prod"), print)
 
 
 def test_a_busy_or_throttled_eks_is_asked_again(stub):
@@ -88,7 +94,7 @@ def test_a_busy_or_throttled_eks_is_asked_again(stub):
         eks.add_client_error("update_nodegroup_config", code)
     eks.add_response("update_nodegroup_config", {}, {**TARGET, "scalingConfig": {"minSize": 0, "desiredSize": 0}})
 
-    assert release_gpus(plan_of("b200", "cluster.owner=team"), print)
+    assert release_gpus(address("b200", "cluster.owner=team"), print)
 
 
 @pytest.mark.parametrize(("state", "refusals"), [("CREATE_FAILED", 0), ("CREATING", 0), ("UPDATING", 12)])
@@ -98,7 +104,7 @@ def test_a_pool_that_eks_will_not_scale_is_deleted(stub, state, refusals):
         eks.add_client_error("update_nodegroup_config", "ResourceInUseException")
     eks.add_response("delete_nodegroup", {}, TARGET)
 
-    assert release_gpus(plan_of("b200", "cluster.owner=team"), print)
+    assert release_gpus(address("b200", "cluster.owner=team"), print)
 
 
 def test_a_release_that_fails_says_that_gpus_may_be_on(stub):
@@ -109,20 +115,20 @@ def test_a_release_that_fails_says_that_gpus_may_be_on(stub):
     with pytest.raises(
         RunError, match=r"(?s)may still be on.*AccessDenied.*aws eks delete-nodegroup --cluster-name dyn"
     ):
-        release_gpus(plan_of("b200", "cluster.owner=team"), print)
+        release_gpus(address("b200", "cluster.owner=team"), print)
 
 
 def test_missing_expired_and_misnamed_credentials_give_the_next_step(cloud, stub, monkeypatch):
     with pytest.raises(RunError, match=r"(?s)profile \(nobody\).*aws sso login"):
-        status(plan_of(), "nobody")
+        status(replace(address(), profile="nobody"), None)
     with monkeypatch.context() as patch:
         patch.delenv("AWS_ACCESS_KEY_ID")
         patch.delenv("AWS_SECRET_ACCESS_KEY")
         with pytest.raises(RunError, match=r"(?s)Unable to locate credentials.*aws sso login"):
-            status(plan_of())
+            status(address(), plan_of())
     stub("eks").add_client_error("describe_cluster", "ExpiredTokenException")
     with pytest.raises(RunError, match=r"(?s)may still be on.*ExpiredToken.*aws sso login"):
-        release_gpus(plan_of(), print)
+        release_gpus(address(), print)
 
 
 def test_status_says_what_bills_since_when_and_until_when(cloud):
@@ -139,7 +145,7 @@ def test_status_says_what_bills_since_when_and_until_when(cloud):
         Target={"Arn": "arn:aws:scheduler:::aws-sdk:eks:updateNodegroupConfig", "RoleArn": "arn:aws:iam::1:role/r"},
     )
 
-    billing = status(plan_of())
+    billing = status(address(), plan_of())
 
     assert billing.gpus_on
     assert (billing.nodes_running, billing.until, billing.price.usd) == (1, until, 113.9328)
@@ -149,13 +155,13 @@ def test_status_says_what_bills_since_when_and_until_when(cloud):
 
 
 def test_status_tells_no_cluster_parked_and_draining_apart(cloud):
-    assert status(plan_of()).lines() == ["There is no cluster dynorig-b200 in us-east-2, and no GPU is on."]
+    assert status(address(), plan_of()).lines() == ["There is no cluster dynorig-b200 in us-east-2, and no GPU is on."]
     cloud.cluster(pool_nodes=0)
-    parked = status(plan_of())
+    parked = status(address(), plan_of())
     assert not parked.gpus_on
     assert "until `dynorig down b200`" in parked.lines()[-1]
     cloud.node()
-    draining = status(plan_of())
+    draining = status(address(), plan_of())
     assert draining.gpus_on
     assert "draining" in "".join(draining.lines())
 
@@ -164,7 +170,7 @@ def test_the_leak_check_finds_tagged_things_and_an_untagged_interface_in_the_vpc
     ec2 = cloud["ec2"]
     cloud.node(cluster="dynorig-h200")
     ec2.terminate_instances(InstanceIds=[cloud.node()])
-    assert leftovers(plan_of()) == []
+    assert leftovers(address()) == []
 
     vpc = ec2.create_vpc(CidrBlock="10.42.0.0/16", TagSpecifications=[{"ResourceType": "vpc", "Tags": OURS}])["Vpc"]
     subnet = ec2.create_subnet(VpcId=vpc["VpcId"], CidrBlock="10.42.0.0/20")["Subnet"]["SubnetId"]
@@ -173,7 +179,7 @@ def test_the_leak_check_finds_tagged_things_and_an_untagged_interface_in_the_vpc
     node = cloud.node()
     cloud.cluster()
 
-    assert leftovers(plan_of()) == [
+    assert leftovers(address()) == [
         f"instance {node} (p6-b200.48xlarge, running)",
         "EKS node group gpus",
         "EKS cluster dynorig-b200",
@@ -192,26 +198,26 @@ def test_the_leak_check_reads_every_page(stub):
     last = {"FileSystems": [{**common, "FileSystemId": "fs-2", "Tags": OURS}]}
     efs.add_response("describe_file_systems", last, {"Marker": "2"})
 
-    assert leftovers(plan_of()) == ["EFS file system fs-2"]
+    assert leftovers(address()) == ["EFS file system fs-2"]
 
 
 def test_a_throttled_leak_check_fails_and_never_reports_a_clean_account(stub):
     stub("ec2").add_client_error("describe_instances", "RequestLimitExceeded")
 
     with pytest.raises(RunError, match=r"(?s)check for leftovers failed.*Try again"):
-        leftovers(plan_of())
+        leftovers(address())
 
 
 def test_a_capacity_shortage_names_type_zone_started_nodes_and_the_way_out(cloud):
     node = cloud.node()
 
-    text = explain_failure(plan_of("b200", "hardware.nodes=2"), SHORTAGE)
+    text = explain_failure(address(), plan_of("b200", "hardware.nodes=2"), SHORTAGE)
 
     for part in ("no p6-b200.48xlarge free in us-east-2a", "1 of 2 nodes did start", node, "us-east-2b, us-east-2c"):
         assert part in text
     assert "cluster.zones" in text
     assert "Capacity Block" in text
-    assert explain_failure(plan_of(), "the Job failed") is None
+    assert explain_failure(address(), plan_of(), "the Job failed") is None
 
 
 def test_the_deadlines_requests_are_valid_eks_calls_that_empty_and_then_delete_the_pool(cloud):

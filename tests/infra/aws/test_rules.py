@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from dynorig.aws import names
 from dynorig.aws.clock import expiry, overdue
 from dynorig.aws.prices import hourly_cost
+from dynorig.clusters import kind_of
 from dynorig.clusters.eks.rules import problems
 from tests.infra.aws.stacks import BLOCK_ID, PURCHASES, plan_of
 
@@ -51,7 +52,9 @@ def test_the_price_is_for_the_whole_pool_and_can_be_overridden(stack, sets, usd)
 
 
 def test_a_cluster_of_ones_own_has_no_list_price():
-    assert hourly_cost(plan_of("b200", "cluster.kind=existing")) is None
+    plan = plan_of("b200", "cluster.kind=existing")
+
+    assert kind_of(plan).price(plan) is None
 
 
 @given(st.text(min_size=1))

@@ -6,7 +6,9 @@ from ipaddress import IPv4Network
 
 from dynorig.aws import names
 from dynorig.aws.prices import hourly_cost
+from dynorig.config.facts import instances
 from dynorig.config.plan import Plan
+from dynorig.config.validation import unknown_instance
 from dynorig_components.specs.eks import EksSpec
 from dynorig_perf.errors import Problem
 
@@ -15,11 +17,8 @@ _TAG_TEXT = re.compile(r"[\w .:/=+@-]*")
 
 
 def problems(plan: Plan) -> list[Problem]:
-    """Nothing for other kinds of cluster."""
-    if not isinstance(plan.cluster, EksSpec):
-        return []
     rules = (_place, _hardware, _purchase, _access, _tags)
-    return [problem for rule in rules for problem in rule(plan, plan.cluster)]
+    return [problem for rule in rules for problem in rule(plan, names.eks_spec(plan))]
 
 
 def missing_reservation(plan: Plan, *, warning: bool) -> Problem:
@@ -35,9 +34,11 @@ def missing_reservation(plan: Plan, *, warning: bool) -> Problem:
 def _place(plan: Plan, spec: EksSpec) -> Iterator[Problem]:
     regions = plan.hardware.regions
     example = regions[0] if regions else "us-east-2"
-    if plan.region and not re.fullmatch(r"[a-z]{2,4}(-[a-z]+)+-\d+", plan.region):
+    if not plan.region:
+        yield Problem("aws:region", "is not set, and EKS needs one.", f"Set one such as {example} in the stack file.")
+    elif not re.fullmatch(r"[a-z]{2,4}(-[a-z]+)+-\d+", plan.region):
         yield Problem("aws:region", f"{plan.region!r} is not the name of a region.", f"Write one such as {example}.")
-    elif plan.region and regions and plan.region not in regions:
+    elif regions and plan.region not in regions:
         yield Problem(
             "aws:region",
             f"{plan.region} is not known to offer {plan.hardware.instance_type}.",
@@ -57,6 +58,8 @@ def _hardware(plan: Plan, spec: EksSpec) -> Iterator[Problem]:
             "Set one such as p6-b200.48xlarge, or use a cluster of your own with `cluster.kind: existing`.",
         )
         return
+    if hardware.instance_type not in instances() and not (hardware.gpu_product and hardware.gpu_memory_gi):
+        yield unknown_instance(hardware.instance_type)
     if hardware.experimental:
         yield Problem(
             "hardware.instanceType",

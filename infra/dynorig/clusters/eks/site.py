@@ -20,6 +20,7 @@ from dynorig_components.aws.file_system import SharedFileSystem
 from dynorig_components.aws.gpu_pool import GpuPool
 from dynorig_components.aws.network import Network
 from dynorig_components.aws.platform import Platform
+from dynorig_components.specs.cluster import ExistingSpec
 from dynorig_components.steps import Step
 
 _FIRST_GENERATION = "first"
@@ -35,6 +36,7 @@ class EksSite:
     context: pulumi.Input[str] | None = None
     ready: Sequence[pulumi.Resource]
     volume: pulumi.Input[str] | None
+    conventions = ExistingSpec(kind="existing")
     outputs: Mapping[str, Any]
 
     def __init__(self, plan: Plan) -> None:

@@ -27,6 +27,7 @@ class ExistingSite:
         self._context = spec.context or _current_context(self._path)
         self.kubeconfig: pulumi.Input[str] | None = self._path
         self.context: pulumi.Input[str] | None = self._context
+        self.conventions = spec
         self.outputs: Mapping[str, Any] = {}
         self.provider = k8s.Provider(
             "cluster",

@@ -1,0 +1,57 @@
+"""The cluster protocol for a kubeconfig context and for the sandbox."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from dynorig.aws.prices import Price, own_price
+from dynorig.clusters.protocol import Cluster, Deployed, Stack
+from dynorig.config.plan import Plan
+from dynorig.config.refusal import shown
+from dynorig_components.specs.cluster import ExistingSpec
+from dynorig_perf.errors import Problem
+
+if TYPE_CHECKING:
+    from dynorig.clusters.site import Site
+
+
+@dataclass
+class ExistingKind:
+    simulated: bool
+    rents_nodes: bool = False
+
+    def problems(self, plan: Plan) -> Iterator[Problem]:
+        cluster = _spec(plan)
+        for key, name in {"claim": cluster.claim, "pullSecret": cluster.pull_secret}.items():
+            if name and not cluster.namespace:
+                message = f"names {shown(name)}, but the stack makes a new namespace, which would not contain it."
+                yield Problem(f"cluster.{key}", message, "Set cluster.namespace to the one that does.")
+        if cluster.claim and cluster.storage_class:
+            message = "is not used, because cluster.claim names a PVC that exists."
+            yield Problem("cluster.storageClass", message, "Remove one of the two.", warning=True)
+        several_nodes = not self.simulated and plan.hardware.nodes > 1
+        if several_nodes and cluster.access_mode == "ReadWriteOnce" and not cluster.claim:
+            message = f"is ReadWriteOnce, which one node can mount, but hardware.nodes is {plan.hardware.nodes}."
+            yield Problem("cluster.accessMode", message, "Use ReadWriteMany, with a storage class that offers it.")
+
+    def price(self, plan: Plan) -> Price | None:
+        return None if self.simulated else own_price(plan.hardware)
+
+    def create(self, plan: Plan) -> "Site":
+        from dynorig.clusters.existing.site import ExistingSite
+
+        return ExistingSite(plan, _spec(plan))
+
+    def holds(self, deployed: Deployed) -> bool:
+        # Of the two, only the sandbox gives the provider a kubeconfig. The other uses KUBECONFIG.
+        return deployed.connection is not None and bool(deployed.connection.kubeconfig) == self.simulated
+
+    def open(self, stack: Stack, deployed: Deployed | None) -> Cluster:
+        from dynorig.clusters.existing.cluster import ExistingCluster
+
+        return ExistingCluster(stack.name, deployed, self.price(stack.plan) if stack.plan else None, self.simulated)
+
+
+def _spec(plan: Plan) -> ExistingSpec:
+    assert isinstance(plan.cluster, ExistingSpec)
+    return plan.cluster

@@ -1,0 +1,95 @@
+"""What every kind of cluster provides. This module loads neither Pulumi nor boto3."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
+
+from dynorig.aws.prices import Price
+from dynorig.config.plan import Plan
+from dynorig_perf.errors import Problem
+
+if TYPE_CHECKING:
+    from dynorig.clusters.site import Site
+    from dynorig_components.kube.api import Connection
+
+Progress = Callable[[str], None]
+
+
+class Deployed(Protocol):
+    """What a stack's Pulumi state says is deployed."""
+
+    @property
+    def resources(self) -> Sequence[Mapping[str, Any]]:
+        """The resources of `pulumi stack export`, pending ones included, with their secrets revealed."""
+
+    @property
+    def connection(self) -> "Connection | None":
+        """None until the stack has reached a Kubernetes API."""
+
+    @property
+    def server(self) -> str:
+        """The name of the DynamoGraphDeployment or Deployment."""
+
+    @property
+    def dynamo(self) -> bool:
+        """Whether the server is a DynamoGraphDeployment."""
+
+
+@dataclass(frozen=True)
+class Stack:
+    """What is known about a stack without its state."""
+
+    name: str
+    plan: Plan | None = None
+    """None if the config does not resolve."""
+    sets: Sequence[str] = ()
+    """The command's `--set` values. `cluster.owner` among them applies even without a plan."""
+    profile: str | None = None
+    """The stack file's `aws:profile`, if the file can be read."""
+
+
+class Cluster(Protocol):
+    """The cluster of one stack, as the commands act on it. Each method raises RunError with the next step."""
+
+    @property
+    def disposable(self) -> bool:
+        """Whether the stack destroys the cluster too, so that Pulumi may forget objects that it cannot reach."""
+
+    def check_owner(self) -> None:
+        """Raises NotOwnerError if the cluster is someone else's. Call it before anything is changed."""
+
+    def release(self, progress: Progress) -> None:
+        """Turns the GPUs off without Pulumi. It is safe to call again."""
+
+    def status(self) -> list[str]:
+        """Lines that say what is on, what it costs and until when."""
+
+    def leftovers(self) -> list[str]:
+        """What still exists outside Kubernetes, one line each, with the highest cost first."""
+
+    def explain_failure(self, text: str) -> str | None:
+        """The cause and the next step for a failed update or destroy whose error is `text`, if they are known."""
+
+
+class ClusterKind(Protocol):
+    """One value of `cluster.kind`."""
+
+    simulated: bool
+    """The cluster has no real GPUs, and nothing is billed."""
+    rents_nodes: bool
+    """The stack starts the GPU nodes and pays for all of them, under a deadline."""
+
+    def problems(self, plan: Plan) -> Iterable[Problem]:
+        """What is wrong with the plan on this kind of cluster, found offline."""
+
+    def price(self, plan: Plan) -> Price | None:
+        """The hourly price of the GPU nodes while they run, if it is known."""
+
+    def create(self, plan: Plan) -> "Site":
+        """Declares the cluster's resources. Only a Pulumi program can call it."""
+
+    def holds(self, deployed: Deployed) -> bool:
+        """Whether the state is that of a stack of this kind."""
+
+    def open(self, stack: Stack, deployed: Deployed | None) -> Cluster:
+        """`deployed` is a state that this kind holds. If it is None, `stack.plan` is of this kind."""
