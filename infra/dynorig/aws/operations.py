@@ -85,7 +85,9 @@ def status(address: Address, plan: Plan | None) -> Billing:
         instance_type = nodes[0]["InstanceType"] if nodes else next(iter(pool.get("instanceTypes") or []), planned)
         hardware = plan.hardware if plan and instance_type == planned else known_hardware(instance_type)
         purchase = names.purchase(plan) if plan else _PURCHASES.get(pool.get("capacityType", ""), "on-demand")
-        price = pool_price(hardware.model_copy(update={"nodes": max(len(nodes), wanted)}), purchase) if hardware else None
+        price = (
+            pool_price(hardware.model_copy(update={"nodes": max(len(nodes), wanted)}), purchase) if hardware else None
+        )
         return Billing(
             stack=address.stack,
             cluster=aws.cluster,

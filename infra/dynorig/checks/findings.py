@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from dynorig.checks.estimate import Estimate, estimate
-from dynorig.checks.rules import benchmark, fit, names, place
+from dynorig.checks.rules import benchmark, fit, names
 from dynorig.checks.rules.workload import Totals, examine
+from dynorig.clusters import kind_of
 from dynorig.config.plan import Plan
 from dynorig.config.refusal import RefusalError, one_of, presentable, shown
 from dynorig_components.engines import ENGINES, engine_for
@@ -26,7 +27,7 @@ class Findings:
 
 def check(plan: Plan) -> Findings:
     serving = plan.serving
-    problems = [*names.problems(plan), *place.problems(plan)]
+    problems = [*names.problems(plan), *kind_of(plan).problems(plan)]
     totals = None
     if plan.benchmark.enabled:
         totals, found = examine(plan)

@@ -22,7 +22,9 @@ def kind_of(plan: Plan) -> ClusterKind:
     return _KINDS[plan.cluster.kind]
 
 
-def cluster_of(stack: str, deployed: Deployed | None, plan: Plan | None, *, sets: Sequence[str] = (), profile: str | None = None) -> Cluster | None:
+def cluster_of(
+    stack: str, deployed: Deployed | None, plan: Plan | None, *, sets: Sequence[str] = (), profile: str | None = None
+) -> Cluster | None:
     """The cluster that the state names or, if it names none, the one that the plan names. None if there is neither.
 
     It makes no request. Call it again whenever the state has been read again.

@@ -82,6 +82,9 @@ class ClusterKind(Protocol):
     def problems(self, plan: Plan) -> Iterable[Problem]:
         """What is wrong with the plan on this kind of cluster, found offline."""
 
+    def runs_on_one_node(self, plan: Plan) -> bool:
+        """Whether the Jobs must share the workers' only node."""
+
     def price(self, plan: Plan) -> Price | None:
         """The hourly price of the GPU nodes while they run, if it is known."""
 

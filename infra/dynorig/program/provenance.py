@@ -8,7 +8,7 @@ from typing import Any
 
 from dynorig.clusters import kind_of
 from dynorig.config.plan import Plan
-from dynorig_perf.job.orders import Context
+from dynorig_perf.job.inputs import Context
 from dynorig_perf.result import Phase, Provenance
 
 

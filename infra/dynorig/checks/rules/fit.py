@@ -3,18 +3,17 @@
 import math
 from collections.abc import Iterator
 
+from dynorig.clusters import kind_of
 from dynorig.config.facts import checkpoint_bytes
 from dynorig.config.plan import Plan
 from dynorig_components.engines import engine_for
 from dynorig_components.specs.cluster import ExistingSpec
-from dynorig_components.specs.eks import EksSpec
 from dynorig_perf.errors import Problem
 
 _GIB = 2**30
 _WORKING_BYTES = 2 * _GIB
 """The least that an engine needs beside the weights, for activations and a KV cache."""
 _RISKY_UNIFIED_FRACTION = 0.7
-_SYSTEM_NODE_CPUS, _SYSTEM_NODE_GI = 31, 115
 _OFFLOAD_OPTIONS = ("cpu-offload-gb", "cpu-moe", "n-cpu-moe", "n-gpu-layers", "ngl")
 
 
@@ -44,7 +43,7 @@ def _pool(plan: Plan) -> Iterator[Problem]:
             f"{wanted}, but the pool has {pool}{packing}.",
             f"Use {room} or fewer, or set hardware.nodes to {math.ceil(workers / (per_node // each))}.",
         )
-    elif isinstance(plan.cluster, EksSpec) and plan.gpus < nodes * per_node:
+    elif kind_of(plan).rents_nodes and plan.gpus < nodes * per_node:
         message = f"{wanted}, but the pool has {pool}, and all are billed."
         yield Problem("serving.workers", message, "Add workers or lower hardware.nodes to use them.", warning=True)
 
@@ -94,11 +93,7 @@ def _unified_memory(plan: Plan) -> Iterator[Problem]:
 
 def _job_beside_workers(plan: Plan) -> bool:
     """Another cluster may have CPU nodes that the settings do not describe."""
-    cluster = plan.cluster
-    one_node = isinstance(cluster, ExistingSpec) and (
-        cluster.kind == "sandbox" or cluster.access_mode == "ReadWriteOnce"
-    )
-    return plan.benchmark.enabled and one_node and plan.hardware.nodes == 1
+    return plan.benchmark.enabled and kind_of(plan).runs_on_one_node(plan)
 
 
 def _benchmark_job(plan: Plan) -> Iterator[Problem]:
@@ -106,12 +101,6 @@ def _benchmark_job(plan: Plan) -> Iterator[Problem]:
     if _job_beside_workers(plan) and job.cpus >= plan.hardware.cpus:
         message = f"is {job.cpus:g}, but the node has {plan.hardware.cpus} for all its pods."
         yield Problem("benchmark.cpus", message, "Lower it, or correct hardware.cpus.")
-    if job.enabled and isinstance(plan.cluster, EksSpec) and not plan.cluster.system_instance_type:
-        requests = {"cpus": (job.cpus, _SYSTEM_NODE_CPUS), "memoryGi": (job.memory_gi, _SYSTEM_NODE_GI)}
-        for key, (request, room) in requests.items():
-            if request > room:
-                message = f"is {request:g}, but the system node, where the Job runs, has room for {room}."
-                yield Problem(f"benchmark.{key}", message, "Lower it, or set a larger cluster.systemInstanceType.")
 
 
 def _checkpoints(plan: Plan) -> Iterator[Problem]:

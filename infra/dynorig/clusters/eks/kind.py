@@ -20,6 +20,9 @@ class EksKind:
     def problems(self, plan: Plan) -> list[Problem]:
         return rules.problems(plan)
 
+    def runs_on_one_node(self, plan: Plan) -> bool:
+        return False
+
     def price(self, plan: Plan) -> Price | None:
         return hourly_cost(plan)
 

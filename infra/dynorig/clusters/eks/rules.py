@@ -13,11 +13,12 @@ from dynorig_components.specs.eks import EksSpec
 from dynorig_perf.errors import Problem
 
 _PRIVATE_RANGES = [IPv4Network(text) for text in ("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "127.0.0.0/8")]
+_SYSTEM_NODE_CPUS, _SYSTEM_NODE_GI = 31, 115
 _TAG_TEXT = re.compile(r"[\w .:/=+@-]*")
 
 
 def problems(plan: Plan) -> list[Problem]:
-    rules = (_place, _hardware, _purchase, _access, _tags)
+    rules = (_place, _hardware, _system_node, _purchase, _access, _tags)
     return [problem for rule in rules for problem in rule(plan, names.eks_spec(plan))]
 
 
@@ -75,6 +76,16 @@ def _hardware(plan: Plan, spec: EksSpec) -> Iterator[Problem]:
     if plan.deadline is None:
         message = "is none, so the GPUs bill until someone turns them off."
         yield Problem("deadline", message, "Set one such as 3h.", warning=True)
+
+
+def _system_node(plan: Plan, spec: EksSpec) -> Iterator[Problem]:
+    job = plan.benchmark
+    if job.enabled and not spec.system_instance_type:
+        requests = {"cpus": (job.cpus, _SYSTEM_NODE_CPUS), "memoryGi": (job.memory_gi, _SYSTEM_NODE_GI)}
+        for key, (request, room) in requests.items():
+            if request > room:
+                message = f"is {request:g}, but the system node, where the Job runs, has room for {room}."
+                yield Problem(f"benchmark.{key}", message, "Lower it, or set a larger cluster.systemInstanceType.")
 
 
 def _purchase(plan: Plan, spec: EksSpec) -> Iterator[Problem]:

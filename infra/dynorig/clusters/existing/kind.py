@@ -34,6 +34,9 @@ class ExistingKind:
             message = f"is ReadWriteOnce, which one node can mount, but hardware.nodes is {plan.hardware.nodes}."
             yield Problem("cluster.accessMode", message, "Use ReadWriteMany, with a storage class that offers it.")
 
+    def runs_on_one_node(self, plan: Plan) -> bool:
+        return plan.hardware.nodes == 1 and (self.simulated or _spec(plan).access_mode == "ReadWriteOnce")
+
     def price(self, plan: Plan) -> Price | None:
         return None if self.simulated else own_price(plan.hardware)
 
