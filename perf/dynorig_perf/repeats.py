@@ -5,16 +5,16 @@ from statistics import fmean, stdev
 
 from pydantic.alias_generators import to_camel
 
-from dynorig_perf.result import Figures, Point, RepeatSummary, Spread
+from dynorig_perf.result import Metrics, Point, RepeatSummary, Spread
 
 
-def stored_name(figure: str) -> str:
-    """A field of `Figures` as JSON spells it."""
-    return Figures.model_fields[figure].alias or to_camel(figure)
+def stored_name(metric: str) -> str:
+    """A field of `Metrics` as JSON spells it."""
+    return Metrics.model_fields[metric].alias or to_camel(metric)
 
 
 def summarize(points: Sequence[Point]) -> list[RepeatSummary]:
-    """One summary for each concurrency with two or more valid points. Figures go by their names in JSON."""
+    """One summary for each concurrency with two or more valid points. Metrics are keyed as in JSON."""
     groups: dict[int, list[Point]] = {}
     for point in points:
         if point.valid and point.concurrency is not None:
@@ -28,7 +28,7 @@ def summarize(points: Sequence[Point]) -> list[RepeatSummary]:
 
 def _spreads(group: Sequence[Point]) -> dict[str, Spread]:
     spreads = {}
-    for name in Figures.model_fields:
+    for name in Metrics.model_fields:
         values = [getattr(point, name) for point in group]
         if None not in values:
             spreads[stored_name(name)] = Spread(

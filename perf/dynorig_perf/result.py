@@ -8,7 +8,7 @@ from pydantic import Field, field_validator
 from dynorig_perf.model import Record, Spec
 
 
-class Figures(Spec):
+class Metrics(Spec):
     """What a point measured. All are null in a point that is not valid."""
 
     output_tokens_per_second: float | None = None
@@ -31,12 +31,12 @@ class Figures(Spec):
     usd_per_million_output_tokens: float | None = None
 
 
-def higher_is_better(figure: str) -> bool:
-    """By a field name of `Figures`: true of rates, false of latencies and prices."""
-    return "_ms_" not in figure and not figure.startswith("usd_")
+def higher_is_better(metric: str) -> bool:
+    """By a field name of `Metrics`: true of rates, false of latencies and prices."""
+    return "_ms_" not in metric and not metric.startswith("usd_")
 
 
-class PublishedPoint(Figures):
+class PublishedPoint(Metrics):
     """One published row."""
 
     concurrency: int
@@ -66,7 +66,7 @@ class RequestCounts(Record):
     cut_short: int
 
 
-class Point(Figures, Record):
+class Point(Metrics, Record):
     """One AIPerf run at one concurrency, with its verdict."""
 
     concurrency: int | None
@@ -75,7 +75,7 @@ class Point(Figures, Record):
     problems: list[str] = []
     requests: RequestCounts
     capped: bool = False
-    """It ended at its own time cap."""
+    """Whether the point ended at its time cap."""
     answers_in_one_piece: int = 0
     """Complete answers whose tokens all arrived at once, and which so have no TPOT and no user rate."""
     output_tokens: int | None = None
@@ -85,7 +85,7 @@ class Point(Figures, Record):
     seed: int | None = None
     started_at: datetime | None = None
     reused: bool = False
-    """It was finished by an earlier Job, and not measured again."""
+    """Whether an earlier Job measured the point."""
     folder: str | None = None
     """AIPerf's files, relative to the result."""
 
@@ -103,6 +103,7 @@ class RepeatSummary(Record):
     concurrency: int
     repeats: int
     figures: dict[str, Spread]
+    """The spread of each metric. Format 1 fixes this key's name."""
 
 
 class SearchOutcome(Record):
@@ -144,7 +145,7 @@ class Provenance(Record):
     gpus: int | None = None
     git_commit: str | None = None
     hourly_cost_usd: float | None = None
-    """Of the GPU nodes."""
+    """The hourly price of the GPU nodes."""
     cost_usd: float | None = None
 
 
@@ -156,7 +157,9 @@ class Result(Record):
     valid: bool
     """The run finished, and every point is valid."""
     problems: list[str] = []
-    """Why it is not valid."""
+    """The reasons why the run is not valid."""
+    notes: list[str] = []
+    """What the run could not know or do. None of it makes the run invalid."""
     points: list[Point] = []
     repeats: list[RepeatSummary] = []
     search: SearchOutcome | None = None
@@ -166,8 +169,8 @@ class Result(Record):
 
     @field_validator("published", mode="before")
     @classmethod
-    def _pass_over_new_keys(cls, published: Any) -> Any:
-        """`Published` refuses unknown keys, as it must in a recipe. In a result they are a later release's."""
+    def _ignore_new_keys(cls, published: Any) -> Any:
+        """`Published` rejects unknown keys in a recipe. In a result they come from a later release, so ignore them."""
         published = _known_keys(published, Published)
         if isinstance(published, dict) and isinstance(published.get("points"), list):
             published["points"] = [_known_keys(row, PublishedPoint) for row in published["points"]]

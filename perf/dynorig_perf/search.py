@@ -14,7 +14,7 @@ _GOLDEN_CUT = 0.382
 
 
 def best(measured: Measured) -> int | None:
-    """Of equals, the lowest concurrency, which has the better latency."""
+    """The concurrency with the most throughput. A tie goes to the lowest, which has the better latency."""
     met = {concurrency: value for concurrency, value in sorted(measured.items()) if value is not None}
     return max(met, key=met.__getitem__, default=None)
 
@@ -34,8 +34,8 @@ def next_concurrency(search: SearchSpec, measured: Measured) -> int | None:
     high = min((tried for tried in measured if tried > leader), default=search.max + 1)
     grids = [candidates[1::2], candidates] if len(measured) < len(candidates) // 2 else [candidates[1::2]]
     for grid in grids:
-        if side := max(_between(grid, leader, high), _between(grid, low, leader)[::-1], key=len):
-            return _cut(side)
+        if untried := max(_between(grid, leader, high), _between(grid, low, leader)[::-1], key=len):
+            return _cut(untried)
     return None
 
 
@@ -49,5 +49,5 @@ def _between(grid: range, low: int, high: int) -> range:
     return grid[len(range(grid.start, low + 1, grid.step)) : len(range(grid.start, high, grid.step))]
 
 
-def _cut(side: range) -> int:
-    return side[max(0, round((len(side) + 1) * _GOLDEN_CUT) - 1)]
+def _cut(untried: range) -> int:
+    return untried[max(0, round((len(untried) + 1) * _GOLDEN_CUT) - 1)]

@@ -32,13 +32,13 @@ def load(file_or_folder: Path) -> Result:
         raise InputError(f"{path} is in format {version}, and this dynorig reads format {FORMAT}. Upgrade dynorig.")
     try:
         return Result.model_validate(document)
-    except ValidationError as refusal:
-        faults = "; ".join(f"{'.'.join(map(str, error['loc']))}: {error['msg']}" for error in refusal.errors()[:3])
+    except ValidationError as invalid:
+        faults = "; ".join(f"{'.'.join(map(str, error['loc']))}: {error['msg']}" for error in invalid.errors()[:3])
         raise InputError(f"{path} is damaged ({faults}). Copy it again from the run's folder.") from None
 
 
 def find(path: Path) -> list[Path]:
-    """The result that a path names or, for a folder of runs, all that lie under it."""
+    """The result that a path names or, for a folder of runs, every result under it."""
     if not path.is_dir():
         return [path]
     if (path / FILE_NAME).exists():

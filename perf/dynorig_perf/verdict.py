@@ -1,4 +1,4 @@
-"""Decides from the per-request records whether a point can be trusted, and works out its figures."""
+"""Decides from the per-request records whether a point can be trusted, and works out its metrics."""
 
 import math
 from array import array
@@ -59,7 +59,7 @@ def judge(
     max_failed_percent: float = 1,
     problems: Sequence[str] = (),
 ) -> Point:
-    """The point that an AIPerf export holds.
+    """Judges an AIPerf export, and returns its point.
 
     `planned` takes the place of the summary's count, and `forced_length` counts where there is no summary.
     `problems` are faults that the records cannot show, such as a worker's restart:
@@ -93,13 +93,13 @@ def judge(
             "output_tokens": round(tally.output_tokens),
             "duration_seconds": tally.seconds,
             "started_at": datetime.fromtimestamp(tally.start_ns / 1e9, UTC),
-            **({} if found else _figures(tally, gpus)),
+            **({} if found else _metrics(tally, gpus)),
         }
     )
 
 
 def meets(point: Point, slo: SloSpec) -> bool:
-    """Whether the point keeps every bound that is set. A figure that is missing keeps none."""
+    """Whether the point is within every limit that is set. A missing metric misses its limit."""
     for name, bound in slo:
         if bound is None:
             continue
@@ -167,18 +167,18 @@ def _ending_problems(tally: Tally, asked: Summary, planned: int | None, capped: 
     return []
 
 
-def _figures(tally: Tally, gpus: int) -> dict[str, float]:
-    figures = {
+def _metrics(tally: Tally, gpus: int) -> dict[str, float]:
+    metrics = {
         "output_tokens_per_second": tally.output_tokens / tally.seconds,
         "requests_per_second": tally.outcomes[Outcome.COMPLETE] / tally.seconds,
     }
     if gpus:
-        figures["output_tokens_per_second_per_gpu"] = figures["output_tokens_per_second"] / gpus
+        metrics["output_tokens_per_second_per_gpu"] = metrics["output_tokens_per_second"] / gpus
     if tally.input_tokens:
-        figures["prefill_tokens_per_second"] = tally.input_tokens / tally.seconds
+        metrics["prefill_tokens_per_second"] = tally.input_tokens / tally.seconds
         if tally.cached_tokens is not None:
-            figures["cache_hit_percent"] = 100 * tally.cached_tokens / tally.input_tokens
+            metrics["cache_hit_percent"] = 100 * tally.cached_tokens / tally.input_tokens
     for name, values in tally.timings.items():
         if ordered := sorted(values):
-            figures |= {f"{name}_p{percent}": percentile(ordered, percent) for percent in PERCENTILES}
-    return figures
+            metrics |= {f"{name}_p{percent}": percentile(ordered, percent) for percent in PERCENTILES}
+    return metrics

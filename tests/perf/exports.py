@@ -1,4 +1,4 @@
-"""Makes AIPerf exports and results whose true figures are known."""
+"""Makes AIPerf exports and results whose true metrics are known."""
 
 import json
 from datetime import datetime, timedelta
@@ -78,7 +78,7 @@ def counts(planned=48, complete=48, too_long=0, failed=0, cut_short=0):
 
 
 def point(concurrency=8, rate=1000.0, **fields):
-    figures = {
+    metrics = {
         "output_tokens_per_second": rate,
         "output_tokens_per_second_per_gpu": rate,
         "requests_per_second": rate / 256,
@@ -86,7 +86,7 @@ def point(concurrency=8, rate=1000.0, **fields):
         "ttft_ms_p50": 120.0,
         "ttft_ms_p95": 300.0,
     }
-    return Point(**{"concurrency": concurrency, "valid": True, "requests": counts()} | figures | fields)
+    return Point(**{"concurrency": concurrency, "valid": True, "requests": counts()} | metrics | fields)
 
 
 def broken_point(concurrency=8):

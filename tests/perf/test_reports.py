@@ -15,7 +15,7 @@ from dynorig_perf.costs import priced
 from dynorig_perf.report import markdown, page, spreadsheet, terminal
 from dynorig_perf.report.frontier import frontier
 from dynorig_perf.report.runs import name_runs
-from dynorig_perf.result import Figures, Phase, Provenance, SearchOutcome, Timeline
+from dynorig_perf.result import Metrics, Phase, Provenance, SearchOutcome, Timeline
 from dynorig_perf.verdict import judge
 from tests.perf.exports import RTX_5090, broken_point, counts, in_a_row, point, result, write_export
 from tests.perf.test_store import FORMAT_1
@@ -97,7 +97,7 @@ def test_the_table_says_when_no_concurrency_meets_the_slo_and_when_gpus_are_stil
     assert "30 s so far. The GPUs were still on" in shown(run)
 
 
-def test_no_format_shows_a_figure_of_a_point_that_is_not_valid():
+def test_no_format_shows_a_metric_of_a_point_that_is_not_valid():
     run = result(point(rate=777.7, valid=False, problems=["A worker restarted."]), published=RTX_5090)
     html = Page(page.render(name_runs([run])))
 
@@ -169,7 +169,7 @@ def test_the_frontier_of_the_rtx_5090_rows_drops_the_two_slower_runs_at_16():
 
 @given(st.lists(st.tuples(st.integers(1, 5), st.integers(1, 5))))
 def test_the_frontier_is_exactly_the_rows_that_none_beats(pairs):
-    rows = [Figures(requests_per_second=rate, ttft_ms_p95=ttft) for rate, ttft in pairs]
+    rows = [Metrics(requests_per_second=rate, ttft_ms_p95=ttft) for rate, ttft in pairs]
     unbeaten = [a for a in pairs if not any(b != a and b[0] >= a[0] and b[1] <= a[1] for b in pairs)]
 
     assert [(row.requests_per_second, row.ttft_ms_p95) for row in frontier(rows)] == sorted(unbeaten)
@@ -242,3 +242,13 @@ def test_a_run_without_gpus_shows_its_total_throughput(tmp_path):
     for text in (shown(run), from_markdown(run).text, Page(page.render(name_runs([run]))).text):
         assert "123.0" in text
         assert "tok/s/GPU" not in text
+
+
+@pytest.mark.parametrize("points", [[], [point()]])
+def test_only_a_run_whose_workers_served_is_called_real(points):
+    on_sandbox = Provenance(config={"cluster": {"kind": "sandbox"}})
+    run = result(points=points, valid=bool(points), provenance=on_sandbox)
+
+    for text in (shown(run), from_markdown(run).text, Page(page.render(name_runs([run]))).text):
+        assert ("The engine is real" in text) == bool(points)
+    assert from_csv(run)[0]["simulated"] == ("false" if points else "")

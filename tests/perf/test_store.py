@@ -29,7 +29,7 @@ def test_a_format_1_result_opens_with_nothing_lost():
     assert holds(store.load(FORMAT_1).model_dump(mode="json"), stored)
 
 
-def test_a_saved_result_loads_the_same_and_writes_missing_figures_as_null(tmp_path):
+def test_a_saved_result_loads_the_same_and_writes_missing_metrics_as_null(tmp_path):
     saved = result(point(), broken_point(16))
 
     path = store.save(saved, tmp_path / "new")
@@ -75,14 +75,14 @@ def test_new_keys_and_windows_encodings_change_nothing(tmp_path, encoding):
     ],
     ids=["newer", "empty", "truncated", "nested", "foreign", "incomplete", "missing"],
 )
-def test_an_unusable_result_is_refused_by_file_name(tmp_path, text, message):
+def test_an_unusable_result_is_rejected_by_file_name(tmp_path, text, message):
     if text is not None:
         (tmp_path / "result.json").write_text(text)
 
-    with pytest.raises(InputError, match=message) as refusal:
+    with pytest.raises(InputError, match=message) as rejection:
         store.load(tmp_path)
 
-    assert str(tmp_path / "result.json") in str(refusal.value)
+    assert str(tmp_path / "result.json") in str(rejection.value)
 
 
 def test_repeats_give_the_mean_and_spread_of_the_valid_ones():

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from dynorig_perf import export
 from dynorig_perf.errors import InputError
-from dynorig_perf.result import Figures
+from dynorig_perf.result import Metrics
 from dynorig_perf.specs import SloSpec
 from dynorig_perf.verdict import judge, meets, percentile
 from tests.perf.exports import broken_point, counts, in_a_row, point, record, write_export
@@ -37,8 +37,8 @@ def test_real_exports_get_their_true_counts_and_rates(reference, case, requests,
 
     assert (judged.requests, judged.output_tokens, judged.capped) == (requests, tokens, case == "time-capped")
     assert judged.valid == (rates is not None)
-    figures = (judged.output_tokens_per_second, judged.user_tokens_per_second_p50, judged.ttft_ms_p50)
-    assert figures == (pytest.approx(rates, abs=0.006) if rates else (None, None, None))
+    metrics = (judged.output_tokens_per_second, judged.user_tokens_per_second_p50, judged.ttft_ms_p50)
+    assert metrics == (pytest.approx(rates, abs=0.006) if rates else (None, None, None))
 
 
 def test_percentiles_and_cache_hits_agree_with_aiperf_on_a_clean_run(reference):
@@ -77,13 +77,13 @@ def test_a_point_is_valid_up_to_the_limit_of_failed_and_cut_requests(tmp_path, f
     assert judge(folder, gpus=1, max_failed_percent=limit).valid == valid
 
 
-def test_a_point_that_is_not_valid_has_counts_and_no_figures(tmp_path):
+def test_a_point_that_is_not_valid_has_counts_and_no_metrics(tmp_path):
     judged = judge(write_export(tmp_path, in_a_row(7) + in_a_row(2, error=RESET) + [record(tokens=None)]), gpus=1)
 
     assert judged.problems == [
         "Of 10 requests, 2 failed and 1 was cut short: 30%, over the limit of 1%. Errors: 2 ClientOSError."
     ]
-    assert {getattr(judged, name) for name in Figures.model_fields} == {None}
+    assert {getattr(judged, name) for name in Metrics.model_fields} == {None}
 
 
 def test_a_fault_that_the_records_cannot_show_voids_the_point(tmp_path):
@@ -106,15 +106,15 @@ def test_a_fault_that_the_records_cannot_show_voids_the_point(tmp_path):
         ("context deadline exceeded", False),
     ],
 )
-def test_only_a_refusal_for_the_context_length_counts_as_too_long(tmp_path, message, too_long):
+def test_only_a_rejection_for_the_context_length_counts_as_too_long(tmp_path, message, too_long):
     folder = write_export(tmp_path, [*in_a_row(3), record(error={"code": 400, "message": message})])
 
     assert judge(folder, gpus=1).requests == counts(4, 3, too_long=int(too_long), failed=int(not too_long))
 
 
-@pytest.mark.parametrize(("refused", "problem"), [(5, None), (6, "6 of 10 requests were too long"), (10, "None of")])
-def test_a_point_whose_requests_are_mostly_too_long_is_not_valid(tmp_path, refused, problem):
-    judged = judge(write_export(tmp_path, in_a_row(10 - refused) + in_a_row(refused, error=TOO_LONG)), gpus=1)
+@pytest.mark.parametrize(("rejected", "problem"), [(5, None), (6, "6 of 10 requests were too long"), (10, "None of")])
+def test_a_point_whose_requests_are_mostly_too_long_is_not_valid(tmp_path, rejected, problem):
+    judged = judge(write_export(tmp_path, in_a_row(10 - rejected) + in_a_row(rejected, error=TOO_LONG)), gpus=1)
 
     assert problem in judged.problems[-1] if problem else judged.valid
 
@@ -194,17 +194,17 @@ def test_an_earlier_aiperfs_summary_is_read(tmp_path):
         (SUMMARY, lambda data: b"[]", "not an AIPerf summary"),
     ],
 )
-def test_a_damaged_export_is_refused_by_file_name(tmp_path, name, damage, message):
+def test_a_damaged_export_is_rejected_by_file_name(tmp_path, name, damage, message):
     path = write_export(tmp_path, in_a_row(5)) / name
     path.write_bytes(damage(path.read_bytes()))
 
-    with pytest.raises(InputError, match=message) as refusal:
+    with pytest.raises(InputError, match=message) as rejection:
         judge(tmp_path, gpus=1)
 
-    assert str(path) in str(refusal.value)
+    assert str(path) in str(rejection.value)
 
 
-def test_an_endless_line_is_refused(tmp_path, monkeypatch):
+def test_an_endless_line_is_rejected(tmp_path, monkeypatch):
     monkeypatch.setattr(export, "MAX_DOCUMENT_CHARS", 2**20)
     (tmp_path / RECORDS).write_text("x" * 2**21)
 
@@ -234,10 +234,10 @@ def test_an_export_is_found_below_its_folder_or_under_another_name(tmp_path):
 def test_a_folder_of_several_exports_lists_them(tmp_path):
     folders = [write_export(tmp_path / name, in_a_row(1)) for name in ("c2", "c4")]
 
-    with pytest.raises(InputError, match="holds 2 exports") as refusal:
+    with pytest.raises(InputError, match="holds 2 exports") as rejection:
         judge(tmp_path, gpus=1)
 
-    assert all(str(folder) in str(refusal.value) for folder in folders)
+    assert all(str(folder) in str(rejection.value) for folder in folders)
 
 
 ANY_JSON = st.recursive(
@@ -257,8 +257,8 @@ def test_any_value_in_a_record_gives_a_verdict_or_a_message(data, value):
         (folder / RECORDS).write_text(f"{json.dumps(record())}\n{json.dumps(odd)}")
         try:
             outcome = judge(folder, gpus=1).requests.planned
-        except InputError as refusal:
-            outcome = "line 2" in str(refusal) and 2
+        except InputError as rejection:
+            outcome = "line 2" in str(rejection) and 2
 
     assert outcome == 2
 

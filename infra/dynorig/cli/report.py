@@ -27,7 +27,7 @@ def report(
             min=0,
             metavar="PERCENT",
             show_default=str(DEFAULT_TOLERANCE_PERCENT),
-            help="How much worse than the baseline a figure may be.",
+            help="How much worse than the baseline a metric may be.",
         ),
     ] = None,
 ) -> None:

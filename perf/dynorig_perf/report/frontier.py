@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import TypeVar
 
-from dynorig_perf.result import Figures
+from dynorig_perf.result import Metrics
 
-Row = TypeVar("Row", bound=Figures)
+Row = TypeVar("Row", bound=Metrics)
 
 
 def frontier(rows: Sequence[Row]) -> list[Row]:

@@ -26,7 +26,7 @@ def render(runs: Sequence[Run], baseline: Table | None = None) -> str:
         baseline,
         tables.against_first(runs),
         *map(tables.other_published, runs),
-        tables.all_figures(runs),
+        tables.all_metrics(runs),
         tables.differences(runs),
     ]
     blocks += [_table(table) for table in rest if table]

@@ -8,7 +8,7 @@ from dynorig_perf.report.runs import Run, mean, rate
 from dynorig_perf.report.tables import published_notes
 from dynorig_perf.result import Point
 
-SIMULATED = "Mock workers served the requests, so simulated figures say nothing about GPUs."
+SIMULATED = "Mock workers served the requests, so simulated metrics say nothing about GPUs."
 
 
 class Note(NamedTuple):
@@ -19,6 +19,7 @@ class Note(NamedTuple):
 
 def notes(run: Run) -> list[Note]:
     found = [*_problems(run), *_measurement(run), *_gpu_time(run)]
+    found += [Note("Note", text) for text in run.result.notes]
     if overrides := run.result.provenance.overrides:
         found.append(Note("Overrides", ", ".join(f"{key}={words.setting(value)}" for key, value in overrides.items())))
     if published := published_notes(run):
@@ -61,14 +62,14 @@ def _measurement(run: Run) -> Iterator[Note]:
         if search.best_concurrency is None:
             yield Note("Search", f"No concurrency in the range meets the SLO. {tried}", alarming=True)
         else:
-            figure = rate([run])
-            value = words.number(mean(run.measured.get(search.best_concurrency, []), figure))
+            metric = rate([run])
+            value = words.number(mean(run.measured.get(search.best_concurrency, []), metric))
             best = f"Concurrency {search.best_concurrency} is the best that meets the SLO"
-            yield Note("Search", f"{best}, at {value} {words.LABELS[figure]}. {tried}")
+            yield Note("Search", f"{best}, at {value} {words.LABELS[metric]}. {tried}")
     for point in run.points:
         yield from bunching(point)
-    if run.setup.get("cluster.kind") == "sandbox" and not run.result.simulated:
-        yield Note("Sandbox", "The engine is real. The image digests and model commits are those of local stand-ins.")
+    if run.setup.get("cluster.kind") == "sandbox" and run.measured and not run.result.simulated:
+        yield Note("Sandbox", "The engine is real. The image digests and model commits are those of local mocks.")
     if reused := [_place(run, point) for point in run.points if point.reused]:
         yield Note("Reused", f"Measured earlier and not again: {'; '.join(reused)}.")
 

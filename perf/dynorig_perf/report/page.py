@@ -8,19 +8,19 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from dynorig_perf.report import canvas, tables, tradeoffs, words
 from dynorig_perf.report.distributions import distributions
 from dynorig_perf.report.notes import SIMULATED, Note, notes
-from dynorig_perf.report.runs import Run, headline_figures, mean, rate, simulated_mark
+from dynorig_perf.report.runs import Run, headline_metrics, mean, rate, simulated_mark
 from dynorig_perf.report.tables import Table
 from dynorig_perf.report.timeline import timeline
 from dynorig_perf.report.words import LABELS
 
-_MORE_FIGURES = ("ttft_ms_p95", "requests_per_second", "cache_hit_percent")
+_MORE_METRICS = ("ttft_ms_p95", "requests_per_second", "cache_hit_percent")
 
 
 @dataclass(frozen=True)
 class _Card:
     run: Run
     about: str
-    figures: dict[str, str]
+    metrics: dict[str, str]
     """Of the run's best point; empty when the run is not valid."""
     basis: str
     notes: list[Note]
@@ -33,9 +33,9 @@ def render(runs: Sequence[Run], baseline: Table | None = None) -> str:
     caveats = [f"Published for {run.name}. {' '.join(said)}" for run in runs if (said := tables.published_notes(run))]
     shown = [
         baseline,
-        tables.against_first(runs, _MORE_FIGURES),
-        replace(tables.headline(runs, _MORE_FIGURES), notes=caveats),
-        *(tables.other_published(run, _MORE_FIGURES) for run in runs),
+        tables.against_first(runs, _MORE_METRICS),
+        replace(tables.headline(runs, _MORE_METRICS), notes=caveats),
+        *(tables.other_published(run, _MORE_METRICS) for run in runs),
         tables.differences(runs),
     ]
     environment = Environment(
@@ -54,7 +54,7 @@ def render(runs: Sequence[Run], baseline: Table | None = None) -> str:
         pair=pair,
         tables=[table for table in shown if table],
         wide=wide,
-        all_figures=tables.all_figures(runs),
+        all_metrics=tables.all_metrics(runs),
     )
 
 
@@ -64,14 +64,14 @@ def _card(run: Run) -> _Card:
     about += [setup.get("nodeType"), words.plain(run.result.run_id)]
     groups = list(run.measured.values()) if run.valid else []
     within_slo = [group for group in groups if all(point.slo_met for point in group)]
-    figures, basis = {}, ""
+    metrics, basis = {}, ""
     if groups:
         best = max(within_slo or groups, key=lambda group: mean(group, rate([run])) or 0)
-        figures = {LABELS[figure]: words.number(mean(best, figure)) for figure in headline_figures([run])}
+        metrics = {LABELS[metric]: words.number(mean(best, metric)) for metric in headline_metrics([run])}
         basis = f"At concurrency {best[0].concurrency or words.MISSING}"
         if len(groups) > 1:
             basis += ", the highest throughput" + (" within the SLO" if within_slo else "")
         if not within_slo and any(point.slo_met is False for point in best):
             basis += "; SLO missed"
         basis += f"; mean of {len(best)} repeats" if len(best) > 1 else f". Requests: {words.requests(best[0])}"
-    return _Card(run, " · ".join(str(part) for part in about if part), figures, basis.replace("\n", ", "), notes(run))
+    return _Card(run, " · ".join(str(part) for part in about if part), metrics, basis.replace("\n", ", "), notes(run))

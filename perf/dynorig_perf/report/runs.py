@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from dynorig_perf.report.words import plain, setting
-from dynorig_perf.result import Figures, Point, PublishedPoint, Result
+from dynorig_perf.result import Metrics, Point, PublishedPoint, Result
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class Run:
     name: str
     result: Result
     folder: Path | None = None
-    """Where `result.json` lies, if it came from disk."""
+    """The folder of `result.json`, if it came from disk."""
 
     @property
     def label(self) -> str:
@@ -27,8 +27,8 @@ class Run:
 
     @property
     def points(self) -> list[Point]:
-        """In order of concurrency. One that is not valid has no figures, whatever its file says."""
-        blank = dict.fromkeys(Figures.model_fields)
+        """In order of concurrency. One that is not valid has no metrics, whatever its file says."""
+        blank = dict.fromkeys(Metrics.model_fields)
         points = (point if point.valid else point.model_copy(update=blank) for point in self.result.points)
         return sorted(points, key=lambda point: (point.concurrency or 0, point.repeat))
 
@@ -68,7 +68,7 @@ class Run:
 
 
 def name_runs(results: Sequence[Result], folders: Sequence[Path] = ()) -> list[Run]:
-    """A run goes by its stack. Runs of one stack add an override that tells them apart, or else a number."""
+    """Names each run after its stack. Runs of one stack add an override that tells them apart, or else a number."""
     runs = [Run(plain(result.stack), result, folders[i] if folders else None) for i, result in enumerate(results)]
     for stack in {run.name for run in runs}:
         places = [index for index, run in enumerate(runs) if run.name == stack]
@@ -97,19 +97,19 @@ def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
             yield plain(f"{prefix}{key}"), plain(setting(value))
 
 
-def mean(rows: Sequence[Figures], figure: str) -> float | None:
-    values = [value for row in rows if (value := getattr(row, figure)) is not None]
+def mean(rows: Sequence[Metrics], metric: str) -> float | None:
+    values = [value for row in rows if (value := getattr(row, metric)) is not None]
     return fmean(values) if values else None
 
 
 def rate(runs: Sequence[Run]) -> str:
-    """The figure that stands for throughput: per GPU, unless a run had none."""
+    """The metric that stands for throughput: per GPU, unless a run had none."""
     points = [point for run in runs for point in run.points]
     without_gpu = any(point.output_tokens_per_second and not point.output_tokens_per_second_per_gpu for point in points)
     return "output_tokens_per_second" if without_gpu else "output_tokens_per_second_per_gpu"
 
 
-def headline_figures(runs: Sequence[Run]) -> tuple[str, ...]:
+def headline_metrics(runs: Sequence[Run]) -> tuple[str, ...]:
     return rate(runs), "user_tokens_per_second_p50", "ttft_ms_p50"
 
 

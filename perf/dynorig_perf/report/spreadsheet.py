@@ -26,7 +26,7 @@ def render(runs: Sequence[Run]) -> str:
         shared = {
             "stack": result.stack,
             "runId": result.run_id,
-            "simulated": result.simulated,
+            "simulated": result.simulated if result.simulated or result.points else None,
             "model": run.setup.get("serving.model"),
             "gpus": result.provenance.gpus,
             "runValid": run.valid,

@@ -6,9 +6,9 @@ from typing import Literal
 
 from dynorig_perf.repeats import stored_name, summarize
 from dynorig_perf.report import words
-from dynorig_perf.report.runs import Run, headline_figures, mean, simulated_mark
+from dynorig_perf.report.runs import Run, headline_metrics, mean, simulated_mark
 from dynorig_perf.report.words import LABELS, MISSING
-from dynorig_perf.result import Figures, Point, PublishedPoint
+from dynorig_perf.result import Metrics, Point, PublishedPoint
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Row:
 class Table:
     title: str
     mark: str
-    """Says so when figures in it are simulated."""
+    """Says so when metrics in it are simulated."""
     columns: list[str]
     rows: list[Row]
     numeric: range = range(0)
@@ -38,100 +38,100 @@ class Table:
 
 def headline(runs: Sequence[Run], more: Sequence[str] = ()) -> Table:
     """Every point, then the mean of its repeats and the published row. The first column names the run."""
-    figures, rows = [*headline_figures(runs), *more], []
+    metrics, rows = [*headline_metrics(runs), *more], []
     for index, run in enumerate(runs):
-        own = list(_headline_rows(run, figures))
+        own = list(_headline_rows(run, metrics))
         for position, row in enumerate(own):
             first = position == 0
             rows.append(Row([run.label if first else "", *row.cells], row.kind, index if first else None))
-    columns = ["Run", "Conc.", *(LABELS[figure] for figure in figures), "Requests", "Verdict"]
-    return Table("Results", simulated_mark(runs), columns, rows, range(1, 2 + len(figures)))
+    columns = ["Run", "Conc.", *(LABELS[metric] for metric in metrics), "Requests", "Verdict"]
+    return Table("Results", simulated_mark(runs), columns, rows, range(1, 2 + len(metrics)))
 
 
-def _headline_rows(run: Run, figures: Sequence[str]) -> Iterator[Row]:
+def _headline_rows(run: Run, metrics: Sequence[str]) -> Iterator[Row]:
     points, measured, published = run.points, run.measured, run.published
     summaries = {summary.concurrency: summary for summary in summarize(points)}
     if not points:
-        yield Row([MISSING, *(MISSING for _ in figures), "none", "NOT VALID" if not run.valid else ""], "invalid")
+        yield Row([MISSING, *(MISSING for _ in metrics), "none", "NOT VALID" if not run.valid else ""], "invalid")
     for concurrency in dict.fromkeys(point.concurrency for point in points):
         for point in (point for point in points if point.concurrency == concurrency):
-            values = [words.number(getattr(point, figure)) for figure in figures]
+            values = [words.number(getattr(point, metric)) for metric in metrics]
             cells = [str(concurrency or MISSING), *values, words.requests(point), words.verdict(point)]
             yield Row(cells, "plain" if point.valid else "invalid")
         if concurrency in summaries:
             summary = summaries[concurrency]
-            spreads = [summary.figures.get(stored_name(figure)) for figure in figures]
+            spreads = [summary.figures.get(stored_name(metric)) for metric in metrics]
             values = [f"{words.number(s.mean)}\n± {words.number(s.stdev)}" if s else MISSING for s in spreads]
             yield Row([str(concurrency), *values, f"mean of {summary.repeats}\n± std. dev.", ""], "mean")
         if concurrency in published:
-            yield _published_row(published[concurrency], figures)
+            yield _published_row(published[concurrency], metrics)
             if concurrency in measured:
-                changes = [_change(measured[concurrency], published[concurrency], figure) for figure in figures]
+                changes = [_change(measured[concurrency], published[concurrency], metric) for metric in metrics]
                 yield Row(["", *changes, "", "difference"], "difference")
     if points and not any(point.concurrency in published for point in points):
-        yield from (_published_row(group, figures) for group in published.values())
+        yield from (_published_row(group, metrics) for group in published.values())
 
 
-def _change(ours: Sequence[Figures], theirs: Sequence[Figures], figure: str) -> str:
-    new, old = mean(ours, figure), mean(theirs, figure)
-    if figure.endswith("_percent") and new is not None and old is not None:
+def _change(ours: Sequence[Metrics], theirs: Sequence[Metrics], metric: str) -> str:
+    new, old = mean(ours, metric), mean(theirs, metric)
+    if metric.endswith("_percent") and new is not None and old is not None:
         return f"{new - old:+.1f} points"
     return words.change(new, old)
 
 
-def _published_row(group: Sequence[PublishedPoint], figures: Sequence[str]) -> Row:
+def _published_row(group: Sequence[PublishedPoint], metrics: Sequence[str]) -> Row:
     first, counts = group[0], ""
     if len(group) > 1:
         counts = f"mean of {len(group)}"
     elif first.complete is not None and first.planned is not None:
         counts = words.progress(first.complete, first.planned, capped=False)
-    values = [words.number(mean(group, figure)) for figure in figures]
+    values = [words.number(mean(group, metric)) for metric in metrics]
     return Row([str(first.concurrency), *values, counts, "published"], "published")
 
 
-def all_figures(runs: Sequence[Run]) -> Table | None:
-    """Every figure of each concurrency, as the mean of its valid repeats."""
+def all_metrics(runs: Sequence[Run]) -> Table | None:
+    """Every metric of each concurrency, as the mean of its valid repeats."""
     groups = [(index, run, group) for index, run in enumerate(runs) for group in run.measured.values()]
-    figures = [figure for figure in LABELS if any(mean(group, figure) is not None for _, _, group in groups)]
+    metrics = [metric for metric in LABELS if any(mean(group, metric) is not None for _, _, group in groups)]
     rows, previous = [], None
     for index, run, group in groups:
-        values = [words.number(mean(group, figure)) for figure in figures]
+        values = [words.number(mean(group, metric)) for metric in metrics]
         first, previous = index != previous, index
         cells = [run.label if first else "", str(group[0].concurrency or MISSING), *values]
         rows.append(Row(cells, run=index if first else None))
-    columns = ["Run", "Conc.", *(LABELS[figure] for figure in figures)]
+    columns = ["Run", "Conc.", *(LABELS[metric] for metric in metrics)]
     repeated = any(len(group) > 1 for _, _, group in groups)
     notes = ["Each row is the mean of its valid repeats."] if repeated else []
-    return Table("All figures", simulated_mark(runs), columns, rows, range(1, len(columns)), notes) if rows else None
+    return Table("All metrics", simulated_mark(runs), columns, rows, range(1, len(columns)), notes) if rows else None
 
 
-def point_figures(point: Point, *, simulated: bool) -> Table:
-    """One point's figures, a line each."""
-    values = {label: getattr(point, figure) for figure, label in LABELS.items()}
+def point_metrics(point: Point, *, simulated: bool) -> Table:
+    """One point's metrics, a line each."""
+    values = {label: getattr(point, metric) for metric, label in LABELS.items()}
     rows = [Row([label, words.number(value)]) for label, value in values.items() if value is not None]
-    return Table("Figures", "simulated" if simulated else "", ["Figure", "Value"], rows, range(1, 2))
+    return Table("Metrics", "simulated" if simulated else "", ["Metric", "Value"], rows, range(1, 2))
 
 
 def other_published(run: Run, shown: Sequence[str] = ()) -> Table | None:
-    """The published figures, less the headline and others already shown, beside ours. None for a simulated run."""
-    rows, measured, shown = [], run.measured, [*headline_figures([run]), *shown]
+    """The published metrics, less the headline and others already shown, beside ours. None for a simulated run."""
+    rows, measured, shown = [], run.measured, [*headline_metrics([run]), *shown]
     for concurrency, group in run.published.items():
-        for figure, label in LABELS.items():
-            theirs = mean(group, figure)
-            repeated = figure == "output_tokens_per_second" and run.result.provenance.gpus == 1
-            if theirs is not None and concurrency in measured and figure not in shown and not repeated:
-                ours = mean(measured[concurrency], figure)
+        for metric, label in LABELS.items():
+            theirs = mean(group, metric)
+            repeated = metric == "output_tokens_per_second" and run.result.provenance.gpus == 1
+            if theirs is not None and concurrency in measured and metric not in shown and not repeated:
+                ours = mean(measured[concurrency], metric)
                 cells = [label, str(concurrency), words.number(ours), words.number(theirs), words.change(ours, theirs)]
                 rows.append(Row(cells))
     loaded, load = run.result.timeline.worker_start_seconds, run.result.published.load_seconds
     if run.published and loaded and load:
         rows.append(Row(["Worker start s", "", words.number(loaded), words.number(load), words.change(loaded, load)]))
-    columns = ["Figure", "Conc.", "Measured", "Published", "Difference"]
-    return Table(f"{run.name}: other published figures", "", columns, rows, range(1, 5)) if rows else None
+    columns = ["Metric", "Conc.", "Measured", "Published", "Difference"]
+    return Table(f"{run.name}: other published metrics", "", columns, rows, range(1, 5)) if rows else None
 
 
 def published_notes(run: Run) -> list[str]:
-    """What must be said beside every comparison with published figures."""
+    """What must be said beside every comparison with published metrics."""
     published = run.result.published
     if not run.published:
         return []
@@ -145,16 +145,16 @@ def published_notes(run: Run) -> list[str]:
 
 def against_first(runs: Sequence[Run], more: Sequence[str] = ()) -> Table | None:
     """How later runs differ from the first, at each concurrency they share. Real and simulated never meet."""
-    figures = [*headline_figures(runs), *more]
+    metrics = [*headline_metrics(runs), *more]
     first, rows = runs[0], []
     base = first.measured
     for index, run in enumerate(runs[1:], 1):
         shared = [(c, group) for c, group in run.measured.items() if c in base]
         for position, (c, group) in enumerate(shared if run.result.simulated == first.result.simulated else []):
-            changes = [_change(group, base[c], figure) for figure in figures]
+            changes = [_change(group, base[c], metric) for metric in metrics]
             cells = [run.label if position == 0 else "", str(c or MISSING), *changes]
             rows.append(Row(cells, run=index if position == 0 else None))
-    columns = ["Run", "Conc.", *(LABELS[figure] for figure in figures)]
+    columns = ["Run", "Conc.", *(LABELS[metric] for metric in metrics)]
     title = f"Change from {first.name}"
     return Table(title, simulated_mark([first]), columns, rows, range(1, len(columns))) if rows else None
 

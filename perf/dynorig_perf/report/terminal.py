@@ -33,7 +33,7 @@ def show(results: Sequence[Result], console: Console) -> None:
 
 
 def show_point(point: Point, title: str, console: Console, *, simulated: bool) -> None:
-    """One point in full: its verdict, counts and every figure."""
+    """One point in full: its verdict, counts and every metric."""
     counts = point.requests
     tally = f"{counts.too_long:,} too long, {counts.failed:,} failed, {counts.cut_short:,} cut short"
     lines = [
@@ -48,7 +48,7 @@ def show_point(point: Point, title: str, console: Console, *, simulated: bool) -
     console.print(Text(words.plain(title) + (" (simulated)" if simulated else ""), "bold"), soft_wrap=True)
     _show_notes(lines, console)
     if point.valid:
-        show_table(tables.point_figures(point, simulated=simulated), console)
+        show_table(tables.point_metrics(point, simulated=simulated), console)
     if simulated:
         console.print(Text(SIMULATED, "yellow"))
 

@@ -66,7 +66,7 @@ def _draw(axes: Axes, runs: Sequence[Run], x: str, y: str, *, joined: bool) -> l
 
 
 def _series(axes: Axes, groups: Sequence[Group], x: str, y: str, color: str, corner: int, *, joined: bool) -> bool:
-    """A mark for each repeat, and a label at their mean. False when the groups lack these figures."""
+    """A mark for each repeat, and a label at their mean. False when the groups lack these metrics."""
     means = []
     published = color == INK
     for group in groups:
@@ -76,9 +76,9 @@ def _series(axes: Axes, groups: Sequence[Group], x: str, y: str, color: str, cor
         xs, ys = [getattr(row, x) for row in rows], [getattr(row, y) for row in rows]
         axes.plot(xs, ys, "D" if published else "o", color=color, ms=5 if published else 6, mec="white", mew=0.6)
         means.append((mean(rows, x) or 0, mean(rows, y) or 0))
-        offset, side = _LABEL_CORNERS[corner]
+        offset, alignment = _LABEL_CORNERS[corner]
         label = str(rows[0].concurrency or "")
-        axes.annotate(label, means[-1], offset, textcoords="offset points", ha=side, color=color, fontsize=8)
+        axes.annotate(label, means[-1], offset, textcoords="offset points", ha=alignment, color=color, fontsize=8)
     if joined and len(means) > 1:
         axes.plot(*zip(*means, strict=True), color=color, lw=1.5, zorder=1)
     return bool(means)

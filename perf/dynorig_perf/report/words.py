@@ -1,4 +1,4 @@
-"""How figures, counts and times are written."""
+"""How metrics, counts and times are written."""
 
 import json
 import re

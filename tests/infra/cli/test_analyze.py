@@ -17,7 +17,7 @@ def run(*arguments):
     return CliRunner().invoke(app, list(map(str, arguments)))
 
 
-def test_a_valid_export_prints_its_figures(tmp_path):
+def test_a_valid_export_prints_its_metrics(tmp_path):
     outcome = run(write_export(tmp_path, in_a_row(10)), "--gpus", 8)
 
     assert outcome.exit_code == 0
@@ -44,11 +44,11 @@ def test_an_export_of_a_simulated_run_says_so(tmp_path, below):
     store.save(result(simulated=True), tmp_path)
     folder = write_export(tmp_path / below, in_a_row(3))
 
-    assert "Figures (simulated)" in run(folder, "--gpus", 1).stdout
+    assert "Metrics (simulated)" in run(folder, "--gpus", 1).stdout
     assert json.loads(run(folder, "--gpus", 1, "--json").stdout)["simulated"] is True
 
 
-def test_another_tools_result_file_is_passed_over(tmp_path):
+def test_another_tools_result_file_is_ignored(tmp_path):
     (write_export(tmp_path, in_a_row(3)) / "result.json").write_text('{"score": 3}')
 
     assert json.loads(run(tmp_path, "--gpus", 1, "--json").stdout)["simulated"] is None
@@ -63,7 +63,7 @@ def test_a_point_that_its_run_voided_stays_void(tmp_path):
     assert "A worker restarted." in str(outcome.exception)
 
 
-def test_bad_input_is_refused(tmp_path):
+def test_bad_input_is_rejected(tmp_path):
     outcome = run(tmp_path, "--gpus", 1)
 
     assert isinstance(outcome.exception, InputError)
@@ -71,7 +71,7 @@ def test_bad_input_is_refused(tmp_path):
     assert run(write_export(tmp_path, in_a_row(1)), "--gpus", 0).exit_code == 2
 
 
-def test_answers_that_arrive_in_one_piece_flatter_no_figure_and_are_pointed_out(tmp_path):
+def test_answers_that_arrive_in_one_piece_flatter_no_metric_and_are_pointed_out(tmp_path):
     write_export(tmp_path, [record(second, tpot=0 if second < 6 else 20.0) for second in range(10)])
 
     printed = json.loads(run(tmp_path, "--gpus", 8, "--json").stdout)

@@ -48,7 +48,7 @@ def test_the_ending_picks_the_format(tmp_path, name, start):
         (["absent"], "absent does not exist"),
     ],
 )
-def test_bad_input_is_refused_and_the_result_is_kept(tmp_path, monkeypatch, options, message):
+def test_bad_input_is_rejected_and_the_result_is_kept(tmp_path, monkeypatch, options, message):
     monkeypatch.chdir(tmp_path)
 
     outcome = run(store.save(result(), tmp_path), *options)
@@ -110,3 +110,10 @@ def test_a_baseline_must_be_valid_and_of_the_same_kind(tmp_path, now, baseline, 
 
     assert isinstance(outcome.exception, InputError)
     assert message in str(outcome.exception)
+
+
+def test_a_run_whose_workers_never_served_fails_the_baseline_and_is_not_called_real(tmp_path):
+    outcome = against(tmp_path, result(points=[], valid=False), result(simulated=True))
+
+    assert isinstance(outcome.exception, RunError)
+    assert "b200 is not valid" in str(outcome.exception)
