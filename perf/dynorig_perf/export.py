@@ -1,6 +1,5 @@
 """Reads an AIPerf export: the summary for what was asked, and the records, one at a time, for what happened."""
 
-import codecs
 import json
 import math
 import re
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from dynorig_perf.errors import InputError
+from dynorig_perf.text import open_text
 
 RECORDS = "profile_export.jsonl"
 MAX_DOCUMENT_CHARS = 32 * 2**20
@@ -150,19 +150,12 @@ def read_requests(records: Path, summary: Summary | None) -> Iterator[Request]:
 
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
-    try:
-        with path.open("rb") as raw:
-            wide = raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        with path.open(encoding="utf-16" if wide else "utf-8-sig") as file:
-            for number, line in enumerate(iter(lambda: file.readline(MAX_DOCUMENT_CHARS + 1), ""), 1):
-                if len(line) > MAX_DOCUMENT_CHARS:
-                    raise InputError(f"{path}, line {number}, is over {MAX_DOCUMENT_CHARS >> 20} MiB: not AIPerf's.")
-                if not line.isspace():
-                    yield number, line
-    except UnicodeError:
-        raise InputError(f"{path} is not UTF-8 text. Unpack it if it is compressed, or copy it again.") from None
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+    with open_text(path) as file:
+        for number, line in enumerate(iter(lambda: file.readline(MAX_DOCUMENT_CHARS + 1), ""), 1):
+            if len(line) > MAX_DOCUMENT_CHARS:
+                raise InputError(f"{path}, line {number}, is over {MAX_DOCUMENT_CHARS >> 20} MiB: not AIPerf's.")
+            if not line.isspace():
+                yield number, line
 
 
 def _why(error: Exception) -> str:

@@ -19,6 +19,6 @@ class Spec(BaseModel):
 
 
 class Record(Spec):
-    """Data that dynorig stores. Unknown keys are passed over, so that a release can add some."""
+    """Data that dynorig stores. Unknown keys are ignored, so that a release can add some."""
 
     model_config = ConfigDict(extra="ignore")

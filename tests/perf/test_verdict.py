@@ -188,7 +188,7 @@ def test_an_earlier_aiperfs_summary_is_read(tmp_path):
         (RECORDS, lambda data: data * 2, "not of one run"),
         (RECORDS, lambda data: data.replace(b"1000.0", b"NaN"), "nan is not a number"),
         (RECORDS, lambda data: b"[" * 100_000, "line 1"),
-        (RECORDS, gzip.compress, "not UTF-8"),
+        (RECORDS, lambda data: gzip.compress(data)[:-6], "incomplete gzip"),
         (SUMMARY, lambda data: b"", "is empty"),
         (SUMMARY, lambda data: data[:-30], "is truncated"),
         (SUMMARY, lambda data: b"[]", "not an AIPerf summary"),

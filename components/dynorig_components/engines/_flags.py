@@ -7,8 +7,9 @@ from collections.abc import Collection, Iterator, Mapping
 
 from pydantic import JsonValue
 
-from dynorig_components.engines._options import Options, nearest
+from dynorig_components.engines._options import Options
 from dynorig_components.engines._settings import Settings, cleaned
+from dynorig_components.suggestions import closest_key
 from dynorig_perf.errors import Problem
 
 
@@ -65,6 +66,6 @@ def args_problems(
             message = f"has --{flag}, which dynorig takes from serving.engineConfig."
             yield Problem("serving.args", message, "Set it there, and remove it from this list.")
         elif name not in options:
-            guess = nearest(name, options)
+            guess = closest_key(name, options)
             remedy = f"Did you mean --{guess}?" if guess else "Check that the image's version takes it."
             yield Problem("serving.args", f"has --{flag}, which is not a known flag.", remedy, warning=True)

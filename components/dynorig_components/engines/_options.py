@@ -4,7 +4,6 @@ A file in `options/` lists words of the form `name` or `name:kind`. A kind is a 
 `on|off`. `a.b` is the key `b` of the map `a`; a map with no listed key is not looked into.
 """
 
-import difflib
 import functools
 import json
 from collections.abc import Callable, Iterator, Mapping
@@ -13,6 +12,7 @@ from importlib.resources import files
 from pydantic import JsonValue
 
 from dynorig_components.engines._settings import Settings, number
+from dynorig_components.suggestions import TYPO, closest_key
 from dynorig_perf.errors import Problem
 
 Options = Mapping[str, str]
@@ -27,8 +27,6 @@ _KINDS: dict[str, tuple[str, Callable[[JsonValue], bool]]] = {
     "map": ("a map", lambda value: isinstance(value, dict)),
     "value": ("text or a number", lambda value: not isinstance(value, bool | dict)),
 }
-# Above this likeness a name is a slip of the hand. Below it, it may be an option of another engine version.
-_SLIP = 0.85
 
 
 @functools.cache
@@ -47,18 +45,6 @@ def shown(value: JsonValue) -> str:
     return text if len(text) <= 60 else f"{text[:57]}..."
 
 
-def nearest(name: str, options: Options, cutoff: float = 0.6) -> str | None:
-    """Also finds a key that is right but at the wrong depth."""
-    parent, _, leaf = name[:200].rpartition(".")
-    siblings = {option.rpartition(".")[2]: option for option in options if option.rpartition(".")[0] == parent}
-    if close := difflib.get_close_matches(leaf.lower().lstrip("-"), siblings, n=1, cutoff=max(cutoff, _SLIP)):
-        return siblings[close[0]]
-    if misplaced := [option for option in options if option.rpartition(".")[2] == leaf]:
-        return min(misplaced, key=len)
-    close = difflib.get_close_matches(leaf.lower(), siblings, n=1, cutoff=cutoff)
-    return siblings[close[0]] if close else None
-
-
 def option_problems(settings: Settings, options: Options, *, complete: bool, parent: str = "") -> Iterator[Problem]:
     """`complete` says that `options` is all that this very image takes, so any other name is a mistake."""
     for key, value in settings.items():
@@ -66,10 +52,10 @@ def option_problems(settings: Settings, options: Options, *, complete: bool, par
         if "." in key and name.rpartition(".")[0] in options:
             yield Problem(config_key(name), "is one key with a dot in it.", "Write it as a key inside its map.")
         elif name not in options:
-            guess = nearest(name, options)
+            guess = closest_key(name, options)
             hint = f"Did you mean {guess}? " if guess else ""
             remedy = f"{hint}What serving.args holds reaches the engine even if dynorig does not know it."
-            certain = complete or nearest(name, options, _SLIP) is not None
+            certain = complete or closest_key(name, options, TYPO) is not None
             yield Problem(config_key(name), "is not a known option of this engine.", remedy, warning=not certain)
         elif problem := _kind_problem(name, value, options[name]):
             yield problem
