@@ -1,12 +1,13 @@
 """The cache folder, and installing into it exactly once."""
 
-import fcntl
 import hashlib
 import os
 import shutil
 import subprocess
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
+
+import filelock
 
 from dynorig_perf.errors import RunError
 
@@ -21,9 +22,9 @@ def cache_folder() -> Path:
 
 
 def installed(name: str, pins: Iterable[str], build: Callable[[Path], None], progress: Progress, *, what: str) -> Path:
-    """The folder that `build` filled for these pins.
+    """Returns the cache folder for these pins, and calls `build` to fill it the first time.
 
-    Environments cannot be moved, so `build` works in place, and a marker written last tells whole from interrupted.
+    Environments cannot be moved, so `build` works in place. A marker file, written last, shows that it finished.
     """
     digest = hashlib.sha256("\n".join(pins).encode()).hexdigest()[:8]
     folder = cache_folder() / f"{name}-{digest}"
@@ -32,12 +33,13 @@ def installed(name: str, pins: Iterable[str], build: Callable[[Path], None], pro
         return folder
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with (folder.parent / f".{folder.name}.lock").open("w") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                progress(f"Waiting for another dynorig that is installing {what}")
-                fcntl.flock(lock, fcntl.LOCK_EX)
+        lock = filelock.FileLock(folder.parent / f".{folder.name}.lock")
+        try:
+            held = lock.acquire(blocking=False)
+        except filelock.Timeout:
+            progress(f"Waiting for another dynorig that is installing {what}")
+            held = lock.acquire(poll_interval=0.5)
+        with held:
             if not marker.exists():
                 progress(f"Installing {what} (once)")
                 shutil.rmtree(folder, ignore_errors=True)
@@ -54,12 +56,31 @@ def installed(name: str, pins: Iterable[str], build: Callable[[Path], None], pro
     return folder
 
 
-def run(command: Sequence[str | Path], *, cwd: Path | None = None, env: Mapping[str, str] | None = None) -> str:
-    """Runs one step of an install, quietly unless it fails. `env` is added to the environment."""
-    done = subprocess.run(
-        command, cwd=cwd, env={**os.environ, **(env or {})}, stdin=subprocess.DEVNULL, capture_output=True, text=True
-    )
-    if done.returncode:
-        last_lines = "\n".join((done.stderr or done.stdout).strip().splitlines()[-12:])
-        raise RunError(f"{Path(command[0]).name} exited with {done.returncode}:\n{last_lines}")
-    return done.stdout
+def run(
+    command: Sequence[str | Path],
+    *,
+    cwd: Path | None = None,
+    env: Mapping[str, str] | None = None,
+    on_line: Callable[[str], None] = lambda _: None,
+) -> str:
+    """Runs one step of an install and returns its output, which is shown only if the step fails.
+
+    `env` is added to the environment. `on_line` gets each line of output as it is written.
+    """
+    lines = []
+    with subprocess.Popen(
+        command,
+        cwd=cwd,
+        env={**os.environ, **(env or {})},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+    ) as process:
+        for line in process.stdout or ():
+            lines.append(line.rstrip())
+            on_line(lines[-1])
+    if process.returncode:
+        raise RunError("\n".join([f"{Path(command[0]).name} exited with {process.returncode}:", *lines[-12:]]))
+    return "\n".join(lines)

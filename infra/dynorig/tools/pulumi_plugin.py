@@ -4,6 +4,8 @@ import os
 import re
 import shutil
 import tempfile
+import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,6 +18,12 @@ VERSION = "4.25.0"
 PROGRAM = "pulumi-resource-kubernetes"
 SOURCE = Path(__file__).parent / "kubernetes_plugin_source"
 OLDEST_GO = (1, 25)
+PROGRESS_SECONDS = 30
+# Most of the code is generated SDK that never runs, so optimizing it is wasted time. The standard library, which does
+# the provider's TLS and JSON work, stays optimized. Of two patterns that match a package, the later one applies.
+_COMPILER_FLAGS = ("-gcflags=all=-N -l -dwarf=false", "-gcflags=std=-dwarf=false")
+# The compiler collects garbage less often, until one process nears this soft limit.
+_COMPILER_MEMORY = {"GOGC": "400", "GOMEMLIMIT": "3GiB"}
 
 
 def kubernetes_plugin_bin(progress: Progress) -> Path:
@@ -56,25 +64,39 @@ def _download(folder: Path, progress: Progress) -> bool:
 
 def _compile(folder: Path, progress: Progress) -> None:
     go = _go(progress)
-    progress("Building the provider from its Go module: about 10 minutes on two cores")
     version = f"-X github.com/pulumi/pulumi-kubernetes/provider/v4/pkg/version.Version=v{VERSION}"
-    with tempfile.TemporaryDirectory(dir=folder) as module:
-        for name in ("go.mod", "main.go"):
-            shutil.copyfile(SOURCE / name, Path(module, name))
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        module = Path(scratch, "module")
+        shutil.copytree(SOURCE, module, copy_function=shutil.copyfile)
+        module.chmod(0o755)
+        # Go's caches take gigabytes that nothing would use again, so they are deleted with the scratch folder.
+        caches = {name: f"{scratch}/{name.lower()}" for name in ("GOCACHE", "GOMODCACHE", "GOPATH")}
+        env = {"CGO_ENABLED": "0", "GOWORK": "off", "GOTMPDIR": scratch, **caches, **_COMPILER_MEMORY}
+        flags = ["-mod=mod", "-modcacherw", "-trimpath", "-buildvcs=false"]
+        progress("Downloading the provider's Go modules")
+        listing = run([go, "list", *flags, "-deps"], cwd=module, env=env)
+        packages = {line for line in listing.splitlines() if not line.startswith("go: ")}
+        progress(f"Compiling the provider's {len(packages):,} Go packages: about 8 minutes on two cores")
         run(
-            [
-                go,
-                "build",
-                "-mod=mod",
-                "-trimpath",
-                "-buildvcs=false",
-                f"-ldflags=-s -w {version}",
-                "-o",
-                folder / PROGRAM,
-            ],
-            cwd=Path(module),
-            env={"CGO_ENABLED": "0", "GOWORK": "off"},
+            [go, "build", "-v", *flags, *_COMPILER_FLAGS, f"-ldflags=-s -w {version}", "-o", folder / PROGRAM],
+            cwd=module,
+            env=env,
+            on_line=package_counter(packages, progress),
         )
+
+
+def package_counter(packages: set[str], progress: Progress) -> Callable[[str], None]:
+    """Returns a reader for the output of `go build -v`, which prints each package's name as it starts on it."""
+    waiting, reported_at = set(packages), time.monotonic()
+
+    def read(line: str) -> None:
+        nonlocal reported_at
+        waiting.discard(line)
+        if time.monotonic() - reported_at >= PROGRESS_SECONDS:
+            reported_at = time.monotonic()
+            progress(f"Compiling the provider: package {len(packages) - len(waiting):,} of {len(packages):,}")
+
+    return read
 
 
 def _go(progress: Progress) -> Path:
