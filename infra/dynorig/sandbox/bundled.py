@@ -1,4 +1,4 @@
-"""What the bundled recipes name."""
+"""The images and GGUF files that the bundled recipes use."""
 
 from collections.abc import Iterator
 from pathlib import Path

@@ -1,7 +1,7 @@
-"""The few Kubernetes calls that the stand-in controllers make, on plain dictionaries."""
+"""The few Kubernetes calls that the mock controllers make, on plain dictionaries."""
 
+import functools
 import logging
-import ssl
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -9,77 +9,93 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import httpx
+import httpx2
+import lightkube
+from lightkube.generic_resource import create_global_resource, create_namespaced_resource
+from lightkube.types import CascadeType, PatchType
 
 Object = dict[str, Any]
 log = logging.getLogger(__name__)
 
-_GROUPS = {
-    "CustomResourceDefinition": "apis/apiextensions.k8s.io/v1",
-    "Deployment": "apis/apps/v1",
-    "DynamoGraphDeployment": "apis/nvidia.com/v1beta1",
-    "EndpointSlice": "apis/discovery.k8s.io/v1",
-    "Role": "apis/rbac.authorization.k8s.io/v1",
-    "RoleBinding": "apis/rbac.authorization.k8s.io/v1",
-    "StorageClass": "apis/storage.k8s.io/v1",
+RefusedError = lightkube.ApiError
+CONNECTION_ERRORS = (httpx2.TransportError,)
+
+_API_VERSIONS = {
+    "CustomResourceDefinition": "apiextensions.k8s.io/v1",
+    "Deployment": "apps/v1",
+    "DynamoGraphDeployment": "nvidia.com/v1beta1",
+    "EndpointSlice": "discovery.k8s.io/v1",
+    "Role": "rbac.authorization.k8s.io/v1",
+    "RoleBinding": "rbac.authorization.k8s.io/v1",
+    "StorageClass": "storage.k8s.io/v1",
 }
+_CLUSTER_SCOPED = ("CustomResourceDefinition", "Namespace", "Node", "PersistentVolume", "StorageClass")
 
 
-class RefusedError(Exception):
-    """The API server's own words."""
+@functools.cache
+def _resource(kind: str) -> Any:
+    """lightkube's generic resources are dictionaries, unlike its typed models."""
+    group, _, version = _API_VERSIONS.get(kind, "v1").rpartition("/")
+    create = create_global_resource if kind in _CLUSTER_SCOPED else create_namespaced_resource
+    return create(group, version, kind, kind.lower() + ("es" if kind.endswith("s") else "s"))
 
 
-def _path(kind: str, metadata: Object | None = None) -> str:
-    metadata = metadata or {}
-    namespace = f"namespaces/{metadata['namespace']}/" if "namespace" in metadata else ""
-    plural = kind.lower() + ("es" if kind.endswith("s") else "s")
-    return f"/{_GROUPS.get(kind, 'api/v1')}/{namespace}{plural}/{metadata.get('name', '')}".rstrip("/")
+def _everywhere(kind: str) -> str | None:
+    return None if kind in _CLUSTER_SCOPED else lightkube.ALL_NS
 
 
 class Cluster:
-    def __init__(self, server: str, token: str, authority: Path) -> None:
-        self.http = httpx.Client(
-            base_url=server,
-            headers={"Authorization": f"Bearer {token}"},
-            verify=ssl.create_default_context(cafile=authority),
-            timeout=30,
-            trust_env=False,
+    def __init__(self, kubeconfig: Path) -> None:
+        config = lightkube.KubeConfig.from_file(kubeconfig)
+        self._client: Any = lightkube.Client(
+            config, field_manager="sandbox", trust_env=False, timeout=httpx2.Timeout(30)
         )
+        # lightkube rejects a second definition of a kind, which two threads could otherwise race to make.
+        self._kinds_lock = threading.Lock()
 
-    def get(self, kind: str, **metadata: str) -> Object:
-        return self._call("GET", _path(kind, metadata))
+    def _kind(self, kind: str) -> Any:
+        with self._kinds_lock:
+            return _resource(kind)
 
-    def all(self, kind: str, selector: str = "") -> list[Object]:
-        return list(self._call("GET", _path(kind), params={"labelSelector": selector})["items"])
+    def get(self, kind: str, *, name: str, namespace: str | None = None) -> Object:
+        return dict(self._client.get(self._kind(kind), name, namespace=namespace))
+
+    def all(self, kind: str, label: str = "") -> list[Object]:
+        """Lists objects in every namespace: those that have `label`, if one is given."""
+        found = self._client.list(
+            self._kind(kind), namespace=_everywhere(kind), labels={label: None} if label else None
+        )
+        return [dict(item) for item in found]
 
     def apply(self, manifest: Object) -> Object:
-        return self._call(
-            "PATCH",
-            _path(manifest["kind"], manifest["metadata"]),
-            params={"fieldManager": "sandbox", "force": "true"},
-            headers={"Content-Type": "application/apply-patch+yaml"},
-            json=manifest,
-        )
+        return self._patch(self._kind(manifest["kind"]), manifest["metadata"], manifest, PatchType.APPLY)
 
     def patch(self, kind: str, metadata: Object, changes: Object) -> Object:
-        path = _path(kind, metadata) + ("/status" if "status" in changes else "")
-        return self._call("PATCH", path, headers={"Content-Type": "application/merge-patch+json"}, json=changes)
+        resource = self._kind(kind)
+        return self._patch(resource.Status if "status" in changes else resource, metadata, changes, PatchType.MERGE)
+
+    def _patch(self, resource: Any, metadata: Object, body: Object, how: PatchType) -> Object:
+        options = {"namespace": metadata.get("namespace"), "patch_type": how, "force": how is PatchType.APPLY}
+        return dict(self._client.patch(resource, metadata["name"], body, **options))
 
     def delete(self, kind: str, metadata: Object) -> None:
         """The object stays until its pods are gone."""
-        self._call("DELETE", _path(kind, metadata), params={"propagationPolicy": "Foreground"})
+        try:
+            self._client.delete(
+                self._kind(kind), metadata["name"], namespace=metadata.get("namespace"), cascade=CascadeType.FOREGROUND
+            )
+        except lightkube.ApiError as error:
+            if error.status.code != 404:
+                raise
 
     def control(self, kinds: Sequence[str], reconcile: Callable[[], None]) -> Callable[[], None]:
-        """Calls `reconcile` in the background whenever an object of these kinds changes. Returns a way to nudge it."""
+        """Calls `reconcile` in the background whenever an object of these kinds changes. Returns a manual trigger."""
         changed = threading.Event()
 
         def watch(kind: str) -> None:
             while True:
-                with (
-                    suppress(httpx.HTTPError),
-                    self.http.stream("GET", _path(kind), params={"watch": "true"}, timeout=None) as events,
-                ):
-                    for _ in events.iter_raw():
+                with suppress(httpx2.HTTPError):
+                    for _ in self._client.watch(self._kind(kind), namespace=_everywhere(kind)):
                         changed.set()
                 time.sleep(0.5)
 
@@ -97,10 +113,3 @@ class Cluster:
             threading.Thread(target=watch, args=[kind], daemon=True).start()
         threading.Thread(target=work, daemon=True).start()
         return changed.set
-
-    def _call(self, method: str, path: str, **options: Any) -> Object:
-        response = self.http.request(method, path, **options)
-        body: Object = response.json()
-        if response.is_error and (method, response.status_code) != ("DELETE", 404):
-            raise RefusedError(body["message"])
-        return body

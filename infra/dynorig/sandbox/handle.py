@@ -1,26 +1,22 @@
 """A running sandbox, seen from the host."""
 
-import fcntl
-import json
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import time
-from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
-from dynorig.sandbox.control import control_address
-from dynorig.sandbox.hub.rules import HubRule
+import psutil
+
 from dynorig.sandbox.toolbox import node_tools
 from dynorig_perf.errors import RunError
 
-LOCK = "node.lock"
-"""Locked for as long as any process of the sandbox lives. It holds the id of their process group."""
+PID_FILE = "node.lock"
+"""Holds the id of the sandbox's outermost process. Sandboxes that earlier versions left running use this name too."""
+PROCESS_NAME = "dynorig-sandbox"
 
 
 class Sandbox:
@@ -52,49 +48,20 @@ class Sandbox:
         if self._process and self._process.stdin:
             with suppress(OSError):
                 self._process.stdin.close()
-        with suppress(RunError):
-            self._ask("stop")
-        if not _ended(self.folder, within_seconds=20):
-            with suppress(ProcessLookupError, ValueError):
-                os.killpg(int((self.folder / LOCK).read_text()), signal.SIGKILL)
-            _ended(self.folder, within_seconds=10)
+        if outermost := _outermost_process(self.folder):
+            with suppress(psutil.NoSuchProcess, ProcessLookupError):
+                processes = [outermost, *outermost.children(recursive=True)]
+                os.killpg(outermost.pid, signal.SIGTERM)
+                if not _wait_for_exit(processes, seconds=20):
+                    os.killpg(outermost.pid, signal.SIGKILL)
+                    _wait_for_exit(processes, seconds=10)
         if self._process:
             self._process.wait()
 
-    def pause_operator(self) -> None:
-        """Graphs are left as they are, finalizers included, until `resume_operator`."""
-        self._ask("pause_operator")
-
-    def resume_operator(self) -> None:
-        self._ask("resume_operator")
-
-    def interrupt_api(self, seconds: float) -> None:
-        """Drops the host's connections to the API, and new ones for this long. Returns at once; 0 ends an outage."""
-        self._ask("interrupt_api", seconds)
-
-    def set_hub(self, rules: Mapping[str, HubRule]) -> None:
-        """Replaces the hub mirror's rules, which go by repository id. With none, it serves everything to everyone."""
-        self._ask("set_hub", {repository: asdict(rule) for repository, rule in rules.items()})
-
-    def hub_requests(self) -> list[tuple[str, str]]:
-        """The method and path of each request that the hub mirror has had."""
-        return [(method, path) for method, path in self._ask("hub_requests")]
-
-    def _ask(self, command: str, *arguments: object) -> Any:
-        try:
-            with control_address(self.folder) as address, socket.socket(socket.AF_UNIX) as connection:
-                connection.settimeout(10)
-                connection.connect(address)
-                connection.sendall(json.dumps([command, *arguments]).encode() + b"\n")
-                with connection.makefile() as answer:
-                    return json.loads(answer.readline())
-        except (OSError, ValueError) as error:
-            raise RunError(f"The sandbox in {self.folder} does not answer. Start a new one.") from error
-
 
 def attach(folder: Path) -> Sandbox | None:
-    """The sandbox that runs in this folder, if one does."""
-    return None if _ended(folder, within_seconds=0) else Sandbox(folder.absolute())
+    """Returns the sandbox that runs in this folder, if there is one."""
+    return Sandbox(folder.absolute()) if _outermost_process(folder) else None
 
 
 def discard(folder: Path) -> None:
@@ -107,7 +74,7 @@ def discard(folder: Path) -> None:
 
 
 def as_namespace_root(node: Path) -> list[str]:
-    """What makes a command root of a new user namespace. One mapped id is not enough: pods use others."""
+    """Returns the prefix that runs a command as root of a new user namespace, with the pods' user ids mapped too."""
     ids = ["--map-auto", "--map-root-user"] if os.geteuid() else ["--map-users=0:0:65536", "--map-groups=0:0:65536"]
     return [str(node / "bin/unshare"), *ids]
 
@@ -116,16 +83,22 @@ def _node_tools() -> Path:
     return node_tools(lambda _: None)
 
 
-def _ended(folder: Path, *, within_seconds: float) -> bool:
-    deadline = time.monotonic() + within_seconds
-    while True:
-        try:
-            with (folder / LOCK).open() as lock:
-                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            return True
-        except FileNotFoundError:
-            return True
-        except BlockingIOError:
-            if time.monotonic() >= deadline:
-                return False
-            time.sleep(0.02)
+def _outermost_process(folder: Path) -> psutil.Process | None:
+    """Process ids are reused, so this also checks the command line and the working directory."""
+    with suppress(OSError, ValueError, psutil.Error):
+        process = psutil.Process(int((folder / PID_FILE).read_text()))
+        if PROCESS_NAME in process.cmdline() and folder.samefile(process.cwd()):
+            return process
+    return None
+
+
+def _wait_for_exit(processes: list[psutil.Process], *, seconds: float) -> bool:
+    """`psutil.wait_procs` would wait forever for a zombie, which a container without an init process never reaps."""
+    deadline = time.monotonic() + seconds
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                if time.monotonic() >= deadline:
+                    return False
+                time.sleep(0.02)
+    return True

@@ -1,6 +1,5 @@
 """Starts the node in namespaces of its own."""
 
-import fcntl
 import json
 import os
 import select
@@ -13,9 +12,9 @@ from dataclasses import asdict
 from pathlib import Path
 
 from dynorig.sandbox import bundled
-from dynorig.sandbox.handle import LOCK, Sandbox, as_namespace_root, discard
-from dynorig.sandbox.orders import Orders
+from dynorig.sandbox.handle import PID_FILE, PROCESS_NAME, Sandbox, as_namespace_root, attach, discard
 from dynorig.sandbox.real_models import real_repositories
+from dynorig.sandbox.settings import NodeSettings
 from dynorig.sandbox.support import INSTEAD, program, require_support, search_path
 from dynorig.sandbox.toolbox import llama_cpp, toolbox
 from dynorig.tools import Progress, kubernetes_plugin_bin, pulumi_bin
@@ -27,7 +26,7 @@ START_SECONDS = 240
 
 
 def install(progress: Progress) -> None:
-    """Installs all that a run on the sandbox needs, but for real models."""
+    """Installs everything that a run on the sandbox needs, except real models."""
     pulumi_bin(progress)
     toolbox(progress)
     kubernetes_plugin_bin(progress)
@@ -40,8 +39,12 @@ def start(
     progress: Progress,
     detach: bool = False,
     real_models: Sequence[Checkpoint] = (),
+    node_program: Sequence[str] = ("-m", "dynorig.sandbox.node"),
 ) -> Sandbox:
-    """A ready cluster with one node as large as the pool. Unless detached, it ends when this process does."""
+    """Starts a cluster with one node as large as the pool. Unless it is detached, it ends when this process does.
+
+    `node_program` is the Python program that runs inside the namespaces.
+    """
     require_support()
     tools = {name: str(path) for name, path in asdict(toolbox(progress)).items()}
     repositories = real_repositories(real_models, progress)
@@ -50,15 +53,13 @@ def start(
     folder = folder.resolve()
     folder.mkdir(parents=True, exist_ok=True)
     folder.chmod(0o700)
-    with (folder / LOCK).open("a") as lock, socket.create_server(("127.0.0.1", 0)) as api:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise RunError(f"A sandbox is already running in {folder}. Wait for it to end, or stop it.") from None
+    if attach(folder):
+        raise RunError(f"A sandbox is already running in {folder}. Wait for it to end, or stop it.")
+    with socket.create_server(("127.0.0.1", 0)) as api:
         for name in ("logs", "volumes"):
             discard(folder / name)
             (folder / name).mkdir()
-        orders = Orders(
+        settings = NodeSettings(
             folder=str(folder),
             api_socket=api.fileno(),
             gpus=hardware.nodes * hardware.gpus_per_node,
@@ -70,24 +71,23 @@ def start(
             tools=tools,
             real_repositories=repositories,
         )
-        process = _spawn(folder, Path(tools["node"]), inherited=[lock.fileno(), api.fileno()])
-        lock.truncate(0)
-        lock.write(str(process.pid))
+        process = _spawn(folder, Path(tools["node"]), node_program, api)
+        (folder / PID_FILE).write_text(str(process.pid))
     sandbox = Sandbox(folder, process)
     try:
-        _boot(process, orders, detach=detach)
+        _boot(process, settings, detach=detach)
     except BaseException:
         sandbox.halt()
         raise
     return sandbox
 
 
-def _spawn(folder: Path, node: Path, *, inherited: list[int]) -> subprocess.Popen[str]:
-    """The end of a pid namespace's first process is the end of every daemon, pod and mount in it."""
+def _spawn(folder: Path, node: Path, node_program: Sequence[str], api: socket.socket) -> subprocess.Popen[str]:
+    """When the first process of a pid namespace exits, the kernel ends every daemon, pod and mount in it."""
     isolated = [str(node / "bin/unshare"), "--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
-    supervisor = [program("catatonit"), "--", sys.executable, "-P", "-m", "dynorig.sandbox.node"]
+    supervisor = [program("catatonit"), "--", sys.executable, "-P", *node_program]
     # Only inside the user namespace can the pods' files be removed.
-    tidy = ["/bin/sh", "-c", '"$@"; rm -rf volumes kubeconfig control.sock', "dynorig-sandbox"]
+    tidy = ["/bin/sh", "-c", 'trap : TERM; "$@"; rm -rf volumes kubeconfig', PROCESS_NAME]
     # Tokens and proxies stay outside.
     environment = {"PATH": search_path()} | {
         name: os.environ[name] for name in ("HOME", "PYTHONPATH", "LD_LIBRARY_PATH") if name in os.environ
@@ -101,32 +101,32 @@ def _spawn(folder: Path, node: Path, *, inherited: list[int]) -> subprocess.Pope
             stdout=subprocess.PIPE,
             stderr=log,
             text=True,
-            pass_fds=inherited,
+            pass_fds=[api.fileno()],
             umask=0o022,
             # Ctrl-C must not reach the cluster while its stack is still to be torn down.
             start_new_session=True,
         )
 
 
-def _boot(process: subprocess.Popen[str], orders: Orders, *, detach: bool) -> None:
+def _boot(process: subprocess.Popen[str], settings: NodeSettings, *, detach: bool) -> None:
     """The node ends when its standard input does, unless it has first read `detach` there."""
     assert process.stdin
     assert process.stdout
     with suppress(BrokenPipeError):
-        print(json.dumps(asdict(orders)), file=process.stdin, flush=True)
+        print(json.dumps(asdict(settings)), file=process.stdin, flush=True)
     with process.stdout:
         answered = select.select([process.stdout], [], [], START_SECONDS)[0]
         ready = answered and process.stdout.readline() == "ready\n"
     if not ready:
-        logs = Path(orders.folder, "logs")
-        said = "\n".join((logs / "node.log").read_text(errors="replace").splitlines()[-15:])
-        if said.startswith(("unshare:", "newuidmap:", "newgidmap:")):
+        logs = Path(settings.folder, "logs")
+        log_tail = "\n".join((logs / "node.log").read_text(errors="replace").splitlines()[-15:])
+        if log_tail.startswith(("unshare:", "newuidmap:", "newgidmap:")):
             raise RunError(
-                f"This machine refuses the namespaces that the sandbox needs ({said}). "
+                f"This machine does not allow the namespaces that the sandbox needs ({log_tail}). "
                 f"A container must be privileged to make them. {INSTEAD}"
             )
         problem = "did not start" if answered else f"was not ready after {START_SECONDS} s"
-        raise RunError(f"The sandbox {problem}. Its logs are in {logs}.\n{said}".strip())
+        raise RunError(f"The sandbox {problem}. Its logs are in {logs}.\n{log_tail}".strip())
     if detach:
         with process.stdin:
             print("detach", file=process.stdin)

@@ -1,4 +1,4 @@
-"""The few settings that must differ on the sandbox. They lie under the user's own."""
+"""The few settings that must differ on the sandbox. The user's own settings take precedence."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ _OUTPUT_TOKENS = 32
 
 
 def overlay(settings: dict[str, Any], *, keep_workload: bool = False) -> dict[str, Any]:
-    """The layer for these merged settings, which are not validated yet."""
+    """Returns the sandbox's config layer. `settings` are merged but not yet validated."""
     benchmark = settings.get("benchmark", {})
     layer: dict[str, Any] = {"processes": _at_most(benchmark.get("processes"), 2)}
     if not keep_workload:

@@ -1,4 +1,4 @@
-"""The one real model that the hub mirror can serve."""
+"""The one real model that the mock hub can serve."""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -41,7 +41,7 @@ def program(name: str) -> str:
 
 
 def missing_packages() -> list[str]:
-    """By their names in Debian and Ubuntu."""
+    """Returns their Debian and Ubuntu names."""
     wanted = _PACKAGE_OF | ({"newuidmap": "uidmap"} if os.geteuid() else {})
     return sorted({package for name, package in wanted.items() if not shutil.which(name, path=search_path())})
 
@@ -53,13 +53,13 @@ def containerd_version() -> tuple[int, int]:
 
 
 def require_support(root: Path = Path("/")) -> None:
-    """Raises RunError with the reason and the way out, unless the sandbox can run here."""
+    """Raises RunError with the reason and the fix, unless the sandbox can run here."""
     if (system := platform.system()) != "Linux":
         name = "macOS" if system == "Darwin" else system
         raise RunError(f"The sandbox needs Linux namespaces, which {name} lacks. {INSTEAD}")
     plain_user = os.geteuid() != 0
-    for key, refusing, allowing, reason in _NAMESPACE_SWITCHES:
-        if (plain_user or key.startswith("user.")) and _read(root / "proc/sys" / key.replace(".", "/")) == refusing:
+    for key, blocking, allowing, reason in _NAMESPACE_SWITCHES:
+        if (plain_user or key.startswith("user.")) and _read(root / "proc/sys" / key.replace(".", "/")) == blocking:
             raise RunError(
                 f"{reason} here, and the sandbox needs them. "
                 f"Allow them with `sudo sysctl -w {key}={allowing}`. Or: {INSTEAD}"

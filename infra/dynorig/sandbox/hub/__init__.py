@@ -1,1 +1,1 @@
-"""A stand-in for the Hugging Face hub."""
+"""A mock of the Hugging Face Hub."""

@@ -1,4 +1,4 @@
-"""The files of the mirror's repositories: generated for any id, or real."""
+"""The files of the mock hub's repositories: generated for any id, or real."""
 
 import hashlib
 import json
@@ -49,7 +49,7 @@ class Repository:
 
 
 def tokenizer_files(tokenizer: Path) -> dict[str, bytes]:
-    """The least from which Dynamo serves a chat model and AIPerf makes prompts."""
+    """Returns the fewest files that let Dynamo serve a chat model and AIPerf make prompts."""
     config = {
         "model_type": "llama",
         "architectures": ["LlamaForCausalLM"],

@@ -9,32 +9,23 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
-import httpx
-
-from dynorig.sandbox.cluster import Cluster, Object, RefusedError
+from dynorig.sandbox.cluster import CONNECTION_ERRORS, Cluster, Object, RefusedError
 from dynorig.sandbox.hub.repositories import Repositories
 from dynorig.sandbox.hub.server import Hub
 from dynorig.sandbox.node import credentials, daemons, images, machine, runtime
 from dynorig.sandbox.operator.reconcile import Operator, definitions
-from dynorig.sandbox.orders import API_PORT, LOGS, NODE_IP, NODE_NAME, STATE, Orders
+from dynorig.sandbox.settings import API_PORT, LOGS, NODE_IP, NODE_NAME, STATE, NodeSettings
 from dynorig.sandbox.storage import serve_storage
 from dynorig.sandbox.support import program
 
 Fail = Callable[[str], object]
 
 
-@dataclass(frozen=True)
-class Services:
-    operator: Operator
-    hub: Hub
-
-
-def boot(orders: Orders, fail: Fail) -> Services:
-    """`fail` hears of any daemon that ends, now or later."""
-    node = Path(orders.tools["node"])
+def boot(settings: NodeSettings, fail: Fail) -> None:
+    """`fail` is called if any daemon exits, now or later."""
+    node = Path(settings.tools["node"])
     # The distribution's `mount` and containerd come first; the pinned daemons are started by their full path.
     os.environ["PATH"] += f":{node}/bin"
 
@@ -44,53 +35,53 @@ def boot(orders: Orders, fail: Fail) -> Services:
         _supervise(name, [*(wrapper or []), path, *command[1:]], fail)
 
     def start_runtime() -> None:
-        start(runtime.containerd(node, ["/usr", *orders.tools.values()]))
-        images.write_archive(STATE / "images.tar", orders.images, orders.tools)
+        start(runtime.containerd(node, ["/usr", *settings.tools.values()]))
+        images.write_archive(STATE / "images.tar", settings.images, settings.tools)
         _until("containerd", runtime.SOCKET.exists)
         runtime.import_images(STATE / "images.tar")
 
-    machine.prepare(orders)
+    machine.prepare(settings)
     start(daemons.etcd())
     token = credentials.issue(node / "bin/openssl")
     server = f"https://{NODE_IP}:{API_PORT}"
     credentials.write_kubeconfig(daemons.KUBECONFIG, server, token)
     _until("etcd", lambda: _listens("127.0.0.1", 2379))
     start(daemons.api_server())
-    cluster = Cluster(server, token, credentials.AUTHORITY)
+    cluster = Cluster(daemons.KUBECONFIG)
     with ThreadPoolExecutor() as pool:
         runtime_started = pool.submit(start_runtime)
-        enlarged = machine.as_large_as(orders)
+        enlarged = machine.as_large_as(settings)
         hub = Hub(
-            (NODE_IP, 80), Repositories(Path(orders.tools["tokenizer"]), orders.gguf_files, orders.real_repositories)
+            (NODE_IP, 80),
+            Repositories(Path(settings.tools["tokenizer"]), settings.gguf_files, settings.real_repositories),
         )
         runtime_started.result()
-    _until("the API server", lambda: cluster.http.get("/readyz").is_success)
+    _until("the API server", lambda: cluster.get("Service", namespace="default", name="kubernetes"))
 
     start(daemons.kubelet(), enlarged)
     for manifest in [*definitions(), *_hub_service()]:
         cluster.apply(manifest)
     # The garbage collector looks for new kinds only twice a minute, so it starts after them.
-    _until("the CRDs", lambda: "dynamographdeployments" in cluster.http.get("/apis/nvidia.com/v1beta1").text)
+    _until("the CRDs", lambda: all(_has(crd, "Established") for crd in cluster.all("CustomResourceDefinition")))
     for command in (daemons.controller_manager(), daemons.scheduler(), daemons.dns()):
         start(command)
     threading.Thread(target=hub.serve_forever, args=[None], daemon=True).start()
     serve_storage(cluster)
-    operator = Operator(cluster)
+    Operator(cluster)
 
     _until("the kubelet", lambda: cluster.get("Node", name=NODE_NAME))
     start(daemons.proxy())
-    _until("a ready node", lambda: _is_ready(cluster.get("Node", name=NODE_NAME)))
-    _add_gpus(cluster, orders)
+    _until("a ready node", lambda: _has(cluster.get("Node", name=NODE_NAME), "Ready"))
+    _add_gpus(cluster, settings)
     _until("the controllers", lambda: cluster.get("ConfigMap", namespace="default", name="kube-root-ca.crt"))
     _until("the default service account", lambda: cluster.get("ServiceAccount", namespace="default", name="default"))
     _until("DNS", lambda: _listens(NODE_IP, 53))
     hub_address = cluster.get("Service", namespace="sandbox", name="hub")["spec"]["clusterIP"]
     _until("kube-proxy", lambda: _listens(hub_address, 80))
 
-    with socket.socket(fileno=os.dup(orders.api_socket)) as api:
+    with socket.socket(fileno=os.dup(settings.api_socket)) as api:
         outside = f"https://127.0.0.1:{api.getsockname()[1]}"
-    credentials.write_kubeconfig(Path(orders.folder, "kubeconfig"), outside, token)
-    return Services(operator, hub)
+    credentials.write_kubeconfig(Path(settings.folder, "kubeconfig"), outside, token)
 
 
 def _supervise(name: str, command: list[str], fail: Fail) -> None:
@@ -109,7 +100,7 @@ def _until(what: str, check: Callable[[], object]) -> None:
     """The host bounds the wait, and shows the last of these lines if it runs out."""
     print(f"{time.strftime('%X')} Waiting for {what}", file=sys.stderr, flush=True)
     while True:
-        with suppress(httpx.HTTPError, RefusedError):
+        with suppress(*CONNECTION_ERRORS, RefusedError):
             if check():
                 return
         time.sleep(0.1)
@@ -121,17 +112,18 @@ def _listens(host: str, port: int) -> bool:
         return probe.connect_ex((host, port)) == 0
 
 
-def _is_ready(node: Object) -> bool:
-    return any((found["type"], found["status"]) == ("Ready", "True") for found in node["status"].get("conditions", []))
+def _has(resource: Object, condition: str) -> bool:
+    conditions = resource["status"].get("conditions") or []
+    return any((found["type"], found["status"]) == (condition, "True") for found in conditions)
 
 
-def _add_gpus(cluster: Cluster, orders: Orders) -> None:
+def _add_gpus(cluster: Cluster, settings: NodeSettings) -> None:
     """To the scheduler a GPU is only a number."""
     node = {"name": NODE_NAME}
-    if orders.gpu_product:
-        cluster.patch("Node", node, {"metadata": {"labels": {"nvidia.com/gpu.product": orders.gpu_product}}})
-    if orders.gpus:
-        gpus = {"nvidia.com/gpu": str(orders.gpus)}
+    if settings.gpu_product:
+        cluster.patch("Node", node, {"metadata": {"labels": {"nvidia.com/gpu.product": settings.gpu_product}}})
+    if settings.gpus:
+        gpus = {"nvidia.com/gpu": str(settings.gpus)}
         cluster.patch("Node", node, {"status": {"capacity": gpus, "allocatable": gpus}})
 
 

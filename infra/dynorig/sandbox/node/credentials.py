@@ -7,7 +7,7 @@ from pathlib import Path
 import yaml
 
 from dynorig.sandbox.node.machine import call
-from dynorig.sandbox.orders import API_SERVICE_IP, NODE_IP, STATE
+from dynorig.sandbox.settings import API_SERVICE_IP, NODE_IP, STATE
 
 AUTHORITY = STATE / "ca.crt"
 CERTIFICATE, KEY = STATE / "node.crt", STATE / "node.key"

@@ -6,7 +6,7 @@ from pathlib import Path
 from dynorig.sandbox.cluster import Object
 from dynorig.sandbox.node.credentials import AUTHORITY, CERTIFICATE, KEY, SIGNING_KEY, TOKENS
 from dynorig.sandbox.node.runtime import SOCKET
-from dynorig.sandbox.orders import API_PORT, NODE_IP, NODE_NAME, POD_NETWORK, SERVICE_NETWORK, STATE
+from dynorig.sandbox.settings import API_PORT, NODE_IP, NODE_NAME, POD_NETWORK, SERVICE_NETWORK, STATE
 
 KUBECONFIG = STATE / "kubeconfig"
 _CLIENT = [f"--kubeconfig={KUBECONFIG}", "--secure-port=0", "--leader-elect=false"]
@@ -41,7 +41,7 @@ def api_server() -> list[str]:
         f"--kubelet-client-certificate={CERTIFICATE}",
         f"--kubelet-client-key={KEY}",
         "--kubelet-preferred-address-types=InternalIP",
-        # No controller watches over the one node, so none would lift the taint of a new one.
+        # The node lifecycle controller is off, so nothing would remove a new node's taint.
         "--disable-admission-plugins=TaintNodesByCondition",
         "--enable-priority-and-fairness=false",
         "--profiling=false",
@@ -84,7 +84,7 @@ def kubelet() -> list[str]:
         "failSwapOn": False,
         "localStorageCapacityIsolation": False,
         "imageGCHighThresholdPercent": 100,
-        # What the host uses of its memory and disk says nothing of a node whose size is made up.
+        # The node's size is made up, so the host's memory and disk use must not evict pods.
         "evictionHard": {"memory.available": "0%"},
         "clusterDNS": [NODE_IP],
         "clusterDomain": "cluster.local",

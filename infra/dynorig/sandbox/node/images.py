@@ -15,13 +15,13 @@ from dynorig.sandbox.support import program
 from dynorig_components import engines
 
 PAUSE_IMAGE = "sandbox.invalid/pause:1"
-_STANDINS = Path(__file__).parents[1] / "standins"
+_MOCKS = Path(__file__).parents[1] / "mocks"
 _OPTIONS = Path(engines.__file__).parent / "options"
 _USER = 1000
 
-# These packages come first on the path and replace only `__main__`, so Dynamo's own argument parsers stay in reach.
+# These packages come first on the path and replace only `__main__`, so Dynamo's own argument parsers can still be imported.
 _ENGINE_PACKAGE = """import sysconfig
-__version__ = "stand-in"
+__version__ = "mock"
 __path__.append(sysconfig.get_path("purelib") + "/" + __name__.replace(".", "/"))
 """
 
@@ -37,37 +37,37 @@ class Image:
     entrypoint: tuple[str, ...] = ()
 
 
-def stand_in_for(name: str, tools: Mapping[str, str]) -> Image:
+def mock_image(name: str, tools: Mapping[str, str]) -> Image:
     repository, _, tag = name.rpartition("/")[2].partition(":")
     if repository == "python":
         return Image(tools["slim_python"])
     if repository == "aiperf":
         return Image(tools["aiperf"], _USER, "/app")
-    files = {f"opt/python/standins/{path.name}": path.read_bytes() for path in _STANDINS.glob("*.*")}
+    files = {f"opt/python/mocks/{path.name}": path.read_bytes() for path in _MOCKS.glob("*.*")}
     files |= {f"opt/model/{file}": content for file, content in tokenizer_files(Path(tools["tokenizer"])).items()}
     files |= {f"opt/options/{path.name}": path.read_bytes() for path in _OPTIONS.glob("*.txt")}
     # All pods share the host's few CPUs.
     env = ("PYTHONPATH=/opt/python", "PYTHONUNBUFFERED=1", "OPENBLAS_NUM_THREADS=1", "DYN_TOKENIZER=fastokens")
     if engine := {"tensorrtllm-runtime": "trtllm", "vllm-runtime": "vllm"}.get(repository):
         files[f"opt/python/dynamo/{engine}/__init__.py"] = _ENGINE_PACKAGE.encode()
-        files[f"opt/python/dynamo/{engine}/__main__.py"] = f"from standins.{engine} import worker\nworker()\n".encode()
+        files[f"opt/python/dynamo/{engine}/__main__.py"] = f"from mocks.{engine} import worker\nworker()\n".encode()
         files["workspace/examples/chat_templates/gemma4_tool.jinja"] = CHAT_TEMPLATE.encode()
         return Image(tools["dynamo"], _USER, "/workspace", files, env)
     if repository == "vllm-openai":
-        files["opt/bin/vllm"] = _script("python3", "-m", "standins.vllm")
+        files["opt/bin/vllm"] = _script("python3", "-m", "mocks.vllm")
         return Image(tools["dynamo"], 0, "/vllm-workspace", files, env, ("vllm", "serve"))
     if repository == "llama.cpp":
         if "cuda" not in tag and "llama_cpp" in tools:
             real = {"app/llama-server": _script(f"{tools['llama_cpp']}/bin/llama-server")}
             return Image(None, 0, "/app", real, (), ("/app/llama-server",))
-        files["app/llama-server"] = _script("python3", "-m", "standins.llamacpp")
+        files["app/llama-server"] = _script("python3", "-m", "mocks.llamacpp")
         return Image(tools["dynamo"], 0, "/app", files, env, ("/app/llama-server",))
-    raise ValueError(f"A bundled recipe names the image {name}, for which the sandbox has no stand-in.")
+    raise ValueError(f"A bundled recipe names the image {name}, for which the sandbox has no mock.")
 
 
 def write_archive(path: Path, names: list[str], tools: Mapping[str, str]) -> None:
-    """In the form of `docker save`."""
-    images = {name: stand_in_for(name, tools) for name in names}
+    """Writes the images in the format of `docker save`."""
+    images = {name: mock_image(name, tools) for name in names}
     # A pod's first container gets no mounts, so its program is a static one.
     pause = {"opt/bin/pause": Path(program("catatonit")).read_bytes()}
     images[PAUSE_IMAGE] = Image(None, files=pause, entrypoint=("/opt/bin/pause", "-P"))
@@ -95,7 +95,7 @@ def _config(name: str, image: Image, layer: bytes) -> bytes:
             "WorkingDir": image.working_dir,
             "Entrypoint": image.entrypoint,
             "Env": [f"PATH={':'.join(path)}", "LANG=C.UTF-8", *image.env],
-            "Labels": {"dynorig.io/stands-in-for": name},
+            "Labels": {"dynorig.io/mock-of": name},
         },
         "rootfs": {"type": "layers", "diff_ids": [f"sha256:{hashlib.sha256(layer).hexdigest()}"]},
     }

@@ -6,17 +6,17 @@ import subprocess
 import sys
 from pathlib import Path
 
-from dynorig.sandbox.orders import LOGS, NODE_IP, SERVICE_NETWORK, STATE, VOLUMES, Orders
+from dynorig.sandbox.settings import LOGS, NODE_IP, SERVICE_NETWORK, STATE, VOLUMES, NodeSettings
 
 
 def call(*command: str | Path, stdin: str = "", keep: tuple[int, ...] = ()) -> str:
     return subprocess.run(command, input=stdin, capture_output=True, text=True, check=True, pass_fds=keep).stdout
 
 
-def prepare(orders: Orders) -> None:
+def prepare(settings: NodeSettings) -> None:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    needed = [orders.folder, *orders.tools.values(), sys.prefix, sys.base_prefix, __file__]
+    needed = [settings.folder, *settings.tools.values(), sys.prefix, sys.base_prefix, __file__]
     for folder in ("/run", "/var/log", "/var/lib"):
         _cover(Path(folder), [Path(path).resolve() for path in needed])
     call("mount", "--make-rshared", "/")
@@ -27,7 +27,7 @@ def prepare(orders: Orders) -> None:
             call("mount", "-o", "remount,bind,ro", target)
     for inside in (LOGS, VOLUMES):
         inside.mkdir(parents=True)
-        call("mount", "--bind", Path(orders.folder, inside.name), inside)
+        call("mount", "--bind", Path(settings.folder, inside.name), inside)
     os.chdir(STATE)
     # No route leads out, so a pull of an unknown image fails at once.
     network = f"""link set lo up
@@ -41,7 +41,7 @@ def prepare(orders: Orders) -> None:
 
 
 def _cover(folder: Path, needed: list[Path]) -> None:
-    """Hides a system folder under an empty one, but for those of its children that hold something needed."""
+    """Hides a system folder under an empty one, except for the children that hold a needed path."""
     children = {folder / path.relative_to(folder).parts[0] for path in needed if folder in path.parents}
     kept = {child: os.open(child, os.O_PATH) for child in children}
     call("mount", "-t", "tmpfs", "-o", "mode=755", "none", folder)
@@ -51,19 +51,19 @@ def _cover(folder: Path, needed: list[Path]) -> None:
         os.close(descriptor)
 
 
-def as_large_as(orders: Orders) -> list[str]:
-    """What shows one command the pool's CPUs and memory, in the files from which the kubelet sizes its node."""
+def as_large_as(settings: NodeSettings) -> list[str]:
+    """Returns a command prefix under which the kubelet sees the pool's CPUs and memory instead of the host's."""
     _, *rest = Path("/proc/meminfo").read_text().splitlines()
-    memory = [f"MemTotal: {orders.memory_gi << 20} kB", *rest]
+    memory = [f"MemTotal: {settings.memory_gi << 20} kB", *rest]
     Path("meminfo").write_text("\n".join(memory) + "\n")
-    for cpu in range(orders.cpus):
+    for cpu in range(settings.cpus):
         topology = Path(f"numa/node0/cpu{cpu}/topology")
         topology.mkdir(parents=True)
         (topology / "core_id").write_text(f"{cpu}\n")
         (topology / "physical_package_id").write_text("0\n")
     Path("numa/node0/meminfo").write_text("".join(f"Node 0 {line}\n" for line in memory))
     Path("numa/node0/distance").write_text("10\n")
-    Path("numa/online").write_text(f"0-{orders.cpus - 1}\n")
+    Path("numa/online").write_text(f"0-{settings.cpus - 1}\n")
     script = """mount --make-rslave /proc; mount --make-rslave /sys
         mount --bind meminfo /proc/meminfo
         mount --bind numa /sys/devices/system/node

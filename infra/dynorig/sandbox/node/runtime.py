@@ -7,7 +7,7 @@ from pathlib import Path
 
 from dynorig.sandbox.node.images import PAUSE_IMAGE
 from dynorig.sandbox.node.machine import call
-from dynorig.sandbox.orders import POD_NETWORK, STATE
+from dynorig.sandbox.settings import POD_NETWORK, STATE
 from dynorig.sandbox.support import containerd_version
 
 SOCKET = Path("/run/containerd/containerd.sock")
@@ -47,7 +47,7 @@ def containerd(node: Path, shown_to_pods: Iterable[str]) -> list[str]:
 
 
 def runc_wrapper(version: tuple[int, int], node: Path) -> str:
-    """Rootless runc puts up with read-only cgroups, if it is asked for no limits."""
+    """Rootless runc accepts read-only cgroups as long as no limits are requested."""
     lines = ["#!/bin/sh"]
     if version >= (2, 0):
         # containerd 2 has no `disable_cgroup`.

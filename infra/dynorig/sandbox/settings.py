@@ -1,4 +1,4 @@
-"""What the node is told when it starts, and the addresses inside it."""
+"""The node's settings, and the addresses inside it."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,8 +18,8 @@ VOLUMES = STATE / "volumes"
 
 
 @dataclass(frozen=True)
-class Orders:
-    """Plain values, as they travel to the node as JSON."""
+class NodeSettings:
+    """The host sends these to the node as JSON."""
 
     folder: str
     api_socket: int
@@ -32,4 +32,4 @@ class Orders:
     gguf_files: list[str]
     tools: dict[str, str]
     real_repositories: dict[str, dict[str, str]]
-    """For each repository id, its file names and where each file lies."""
+    """For each repository id, its file names and the path of each file."""

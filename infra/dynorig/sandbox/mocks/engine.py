@@ -1,4 +1,4 @@
-"""What every stand-in does once it has read its engine's arguments: check the checkpoints, then load."""
+"""What every mock does once it has read its engine's arguments: check the checkpoints, then load."""
 
 import os
 import signal
@@ -25,7 +25,7 @@ class Engine:
 
 
 def snapshot(model: str) -> Path:
-    """Where a checkpoint lies. A real engine would fetch what is missing; here that is an error."""
+    """Returns a checkpoint's folder. A real engine would download missing files, but here they are an error."""
     folder = Path(model)
     if not folder.is_absolute():
         hub = Path(os.environ.get("HF_HOME") or Path.home() / ".cache/huggingface", "hub")
@@ -35,9 +35,9 @@ def snapshot(model: str) -> Path:
         except OSError as error:
             sys.exit(f"The checkpoint {model} is not in the cache: {error}")
     shards = [path for path in folder.glob("*.safetensors") if path.is_file()]
-    whole = shards and all(path.stem.endswith(f"-of-{len(shards):05}") for path in shards if "-of-" in path.stem)
-    if not whole or not (folder / "config.json").is_file():
-        sys.exit(f"The checkpoint {model} is not whole in the cache: {folder} lacks its config or weights")
+    complete = shards and all(path.stem.endswith(f"-of-{len(shards):05}") for path in shards if "-of-" in path.stem)
+    if not complete or not (folder / "config.json").is_file():
+        sys.exit(f"The checkpoint {model} is incomplete in the cache: {folder} lacks its config or weights")
     return folder.resolve()
 
 

@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import Any
 
 from .engine import Engine, fault, load
+from .timing import write_timing_table
 
 COMPONENT = "mocker"
 """The frontend's /health shows it, and from that a run knows that it is simulated."""
@@ -50,6 +51,7 @@ def mocker_arguments(engine: Engine, endpoint: str) -> list[str]:
         f"--max-num-batched-tokens={engine.max_batch_tokens}",
         f"--block-size={BLOCK_TOKENS}",
         f"--num-gpu-blocks-override={CACHE_TOKENS // BLOCK_TOKENS}",
+        f"--planner-profile-data={write_timing_table()}",
         "--kv-bytes-per-token=1024",
         f"--speedup-ratio={os.environ.get('DYNORIG_MOCK_SPEEDUP', 1)}",
         "--enable-prefix-caching" if engine.prefix_caching else "--no-enable-prefix-caching",

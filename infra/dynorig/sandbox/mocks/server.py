@@ -32,7 +32,7 @@ async def _open_when_serving(host: str, port: int) -> None:
     """Dynamo's /health passes with no model, and an engine's own does not."""
     while not _lists_a_model():
         time.sleep(0.2)
-    await (await asyncio.start_server(Relay(*_FRONTEND).carry, host, port, backlog=1024)).serve_forever()
+    await (await asyncio.start_server(Relay(*_FRONTEND).forward, host, port, backlog=1024)).serve_forever()
 
 
 def _lists_a_model() -> bool:

@@ -1,1 +1,0 @@
-"""Stand-ins for the engines. This package is copied into their images, so it imports nothing of dynorig's."""
