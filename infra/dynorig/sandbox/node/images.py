@@ -19,7 +19,7 @@ _MOCKS = Path(__file__).parents[1] / "mocks"
 _OPTIONS = Path(engines.__file__).parent / "options"
 _USER = 1000
 
-# These packages come first on the path and replace only `__main__`, so Dynamo's own argument parsers can still be imported.
+# These packages come first on the path and replace only `__main__`, so Dynamo's argument parsers stay importable.
 _ENGINE_PACKAGE = """import sysconfig
 __version__ = "mock"
 __path__.append(sysconfig.get_path("purelib") + "/" + __name__.replace(".", "/"))
