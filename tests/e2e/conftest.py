@@ -1,8 +1,8 @@
 import pytest
 
 from dynorig.config.load import load_plan
-from dynorig.sandbox import api
 from tests.e2e.harness import ROOT, Project
+from tests.faults.sandbox import faulty_sandbox
 
 
 @pytest.fixture
@@ -15,5 +15,5 @@ def project(tmp_path):
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     hardware = load_plan("b200", cwd=ROOT).hardware
-    with api.start(tmp_path_factory.mktemp("cluster"), hardware=hardware, progress=print) as sandbox:
+    with faulty_sandbox(tmp_path_factory.mktemp("cluster"), hardware) as sandbox:
         yield sandbox

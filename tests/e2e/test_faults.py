@@ -11,9 +11,9 @@ import pytest
 
 from dynorig import tools
 from dynorig.automation.workspace import scratch_variables
-from dynorig.sandbox.api import HubRule
 from dynorig.sandbox.handle import as_namespace_root
 from tests.e2e.harness import HUB, SMALL, TOKEN, Project, eventually, write_trace
+from tests.faults.hub import HubRule
 
 DRAFT = "google/gemma-4-31B-it-assistant"
 UP = "pulumi up -s team --yes --skip-preview"

@@ -9,8 +9,7 @@ import threading
 import pytest
 
 from dynorig.sandbox.hub.repositories import SHARDS, Repositories
-from dynorig.sandbox.hub.rules import HubRule
-from dynorig.sandbox.hub.server import Hub
+from tests.faults.hub import FaultyHub, HubRule
 
 MODEL, DRAFT, GGUF = "org/model", "org/draft", "org/model-GGUF"
 TOKEN = "hf_markerMARKERmarker"
@@ -27,7 +26,7 @@ runtime.run_job(download.download, sys.argv[1])
 @pytest.fixture
 def hub(tmp_path):
     (tmp_path / "tokenizer.json").write_text("{}")
-    with Hub(("127.0.0.1", 0), Repositories(tmp_path, [], {})) as server:
+    with FaultyHub(("127.0.0.1", 0), Repositories(tmp_path, [], {})) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()
