@@ -1,5 +1,5 @@
 name: dynorig
-description: From an LLM serving recipe to a benchmark figure one can trust, and back to zero GPUs
+description: From an LLM serving recipe to a trustworthy benchmark result, and back to zero GPUs
 runtime:
   name: python
   options:

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # comment.sh FOLDER keeps the previews in FOLDER in one comment on the pull request.
-# A fork wrote those files, so they decide neither which pull request that is nor anything that runs.
+# A fork may have written those files, so they never select the pull request or any code to run.
 set -euo pipefail
 
 marker='<!-- dynorig-preview -->'
@@ -22,7 +22,7 @@ From [a run]($RUN_URL) of this pull request's own code.
 
 ${text:-The run left no preview.}"
 
-# The event lists no pull request for a fork. One that has moved on to a later commit is left to that commit's run.
+# For a fork, the event lists no pull request. Skip one that has a newer commit, because that commit's run comments.
 numbers=$(gh api --method GET "$repository/pulls" -f state=open -f "head=$HEAD_OWNER:$HEAD_BRANCH" |
   jq --arg sha "$HEAD_SHA" '.[] | select(.head.sha == $sha) | .number')
 for number in $numbers; do

@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 
-# Those in $STACKS, between spaces or commas, or else every file in stacks/. One a line.
+# Prints one stack per line: those in $STACKS (separated by spaces or commas), or else all in stacks/.
 stacks() {
   if [[ -n ${STACKS:-} ]]; then
     tr -s ', \t\r' '\n' <<<"$STACKS" | grep .
@@ -14,7 +14,7 @@ heading() {
   printf "### \`%s\`: %s\n\n" "${1//[^A-Za-z0-9._-]/_}" "$2"
 }
 
-# The end of a file as an indented code block, which no text inside can close.
+# Prints the end of a file as an indented code block, which its content cannot break out of.
 quoted() {
   tail -c 8000 "$1" | tr -d '\r' | awk '{ print "    " $0 }'
   echo

@@ -9,7 +9,7 @@ on:
         default: b200
         required: true
       set:
-        description: "Overrides, between semicolons: benchmark.concurrency=[64, 192]; deadline=4h"
+        description: "Overrides, separated by semicolons: benchmark.concurrency=[64, 192]; deadline=4h"
 
 permissions:
   contents: read
@@ -89,8 +89,8 @@ jobs:
           role-to-assume: ${{ vars.DYNORIG_BENCHMARK_ROLE }}
           aws-region: ${{ vars.AWS_REGION || 'us-east-2' }}
           role-duration-seconds: 7200
-      # Where `down` ran to its end and failed, a lock may be someone else's, and stays.
-      - name: Clear the lock of the runner that is gone
+      # If `down` finished with an error, the lock may be someone else's, so it is not cleared.
+      - name: Clear the lost runner's lock
         if: needs.measure.result == 'cancelled' || needs.measure.outputs.down != 'failure'
         continue-on-error: true
         run: pulumi cancel --yes --stack="$STACK"

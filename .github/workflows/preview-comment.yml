@@ -1,4 +1,4 @@
-# This holds a write token, so it runs only the default branch's code, and takes the preview as text.
+# This workflow has a write token, so it runs only the default branch's code and treats the preview as plain text.
 name: Preview comment
 
 on:
@@ -25,7 +25,7 @@ jobs:
           sparse-checkout: .github
           persist-credentials: false
       - uses: actions/download-artifact@v5
-        continue-on-error: true # A run that left nothing must still replace the last run's comment.
+        continue-on-error: true # A run without artifacts must still replace the previous comment.
         with:
           pattern: preview-*
           merge-multiple: true

@@ -1,5 +1,5 @@
-# Sizes of the weights on the hub, in GB (10^9 bytes), for the offline check. `files` is for single GGUF files.
-# They are publicly reported figures unless a comment gives their arithmetic. The download measures the real ones.
+# Sizes of the weights on Hugging Face, in GB (10^9 bytes), for the offline check. `files` is for single GGUF files.
+# They are publicly reported, unless a comment shows how they were calculated. The download Job uses the real sizes.
 google/gemma-4-31B-it: {gb: 62.6} # 31.3 billion parameters of 2 bytes
 google/gemma-4-31B-it-assistant: {gb: 0.94}
 google/gemma-4-26B-A4B-it-assistant: {gb: 0.84}

@@ -1,4 +1,4 @@
-# What an instance type fills in under `hardware`. A recipe or a stack can override any key.
+# Each instance type's defaults for `hardware`. A recipe or a stack can override any key.
 # Prices are US dollars for one Linux node and hour in us-east-1.
 p6-b200.48xlarge:
   gpuProduct: NVIDIA-B200

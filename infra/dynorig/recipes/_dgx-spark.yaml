@@ -1,4 +1,4 @@
-# The machine and the workload that every rung of the DGX Spark ladder shares.
+# The machine and the workload that all DGX Spark recipes share.
 extends: _desk
 hardware:
   gpusPerNode: 1
@@ -7,7 +7,7 @@ hardware:
   cpus: 20
   memoryGi: 128
   arch: arm64
-storage: {sizeGi: 150} # Holds the whole ladder.
+storage: {sizeGi: 150} # Room for the checkpoints of all four recipes.
 serving:
   name: gemma4-31b-spark
   contextLength: 65536

@@ -1,4 +1,4 @@
-# What NVIDIA's three Gemma-4-31B recipes for Dynamo have in common.
+# The settings that NVIDIA's three Gemma-4-31B recipes for Dynamo share.
 cluster: {kind: eks}
 storage: {sizeGi: 1200}
 serving:

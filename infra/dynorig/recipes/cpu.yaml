@@ -1,5 +1,5 @@
 extends: _desk
-description: SmolLM2-135M-Instruct in Q4_K_M on CPUs, with llama.cpp. Real figures without a GPU.
+description: SmolLM2-135M-Instruct in Q4_K_M on CPUs, with llama.cpp. Real results without a GPU.
 hardware: {gpusPerNode: 0, cpus: 2, memoryGi: 8}
 storage: {sizeGi: 5}
 serving:
@@ -15,7 +15,7 @@ serving:
   sharedMemoryGi: 1
   engineConfig:
     parallel: 2
-    threads: 1 # Threads spin while they wait, so a second one would fight AIPerf for the other core.
+    threads: 1 # Threads spin while they wait, so a second one would compete with AIPerf for the other core.
     cache-ram: 0
     metrics: true
 benchmark:

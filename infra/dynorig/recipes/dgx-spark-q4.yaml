@@ -5,7 +5,7 @@ serving:
   image: ghcr.io/ggml-org/llama.cpp:server-cuda13-b11669
   model: ggml-org/gemma-4-31B-it-GGUF
   modelFile: gemma-4-31B-it-Q4_K_M.gguf
-  tokenizer: nvidia/Gemma-4-31B-IT-NVFP4 # The same token counts as on the rungs above.
+  tokenizer: nvidia/Gemma-4-31B-IT-NVFP4 # The same token counts as in the vLLM recipes.
   contextLength: 2048 # As published: 65,536 tokens, split among 32 slots.
   engineConfig:
     n-gpu-layers: 99

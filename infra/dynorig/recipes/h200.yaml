@@ -10,7 +10,7 @@ serving:
     max_batch_size: 16
     attn_backend: FLASHINFER
     kv_cache_config:
-      dtype: auto # With fp8 the engine aborts as it starts.
+      dtype: auto # With fp8 the engine aborts at startup.
       host_cache_size: 68719476736 # 64 GiB for each GPU
 benchmark:
   concurrency: 32
