@@ -15,6 +15,7 @@ jobs:
     steps:
       - uses: actions/checkout@v5
         with:
+          fetch-depth: 0 # The upgrade test runs the released commit.
           persist-credentials: false
       - uses: actions/setup-python@v6
         with:

@@ -1,11 +1,13 @@
 """Faults on an `existing` cluster, which here is a sandbox that dynorig knows only by its kubeconfig.
 
-The tests share one namespace and one claim, as a team would, so the model is downloaded once.
+Most tests share one namespace and one PVC, as a team would, so the model is downloaded once. Each test deploys the
+settings that it needs, so any of them runs alone.
 """
 
 import json
 import shlex
 import signal
+import uuid
 
 import pytest
 
@@ -17,6 +19,7 @@ from tests.faults.hub import HubRule
 
 DRAFT = "google/gemma-4-31B-it-assistant"
 UP = "pulumi up -s team --yes --skip-preview"
+NEVER_LOADS = {"env": {"DYNORIG_MOCK_LOAD_SECONDS": "3000"}}
 CLAIM = {
     "apiVersion": "v1",
     "kind": "PersistentVolumeClaim",
@@ -26,18 +29,32 @@ CLAIM = {
 
 
 class Team(Project):
+    def __init__(self, folder, cluster, namespace):
+        super().__init__(folder)
+        self.namespace = namespace
+        path = [tools.pulumi_bin(print), tools.kubernetes_plugin_bin(print), cluster.kubectl_bin]
+        variables = scratch_variables(self.home / "pulumi", path)
+        self.env |= variables | {
+            "PATH": f"{self.env['PATH']}:{variables['PATH']}",
+            "KUBECONFIG": str(cluster.kubeconfig),
+        }
+        write_trace(self.folder / "trace.jsonl", 24)
+        self.sh(f"kubectl create namespace {namespace} && kubectl -n {namespace} create -f - <<< '{json.dumps(CLAIM)}'")
+        self.configure()
+        self.sh("pulumi stack init team")
+
     def configure(self, *, serving=None, cluster=None, **benchmark):
         self.write_stack(
             "team",
             recipe="b200",
-            cluster={"kind": "existing", "namespace": "team", "claim": "cache", **(cluster or {})},
+            cluster={"kind": "existing", "namespace": self.namespace, "claim": "cache", **(cluster or {})},
             download={"endpoint": HUB},
             serving={"workers": 1, **(serving or {})},
             benchmark=SMALL | {"workload": {"kind": "trace", "source": "trace.jsonl"}} | benchmark,
         )
 
     def names(self, what):
-        return self.sh(f"kubectl -n team get {what} -o name").stdout.split()
+        return self.sh(f"kubectl -n {self.namespace} get {what} -o name").stdout.split()
 
     def workers(self):
         return self.names("pods -l dynorig.io/role=worker")
@@ -53,15 +70,13 @@ class Team(Project):
 
 @pytest.fixture(scope="module")
 def team(cluster, tmp_path_factory):
-    team = Team(tmp_path_factory.mktemp("team"))
-    path = [tools.pulumi_bin(print), tools.kubernetes_plugin_bin(print), cluster.kubectl_bin]
-    variables = scratch_variables(team.home / "pulumi", path)
-    team.env |= variables | {"PATH": f"{team.env['PATH']}:{variables['PATH']}", "KUBECONFIG": str(cluster.kubeconfig)}
-    write_trace(team.folder / "trace.jsonl", 24)
-    team.sh(f"kubectl create namespace team && kubectl -n team create -f - <<< '{json.dumps(CLAIM)}'")
-    team.configure()
-    team.sh("pulumi stack init team")
-    return team
+    return Team(tmp_path_factory.mktemp("team"), cluster, "team")
+
+
+@pytest.fixture
+def newcomer(cluster, tmp_path):
+    """A team with a namespace of its own, an empty PVC and nothing deployed."""
+    return Team(tmp_path, cluster, f"new-{uuid.uuid4().hex[:8]}")
 
 
 @pytest.fixture(autouse=True)
@@ -73,39 +88,41 @@ def fault(name):
     return {"env": {"DYNORIG_MOCK_FAULT": name}}
 
 
-def test_no_worker_starts_until_every_checkpoint_is_allowed_and_whole(team, cluster):
-    team.configure(enabled=False)
+def test_no_worker_starts_until_every_checkpoint_is_allowed_and_whole(newcomer, cluster):
+    newcomer.configure(enabled=False)
     cluster.set_hub({DRAFT: HubRule(token=TOKEN)})
-    refused = team.failed_up()
+    earlier = len(cluster.hub_requests())
+    refused = newcomer.failed_up()
     assert DRAFT in refused
     assert "no worker is running" in refused
-    assert team.outputs()["metrics"]["problems"] == ["The last update did not finish."]
-    assert not [path for method, path in cluster.hub_requests() if method == "GET" and "safetensors" in path]
+    assert newcomer.outputs()["metrics"]["problems"] == ["The last update did not finish."]
+    assert not [path for method, path in cluster.hub_requests()[earlier:] if method == "GET" and "safetensors" in path]
 
     cluster.set_hub({DRAFT: HubRule(token=TOKEN, claimed_bytes=10**15)})
-    assert "The volume is too small: 2,000,000," in team.failed_up(HF_TOKEN=TOKEN)
+    assert "The volume is too small: 2,000,000," in newcomer.failed_up(HF_TOKEN=TOKEN)
 
     cluster.set_hub({DRAFT: HubRule(token=TOKEN, corrupt_file="model-00002-of-00002.safetensors")})
-    assert "model-00002-of-00002.safetensors" in team.failed_up(HF_TOKEN=TOKEN + "\n")
-    assert team.names("dynamographdeployments") == []
+    assert "model-00002-of-00002.safetensors" in newcomer.failed_up(HF_TOKEN=TOKEN + "\n")
+    assert newcomer.names("dynamographdeployments") == []
 
 
-def test_a_cache_that_is_closed_to_the_jobs_is_reported_by_path_and_user(team, cluster):
-    (hub,) = cluster.folder.glob("volumes/*/hub")
-    team.configure(enabled=False)
+def test_a_cache_that_is_closed_to_the_jobs_is_reported_by_path_and_user(newcomer, cluster):
+    bound = f"kubectl -n {newcomer.namespace} get pvc cache -o jsonpath={{.spec.volumeName}}"
+    hub = cluster.folder / "volumes" / eventually(lambda: newcomer.sh(bound).stdout, 30) / "hub"
+    newcomer.configure(enabled=False)
     as_root = shlex.join(as_namespace_root(cluster.kubectl_bin.parent))
-    team.sh(f"{as_root} sh -c 'chown 2000 {hub} && chmod 700 {hub}'")
+    newcomer.sh(f"{as_root} sh -c 'mkdir {hub} && chown 2000 {hub} && chmod 700 {hub}'")
     try:
-        assert "cannot write to /model-cache/hub, which belongs to uid 2000 with mode 0700" in team.failed_up()
+        assert "cannot write to /model-cache/hub, which belongs to uid 2000 with mode 0700" in newcomer.failed_up()
     finally:
-        team.sh(f"{as_root} chown 0 {hub}")
+        newcomer.sh(f"{as_root} chown 0 {hub}")
 
 
-def test_an_image_that_does_not_exist_is_found_before_any_worker(team):
-    team.configure(serving={"image": "nvcr.io/nvidia/ai-dynamo/tensorrtllm-runtime:9.9.9"}, enabled=False)
+def test_an_image_that_does_not_exist_is_found_before_any_worker(newcomer):
+    newcomer.configure(serving={"image": "nvcr.io/nvidia/ai-dynamo/tensorrtllm-runtime:9.9.9"}, enabled=False)
 
-    assert "cannot pull nvcr.io/nvidia/ai-dynamo/tensorrtllm-runtime:9.9.9" in team.failed_up()
-    assert team.names("dynamographdeployments") == []
+    assert "cannot pull nvcr.io/nvidia/ai-dynamo/tensorrtllm-runtime:9.9.9" in newcomer.failed_up()
+    assert newcomer.names("dynamographdeployments") == []
 
 
 @pytest.mark.parametrize(
@@ -127,7 +144,7 @@ def test_a_worker_that_cannot_serve_fails_the_up_and_says_that_gpus_are_held(tea
 
 
 def test_a_pod_that_no_node_takes_shows_the_schedulers_reason(team):
-    team.configure(enabled=False)
+    team.configure(serving={"env": {"NEEDS_A_NEW_POD": "yes"}}, enabled=False)
     team.sh("kubectl taint nodes --all reserved=yes:NoSchedule")
     try:
         assert "untolerated taint" in team.failed_up()
@@ -149,6 +166,8 @@ def test_a_slow_load_and_a_brief_outage_are_ridden_out_and_a_live_lock_is_respec
 
 
 def test_a_deleted_job_measures_nothing_again_and_any_failed_up_hides_the_earlier_figures(team):
+    team.configure()
+    team.sh(UP)
     (before,) = team.outputs()["metrics"]["points"]
     team.sh("kubectl -n team delete job gemma4-31b-agg-b200-agentic-gemma4-31b-bench")
     team.sh(f"{UP} --refresh")
@@ -170,7 +189,7 @@ def test_answers_shorter_than_forced_fail_the_up_and_replace_the_earlier_metrics
 
 
 def test_ctrl_c_ends_a_wait_under_bare_pulumi(team):
-    team.configure(serving={"env": {"DYNORIG_MOCK_LOAD_SECONDS": "3000"}})
+    team.configure(serving=NEVER_LOADS)
     up = team.start(UP)
     up.until("(a worker: ")
 
@@ -181,6 +200,7 @@ def test_ctrl_c_ends_a_wait_under_bare_pulumi(team):
 
 
 def test_after_sigkill_down_clears_the_lock_and_names_a_finalizer_that_nothing_clears(team, cluster):
+    team.configure(serving=NEVER_LOADS)
     run = team.start("dynorig run team")
     run.until("(a worker: ")
     run.process.kill()
@@ -196,9 +216,11 @@ def test_after_sigkill_down_clears_the_lock_and_names_a_finalizer_that_nothing_c
     assert "nvidia.com/finalizer" in stuck
     assert "The GPUs are released" in stuck
     assert eventually(lambda: not team.workers(), 30)
+    team.sh("dynorig down team")
 
 
 def test_ctrl_c_under_run_tears_down_and_the_existing_claim_stays(team):
+    team.configure(serving=NEVER_LOADS)
     run = team.start("dynorig run team")
     run.until("(a worker: ")
 
