@@ -52,6 +52,19 @@ class EksCluster(pulumi.ComponentResource):
         nodes_after: Sequence[pulumi.Resource] = (),
         opts: pulumi.ResourceOptions | None = None,
     ) -> None:
+        """
+        Args:
+            name: The Pulumi name, which prefixes the names of the children.
+            spec: The Kubernetes version, the API's allow-list, the administrators and the root volume's size.
+            cluster_name: The cluster's name in EKS.
+            account: The account and region, and the profile with which the kubeconfig gets its tokens.
+            subnet_ids: The control plane's subnets, in at least two zones. EKS never lets their zones change.
+            system: The node for everything but the workers.
+            tags: Tags for every AWS resource.
+            cluster_tags: More tags for the control plane alone.
+            nodes_after: Resources that must exist before the system node, and that are deleted after it.
+            opts: Pulumi's resource options.
+        """
         super().__init__("dynorig:aws:EksCluster", name, None, opts)
         self._prefix, self._account, self._tags = name, account, tags
         role = self._role("control-plane", "eks.amazonaws.com", ["AmazonEKSClusterPolicy"])

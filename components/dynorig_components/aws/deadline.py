@@ -31,6 +31,16 @@ class Deadline(pulumi.ComponentResource):
         tags: Mapping[str, str],
         opts: pulumi.ResourceOptions | None = None,
     ) -> None:
+        """
+        Args:
+            name: The Pulumi name, which prefixes the names of the children.
+            cluster_name: The EKS cluster, which also prefixes the schedules' names.
+            pool_name: The node group to turn off. It need not exist yet.
+            expires_at: When to turn it off, in RFC 3339 and UTC.
+            account: The cluster's account and region.
+            tags: Tags for every AWS resource.
+            opts: Pulumi's resource options.
+        """
         super().__init__("dynorig:aws:Deadline", name, None, opts)
         child = pulumi.ResourceOptions(parent=self)
         trust = {

@@ -27,6 +27,15 @@ class SharedFileSystem(pulumi.ComponentResource):
         tags: Mapping[str, str],
         opts: pulumi.ResourceOptions | None = None,
     ) -> None:
+        """
+        Args:
+            name: The Pulumi name, which prefixes the names of the children.
+            vpc_id: The VPC of the nodes.
+            client_range: The CIDR range that may mount the file system.
+            subnet_ids: By zone id, the subnets that get a mount target.
+            tags: Tags for every AWS resource.
+            opts: Pulumi's resource options.
+        """
         super().__init__("dynorig:aws:SharedFileSystem", name, None, opts)
         child = pulumi.ResourceOptions(parent=self)
         # The default mode scales with the bytes stored, which is far too slow for a checkpoint.
@@ -46,7 +55,7 @@ class SharedFileSystem(pulumi.ComponentResource):
             for zone, subnet in subnet_ids.items()
         ]
         # Every pod acts as one user here, so what a root worker writes a non-root Job can change.
-        door = aws.efs.AccessPoint(
+        access_point = aws.efs.AccessPoint(
             f"{name}-access",
             file_system_id=files.id,
             posix_user={"uid": _OWNER_ID, "gid": _OWNER_ID},
@@ -57,14 +66,21 @@ class SharedFileSystem(pulumi.ComponentResource):
             tags=tags,
             opts=child,
         )
-        self.volume_handle = pulumi.Output.concat(files.id, "::", door.id)
+        self.volume_handle = pulumi.Output.concat(files.id, "::", access_point.id)
         self.address = targets[0].ip_address
         self.register_outputs({"volumeHandle": self.volume_handle})
 
     def volume(
         self, name: str, *, size_gi: int, by_address: bool, opts: pulumi.ResourceOptions
     ) -> k8s.core.v1.PersistentVolume:
-        """EFS has no size: the capacity only has to cover the claim's."""
+        """A PersistentVolume of the file system.
+
+        Args:
+            name: The volume's name, in Pulumi and in Kubernetes.
+            size_gi: Its nominal capacity. EFS has no size, so this only has to cover the PVC's request.
+            by_address: Mount it by IP address, as nodes in a Local Zone must.
+            opts: Pulumi's resource options, with the cluster's provider.
+        """
         return k8s.core.v1.PersistentVolume(
             name,
             metadata={"name": name},

@@ -38,7 +38,20 @@ class GpuPool(pulumi.ComponentResource):
         after: Sequence[pulumi.Resource] = (),
         opts: pulumi.ResourceOptions | None = None,
     ) -> None:
-        """The nodes start once everything in `after` exists. A change to `pool_tags` replaces them."""
+        """
+        Args:
+            name: The Pulumi name, which prefixes the names of the children.
+            spec: The reservation's id and the root volume's size.
+            hardware: The instance type, the number of nodes and their GPUs.
+            purchase: How the nodes are bought.
+            pool_name: The node group's name in EKS.
+            cluster: The cluster that the nodes join.
+            subnet_ids: The subnets in which EC2 may start the nodes.
+            tags: Tags for every AWS resource.
+            pool_tags: More tags for the node group. A change to them replaces the nodes.
+            after: Resources that must exist before the nodes start.
+            opts: Pulumi's resource options.
+        """
         super().__init__("dynorig:aws:GpuPool", name, None, opts)
         if not hardware.instance_type:
             raise ValueError("A GPU pool needs hardware.instanceType.")

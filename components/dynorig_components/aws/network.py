@@ -32,6 +32,14 @@ class Network(pulumi.ComponentResource):
         tags: Mapping[str, str],
         opts: pulumi.ResourceOptions | None = None,
     ) -> None:
+        """
+        Args:
+            name: The Pulumi name, which prefixes the names of the children.
+            zones: The ids of the Availability Zones that get a subnet.
+            local_zones: The ids of the Local Zones that get one.
+            tags: Tags for every AWS resource.
+            opts: Pulumi's resource options.
+        """
         super().__init__("dynorig:aws:Network", name, None, opts)
         child = pulumi.ResourceOptions(parent=self)
         vpc = aws.ec2.Vpc(

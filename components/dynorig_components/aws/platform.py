@@ -1,4 +1,4 @@
-"""What a new cluster needs before it can run a Dynamo graph on GPUs."""
+"""What a new cluster needs before it can run a DynamoGraphDeployment on GPUs."""
 
 import pulumi
 import pulumi_kubernetes as k8s
@@ -9,7 +9,7 @@ _TIMEOUT_SECONDS = 900
 
 
 class Platform(pulumi.ComponentResource):
-    """The NVIDIA device plugin and, for a graph, the Dynamo operator. The node image brings the driver."""
+    """The NVIDIA device plugin and the Dynamo operator. The node image brings the driver."""
 
     def __init__(
         self,
@@ -21,6 +21,15 @@ class Platform(pulumi.ComponentResource):
         cluster: pulumi.Resource,
         opts: pulumi.ResourceOptions | None = None,
     ) -> None:
+        """
+        Args:
+            name: The Pulumi name, which prefixes the names of the children.
+            spec: The versions of the two Helm charts.
+            dynamo: Whether to install the Dynamo operator.
+            provider: The Kubernetes provider of the cluster.
+            cluster: The control plane. When it is deleted, the charts are not uninstalled first.
+            opts: Pulumi's resource options.
+        """
         super().__init__("dynorig:aws:Platform", name, None, opts)
         # Uninstalling needs a live API server, and is pointless when the cluster goes too.
         child = pulumi.ResourceOptions(parent=self, provider=provider, deleted_with=cluster)

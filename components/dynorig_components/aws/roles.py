@@ -23,6 +23,16 @@ class ServiceRole(pulumi.ComponentResource):
         actions: Sequence[str] = ("sts:AssumeRole",),
         opts: pulumi.ResourceOptions | None = None,
     ) -> None:
+        """
+        Args:
+            name: The Pulumi name, which prefixes the names of the children.
+            service: The service principal that may assume the role, such as `eks.amazonaws.com`.
+            policies: The names of the AWS managed policies to attach.
+            partition: The AWS partition, usually `aws`.
+            tags: Tags for every AWS resource.
+            actions: The actions that the trust policy allows.
+            opts: Pulumi's resource options.
+        """
         super().__init__("dynorig:aws:ServiceRole", name, None, opts)
         child = pulumi.ResourceOptions(parent=self)
         trust = {"Effect": "Allow", "Principal": {"Service": service}, "Action": list(actions)}

@@ -22,7 +22,7 @@ _IN_VPC = {
 
 
 def find_leaks(aws: Aws) -> Iterator[str]:
-    """The dearest come first."""
+    """Sorted by cost, highest first."""
     for instance in aws.instances():
         yield f"instance {instance['InstanceId']} ({instance['InstanceType']}, {instance['State']['Name']})"
     if aws.find("eks", "describe_cluster", name=aws.cluster):

@@ -105,7 +105,7 @@ def status(address: Address, plan: Plan | None) -> Billing:
 
 
 def leftovers(address: Address) -> list[str]:
-    """What still carries the stack's tag or lies in its VPC, one line each."""
+    """What still carries the stack's tag or is in its VPC, one line each."""
     with connect(address, "The check for leftovers failed") as aws:
         aws.own_cluster()
         return list(dict.fromkeys(find_leaks(aws)))

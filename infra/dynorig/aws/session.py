@@ -57,7 +57,7 @@ class Aws:
         return reply["nodegroup"] if reply else None
 
     def own_cluster(self) -> dict[str, Any] | None:
-        """Refuses a cluster that someone else created, unless `cluster.owner` names them."""
+        """Rejects a cluster that someone else created, unless `cluster.owner` names them."""
         reply = self.find("eks", "describe_cluster", name=self.cluster)
         if reply is None:
             return None

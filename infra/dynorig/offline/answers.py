@@ -1,4 +1,4 @@
-"""What a stand-in provider answers for a resource: its inputs, and invented values for what the real one computes."""
+"""What a mock provider answers for a resource: its inputs, and invented values for what the real one computes."""
 
 import base64
 import hashlib
@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from dynorig.aws import gates
+from dynorig_perf.errors import RunError
 
 Properties = dict[str, Any]
 
@@ -51,7 +52,7 @@ def is_kubernetes_object(type_: str) -> bool:
 
 
 def outputs(type_: str, name: str, inputs: Properties, id_: str | None, old: Properties | None = None) -> Properties:
-    """Of a Kubernetes or AWS resource. `id_` is None while its creation is previewed; `old` is given for an update."""
+    """A Kubernetes or AWS resource's outputs. `id_` is None in a preview of its creation; an update gives `old`."""
     if is_kubernetes_object(type_):
         if not isinstance(metadata := inputs.get("metadata", {}), dict):
             return inputs
@@ -63,7 +64,7 @@ def outputs(type_: str, name: str, inputs: Properties, id_: str | None, old: Pro
     invented: Properties = {"name": named, "arn": f"arn:aws:{service}::{ACCOUNT}:{kind.lower()}/{named}"}
     if kind == "Cluster":
         invented["endpoint"] = f"https://{id_}.eks.invalid"
-        invented["certificateAuthority"] = {"data": base64.b64encode(b"stand-in").decode()}
+        invented["certificateAuthority"] = {"data": base64.b64encode(b"mock").decode()}
     elif kind == "LaunchTemplate":
         invented["latestVersion"] = (old or {}).get("latestVersion", 0) + 1
     elif kind == "MountTarget":
@@ -80,10 +81,16 @@ def _assigned(inputs: Properties, id_: str | None, old: Properties) -> Propertie
 
 
 def step_outputs(inputs: Properties, now: datetime) -> Properties:
-    """A step's action is not called: its result comes from `_STEP_RESULTS`, and is empty for any other."""
+    """A step's action is not called: its result comes from `_STEP_RESULTS`."""
     answer = _STEP_RESULTS.get(inputs["action"].rpartition(":")[2])
-    result = answer(inputs.get("args", {}), f"{now.astimezone(UTC):%Y-%m-%dT%H:%M:%SZ}") if answer else {}
+    if answer is None:
+        raise RunError(f"The mock providers have no result for the step {inputs['action']}. Add one in {__name__}.")
+    result = answer(inputs.get("args", {}), f"{now.astimezone(UTC):%Y-%m-%dT%H:%M:%SZ}")
     return {"key": inputs.get("key"), "result_json": json.dumps(result)}
+
+
+def _nothing(args: Properties, now: str) -> Properties:
+    return {}
 
 
 def _job(args: Properties, now: str) -> Properties:
@@ -95,13 +102,16 @@ def _staging(args: Properties, now: str) -> Properties:
 
 
 _STEP_RESULTS: dict[str, Callable[[Properties, str], Properties]] = {
-    # These two only judge their arguments, so the real ones run.
+    # These two only check their arguments, so the real ones run.
     "claim_name": lambda args, now: gates.claim_name(args),
     "refuse": lambda args, now: gates.refuse(args),
     "start_clock": lambda args, now: {"since": now},
+    "require_prerequisites": _nothing,
+    "check_cluster": _nothing,
+    "await_serving": _nothing,
     "await_job": _job,
     "await_staging": _staging,
-    "await_benchmark": lambda args, now: {"valid": False, "problems": ["Nothing ran: the providers are stand-ins."]},
+    "await_benchmark": lambda args, now: {"valid": False, "problems": ["Nothing ran: the providers are mocks."]},
 }
 
 

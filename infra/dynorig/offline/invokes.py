@@ -1,7 +1,7 @@
-"""What the stand-in for AWS answers when it is asked: an empty account with ample quota, where all is on offer."""
+"""The mock AWS provider's answers to invokes: an empty account with ample quota, in which every type is offered."""
 
 import re
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 
 from dynorig.offline.answers import ACCOUNT, Properties
 
@@ -10,9 +10,9 @@ _ZONE_COUNTS = {"us-east-1": 6, "us-west-2": 4, "ap-northeast-1": 4, "ap-northea
 _LOCAL_ZONE_TYPES = {"p6e-gb200.36xlarge": "use1-dfw2-az1"}
 
 
-def invoke(token: str, args: Properties, region: str | None, now: datetime) -> Properties:
+def invoke(token: str, args: Properties, region: str | None) -> Properties:
     """Raises LookupError for a call that has no answer."""
-    region = region or _DEFAULT_REGION
+    region, now = region or _DEFAULT_REGION, datetime.now(UTC)
     filters = {each["name"]: each["values"] for each in args.get("filters", [])}
     instance_type = args.get("instanceType") or filters.get("instance-type", [""])[0]
     regional = [f"{_zone_prefix(region)}-az{number}" for number in range(1, _ZONE_COUNTS.get(region, 3) + 1)]
@@ -40,7 +40,7 @@ def invoke(token: str, args: Properties, region: str | None, now: datetime) -> P
     try:
         return answers[token.rpartition(":")[2]]
     except KeyError:
-        raise LookupError(f"the stand-in has no answer for {token}") from None
+        raise LookupError(f"the mock AWS provider has no answer for {token}") from None
 
 
 def _zone_prefix(region: str) -> str:

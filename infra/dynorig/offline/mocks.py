@@ -1,4 +1,4 @@
-"""The stand-ins inside this process, for running a program with no Pulumi CLI."""
+"""The mock providers inside this process, for running a program with no Pulumi CLI."""
 
 import asyncio
 import contextvars
@@ -6,15 +6,15 @@ import json
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Any
 
 import pulumi
 from pulumi.runtime import rpc, settings
 from pulumi.runtime.stack import run_pulumi_func
 
-from dynorig.offline import answers
+from dynorig.offline import answers, invokes
 from dynorig.offline.answers import Properties
-from dynorig.offline.scenario import Scenario
 
 REDACTED = "[secret]"
 
@@ -28,16 +28,19 @@ class Declared:
     inputs: Properties
 
 
-class StandInMocks(pulumi.runtime.Mocks):
-    def __init__(self, region: str | None = None, scenario: Scenario | None = None) -> None:
+class Mocks(pulumi.runtime.Mocks):
+    def __init__(self, region: str | None = None) -> None:
         self.declared: list[Declared] = []
-        self._region, self._scenario = region, scenario or Scenario()
+        self.region = region
 
     def call(self, args: pulumi.runtime.MockCallArgs) -> tuple[Properties, list[tuple[str, str]] | None]:
         try:
-            return self._scenario.invoke(args.token, args.args, self._region), []
+            return self.invoke(args.token, args.args), []
         except LookupError as error:
             return {}, [("", str(error))]
+
+    def invoke(self, token: str, args: Properties) -> Properties:
+        return invokes.invoke(token, args, self.region)
 
     def new_resource(self, args: pulumi.runtime.MockResourceArgs) -> tuple[str | None, Properties]:
         if not args.custom:
@@ -47,22 +50,22 @@ class StandInMocks(pulumi.runtime.Mocks):
         id_ = answers.resource_id(args.typ, args.name)
         plain = _without_secrets(inputs, lambda value: value)
         if args.typ == answers.STEP:
-            return id_, answers.step_outputs(plain, self._scenario.step_time())
+            return id_, answers.step_outputs(plain, datetime.now(UTC))
         return id_, answers.outputs(args.typ, args.name, plain, id_)
 
 
 def declare(
-    program: Callable[[], object], stack: str, config: Mapping[str, Any], mocks: StandInMocks | None = None
+    program: Callable[[], object], stack: str, config: Mapping[str, Any], mocks: Mocks | None = None
 ) -> list[Declared]:
     """Runs a program to its end, and lists its resources in an order in which they can be created."""
-    stand_ins = mocks or StandInMocks(config.get("aws:region"))
+    used = mocks or Mocks(config.get("aws:region"))
 
     async def run() -> None:
         loop = asyncio.get_running_loop()
         loop.set_default_executor(ThreadPoolExecutor(1))  # With one thread, the order is the same every time.
         loop.set_exception_handler(lambda *_: None)  # An error is raised once, not logged for every output it spoils.
         settings.ROOT.set(None)
-        pulumi.runtime.set_mocks(stand_ins, project="dynorig", stack=stack, preview=False)
+        pulumi.runtime.set_mocks(used, project="dynorig", stack=stack, preview=False)
         texts = {key: value if isinstance(value, str) else json.dumps(value) for key, value in config.items()}
         pulumi.runtime.set_all_config(texts)
 
@@ -75,7 +78,7 @@ def declare(
             settings.SETTINGS.outputs.clear()  # The next program would wait for what a failed one leaves here.
 
     contextvars.copy_context().run(asyncio.run, run())
-    return stand_ins.declared
+    return used.declared
 
 
 def manifests(program: Callable[[], object], stack: str, config: Mapping[str, Any]) -> list[Properties]:

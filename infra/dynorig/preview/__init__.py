@@ -1,1 +1,1 @@
-"""What a change would do, found by running the real program against the stand-in providers."""
+"""What a change would do, found by running the real program against the mock providers."""

@@ -43,7 +43,7 @@ def input_of(job: dict[str, Any]) -> dict[str, Any]:
 
 
 def _following_workload(declared: list[Change]) -> list[Change]:
-    """The benchmark's order holds the staged file's hash, but a stand-in stages every file alike."""
+    """The benchmark's input holds the staged file's hash, but a mock stages every file alike."""
     restaged = find([each for each in declared if each.operation == "replace"], "WorkloadStaging", "Job")
     benchmark = find(declared, "Benchmark", "Job")
     if not restaged or not benchmark or benchmark.operation != "same":
@@ -62,7 +62,7 @@ def _change(step: dict[str, Any]) -> Change:
     _, _, types, name = step["urn"].split("::", 3)
     outermost, own = (type_.rpartition(":")[2] for type_ in (types.partition("$")[0], step["type"]))
     kind = "Provider" if step["type"].startswith("pulumi:providers:") else own
-    old, new = ((step.get(side) or {}).get("inputs") or {} for side in ("old", "new"))
+    old, new = ((step.get(which) or {}).get("inputs") or {} for which in ("old", "new"))
     if kind == "Step":  # Only its key decides whether it runs. The rest holds the checkout's paths.
         old, new = ({"key": inputs["key"]} if "key" in inputs else {} for inputs in (old, new))
     return Change(step["op"], outermost, kind, name, old, new)

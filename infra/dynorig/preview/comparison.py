@@ -13,14 +13,14 @@ from dynorig.preview.changes import Change
 from dynorig.preview.checkout import Checkout, check_out
 from dynorig.preview.fields import Field, differences
 from dynorig.preview.rehearsal import Rehearsal, without_credentials
-from dynorig.preview.side import Side, examine
+from dynorig.preview.side import Revision, examine
 from dynorig_perf.errors import InputError, RunError
 
 
 @dataclass(frozen=True)
 class Base:
     commit: str
-    side: Side | None = None
+    revision: Revision | None = None
     """None if it could not be brought up."""
     obstacle: str | None = None
     """Why not, as the end of a sentence that begins "The base"."""
@@ -31,14 +31,14 @@ class Base:
 
 @dataclass(frozen=True)
 class Outcome:
-    head: Side
+    head: Revision
     base: Base | None
     changes: list[Change]
 
 
 @dataclass(frozen=True)
 class Comparison:
-    head: Side
+    head: Revision
     base: Base | None
     sets: Sequence[str]
     rehearsal: Rehearsal
@@ -74,7 +74,7 @@ def open_comparison(
         yield Comparison(head, base, sets, rehearsal)
 
 
-def _brought_up(checkout: Checkout, stack: str, cwd: Path, head: Side, rehearsal: Rehearsal) -> Base:
+def _brought_up(checkout: Checkout, stack: str, cwd: Path, head: Revision, rehearsal: Rehearsal) -> Base:
     assert head.file
     source = head.settings["benchmark"]["workload"].get("source")
     if source and Path(source).is_absolute():
@@ -88,20 +88,22 @@ def _brought_up(checkout: Checkout, stack: str, cwd: Path, head: Side, rehearsal
         return text.replace(str(checkout.folder), "")
 
     try:
-        side = examine(stack, checkout.mirrored(cwd), sandbox=rehearsal.sandbox)
+        revision = examine(stack, checkout.mirrored(cwd), sandbox=rehearsal.sandbox)
     except RunError as error:
         return Base(checkout.commit, obstacle="cannot be run", detail=unmirrored(str(error)))
-    if head.in_project and not side.in_project:
+    if head.in_project and not revision.in_project:
         return Base(checkout.commit, obstacle="has no dynorig project")
-    if side.is_missing or (side.file and (side.file.name != head.file.name or (head.file.path and not side.file.path))):
+    if revision.is_missing or (
+        revision.file and (revision.file.name != head.file.name or (head.file.path and not revision.file.path))
+    ):
         return Base(checkout.commit, obstacle="has no such stack")
-    before = json.loads(unmirrored(json.dumps(side.settings, ensure_ascii=False)))
+    before = json.loads(unmirrored(json.dumps(revision.settings, ensure_ascii=False)))
     settings = list(differences(before, head.settings)) if before else []
-    if side.refusal:
-        return Base(checkout.commit, None, "fails its own check", unmirrored(side.refusal), settings)
+    if revision.refusal:
+        return Base(checkout.commit, None, "fails its own check", unmirrored(revision.refusal), settings)
     try:
-        rehearsal.up(side)
+        rehearsal.up(revision)
     except RunError as error:
         shutil.rmtree(rehearsal.folder, ignore_errors=True)
         return Base(checkout.commit, None, "fails to come up", unmirrored(str(error)), settings)
-    return Base(checkout.commit, side, settings=settings)
+    return Base(checkout.commit, revision, settings=settings)

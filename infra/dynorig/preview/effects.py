@@ -32,7 +32,7 @@ def _model(changes: Sequence[Change]) -> str | None:
     job, claim = find(changes, "ModelDownload", "Job"), find(changes, "SharedStorage", "PersistentVolumeClaim")
     if job and job.operation == "create":
         return "the model downloads"
-    # On EKS the files lie in the file system, which outlives any claim.
+    # On EKS the files are in the file system, which outlives any PVC.
     is_bound = claim and claim.old.get("spec", {}).get("volumeName")
     disk = find(changes, "SharedFileSystem", "FileSystem") or (None if is_bound else claim)
     is_emptied = disk and disk.operation != "update"
@@ -41,7 +41,7 @@ def _model(changes: Sequence[Change]) -> str | None:
     (old_claims, had), (new_claims, wanted) = _download(job.old), _download(job.new)
     if is_emptied or (old_claims != new_claims and not is_bound) or any(each not in had for each in wanted):
         return "the model downloads again"
-    return "the cached model is checked against the hub"
+    return "the cached model is checked against Hugging Face"
 
 
 def _nodes(changes: Sequence[Change]) -> str | None:
@@ -78,7 +78,7 @@ def _benchmark(changes: Sequence[Change]) -> str | None:
 
 
 def _servers(changes: Sequence[Change]) -> list[Change]:
-    """Two, when a graph takes the place of a Deployment."""
+    """Two, when a DynamoGraphDeployment replaces a Deployment."""
     return [change for change in changes if change.component == "ModelServer" and change.kind in _WORKLOADS]
 
 
@@ -102,7 +102,7 @@ def _pods(changes: Sequence[Change], role: str) -> tuple[dict[str, Any], dict[st
 
 
 def _download(job: dict[str, Any]) -> tuple[list[Any], list[Any]]:
-    """The claims that the Job writes to, and the checkpoints that it fetches."""
+    """The PVCs that the Job writes to, and the checkpoints that it fetches."""
     pod = job["spec"]["template"]["spec"]
     claims = [volume["persistentVolumeClaim"] for volume in pod.get("volumes", []) if "persistentVolumeClaim" in volume]
     return claims, input_of(job).get("checkpoints", [])

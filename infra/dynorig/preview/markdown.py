@@ -10,7 +10,7 @@ from dynorig.preview.changes import OPERATIONS, Change
 from dynorig.preview.comparison import Outcome
 from dynorig.preview.effects import effects, only_measures_again, unaffected
 from dynorig.preview.fields import Field, changed_lines, changed_words, differences
-from dynorig.preview.side import Side
+from dynorig.preview.side import Revision
 from dynorig_perf.report.words import plain
 
 LIMIT = 12_000
@@ -33,7 +33,7 @@ def render(outcome: Outcome) -> str:
 def _blocks(outcome: Outcome) -> Iterator[str]:
     head, base, changes = outcome.head, outcome.base, outcome.changes
     assert head.file
-    before, settings = (base.side, base.settings) if base else (None, [])
+    before, settings = (base.revision, base.settings) if base else (None, [])
     yield f"### {_code(head.file.name)}: {_headline(outcome)}"
     if base and base.obstacle:
         detail = f" {_code(base.detail, _MESSAGE_LENGTH)}" if base.detail else ""
@@ -41,7 +41,7 @@ def _blocks(outcome: Outcome) -> Iterator[str]:
     elif base:
         calm = unaffected(changes) if changes else []
         yield " ".join([f"Compared with {_code(base.commit[:7])}.", *calm])
-    if changes or settings or (before and _figures(before) != _figures(head)):
+    if changes or settings or (before and _estimates(before) != _estimates(head)):
         yield _cost(before, head)
     known = before.warnings if before else []
     for warning in [warning for warning in head.warnings if warning not in known][:5]:
@@ -58,22 +58,22 @@ def _blocks(outcome: Outcome) -> Iterator[str]:
 def _headline(outcome: Outcome) -> str:
     base, changes = outcome.base, outcome.changes
     if not changes:
-        differs = base and (base.settings or (base.side and _figures(base.side) != _figures(outcome.head)))
+        differs = base and (base.settings or (base.revision and _estimates(base.revision) != _estimates(outcome.head)))
         return "every resource stays as it is" if differs else "no changes"
     if only_measures_again(changes):
         return "the benchmark runs again, nothing else changes"
     return ", ".join(effects(changes)) or "resources change, and the serving and its benchmark stay as they are"
 
 
-def _figures(side: Side) -> tuple[float | None, ...]:
-    return side.run_usd, side.gpu_minutes, side.hourly_usd
+def _estimates(revision: Revision) -> tuple[float | None, ...]:
+    return revision.run_usd, revision.gpu_minutes, revision.hourly_usd
 
 
-def _cost(before: Side | None, after: Side) -> str:
+def _cost(before: Revision | None, after: Revision) -> str:
     rows = [("One run", "${:,.2f}"), ("GPUs held", "{:,.1f} min"), ("GPU nodes, an hour", "${:,.2f}")]
     lines = ["| Estimate | Base | Now | Change |\n|---|--:|--:|--:|" if before else "| Estimate | |\n|---|--:|"]
     for index, (title, form) in enumerate(rows):
-        values = [_figures(side)[index] for side in (before, after) if side]
+        values = [_estimates(revision)[index] for revision in (before, after) if revision]
         cells = ["unknown" if value is None else form.format(value) for value in values]
         if before:
             cells.append(_difference(values[0], values[1], form))

@@ -1,4 +1,4 @@
-"""Runs a side's program on the real engine, with stand-in providers and a state that is thrown away."""
+"""Runs a revision's program on the real engine, with mock providers and a state that is thrown away."""
 
 import json
 import os
@@ -15,7 +15,7 @@ from dynorig.automation.workspace import explained, scratch_stack
 from dynorig.config.invocation import INVOCATION_VARIABLE, SANDBOX_VARIABLE, Invocation
 from dynorig.offline.plugin import plugins
 from dynorig.preview.changes import Change, changes_of
-from dynorig.preview.side import Side, python_path
+from dynorig.preview.side import Revision, python_path
 from dynorig_perf.errors import RunError
 
 _PRIVATE = ("AWS_", "HF_", "HUGGING_FACE_", "KUBE", "PULUMI_", INVOCATION_VARIABLE, SANDBOX_VARIABLE)
@@ -38,20 +38,22 @@ class Rehearsal:
     sandbox: bool = False
     progress: tools.Progress = lambda _: None
 
-    def up(self, side: Side, sets: Sequence[str] = ()) -> list[Change]:
+    def up(self, revision: Revision, sets: Sequence[str] = ()) -> list[Change]:
         """A preview cannot know what a Job will find, and so reports changes that an update does not make."""
-        return changes_of(_documents(self._pulumi(side, sets, "up", "--yes", "--skip-preview")))
+        return changes_of(_documents(self._pulumi(revision, sets, "up", "--yes", "--skip-preview")))
 
-    def plan(self, side: Side, sets: Sequence[str] = ()) -> str:
-        return self._pulumi(side, sets, "preview")
+    def plan(self, revision: Revision, sets: Sequence[str] = ()) -> str:
+        return self._pulumi(revision, sets, "preview")
 
-    def _pulumi(self, side: Side, sets: Sequence[str], *command: str) -> str:
-        assert side.file
+    def _pulumi(self, revision: Revision, sets: Sequence[str], *command: str) -> str:
+        assert revision.file
         variables = {
-            INVOCATION_VARIABLE: Invocation(root=side.root, sets=list(sets), sandbox=self.sandbox).model_dump_json(),
+            INVOCATION_VARIABLE: Invocation(
+                root=revision.root, sets=list(sets), sandbox=self.sandbox
+            ).model_dump_json(),
             SANDBOX_VARIABLE: str(self.folder / "sandbox"),
             "KUBECONFIG": str(self.folder / "no-kubeconfig"),
-            "PYTHONPATH": python_path(side.root),
+            "PYTHONPATH": python_path(revision.root),
             # The state is written once, not after every step.
             "PULUMI_EXPERIMENTAL": "true",
             "PULUMI_SKIP_CHECKPOINTS": "true",
@@ -59,9 +61,9 @@ class Rehearsal:
         path = [plugins(self.folder / "plugins")]
         try:
             stack = scratch_stack(
-                self.folder, side.file, root=side.root, path=path, env=variables, progress=self.progress
+                self.folder, revision.file, root=revision.root, path=path, env=variables, progress=self.progress
             )
-            if keys := side.file.secret_keys:
+            if keys := revision.file.secret_keys:
                 stack.set_all_config({key: automation.ConfigValue(_DUMMY_SECRET, secret=True) for key in keys})
             workspace = stack.workspace
             arguments = [*command, "--json", "--stack", stack.name]

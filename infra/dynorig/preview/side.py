@@ -1,6 +1,6 @@
-"""One side of a comparison, as its own code reads and checks it.
+"""One revision in a comparison, as its own code reads and checks it.
 
-A newer commit runs this module of an older one, so its arguments stay as they are and `Side` only gains fields.
+A newer commit runs this module of an older one. So its name and arguments stay, and `Revision` only gains fields.
 """
 
 import os
@@ -20,7 +20,7 @@ _MODULE = "dynorig.preview.side"
 _PACKAGE_FOLDERS = ("infra", "components", "perf")
 
 
-class Side(Record):
+class Revision(Record):
     root: Path
     """The project, or the user's folder outside one."""
     in_project: bool
@@ -42,7 +42,7 @@ def python_path(root: Path) -> str:
     return os.pathsep.join(filter(None, [*own, os.environ.get("PYTHONPATH")]))
 
 
-def examine(stack: str, cwd: Path, *, sets: Sequence[str] = (), sandbox: bool = False) -> Side:
+def examine(stack: str, cwd: Path, *, sets: Sequence[str] = (), sandbox: bool = False) -> Revision:
     """Raises RunError if the checkout's code fails."""
     root = find_root(cwd) or cwd
     if _holds_packages(root) and not (root / "infra/dynorig/preview/side.py").is_file():
@@ -58,14 +58,14 @@ def examine(stack: str, cwd: Path, *, sets: Sequence[str] = (), sandbox: bool = 
     )
     if done.returncode:
         raise RunError(f"The code in {root} fails: " + done.stderr.strip().rpartition("\n")[2])
-    return Side.model_validate_json(done.stdout.strip().rpartition("\n")[2])
+    return Revision.model_validate_json(done.stdout.strip().rpartition("\n")[2])
 
 
 def _holds_packages(root: Path) -> bool:
     return (root / "infra/dynorig/__init__.py").is_file()
 
 
-def _this_side(stack: str, *, sets: Sequence[str], sandbox: bool) -> Side:
+def _this_revision(stack: str, *, sets: Sequence[str], sandbox: bool) -> Revision:
     project = find_root(Path.cwd())
     found = review(stack, sets=sets, sandbox=sandbox)
     problems, estimate, plan = found.findings.problems, found.findings.estimate, found.plan
@@ -76,7 +76,7 @@ def _this_side(stack: str, *, sets: Sequence[str], sandbox: bool) -> Side:
         refusal = str(error)
     price = plan and kind_of(plan).price(plan)
     is_free = plan and (plan.parked or kind_of(plan).simulated)
-    return Side(
+    return Revision(
         root=project or Path.cwd(),
         in_project=project is not None,
         file=read_stack(stack, project) if plan else None,
@@ -91,4 +91,4 @@ def _this_side(stack: str, *, sets: Sequence[str], sandbox: bool) -> Side:
 
 
 if __name__ == "__main__":
-    print(_this_side(sys.argv[1], sandbox=sys.argv[2] == "sandbox", sets=sys.argv[3:]).model_dump_json())
+    print(_this_revision(sys.argv[1], sandbox=sys.argv[2] == "sandbox", sets=sys.argv[3:]).model_dump_json())

@@ -6,9 +6,9 @@ from ipaddress import IPv4Network
 import pytest
 import yaml
 
-from dynorig.offline.scenario import Scenario
 from dynorig_components.aws.cluster import Account, _kubeconfig
 from dynorig_components.kube.api import load_context
+from tests.infra.aws.faults import Scenario
 from tests.infra.aws.stacks import BLOCK_ID, PURCHASES, declare_site, plan_of
 
 UNTAGGABLE = ("RouteTableAssociation", "RolePolicy", "RolePolicyAttachment", "MountTarget", "Schedule")

@@ -1,4 +1,4 @@
-"""A bundled stack under the real Pulumi engine, with the stand-in plugins."""
+"""A bundled stack under the real Pulumi engine, with the mock plugins."""
 
 import json
 import os
@@ -8,8 +8,7 @@ from dynorig import tools
 from dynorig.automation.workspace import scratch_stack
 from dynorig.config.invocation import INVOCATION_VARIABLE, Invocation
 from dynorig.config.stack_file import read_stack
-from dynorig.offline.plugin import plugins
-from dynorig.offline.scenario import Scenario
+from tests.infra.aws.faults import Scenario, faulty_plugins
 from tests.infra.aws.stacks import ROOT
 
 POOL = "gpus-nodes"
@@ -51,7 +50,7 @@ class Run:
 class OfflineStack:
     def __init__(self, folder, name, *sets):
         self._sets = sets
-        self._folder, self._plugins, self._name = folder, plugins(folder / "plugins"), name
+        self._folder, self._plugins, self._name = folder, faulty_plugins(folder / "plugins"), name
         self._workspace = scratch_stack(folder, read_stack(name, ROOT), root=ROOT, path=[self._plugins]).workspace
 
     def pulumi(self, command, *sets, **scenario):

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from dynorig.clusters.eks.site import EksSite
 from dynorig.config.load import load_plan
-from dynorig.offline.mocks import StandInMocks, declare
-from dynorig.offline.scenario import Scenario
+from dynorig.offline.mocks import Mocks, declare
+from tests.infra.aws.faults import Scenario
 
 ROOT = Path(__file__).parents[3]
 BLOCK_ID = "cr-0123456789abcdef0"
@@ -15,6 +15,15 @@ PURCHASES = {
     "reservation": ["cluster.purchase=reservation", f"cluster.reservationId={BLOCK_ID}", "cluster.zones=[use2-az2]"],
     "capacity-block": ["cluster.purchase=capacity-block", f"cluster.reservationId={BLOCK_ID}"],
 }
+
+
+class ScenarioMocks(Mocks):
+    def __init__(self, region, scenario):
+        super().__init__(region)
+        self.scenario = scenario
+
+    def invoke(self, token, args):
+        return self.scenario.invoke(token, args, self.region)
 
 
 def plan_of(stack="b200", *sets):
@@ -29,7 +38,7 @@ def declare_site(plan, scenario=None, *, mocks=None, config=None):
         if not plan.parked:
             site.start_gpus([])
 
-    mocks = mocks or StandInMocks(plan.region, scenario or Scenario())
+    mocks = mocks or ScenarioMocks(plan.region, scenario or Scenario())
     return Resources(declare(program, plan.stack, config or {}, mocks))
 
 

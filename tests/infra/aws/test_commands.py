@@ -1,4 +1,4 @@
-"""The commands on an EKS stack: the real engine on stand-in providers, moto for AWS, and a dead Kubernetes API."""
+"""The commands on an EKS stack: the real engine on mock providers, moto for AWS, and a dead Kubernetes API."""
 
 import pytest
 
@@ -35,7 +35,7 @@ def test_park_and_down_release_the_gpus_first_with_kubernetes_dead_and_down_list
     cloud["eks"].update_nodegroup_config(
         clusterName="dynorig-b200", nodegroupName="gpus", scalingConfig={"minSize": 0, "desiredSize": 1, "maxSize": 1}
     )
-    down = project.sh("dynorig down b200", code=1).stderr  # The stand-ins delete nothing in moto.
+    down = project.sh("dynorig down b200", code=1).stderr  # The mocks delete nothing in moto.
 
     assert cloud.pool_size() == 0
     assert down.index("Scaling the GPU pool") < down.index("deleted ")

@@ -7,15 +7,15 @@ from botocore.stub import Stubber
 
 from dynorig.aws import gates
 from dynorig.aws.clock import stamp
-from dynorig.offline.mocks import StandInMocks
-from dynorig.offline.scenario import Scenario
+from dynorig.offline.mocks import Mocks
 from dynorig_perf.errors import RunError
-from tests.infra.aws.stacks import BLOCK_ID, PURCHASES, declare_site, plan_of
+from tests.infra.aws.faults import Scenario
+from tests.infra.aws.stacks import BLOCK_ID, PURCHASES, ScenarioMocks, declare_site, plan_of
 
 P_QUOTA, STANDARD_QUOTA = "L-417A185B", "L-1216C47A"
 
 
-class ThroughBoto(StandInMocks):
+class ThroughBoto(Mocks):
     """Makes the API call behind each invoke: to moto, or to a Stubber for the two calls that moto lacks."""
 
     def __init__(self, cloud, quotas=None, block=None):
@@ -137,7 +137,7 @@ def test_the_stacks_own_nodes_do_not_count_against_it(cloud, pool_nodes):
     cloud.node()
     mocks = ThroughBoto(cloud)
 
-    # The stand-ins hold no state, so the run ends where a first `up` claims the name, after the pre-flight.
+    # The mocks hold no state, so the run ends where a first `up` claims the name, after the pre-flight.
     with pytest.raises(RunError, match="is not in this stack's state"):
         declare_site(plan_of(), mocks=mocks)
 
@@ -202,7 +202,7 @@ def test_a_block_sets_the_zone_and_caps_the_deadline(cloud):
 
 
 def test_bad_credentials_give_the_next_step():
-    mocks = StandInMocks("us-east-2", Scenario(invokes={"getCallerIdentity": "No valid credential sources found"}))
+    mocks = ScenarioMocks("us-east-2", Scenario(invokes={"getCallerIdentity": "No valid credential sources found"}))
 
     assert "aws sso login" in refusal(plan_of(), mocks)
 

@@ -8,14 +8,14 @@ from hypothesis import strategies as st
 
 from dynorig.config.load import load_plan
 from dynorig.config.stack_file import read_stack
-from dynorig.offline.changes import changes
 from dynorig.offline.mocks import declare
+from dynorig.offline.replacement import difference
 from dynorig.preview.changes import Change
 from dynorig.preview.comparison import Base, Outcome
 from dynorig.preview.effects import effects
 from dynorig.preview.fields import Field, differences
 from dynorig.preview.markdown import LIMIT, render
-from dynorig.preview.side import Side
+from dynorig.preview.side import Revision
 from dynorig.program.stack import deploy
 from tests.e2e.harness import ROOT
 
@@ -49,8 +49,8 @@ def test_a_setting_is_told_by_what_it_costs(base, setting, said):
     head, found = declared(setting), []
     for (type_, name), old in base.items():
         new = head.get((type_, name), {})
-        if (difference := changes(type_, old, new)).paths:
-            operation = "delete" if not new else "replace" if difference.replacing else "update"
+        if (changed := difference(type_, old, new)).paths:
+            operation = "delete" if not new else "replace" if changed.replacing else "update"
             found.append(Change(operation, COMPONENTS[name.partition("-")[0]], type_.split(":")[-1], name, old, new))
 
     assert effects(found) == said
@@ -67,8 +67,8 @@ def test_fields_are_found_inside_json_and_named_lists():
 
 
 def rendered(settings, found=()):
-    side = Side(root=ROOT, in_project=True, file=read_stack("b200", ROOT))
-    return render(Outcome(side, Base("0" * 40, side, settings=settings), list(found)))
+    revision = Revision(root=ROOT, in_project=True, file=read_stack("b200", ROOT))
+    return render(Outcome(revision, Base("0" * 40, revision, settings=settings), list(found)))
 
 
 @given(st.text("`<>@[]|*\n\r x", min_size=1).filter(lambda text: text.count("\n") < 2))

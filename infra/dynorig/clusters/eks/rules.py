@@ -99,13 +99,13 @@ def _purchase(plan: Plan, spec: EksSpec) -> Iterator[Problem]:
     if spec.reservation_id and not reserved:
         yield Problem(
             "cluster.purchase",
-            f"is {purchase}, so {spec.reservation_id} would lie idle while other nodes are billed.",
+            f"is {purchase}, so {spec.reservation_id} would stay idle while other nodes are billed.",
             "Set it to capacity-block or reservation, or remove cluster.reservationId.",
         )
     if purchase == "reservation" and len(spec.zones) != 1:
         yield Problem(
             "cluster.zones",
-            f"names {len(spec.zones)} zones, and a reservation lies in exactly one.",
+            f"names {len(spec.zones)} zones, and a reservation is in exactly one.",
             "Set it to the AvailabilityZoneId that `aws ec2 describe-capacity-reservations` shows.",
         )
 
@@ -113,7 +113,7 @@ def _purchase(plan: Plan, spec: EksSpec) -> Iterator[Problem]:
 def _access(plan: Plan, spec: EksSpec) -> Iterator[Problem]:
     for cidr in spec.api_allow_list:
         if any(IPv4Network(cidr).subnet_of(private) for private in _PRIVATE_RANGES):
-            message = f"{cidr} is a private range, which EKS refuses here."
+            message = f"{cidr} is a private range, which EKS rejects here."
             yield Problem("cluster.apiAllowList", message, "Give the public address that your traffic comes from.")
 
 

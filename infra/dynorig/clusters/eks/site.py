@@ -24,7 +24,7 @@ from dynorig_components.specs.cluster import ExistingSpec
 from dynorig_components.steps import Step
 
 _FIRST_GENERATION = "first"
-# More than any claim asks for, so that a change of `storage.sizeGi` leaves the volume alone.
+# More than any PVC asks for, so that a change of `storage.sizeGi` leaves the volume alone.
 _VOLUME_GI = 1024 * 1024
 
 

@@ -1,11 +1,11 @@
 """Whether a change updates a resource or replaces it, by the real providers' rules."""
 
+import json
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from dynorig.offline.answers import AUTONAMED, HELM_RELEASE, STEP, Properties
+from dynorig.offline.diff import Keys, diff
 
 _KUBERNETES = {
     "ConfigMap": ["data", "binaryData"],
@@ -41,20 +41,23 @@ _AWS = {
 
 
 @dataclass(frozen=True)
-class Changes:
+class Difference:
     paths: dict[str, str]
     """From each changed field to ADD, DELETE or UPDATE."""
     replacing: list[str]
     delete_first: bool = False
 
 
-def changes(type_: str, old: Properties, new: Properties) -> Changes:
+def difference(type_: str, old: Properties, new: Properties) -> Difference:
     if type_ == STEP:
         old, new = {"key": old.get("key")}, {"key": new.get("key")}
-    paths = dict(_differences(old, new, ""))
+    paths = {
+        _property_path(keys): "ADD" if before is None else "DELETE" if after is None else "UPDATE"
+        for keys, before, after in diff(old, new)
+    }
     fixed = _fixed_fields(type_)
     replacing = [path for path in paths if any(_overlap(path, field) for field in fixed)]
-    return Changes(paths, replacing, bool(replacing) and _name_is_taken(type_, old, new))
+    return Difference(paths, replacing, bool(replacing) and _name_is_taken(type_, old, new))
 
 
 def _fixed_fields(type_: str) -> list[str]:
@@ -85,20 +88,7 @@ def _overlap(path: str, field: str) -> bool:
     return longer == shorter or longer.startswith((f"{shorter}.", f"{shorter}["))
 
 
-def _differences(old: Any, new: Any, path: str) -> Iterator[tuple[str, str]]:
-    if isinstance(old, dict) and isinstance(new, dict):
-        for key in sorted(old.keys() | new.keys()):
-            yield from _differences(old.get(key), new.get(key), _join(path, key))
-    elif isinstance(old, list) and isinstance(new, list):
-        for index in range(max(len(old), len(new))):
-            before, after = (items[index] if index < len(items) else None for items in (old, new))
-            yield from _differences(before, after, f"{path}[{index}]")
-    elif old != new:
-        yield path, "ADD" if old is None else "DELETE" if new is None else "UPDATE"
-
-
-def _join(path: str, key: str) -> str:
-    if re.fullmatch(r"[A-Za-z_]\w*", key):
-        return f"{path}.{key}" if path else key
-    escaped = key.replace('"', '\\"')
-    return f'{path}["{escaped}"]'
+def _property_path(keys: Keys) -> str:
+    """In Pulumi's syntax."""
+    parts = (f".{key}" if re.fullmatch(r"[A-Za-z_]\w*", str(key)) else f"[{json.dumps(key)}]" for key in keys)
+    return "".join(parts).removeprefix(".")

@@ -1,0 +1,95 @@
+"""The mock providers with injected faults. Run as a script, this is a provider plugin."""
+
+# ruff: noqa: N802
+
+import json
+import sys
+from dataclasses import asdict, dataclass, field
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+import grpc
+from pulumi.runtime.proto import provider_pb2 as pb
+from pulumi.runtime.proto import status_pb2
+
+from dynorig.offline import answers, invokes, provider
+from dynorig.offline.plugin import plugins
+
+_FILE = "scenario.json"
+
+
+def faulty_plugins(folder):
+    return plugins(folder, program=[__file__])
+
+
+@dataclass(frozen=True)
+class Scenario:
+    failures: dict = field(default_factory=dict)
+    """From a resource's name to the error with which its creation fails."""
+    stuck: dict = field(default_factory=dict)
+    """The same for its deletion."""
+    invokes: dict = field(default_factory=dict)
+    """From a function, such as `getServiceQuota`, to fields of its answer, or to an error."""
+    drift: dict = field(default_factory=dict)
+    """From a resource's name to the fields that a refresh finds."""
+    seconds_ago: float = 0
+    """Steps believe that they run this long ago."""
+
+    def save(self, folder):
+        (folder / _FILE).write_text(json.dumps(asdict(self)))
+
+    @classmethod
+    def load(cls, folder):
+        path = folder / _FILE
+        return cls(**json.loads(path.read_text())) if path.exists() else cls()
+
+    def invoke(self, token, args, region):
+        given = self.invokes.get(token.rpartition(":")[2])
+        if isinstance(given, str):
+            raise LookupError(given)
+        try:
+            usual = invokes.invoke(token, args, region)
+        except LookupError:
+            if given is None:
+                raise
+            usual = {}
+        return {**usual, **(given or {})}
+
+
+class FaultyProvider(provider.MockProvider):
+    def __init__(self, package, version, folder):
+        super().__init__(package, version)
+        self.scenario = Scenario.load(Path(folder))
+
+    def invoke(self, token, args):
+        return self.scenario.invoke(token, args, self.region)
+
+    def run_step(self, inputs):
+        return answers.step_outputs(inputs, datetime.now(UTC) - timedelta(seconds=self.scenario.seconds_ago))
+
+    def Create(self, request, context):
+        made = super().Create(request, context)
+        if not request.preview and (reason := self.scenario.failures.get(request.name)):
+            if self.package == "aws":
+                # As with the real provider, a resource that AWS accepted and then failed to finish stays in the state.
+                status = status_pb2.Status(code=grpc.StatusCode.UNKNOWN.value[0], message=reason)
+                half_made = {"id": made.id, "properties": made.properties, "inputs": request.properties}
+                status.details.add().Pack(pb.ErrorResourceInitFailed(**half_made, reasons=[reason]))
+                context.set_trailing_metadata([("grpc-status-details-bin", status.SerializeToString())])
+            context.abort(grpc.StatusCode.UNKNOWN, reason)
+        return made
+
+    def Read(self, request, context):
+        found = super().Read(request, context)
+        for stored in (found.properties, found.inputs):
+            stored.update(self.scenario.drift.get(request.name, {}))
+        return found
+
+    def Delete(self, request, context):
+        if reason := self.scenario.stuck.get(request.name):
+            context.abort(grpc.StatusCode.UNKNOWN, reason)
+        return super().Delete(request, context)
+
+
+if __name__ == "__main__":
+    provider.serve(FaultyProvider(*sys.argv[1:4]))
