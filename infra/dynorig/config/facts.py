@@ -10,7 +10,7 @@ _DATA = Path(__file__).parents[1] / "data"
 
 
 def instances() -> dict[str, dict[str, Any]]:
-    """By EC2 instance type, its keys under `hardware`."""
+    """Returns the `hardware` keys of each known EC2 instance type."""
     return _table("instances")
 
 
@@ -21,12 +21,11 @@ def checkpoint_bytes(repository: str, file: str | None = None) -> int | None:
 
 
 def published_workload(source: str, sha256: str | None) -> dict[str, Any] | None:
-    """By its address or, wherever it is hosted, by its hash."""
+    """Finds a known workload by its URL or its hash."""
     entries = _table("workloads").values()
     return next((entry for entry in entries if source == entry["url"] or sha256 == entry["sha256"]), None)
 
 
 @functools.cache
 def _table(name: str) -> dict[str, dict[str, Any]]:
-    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-    return dict(yaml.load((_DATA / f"{name}.yaml").read_bytes(), Loader=loader))
+    return dict(yaml.load((_DATA / f"{name}.yaml").read_bytes(), yaml.CSafeLoader))

@@ -10,7 +10,7 @@ from dynorig.config.stack_file import find_root, read_usable
 
 
 def load_plan(stack: str, *, sets: Sequence[str] = (), sandbox: bool = False, cwd: Path | None = None) -> Plan:
-    """Reads and resolves. It applies no rule of fit, so a stack that no longer fits can still be taken down."""
+    """Reads and resolves the settings. It runs no checks, so a stack that no longer fits can still be taken down."""
     cwd = (cwd or Path.cwd()).absolute()
     root = find_root(cwd)
     file, problems = read_usable(stack, root, cwd)

@@ -1,4 +1,4 @@
-"""Lays one layer of settings over another."""
+"""Merges one layer of settings over another."""
 
 import contextlib
 import copy
@@ -11,7 +11,7 @@ from dynorig.config.facts import instances
 
 Tree = dict[str, Any]
 
-# A new value of the first key leaves these without meaning.
+# When the key on the left changes, the keys on the right no longer apply.
 _DROPS = {
     "cluster.kind": ["cluster"],
     "serving.engine": ["serving.engineConfig", "serving.args"],
@@ -24,7 +24,7 @@ def merge(base: Tree, layer: Tree) -> Tree:
     """Maps merge, lists replace, and null removes a key. Neither argument is changed."""
     base = copy.deepcopy(base)
     for key, dependents in _DROPS.items():
-        if changes(base, layer, key):
+        if replaces(base, layer, key):
             for dependent in dependents:
                 remove(base, dependent.split("."))
     if get(layer, "benchmark.concurrency") is not None:
@@ -37,7 +37,7 @@ def merge(base: Tree, layer: Tree) -> Tree:
     return _over(base, layer)
 
 
-def changes(base: Tree, layer: Tree, key: str) -> bool:
+def replaces(base: Tree, layer: Tree, key: str) -> bool:
     old, new = get(base, key), get(layer, key)
     return old is not None and new is not None and old != new
 
@@ -78,11 +78,11 @@ def _over(base: Tree, layer: Tree) -> Tree:
         elif isinstance(value, dict):
             merged[name] = _over(old if isinstance(old, dict) else {}, value)
         else:
-            merged[name] = _like(old, value)
+            merged[name] = _typed_like(old, value)
     return merged
 
 
-def _like(old: object, new: object) -> object:
+def _typed_like(old: object, new: object) -> object:
     """`pulumi config set --path` stores 0.9 as text, and no model says what an engine's option holds."""
     if isinstance(new, str) and type(old) in (int, float) and new.replace(".", "", 1).isdigit():
         with contextlib.suppress(ValueError):

@@ -4,12 +4,11 @@ import os
 import re
 from pathlib import Path
 
-from dynorig.config import leaks
-from dynorig.config.merge import Tree, changes, get, merge
+from dynorig.config import secrets
+from dynorig.config.layers import LayerReader, section_keys
+from dynorig.config.merge import Tree, get, merge, replaces
 from dynorig.config.plan import Recipe
 from dynorig.config.refusal import RefusalError, one_of, refusal, shown
-from dynorig.config.settle import Settler
-from dynorig.config.shapes import TEXT, Shape, shape_of
 from dynorig.config.yaml_text import Unquoted, read_yaml
 from dynorig_perf.errors import InputError, Problem
 
@@ -30,7 +29,7 @@ def absolute(path: str, folder: Path) -> Path:
 
 
 def find_recipe(name: str, folder: Path) -> Path | None:
-    """A bundled recipe in any letter case, else a file."""
+    """Looks for a bundled recipe in any letter case, then for a file."""
     if re.fullmatch(r"[\w-]{1,64}", name) and (bundled := BUNDLED / f"{name.lower()}.yaml").is_file():
         return bundled
     path = absolute(name, folder)
@@ -38,8 +37,7 @@ def find_recipe(name: str, folder: Path) -> Path | None:
 
 
 def read_recipe(name: str, root: Path, problems: list[Problem]) -> Tree:
-    """Adds what is wrong with single settings to `problems`, and raises if there is no recipe to go on with."""
-    shape = Shape("section", {"extends": TEXT} | shape_of(Recipe).keys)
+    """Adds errors in single settings to `problems`. Raises only if a whole file cannot be used."""
     chain: dict[Path, Tree] = {}
     key, folder = "recipe", root
     while True:
@@ -49,18 +47,16 @@ def read_recipe(name: str, root: Path, problems: list[Problem]) -> Tree:
             raise refusal(key, message, one_of(name, bundled_names(), "Bundled recipes"))
         if path.resolve() in chain or len(chain) == LIMIT_EXTENDS:
             names = " -> ".join(link.name for link in [*chain, path])
-            fault = (
-                "goes round in a circle" if path.resolve() in chain else f"passes the limit of {LIMIT_EXTENDS} files"
-            )
+            fault = "is circular" if path.resolve() in chain else f"exceeds the limit of {LIMIT_EXTENDS} files"
             raise refusal(key, f"{fault}: {names}.", "Remove one `extends`.")
-        layer = chain[path.resolve()] = _layer(path, shape, problems)
+        layer = chain[path.resolve()] = _layer(path, problems)
         if not (name := layer.pop("extends", "")):
             break
         key, folder = f"extends (in {path.name})", path.parent
     recipe: Tree = {}
     for layer in reversed(chain.values()):
-        if changes(recipe, layer, "serving.model") and get(recipe, "published.points"):
-            del recipe["published"]  # They are another model's figures.
+        if replaces(recipe, layer, "serving.model") and get(recipe, "published.points"):
+            del recipe["published"]  # They are another model's results.
         recipe = merge(recipe, layer)
     return recipe
 
@@ -72,7 +68,7 @@ def anchor_source(layer: Tree, folder: Path) -> None:
         layer["benchmark"]["workload"]["source"] = str(absolute(source, folder))
 
 
-def _layer(path: Path, shape: Shape, problems: list[Problem]) -> Tree:
+def _layer(path: Path, problems: list[Problem]) -> Tree:
     try:
         tree, text = read_yaml(path, str(path))
     except RefusalError:
@@ -82,10 +78,11 @@ def _layer(path: Path, shape: Shape, problems: list[Problem]) -> Tree:
     if not tree or "config" in tree:
         what = "is a stack file, not a recipe." if tree else "holds no settings."
         raise refusal(str(path), what, "A recipe has the keys `hardware`, `serving` and `benchmark`, or `extends`.")
-    settler = Settler(source=path.name)
-    layer = settler.section({k: v for k, v in tree.items() if v != "" or not isinstance(v, Unquoted)}, shape)
-    problems += settler.problems
-    if all(problem.remedy != leaks.TOKEN_REMEDY for problem in settler.problems):
-        problems += leaks.in_lines(str(path), text)
+    reader = LayerReader(source=path.name)
+    given = {key: value for key, value in tree.items() if value != "" or not isinstance(value, Unquoted)}
+    layer = reader.read(given, {"extends": [str]} | section_keys(Recipe))
+    problems += reader.problems
+    if all(problem.remedy != secrets.TOKEN_REMEDY for problem in reader.problems):
+        problems += secrets.in_lines(str(path), text)
     anchor_source(layer, path.parent)
     return layer

@@ -4,15 +4,20 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from dynorig.config.schema import Schema, recipe_schema, settings, stack_schema
-from dynorig.config.stack_file import find_root
+from dynorig_perf.model import Spec
+
+# This must come before any model is defined. It is off elsewhere, because it would slow every command by 0.1 s.
+Spec.model_config["use_attribute_docstrings"] = True
+
+from dynorig.config.schema import Schema, recipe_schema, settings, stack_schema  # noqa: E402
+from dynorig.config.stack_file import find_root  # noqa: E402
 
 _MARK = "<!-- The rest of this page is written by `python -m dynorig.config.reference`. -->"
 _TYPES = {"string": "text", "boolean": "true, false", "object": "map", "array": "list"}
 
 
 def generated(root: Path) -> dict[Path, str]:
-    """What each file should hold."""
+    """Returns the content of each generated file."""
     page = root / "docs" / "config.md"
     introduction = page.read_text(encoding="utf-8").partition(_MARK)[0]
     return {

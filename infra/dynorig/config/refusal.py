@@ -1,10 +1,11 @@
-"""Many problems as one error, and the wording that they share."""
+"""Reports many problems as one error, and formats values for its messages."""
 
 from collections.abc import Iterable
 from dataclasses import replace
 
-from dynorig.config.leaks import redact
 from dynorig.config.plan import Plan
+from dynorig.config.secrets import redact
+from dynorig_components.suggestions import closest
 from dynorig_perf.errors import InputError, Problem
 
 _LISTED = 50
@@ -16,7 +17,7 @@ class RefusalError(InputError):
     def __init__(self, problems: Iterable[Problem], nearest: Plan | None = None) -> None:
         self.problems = presentable(problems)
         self.nearest = nearest
-        """The plan without the refused settings, so that the rest of it can be checked too."""
+        """The plan without the rejected settings, so that the rest of it can be checked too."""
         lines = [str(problem).strip() for problem in self.problems[:_LISTED]]
         if len(self.problems) > _LISTED:
             lines.append(f"and {len(self.problems) - _LISTED} more")
@@ -28,7 +29,7 @@ def refusal(key: str, message: str, remedy: str) -> RefusalError:
 
 
 def presentable(problems: Iterable[Problem]) -> list[Problem]:
-    """Each problem once, with no credential and no control character."""
+    """Removes duplicates, credentials and control characters."""
 
     def clean(text: str) -> str:
         return "".join(char if char.isprintable() else repr(char)[1:-1] for char in redact(text))
@@ -38,7 +39,7 @@ def presentable(problems: Iterable[Problem]) -> list[Problem]:
 
 
 def shown(value: object) -> str:
-    """A value, short enough for a message. Maps and lists are not spelt out: they may hold anything."""
+    """Formats a value for a message. Maps and lists are not printed, because they may hold a secret."""
     if isinstance(value, dict | list):
         return "a map" if isinstance(value, dict) else "a list"
     if value is None or isinstance(value, bool):
@@ -46,14 +47,6 @@ def shown(value: object) -> str:
     text = redact(str(value))
     text = text if len(text) <= 80 else f"{text[:77]}..."
     return repr(text) if isinstance(value, str) else text
-
-
-def closest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
-    import difflib
-
-    by_letters = {choice.lower(): choice for choice in choices}
-    matches = difflib.get_close_matches(word[:200].lower(), by_letters, n=1, cutoff=cutoff)
-    return by_letters[matches[0]] if matches else None
 
 
 def one_of(word: str, choices: Iterable[str], label: str = "Use one of") -> str:

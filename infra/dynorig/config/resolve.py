@@ -8,11 +8,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from dynorig.config.merge import Tree, at, changes, get, leaves, merge, remove
+from dynorig.config.layers import LayerReader
+from dynorig.config.merge import Tree, at, get, leaves, merge, remove, replaces
 from dynorig.config.plan import Plan
 from dynorig.config.recipes import BUNDLED, anchor_source, bundled_names, find_recipe, read_recipe
 from dynorig.config.refusal import RefusalError, one_of, refusal
-from dynorig.config.settle import Settler
 from dynorig.config.stack_config import REGION, config_layer, set_layers
 from dynorig.config.validation import validate
 from dynorig.sandbox.overlay import overlay
@@ -25,9 +25,9 @@ _SANDBOX = {"cluster": {"kind": "sandbox"}}
 def resolve(
     stack: str, config: Mapping[str, Any], *, root: Path, sets: Sequence[str] = (), sandbox: bool = False
 ) -> Plan:
-    """`config` has a stack file's keys, read from the file or handed on by Pulumi. The error lists every problem."""
+    """`config` has a stack file's keys, read from the file or passed by Pulumi. The error lists every problem."""
     problems: list[Problem] = []
-    layers = [config_layer(config, Settler(problems=problems)), *set_layers(sets, problems)]
+    layers = [config_layer(config, LayerReader(problems=problems)), *set_layers(sets, problems)]
     name, region = _take(layers, "recipe"), _take(layers, REGION)
     for layer in layers:
         anchor_source(layer, root)
@@ -44,7 +44,7 @@ def resolve(
     plan = validate(settings | identity, recipe, problems)
     if plan is None:
         raise RefusalError(problems)
-    original = _alone(recipe | identity)
+    original = _plan_if_complete(recipe | identity)
     overrides = _overrides(recipe, original, settings, plan, root)
     plan = plan.model_copy(update={"overrides": overrides, "recipe_gpus": (original or plan).gpus})
     if problems:
@@ -66,7 +66,7 @@ def _recipe_name(name: str | None, stack: str, root: Path) -> str:
 
 
 def _with_defaults(recipe: Tree) -> Tree:
-    """Spells out the two defaults whose change drops other keys."""
+    """Fills in the two defaults that drop other keys when they change."""
     defaults = {
         "cluster": {"kind": "eks" if get(recipe, "hardware.instanceType") else "existing"},
         "serving": {"engine": ServingSpec.model_fields["engine"].default},
@@ -82,9 +82,9 @@ def _on_sandbox(recipe: Tree, layers: list[Tree], wanted: Tree, problems: list[P
         if (kind := get(layer, "cluster.kind")) not in (None, "sandbox"):
             problems.append(Problem("cluster.kind", f"is set to {kind} beside --sandbox.", "Leave out one of the two."))
             del layer["cluster"]
-    own_workload = any(changes(recipe, wanted, f"benchmark.workload.{key}") for key in ("kind", "source"))
+    own_workload = any(replaces(recipe, wanted, f"benchmark.workload.{key}") for key in ("kind", "source"))
     if not own_workload:
-        # To repeat the recipe's address is not to choose a workload of one's own.
+        # A layer that repeats the recipe's URL has not chosen its own workload.
         for layer, key in itertools.product([stack, *sets], ("source", "sha256")):
             if at(layer, path := ["benchmark", "workload", key]) == at(recipe, path):
                 remove(layer, path)
@@ -92,7 +92,7 @@ def _on_sandbox(recipe: Tree, layers: list[Tree], wanted: Tree, problems: list[P
     return functools.reduce(merge, [_SANDBOX, scaled, stack, *sets, _SANDBOX], recipe)
 
 
-def _alone(recipe: Tree) -> Plan | None:
+def _plan_if_complete(recipe: Tree) -> Plan | None:
     """A recipe may leave required settings to its stacks."""
     try:
         return Plan.model_validate(recipe)
@@ -103,15 +103,15 @@ def _alone(recipe: Tree) -> Plan | None:
 def _overrides(recipe: Tree, original: Plan | None, settings: Tree, plan: Plan, root: Path) -> dict[str, Any]:
     before = original.model_dump(mode="json") if original else recipe
     after = plan.model_dump(mode="json")
-    # The keys of another kind of cluster are gone with it, and are no departure of their own.
-    other_cluster = changes(recipe, settings, "cluster.kind")
+    # Keys that were dropped with the recipe's kind of cluster are not overrides.
+    other_cluster = replaces(recipe, settings, "cluster.kind")
     paths = {*leaves(settings), *(path for path in leaves(recipe) if not (other_cluster and path[0] == "cluster"))}
     overrides = {
         ".".join(path): at(after, path)
         for path in sorted(paths)
         if at(recipe, path) != at(settings, path) and at(before, path) != at(after, path)
     }
-    # A result is published, and two checkouts of one commit have the same overrides.
+    # Use a relative path, so that two checkouts of one commit publish the same overrides.
     source = overrides.get("benchmark.workload.source")
     if source and Path(source).is_relative_to(root.absolute()):
         overrides["benchmark.workload.source"] = Path(source).relative_to(root.absolute()).as_posix()

@@ -1,13 +1,6 @@
 """JSON Schemas for editors. No key is required and any may be null, because a file is one layer among several."""
 
-import ast
-import inspect
-import itertools
-import sys
 from typing import Any
-
-from pydantic import BaseModel
-from pydantic.alias_generators import to_camel
 
 from dynorig.config.duration import format_deadline
 from dynorig.config.plan import Recipe
@@ -15,7 +8,6 @@ from dynorig.config.recipes import bundled_names
 from dynorig.config.stack_config import NAMESPACE, REGION
 from dynorig.config.stack_file import FILE_KEYS
 from dynorig_components.engines import ENGINES
-from dynorig_perf.model import Spec
 
 Schema = dict[str, Any]
 
@@ -24,9 +16,9 @@ _KEPT = ("enum", "pattern", "minimum", "maximum", "exclusiveMinimum", "exclusive
 
 
 def settings() -> dict[str, Schema]:
-    """By top-level key. `x-required` marks what the merged settings must hold."""
+    """Returns the schema of each top-level key. `x-required` marks what the merged settings must hold."""
     whole = Recipe.model_json_schema()
-    sections: dict[str, Schema] = _partial(whole, whole["$defs"], _described(Spec))["properties"]
+    sections: dict[str, Schema] = _partial(whole, whole["$defs"])["properties"]
     sections["serving"]["properties"]["engine"]["enum"] = [*ENGINES, None]
     sections["deadline"]["default"] = format_deadline(Recipe.model_fields["deadline"].default)
     concurrency = sections["benchmark"]["properties"]["concurrency"]
@@ -72,18 +64,18 @@ def _secret(description: str) -> Schema:
     return _closed({"secure": {"type": "string"}}) | {"required": ["secure"], "description": description}
 
 
-def _partial(schema: Schema, definitions: dict[str, Schema], described: dict[str, dict[str, str]]) -> Schema:
+def _partial(schema: Schema, definitions: dict[str, Schema]) -> Schema:
     if "$ref" in schema:
-        return _partial(definitions[schema["$ref"].rpartition("/")[2]], definitions, described)
+        return _partial(definitions[schema["$ref"].rpartition("/")[2]], definitions)
     if options := schema.get("anyOf") or schema.get("oneOf"):
-        parts = [_partial(option, definitions, described) for option in options if option.get("type") != "null"]
+        parts = [_partial(option, definitions) for option in options if option.get("type") != "null"]
         return parts[0] if len(parts) == 1 else _kinds(parts)
     if "properties" in schema:
         properties = {}
         for key, field in schema["properties"].items():
-            inner = properties[key] = _partial(field, definitions, described)
-            if description := described.get(schema["title"], {}).get(key):
-                inner["description"] = description
+            inner = properties[key] = _partial(field, definitions)
+            if "description" in field:
+                inner["description"] = " ".join(field["description"].split())
             if key in schema.get("required", ()):
                 inner["x-required"] = True
             elif field.get("default") not in (None, "", [], {}) and "properties" not in inner:
@@ -95,7 +87,7 @@ def _partial(schema: Schema, definitions: dict[str, Schema], described: dict[str
     if "type" in schema:
         result["type"] = [schema["type"], "null"]
     if "items" in schema:
-        result["items"] = _partial(schema["items"], definitions, described)
+        result["items"] = _partial(schema["items"], definitions)
     return result
 
 
@@ -111,27 +103,3 @@ def _kinds(parts: list[Schema]) -> Schema:
             properties[key] = field | {"description": f"{note} {field.get('description', '')}".strip()}
     properties["kind"]["enum"] = [*kinds, None]
     return _closed(properties)
-
-
-def _described(model: type[BaseModel]) -> dict[str, dict[str, str]]:
-    """By class name, the attribute docstrings of the model's descendants, inherited ones included."""
-    found: dict[str, dict[str, str]] = {}
-    for child in model.__subclasses__():
-        if not child.__module__.startswith("dynorig"):
-            continue
-        texts = {name: text for base in reversed(child.__mro__[:-3]) for name, text in _docstrings(base).items()}
-        keys = {name: field.alias or to_camel(name) for name, field in child.model_fields.items()}
-        found |= {child.__name__: {keys[name]: texts[name] for name in keys if name in texts}} | _described(child)
-    return found
-
-
-def _docstrings(model: type) -> dict[str, str]:
-    # Pydantic can do this too, but at import, which every `dynorig check` would pay for.
-    texts = {}
-    for node in ast.parse(inspect.getsource(sys.modules[model.__module__])).body:
-        if isinstance(node, ast.ClassDef) and node.name == model.__name__:
-            for pair in itertools.pairwise(node.body):
-                match pair:
-                    case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(value=ast.Constant(value=str(text))):
-                        texts[name] = " ".join(text.split())
-    return texts

@@ -5,52 +5,46 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from dynorig.config import leaks
+from dynorig.config import secrets
+from dynorig.config.layers import LayerReader, section_keys
 from dynorig.config.merge import Tree, nested
 from dynorig.config.plan import Recipe
 from dynorig.config.refusal import RefusalError, shown
-from dynorig.config.settle import Settler
-from dynorig.config.shapes import TEXT, Shape, shape_of
 from dynorig.config.yaml_text import LIMIT_DEPTH, parse_yaml
 from dynorig_perf.errors import Problem
 
 NAMESPACE = "dynorig:"
 REGION = "aws:region"
 SECRET_KEYS = ("dynorig:hfToken", "dynorig:pullCredentials")
-
-
-def stack_shape() -> Shape:
-    secrets = {key.removeprefix(NAMESPACE): TEXT for key in SECRET_KEYS}
-    return Shape("section", {"recipe": TEXT, REGION: TEXT} | shape_of(Recipe).keys | secrets)
+_KEYS = {key: [str] for key in ("recipe", REGION, "hfToken", "pullCredentials")} | section_keys(Recipe)
 
 
 def full_key(key: str) -> str:
-    """As Pulumi reads it: no namespace means the project's, and `a:config:b` is an old way to write `a:b`."""
+    """Normalizes a key as Pulumi does: no namespace means the project's, and `a:config:b` means `a:b`."""
     return re.sub(r"^([^:]*):config:", r"\1:", key) if ":" in key else NAMESPACE + key
 
 
-def config_layer(config: Mapping[str, Any], settler: Settler) -> Tree:
-    """dynorig's own keys less their namespace, and `aws:region`."""
-    shape = stack_shape()
+def config_layer(config: Mapping[str, Any], reader: LayerReader) -> Tree:
+    """Returns dynorig's own keys without their namespace, and `aws:region`."""
     own = {}
     for key, value in config.items():
         key = full_key(key)
-        # Pulumi hands on a top-level null as empty text.
+        # Pulumi passes a top-level null as empty text.
         if key in SECRET_KEYS or value in (None, "") or not (key.startswith(NAMESPACE) or key == REGION):
             continue
         name = key.removeprefix(NAMESPACE)
-        own[name] = _parsed(value) if shape.keys.get(name, TEXT).kind == "section" else value
-    layer: Tree = _sorted(settler.section(own, shape))
+        own[name] = _parsed(value) if section_keys(*_KEYS.get(name, ())) else value
+    layer: Tree = _sorted(reader.read(own, _KEYS))
     return layer
 
 
 def set_layers(sets: Sequence[str], problems: list[Problem]) -> list[Tree]:
-    """One layer, so that the order of `--set`s for different keys is of no account; more if one key is set twice."""
+    """Returns one layer, so that the order of `--set`s does not matter. A key that is set twice starts another."""
     layers: list[Tree] = [{}]
-    settler = Settler(problems=problems)
+    reader = LayerReader(problems=problems)
     for text in sets:
         try:
-            layer = settler.section(_assignment(text), stack_shape())
+            layer = reader.read(_assignment(text), _KEYS)
         except RefusalError as error:
             problems += error.problems
             continue
@@ -67,15 +61,15 @@ def _assignment(text: str) -> Tree:
     if not equals:
         problem = Problem("--set", "has no `=`.", "Write KEY=VALUE, such as serving.workers=4.")
     elif not all(re.fullmatch(r"[^\s\[\]]+", name) for name in path) or len(path) > LIMIT_DEPTH:
-        remedy = "Write names with dots between them, and give a list whole: benchmark.concurrency=[64,128]."
+        remedy = "Separate names with dots, and set a whole list at once: benchmark.concurrency=[64,128]."
         problem = Problem("--set", f"{shown(key)} is not a key.", remedy)
     elif NAMESPACE + path[0] in SECRET_KEYS:
-        remedy = leaks.TOKEN_REMEDY if path[0] == "hfToken" else f"Run `pulumi config set --secret {path[0]}`."
+        remedy = secrets.TOKEN_REMEDY if path[0] == "hfToken" else f"Run `pulumi config set --secret {path[0]}`."
         problem = Problem(path[0], "is a secret, which --set would leave in plain text.", remedy)
     elif not value.strip() or value.lstrip().startswith("#"):
         problem = Problem(key, "has no value.", "Give it one, or write null to remove the setting.")
-    elif leak := leaks.in_text(key, value):
-        problem = leak
+    elif secret := secrets.in_text(key, value):
+        problem = secret
     else:
         return nested(path, parse_yaml(value, f"--set {key}"))
     raise RefusalError([problem])

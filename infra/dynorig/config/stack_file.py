@@ -1,18 +1,20 @@
 """Finds a stack, and reads its file as Pulumi will."""
 
-import codecs
 import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dynorig.config import leaks
+import yaml
+
+from dynorig.config import secrets
+from dynorig.config.layers import LayerReader
 from dynorig.config.recipes import BUNDLED, absolute, bundled_names, find_recipe
-from dynorig.config.refusal import RefusalError, closest, one_of, refusal, shown
-from dynorig.config.settle import Settler
+from dynorig.config.refusal import RefusalError, one_of, refusal, shown
 from dynorig.config.stack_config import NAMESPACE, REGION, SECRET_KEYS, config_layer, full_key
 from dynorig.config.yaml_text import LIMIT_BYTES, Unquoted, read_yaml
+from dynorig_components.suggestions import closest
 from dynorig_perf.errors import InputError, Problem
 from dynorig_perf.text import read_text
 
@@ -33,7 +35,7 @@ class StackFile:
 
 
 def find_root(start: Path) -> Path | None:
-    """The nearest folder at or above `start` that holds dynorig's own Pulumi.yaml."""
+    """Returns the nearest folder at or above `start` that holds dynorig's own Pulumi.yaml."""
     start = start.absolute()
     for folder in (start, *start.parents):
         project = folder / "Pulumi.yaml"
@@ -48,7 +50,7 @@ def find_root(start: Path) -> Path | None:
 
 
 def read_stack(stack: str, root: Path | None, *, cwd: Path | None = None) -> StackFile:
-    """Refuses whatever Pulumi would read otherwise than it was typed."""
+    """Raises on any value that Pulumi would read differently from how it was typed."""
     found, problems = read_usable(stack, root, cwd or Path.cwd())
     if problems:
         raise RefusalError(problems)
@@ -56,7 +58,7 @@ def read_stack(stack: str, root: Path | None, *, cwd: Path | None = None) -> Sta
 
 
 def read_usable(stack: str, root: Path | None, cwd: Path) -> tuple[StackFile, list[Problem]]:
-    """The stack less its refused settings, and why they are refused."""
+    """Returns the stack without its rejected settings, and the reasons."""
     files = {path.name[7:-5]: path for path in sorted(root.glob("stacks/Pulumi.?*.yaml"))} if root else {}
     matches = [name for name, path in files.items() if name == stack or path == absolute(stack, cwd)]
     matches = matches or [name for name in files if name.lower() == stack.lower()]
@@ -65,7 +67,7 @@ def read_usable(stack: str, root: Path | None, cwd: Path) -> tuple[StackFile, li
     if matches:
         return _read(matches[0], files[matches[0]])
     if root and (stray := next((p for p in root.glob("stacks/*") if p.name == f"Pulumi.{stack}.yml"), None)):
-        raise refusal(str(stray), "ends in .yml, so Pulumi passes over it.", "Rename it to end in .yaml.")
+        raise refusal(str(stray), "ends in .yml, so Pulumi ignores it.", "Rename it to end in .yaml.")
     recipe = None if stack.startswith("_") and "." not in stack else find_recipe(stack, cwd)
     if recipe is None:
         names = sorted({*files, *bundled_names()})
@@ -86,25 +88,30 @@ def read_usable(stack: str, root: Path | None, cwd: Path) -> tuple[StackFile, li
 def _read(name: str, path: Path) -> tuple[StackFile, list[Problem]]:
     label = f"stacks/{path.name}"
     tree, text = read_yaml(path, label)
-    problems = _unreadable_by_pulumi(path, label)
+    problems = []
+    try:
+        yaml.reader.Reader(path.read_bytes())  # It accepts the same encodings as Pulumi's parser.
+    except yaml.YAMLError:
+        message = "is gzipped, UTF-32, or UTF-16 with no byte-order mark, which Pulumi cannot read."
+        problems.append(Problem(label, message, "Save it as plain UTF-8."))
     for key in tree:
         if key not in FILE_KEYS:
             remedy = "Did you mean config?" if closest(key, ["config"], 0.8) else "Indent it under `config:`."
-            problems.append(Problem(key, f"is at the top of {label}, where Pulumi passes over it.", remedy))
+            problems.append(Problem(key, f"is at the top of {label}, where Pulumi ignores it.", remedy))
     written = tree.get("config") or {}
     if not isinstance(written, dict):
         raise refusal("config", f"in {label}, is {shown(written)}, not a map.", "Write lines of `dynorig:key: value`.")
-    config, secrets = _by_full_key(written, problems)
-    own = config_layer(config, Settler(through_pulumi=True, problems=problems))
+    config, secret_keys = _by_full_key(written, problems)
+    own = config_layer(config, LayerReader(through_pulumi=True, problems=problems))
     others = {k: _plain(k, v, problems) for k, v in config.items() if not k.startswith(NAMESPACE) and k != REGION}
-    if all(problem.remedy != leaks.TOKEN_REMEDY for problem in problems):
-        problems += leaks.in_lines(label, text)
-    return StackFile(name, path, others | {full_key(key): value for key, value in own.items()}, secrets), problems
+    if all(problem.remedy != secrets.TOKEN_REMEDY for problem in problems):
+        problems += secrets.in_lines(label, text)
+    return StackFile(name, path, others | {full_key(key): value for key, value in own.items()}, secret_keys), problems
 
 
 def _by_full_key(written: dict[str, Any], problems: list[Problem]) -> tuple[dict[str, Any], tuple[str, ...]]:
     config: dict[str, Any] = {}
-    secrets = []
+    secret_keys = []
     seen = set()
     for typed, value in written.items():
         key = full_key(str(typed))
@@ -116,21 +123,21 @@ def _by_full_key(written: dict[str, Any], problems: list[Problem]) -> tuple[dict
             problems.append(Problem(key, "is not a key that Pulumi can read.", "Write `namespace:name: value`."))
         elif namespace != "dynorig" and closest(namespace, ["dynorig"], 0.75):
             problems.append(Problem(key, "is not in dynorig's namespace.", f"Did you mean dynorig:{name}?"))
-        elif key in SECRET_KEYS and secure and not leaks.in_text(key, str(value["secure"])):
-            secrets.append(key)
+        elif key in SECRET_KEYS and secure and not secrets.in_text(key, str(value["secure"])):
+            secret_keys.append(key)
         elif key in SECRET_KEYS:
             remedy = f"Remove it, and run `pulumi config set --secret {name}`."
-            problems.append(Problem(name, "is in plain text.", leaks.TOKEN_REMEDY if name == "hfToken" else remedy))
+            problems.append(Problem(name, "is in plain text.", secrets.TOKEN_REMEDY if name == "hfToken" else remedy))
         elif not secure or namespace == "dynorig" or key == REGION:
             config[key] = value
         seen.add(key)
-    return config, tuple(secrets)
+    return config, tuple(secret_keys)
 
 
 def _plain(key: str, value: Any, problems: list[Problem], name: str = "") -> Any:
-    """A provider's setting, which is the provider's to judge."""
-    if leak := leaks.in_setting(key, name or key, value):
-        problems.append(leak)
+    """Converts a provider's setting to plain values. The provider validates it."""
+    if secret := secrets.in_setting(key, name or key, value):
+        problems.append(secret)
         return None
     if isinstance(value, dict):
         return {str(inner): _plain(key, item, problems, inner) for inner, item in value.items()}
@@ -139,17 +146,3 @@ def _plain(key: str, value: Any, problems: list[Problem], name: str = "") -> Any
     if isinstance(value, Unquoted):
         return {"true": True, "false": False}.get(value.lower(), str(value))
     return value
-
-
-def _unreadable_by_pulumi(path: Path, label: str) -> list[Problem]:
-    with path.open("rb") as file:
-        head = file.read(4)
-    if head.startswith(b"\x1f\x8b"):
-        form = "gzipped"
-    elif head in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE):
-        form = "UTF-32"
-    elif b"\0" in head and not head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        form = "UTF-16 or UTF-32 with no byte-order mark"
-    else:
-        return []
-    return [Problem(label, f"is {form}, which Pulumi cannot read.", "Save it as plain UTF-8.")]

@@ -1,4 +1,4 @@
-"""Validates merged settings, and words pydantic's errors by the keys that users write."""
+"""Validates merged settings, and reports pydantic's errors under the keys that users write."""
 
 from typing import Any
 
@@ -25,11 +25,11 @@ _EXAMPLES = {
 
 
 def validate(settings: Tree, recipe: Tree, problems: list[Problem]) -> Plan | None:
-    """With problems, the nearest plan: the recipe's values stand in for the refused ones."""
+    """If there are problems, returns the nearest valid plan: the recipe's values replace the rejected ones."""
     try:
         return Plan.model_validate(settings)
-    except ValidationError as refused:
-        errors = refused.errors()
+    except ValidationError as invalid:
+        errors = invalid.errors()
     explained = {problem.key for problem in problems}
     for error in errors:
         path = _path(error)
@@ -53,7 +53,7 @@ def unknown_instance(instance: str) -> Problem:
 
 
 def _path(error: ErrorDetails) -> list[str]:
-    """Up to the first list, and less the cluster's kind, which pydantic puts in."""
+    """Returns the error's key up to the first list index, without the cluster kind that pydantic inserts."""
     path: list[str] = []
     for index, name in enumerate(error["loc"]):
         if isinstance(name, int):

@@ -1,6 +1,7 @@
 import contextlib
 import gzip
 import json
+import re
 
 import pytest
 from hypothesis import given
@@ -45,7 +46,7 @@ def test_a_stack_file_as_people_save_it_gives_the_clean_plan(project, form):
 @pytest.mark.parametrize("form", NOT_FOR_PULUMI)
 def test_a_stack_file_that_pulumi_cannot_read_is_refused_with_the_cause(project, form):
     project.write("stacks/Pulumi.mine.yaml", NOT_FOR_PULUMI[form](STACK))
-    assert f"{form}, which Pulumi cannot read" in project.errors()["stacks/Pulumi.mine.yaml"]
+    assert re.search(f"{form}.*, which Pulumi cannot read", project.errors()["stacks/Pulumi.mine.yaml"])
 
 
 @pytest.mark.parametrize("save", [*SAVED.values(), *NOT_FOR_PULUMI.values()])
@@ -112,7 +113,7 @@ def test_a_doubtful_number_is_refused_by_key(project, typed):
         ("dynorig:parked: true\n---\nconfig: {}", "stacks/Pulumi.mine.yaml, line 6", "second YAML document"),
     ],
 )
-def test_a_setting_that_would_be_passed_over_is_refused_with_advice(project, line, key, advice):
+def test_a_setting_that_would_be_ignored_is_refused_with_advice(project, line, key, advice):
     project.stack(line)
     assert advice in project.errors()[key]
 
@@ -172,12 +173,14 @@ def test_secrets_stay_out_of_the_config_and_providers_keys_stay_in(project):
     [
         "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1}, ' * 9}]\n" for n in range(1, 30)),
         f"a: &a {'x' * 100_000}\nb: [{'*a, ' * 1000}]",
+        "a0: &a0 {x: 1}\n" + "".join(f"a{n}: &a{n} {{<<: [{f'*a{n - 1}, ' * 9}]}}\n" for n in range(1, 30)),
+        "a: &a [*a]",
         "a: " + "[" * 100_000,
         "a: " + "[" * 40 + "]" * 40,
         "#" * 300_000,
         gzip.compress(b"#" * 10_000_000),
     ],
-    ids=["alias bomb", "long aliases", "very deep", "deep", "large", "gzip bomb"],
+    ids=["alias bomb", "long aliases", "merge bomb", "recursive", "very deep", "deep", "large", "gzip bomb"],
 )
 def test_a_file_beyond_the_limits_is_refused(project, text):
     project.write("ours.yaml", text)

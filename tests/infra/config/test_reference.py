@@ -1,3 +1,6 @@
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -5,7 +8,6 @@ import yaml
 from jsonschema import Draft7Validator
 
 from dynorig.config.recipes import BUNDLED
-from dynorig.config.reference import generated
 from dynorig.config.schema import recipe_schema, stack_schema
 
 ROOT = Path(__file__).parents[3]
@@ -16,8 +18,12 @@ def stack():
     return Draft7Validator(stack_schema())
 
 
-def test_the_committed_reference_and_schemas_match_the_models():
-    stale = [path.name for path, text in generated(ROOT).items() if path.read_text() != text]
+def test_the_committed_reference_and_schemas_match_the_models(project):
+    shutil.copytree(ROOT / "docs", project.root / "docs")
+    names = subprocess.check_output([sys.executable, "-m", "dynorig.config.reference"], cwd=project.root, text=True)
+
+    stale = [name for name in names.split() if (ROOT / name).read_text() != (project.root / name).read_text()]
+    assert names
     assert not stale, "Run `python -m dynorig.config.reference`."
 
 

@@ -71,7 +71,7 @@ def test_a_relative_source_starts_at_the_file_that_names_it(project):
 def test_recipes_that_extend_each_other_are_refused(project):
     project.write("a.yaml", "extends: b.yaml")
     project.write("b.yaml", "extends: a.yaml")
-    assert "circle: a.yaml -> b.yaml -> a.yaml" in project.errors("a.yaml")["extends (in b.yaml)"]
+    assert "circular: a.yaml -> b.yaml -> a.yaml" in project.errors("a.yaml")["extends (in b.yaml)"]
 
 
 @pytest.mark.parametrize(("text", "minutes"), [("3h", 180), ("90m", 90), ("1h30m", 90), ("1.5H", 90), ("None", None)])

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from dynorig_perf.errors import Problem
 
-# Long or mixed enough to pass over names such as hf_transfer and hf_quant_config.
+# Long or mixed enough not to match names such as hf_transfer and hf_quant_config.
 _TOKEN = re.compile(r"hf_(?:[A-Za-z0-9]{16}|(?=[a-z_]{0,64}[A-Z0-9])\w{10})[\w-]*")
 _IN_URL = re.compile(
     r"(?<=://)[^/\s@]{1,2048}(?=@)|(?<=[?&])[\w-]{0,32}(?:token|api_?key|password|signature|sig)=[^&\s]+", re.IGNORECASE
@@ -30,7 +30,7 @@ def in_text(key: str, text: str) -> Problem | None:
 
 
 def in_setting(key: str, name: str, value: object) -> Problem | None:
-    """A token known by its look, or by the variable or flag that it is given to."""
+    """Finds a token by its pattern, or by the name of the variable or flag that receives it."""
     if value is not None and _TOKEN_NAME.fullmatch(name):
         return _plain_token(key)
     if isinstance(value, str) and value.startswith("-") and _TOKEN_NAME.fullmatch(value):
@@ -39,7 +39,7 @@ def in_setting(key: str, name: str, value: object) -> Problem | None:
 
 
 def in_lines(name: str, text: str) -> Iterator[Problem]:
-    """Tokens anywhere in a file, its comments included."""
+    """Finds tokens anywhere in a file, including its comments."""
     for number, line in enumerate(text.split("\n"), 1):
         if _TOKEN.search(line):
             yield _plain_token(f"{name}, line {number}")
