@@ -5,7 +5,11 @@ import boto3
 import pytest
 from botocore.loaders import create_loader
 
+from dynorig import tools
+from dynorig.automation.workspace import scratch_variables
 from dynorig.aws import names, operations
+from tests.e2e.harness import Project
+from tests.infra.aws.faults import faulty_plugins
 
 _LOADER = create_loader()
 
@@ -101,3 +105,15 @@ def cloud(moto_url, _clients, monkeypatch):
     account = Cloud(boto3.Session(region_name="us-east-2"), _clients)
     yield account
     account.empty()
+
+
+@pytest.fixture
+def project_on_mocks(cloud, tmp_path):
+    project, programs = Project(tmp_path), faulty_plugins(tmp_path / "plugins")
+    (programs / "aws").write_text("#!/bin/sh\nexit 1\n")  # It gives no token, so no request reaches Kubernetes.
+    (programs / "aws").chmod(0o755)
+    project.env |= scratch_variables(
+        tmp_path / "pulumi", [programs, tools.pulumi_bin(print), project.folder / ".venv/bin"]
+    )
+    project.env |= {"HTTPS_PROXY": "http://127.0.0.1:9"}
+    return project

@@ -71,6 +71,11 @@ class OfflineStack:
         )
         return Run(done, [json.loads(line) for line in log.read_text().splitlines()])
 
+    def import_state(self, file):
+        workspace = self._workspace
+        arguments = ["stack", "import", "-s", self._name, "--file", str(file)]
+        workspace.pulumi_command.run(arguments, workspace.work_dir, workspace.env_vars)
+
     def up(self, *sets, refresh=False, **scenario):
         return self.pulumi(f"up --yes --skip-preview{' --refresh' * refresh}", *sets, **scenario)
 

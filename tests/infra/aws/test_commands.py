@@ -2,22 +2,10 @@
 
 import pytest
 
-from dynorig import tools
-from dynorig.automation.workspace import scratch_variables
-from dynorig.offline.plugin import plugins
-from tests.e2e.harness import Project
-
 
 @pytest.fixture
-def project(cloud, tmp_path):
-    project, programs = Project(tmp_path), plugins(tmp_path / "plugins")
-    (programs / "aws").write_text("#!/bin/sh\nexit 1\n")  # It gives no token, so no request reaches Kubernetes.
-    (programs / "aws").chmod(0o755)
-    project.env |= scratch_variables(
-        tmp_path / "pulumi", [programs, tools.pulumi_bin(print), project.folder / ".venv/bin"]
-    )
-    project.env |= {"HTTPS_PROXY": "http://127.0.0.1:9"}
-    return project
+def project(project_on_mocks):
+    return project_on_mocks
 
 
 def test_park_and_down_release_the_gpus_first_with_kubernetes_dead_and_down_lists_what_is_left(cloud, project):
