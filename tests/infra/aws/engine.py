@@ -85,7 +85,9 @@ class OfflineStack:
     def state(self):
         """Resources by name; the stack's own is under its type."""
         [path] = self._folder.glob(f"state/.pulumi/stacks/*/{self._name}.json")
-        resources = json.loads(path.read_text())["checkpoint"]["latest"].get("resources", [])
+        checkpoint = json.loads(path.read_text())["checkpoint"]
+        # An import writes the key with a capital.
+        resources = (checkpoint.get("latest") or checkpoint["Latest"]).get("resources", [])
         return {each["urn"].rpartition("::")[2]: each for each in resources if each.get("custom")} | {
             each["type"]: each for each in resources if each["type"] == "pulumi:pulumi:Stack"
         }
