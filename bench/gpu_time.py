@@ -13,7 +13,7 @@ from bench.commands import DYNORIG
 from bench.pair import ROUNDS, Pair
 from bench.pod_record import recording
 from dynorig.config.load import load_plan
-from dynorig.lifecycle.session import HELD
+from dynorig.lifecycle.stacks import HELD
 from dynorig.sandbox import api
 from dynorig.tools.folders import kept_sandboxes
 

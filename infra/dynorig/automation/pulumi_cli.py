@@ -1,25 +1,28 @@
-"""The Pulumi CLI, run so that only dynorig decides when it hears a Ctrl-C."""
+"""The Pulumi CLI, run so that only dynorig decides when it receives a Ctrl-C."""
 
 import os
 import signal
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from pathlib import Path
 
 from pulumi import automation
 from pulumi.automation.errors import create_command_error
+from semver import VersionInfo
 
-_LONG_COMMANDS = {"up", "preview", "refresh", "destroy"}
-_running: set[subprocess.Popen[str]] = set()
+_UPDATES = {"up", "preview", "refresh", "destroy"}
+_running_updates: set[subprocess.Popen[str]] = set()
 
 
-class Engine(automation.PulumiCommand):
+class PulumiCli(automation.PulumiCommand):
     def __init__(self, program: Path) -> None:
         self.command = str(program)
+        self.commands_run = 0
         reported = self.run(["version"], str(program.parent), {"PULUMI_SKIP_UPDATE_CHECK": "true"}).stdout
-        self.version = automation._cmd.VersionInfo.parse(reported.strip().removeprefix("v"))  # type: ignore[attr-defined]
+        self.version = VersionInfo.parse(reported.strip().removeprefix("v"))
 
     def run(
         self,
@@ -29,37 +32,45 @@ class Engine(automation.PulumiCommand):
         on_output: Callable[[str], object] | None = None,
         on_error: Callable[[str], object] | None = None,
     ) -> automation.CommandResult:
-        """Progress comes from the engine's events, so output is only collected."""
-        with subprocess.Popen(
-            [self.command, "--non-interactive", *args],
-            cwd=cwd,
-            env={**os.environ, **additional_env},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            encoding="utf-8",
-            errors="replace",
-            start_new_session=True,
-        ) as process:
-            _running.add(process)
+        """Collects the output without streaming it, because progress comes from Pulumi's events."""
+        self.commands_run += 1
+        is_update = bool(_UPDATES.intersection(args))
+        # The Kubernetes provider copies the kubeconfig, with its token, to a temporary file and never removes it.
+        with (
+            tempfile.TemporaryDirectory(prefix="dynorig-pulumi-", ignore_cleanup_errors=True) as temporary,
+            subprocess.Popen(
+                [self.command, "--non-interactive", *args],
+                cwd=cwd,
+                env={**os.environ, **additional_env, "TMPDIR": temporary},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                encoding="utf-8",
+                errors="replace",
+                start_new_session=True,
+            ) as process,
+        ):
+            if is_update:
+                _running_updates.add(process)
             try:
-                with _reaper(process.pid) if _LONG_COMMANDS.intersection(args) else nullcontext():
+                with _reaper(process.pid, temporary) if is_update else nullcontext():
                     stdout, stderr = process.communicate()
             finally:
-                _running.discard(process)
+                _running_updates.discard(process)
         result = automation.CommandResult(stdout=stdout.rstrip(), stderr=stderr.rstrip(), code=process.returncode)
         if result.code:
             raise create_command_error(result)
         return result
 
 
-def _reaper(session: int) -> subprocess.Popen[bytes]:
-    command = [sys.executable, "-P", "-m", "dynorig.automation.reaper", str(session)]
+def _reaper(leader: int, folder: str) -> subprocess.Popen[bytes]:
+    command = [sys.executable, "-P", "-m", "dynorig.automation.reaper", str(leader), folder]
     return subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
 
 
-def interrupt_engine() -> bool:
-    """Asks a running update to stop after its steps in flight. False if none runs."""
-    for process in list(_running):
+def interrupt_updates() -> bool:
+    """Asks a running update to stop once its current steps end. Returns False if none is running."""
+    running = list(_running_updates)
+    for process in running:
         process.send_signal(signal.SIGINT)
-    return bool(_running)
+    return bool(running)

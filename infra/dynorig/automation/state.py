@@ -1,58 +1,101 @@
-"""What a stack's state says is in the cluster. Unlike stack outputs, it is there after a failed `up` too."""
+"""What a stack's state says is deployed. Unlike the stack's outputs, this is available after a failed `up` too."""
 
 import json
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 
-from pulumi import automation
+from pydantic import ValidationError
 
 from dynorig.config.plan import Plan
 from dynorig_components.kube.api import Connection
 from dynorig_components.kube.results import Collection
 
 _GRAPH = "kubernetes:nvidia.com/v1beta1:DynamoGraphDeployment"
+_SECRET_SIGNATURE = "4dabf18193072939515e22adb298388d"
 
 
 @dataclass(frozen=True)
 class Deployed:
-    is_empty: bool
-    connection: Connection | None
-    """None until the stack has reached a cluster."""
-    server: str
-    dynamo: bool
-    collection: Collection | None
+    resources: Sequence[Mapping[str, Any]] = ()
+    """Every resource, including those of unfinished operations, with secrets revealed."""
+    connection: Connection | None = None
+    """None until the stack has created something in a cluster."""
+    server: str = ""
+    """The name of the DynamoGraphDeployment or Deployment."""
+    dynamo: bool = False
+    server_created_at: datetime | None = None
+    collection: Collection | None = None
+    """Where the benchmark's files are."""
+    warnings: Sequence[str] = ()
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.resources
 
     @property
     def service(self) -> str:
         return f"{self.server}-frontend" if self.dynamo else self.server
 
+    @property
+    def owns_namespace(self) -> bool:
+        return any(each["urn"].endswith("::kubernetes:core/v1:Namespace::namespace") for each in self.resources)
 
-def read_deployed(stack: automation.Stack, plan: Plan) -> Deployed:
-    state = _revealed(stack.export_stack().deployment or {})
-    resources = state.get("resources") or []
+
+def read_deployed(state: Mapping[str, Any], plan: Plan | None) -> Deployed:
+    """`state` is an exported deployment. The plan only names a server that a killed update did not record."""
     pending = [operation["resource"] for operation in state.get("pending_operations") or []]
-    objects = [each for each in [*resources, *pending] if each["type"].startswith("kubernetes:")]
+    resources = _revealed([*(state.get("resources") or []), *pending])
+    objects = [each for each in resources if each["type"].startswith("kubernetes:")]
     provider = next((each for each in resources if each["type"] == "pulumi:providers:kubernetes"), None)
     server = next((each for each in objects if each["urn"].endswith(("::server-graph", "::server-deployment"))), None)
-    metadata = server["inputs"]["metadata"] if server else {"name": plan.serving.name, "namespace": plan.namespace}
-    outputs: dict[str, Any] = next(
-        (each.get("outputs", {}) for each in resources if each["type"] == "dynorig:index:Benchmark"), {}
-    )
+    if server:
+        metadata = server["inputs"]["metadata"]
+        name, namespace, dynamo = metadata["name"], metadata["namespace"], server["type"] == _GRAPH
+    elif plan:
+        name, namespace, dynamo = plan.serving.name, _namespace(objects) or plan.namespace, plan.serving.dynamo
+    else:
+        name, namespace, dynamo = "", _namespace(objects), False
     connection = None
-    if provider and objects:
+    if provider and objects and namespace:
         access = {key: provider["inputs"].get(key) or None for key in ("kubeconfig", "context")}
-        connection = Connection(namespace=metadata["namespace"], **access)
+        connection = Connection(namespace=namespace, **access)
+    created = (server or {}).get("outputs", {}).get("metadata", {}).get("creationTimestamp")
+    collection, warnings = _collection(resources)
     return Deployed(
-        is_empty=not resources and not pending,
-        connection=connection,
-        server=metadata["name"],
-        dynamo=server["type"] == _GRAPH if server else plan.serving.dynamo,
-        collection=Collection.model_validate_json(outputs["collection"]) if "collection" in outputs else None,
+        resources, connection, name, dynamo, created and datetime.fromisoformat(created), collection, warnings
     )
+
+
+def secrets_settings(state: Mapping[str, Any]) -> dict[str, str]:
+    """The keys of a stack file that let Pulumi write this state again with the same encryption."""
+    stored = (state.get("secrets_providers") or {}).get("state") or {}
+    if "salt" in stored:
+        return {"encryptionsalt": stored["salt"]}
+    if "encryptedkey" in stored:
+        return {"secretsprovider": stored["url"], "encryptedkey": stored["encryptedkey"]}
+    return {}
+
+
+def _namespace(objects: Sequence[Mapping[str, Any]]) -> str:
+    """The namespace of the stack's Jobs and PVC, which are the first objects that it creates there."""
+    own = [each for each in objects if each["type"].endswith((":Job", ":PersistentVolumeClaim"))]
+    return str(own[-1]["inputs"]["metadata"]["namespace"]) if own else ""
+
+
+def _collection(resources: Sequence[Mapping[str, Any]]) -> tuple[Collection | None, list[str]]:
+    outputs = next((each.get("outputs") for each in resources if each["type"] == "dynorig:index:Benchmark"), None)
+    if not outputs or "collection" not in outputs:
+        return None, []
+    try:
+        return Collection.model_validate_json(outputs["collection"]), []
+    except ValidationError:
+        return None, ["Another version of dynorig ran this stack's benchmark, so this one cannot fetch its files."]
 
 
 def _revealed(value: Any) -> Any:
     if isinstance(value, dict):
-        is_secret = "4dabf18193072939515e22adb298388d" in value and "plaintext" in value
+        is_secret = _SECRET_SIGNATURE in value and "plaintext" in value
         return _revealed(json.loads(value["plaintext"])) if is_secret else {k: _revealed(v) for k, v in value.items()}
     return [_revealed(item) for item in value] if isinstance(value, list) else value

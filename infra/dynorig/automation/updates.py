@@ -2,13 +2,15 @@
 
 import re
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import psutil
 from pulumi import automation
 
+from dynorig.automation.progress import Progress
 from dynorig.automation.workspace import explained
-from dynorig.cli.progress import Progress
+from dynorig_perf import events
 from dynorig_perf.errors import RunError
 
 _DONE = {"create": "created", "create-replacement": "replaced", "update": "updated", "delete": "deleted"}
@@ -20,7 +22,7 @@ _LOCK_HOLDER = re.compile(r"created by \S*@(\S+) \(pid (\d+)\)")
 
 
 class LockedError(RunError):
-    """Another update of the stack is under way, so nothing of it may be touched."""
+    """Another update of the stack is under way, so nothing in it may be changed."""
 
 
 class Updates:
@@ -28,16 +30,28 @@ class Updates:
         self._stack, self._progress = stack, progress
         self._errors: list[str] = []
         self._under_way: dict[str, str] = {}
-        self.on_line: Callable[[str], None] = lambda _: None
+        self._on_event: Callable[[events.Event], None] = lambda _: None
+        self._events_received = 0
 
-    def up(self, *, refresh: bool = False) -> None:
+    def export(self) -> Mapping[str, Any]:
+        """The stack's state. It can be read while an update runs."""
+        try:
+            return self._stack.export_stack().deployment or {}
+        except automation.CommandError as error:
+            raise explained(error) from None
+
+    def up(self, *, refresh: bool = False, on_event: Callable[[events.Event], None] = lambda _: None) -> None:
+        """`on_event` receives the events that the program's steps print, on another thread."""
+        self._on_event, self._events_received = on_event, 0
         self._run(lambda: self._stack.up(refresh=refresh, color="never", show_secrets=False, on_event=self._show))
+        if not self._events_received:
+            self._progress("Pulumi reported no events, so its progress could not be followed.", "yellow")
 
     def destroy(self) -> None:
         self._run(lambda: self._stack.destroy(color="never", show_secrets=False, on_event=self._show))
 
     def recover(self) -> None:
-        """Takes the lock for a moment, which shows a live one, and clears what an interrupted update left pending."""
+        """Raises LockedError if an update is running, and clears the operations that a killed one left pending."""
         name = self._stack.name
         root = f"urn:pulumi:{name}::dynorig::pulumi:pulumi:Stack::dynorig-{name}"
         self._run(lambda: self._stack.refresh(target=[root], clear_pending_creates=True, show_secrets=False))
@@ -48,18 +62,21 @@ class Updates:
             try:
                 operation()
             except automation.ConcurrentUpdateError as locked:
-                self._clear_dead_lock(str(locked))
+                self._clear_dead_lock(locked)
                 operation()
         except automation.ConcurrentUpdateError as locked:
             raise LockedError(str(explained(locked))) from None
         except automation.CommandError as error:
             raise RunError("\n".join(dict.fromkeys(self._errors))) if self._errors else explained(error) from None
 
-    def _clear_dead_lock(self, message: str) -> None:
+    def _clear_dead_lock(self, locked: automation.ConcurrentUpdateError) -> None:
         # `pulumi cancel` removes live locks too, so the holder must be known to be dead.
-        holders = _LOCK_HOLDER.findall(message)
+        holders = _LOCK_HOLDER.findall(str(locked))
         if not holders or any(host != socket.gethostname() or _is_pulumi(int(pid)) for host, pid in holders):
-            who = ", ".join(f"process {pid} on {host}" for host, pid in holders) or "another machine"
+            who = (
+                ", ".join(f"process {pid} on {host}" for host, pid in holders)
+                or f"another process ({explained(locked)})"
+            )
             raise LockedError(
                 f"The stack {self._stack.name} is being updated by {who}, so nothing was changed and its GPUs may"
                 f" be on. Wait for that to end; if it is dead, run `pulumi cancel -s {self._stack.name}`."
@@ -68,6 +85,7 @@ class Updates:
         self._stack.cancel()
 
     def _show(self, event: automation.EngineEvent) -> None:
+        self._events_received += 1
         if event.diagnostic_event:
             self._diagnostic(event.diagnostic_event)
         step = event.resource_pre_event or event.res_outputs_event or event.res_op_failed_event
@@ -93,8 +111,9 @@ class Updates:
             is_own = not resource or ":Step::" in (diagnostic.urn or "") or ":Stack::" in (diagnostic.urn or "")
             self._errors.append(text if is_own else f"{resource}: {text}")
         elif not diagnostic.ephemeral:
-            self._progress(text, "yellow" if diagnostic.severity == "warning" else "")
-            self.on_line(text)
+            for event in filter(None, map(events.parse, text.splitlines())):
+                self._on_event(event)
+            self._progress(events.plain(text), "yellow" if diagnostic.severity == "warning" else "")
 
 
 def _is_pulumi(pid: int) -> bool:

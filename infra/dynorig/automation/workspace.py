@@ -11,7 +11,8 @@ import yaml
 from pulumi import automation
 
 from dynorig import tools
-from dynorig.automation.pulumi_cli import Engine
+from dynorig.automation.pulumi_cli import PulumiCli
+from dynorig.automation.state import secrets_settings
 from dynorig.config.invocation import INVOCATION_VARIABLE, Invocation
 from dynorig.config.stack_file import StackFile
 from dynorig.tools.folders import state_home
@@ -39,7 +40,7 @@ def scratch_stack(
         INVOCATION_VARIABLE: Invocation(root=root, sets=list(sets)).model_dump_json(),
         **(env or {}),
     }
-    return _open(stack_file.name, project, cli / "pulumi", variables)
+    return _open(stack_file.name, project, cli / "pulumi", variables, progress)
 
 
 def scratch_variables(folder: Path, path: Sequence[Path]) -> dict[str, str]:
@@ -61,14 +62,31 @@ def scratch_variables(folder: Path, path: Sequence[Path]) -> dict[str, str]:
 
 def user_stack(stack_file: StackFile, *, root: Path, create: bool, progress: tools.Progress) -> automation.Stack | None:
     """The stack that bare Pulumi sees. None if it does not exist and is not to be created."""
+    # A stack's name is unique in its backend, so outside a project one folder can hold every stack's salt.
+    project = root if stack_file.path else _generated_project(state_home() / "project", stack_file, root)
+    return _in_user_backend(stack_file.name, project, create=create, progress=progress)
+
+
+def stack_from_state(name: str, folder: Path, *, root: Path, progress: tools.Progress) -> automation.Stack | None:
+    """The user's stack, opened in `folder` without its stack file. It can be read and destroyed, but not updated."""
+    project = _generated_project(folder, StackFile(name, None, {}), root, **_backend_setting(root))
+    stack = _in_user_backend(name, project, create=False, progress=progress)
+    if stack:
+        try:
+            settings = secrets_settings(stack.export_stack().deployment or {})
+        except automation.CommandError as error:
+            raise explained(error) from None
+        (project / f"Pulumi.{name}.yaml").write_text(yaml.safe_dump(settings), encoding="utf-8")
+    return stack
+
+
+def _in_user_backend(name: str, project: Path, *, create: bool, progress: tools.Progress) -> automation.Stack | None:
     own = shutil.which("pulumi")
     cli = Path(own) if own else tools.pulumi_bin(progress) / "pulumi"
     path = [os.environ.get("PATH", os.defpath), str(cli.parent), str(tools.kubernetes_plugin_bin(progress))]
     variables = {"PATH": os.pathsep.join(path), "PULUMI_PYTHON_CMD": sys.executable}
-    # A stack's name is one of a kind in its backend, so outside a project its salt has one home too.
-    project = root if stack_file.path else _generated_project(state_home() / "project", stack_file, root)
     try:
-        return _open(stack_file.name, project, cli, variables, create=create)
+        return _open(name, project, cli, variables, progress, create=create)
     except automation.StackNotFoundError:
         return None
     except automation.CommandError as error:
@@ -76,28 +94,45 @@ def user_stack(stack_file: StackFile, *, root: Path, create: bool, progress: too
 
 
 def explained(error: automation.CommandError) -> InputError | RunError:
-    """The CLI's own complaint, without the Automation API's wrapping."""
-    complaint = str(error).partition("stderr:")[2].strip().removeprefix("error: ")
-    if "PULUMI_ACCESS_TOKEN" in complaint:
+    """The CLI's own message, without the Automation API's wrapping."""
+    message = str(error).partition("stderr:")[2].strip().removeprefix("error: ")
+    if "PULUMI_ACCESS_TOKEN" in message:
         return InputError(
             "Pulumi has no login, so there is nowhere to keep the stack's state. For a local one, run"
             " `pulumi login --local` (or export PULUMI_BACKEND_URL=file://~), and export PULUMI_CONFIG_PASSPHRASE."
         )
-    if "passphrase" in complaint:
-        return InputError(f"Pulumi: {complaint}\nExport the stack's passphrase as PULUMI_CONFIG_PASSPHRASE.")
-    return RunError(f"Pulumi: {complaint or 'it ended with no message.'}")
+    if "passphrase" in message:
+        return InputError(f"Pulumi: {message}\nExport the stack's passphrase as PULUMI_CONFIG_PASSPHRASE.")
+    return RunError(f"Pulumi: {message or 'it ended with no message.'}")
 
 
 def _open(
-    name: str, project: Path, cli: Path, variables: Mapping[str, str], *, create: bool = True
+    name: str, project: Path, cli: Path, variables: Mapping[str, str], progress: tools.Progress, *, create: bool = True
 ) -> automation.Stack:
-    workspace = automation.LocalWorkspace(work_dir=str(project), env_vars=dict(variables), pulumi_command=Engine(cli))
-    return (automation.Stack.create_or_select if create else automation.Stack.select)(name, workspace)
+    command = PulumiCli(cli)
+    workspace = automation.LocalWorkspace(work_dir=str(project), env_vars=dict(variables), pulumi_command=command)
+    before = command.commands_run
+    stack = (automation.Stack.create_or_select if create else automation.Stack.select)(name, workspace)
+    if command.commands_run == before:
+        progress(
+            "This version of the Pulumi SDK bypasses dynorig's CLI runner, so Ctrl-C may leave an update running."
+            " Install the version in constraints.txt."
+        )
+    return stack
 
 
-def _generated_project(folder: Path, stack_file: StackFile, root: Path) -> Path:
+def _backend_setting(root: Path) -> dict[str, object]:
+    """A project may name its backend, which then takes the place of the user's login."""
+    try:
+        return {"backend": yaml.safe_load((root / "Pulumi.yaml").read_bytes())["backend"]}
+    except (OSError, yaml.YAMLError, KeyError, TypeError):
+        return {}
+
+
+def _generated_project(folder: Path, stack_file: StackFile, root: Path, **backend: object) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "Pulumi.yaml").write_text("name: dynorig\nruntime: python\n")
+    project = {"name": "dynorig", "runtime": "python", **backend}
+    (folder / "Pulumi.yaml").write_text(yaml.safe_dump(project), encoding="utf-8")
     own_main = root / "infra" / "__main__.py"
     (folder / "__main__.py").write_bytes(
         own_main.read_bytes() if stack_file.path and own_main.is_file() else _MAIN.encode()

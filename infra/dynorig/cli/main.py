@@ -7,7 +7,7 @@ import functools
 import io
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
@@ -15,16 +15,17 @@ from dynorig.cli import sandbox
 from dynorig.cli.analyze import analyze
 from dynorig.cli.check import check
 from dynorig.cli.down import down, park
+from dynorig.cli.listing import list_
 from dynorig.cli.preview import preview
 from dynorig.cli.render import render
 from dynorig.cli.report import report
 from dynorig.cli.run import ladder, run
-from dynorig.cli.status import smoke, status
+from dynorig.cli.status import logs, smoke, status
 from dynorig_perf.errors import InputError, RunError
 
 
 def _saying_interrupts(command: Callable[..., None]) -> Callable[..., None]:
-    """Typer ends quietly on Ctrl-C, but the user must hear whether GPUs are still on."""
+    """Typer ends quietly on Ctrl-C, but the user must be told whether GPUs are still on."""
 
     @functools.wraps(command)
     def wrapped(*args: Any, **options: Any) -> None:
@@ -38,15 +39,32 @@ def _saying_interrupts(command: Callable[..., None]) -> Callable[..., None]:
 
 
 app = typer.Typer(
-    help="From an LLM serving recipe to a benchmark figure one can trust, and back to zero GPUs.",
+    help="From an LLM serving recipe to a benchmark result one can trust, and back to zero GPUs.",
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,  # They print local variables, which may hold a token.
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (run, check, render, preview, smoke, status, park, down, ladder, analyze, report):
+for _command in (run, check, render, preview, smoke, status, logs, park, down, ladder, analyze, report):
     app.command()(_saying_interrupts(_command))
+app.command("list")(list_)
 app.add_typer(sandbox.app, name="sandbox")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        typer.echo(f"dynorig {version('dynorig')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

@@ -17,8 +17,7 @@ class Progress:
 
     def __call__(self, line: str, style: str = "") -> None:
         minutes, seconds = divmod(int(time.monotonic() - self._started), 60)
-        with contextlib.suppress(OSError):  # A closed terminal must not stop a teardown.
-            self._console.print(Text.assemble((f"{minutes:2}:{seconds:02} ", "dim"), (line, style)))
+        self._console.print(Text.assemble((f"{minutes:2}:{seconds:02} ", "dim"), (line, style)))
 
     def waiting_for(self, what: str) -> None:
         if self._status:
@@ -35,6 +34,5 @@ class Progress:
         try:
             yield
         finally:
-            with contextlib.suppress(OSError):
-                self._status.stop()
+            self._status.stop()
             self._status = None

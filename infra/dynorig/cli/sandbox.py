@@ -37,26 +37,25 @@ def up() -> None:
     """Start it, create the stack `sandbox`, and print the exports: eval "$(dynorig sandbox up)"."""
     from dynorig import tools
     from dynorig.automation.workspace import scratch_variables
+    from dynorig.cli.progress import Progress
     from dynorig.config.invocation import SANDBOX_VARIABLE
-    from dynorig.config.load import load_plan
     from dynorig.config.stack_file import find_root
-    from dynorig.lifecycle.session import HELD, open_session
+    from dynorig.lifecycle.stacks import HELD, find_stack, open_for_deploying
 
     root = find_root(Path.cwd())
     if root is None:
         raise InputError(
             "Bare Pulumi needs dynorig's project. Run this in a clone, or use `dynorig run b200 --sandbox`."
         )
-    with open_session(_STACK, load_plan(_STACK, sandbox=True), "keep") as session:
-        assert session
-        assert session.sandbox
-        folder, progress = session.sandbox.folder, session.progress
+    with open_for_deploying(find_stack(_STACK, sandbox=True), Progress(), keep=True) as stack:
+        assert stack.sandbox
+        folder, progress = stack.sandbox.folder, stack.progress
         if not (folder / HELD).exists():
             _forget_salt(root)
             (folder / HELD).touch()
-        path = [tools.pulumi_bin(progress), tools.kubernetes_plugin_bin(progress), session.sandbox.kubectl_bin]
+        path = [tools.pulumi_bin(progress), tools.kubernetes_plugin_bin(progress), stack.sandbox.kubectl_bin]
         variables = scratch_variables(folder / "pulumi", [*path, Path(sys.executable).parent])
-        variables |= {"KUBECONFIG": str(session.sandbox.kubeconfig), SANDBOX_VARIABLE: str(folder)}
+        variables |= {"KUBECONFIG": str(stack.sandbox.kubeconfig), SANDBOX_VARIABLE: str(folder)}
     for name, value in variables.items():
         print(f"export {name}={shlex.quote(value)}")
     progress("The sandbox is up. After these exports, try `pulumi up -s sandbox`; `dynorig sandbox down` ends it.")

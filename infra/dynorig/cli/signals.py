@@ -1,51 +1,44 @@
-"""The first Ctrl-C stops the work and lets the teardown run. The second leaves at once."""
+"""Connects a command that changes a stack to its terminal: signals come in, and output may go nowhere."""
 
+import io
 import signal
-from collections.abc import Iterator
-from contextlib import contextmanager
+import sys
+from typing import Any
 
-from dynorig.automation.pulumi_cli import interrupt_engine
 from dynorig.cli.progress import Progress
+from dynorig.lifecycle.interrupts import Abandoned, Interrupts
 
 
-class Abandoned(KeyboardInterrupt):
-    """The user will not wait for the teardown."""
+def attend(down_command: str) -> tuple[Progress, Interrupts]:
+    """The first Ctrl-C, SIGTERM or SIGHUP stops the work and lets the teardown run. A later Ctrl-C exits at once."""
+    _ignore_write_errors()
+    progress, interrupts = Progress(), Interrupts()
+
+    def handle(number: int, _frame: object) -> None:
+        if not interrupts.requested:
+            progress("Stopping. A second Ctrl-C exits at once, even with GPUs on.", "yellow")
+            interrupts.request()
+        elif number == signal.SIGINT:
+            raise Abandoned(f"GPUs may still be on. `{down_command}` releases them and cleans up.")
+
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # `nohup` asks to ignore it.
+            signal.signal(number, handle)
+    return progress, interrupts
 
 
-class Interrupts:
-    def __init__(self, progress: Progress, stack: str) -> None:
-        self.heard = False
-        self._progress, self._stack = progress, stack
-        self._updating = self._shielded = False
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
-                signal.signal(number, self._hear)
-
-    @contextmanager
-    def updating(self) -> Iterator[None]:
-        """Pulumi gets to finish its steps in flight, which keeps its state whole."""
-        self._updating = True
+class _LossyFile(io.FileIO):
+    def write(self, data: Any) -> int:
         try:
-            yield
-        finally:
-            self._updating = False
-        if self.heard and not self._shielded:
-            raise KeyboardInterrupt
+            return super().write(data)
+        except OSError:
+            return len(data)
 
-    @contextmanager
-    def shielded(self) -> Iterator[None]:
-        self._shielded = True
-        try:
-            yield
-        finally:
-            self._shielded = False
 
-    def _hear(self, number: int, _frame: object) -> None:
-        if self.heard:
-            if number == signal.SIGINT:
-                raise Abandoned(f"GPUs may still be on. `dynorig down {self._stack}` releases them and cleans up.")
-            return
-        self.heard = True
-        self._progress("Stopping. A second Ctrl-C leaves at once, even with GPUs on.", "yellow")
-        if not self._shielded and not (self._updating and interrupt_engine()):
-            raise KeyboardInterrupt
+def _ignore_write_errors() -> None:
+    """A closed pipe, a closed terminal or a full disk must change neither the teardown nor the exit code."""
+    for name in ("stdout", "stderr"):
+        stream = getattr(sys, name)
+        if stream and stream is getattr(sys, f"__{name}__"):
+            file = _LossyFile(stream.fileno(), "w", closefd=False)
+            setattr(sys, name, io.TextIOWrapper(file, stream.encoding, errors="replace", write_through=True))

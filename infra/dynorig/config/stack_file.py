@@ -76,13 +76,18 @@ def read_usable(stack: str, root: Path | None, cwd: Path) -> tuple[StackFile, li
     if recipe.parent == BUNDLED:
         name = reference = recipe.stem
     else:
-        name = re.sub(r"[^a-z0-9]+", "-", re.sub(r"(\.ya?ml)?(\.gz)?$", "", recipe.name.lower())).strip("-") or "recipe"
+        name = recipe_stack_name(recipe)
         reference = str(recipe)
         if name in map(str.lower, files):
             message = f"{recipe.name} would run as the stack {name}, which has a file of its own."
             raise refusal("STACK", message, "Rename the recipe, or name it in that file under dynorig:recipe.")
     region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION") or DEFAULT_REGION
     return StackFile(name, None, {"dynorig:recipe": reference, REGION: region}), []
+
+
+def recipe_stack_name(recipe: Path) -> str:
+    """The name of the stack for a recipe file that is run without a stack file."""
+    return re.sub(r"[^a-z0-9]+", "-", re.sub(r"(\.ya?ml)?(\.gz)?$", "", recipe.name.lower())).strip("-") or "recipe"
 
 
 def _read(name: str, path: Path) -> tuple[StackFile, list[Problem]]:

@@ -22,7 +22,7 @@ class ExistingCluster:
         """The stack changes only the objects in its own state."""
 
     def release(self, progress: Progress) -> None:
-        if self.deployed and self.deployed.connection:
+        if self.deployed and self.deployed.connection and self.deployed.server:
             api = KubeApi(self.deployed.connection, patience_seconds=_PATIENCE_SECONDS)
             release_workers(api, self.deployed.server, dynamo=self.deployed.dynamo, progress=progress)
 

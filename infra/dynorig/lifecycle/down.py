@@ -1,0 +1,136 @@
+"""`down` and `park`. Both release the GPUs first, and neither needs a usable config to do so."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+from pulumi.automation import ConfigValue
+
+from dynorig.automation.progress import Progress
+from dynorig.automation.state import Deployed
+from dynorig.automation.updates import LockedError
+from dynorig.clusters import NotOwnerError, kind_of
+from dynorig.lifecycle import teardown
+from dynorig.lifecycle.interrupts import Interrupts
+from dynorig.lifecycle.results import INTERRUPTED, PATIENCE_SECONDS, Ending, prepare_out, save_result
+from dynorig.lifecycle.stacks import OpenStack, StackRef, find_stack, open_existing
+from dynorig_components.kube.api import KubeApi
+from dynorig_components.kube.volume import CopyError
+from dynorig_perf import events
+from dynorig_perf.errors import InputError, RunError
+
+
+def down(
+    name: str,
+    progress: Progress,
+    interrupts: Interrupts,
+    *,
+    sets: Sequence[str] = (),
+    sandbox: bool = False,
+    out: Path | None = None,
+) -> None:
+    """Releases the GPUs, saves the latest result (to `out`, if given) and destroys the rest."""
+    with interrupts.protected(), _taken_over(find_stack(name, sets=sets, sandbox=sandbox), progress) as found:
+        if found:
+            stack, deployed = found
+            with progress.step(f"Tearing down {stack.ref.name}"):
+                released = _release_and_save(stack, deployed, out)
+                teardown.destroy(stack, deployed, released=released)
+
+
+def park(
+    name: str, progress: Progress, interrupts: Interrupts, *, sets: Sequence[str] = (), sandbox: bool = False
+) -> None:
+    """Releases the GPUs, saves the latest result, and keeps the cluster and the downloaded model."""
+    sets = [*sets, "parked=true"]
+    with interrupts.protected(), _taken_over(find_stack(name, sets=sets, sandbox=sandbox), progress) as found:
+        if not found:
+            return
+        stack, deployed = found
+        with progress.step(f"Parking {stack.ref.name}"):
+            released = _release_and_save(stack, deployed, None)
+            if deployed.is_empty:
+                progress(f"Nothing of {stack.ref.name} is deployed.")
+                return
+            if stack.ref.plan:
+                stack.pulumi.set_config("dynorig:parked", ConfigValue("true"))
+                stack.tell_program(sets)
+                try:
+                    stack.updates.up()
+                except RunError as failure:
+                    raise RunError(f"{events.plain(str(failure))}\n{teardown.gpu_state(released=released)}") from None
+            elif released:
+                progress(f"Fix the config and run `{stack.command('park')}` again to record this in it.", "yellow")
+            else:
+                raise RunError(
+                    f"GPUs may still be on. `{stack.command('down')}` destroys the stack without its config."
+                )
+            progress(f"Parked: no GPU is on, and the rest stays until `{stack.command('down')}`.", "bold")
+
+
+@contextlib.contextmanager
+def _taken_over(ref: StackRef, progress: Progress) -> Iterator[tuple[OpenStack, Deployed] | None]:
+    """Yields None if the stack has no state. Rented GPUs are released even then: another machine may have it."""
+    rented = ref.cluster(None) if ref.plan and kind_of(ref.plan).rents_nodes else None
+    with contextlib.ExitStack() as held:
+        try:
+            stack = held.enter_context(open_existing(ref, progress, lock=True))
+            found = stack and (stack, stack.take_over())
+        except (LockedError, NotOwnerError):
+            raise
+        except (InputError, RunError) as failure:
+            if not rented:
+                raise
+            progress(str(failure), "yellow")
+            rented.release(progress)
+            raise type(failure)("The GPUs are released. The rest needs the stack's state; see above.") from None
+        if found:
+            yield found
+            return
+    progress(f"{'No sandbox is running' if ref.on_sandbox else 'This Pulumi login has no state'} for {ref.name}.")
+    if rented:
+        rented.release(progress)
+        if left := rented.leftovers():
+            advice = "The GPUs are released. For the rest, log in to the backend that made it, and run this again."
+            raise RunError("\n".join(["AWS has these resources of a stack of that name:", *left, advice]))
+    yield None
+
+
+def _release_and_save(stack: OpenStack, deployed: Deployed, out: Path | None) -> bool:
+    """Returns whether the GPUs are released. Raises only if going on would destroy the one copy of a result."""
+    progress, began, released_at = stack.progress, datetime.now(UTC), None
+    try:
+        teardown.release_gpus(stack, deployed)
+        released_at = datetime.now(UTC)
+    except RunError as failure:  # Destroying the stack releases the GPUs too.
+        progress(f"The GPUs could not be released ahead of the rest. {failure}", "yellow")
+    for warning in deployed.warnings:
+        progress(warning, "yellow")
+    try:
+        if out and deployed.collection:
+            prepare_out(out)
+        ending = Ending(released_at, INTERRUPTED if _was_measuring(deployed, began) else "")
+        if folder := save_result(deployed, ending, out=out):
+            progress(f"The result is in {folder / 'result.json'}")
+    except (CopyError, InputError) as failure:
+        if released_at:
+            raise RunError(
+                f"{failure}\nThe GPUs are released. The volume, with the result on it, is kept."
+                f" `{stack.command('down')} --out DIR` saves the result and removes the rest."
+            ) from None
+        progress(f"The result could not be saved, and turning the GPUs off comes first. {failure}", "yellow")
+    except RunError as failure:
+        progress(f"The result could not be fetched again; the files on disk stay. {failure}", "yellow")
+    return released_at is not None
+
+
+def _was_measuring(deployed: Deployed, when: datetime) -> bool:
+    """Whether the benchmark Job was still running. It is asked afterwards, so that the release does not wait."""
+    if not deployed.connection or not deployed.collection:
+        return False
+    api = KubeApi(deployed.connection, patience_seconds=PATIENCE_SECONDS)
+    pods = api.list("pods", labelSelector=f"batch.kubernetes.io/controller-uid={deployed.collection.uid}")
+    ends = [each["state"].get("terminated") for pod in pods for each in pod["status"].get("containerStatuses", [])]
+    # Kubernetes gives whole seconds.
+    return any(not end or datetime.fromisoformat(end["finishedAt"]) + timedelta(seconds=1) > when for end in ends)

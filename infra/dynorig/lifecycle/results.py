@@ -1,0 +1,94 @@
+"""Prepares the folder for a result, and saves the result once the workers have ended."""
+
+import shutil
+import tempfile
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+
+from dynorig.automation.state import Deployed
+from dynorig_components.kube.api import KubeApi
+from dynorig_components.kube.results import collect, with_gpu_time
+from dynorig_components.kube.volume import CopyError
+from dynorig_perf import store
+from dynorig_perf.errors import InputError
+from dynorig_perf.result import Result
+
+INTERRUPTED = "The run was interrupted before it finished."
+PATIENCE_SECONDS = 20
+"""How long a teardown waits for a Kubernetes API that does not answer."""
+
+
+@dataclass(frozen=True)
+class Ending:
+    """What the Job cannot know about the end of its run."""
+
+    released_at: datetime | None = None
+    """None while the workers still hold their GPUs."""
+    cause: str = ""
+    """Why dynorig stopped the run, if it did: INTERRUPTED, or the update's error."""
+    held_since: datetime | None = None
+    """When this deployment took over a GPU pool from the one before it."""
+
+
+def require_writable(folder: Path, remedy: str) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        link = next((path for path in (folder, *folder.parents) if path.is_symlink() and not path.exists()), None)
+        reason = f"{link} is a link to {link.readlink()}, which does not exist" if link else error.strerror
+        raise InputError(f"Results cannot be written to {folder}: {reason}. {remedy}") from None
+
+
+def prepare_out(out: Path) -> None:
+    """Moves an earlier result into `earlier/`, so that it is neither lost nor mistaken for the new one."""
+    require_writable(out, "Give --out another folder.")
+    if (out / store.FILE_NAME).exists():
+        aside = out / "earlier" / str(len(list(out.glob("earlier/*"))) + 1)
+        require_writable(aside, "Give --out another folder.")
+        for name in (store.FILE_NAME, "points", "warmups"):
+            if (out / name).exists():
+                shutil.move(out / name, aside)
+
+
+def save_result(deployed: Deployed, ending: Ending, *, out: Path | None = None) -> Path | None:
+    """Fetches the latest run, and returns its folder. Raises CopyError if it cannot be written on this machine."""
+    collection = deployed.collection
+    if not deployed.connection or not collection:
+        return None
+    if out:
+        collection = collection.model_copy(update={"folder": out.absolute(), "run_folders": False})
+    result = collect(KubeApi(deployed.connection, patience_seconds=PATIENCE_SECONDS), collection)
+    if result is None:
+        return None
+    folder = collection.folder_of(result)
+    if result.timeline.gpus_released:
+        return folder
+    if collection.gpus_since and ending.held_since:
+        collection = collection.model_copy(update={"gpus_since": ending.held_since})
+    elif not collection.gpus_since and not any(phase.gpu_held for phase in result.timeline.phases):
+        # The Job records no phase until the workers serve, but they hold their GPUs from the start.
+        collection = collection.model_copy(update={"gpus_since": deployed.server_created_at})
+    if ending.released_at:
+        result = with_gpu_time(result, collection, until=ending.released_at, released=True)
+    try:
+        store.save(_with_cause(result, ending.cause), folder)
+    except OSError as error:
+        raise CopyError(f"Copying to {folder} failed: {error}.") from None
+    return folder
+
+
+def _with_cause(result: Result, cause: str) -> Result:
+    """A Job that is stopped from outside blames the workers that dynorig removed, or gives no reason at all."""
+    if result.valid:
+        return result
+    changes: dict[str, object] = {}
+    if result.provenance.node_type == "sandbox" and not result.points:
+        changes["simulated"] = True  # The Job only recognizes mock workers once they serve.
+    if cause == INTERRUPTED:
+        points = [point if point.valid else point.model_copy(update={"problems": [cause]}) for point in result.points]
+        changes |= {"problems": [cause], "points": points}
+    elif cause and not any(problem in cause for problem in result.problems):
+        changes["problems"] = [cause]
+    return result.model_copy(update=changes)

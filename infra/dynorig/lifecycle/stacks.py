@@ -1,0 +1,225 @@
+"""Opens a stack for one command: its Pulumi state, its lock, and its sandbox if it has one."""
+
+import hashlib
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import filelock
+from pulumi import automation
+
+from dynorig import tools
+from dynorig.automation.progress import Progress
+from dynorig.automation.state import Deployed, read_deployed
+from dynorig.automation.updates import LockedError, Updates
+from dynorig.automation.workspace import scratch_stack, stack_from_state, user_stack
+from dynorig.clusters import Cluster, cluster_of, kind_of
+from dynorig.config.invocation import INVOCATION_VARIABLE, SANDBOX_VARIABLE, Invocation, refuse_sandbox_state
+from dynorig.config.load import load_plan
+from dynorig.config.plan import Plan
+from dynorig.config.stack_file import StackFile, find_root, read_stack, recipe_stack_name
+from dynorig.lifecycle.catalog import stack_names
+from dynorig.tools.folders import kept_sandboxes, state_home
+from dynorig_perf.errors import InputError, RunError
+
+if TYPE_CHECKING:
+    from dynorig.sandbox.api import Sandbox
+
+HELD = "held"
+"""A file in the folder of a sandbox that only `dynorig sandbox down` stops."""
+
+
+@dataclass(frozen=True)
+class StackRef:
+    """The stack that a command names, with as much of its config as can be read."""
+
+    file: StackFile
+    root: Path
+    plan: Plan | None
+    sets: Sequence[str] = ()
+    on_sandbox: bool = False
+    config_error: InputError | None = None
+    """Why there is no plan."""
+
+    @property
+    def name(self) -> str:
+        return self.file.name
+
+    def require_plan(self) -> Plan:
+        if self.plan is None:
+            raise self.config_error or InputError(f"The stack {self.name} has no config.")
+        return self.plan
+
+    def cluster(self, deployed: Deployed | None) -> Cluster | None:
+        return cluster_of(self.name, deployed, self.plan, sets=self.sets, profile=self.file.config.get("aws:profile"))
+
+
+def find_stack(stack: str, *, sets: Sequence[str] = (), sandbox: bool = False) -> StackRef:
+    """Never raises for a broken config, because a deployed stack must stay within reach."""
+    project = find_root(Path.cwd())
+    root = project or Path.cwd()
+    try:
+        plan = load_plan(stack, sets=sets, sandbox=sandbox)
+        return StackRef(read_stack(stack, project), root, plan, sets, kind_of(plan).simulated)
+    except InputError as error:
+        return StackRef(StackFile(_name_without_config(stack, root), None, {}), root, None, sets, sandbox, error)
+
+
+def _name_without_config(stack: str, root: Path) -> str:
+    file = Path(stack).name
+    if file.startswith("Pulumi."):
+        return file.removeprefix("Pulumi.").removesuffix(".yaml")
+    if file.lower().endswith((".yaml", ".yml", ".gz")):
+        return recipe_stack_name(Path(stack))
+    names = stack_names(root)
+    return stack if stack in names else next((name for name in names if name.lower() == stack.lower()), stack)
+
+
+@dataclass
+class OpenStack:
+    ref: StackRef
+    pulumi: automation.Stack
+    updates: Updates
+    progress: Progress
+    sandbox: "Sandbox | None" = None
+    is_temporary: bool = False
+    """Its sandbox, and therefore its volume, ends with the command."""
+
+    def command(self, verb: str) -> str:
+        return f"dynorig {verb} {self.ref.name}{' --sandbox' if self.sandbox else ''}"
+
+    def deployed(self, plan: Plan | None = None) -> Deployed:
+        """Reads the state again. `plan` is the one that was deployed last, if that is not the stack's own."""
+        return read_deployed(self.updates.export(), plan or self.ref.plan)
+
+    def take_over(self) -> Deployed:
+        """Like `deployed`, but first makes sure that the cluster is this user's and no other update is running."""
+        deployed = self.deployed()
+        if cluster := self.ref.cluster(deployed):
+            cluster.check_owner()
+        if not deployed.is_empty:
+            self.updates.recover()
+        return deployed
+
+    def tell_program(self, sets: Sequence[str], *, out: Path | None = None, settings_from: str | None = None) -> None:
+        invocation = Invocation(
+            root=self.ref.root, sets=list(sets), sandbox=self.sandbox is not None, out=out, settings_from=settings_from
+        )
+        self.set_variable(INVOCATION_VARIABLE, invocation.model_dump_json())
+
+    def set_variable(self, name: str, value: str) -> None:
+        self.pulumi.workspace.env_vars = {**self.pulumi.workspace.env_vars, name: value}
+
+
+@contextmanager
+def open_for_deploying(ref: StackRef, progress: Progress, *, keep: bool) -> Iterator[OpenStack]:
+    """Creates the stack and its sandbox if they are missing. With `keep`, a new sandbox outlives the command."""
+    plan = ref.require_plan()
+    with ExitStack() as held:
+        if not ref.on_sandbox:
+            refuse_sandbox_state(plan.cluster.kind)
+            held.enter_context(_lock(ref.name, os.environ.get("PULUMI_BACKEND_URL", "")))
+            stack = user_stack(ref.file, root=ref.root, create=True, progress=progress)
+            assert stack
+            yield OpenStack(ref, stack, Updates(stack, progress), progress)
+            return
+
+        from dynorig.sandbox import api
+
+        folder = kept_sandboxes(ref.root) / ref.name
+        sandbox = api.attach(folder)
+        is_temporary = sandbox is None and not keep
+        if is_temporary:
+            folder = Path(tempfile.mkdtemp(prefix="dynorig-"))  # Its own, so that any number of runs can go at once.
+        else:
+            held.enter_context(_lock(ref.name, str(folder)))
+        if sandbox is None:
+            api.require_support()
+            with progress.step("Starting the sandbox: real Kubernetes and Dynamo, with no GPUs"):
+                api.install(progress)
+                real_models = api.real_models_for(plan.serving)
+                sandbox = api.start(
+                    folder, hardware=plan.hardware, progress=progress, detach=keep, real_models=real_models
+                )
+                if is_temporary:
+                    held.enter_context(sandbox)
+        yield _on_sandbox(ref, sandbox, progress, is_temporary=is_temporary)
+
+
+@contextmanager
+def open_existing(ref: StackRef, progress: Progress, *, lock: bool) -> Iterator[OpenStack | None]:
+    """Yields None if the stack has no state. If it has no usable config either, the config's error is raised."""
+    with ExitStack() as held:
+        if ref.plan:
+            refuse_sandbox_state(ref.plan.cluster.kind)
+            yield (_in_kept_sandbox if ref.on_sandbox else _in_backend)(held, ref, progress, lock)
+            return
+        # Only the config says whether the stack runs on a sandbox. Real GPUs come first.
+        stack, unreadable = None, ""
+        try:
+            stack = None if ref.on_sandbox else _in_backend(held, ref, progress, lock)
+        except LockedError:
+            raise
+        except (InputError, RunError) as failure:
+            unreadable = f"\nThe stack's state cannot be read either, so any GPUs that it has are still on. {failure}"
+        stack = stack or _in_kept_sandbox(held, ref, progress, lock)
+        if stack is None:
+            raise InputError(f"{ref.config_error}{unreadable}")
+        progress(f"The config of {ref.name} cannot be used, so this works from its state. {ref.config_error}", "yellow")
+        yield stack
+
+
+def _in_backend(held: ExitStack, ref: StackRef, progress: Progress, lock: bool) -> OpenStack | None:
+    if lock:
+        held.enter_context(_lock(ref.name, os.environ.get("PULUMI_BACKEND_URL", "")))
+    if ref.plan:
+        stack = user_stack(ref.file, root=ref.root, create=False, progress=progress)
+    else:
+        folder = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="dynorig-")))
+        stack = stack_from_state(ref.name, folder, root=ref.root, progress=progress)
+    return OpenStack(ref, stack, Updates(stack, progress), progress) if stack else None
+
+
+def _in_kept_sandbox(held: ExitStack, ref: StackRef, progress: Progress, lock: bool) -> OpenStack | None:
+    from dynorig.sandbox import api
+
+    folder = kept_sandboxes(ref.root) / ref.name
+    if (sandbox := api.attach(folder)) is None:
+        return None
+    if lock:
+        held.enter_context(_lock(ref.name, str(folder)))
+    return _on_sandbox(ref, sandbox, progress)
+
+
+def _on_sandbox(ref: StackRef, sandbox: "Sandbox", progress: Progress, *, is_temporary: bool = False) -> OpenStack:
+    stack = scratch_stack(
+        sandbox.folder / "pulumi",
+        ref.file,
+        root=ref.root,
+        path=[tools.kubernetes_plugin_bin(progress)],
+        env={SANDBOX_VARIABLE: str(sandbox.folder)},
+        progress=progress,
+    )
+    return OpenStack(ref, stack, Updates(stack, progress), progress, sandbox, is_temporary)
+
+
+@contextmanager
+def _lock(stack: str, backend: str) -> Iterator[None]:
+    """Pulumi's lock is free between an `up` and its teardown. This one is not, and it ends with its holder."""
+    name = hashlib.sha256(f"{backend}\n{stack}".encode()).hexdigest()[:16]
+    lock = filelock.FileLock(state_home() / "locks" / f"{name}.lock")
+    try:
+        lock.acquire(timeout=0)
+    except filelock.Timeout:
+        raise LockedError(
+            f"Another dynorig command on this machine is changing the stack {stack}, so nothing was changed and its"
+            " GPUs may be on. Wait for it, or stop it with Ctrl-C."
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()
