@@ -1,4 +1,4 @@
-"""Everything that can be found wrong with a plan offline. `dynorig check` and the Pulumi program both call it."""
+"""Runs every offline check on a plan. `dynorig check` and the Pulumi program both call it."""
 
 from dataclasses import dataclass
 
@@ -6,8 +6,8 @@ from dynorig.checks.estimate import Estimate, estimate
 from dynorig.checks.rules import benchmark, fit, names
 from dynorig.checks.rules.workload import Totals, examine
 from dynorig.clusters import kind_of
+from dynorig.config.errors import ConfigError, one_of, presentable, shown
 from dynorig.config.plan import Plan
-from dynorig.config.refusal import RefusalError, one_of, presentable, shown
 from dynorig_components.engines import ENGINES, engine_for
 from dynorig_perf.errors import Problem
 
@@ -15,14 +15,14 @@ from dynorig_perf.errors import Problem
 @dataclass(frozen=True)
 class Findings:
     problems: list[Problem]
-    """Warnings included."""
+    """Errors and warnings."""
     estimate: Estimate
     workload: "Totals | None" = None
 
     def refuse(self) -> None:
         """Raises an InputError with every problem that is not a warning, if there is one."""
         if errors := [problem for problem in self.problems if not problem.warning]:
-            raise RefusalError(errors)
+            raise ConfigError(errors)
 
 
 def check(plan: Plan) -> Findings:

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from dynorig.checks.estimate import Estimate
 from dynorig.checks.findings import Findings, check
+from dynorig.config.errors import ConfigError, presentable
 from dynorig.config.load import load_plan
 from dynorig.config.plan import Plan
-from dynorig.config.refusal import RefusalError, presentable
 from dynorig_perf.errors import InputError, Problem
 
 
@@ -48,10 +48,10 @@ class Review:
         yield f"{plan.stack} passes the offline checks."
         yield f"Serving    {serving.model} on {serving.engine}; workers: {workers}; cluster: {plan.cluster.kind}"
         if totals:
-            refused = (
-                f", of which {totals.too_long:,} exceed the context and will be refused" if totals.too_long else ""
+            rejected = (
+                f", of which {totals.too_long:,} exceed the context and will be rejected" if totals.too_long else ""
             )
-            yield f"Workload   {plan.benchmark.workload.kind}: {totals.requests:,} requests a point{refused}"
+            yield f"Workload   {plan.benchmark.workload.kind}: {totals.requests:,} requests per point{rejected}"
         for index, (key, value) in enumerate(plan.overrides.items()):
             yield f"{'' if index else 'Overrides':<11}{key}: {json.dumps(value)}"
         lines = estimate.arithmetic
@@ -65,7 +65,7 @@ class Review:
 def review(stack: str, *, sets: Sequence[str] = (), sandbox: bool = False, cwd: Path | None = None) -> Review:
     try:
         plan = load_plan(stack, sets=sets, sandbox=sandbox, cwd=cwd)
-    except RefusalError as error:
+    except ConfigError as error:
         explained = {problem.key for problem in error.problems}
         rest = check(error.nearest).problems if error.nearest else []
         problems = [*error.problems, *(problem for problem in rest if problem.key not in explained)]

@@ -13,8 +13,8 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from pydantic import JsonValue
 
 from dynorig.config import secrets
+from dynorig.config.errors import one_of, shown
 from dynorig.config.plan import Recipe
-from dynorig.config.refusal import one_of, shown
 from dynorig.config.yaml_text import LIMIT_DEPTH, TOO_DEEP, Unquoted
 from dynorig_components.suggestions import closest_key
 from dynorig_perf.errors import Problem

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from dynorig.config.errors import ConfigError
 from dynorig.config.plan import Plan
-from dynorig.config.refusal import RefusalError
 from dynorig.config.resolve import resolve
 from dynorig.config.stack_file import find_root, read_usable
 
@@ -16,10 +16,10 @@ def load_plan(stack: str, *, sets: Sequence[str] = (), sandbox: bool = False, cw
     file, problems = read_usable(stack, root, cwd)
     try:
         plan = resolve(file.name, file.config, root=root or cwd, sets=sets, sandbox=sandbox)
-    except RefusalError as error:
+    except ConfigError as error:
         explained = {problem.key for problem in problems}
         rest = [problem for problem in error.problems if problem.key not in explained]
-        raise RefusalError([*problems, *rest], error.nearest) from None
+        raise ConfigError([*problems, *rest], error.nearest) from None
     if problems:
-        raise RefusalError(problems, plan)
+        raise ConfigError(problems, plan)
     return plan

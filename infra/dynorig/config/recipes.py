@@ -5,10 +5,10 @@ import re
 from pathlib import Path
 
 from dynorig.config import secrets
+from dynorig.config.errors import ConfigError, config_error, one_of, shown
 from dynorig.config.layers import LayerReader, section_keys
 from dynorig.config.merge import Tree, get, merge, replaces
 from dynorig.config.plan import Recipe
-from dynorig.config.refusal import RefusalError, one_of, refusal, shown
 from dynorig.config.yaml_text import Unquoted, read_yaml
 from dynorig_perf.errors import InputError, Problem
 
@@ -44,11 +44,11 @@ def read_recipe(name: str, root: Path, problems: list[Problem]) -> Tree:
         path = find_recipe(name, folder)
         if path is None:
             message = f"{shown(name)} is neither a bundled recipe nor a file in {folder}."
-            raise refusal(key, message, one_of(name, bundled_names(), "Bundled recipes"))
+            raise config_error(key, message, one_of(name, bundled_names(), "Bundled recipes"))
         if path.resolve() in chain or len(chain) == LIMIT_EXTENDS:
             names = " -> ".join(link.name for link in [*chain, path])
             fault = "is circular" if path.resolve() in chain else f"exceeds the limit of {LIMIT_EXTENDS} files"
-            raise refusal(key, f"{fault}: {names}.", "Remove one `extends`.")
+            raise config_error(key, f"{fault}: {names}.", "Remove one `extends`.")
         layer = chain[path.resolve()] = _layer(path, problems)
         if not (name := layer.pop("extends", "")):
             break
@@ -71,13 +71,15 @@ def anchor_source(layer: Tree, folder: Path) -> None:
 def _layer(path: Path, problems: list[Problem]) -> Tree:
     try:
         tree, text = read_yaml(path, str(path))
-    except RefusalError:
+    except ConfigError:
         raise
     except InputError as error:
-        raise refusal("recipe", str(error), "") from None
+        raise config_error("recipe", str(error), "") from None
     if not tree or "config" in tree:
         what = "is a stack file, not a recipe." if tree else "holds no settings."
-        raise refusal(str(path), what, "A recipe has the keys `hardware`, `serving` and `benchmark`, or `extends`.")
+        raise config_error(
+            str(path), what, "A recipe has the keys `hardware`, `serving` and `benchmark`, or `extends`."
+        )
     reader = LayerReader(source=path.name)
     given = {key: value for key, value in tree.items() if value != "" or not isinstance(value, Unquoted)}
     layer = reader.read(given, {"extends": [str]} | section_keys(Recipe))

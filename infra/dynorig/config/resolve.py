@@ -8,11 +8,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from dynorig.config.errors import ConfigError, config_error, one_of
 from dynorig.config.layers import LayerReader
 from dynorig.config.merge import Tree, at, get, leaves, merge, remove, replaces
 from dynorig.config.plan import Plan
 from dynorig.config.recipes import BUNDLED, anchor_source, bundled_names, find_recipe, read_recipe
-from dynorig.config.refusal import RefusalError, one_of, refusal
 from dynorig.config.stack_config import REGION, config_layer, set_layers
 from dynorig.config.validation import validate
 from dynorig.sandbox.overlay import overlay
@@ -34,8 +34,8 @@ def resolve(
     try:
         name = _recipe_name(name, stack, root)
         recipe = _with_defaults(read_recipe(name, root, problems))
-    except RefusalError as error:
-        raise RefusalError([*problems, *error.problems]) from None
+    except ConfigError as error:
+        raise ConfigError([*problems, *error.problems]) from None
 
     settings = functools.reduce(merge, layers, recipe)
     if sandbox or get(settings, "cluster.kind") == "sandbox":
@@ -43,12 +43,12 @@ def resolve(
     identity = {"stack": stack, "recipe": name, "region": region}
     plan = validate(settings | identity, recipe, problems)
     if plan is None:
-        raise RefusalError(problems)
+        raise ConfigError(problems)
     original = _plan_if_complete(recipe | identity)
     overrides = _overrides(recipe, original, settings, plan, root)
     plan = plan.model_copy(update={"overrides": overrides, "recipe_gpus": (original or plan).gpus})
     if problems:
-        raise RefusalError(problems, plan)
+        raise ConfigError(problems, plan)
     return plan
 
 
@@ -60,7 +60,7 @@ def _take(layers: list[Tree], key: str) -> str | None:
 def _recipe_name(name: str | None, stack: str, root: Path) -> str:
     if not name and stack.lower() not in bundled_names():
         remedy = one_of(stack, bundled_names(), "Set dynorig:recipe to a file or to one of")
-        raise refusal("recipe", "is not set.", remedy)
+        raise config_error("recipe", "is not set.", remedy)
     path = find_recipe(name or stack, root)
     return path.stem if path and path.parent == BUNDLED else name or stack
 

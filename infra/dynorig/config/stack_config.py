@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dynorig.config import secrets
+from dynorig.config.errors import ConfigError, shown
 from dynorig.config.layers import LayerReader, section_keys
 from dynorig.config.merge import Tree, nested
 from dynorig.config.plan import Recipe
-from dynorig.config.refusal import RefusalError, shown
 from dynorig.config.yaml_text import LIMIT_DEPTH, parse_yaml
 from dynorig_perf.errors import Problem
 
@@ -45,7 +45,7 @@ def set_layers(sets: Sequence[str], problems: list[Problem]) -> list[Tree]:
     for text in sets:
         try:
             layer = reader.read(_assignment(text), _KEYS)
-        except RefusalError as error:
+        except ConfigError as error:
             problems += error.problems
             continue
         if _overlap(layers[-1], layer):
@@ -72,7 +72,7 @@ def _assignment(text: str) -> Tree:
         problem = secret
     else:
         return nested(path, parse_yaml(value, f"--set {key}"))
-    raise RefusalError([problem])
+    raise ConfigError([problem])
 
 
 def _overlap(one: Any, other: Any) -> bool:

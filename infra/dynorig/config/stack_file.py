@@ -9,9 +9,9 @@ from typing import Any
 import yaml
 
 from dynorig.config import secrets
+from dynorig.config.errors import ConfigError, config_error, one_of, shown
 from dynorig.config.layers import LayerReader
 from dynorig.config.recipes import BUNDLED, absolute, bundled_names, find_recipe
-from dynorig.config.refusal import RefusalError, one_of, refusal, shown
 from dynorig.config.stack_config import NAMESPACE, REGION, SECRET_KEYS, config_layer, full_key
 from dynorig.config.yaml_text import LIMIT_BYTES, Unquoted, read_yaml
 from dynorig_components.suggestions import closest
@@ -53,7 +53,7 @@ def read_stack(stack: str, root: Path | None, *, cwd: Path | None = None) -> Sta
     """Raises on any value that Pulumi would read differently from how it was typed."""
     found, problems = read_usable(stack, root, cwd or Path.cwd())
     if problems:
-        raise RefusalError(problems)
+        raise ConfigError(problems)
     return found
 
 
@@ -63,16 +63,18 @@ def read_usable(stack: str, root: Path | None, cwd: Path) -> tuple[StackFile, li
     matches = [name for name, path in files.items() if name == stack or path == absolute(stack, cwd)]
     matches = matches or [name for name in files if name.lower() == stack.lower()]
     if len(matches) > 1:
-        raise refusal("STACK", f"{shown(stack)} may be {' or '.join(matches)}.", "Type it in its exact letter case.")
+        raise config_error(
+            "STACK", f"{shown(stack)} may be {' or '.join(matches)}.", "Type it in its exact letter case."
+        )
     if matches:
         return _read(matches[0], files[matches[0]])
     if root and (stray := next((p for p in root.glob("stacks/*") if p.name == f"Pulumi.{stack}.yml"), None)):
-        raise refusal(str(stray), "ends in .yml, so Pulumi ignores it.", "Rename it to end in .yaml.")
+        raise config_error(str(stray), "ends in .yml, so Pulumi ignores it.", "Rename it to end in .yaml.")
     recipe = None if stack.startswith("_") and "." not in stack else find_recipe(stack, cwd)
     if recipe is None:
         names = sorted({*files, *bundled_names()})
         what = f"a stack in {root / 'stacks'}, a bundled recipe" if root else "a bundled recipe"
-        raise refusal("STACK", f"{shown(stack)} is not {what} or a recipe file.", one_of(stack, names))
+        raise config_error("STACK", f"{shown(stack)} is not {what} or a recipe file.", one_of(stack, names))
     if recipe.parent == BUNDLED:
         name = reference = recipe.stem
     else:
@@ -80,7 +82,7 @@ def read_usable(stack: str, root: Path | None, cwd: Path) -> tuple[StackFile, li
         reference = str(recipe)
         if name in map(str.lower, files):
             message = f"{recipe.name} would run as the stack {name}, which has a file of its own."
-            raise refusal("STACK", message, "Rename the recipe, or name it in that file under dynorig:recipe.")
+            raise config_error("STACK", message, "Rename the recipe, or name it in that file under dynorig:recipe.")
     region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION") or DEFAULT_REGION
     return StackFile(name, None, {"dynorig:recipe": reference, REGION: region}), []
 
@@ -105,7 +107,9 @@ def _read(name: str, path: Path) -> tuple[StackFile, list[Problem]]:
             problems.append(Problem(key, f"is at the top of {label}, where Pulumi ignores it.", remedy))
     written = tree.get("config") or {}
     if not isinstance(written, dict):
-        raise refusal("config", f"in {label}, is {shown(written)}, not a map.", "Write lines of `dynorig:key: value`.")
+        raise config_error(
+            "config", f"in {label}, is {shown(written)}, not a map.", "Write lines of `dynorig:key: value`."
+        )
     config, secret_keys = _by_full_key(written, problems)
     own = config_layer(config, LayerReader(through_pulumi=True, problems=problems))
     others = {k: _plain(k, v, problems) for k, v in config.items() if not k.startswith(NAMESPACE) and k != REGION}

@@ -5,10 +5,10 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from dynorig.config.errors import one_of, shown
 from dynorig.config.facts import instances
 from dynorig.config.merge import Tree, at, get, merge, nested
 from dynorig.config.plan import Plan
-from dynorig.config.refusal import one_of, shown
 from dynorig_perf.errors import Problem
 
 _EXAMPLES = {

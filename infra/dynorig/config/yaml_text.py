@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from dynorig.config import secrets
-from dynorig.config.refusal import RefusalError, refusal, shown
+from dynorig.config.errors import ConfigError, config_error, shown
 from dynorig_perf.text import read_text
 
 LIMIT_BYTES = 256 * 1024
@@ -68,18 +68,20 @@ class _SettingsLoader(yaml.CSafeLoader):
 def read_yaml(path: Path, name: str) -> tuple[dict[str, Any], str]:
     """Returns the file's top-level map and its text."""
     if path.exists() and not path.is_file():
-        raise refusal(name, "is not a regular file.", "Give the path of a YAML file.")
+        raise config_error(name, "is not a regular file.", "Give the path of a YAML file.")
     text = read_text(path, limit_bytes=LIMIT_BYTES)
     tree = parse_yaml(text, name)
     if not isinstance(tree, dict | None):
-        raise refusal(name, "does not hold a map of settings.", "Write lines of `key: value`.")
+        raise config_error(name, "does not hold a map of settings.", "Write lines of `key: value`.")
     return tree or {}, text
 
 
 def parse_yaml(text: str, name: str) -> Any:
     first, *others = load_documents(text, name, _SettingsLoader) or [(0, None)]
     if others:
-        raise refusal(f"{name}, line {others[0][0]}", "starts a second YAML document.", "Remove the `---` before it.")
+        raise config_error(
+            f"{name}, line {others[0][0]}", "starts a second YAML document.", "Remove the `---` before it."
+        )
     return first[1]
 
 
@@ -90,7 +92,7 @@ def load_documents(text: str, name: str, loader: type[yaml.CSafeLoader]) -> list
         starts, ends = yaml.CollectionStartEvent, yaml.CollectionEndEvent
         steps = (isinstance(event, starts) - isinstance(event, ends) for event in yaml.parse(text, loader))
         if any(depth > LIMIT_DEPTH + 1 for depth in itertools.accumulate(steps)):
-            raise refusal(name, *TOO_DEEP)
+            raise config_error(name, *TOO_DEEP)
         nodes = [node for node in yaml.compose_all(text, loader) if node.value != ""]
         _check_nodes(nodes, name)
         return [(node.start_mark.line + 1, loader("").construct_document(node)) for node in nodes]
@@ -100,11 +102,11 @@ def load_documents(text: str, name: str, loader: type[yaml.CSafeLoader]) -> list
         remedy = next(remedy for sign, remedy in _REMEDIES.items() if sign in nearby)
         where = name if name.startswith("--set") else f"{name}, line {line + 1}"
         if "nesting depth" in str(error.problem):  # Newer versions of libyaml look ahead and stop first.
-            raise refusal(name, *TOO_DEEP) from None
-        problems = refusal(where, f"is not valid YAML: {error.problem}.", remedy).problems
-        raise RefusalError([*problems, *secrets.in_lines(name, text)]) from None
+            raise config_error(name, *TOO_DEEP) from None
+        problems = config_error(where, f"is not valid YAML: {error.problem}.", remedy).problems
+        raise ConfigError([*problems, *secrets.in_lines(name, text)]) from None
     except (yaml.YAMLError, ValueError):
-        raise refusal(name, "holds a character or date that YAML does not allow.", "Remove it.") from None
+        raise config_error(name, "holds a character or date that YAML does not allow.", "Remove it.") from None
 
 
 def _check_nodes(nodes: list[yaml.Node], name: str) -> None:
@@ -125,7 +127,7 @@ def _check_nodes(nodes: list[yaml.Node], name: str) -> None:
         else:
             characters += len(node.value)
         if depth > LIMIT_DEPTH:
-            raise refusal(name, *TOO_DEEP)
+            raise config_error(name, *TOO_DEEP)
         if len(waiting) > LIMIT_VALUES or characters > LIMIT_BYTES:
             limits = f"{LIMIT_VALUES:,} keys and values or {LIMIT_BYTES:,} characters"
-            raise refusal(name, f"exceeds the limit of {limits}, with aliases expanded.", "Make it smaller.")
+            raise config_error(name, f"exceeds the limit of {limits}, with aliases expanded.", "Make it smaller.")

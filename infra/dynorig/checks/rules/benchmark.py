@@ -1,4 +1,4 @@
-"""The points to measure and the warm-up."""
+"""Checks the points to measure and the warm-up."""
 
 from collections.abc import Iterator
 
@@ -23,7 +23,7 @@ def problems(plan: Plan, requests: int | None) -> Iterator[Problem]:
     if search and search.min > search.max:
         yield Problem("benchmark.search.min", f"is {search.min}, above the max of {search.max}.", "Swap the two.")
     if not search and len(set(benchmark.concurrency)) < len(benchmark.concurrency):
-        message = f"{benchmark.concurrency} holds a number twice."
+        message = f"{benchmark.concurrency} lists a number twice."
         yield Problem("benchmark.concurrency", message, "List each once, and set benchmark.repeats.")
     top = search.max if search else max(benchmark.concurrency)
     if requests and top > requests:

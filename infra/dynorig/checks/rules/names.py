@@ -1,11 +1,11 @@
-"""Every name that is derived from the settings, against the rules of all that use it."""
+"""Checks every name derived from the settings against the rules of Kubernetes, Dynamo and Pulumi."""
 
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from dynorig.config.errors import one_of, shown
 from dynorig.config.plan import Plan
-from dynorig.config.refusal import one_of, shown
 from dynorig_components.specs.cluster import ExistingSpec
 from dynorig_perf.errors import Problem
 
@@ -42,7 +42,7 @@ def problems(plan: Plan) -> Iterator[Problem]:
 
 def _stack(plan: Plan) -> Iterator[Problem]:
     if not re.fullmatch(r"[A-Za-z0-9_.-]{1,100}", plan.stack):
-        message = f"{shown(plan.stack)} is not a name that Pulumi takes."
+        message = f"{shown(plan.stack)} is not a name that Pulumi accepts."
         yield Problem("STACK", message, "Use up to 100 letters, digits and dashes.")
     elif not re.fullmatch(_LABEL, plan.namespace) or len(plan.namespace) > 63:
         yield Problem(
@@ -134,5 +134,5 @@ def _tolerations(cluster: ExistingSpec) -> Iterator[Problem]:
                 yield Problem(key, f"has the unknown {name} {shown(value)}.", one_of(value, choices))
         exists = toleration.get("operator") == "Exists"
         if toleration.get("value") if exists else not toleration.get("key"):
-            message = "has an entry that Kubernetes refuses."
+            message = "has an entry that Kubernetes rejects."
             yield Problem(key, message, "Give a key and a value, or `operator: Exists` and no value.")

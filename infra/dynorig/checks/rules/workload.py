@@ -1,14 +1,14 @@
-"""The workload, read whole where it is local, and its lengths against the context."""
+"""Checks the workload: every row of a local file, and request lengths against the context."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from dynorig.config.errors import shown
 from dynorig.config.facts import published_workload
 from dynorig.config.plan import Plan
 from dynorig.config.recipes import is_url
-from dynorig.config.refusal import shown
 from dynorig.sandbox.overlay import HUB
 from dynorig_perf.errors import InputError, Problem
 from dynorig_perf.specs import WorkloadSpec
@@ -22,7 +22,7 @@ _UNUSED = {"trace": ["inputTokens", "outputTokens"], "sharegpt": ["inputTokens"]
 
 @dataclass(frozen=True)
 class Totals:
-    """Of one point."""
+    """The size of one point's workload."""
 
     requests: int
     output_tokens: int
@@ -127,5 +127,5 @@ def _too_long(share: str, context: int, *, mostly: bool) -> Problem:
     remedy = "Raise it, or use a workload with shorter prompts."
     if not mostly:
         remedy = "The result counts them as too long, not as failed."
-    message = f"is {context:,}: {share} are too long for it, and will be refused."
+    message = f"is {context:,}: {share} are too long for it, and will be rejected."
     return Problem("serving.contextLength", message, remedy, warning=not mostly)

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 from dynorig.aws.prices import Price, own_price
 from dynorig.clusters.protocol import Cluster, Deployed, Stack
+from dynorig.config.errors import shown
 from dynorig.config.plan import Plan
-from dynorig.config.refusal import shown
 from dynorig_components.specs.cluster import ExistingSpec
 from dynorig_perf.errors import Problem
 

@@ -11,7 +11,7 @@ from dynorig_perf.errors import InputError, Problem
 _LISTED = 50
 
 
-class RefusalError(InputError):
+class ConfigError(InputError):
     """Every problem that was found. None of them shows a credential."""
 
     def __init__(self, problems: Iterable[Problem], nearest: Plan | None = None) -> None:
@@ -24,8 +24,8 @@ class RefusalError(InputError):
         super().__init__("\n- ".join([f"{len(self.problems)} problems:", *lines]) if len(lines) > 1 else lines[0])
 
 
-def refusal(key: str, message: str, remedy: str) -> RefusalError:
-    return RefusalError([Problem(key, message, remedy)])
+def config_error(key: str, message: str, remedy: str) -> ConfigError:
+    return ConfigError([Problem(key, message, remedy)])
 
 
 def presentable(problems: Iterable[Problem]) -> list[Problem]:
