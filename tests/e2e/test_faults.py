@@ -13,6 +13,7 @@ import pytest
 
 from dynorig import tools
 from dynorig.automation.workspace import scratch_variables
+from dynorig.lifecycle.results import INTERRUPTED
 from dynorig.sandbox.handle import as_namespace_root
 from tests.e2e.harness import HUB, SMALL, TOKEN, Project, eventually, write_trace
 from tests.faults.hub import HubRule
@@ -220,18 +221,51 @@ def test_after_sigkill_down_clears_the_lock_and_names_a_finalizer_that_nothing_c
 
 
 def test_ctrl_c_under_run_tears_down_and_the_existing_claim_stays(team):
-    team.configure(serving=NEVER_LOADS)
-    run = team.start("dynorig run team")
-    run.until("(a worker: ")
+    write_trace(team.folder / "long.jsonl", 200, output_tokens=400)
+    team.configure(workload={"kind": "trace", "source": "long.jsonl"})
+    run = team.start("dynorig run team --out stopped")
+    run.until("Measuring concurrency")
 
     run.process.send_signal(signal.SIGINT)
 
     output = run.ends(130)
+    assert json.loads((team.folder / "stopped/result.json").read_text())["problems"] == [INTERRUPTED]
+    assert not list(team.home.glob("dynorig-pulumi-*"))
     assert "no GPU is on" in output
     assert "Traceback" not in output
     assert eventually(lambda: not team.names("all,dynamographdeployments,secrets"), 30)
     assert team.names("persistentvolumeclaims") == ["persistentvolumeclaim/cache"]
     assert not team.json("pulumi stack export -s team")["deployment"].get("pending_operations")
+
+
+def test_a_deleted_benchmark_pod_fails_the_run_and_a_broken_config_and_result_do_not_stop_its_teardown(team):
+    write_trace(team.folder / "long.jsonl", 200, output_tokens=400)
+    team.configure(workload={"kind": "trace", "source": "long.jsonl"})
+    run = team.start("dynorig run team --keep --out deleted")
+    run.until("Measuring concurrency")
+    (pod,) = [name for name in team.names("pods") if "-bench-" in name]
+    assert f"[{pod.removeprefix('pod/')}] Measuring concurrency" in team.sh("dynorig logs team --pod bench").stdout
+
+    team.sh(f"kubectl -n team delete {pod} --wait=false")
+
+    assert "Traceback" not in run.ends(1)
+    result, stack_file = team.folder / "deleted/result.json", team.folder / "stacks/Pulumi.team.yaml"
+    assert not json.loads(result.read_text())["valid"]
+    result.write_text('{"format": 1, "sta')
+    config = stack_file.read_text()
+    try:
+        stack_file.write_text(f"<<<<<<< HEAD\n{config}")
+        status = team.sh("dynorig status team")
+        assert "hold 1 GPU" in status.stdout
+        assert "works from its state" in status.stderr
+        team.sh("dynorig park team")
+        assert eventually(lambda: not team.workers(), 30)
+        stack_file.unlink()
+        team.sh("dynorig down team")
+    finally:
+        stack_file.write_text(config)
+    assert not json.loads(result.read_text())["valid"]
+    assert not team.json("pulumi stack export -s team")["deployment"].get("resources")
 
 
 def test_a_worker_killed_during_the_replay_fails_the_run_keeps_the_records_and_tears_down(team):

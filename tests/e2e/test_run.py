@@ -1,9 +1,11 @@
 """`dynorig run` and `ladder` on the sandbox, from nothing back to nothing."""
 
+import contextlib
 import json
 import re
 import sys
 
+import psutil
 import pytest
 
 from dynorig_components.kube.api import Connection, KubeApi
@@ -40,15 +42,38 @@ def test_the_demo_from_a_wheel_in_an_empty_folder_measures_b200_and_leaves_only_
     project.sh(f"dynorig report {file} -o {tmp_path}/report.html", PYTHONPATH=str(site))
 
 
+@contextlib.contextmanager
+def frozen(ancestor, *commands):
+    stopped = []
+    for process in psutil.Process(ancestor).children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if any(command in " ".join(process.cmdline()) for command in commands):
+                process.suspend()
+                stopped.append(process)
+    try:
+        yield
+    finally:
+        for process in stopped:
+            process.resume()
+
+
 def test_a_ladder_runs_llama_cpp_then_vllm_on_one_cache_and_a_capped_point_is_valid(project):
     sets = "--set benchmark.warmup.requests=0 --set benchmark.workload.timeCapSeconds=5 --set benchmark.concurrency=4"
 
-    ladder = project.sh(f"dynorig ladder dgx-spark-q4 dgx-spark --sandbox {sets} -o ladder.md")
+    ladder = project.start(f"dynorig ladder dgx-spark-q4 dgx-spark --sandbox {sets} -o reports/ladder.md")
+
+    # With the export and the update frozen, only the early release can end the workers.
+    ladder.until("no longer needed")
+    with frozen(ladder.process.pid, "dynorig_perf.job.benchmark", "--non-interactive up"):
+        assert eventually(lambda: "No worker of" in ladder.output, 60), ladder.output
+        assert "Saved " not in ladder.output
+    output = ladder.ends(0)
 
     results = [*project.results("dgx-spark-q4"), *project.results("dgx-spark")]
     assert [(result["valid"], result["points"][0]["capped"]) for result in results] == [(True, True)] * 2
-    assert ladder.stderr.count("created PersistentVolumeClaim") == 1
-    assert len(re.findall(r"\d+ of \d+, capped", (project.folder / "ladder.md").read_text())) == 2
+    assert output.count("created PersistentVolumeClaim") == 1
+    assert len(re.findall(r"\d+ of \d+, capped", (project.folder / "reports/ladder.md").read_text())) == 2
+    assert not list(project.home.rglob("kubeconfig*"))
 
 
 def test_the_cpu_stack_measures_a_real_model_and_counts_as_llama_cpp_does(project):

@@ -23,12 +23,13 @@ def test_park_and_down_release_the_gpus_first_with_kubernetes_dead_and_down_list
     cloud["eks"].update_nodegroup_config(
         clusterName="dynorig-b200", nodegroupName="gpus", scalingConfig={"minSize": 0, "desiredSize": 1, "maxSize": 1}
     )
+    (project.folder / "stacks/Pulumi.b200.yaml").write_text("<<<<<<< HEAD\n")  # The state alone names the cluster.
     down = project.sh("dynorig down b200", code=1).stderr  # The mocks delete nothing in moto.
 
     assert cloud.pool_size() == 0
     assert down.index("Scaling the GPU pool") < down.index("deleted ")
     assert f"these are left in AWS. Remove them:\ninstance {node}" in down
-    assert not project.json("pulumi stack export")["deployment"].get("resources")
+    assert not project.json("pulumi stack export -s b200")["deployment"].get("resources")
     assert "Traceback" not in project.transcript
 
 

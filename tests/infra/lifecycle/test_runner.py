@@ -1,0 +1,175 @@
+"""The order of a run's steps, whatever goes wrong."""
+
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from dynorig.automation.updates import LockedError
+from dynorig.clusters import NotOwnerError
+from dynorig.lifecycle.down import down
+from dynorig.lifecycle.interrupts import Interrupts
+from dynorig.lifecycle.results import INTERRUPTED
+from dynorig.lifecycle.runner import running
+from dynorig_components.kube.volume import CopyError
+from dynorig_perf.errors import RunError
+from dynorig_perf.events import Event, Kind
+
+IDLE = Event(Kind.GPUS_IDLE, "Any words at all.")
+UNFINISHED = {"valid": False, "problems": ["The run has not finished."]}
+COUNTS = {"planned": 4, "complete": 1, "tooLong": 0, "failed": 3, "cutShort": 0}
+BLAMES_A_WORKER = {
+    "valid": False,
+    "problems": ["The worker w-0 was removed."],
+    "points": [{"concurrency": 4, "valid": False, "problems": ["The worker w-0 was removed."], "requests": COUNTS}],
+}
+
+
+def measure(world, times=1, *, keep=False, interrupts=None):
+    with running(world.stack, interrupts or Interrupts(), keep=keep) as runner:
+        for turn in range(1, times + 1):
+            runner.measure(world.request, last=turn == times)
+    return runner.summary
+
+
+def raising(error):
+    def step(*_):
+        raise error
+
+    return step
+
+
+def test_idle_workers_end_during_the_update_and_the_pool_is_released_only_after_the_last(world):
+    def export_until_the_workers_end(emit):
+        emit(IDLE)
+        world.stopped.wait(10)
+
+    world.on_up = export_until_the_workers_end
+
+    summary = measure(world, 2)
+
+    assert world.calls == ["up", "end workers", "up ended", "up", "release", "up ended", "destroy"]
+    assert [world.saved(folder)["timeline"]["gpusReleased"] for folder in summary.folders] == [True, True]
+    summary.raise_failures()
+
+
+def test_a_missing_idle_event_is_reported_and_the_gpus_still_go_off(world):
+    measure(world)
+
+    assert world.calls == ["up", "up ended", "release", "destroy"]
+    assert any("never reported the GPUs idle" in line for line in world.progress)
+
+
+def test_keep_ends_nothing(world):
+    world.on_up = lambda emit: emit(IDLE)
+
+    summary = measure(world, keep=True)
+
+    assert world.calls == ["up", "up ended"]
+    assert "dynorig down b200" in summary.remains
+
+
+def test_each_deployment_on_a_pool_is_charged_only_its_own_time(world):
+    world.gpus_since = datetime.now(UTC) - timedelta(hours=1)
+
+    first, second = (world.saved(folder)["timeline"]["gpuHeldSeconds"] for folder in measure(world, 2).folders)
+
+    assert second < 600 < 3600 <= first
+
+
+def test_a_crash_is_recorded_with_its_cause_and_its_time_and_is_never_called_real(world):
+    state = Event(Kind.GPU_STATE, "GPU state: still on.")
+    world.on_up, world.job_result = raising(RunError(f"The worker crashed.\n{state}")), UNFINISHED
+
+    summary = measure(world, 2)
+
+    result = world.saved(summary.folders[0])
+    assert (result["problems"], result["simulated"]) == (["The worker crashed."], True)
+    assert result["timeline"]["gpuHeldSeconds"] >= 300
+    assert world.calls == ["up", "end workers", "up", "release", "destroy"]
+    with pytest.raises(RunError, match=r"^(The worker crashed.\n){2}Nothing is left"):
+        summary.raise_failures()
+
+
+def test_an_interruption_releases_at_once_skips_the_rest_and_blames_no_worker(world, monkeypatch):
+    interrupts = Interrupts()
+    monkeypatch.setattr("dynorig.lifecycle.interrupts.interrupt_updates", lambda: True)
+
+    def slow_to_cancel(emit):
+        interrupts.request()
+        world.stopped.wait(10)
+
+    world.on_up, world.job_result = slow_to_cancel, BLAMES_A_WORKER
+
+    summary = measure(world, 3, interrupts=interrupts)
+
+    assert world.calls == ["up", "release", "up ended", "release", "destroy"]
+    result = world.saved(summary.folders[0])
+    assert result["problems"] == result["points"][0]["problems"] == [INTERRUPTED]
+    with pytest.raises(KeyboardInterrupt, match="no GPU is on"):
+        summary.raise_failures()
+
+
+@pytest.mark.parametrize("bug", [ValueError, SystemExit])
+def test_any_exception_still_tears_down(world, bug):
+    world.on_up = raising(bug())
+
+    with pytest.raises(bug):
+        measure(world)
+
+    assert world.calls == ["up", "release", "destroy"]
+
+
+def test_a_stack_that_is_locked_or_someone_elses_is_left_alone(world):
+    world.on_up = raising(LockedError("locked"))
+    with pytest.raises(LockedError):
+        measure(world)
+
+    world.check_owner = raising(NotOwnerError("not yours"))
+    with pytest.raises(NotOwnerError):
+        measure(world)
+    with pytest.raises(NotOwnerError):
+        down("b200", world.progress, Interrupts())
+
+    assert world.calls == ["up"]
+
+
+def test_a_result_that_cannot_be_copied_releases_the_gpus_keeps_the_volume_and_says_how_to_fetch_it(world, tmp_path):
+    world.fetch_error = CopyError("The disk is full.")
+    advice = r"disk is full.\nThe GPUs are released. The volume.* is kept. `dynorig down b200 --out DIR`"
+
+    with pytest.raises(RunError, match=advice):
+        measure(world, 2).raise_failures()
+    with pytest.raises(RunError, match=advice):
+        down("b200", world.progress, Interrupts())
+    assert world.calls == ["up", "up ended", "end workers", "release", "release"]
+
+    down("b200", world.progress, Interrupts(), out=tmp_path / "elsewhere")
+
+    assert world.saved(tmp_path / "elsewhere")["valid"]
+    assert world.calls[-1] == "destroy"
+
+
+def test_down_goes_on_when_the_cluster_cannot_release_or_give_the_result(world):
+    measure(world, keep=True)
+    world.release, world.fetch_error = raising(RunError("No answer.")), RunError("No answer.")
+
+    down("b200", world.progress, Interrupts())
+
+    assert world.calls[-1] == "destroy"
+
+
+@pytest.mark.parametrize(
+    ("state", "problem"),
+    [
+        ({"running": {}}, INTERRUPTED),
+        ({"terminated": {"finishedAt": "2020-01-01T00:00:00Z"}}, "The worker w-0 was removed."),
+    ],
+)
+def test_down_calls_a_run_interrupted_only_if_it_was_still_measuring(world, state, problem):
+    world.job_result = BLAMES_A_WORKER
+    (folder,) = measure(world, keep=True).folders
+    world.benchmark_pods = [{"status": {"containerStatuses": [{"state": state}]}}]
+
+    down("b200", world.progress, Interrupts())
+
+    assert world.saved(folder)["problems"] == [problem]
