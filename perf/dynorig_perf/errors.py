@@ -1,5 +1,6 @@
 """The two failures that are shown to users as a message, with no traceback."""
 
+import os
 from dataclasses import dataclass
 
 
@@ -9,6 +10,28 @@ class InputError(Exception):
 
 class RunError(Exception):
     """The run failed or its result is not valid. The message gives the cause and the next step. Exit code 1."""
+
+
+def explain(error: BaseException) -> str:
+    """A message for any error that ends a Job or a benchmark."""
+    if isinstance(error, InputError | RunError):
+        message = str(error)
+    elif isinstance(error, KeyboardInterrupt):
+        message = "The run was stopped before it had finished. What it finished is kept."
+    elif isinstance(error, OSError) and error.strerror:
+        message = (
+            f"{error.filename or 'A file'}: {error.strerror}, as uid {os.getuid()}. "
+            "Check the volume's permissions and free space."
+        )
+    else:
+        message = f"The run failed unexpectedly, with {type(error).__name__}: {error}. Please report this."
+    return redact(message)
+
+
+def redact(text: str) -> str:
+    """Removes the Hugging Face token."""
+    token = os.environ.get("HF_TOKEN", "").strip()
+    return text.replace(token, "[token]") if token else text
 
 
 @dataclass(frozen=True)

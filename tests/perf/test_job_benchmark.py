@@ -1,4 +1,3 @@
-import sys
 import threading
 import uuid
 from pathlib import Path
@@ -6,11 +5,15 @@ from pathlib import Path
 import pytest
 
 from dynorig_perf.errors import RunError
-from dynorig_perf.job import aiperf_run, session
-from dynorig_perf.job.aiperf_command import point_command, warmup_command
-from dynorig_perf.job.benchmark import Benchmark
+from dynorig_perf.events import Kind, parse
 from dynorig_perf.job.deployment import Deployment
 from dynorig_perf.job.inputs import BenchmarkInput
+from dynorig_perf.job.watched_server import WatchedServer
+from dynorig_perf.runner import aiperf_run, points
+from dynorig_perf.runner.aiperf_command import point_command, warmup_command
+from dynorig_perf.runner.benchmark import Benchmark
+from dynorig_perf.runner.kept import KeptPoints, point_key
+from dynorig_perf.runner.steps import Steps
 from dynorig_perf.store import load
 from tests.perf.standin_cluster import HASHES, MODEL, Cluster
 
@@ -18,7 +21,7 @@ GPUS_IDLE = "The GPUs are no longer needed. [dynorig:gpus-idle]"
 FIXED = {"kind": "fixed", "inputTokens": 1000, "outputTokens": 100, "requests": 10}
 
 
-def order(url="http://frontend", *, deployment="first", target=(), **benchmark):
+def job_input(url="http://frontend", *, deployment="first", endpoint=(), **benchmark):
     benchmark = {"workload": FIXED, "warmup": {"requests": 0}} | benchmark
     usual = {"url": url, "model": MODEL, "tokenizer": MODEL, "contextLength": 4096, "gpus": 2}
     groups = [
@@ -30,7 +33,7 @@ def order(url="http://frontend", *, deployment="first", target=(), **benchmark):
     return BenchmarkInput(
         stack="b200",
         benchmark=benchmark,
-        endpoint=usual | dict(target),
+        endpoint=usual | dict(endpoint),
         workload=staged,
         deployment_id=deployment,
         start_timeout_minutes=1,
@@ -49,17 +52,17 @@ def cluster():
 @pytest.fixture
 def run(cluster, tmp_path, monkeypatch):
     """Runs one Job, and returns its result. Its folder and its error are left on the function."""
-    monkeypatch.setenv("HF_HOME", str(tmp_path))
-    monkeypatch.setattr(aiperf_run, "LAUNCHER", [sys.executable, str(Path(__file__).with_name("standin_aiperf.py"))])
-    monkeypatch.setattr(session, "KUBELET_LAG_SECONDS", 0.1)
-    (tmp_path / "perf/points").mkdir(parents=True)
+    monkeypatch.setattr(aiperf_run, "SCRIPT", str(Path(__file__).with_name("mock_aiperf.py")))
+    monkeypatch.setattr(WatchedServer, "restart_lag_seconds", 0.1)
 
-    def job(**settings):
-        wanted = order(cluster.url, **settings)
+    def job(steps=None, log=print, **settings):
+        wanted = job_input(cluster.url, **settings)
         job.folder, job.error = tmp_path / "perf/runs" / uuid.uuid4().hex, None
         cluster.runs.clear()
         try:
-            Benchmark(wanted, Deployment(wanted.endpoint, cluster), job.folder).run()
+            server = WatchedServer(Deployment(wanted.endpoint, cluster), tmp_path, 1)
+            kept = KeptPoints(wanted, job.folder, tmp_path)
+            Benchmark(wanted, server, job.folder, log=log, kept=kept, steps=steps).run()
         except RunError as error:
             job.error = str(error)
         result = load(job.folder)
@@ -90,7 +93,7 @@ def test_a_sweep_warms_up_once_and_gives_each_point_fresh_prompts(run, cluster, 
     assert result.provenance.images == {"engine:1": "sha256:ab"}
     assert not list(run.folder.rglob("inputs.json"))
     printed = capsys.readouterr().out.splitlines()
-    assert sum(line.startswith("point ") for line in printed) == 4
+    assert [event.kind for line in printed if (event := parse(line))].count(Kind.POINT_FINISHED) == 4
     assert printed.count(GPUS_IDLE) == 1
     assert printed.index(GPUS_IDLE) > printed.index("Measuring concurrency 4, repeat 2")
 
@@ -105,7 +108,7 @@ def test_literal_prompts_get_workers_that_have_not_seen_them(run, cluster):
     assert run(concurrency=3, workload={"kind": "sharegpt"}).points[0].cold_start == "restartedWorkers"
 
     pods = cluster.list()
-    uncached = run(concurrency=4, workload={"kind": "sharegpt"}, target={"prefixCaching": False})
+    uncached = run(concurrency=4, workload={"kind": "sharegpt"}, endpoint={"prefixCaching": False})
     assert uncached.points[0].cold_start == "noPrefixCache"
     assert cluster.list() == pods
 
@@ -160,27 +163,26 @@ def test_a_restart_voids_a_point_whose_records_look_perfect(run, cluster, capsys
 
 
 def test_a_point_that_has_lost_too_many_requests_is_not_sat_out(run, cluster, monkeypatch):
-    monkeypatch.setattr(session, "_PROGRESS_SECONDS", 0.1)
+    monkeypatch.setattr(points, "_PROGRESS_SECONDS", 0.1)
     cluster.replay = lambda flags: cluster.record(flags, error={"code": 500}) + cluster.closing.wait(60)
 
     assert run().points[0].requests.failed == 10
     assert "was stopped, because 10 requests had failed" in run.error
 
 
-def test_an_api_outage_is_ridden_out_and_pods_may_vanish_once_the_gpus_are_idle(run, cluster, monkeypatch):
+def test_an_api_outage_is_ridden_out_and_pods_may_vanish_once_the_gpus_are_idle(run, cluster):
     def replay(flags):
         cluster.failing_lists = 5
         return cluster.record(flags)
 
     cluster.replay = replay
-    monkeypatch.setattr(session, "say", lambda line: line == GPUS_IDLE and cluster.pods.clear())
 
-    assert run().valid
+    assert run(log=lambda line: line == GPUS_IDLE and cluster.pods.clear()).valid
     assert (cluster.failing_lists, cluster.pods) == (0, [])
 
 
 def test_an_aiperf_that_never_exits_voids_its_point(run, cluster, monkeypatch):
-    monkeypatch.setattr(session, "_EXPORT_SECONDS", 0.2)
+    monkeypatch.setattr(points, "_EXPORT_SECONDS", 0.2)
     cluster.replay = lambda flags: cluster.record(flags) or "hang"
 
     assert not run(concurrency=1).valid
@@ -200,7 +202,7 @@ def test_a_crash_as_aiperf_exits_leaves_the_verdict_to_the_records(run, cluster,
 
 
 def test_aiperf_failing_is_named(run, cluster):
-    assert run(target={"tokenizer": "absent"}).points == []
+    assert run(endpoint={"tokenizer": "absent"}).points == []
     assert "Tokenizer 'absent' is not present" in run.error
 
     cluster.replay = lambda flags: 3
@@ -225,14 +227,51 @@ def test_a_search_finds_the_best_concurrency_or_says_that_none_meets_the_slo(run
 
 def test_each_workload_gets_the_flags_that_make_it_sound():
     def flags(workload, concurrency=4):
-        return " ".join(point_command(order(workload=workload), concurrency).arguments)
+        return " ".join(point_command(job_input(workload=workload), concurrency).arguments)
 
     assert "--num-dataset-entries 10 --extra-inputs ignore_eos:true" in flags(FIXED)
     assert "mooncake_trace --extra-inputs ignore_eos:true" in flags({"kind": "trace"})
     assert "single_turn --osl 256 --benchmark-duration 900" in flags({"kind": "sharegpt", "timeCapSeconds": 900})
     assert "ignore_eos" not in flags({"kind": "sharegpt"})
-    assert int(point_command(order(), 512).env["AIPERF_HTTP_CONNECTION_LIMIT"]) > 512
+    assert int(point_command(job_input(), 512).env["AIPERF_HTTP_CONNECTION_LIMIT"]) > 512
 
 
 def test_the_warm_up_is_shortened_to_fit_the_context():
-    assert "--isl 3632 --isl-stddev 0 --osl 400" in " ".join(warmup_command(order(warmup={})).arguments)
+    assert "--isl 3632 --isl-stddev 0 --osl 400" in " ".join(warmup_command(job_input(warmup={})).arguments)
+
+
+@pytest.mark.parametrize("settings", [{"concurrency": 1}, {"search": {"min": 1, "max": 1}, "slo": {"ttftMsP50": 99}}])
+def test_steps_run_once_around_the_points_and_before_the_gpus_are_released(run, settings):
+    steps = Steps(before=[lambda context: context.log("first")], after=[lambda context: context.log("last")])
+    expected = ["first", "Measuring concurrency 1, repeat 1", "last", GPUS_IDLE]
+
+    for wanted in (expected, ["first", "last", GPUS_IDLE]):  # The second run reuses its point.
+        lines = []
+        assert run(steps=steps, log=lines.append, **settings).valid
+        assert [line for line in lines if line in expected] == wanted
+
+
+def test_a_hook_that_misses_is_named_in_the_log_and_the_result(run, capsys):
+    notes = run().notes  # The mock AIPerf has only a controller.
+
+    assert len(notes) == 3
+    assert "its threads may garble a prompt" in notes[0]
+    assert capsys.readouterr().out.count(notes[0]) == 1
+
+
+@pytest.mark.parametrize(
+    ("workload", "key"),
+    [
+        (
+            {"kind": "fixed", "inputTokens": 1000, "outputTokens": 100, "requests": 10},
+            "52ab7c211d268f4ef06bbf1a78b466718a9928813d59b1744b0559778b01b918",
+        ),
+        ({"kind": "trace"}, "bfa12a98021a87bc0e661713546bd5e00e1cd0ba7b88cd97c99e427d72c1257b"),
+        (
+            {"kind": "sharegpt", "timeCapSeconds": 900},
+            "923805ec9bfa29905f0524b6f3c52c44816631abfedfc77c4b0c75dde8796fb6",
+        ),
+    ],
+)
+def test_a_point_kept_by_the_first_release_is_still_found(workload, key):
+    assert point_key(job_input(workload=workload), points.PlannedPoint(4, 2)) == key

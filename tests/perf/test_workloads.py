@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from dynorig_perf.errors import InputError
 from dynorig_perf.specs import WorkloadSpec
 from dynorig_perf.workloads import survey
-from dynorig_perf.workloads.json_rows import json_rows
+from dynorig_perf.workloads.rows import read_rows
 from tests.perf.test_text import FORMS
 
 ROWS = [
@@ -83,7 +83,7 @@ def test_timing_never_reaches_aiperf(tmp_path):
     ],
     ids=lambda value: value[:40],
 )
-def test_a_row_that_cannot_be_replayed_as_meant_is_refused_by_line(tmp_path, row, message):
+def test_a_row_that_cannot_be_replayed_as_meant_is_rejected_by_line(tmp_path, row, message):
     with pytest.raises(InputError, match=message) as refusal:
         read(tmp_path, lines([ROWS[0] | {"session_id": "s"}]) + "\n" + row, requests=1)
 
@@ -97,7 +97,7 @@ def test_a_file_is_cut_to_its_first_rows_and_never_replayed_twice(tmp_path):
 
 
 @pytest.mark.parametrize(("content", "kind"), [("", "trace"), ("[]", "sharegpt"), ('[{"prompt": "hi"}]', "sharegpt")])
-def test_a_file_without_requests_is_refused(tmp_path, content, kind):
+def test_a_file_without_requests_is_rejected(tmp_path, content, kind):
     with pytest.raises(InputError, match="holds no"):
         read(tmp_path, content, kind)
 
@@ -118,8 +118,8 @@ def test_sharegpt_gives_the_first_human_turn_of_each_usable_conversation(tmp_pat
     assert (found.input_tokens, found.output_tokens, found.skipped) == (3, 20, 4)
 
 
-def test_an_array_that_was_cut_short_is_refused(tmp_path):
-    with pytest.raises(InputError, match="found the end of the file"):
+def test_an_array_that_was_cut_short_is_rejected(tmp_path):
+    with pytest.raises(InputError, match="line 1: this is not valid JSON"):
         read(tmp_path, json.dumps(ROWS)[:-1])
 
 
@@ -137,11 +137,11 @@ def test_a_large_file_is_never_held_whole(tmp_path):
 VALUES = st.recursive(st.none() | st.booleans() | st.floats(allow_nan=False) | st.text(), st.lists, max_leaves=4)
 
 
-@given(st.lists(st.dictionaries(st.text(max_size=3), VALUES, max_size=3), max_size=4), st.integers(1, 9), st.booleans())
-def test_rows_do_not_depend_on_where_the_reads_fall(rows, size, as_array):
-    text = json.dumps(rows, indent=1) if as_array else lines(rows)
+@given(st.lists(st.dictionaries(st.text(max_size=3), VALUES, max_size=3), max_size=4), st.booleans())
+def test_both_forms_give_back_whatever_python_wrote(tmp_path_factory, rows, as_array):
+    path = tmp_path_factory.getbasetemp() / "rows"
+    path.write_text(json.dumps(rows, indent=1) if as_array else lines(rows))
 
-    found = list(json_rows((text[at : at + size] for at in range(0, len(text), size)), "file"))
+    found = dict(read_rows(path, "file"))
 
-    assert [row for _, row in found] == rows
-    assert all(text.split("\n")[line - 1].lstrip().startswith("{") for line, _ in found)
+    assert found == {f"file, {'item' if as_array else 'line'} {at}": row for at, row in enumerate(rows, 1)}

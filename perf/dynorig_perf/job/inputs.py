@@ -1,4 +1,4 @@
-"""What the staging and benchmark Jobs are told to do, as JSON in the variable `DYNORIG_INPUT`."""
+"""The inputs of the staging and benchmark Jobs, which they get as JSON in the variable `DYNORIG_INPUT`."""
 
 from dynorig_perf.endpoint import Endpoint
 from dynorig_perf.model import Record, Spec
@@ -8,7 +8,7 @@ from dynorig_perf.specs import BenchmarkSpec, WorkloadSpec
 
 class StagingInput(Spec):
     workload: WorkloadSpec
-    """Its `source` is a URL, or the path on the volume at which an upload appears, whole."""
+    """Its `source` is a URL, or the path on the volume at which an upload appears once it is complete."""
     context_length: int
 
 
@@ -18,10 +18,10 @@ class StagedWorkload(Record):
     path: str
     """The clean file on the volume, as AIPerf reads it."""
     sha256: str
-    """Of the file as it came."""
+    """The checksum of the original file."""
     rows: int
     input_tokens: int = 0
-    """Of all its prompts, from which the benchmark estimates AIPerf's memory."""
+    """The total of all its prompts, from which the benchmark estimates AIPerf's memory."""
 
 
 class BenchmarkInput(Spec):
@@ -30,14 +30,14 @@ class BenchmarkInput(Spec):
     endpoint: Endpoint
     workload: StagedWorkload | None
     """Null for `fixed`."""
-    deployment_id: str
+    deployment_id: str = ""
     """Changes when the deployment is removed and made again."""
-    start_timeout_minutes: int
+    start_timeout_minutes: int = 0
     """How long the workers may take to serve."""
 
 
 class Context(Spec):
-    """What only the program knows of a run. It joins the result outside the cluster, so a change runs nothing."""
+    """What only the Pulumi program knows. It is added to the result outside the cluster, so a change runs no Job."""
 
     published: Published = Published()
     provenance: Provenance = Provenance()

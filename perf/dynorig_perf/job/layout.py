@@ -1,11 +1,11 @@
-"""Where things lie on the shared volume."""
+"""The paths on the shared volume."""
 
 from pathlib import PurePosixPath
 from urllib.parse import quote
 
 VOLUME = PurePosixPath("/model-cache")
 PERF = VOLUME / "perf"
-"""Writable by every user: the download Job, which runs first and as root, sees to that."""
+"""Writable by every user: the download Job, which runs first and as root, makes it so."""
 UPLOADS = PERF / "uploads"
 WORKLOADS = PERF / "workloads"
 RUNS = PERF / "runs"

@@ -1,4 +1,4 @@
-"""What every Job shares: its order, its progress lines and its summary. Runs on Python 3.10, without pydantic."""
+"""What every Job shares: its input, its progress lines and its summary. Runs on Python 3.10, without pydantic."""
 
 import json
 import os
@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path, PurePosixPath
 from typing import NoReturn, TypeVar
 
-from dynorig_perf.errors import InputError, RunError
+from dynorig_perf.errors import RunError, explain, redact
 from dynorig_perf.job.layout import VOLUME
 
 SUMMARY_LIMIT_BYTES = 4096
@@ -17,20 +17,16 @@ RETRY_PAUSES_SECONDS: tuple[float, ...] = (1, 2, 4, 8, 15)
 _T = TypeVar("_T")
 
 
-class Terminated(BaseException):
-    """The pod is being deleted."""
-
-
 class TransientError(RunError):
-    """A fault that may pass. Its message is shown if it does not."""
+    """A fault that may clear by itself. Its message is shown if it persists."""
 
 
 def run_job(work: Callable[[str], Mapping[str, object]], summary_file: str = "/dev/termination-log") -> NoReturn:
-    """Gives `work` the order, and leaves what it returns, or why it failed, where Kubernetes reads it."""
+    """Calls `work` with the Job's input. Its return value, or why it failed, becomes the termination message."""
     signal.signal(signal.SIGTERM, _terminate)
     try:
         summary = work(os.environ["DYNORIG_INPUT"])
-    except (Exception, Terminated) as error:
+    except (Exception, KeyboardInterrupt) as error:
         message = explain(error)
         while len(json.dumps({"error": message})) > SUMMARY_LIMIT_BYTES:
             message = message[:-100] + "..."
@@ -41,23 +37,8 @@ def run_job(work: Callable[[str], Mapping[str, object]], summary_file: str = "/d
     os._exit(1 if "error" in summary else 0)  # A normal exit would wait for threads that are hashing.
 
 
-def explain(error: BaseException) -> str:
-    if isinstance(error, InputError | RunError):
-        message = str(error)
-    elif isinstance(error, Terminated):
-        message = "The Job was stopped before it had finished. Run it again; what it finished is kept."
-    elif isinstance(error, OSError) and error.strerror:
-        message = (
-            f"{error.filename or VOLUME}: {error.strerror}, as uid {os.getuid()}. "
-            "Check the volume's permissions and free space."
-        )
-    else:
-        message = f"The Job failed unexpectedly, with {type(error).__name__}: {error}. Please report this."
-    return _without_token(message)
-
-
 def say(line: str) -> None:
-    print(_without_token(line), flush=True)
+    print(redact(line), flush=True)
 
 
 def on_volume(path: PurePosixPath) -> Path:
@@ -83,11 +64,6 @@ def size_text(count: float) -> str:
     return f"{count:,.1f} GB"
 
 
-def _without_token(text: str) -> str:
-    token = os.environ.get("HF_TOKEN", "").strip()
-    return text.replace(token, "[token]") if token else text
-
-
 def _terminate(*_: object) -> NoReturn:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    raise Terminated
+    raise KeyboardInterrupt  # The pod is being deleted.

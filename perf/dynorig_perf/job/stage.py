@@ -16,16 +16,17 @@ from dynorig_perf.job.inputs import StagedWorkload, StagingInput
 from dynorig_perf.job.layout import WORKLOADS
 from dynorig_perf.job.runtime import TransientError, on_volume, run_job, say, size_text, with_retries
 from dynorig_perf.text import stream_text
-from dynorig_perf.workloads import FILE_LIMIT_BYTES, sha256_of, survey
+from dynorig_perf.workloads import sha256_of, survey
+from dynorig_perf.workloads.rows import FILE_LIMIT_BYTES
 
 _UPLOAD_WAIT_SECONDS = 3600
 
 
-def stage(order_json: str) -> dict[str, object]:
-    order = StagingInput.model_validate_json(order_json)
-    if not (source := order.workload.source):
+def stage(input_json: str) -> dict[str, object]:
+    job = StagingInput.model_validate_json(input_json)
+    if not (source := job.workload.source):
         return {}  # A fixed workload has no file. This Job has still shown that the benchmark's image runs.
-    expected = (order.workload.sha256 or "").lower()
+    expected = (job.workload.sha256 or "").lower()
     url = urlsplit(source)
     if url.scheme in ("http", "https"):
         name = f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"  # A query may hold a signature.
@@ -33,7 +34,7 @@ def stage(order_json: str) -> dict[str, object]:
     else:
         name, path = "The uploaded workload", _uploaded(Path(source))
         _require_hash(path, name, expected)
-    return _write_clean(order, path, name).model_dump()
+    return _write_clean(job, path, name).model_dump()
 
 
 def _uploaded(path: Path) -> Path:
@@ -93,26 +94,26 @@ def _require_hash(path: Path, name: str, expected: str) -> str:
     return actual
 
 
-def _write_clean(order: StagingInput, path: Path, name: str) -> StagedWorkload:
+def _write_clean(job: StagingInput, path: Path, name: str) -> StagedWorkload:
     folder = on_volume(WORKLOADS)
     with _draft(folder) as draft:
         with draft.open("w") as file:
             found = survey(
-                order.workload,
+                job.workload,
                 path,
-                order.context_length,
+                job.context_length,
                 name=name,
                 keep=lambda row: print(json.dumps(row), file=file),
             )
         if found.mostly_refused:
             raise InputError(
-                f"{name}: {found.too_long:,} of {found.rows:,} rows do not fit the context of {order.context_length:,} "
-                "tokens, and would be refused. Raise serving.contextLength, or use another workload."
+                f"{name}: {found.too_long:,} of {found.rows:,} rows do not fit the context of {job.context_length:,} "
+                "tokens, and would be rejected. Raise serving.contextLength, or use another workload."
             )
         clean = draft.replace(folder / f"{sha256_of(draft)}.jsonl")
     say(f"Staged {found.rows:,} requests, of which {found.too_long:,} are too long for the context")
     if found.skipped:
-        say(f"Passed over {found.skipped:,} conversations that have no usable turn from `human`")
+        say(f"Ignored {found.skipped:,} conversations that have no usable turn from `human`")
     return StagedWorkload(path=str(clean), sha256=found.sha256, rows=found.rows, input_tokens=found.input_tokens)
 
 

@@ -9,13 +9,10 @@ from typing import Any
 
 from dynorig_perf.errors import InputError
 from dynorig_perf.specs import WorkloadSpec
-from dynorig_perf.text import stream_text
-from dynorig_perf.workloads.json_rows import json_rows
 from dynorig_perf.workloads.request import Request, RowError
+from dynorig_perf.workloads.rows import read_rows
 from dynorig_perf.workloads.sharegpt import DEFAULT_OUTPUT_TOKENS, first_prompt
 from dynorig_perf.workloads.trace import TraceReader
-
-FILE_LIMIT_BYTES = 2 << 30
 
 
 @dataclass(frozen=True)
@@ -24,15 +21,15 @@ class Survey:
 
     rows: int
     too_long: int
-    """Rows whose prompt leaves no room in the context, which the server will refuse."""
+    """Rows whose prompt leaves no room in the context, which the server will reject."""
     input_tokens: int
-    """Of the rows that fit."""
+    """The total of the rows that fit."""
     output_tokens: int
-    """Of the rows that fit."""
+    """The total of the rows that fit."""
     sha256: str
-    """Of the file as it is on disk."""
+    """The checksum of the file as it is on disk."""
     skipped: int = 0
-    """Conversations that were passed over, for want of a usable prompt."""
+    """Conversations that were ignored because they have no usable prompt."""
 
     @property
     def mostly_refused(self) -> bool:
@@ -47,7 +44,7 @@ def survey(
     name: str | None = None,
     keep: Callable[[dict[str, Any]], object] | None = None,
 ) -> Survey:
-    """Reads a `trace` or `sharegpt` file whole. `keep` is given each request's clean row; `name` is for messages."""
+    """Reads all of a `trace` or `sharegpt` file. `keep` is given each request's clean row; `name` is for messages."""
     name = name or str(path)
     rows = skipped = too_long = input_tokens = output_tokens = 0
     for request in _requests(spec, path, name):
@@ -86,9 +83,9 @@ def _requests(spec: WorkloadSpec, path: Path, name: str) -> Iterator[Request | N
         if spec.kind == "trace"
         else partial(first_prompt, output_tokens=spec.output_tokens or DEFAULT_OUTPUT_TOKENS)
     )
-    for line, row in json_rows(stream_text(path, limit_bytes=FILE_LIMIT_BYTES, name=name), name):
+    for place, row in read_rows(path, name):
         try:
             request = read(row)
         except RowError as error:
-            raise InputError(f"{name}, line {line}: {error}") from None
+            raise InputError(f"{place}: {error}") from None
         yield request

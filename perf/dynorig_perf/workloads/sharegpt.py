@@ -6,7 +6,7 @@ from dynorig_perf.workloads.request import Request, RowError
 
 DEFAULT_OUTPUT_TOKENS = 256
 CHARACTERS_PER_TOKEN = 4
-"""The model's tokenizer is not at hand offline, so prompt lengths are estimates."""
+"""The model's tokenizer is not available offline, so prompt lengths are estimates."""
 
 
 def first_prompt(row: dict[str, Any], output_tokens: int) -> Request | None:
@@ -26,5 +26,5 @@ def first_prompt(row: dict[str, Any], output_tokens: int) -> Request | None:
 def _is_sendable(text: object) -> bool:
     try:
         return isinstance(text, str) and bool(text.strip().encode())
-    except UnicodeEncodeError:  # Half of a surrogate pair, which AIPerf's JSON reader refuses.
+    except UnicodeEncodeError:  # Half of a surrogate pair, which AIPerf's JSON reader rejects.
         return False

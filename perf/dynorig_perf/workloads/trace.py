@@ -24,16 +24,16 @@ class TraceReader:
                     f"`{key}` would change what is sent, and a trace is replayed from its lengths and hash_ids alone. "
                     "Remove it, or use the kind sharegpt for literal prompts."
                 )
-        self._refuse_later_turn(row.get("session_id"))
+        self._reject_later_turn(row.get("session_id"))
         input_tokens, output_tokens = _length(row, "input_length"), _length(row, "output_length")
         clean: dict[str, Any] = {"input_length": input_tokens, "output_length": output_tokens}
         if row.get("hash_ids") not in (None, []):
             clean["hash_ids"] = _hash_ids(row["hash_ids"], input_tokens)
         elif near := _near_miss(row, "hash_ids"):
-            raise RowError(f"`{near}` would be passed over, and the prompts would share nothing. Name it `hash_ids`.")
+            raise RowError(f"`{near}` would be ignored, and the prompts would share nothing. Name it `hash_ids`.")
         return Request(clean, input_tokens, output_tokens)
 
-    def _refuse_later_turn(self, session: object) -> None:
+    def _reject_later_turn(self, session: object) -> None:
         if session is None:
             return
         if str(session) in self._sessions:

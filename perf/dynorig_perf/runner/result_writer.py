@@ -1,6 +1,7 @@
-"""The run's result, saved whole after every change."""
+"""The run's result, saved after every change."""
 
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
 from importlib.metadata import PackageNotFoundError, version
@@ -9,7 +10,6 @@ from typing import Literal
 
 from dynorig_perf.events import Event, Kind
 from dynorig_perf.job.inputs import BenchmarkInput
-from dynorig_perf.job.runtime import say
 from dynorig_perf.repeats import summarize
 from dynorig_perf.result import Phase, Point, Provenance, Result, SearchOutcome
 from dynorig_perf.store import save
@@ -17,54 +17,64 @@ from dynorig_perf.store import save
 Span = Literal["worker_start_seconds", "warmup_seconds", "replay_seconds"]
 
 
-class Ledger:
-    def __init__(self, order: BenchmarkInput, folder: Path) -> None:
-        self._folder = folder
+class ResultWriter:
+    def __init__(self, job: BenchmarkInput, folder: Path, log: Callable[[str], None]) -> None:
+        self._folder, self._log = folder, log
         tools = {}
         with suppress(PackageNotFoundError):
             tools["aiperf"] = version("aiperf")
         self.result = Result(
-            stack=order.stack,
+            stack=job.stack,
             run_id=f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{folder.name[:4]}",
             simulated=False,
             valid=False,
             problems=["The run has not finished."],
             provenance=Provenance(
-                tools=tools, gpus=order.endpoint.gpus, workload_sha256=order.workload.sha256 if order.workload else None
+                tools=tools, gpus=job.endpoint.gpus, workload_sha256=job.workload.sha256 if job.workload else None
             ),
         )
         self._held_since = time.time()
         self._held_until: float | None = None
         folder.mkdir(parents=True, exist_ok=True)
-        self._update()
+        self.update()
 
     def note_simulated(self, simulated: bool) -> None:
         """One simulated point makes the whole result simulated."""
-        self._update(simulated=simulated or self.result.simulated)
+        self.update(simulated=simulated or self.result.simulated)
 
     def note_images(self, images: dict[str, str]) -> None:
-        self._update(provenance=self.result.provenance.model_copy(update={"images": images}))
+        self.update(provenance=self.result.provenance.model_copy(update={"images": images}))
 
-    def add_phase(self, name: str, span: Span, start: float, end: float) -> None:
+    def add_note(self, note: str) -> None:
+        """Logs and records, once, something that the run could not know or do."""
+        if note not in self.result.notes:
+            self._log(f"Note: {note}")
+            self.update(notes=[*self.result.notes, note])
+
+    def add_phase(self, name: str, span: Span | None, start: float, end: float) -> None:
+        """Adds time on the GPUs to the timeline, and to the total that `span` names."""
         timeline, seconds = self.result.timeline, round(max(0, end - start), 3)
         phase = Phase(name=name, started_at=datetime.fromtimestamp(start, UTC), seconds=seconds, gpu_held=True)
         self._held_since = min(self._held_since, start) if timeline.phases else start
-        changes = {"phases": [*timeline.phases, phase], span: round(getattr(timeline, span) + seconds, 3)}
-        self._update(timeline=timeline.model_copy(update=changes))
+        changes: dict[str, object] = {"phases": [*timeline.phases, phase]}
+        if span:
+            changes[span] = round(getattr(timeline, span) + seconds, 3)
+        self.update(timeline=timeline.model_copy(update=changes))
 
     def add_point(self, point: Point) -> None:
         points = sorted([*self.result.points, point], key=lambda each: (each.concurrency, each.repeat))
-        self._update(points=points, repeats=summarize(points))
-        text = f"point {describe(point, simulated=self.result.simulated)}"
-        say(str(Event(Kind.POINT_FINISHED, text, {"valid": point.valid, "folder": point.folder})))
+        self.update(points=points, repeats=summarize(points))
+        text = describe(point, simulated=self.result.simulated)
+        self._log(str(Event(Kind.POINT_FINISHED, text, {"valid": point.valid, "folder": point.folder})))
 
     def note_gpus_idle(self) -> None:
         self._held_until = time.time()
 
     def finish(self, problems: list[str], search: SearchOutcome | None) -> None:
-        self._update(valid=not problems, problems=problems, search=search)
+        self.update(valid=not problems, problems=problems, search=search)
 
-    def _update(self, **changes: object) -> None:
+    def update(self, **changes: object) -> None:
+        """Sets fields of the result, and saves it."""
         result = self.result.model_copy(update=changes)
         held = round((self._held_until or time.time()) - self._held_since, 3)
         self.result = result.model_copy(
@@ -82,7 +92,7 @@ def describe(point: Point, *, simulated: bool) -> str:
         outcome += " (simulated)" if simulated else ""
         outcome += {None: "", True: ", SLO met", False: ", SLO missed"}[point.slo_met]
     return (
-        f"at concurrency {point.concurrency}, repeat {point.repeat}: {outcome}; {counts.planned} planned, "
+        f"Point at concurrency {point.concurrency}, repeat {point.repeat}: {outcome}; {counts.planned} planned, "
         f"{counts.complete} complete, {counts.too_long} too long, {counts.failed} failed, {counts.cut_short} cut short"
         f"{'; kept from an earlier run' if point.reused else ''}"
     )

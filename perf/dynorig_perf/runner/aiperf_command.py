@@ -13,7 +13,7 @@ _BYTES_PER_PROMPT_TOKEN = 32
 
 @dataclass(frozen=True)
 class AiperfCommand:
-    """All but the seed and the folder, which differ in each run."""
+    """Everything except the seed and the folder, which differ in each run."""
 
     arguments: list[str]
     env: dict[str, str]
@@ -21,34 +21,34 @@ class AiperfCommand:
     """An estimate of its peak."""
 
 
-def planned_requests(order: BenchmarkInput) -> int:
-    return order.workload.rows if order.workload else order.benchmark.workload.requests or 0
+def planned_requests(job: BenchmarkInput) -> int:
+    return job.workload.rows if job.workload else job.benchmark.workload.requests or 0
 
 
-def warmup_command(order: BenchmarkInput) -> AiperfCommand:
-    warmup, context = order.benchmark.warmup, order.endpoint.context_length or 4096
+def warmup_command(job: BenchmarkInput) -> AiperfCommand:
+    warmup, context = job.benchmark.warmup, job.endpoint.context_length or 4096
     output_tokens = min(warmup.output_tokens, context // 2)
     input_tokens = max(1, min(warmup.input_tokens, context - output_tokens - _TEMPLATE_TOKENS))
     flags = _generated(input_tokens, output_tokens, warmup.requests)
-    return _command(order, 1, warmup.requests, input_tokens * warmup.requests, flags)
+    return _command(job, 1, warmup.requests, input_tokens * warmup.requests, flags)
 
 
-def point_command(order: BenchmarkInput, concurrency: int) -> AiperfCommand:
-    workload, requests = order.benchmark.workload, planned_requests(order)
-    if order.workload is None:
+def point_command(job: BenchmarkInput, concurrency: int) -> AiperfCommand:
+    workload, requests = job.benchmark.workload, planned_requests(job)
+    if job.workload is None:
         flags = _generated(workload.input_tokens or 0, workload.output_tokens or 0, requests)
         prompt_tokens = (workload.input_tokens or 0) * requests
     else:
         dataset = "mooncake_trace" if workload.kind == "trace" else "single_turn"
-        flags = {"input-file": order.workload.path, "custom-dataset-type": dataset}
-        prompt_tokens = order.workload.input_tokens
+        flags = {"input-file": job.workload.path, "custom-dataset-type": dataset}
+        prompt_tokens = job.workload.input_tokens
     if workload.kind == "sharegpt":
         flags["osl"] = workload.output_tokens or DEFAULT_OUTPUT_TOKENS
     else:
-        flags["extra-inputs"] = "ignore_eos:true"  # Not min_tokens, which MTP refuses.
+        flags["extra-inputs"] = "ignore_eos:true"  # Not min_tokens, which MTP rejects.
     if workload.time_cap_seconds:
         flags["benchmark-duration"] = workload.time_cap_seconds
-    return _command(order, concurrency, requests, prompt_tokens, flags)
+    return _command(job, concurrency, requests, prompt_tokens, flags)
 
 
 def _generated(input_tokens: int, output_tokens: int, requests: int) -> dict[str, object]:
@@ -63,22 +63,22 @@ def _generated(input_tokens: int, output_tokens: int, requests: int) -> dict[str
 
 
 def _command(
-    order: BenchmarkInput, concurrency: int, requests: int, prompt_tokens: int, own: dict[str, object]
+    job: BenchmarkInput, concurrency: int, requests: int, prompt_tokens: int, own: dict[str, object]
 ) -> AiperfCommand:
-    target = order.endpoint
-    processes = min(order.benchmark.processes or concurrency, concurrency)
+    endpoint = job.endpoint
+    processes = min(job.benchmark.processes or concurrency, concurrency)
     flags = {
-        "model": target.model,
-        "tokenizer": target.tokenizer,
-        "tokenizer-revision": target.tokenizer_revision,
-        "url": target.url,
+        "model": endpoint.model,
+        "tokenizer": endpoint.tokenizer,
+        "tokenizer-revision": endpoint.tokenizer_revision,
+        "url": endpoint.url,
         "endpoint-type": "chat",
         "ui": "none",
         "concurrency": concurrency,
         "workers-max": processes,
         "request-count": requests,
         "dataset-sampling-strategy": "sequential",
-        "request-timeout-seconds": order.benchmark.request_timeout_seconds,
+        "request-timeout-seconds": job.benchmark.request_timeout_seconds,
         **own,
     }
     arguments = ["profile", *(part for flag, value in flags.items() for part in (f"--{flag}", str(value)))]

@@ -10,7 +10,7 @@ import io, time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace as Fake
 from aiperf.dataset.memory_map_utils import MemoryMapDatasetClient
-from dynorig_perf.job import held_aiperf
+from dynorig_perf.runner import aiperf_hooks
 
 class SlowFile(io.BytesIO):
     def seek(self, offset):
@@ -23,12 +23,12 @@ client = Fake(index=Fake(offsets=places), data_mmap=SlowFile(b"ab"), _deserializ
 def read_both():
     return list(ThreadPoolExecutor(2).map(lambda name: MemoryMapDatasetClient.get_conversation(client, name), "ab"))
 
-held_aiperf._read_prompts_in_turn()
+assert not aiperf_hooks.install_hooks()
 print(*read_both())
 """
 
 
-def test_two_threads_each_get_their_own_prompt():
+def test_every_hook_fits_and_two_threads_each_get_their_own_prompt():
     python = toolbox(print).aiperf / "bin/python"
 
     done = subprocess.run([python, "-c", TWO_READERS], cwd=ROOT / "perf", capture_output=True, text=True)

@@ -1,4 +1,4 @@
-"""Runs the real `held_aiperf` over a stand-in for AIPerf, which asks the test's server what each run records."""
+"""Runs the real `aiperf_hooks` over a mock AIPerf, which asks the test's server what each run records."""
 
 import asyncio
 import json
@@ -10,7 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from urllib.request import ProxyHandler, build_opener
 
-from dynorig_perf.job import held_aiperf
+from dynorig_perf.runner import aiperf_hooks
 
 
 def flag(name):
@@ -43,4 +43,4 @@ def app():
 if __name__ == "__main__":
     sys.modules["aiperf.controller.system_controller"] = SimpleNamespace(SystemController=SystemController)
     sys.modules["aiperf.cli"] = SimpleNamespace(app=app)
-    held_aiperf.main(Path(sys.argv[1]), sys.argv[2:])
+    aiperf_hooks.main()

@@ -1,4 +1,4 @@
-"""One AIPerf process tree: prepared ahead, released on demand, and never left behind."""
+"""One AIPerf process tree: prepared ahead, started on demand, and always cleaned up."""
 
 import os
 import re
@@ -6,7 +6,6 @@ import secrets
 import shutil
 import signal
 import subprocess
-import sys
 import tempfile
 import time
 from collections import Counter
@@ -15,21 +14,22 @@ from pathlib import Path
 
 from dynorig_perf.errors import InputError
 from dynorig_perf.export import RECORDS, Outcome, read_requests
-from dynorig_perf.job.aiperf_command import AiperfCommand
-from dynorig_perf.job.held_aiperf import ENDED, GO, PREPARED, STARTED
+from dynorig_perf.runner import aiperf_hooks
+from dynorig_perf.runner.aiperf_command import AiperfCommand
+from dynorig_perf.runner.aiperf_hooks import ENDED, GO, MISSED_HOOKS, PREPARED, SIGNALS_VARIABLE, STARTED
 
-LAUNCHER = [sys.executable, "-m", "dynorig_perf.job.held_aiperf"]
+SCRIPT = aiperf_hooks.__file__
 _CONSOLE = "console.log"
 
 
 class AiperfRun:
-    def __init__(self, command: AiperfCommand, folder: Path, scratch: Path) -> None:
-        """`scratch` is on local disk, and is shared by the runs of one Job."""
+    def __init__(self, command: AiperfCommand, folder: Path, scratch: Path, python: str) -> None:
+        """`scratch` is on local disk, and is shared by the runs of one benchmark."""
         self.command = command
         self.folder = folder
         self.seed = secrets.randbelow(2**31)
         """A new seed changes every generated prompt, and keeps the pattern of what they share."""
-        self.released_at: float | None = None
+        self.told_to_start_at: float | None = None
         self._exited_at: float | None = None
         self._signals: dict[str, float] = {}
         self._scratch = Path(tempfile.mkdtemp(prefix="", dir=scratch))
@@ -38,8 +38,8 @@ class AiperfRun:
         own_env = {"TMPDIR": str(self._scratch), "HF_MODULES_CACHE": str(self._scratch / "modules"), "COLUMNS": "200"}
         with (folder / _CONSOLE).open("wb") as console:
             self._process = subprocess.Popen(
-                [*LAUNCHER, str(self._scratch), *command.arguments, *own],
-                env=os.environ | command.env | own_env,
+                [python, "-P", SCRIPT, *command.arguments, *own],  # -P keeps our modules off its import path.
+                env=os.environ | command.env | own_env | {SIGNALS_VARIABLE: str(self._scratch)},
                 stdin=subprocess.DEVNULL,
                 stdout=console,
                 stderr=console,
@@ -61,7 +61,7 @@ class AiperfRun:
 
     @property
     def silent_seconds(self) -> float:
-        """Since its last request ended or it last wrote a record, whichever is later."""
+        """The time since its last request ended or it last wrote a record, whichever is later."""
         records = self.folder / RECORDS
         return time.time() - max(self.ended_at or time.time(), records.stat().st_mtime if records.exists() else 0)
 
@@ -74,11 +74,15 @@ class AiperfRun:
 
     @property
     def crashed_on_exit(self) -> bool:
-        """Its ZeroMQ now and then crashes as it shuts down. The records still show whether the run is whole."""
+        """ZeroMQ sometimes crashes as AIPerf shuts down. The records still show whether the run is complete."""
         return self.exit_code in (-signal.SIGSEGV, -signal.SIGABRT) and self._signalled_at(ENDED) is not None
 
-    def release(self) -> None:
-        self.released_at = time.time()
+    def missed_hooks(self) -> list[str]:
+        """A warning for each of dynorig's hooks that this AIPerf has no place for. Known once it is prepared."""
+        return (self._scratch / MISSED_HOOKS).read_text().splitlines()
+
+    def start(self) -> None:
+        self.told_to_start_at = time.time()
         (self._scratch / GO).touch()
         self.resume()
 
@@ -112,7 +116,7 @@ class AiperfRun:
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def outcomes(self) -> Counter[Outcome]:
-        """Of the requests recorded so far."""
+        """Counts the requests recorded so far."""
         outcomes: Counter[Outcome] = Counter()
         with suppress(InputError):  # There are none yet, or the last is half written.
             for request in read_requests(self.folder / RECORDS, None):

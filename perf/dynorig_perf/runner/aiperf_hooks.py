@@ -1,0 +1,136 @@
+"""Runs AIPerf's own command line, paused between preparing its prompts and sending the first one.
+
+This file runs as a script in AIPerf's environment, so it imports nothing from dynorig. It exchanges signals with the
+point runner through files in the folder that `DYNORIG_SIGNALS` names. The hooks replace private methods of AIPerf
+0.11.0. Each hook that does not find its method is reported in `missed-hooks`.
+"""
+
+import asyncio
+import functools
+import json
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+SIGNALS_VARIABLE = "DYNORIG_SIGNALS"
+PREPARED = "prepared"
+GO = "go"
+STARTED = "started"
+ENDED = "ended"
+"""The last request has ended. AIPerf still has to compute and write its results."""
+MISSED_HOOKS = "missed-hooks"
+
+_POLL_SECONDS = 0.02
+
+
+def main() -> None:
+    signals = _signals()
+    missed = install_hooks()
+    (signals / MISSED_HOOKS).write_text("".join(f"{warning}\n" for warning in missed.values()))
+    if _pause_before_first_request in missed:
+        (signals / PREPARED).touch()
+        while not (signals / GO).exists():
+            time.sleep(_POLL_SECONDS)
+        (signals / STARTED).touch()
+    sys.argv[0] = "aiperf"
+    sys.exit(import_module("aiperf.cli").app())
+
+
+def install_hooks() -> dict[Callable[[], None], str]:
+    """Returns a warning for each hook that could not be installed."""
+    effects = {
+        _pause_before_first_request: "it prepares its prompts while the GPUs wait",
+        _signal_last_request: "the GPUs are held until each export is written",
+        _read_prompts_in_turn: "its threads may garble a prompt and hang",
+        _skip_inputs_file: "it spends time writing every prompt to disk",
+        _share_corpus: "it takes longer to prepare each point",
+    }
+    missed = {}
+    for hook, effect in effects.items():
+        try:
+            hook()
+        except (ImportError, AttributeError) as error:
+            missed[hook] = f"A hook for AIPerf 0.11.0 does not fit this AIPerf ({error}), so {effect}."
+    return missed
+
+
+def _signals() -> Path:
+    return Path(os.environ[SIGNALS_VARIABLE])
+
+
+def _pause_before_first_request() -> None:
+    controller = import_module("aiperf.controller.system_controller").SystemController
+    start = controller._start_profiling_all_services
+
+    async def start_when_told(self: Any) -> None:
+        (_signals() / PREPARED).touch()
+        while not (_signals() / GO).exists():
+            await asyncio.sleep(_POLL_SECONDS)
+        (_signals() / STARTED).touch()
+        await start(self)
+
+    controller._start_profiling_all_services = start_when_told
+
+
+def _signal_last_request() -> None:
+    controller = import_module("aiperf.controller.system_controller").SystemController
+    complete = controller._process_credits_complete_message
+
+    @functools.wraps(complete)  # Copies the attributes that subscribe it to its message.
+    async def signal_and_complete(self: Any, message: Any) -> None:
+        (_signals() / ENDED).touch()
+        await complete(self, message)
+
+    controller._process_credits_complete_message = signal_and_complete
+
+
+def _read_prompts_in_turn() -> None:
+    """Its threads seek and read in one shared file. When two collide, a request is lost and AIPerf never exits."""
+    client = import_module("aiperf.dataset.memory_map_utils").MemoryMapDatasetClient
+    read, turn = client.get_conversation, threading.Lock()
+
+    def read_in_turn(self: Any, conversation_id: str) -> Any:
+        with turn:
+            return read(self, conversation_id)
+
+    client.get_conversation = read_in_turn
+
+
+def _skip_inputs_file() -> None:
+    """`inputs.json` repeats every prompt: most of a gigabyte for the published trace."""
+    manager = import_module("aiperf.dataset.dataset_manager").DatasetManager
+
+    @functools.wraps(manager._generate_inputs_json_file)  # Fails if the method is gone.
+    async def skip(self: Any) -> None:
+        return
+
+    manager._generate_inputs_json_file = skip
+
+
+def _share_corpus() -> None:
+    """Every run of a benchmark would tokenize the same text with the same tokenizer, which is half of its start."""
+    generator = import_module("aiperf.dataset.generator.prompt").PromptGenerator
+    tokenize = generator._initialize_corpus
+
+    def tokenize_once(self: Any) -> None:
+        shared, own = _signals().parent / "corpus.json", _signals() / "corpus.json"
+        if shared.exists():
+            self._tokenized_corpus = json.loads(shared.read_text())
+            self._corpus_size = len(self._tokenized_corpus)
+        else:
+            tokenize(self)
+            own.write_text(json.dumps(self._tokenized_corpus))
+            own.replace(shared)
+
+    generator._initialize_corpus = tokenize_once
+
+
+if __name__ == "__main__":
+    main()
+elif __name__ == "__mp_main__":  # Where AIPerf spawns its services, as on macOS, they do not inherit the hooks.
+    install_hooks()

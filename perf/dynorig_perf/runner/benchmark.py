@@ -1,0 +1,148 @@
+"""One benchmark run: decides which points to measure, judges each, and saves the result."""
+
+import resource
+import shutil
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from statistics import fmean
+
+from dynorig_perf.errors import InputError, RunError, explain
+from dynorig_perf.job.inputs import BenchmarkInput
+from dynorig_perf.result import Point, RequestCounts, Result, SearchOutcome
+from dynorig_perf.runner.aiperf_command import planned_requests
+from dynorig_perf.runner.kept import KeptPoints
+from dynorig_perf.runner.points import ActiveRun, PlannedPoint, PointRunner
+from dynorig_perf.runner.result_writer import ResultWriter, describe
+from dynorig_perf.runner.server import Server
+from dynorig_perf.runner.steps import RunContext, Steps, steps_for
+from dynorig_perf.search import best, likely_next, next_concurrency
+from dynorig_perf.specs import SearchSpec
+from dynorig_perf.verdict import judge, meets
+
+_OPEN_FILES = 600_000
+_PATIENCE_SECONDS = 30
+_PATIENCE_WHEN_INTERRUPTED_SECONDS = 4
+
+
+class Benchmark:
+    def __init__(
+        self,
+        job: BenchmarkInput,
+        server: Server,
+        folder: Path,
+        *,
+        log: Callable[[str], None],
+        kept: KeptPoints | None = None,
+        steps: Steps | None = None,
+        aiperf_python: str = sys.executable,
+    ) -> None:
+        """Without `kept`, every point is measured. `steps` defaults to those that the spec asks for."""
+        self._job, self._folder, self._log, self._kept = job, folder, log, kept
+        self._steps = steps or steps_for(job)
+        self.writer = ResultWriter(job, folder, log)
+        context = RunContext(job, folder, self.writer, log, aiperf_python)
+        self._runner = PointRunner(context, server, self._steps.before, self._on_finished)
+        self._repeats = range(1, job.benchmark.repeats + 1)
+
+    def run(self) -> Result:
+        """Raises RunError if the run is not valid or is interrupted. The result is saved either way."""
+        _raise_open_file_limit()
+        spec = self._job.benchmark
+        outcome = None
+        try:
+            if spec.search:
+                outcome = self._search(spec.search)
+            else:
+                loads = dict.fromkeys(spec.concurrency)
+                self._measure([PlannedPoint(load, repeat) for repeat in self._repeats for load in loads])
+            self._runner.finish(self._steps.after)
+        except (Exception, KeyboardInterrupt) as error:
+            raise self._abandon(error) from error
+        self.writer.finish([], outcome)
+        return self.writer.result
+
+    def _abandon(self, error: BaseException) -> RunError:
+        reason = explain(error)
+        patience = _PATIENCE_WHEN_INTERRUPTED_SECONDS if isinstance(error, KeyboardInterrupt) else _PATIENCE_SECONDS
+        try:
+            self._runner.abandon(reason, patience)
+        finally:
+            self.writer.finish([reason], None)
+        broken = [point for point in self.writer.result.points if not point.valid]
+        return RunError("\n".join([reason, *(f"{describe(point, simulated=False)}." for point in broken)]))
+
+    def _search(self, search: SearchSpec) -> SearchOutcome:
+        measured: dict[int, float | None] = {}
+        while (concurrency := next_concurrency(search, measured)) is not None:
+            guesses = [PlannedPoint(guess, 1) for guess in likely_next(search, measured, concurrency)]
+            self._measure([PlannedPoint(concurrency, repeat) for repeat in self._repeats], guesses)
+            if not guesses and next_concurrency(search, {**measured, concurrency: 0}) is None:
+                self._runner.finish(self._steps.after)  # Whatever its verdict, this point is the last.
+            self._runner.judge_all()
+            points = [point for point in self.writer.result.points if point.concurrency == concurrency]
+            throughput = fmean(point.output_tokens_per_second or 0 for point in points)
+            measured[concurrency] = throughput if all(point.slo_met for point in points) else None
+        if (found := best(measured)) is None:
+            self._log(f"No concurrency from {search.min} to {search.max} meets the SLO")
+        else:
+            self._log(f"The best concurrency that meets the SLO is {found}")
+        return SearchOutcome(best_concurrency=found, tried=list(measured))
+
+    def _measure(self, points: list[PlannedPoint], guesses: Sequence[PlannedPoint] = ()) -> None:
+        missing = [point for point in points if not self._reuse(point)]
+        guesses = [guess for guess in guesses if not (self._kept and self._kept.find(guess))]
+        for position, point in enumerate(missing):
+            self._runner.measure(point, [*missing[position + 1 :], *guesses])
+
+    def _reuse(self, planned: PlannedPoint) -> bool:
+        if not self._kept or not (kept := self._kept.find(planned)):
+            return False
+        self._kept.link_files(kept)
+        point = self._judge(planned, [])  # The limits or the files may have changed.
+        if not point.valid:
+            shutil.rmtree(self._folder / planned.folder, ignore_errors=True)
+            return False
+        self.writer.note_simulated(kept.simulated)
+        how = kept.point.model_dump(include={"cold_start", "seed", "started_at"}, by_alias=False)
+        self._add(planned, point.model_copy(update={**how, "reused": True}))
+        return True
+
+    def _on_finished(self, active: ActiveRun, planned: PlannedPoint) -> None:
+        how = {"cold_start": active.cold_start, "seed": active.run.seed, "started_at": active.started_at}
+        point = self._judge(planned, active.problems).model_copy(update=how)
+        self._add(planned, point)
+        if not point.valid:
+            raise RunError(f"The result is not valid. {' '.join(point.problems)}")
+
+    def _judge(self, planned: PlannedPoint, problems: list[str]) -> Point:
+        spec, requests = self._job.benchmark, planned_requests(self._job)
+        try:
+            point = judge(
+                self._folder / planned.folder,
+                gpus=self._job.endpoint.gpus or 0,
+                planned=requests,
+                forced_length=spec.workload.kind != "sharegpt",
+                max_failed_percent=spec.max_failed_percent,
+                problems=problems,
+            )
+        except InputError as error:
+            counts = RequestCounts(planned=requests, complete=0, too_long=0, failed=0, cut_short=0)
+            point = Point(concurrency=None, valid=False, problems=[*problems, str(error)], requests=counts)
+        slo_met = meets(point, spec.slo) if spec.slo and point.valid else None
+        return point.model_copy(update={**planned._asdict(), "folder": planned.folder, "slo_met": slo_met})
+
+    def _add(self, planned: PlannedPoint, point: Point) -> None:
+        if self._kept and point.valid:
+            self._kept.keep(planned, point, simulated=self.writer.result.simulated)
+        self.writer.add_point(point)
+
+
+def _raise_open_file_limit() -> None:
+    """Each request in flight holds a socket."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for wanted in (_OPEN_FILES, 10_240):  # macOS reports no hard limit, but rejects a large soft one.
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(wanted, hard)), hard))
+            return

@@ -1,0 +1,247 @@
+"""Runs warm-ups and points back to back, so that the GPUs do not wait between them."""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import NamedTuple
+
+from dynorig_perf.errors import RunError
+from dynorig_perf.events import Event, Kind
+from dynorig_perf.export import Outcome
+from dynorig_perf.runner.aiperf_command import planned_requests, point_command, warmup_command
+from dynorig_perf.runner.aiperf_run import AiperfRun
+from dynorig_perf.runner.prepared_runs import PreparedRuns
+from dynorig_perf.runner.result_writer import Span
+from dynorig_perf.runner.server import ColdStart, Server
+from dynorig_perf.runner.steps import RunContext, Step
+
+_TICK_SECONDS = 0.05
+_WATCH_SECONDS = 1
+_UNVERIFIED_SECONDS = 120
+_EXPORT_SECONDS = 180
+_PROGRESS_SECONDS = 30
+
+
+class PlannedPoint(NamedTuple):
+    concurrency: int
+    repeat: int
+
+    @property
+    def folder(self) -> str:
+        return f"points/c{self.concurrency}-r{self.repeat}"
+
+
+@dataclass
+class ActiveRun:
+    """An AIPerf run from its first request until it has been judged."""
+
+    run: AiperfRun
+    point: PlannedPoint | None
+    """None for a warm-up."""
+    cold_start: ColdStart | None = None
+    problems: list[str] = field(default_factory=list)
+    verified: bool = False
+    """The server was checked long enough after the last request, and had not restarted."""
+
+    @property
+    def name(self) -> str:
+        return f"concurrency {self.point.concurrency}, repeat {self.point.repeat}" if self.point else "warm-up"
+
+    @property
+    def started_at(self) -> datetime:
+        return datetime.fromtimestamp(self.run.started_at or self.run.told_to_start_at or 0, UTC)
+
+
+class PointRunner:
+    """A point's export and verdict overlap the next point.
+
+    `on_finished` is called with each point once AIPerf has exited, and raises RunError if the point is not valid.
+    """
+
+    def __init__(
+        self,
+        context: RunContext,
+        server: Server,
+        first_steps: Sequence[Step],
+        on_finished: Callable[[ActiveRun, PlannedPoint], None],
+    ) -> None:
+        self._context, self._server, self._on_finished = context, server, on_finished
+        self._job, self._writer, self._log = context.job, context.writer, context.log
+        self._first_steps = list(first_steps)
+        self._prepared = PreparedRuns(self._job.benchmark, context.aiperf_python)
+        # A new seed gives new generated prompts, but a file's literal prompts stay in the server's cache.
+        self._needs_cold_cache = self._job.benchmark.workload.kind == "sharegpt" and self._job.endpoint.prefix_caching
+        self._active: list[ActiveRun] = []
+        self._warmups = 0
+        self._serving = self._warm = self._gpus_idle = False
+        self._watched_at = 0.0
+
+    def measure(self, point: PlannedPoint, upcoming: list[PlannedPoint]) -> None:
+        """Returns when the point's last request has ended. `upcoming` points are prepared in the meantime."""
+        self._prepare([point, *upcoming])
+        self._wait_for_server()
+        cold_start: ColdStart | None = "freshPrompts" if self._job.endpoint.prefix_caching else "noPrefixCache"
+        if self._needs_cold_cache:
+            cold_start = self._server.reserve_cold_cache(self._before_restart)
+            self._wait_for_server()
+        if not self._warm and self._job.benchmark.warmup.requests:
+            self._run(self._warmup_folder(self._warmups), None, None)
+            self._warmups += 1
+        self._warm = True
+        self._run(self._context.folder / point.folder, point, cold_start)
+
+    def judge_all(self) -> None:
+        while self._active:
+            self._tick()
+
+    def finish(self, last_steps: Sequence[Step]) -> None:
+        """Runs the last steps, announces that the GPUs are idle, and judges the remaining points."""
+        self._prepared.expect({})
+        if not self._gpus_idle:
+            self._wait_for_server()
+            self._wait_until_verified()
+            for step in last_steps:
+                self.judge_all()  # An invalid point ends the run, so the step would be wasted.
+                step(self._context)
+            self._announce_idle_gpus()
+        self.judge_all()
+        self._prepared.close()
+
+    def abandon(self, reason: str, patience_seconds: float) -> None:
+        """Stops what is running, and keeps its records."""
+        self._announce_idle_gpus()
+        self._prepared.expect({})
+        for active in self._active:
+            if active.run.ended_at is None:
+                active.run.cancel()
+            if not active.verified and not active.problems:
+                active.problems.append(reason)
+        deadline = time.time() + patience_seconds
+        while self._active:
+            self._active[0].run.wait(deadline - time.time())
+            with suppress(RunError):
+                self._judge_first()
+        self._prepared.close()
+
+    def _wait_for_server(self) -> None:
+        if self._serving:
+            return
+        start = self._server.wait_until_serving(self._tick)
+        self._serving = True
+        if start.since is not None:
+            self._writer.add_phase("worker start", "worker_start_seconds", start.since, time.time())
+        self._writer.note_simulated(start.simulated)
+        self._writer.note_images(start.images)
+        self._log(str(Event(Kind.SERVING, "The model is serving.")))
+        while self._first_steps:
+            self._first_steps.pop(0)(self._context)
+
+    def _before_restart(self) -> None:
+        self._wait_until_verified()
+        self._serving = self._warm = False
+
+    def _prepare(self, points: list[PlannedPoint]) -> None:
+        upcoming, warmups = {}, self._warmups
+        restarts = self._needs_cold_cache and self._job.endpoint.pods is not None
+        for position, point in enumerate(points):
+            if self._job.benchmark.warmup.requests and (restarts or (position == 0 and not self._warm)):
+                upcoming[self._warmup_folder(warmups)] = warmup_command(self._job)
+                warmups += 1
+            upcoming[self._context.folder / point.folder] = point_command(self._job, point.concurrency)
+        self._prepared.expect(upcoming)
+
+    def _warmup_folder(self, earlier: int) -> Path:
+        return self._context.folder / "warmups" / f"warmup-{earlier + 1}"
+
+    def _run(self, folder: Path, point: PlannedPoint | None, cold_start: ColdStart | None) -> None:
+        if not (run := self._prepared.take(folder)):
+            self._log("AIPerf is preparing its prompts")
+        while not run:
+            self._tick()
+            run = self._prepared.take(folder)
+        active = ActiveRun(run, point, cold_start)
+        self._active.append(active)
+        run.start()
+        self._log(f"Measuring {active.name}" if point else "Warming up")
+        for warning in run.missed_hooks():
+            self._writer.add_note(warning)
+        began = reported_at = time.time()
+        minutes = self._job.benchmark.timeout_minutes
+        try:
+            while active in self._active and run.ended_at is None:
+                if time.time() > began + minutes * 60:
+                    raise RunError(f"AIPerf ran for over {minutes} minutes. Raise benchmark.timeoutMinutes.")
+                if time.time() > reported_at + _PROGRESS_SECONDS:
+                    self._report_progress(active, time.time() - began)
+                    reported_at = time.time()
+                self._tick()
+        finally:
+            span: Span = "replay_seconds" if point else "warmup_seconds"
+            self._writer.add_phase(active.name, span, run.started_at or began, run.ended_at or time.time())
+
+    def _report_progress(self, active: ActiveRun, seconds: float) -> None:
+        """Also stops a point that has already lost more requests than the whole point may."""
+        outcomes = active.run.outcomes()
+        planned = planned_requests(self._job) if active.point else self._job.benchmark.warmup.requests
+        self._log(f"{outcomes.total():,} of {planned:,} requests are recorded after {seconds:.0f} s ({active.name})")
+        lost, limit = outcomes[Outcome.FAILED] + outcomes[Outcome.CUT_SHORT], self._job.benchmark.max_failed_percent
+        if active.point and lost * 100 > limit * planned:
+            raise RunError(
+                f"The point was stopped, because {lost:,} requests had failed or been cut short: over {limit:g}% of "
+                f"the {planned:,} planned. See the server's logs."
+            )
+
+    def _wait_until_verified(self) -> None:
+        while not all(active.verified for active in self._active):
+            self._tick()
+
+    def _tick(self) -> None:
+        time.sleep(_TICK_SECONDS)
+        self._prepared.advance(
+            measuring=any(active.point and active.run.ended_at is None for active in self._active),
+            used_bytes=sum(active.run.command.memory_bytes for active in self._active),
+        )
+        if self._active and self._active[0].verified:
+            run = self._active[0].run
+            if run.exit_code is not None or run.silent_seconds > _EXPORT_SECONDS:
+                self._judge_first()
+        self._watch_server()  # Last, so that the GPUs are released before the last point is judged.
+
+    def _watch_server(self) -> None:
+        now = time.time()
+        ended = [(active, active.run.ended_at) for active in self._active if not active.verified]
+        due = [(active, at) for active, at in ended if at and now >= at + self._server.restart_lag_seconds]
+        interval = _TICK_SECONDS if due else _WATCH_SECONDS
+        if not self._serving or self._gpus_idle or now < self._watched_at + interval:
+            return
+        self._watched_at = now
+        if self._server.verify():
+            for active, _ in due:
+                active.verified = True
+        elif any(now > at + _UNVERIFIED_SECONDS for _, at in due):
+            raise RunError(
+                f"It is not known whether the server restarted: it could not be checked for {_UNVERIFIED_SECONDS} s. "
+                "The log says why."
+            )
+
+    def _judge_first(self) -> None:
+        active = self._active.pop(0)
+        run = active.run
+        if run.exit_code is None:
+            active.problems.append(f"AIPerf hung for {_EXPORT_SECONDS} s after its last record. See its console.log.")
+        elif run.exit_code and not run.crashed_on_exit and not active.problems:
+            active.problems.append(run.failure())
+        run.close()
+        if active.point:
+            self._on_finished(active, active.point)
+        elif active.problems:
+            raise RunError(f"The warm-up failed. {' '.join(active.problems)}")
+
+    def _announce_idle_gpus(self) -> None:
+        if not self._gpus_idle:
+            self._gpus_idle = True
+            self._writer.note_gpus_idle()
+            self._log(str(Event(Kind.GPUS_IDLE, "The GPUs are no longer needed.")))

@@ -1,0 +1,34 @@
+"""What the point runner needs from whoever runs the server, beyond its URL."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+ColdStart = Literal["freshPrompts", "freshWorkers", "restartedWorkers", "noPrefixCache"]
+
+
+@dataclass(frozen=True)
+class ServerStart:
+    """The server at the moment when it was found to be serving."""
+
+    since: float | None = None
+    """When this run began to wait for it or pay for it. None for a server that this run did not start."""
+    simulated: bool = False
+    images: dict[str, str] = field(default_factory=dict)
+
+
+class Server(Protocol):
+    restart_lag_seconds: float
+    """How long a restart can take to become visible to `verify`."""
+
+    def wait_until_serving(self, tick: Callable[[], None]) -> ServerStart:
+        """Calls `tick` while it waits. Raises RunError if the server does not start in time."""
+
+    def verify(self) -> bool:
+        """True if the server has not restarted, and False if that cannot be checked now. Raises RunError if it has."""
+
+    def reserve_cold_cache(self, before_restart: Callable[[], None]) -> ColdStart | None:
+        """Gets the server ready for a file's literal prompts, and says how. None if its cache may hold them.
+
+        After `restartedWorkers`, the caller waits for the server again.
+        """

@@ -1,0 +1,39 @@
+"""Work that needs the server before or after the points, such as probes or an accuracy check."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from dynorig_perf.job.inputs import BenchmarkInput
+from dynorig_perf.runner.result_writer import ResultWriter
+
+
+@dataclass(frozen=True)
+class RunContext:
+    """What every part of one run shares."""
+
+    job: BenchmarkInput
+    """The endpoint, the spec and the staged workload."""
+    folder: Path
+    """Where `result.json` and AIPerf's files go."""
+    writer: ResultWriter
+    log: Callable[[str], None]
+    aiperf_python: str
+    """The interpreter that has AIPerf."""
+
+
+Step = Callable[[RunContext], None]
+"""Records what it finds with `context.writer.update`. Raising RunError ends the run and makes it invalid."""
+
+
+@dataclass(frozen=True)
+class Steps:
+    before: Sequence[Step] = ()
+    """Run once the server is serving, ahead of the warm-up, even if every point is reused."""
+    after: Sequence[Step] = ()
+    """Run once every point has been judged valid. The GPUs are released after the last of them."""
+
+
+def steps_for(job: BenchmarkInput) -> Steps:
+    """The steps that the spec asks for."""
+    return Steps()
