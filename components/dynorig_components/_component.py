@@ -61,6 +61,6 @@ def assigned(created: pulumi.CustomResource, field: str) -> pulumi.Output[Any]:
     return metadata.apply(lambda known: known.get(field) or pulumi.UNKNOWN)
 
 
-def as_order(content: object) -> str:
+def as_job_input(content: object) -> str:
     """JSON for a pod's environment, in which Kubernetes finds no `$(NAME)` to expand."""
     return json.dumps(content).replace("$", "\\u0024")

@@ -6,15 +6,14 @@ from typing import Any, cast
 import pulumi
 import pulumi_kubernetes as k8s
 
-from dynorig_components._component import KubeComponent, as_order
-from dynorig_components.engines import engine_for
+from dynorig_components._component import KubeComponent, as_job_input
 from dynorig_components.kube.results import Collection, await_benchmark
 from dynorig_components.kube_target import KubeTarget
 from dynorig_components.manifests.jobs import BENCHMARK_RIGHTS, benchmark_job
-from dynorig_components.manifests.pods import HTTP_PORT, SERVING_LABEL, PodSetup
+from dynorig_components.manifests.pods import PodSetup
 from dynorig_components.server import ModelServer
 from dynorig_components.steps import FAILURE
-from dynorig_perf.endpoint import Endpoint, PodGroup, WatchedPods
+from dynorig_perf.endpoint import Endpoint
 from dynorig_perf.job.inputs import BenchmarkInput, Context, StagedWorkload
 from dynorig_perf.specs import BenchmarkSpec
 
@@ -22,11 +21,27 @@ from dynorig_perf.specs import BenchmarkSpec
 class Benchmark(KubeComponent):
     """One Job for all points. It starts while the workers load, and sends nothing until they serve.
 
-    A result that is not valid fails the update; its records are still saved, and `metrics` says why.
+    A result that is not valid fails the update. Its records are still saved, and `metrics` says why.
+
+    Args:
+        name: The Pulumi resource name.
+        target: The cluster and namespace.
+        pods: The PVC, Secrets and tolerations that the pods get.
+        spec: The workload, the load and the limits.
+        server: The server to measure.
+        workload: From a `WorkloadStaging`, or None for a `fixed` workload.
+        access: The Deployment of a `VolumeAccess`, through which the results are fetched.
+        results: The local folder for the results.
+        run_folders: Save to `results/<run id>`. If false, save to `results` itself.
+        title: The run's name in reports. Defaults to the stack's name.
+        context: Published metrics and provenance to add to the result.
+        gpus_since: When the GPUs began to bill, in ISO 8601, if that was before the first worker started.
+        job: The Job's name. Defaults to `spec.name`.
+        opts: Pulumi resource options.
     """
 
     metrics: pulumi.Output[dict[str, Any]]
-    """The result, less its bulk."""
+    """The result, without its config, phases and published metrics."""
 
     def __init__(
         self,
@@ -46,17 +61,14 @@ class Benchmark(KubeComponent):
         job: str | None = None,
         opts: pulumi.ResourceOptions | None = None,
     ) -> None:
-        """Files go to `results/<run id>`, or without `run_folders` to `results` itself.
-
-        `title` names the run in reports, and is the stack's name if unset.
-        `gpus_since` is when the GPUs began to bill, if that was before the first worker.
-        """
         super().__init__("Benchmark", name, target, opts)
         job = job or spec.name
-        order = pulumi.Output.all(server.spec_hashes, server.uid, workload).apply(
-            lambda known: as_order(_order(title or pulumi.get_stack(), spec, server, *known).model_dump(mode="json"))
+        job_input = pulumi.Output.all(server.benchmark_endpoint, server.uid, workload).apply(
+            lambda known: as_job_input(
+                _job_input(title or pulumi.get_stack(), spec, server, *known).model_dump(mode="json")
+            )
         )
-        uid = self._job(benchmark_job(job, spec, server.spec, order, pods), depends_on=[self._rights(job)])
+        uid = self._job(benchmark_job(job, spec, server.deployment, job_input, pods), depends_on=[self._rights(job)])
         collection = pulumi.Output.all(uid, access, context or Context(), gpus_since).apply(
             lambda known: Collection(
                 job=job,
@@ -94,30 +106,15 @@ def _as_metrics(outcome: dict[str, Any]) -> dict[str, Any]:
     return {"valid": False, "problems": [outcome[FAILURE] or "The model did not serve."], "points": []}
 
 
-def _order(
+def _job_input(
     title: str,
     spec: BenchmarkSpec,
     server: ModelServer,
-    hashes: dict[str, str],
+    endpoint: Endpoint,
     deployment_id: str,
     workload: StagedWorkload | None,
 ) -> BenchmarkInput:
-    serving = server.spec
-    tokenizer = serving.tokenizer or serving.model
-    groups = [PodGroup(name="worker", role="aggregated", replicas=serving.workers, spec_hash=hashes["worker"])]
-    if "frontend" in hashes:
-        groups.append(PodGroup(name="frontend", role="frontend", replicas=1, spec_hash=hashes["frontend"]))
-    endpoint = Endpoint(
-        url=f"http://{server.service}:{HTTP_PORT}",
-        model=serving.model,
-        tokenizer=tokenizer,
-        tokenizer_revision=serving.revision if tokenizer == serving.model else "main",
-        context_length=serving.context_length,
-        gpus=serving.workers * serving.gpus_per_worker,
-        prefix_caching=engine_for(serving).prefix_caching(serving),
-        pods=WatchedPods(selector=f"{SERVING_LABEL}={serving.name}", groups=groups, dynamo=serving.dynamo),
-    )
-    # The staged file stands for its source, whose path differs from one checkout to the next.
+    # The staged file replaces its source, whose path differs from one checkout to the next.
     unsourced = spec.model_copy(update={"workload": spec.workload.model_copy(update={"source": None})})
     return BenchmarkInput(
         stack=title,
@@ -125,5 +122,5 @@ def _order(
         endpoint=endpoint,
         workload=workload,
         deployment_id=deployment_id,
-        start_timeout_minutes=serving.start_timeout_minutes,
+        start_timeout_minutes=server.deployment.start_timeout_minutes,
     )

@@ -1,4 +1,4 @@
-"""Refuses a cluster that cannot run the stack, before anything is put in it."""
+"""Rejects a cluster that cannot run the stack, before anything is created in it."""
 
 import pulumi
 
@@ -9,7 +9,15 @@ from dynorig_components.specs.cluster import ExistingSpec
 
 
 class ClusterCheck(KubeComponent):
-    """Checks the namespace, the storage, the pull secret and, if a `graph` is named, the Dynamo platform."""
+    """Checks the namespace, the storage, the pull secret and the Dynamo platform.
+
+    Args:
+        name: The Pulumi resource name.
+        target: The cluster and namespace.
+        spec: What the stack expects of the cluster.
+        graph: The name of the DynamoGraphDeployment to come. None skips the checks of the Dynamo platform.
+        opts: Pulumi resource options.
+    """
 
     def __init__(
         self,

@@ -10,10 +10,20 @@ from dynorig_components.kube_target import KubeTarget
 
 
 class Credentials(KubeComponent):
-    """Pods use these Secrets by name and `depends_on` this component, so that a new token restarts nothing."""
+    """Creates the Secrets. Pods refer to them by name and `depends_on` this, so a new token restarts nothing.
+
+    Args:
+        name: The Pulumi resource name.
+        target: The cluster and namespace.
+        token: The Hugging Face token.
+        pull_credentials: The text of a Docker `config.json`. Without it, no image-pull Secret is created.
+        token_secret: The name of the token's Secret.
+        pull_secret: The name of the image-pull Secret.
+        opts: Pulumi resource options.
+    """
 
     token_secret: str
-    """It is there with no token too, empty."""
+    """The Secret exists, empty, even without a token."""
     pull_secret: str | None
 
     def __init__(
@@ -27,13 +37,12 @@ class Credentials(KubeComponent):
         pull_secret: str = "image-pull-secret",
         opts: pulumi.ResourceOptions | None = None,
     ) -> None:
-        """`pull_credentials` is the text of a Docker `config.json`."""
         super().__init__("Credentials", name, target, opts)
         self.token_secret, self.pull_secret = token_secret, None
         k8s.core.v1.Secret(
             f"{name}-token",
             metadata=target.metadata(token_secret),
-            data=None if token is None else {"HF_TOKEN": _sealed(token)},
+            data=None if token is None else {"HF_TOKEN": _secret_value(token)},
             opts=self._child(),
         )
         if pull_credentials is not None:
@@ -42,13 +51,13 @@ class Credentials(KubeComponent):
                 f"{name}-pull",
                 metadata=target.metadata(pull_secret),
                 type="kubernetes.io/dockerconfigjson",
-                data={".dockerconfigjson": _sealed(pull_credentials)},
+                data={".dockerconfigjson": _secret_value(pull_credentials)},
                 opts=self._child(),
             )
         self.register_outputs({})
 
 
-def _sealed(text: pulumi.Input[str]) -> pulumi.Output[str]:
+def _secret_value(text: pulumi.Input[str]) -> pulumi.Output[str]:
     # A value read from a file often ends in a newline, which no HTTP header may hold.
     return pulumi.Output.secret(text).apply(
         lambda value: base64.b64encode(value.strip("\ufeff \t\r\n").encode()).decode()

@@ -13,7 +13,17 @@ from dynorig_components.specs.download import Checkpoint
 
 
 class ImageCheck(KubeComponent):
-    """Pulls the image onto a CPU node, where the frontend will need it, and reads the cache as the image's user."""
+    """Pulls the images onto a CPU node, where the frontend needs them, and reads the cache as each image's user.
+
+    Args:
+        name: The Pulumi resource name.
+        target: The cluster and namespace.
+        pods: The PVC, Secrets and tolerations that the pods get.
+        image: The serving image, or several. Each gets a Job of its own.
+        checkpoints: The checkpoints that must be readable.
+        job: The name of the first image's Job.
+        opts: Pulumi resource options.
+    """
 
     def __init__(
         self,
@@ -21,12 +31,16 @@ class ImageCheck(KubeComponent):
         *,
         target: KubeTarget,
         pods: PodSetup,
-        image: str,
+        image: str | Sequence[str],
         checkpoints: Sequence[Checkpoint],
         job: str = "image-check",
         opts: pulumi.ResourceOptions | None = None,
     ) -> None:
         super().__init__("ImageCheck", name, target, opts)
-        uid = self._job(image_check_job(job, image, [checkpoint.repository for checkpoint in checkpoints], pods))
-        self._wait(await_job, {"job": job, "uid": uid}, key=uid)
+        repositories = [checkpoint.repository for checkpoint in checkpoints]
+        for index, each in enumerate([image] if isinstance(image, str) else image):
+            suffix = f"-{index + 1}" if index else ""
+            self._prefix = name + suffix
+            uid = self._job(image_check_job(job + suffix, each, repositories, pods))
+            self._wait(await_job, {"job": job + suffix, "uid": uid}, key=uid)
         self.register_outputs({})

@@ -8,9 +8,10 @@ import pulumi
 import pulumi_kubernetes as k8s
 
 SKIP_AWAIT = {"pulumi.com/skipAwait": "true", "pulumi.com/deletionPropagationPolicy": "background"}
-"""The provider would sit out its whole timeout on a hopeless pod. A step waits in its place, and says why it stops.
+"""The provider would wait for its whole timeout on a pod that can never start, so a Step does the waiting.
 
-Nor does it then wait for a deletion, so the object must go at once, or its replacement would be applied to it.
+The provider then does not wait for deletions either. With background deletion the object is gone before its
+replacement is applied.
 """
 
 
@@ -19,10 +20,12 @@ class KubeTarget:
     """A namespace in a cluster, for the provider that creates objects and for the waits that follow them."""
 
     provider: k8s.Provider
+    """Creates the objects."""
     namespace: pulumi.Input[str]
     kubeconfig: pulumi.Input[str] | None = None
     """A kubeconfig's text or path. Unset, the one that kubectl would use."""
     context: pulumi.Input[str] | None = None
+    """The kubeconfig context. Unset, the current one."""
     notice: pulumi.Input[str] = ""
     """What is billing, for the end of a failed wait's message. Unset, it counts the worker pods."""
 

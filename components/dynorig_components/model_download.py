@@ -5,7 +5,7 @@ from typing import Any
 
 import pulumi
 
-from dynorig_components._component import KubeComponent, as_order
+from dynorig_components._component import KubeComponent, as_job_input
 from dynorig_components.kube.jobs import await_job
 from dynorig_components.kube_target import KubeTarget
 from dynorig_components.manifests.jobs import download_job
@@ -14,7 +14,19 @@ from dynorig_components.specs.download import Checkpoint, DownloadSpec
 
 
 class ModelDownload(KubeComponent):
-    """Probes access to every checkpoint, downloads what is missing, and verifies it against the hub's hashes."""
+    """Checks access to every checkpoint, downloads what is missing, and verifies it against Hugging Face's hashes.
+
+    A branch or tag is resolved once. Later runs keep the commit on the volume until `spec.refresh` changes.
+
+    Args:
+        name: The Pulumi resource name.
+        target: The cluster and namespace.
+        pods: The PVC, Secrets and tolerations that the pods get.
+        spec: The Job's image and timeout, and when to resolve branches again.
+        checkpoints: What to download, the model first.
+        job: The Job's name.
+        opts: Pulumi resource options.
+    """
 
     commits: pulumi.Output[dict[str, str]]
     """By repository. Resolves once the weights are on the volume, so whatever uses it waits for them."""
@@ -33,8 +45,10 @@ class ModelDownload(KubeComponent):
         opts: pulumi.ResourceOptions | None = None,
     ) -> None:
         super().__init__("ModelDownload", name, target, opts)
-        order = as_order({"checkpoints": [checkpoint.model_dump() for checkpoint in checkpoints]})
-        uid = self._job(download_job(job, spec, order, pods))
+        job_input = as_job_input(
+            {"checkpoints": [checkpoint.model_dump() for checkpoint in checkpoints], "refresh": spec.refresh}
+        )
+        uid = self._job(download_job(job, spec, job_input, pods))
         self.summary = self._wait(await_job, {"job": job, "uid": uid}, key=uid)
         self.commits = self.summary["commits"]
         self.register_outputs({"commits": self.commits})

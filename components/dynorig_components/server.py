@@ -1,4 +1,4 @@
-"""A model that is being served: by a Dynamo graph, or by a plain Deployment."""
+"""Serves a model as a DynamoGraphDeployment, or as a plain Deployment and Service."""
 
 from collections.abc import Mapping
 from typing import Any, cast
@@ -7,29 +7,44 @@ import pulumi
 import pulumi_kubernetes as k8s
 
 from dynorig_components._component import KubeComponent, assigned
-from dynorig_components.engines import engine_for
-from dynorig_components.kube.serving import await_serving
+from dynorig_components.deployment import resolve_deployment
+from dynorig_components.kube.serving import ServingWait, await_serving
 from dynorig_components.kube_target import SKIP_AWAIT, KubeTarget
-from dynorig_components.manifests import serving as manifests
-from dynorig_components.manifests.pods import HTTP_PORT, STACK_LABEL, Manifest, PodSetup, digest
+from dynorig_components.manifests.binding import Bound, bind, service_spec
+from dynorig_components.manifests.pods import HTTP_PORT, SERVING_LABEL, STACK_LABEL, PodSetup, digest
+from dynorig_components.specs.deployment import ModelDeployment
 from dynorig_components.specs.placement import WorkerPlacement
 from dynorig_components.specs.serving import ServingSpec
 from dynorig_components.steps import FAILURE
-
-Hashes = Mapping[str, pulumi.Output[str]]
+from dynorig_perf.endpoint import Endpoint, PodGroup, WatchedPods
 
 
 class ModelServer(KubeComponent):
-    """Ready when every worker runs the current spec and a real chat completion has succeeded."""
+    """Ready when every worker runs the current spec and a real chat completion has succeeded.
 
-    spec: ServingSpec
+    Args:
+        name: The Pulumi resource name.
+        target: The cluster and namespace.
+        pods: The PVC, Secrets and tolerations that the pods get.
+        spec: What to serve: a recipe's `serving` keys, or a deployment that is already resolved.
+        placement: The workers' memory request and nodes.
+        commits: The commit of each repository, from a `ModelDownload`. New commits restart the pods.
+        defer_failure: If the model does not serve, `endpoint` is empty and the update fails only at its end,
+            after the stack's outputs are written.
+        opts: Pulumi resource options.
+    """
+
+    spec: ServingSpec | ModelDeployment
+    deployment: ModelDeployment
     service: str
     endpoint: pulumi.Output[str]
     """The URL inside the cluster. Resolves once the model is ready."""
-    spec_hashes: Hashes
-    """By role, the label of the current pods."""
+    benchmark_endpoint: pulumi.Output[Endpoint]
+    """What a benchmark needs to know. Resolves before the model is ready."""
+    spec_hashes: Mapping[str, pulumi.Output[str]]
+    """The label of each component's up-to-date pods, by component name."""
     uid: pulumi.Output[str]
-    """Of the graph or the Deployment. Resolves as soon as that is accepted."""
+    """Of the DynamoGraphDeployment or the Deployment. Resolves as soon as that is accepted."""
 
     def __init__(
         self,
@@ -37,46 +52,37 @@ class ModelServer(KubeComponent):
         *,
         target: KubeTarget,
         pods: PodSetup,
-        spec: ServingSpec,
+        spec: ServingSpec | ModelDeployment,
         placement: WorkerPlacement,
         commits: pulumi.Input[Mapping[str, str]],
         defer_failure: bool = False,
         opts: pulumi.ResourceOptions | None = None,
     ) -> None:
-        """`commits` come from a `ModelDownload`; new ones restart the pods.
-
-        With `defer_failure`, a model that does not serve has an empty endpoint, and fails the update at its end.
-        """
         super().__init__("ModelServer", name, target, opts)
-        self.spec, self.service = spec, manifests.service_name(spec)
-        files = dict(engine_for(spec).launch(spec).files)
-        pod_specs = manifests.pod_specs(spec, placement, pods)
-        # Kubernetes restarts nothing for an edited ConfigMap, so the engine file is part of the workers' label.
-        inputs = {"worker": [files, spec.shared_memory_gi], "frontend": []}
-        self.spec_hashes = {
-            role: pulumi.Output.all(pod, commits, inputs[role]).apply(digest) for role, pod in pod_specs.items()
-        }
-        needs: list[pulumi.Resource] = []
-        if files:
-            metadata = target.metadata(manifests.config_map_name(spec))
-            needs.append(k8s.core.v1.ConfigMap(f"{name}-config", metadata=metadata, data=files, opts=self._child()))
-        created = (self._graph if spec.dynamo else self._deployment)(pod_specs, needs)
+        deployment = resolve_deployment(spec) if isinstance(spec, ServingSpec) else spec
+        self.spec, self.deployment, self.service = spec, deployment, deployment.service
+        bound = bind(deployment, pods, placement)
+        self.spec_hashes = _spec_hashes(deployment, bound, commits)
+        bound.label(self.spec_hashes)
+        needs = [self._config_map(key, data) for key, data in deployment.config_maps.items()]
+        created = (self._graph if deployment.dynamo else self._deployment)(bound, needs)
         self.uid = assigned(created, "uid")
-        deployment = {
-            "name": spec.name,
-            "service": self.service,
-            "model": spec.model,
-            "workers": spec.workers,
-            "gpus": spec.workers * spec.gpus_per_worker,
-            "dynamo": spec.dynamo,
-            "specHashes": self.spec_hashes,
-            "timeoutMinutes": spec.start_timeout_minutes,
-            "nodesAreJoining": placement.nodes_are_joining,
-        }
-        # The generation tells a return to an earlier spec from never having left it.
+        self.benchmark_endpoint = pulumi.Output.all(**self.spec_hashes).apply(
+            lambda hashes: _endpoint(deployment, hashes)
+        )
+        wait = self.benchmark_endpoint.apply(
+            lambda endpoint: ServingWait(
+                name=deployment.name,
+                service=self.service,
+                endpoint=endpoint,
+                timeout_minutes=deployment.start_timeout_minutes,
+                nodes_are_joining=placement.nodes_are_joining,
+            ).model_dump_json()
+        )
+        # With the generation in the key, a return to an earlier spec is awaited again.
         ready = self._wait(
             await_serving,
-            {"deployment": deployment},
+            {"deployment": wait},
             key=[self.uid, assigned(created, "generation")],
             defer_failure=defer_failure,
         )
@@ -87,33 +93,79 @@ class ModelServer(KubeComponent):
         )
         self.register_outputs({"endpoint": self.endpoint})
 
-    def _graph(self, pod_specs: Mapping[str, Manifest], needs: list[pulumi.Resource]) -> pulumi.CustomResource:
-        labels = manifests.graph_labels(self.spec) | {STACK_LABEL: pulumi.get_stack()}
+    def _config_map(self, name: str, data: Mapping[str, str]) -> pulumi.Resource:
+        suffix = "config" if name == f"{self.deployment.name}-config" else f"config-{name}"
+        metadata = self._target.metadata(name)
+        return k8s.core.v1.ConfigMap(f"{self._prefix}-{suffix}", metadata=metadata, data=data, opts=self._child())
+
+    def _graph(self, bound: Bound, needs: list[pulumi.Resource]) -> pulumi.CustomResource:
+        graph = bound.manifest
+        labels = graph["metadata"].get("labels", {}) | {STACK_LABEL: pulumi.get_stack()}
+        annotations = graph["metadata"].get("annotations", {}) | SKIP_AWAIT
         return k8s.apiextensions.CustomResource(
             f"{self._prefix}-graph",
-            api_version="nvidia.com/v1beta1",
-            kind="DynamoGraphDeployment",
-            metadata=self._target.metadata(self.spec.name, labels=labels, annotations=SKIP_AWAIT),
-            spec=manifests.graph_spec(self.spec, pod_specs, self.spec_hashes),
+            api_version=graph["apiVersion"],
+            kind=graph["kind"],
+            metadata=self._target.metadata(self.deployment.name, labels=labels, annotations=annotations),
+            spec=graph["spec"],
             opts=self._child(
                 *needs,
                 delete_before_replace=True,
                 replace_on_changes=["spec.backendFramework"],
-                delete_within="45s",  # Only the operator's finalizer is awaited, and the GPU pool waits in turn.
+                delete_within="45s",  # Only the operator's finalizer is awaited, and the GPU pool is waiting too.
             ),
         )
 
-    def _deployment(self, pod_specs: Mapping[str, Manifest], needs: list[pulumi.Resource]) -> pulumi.CustomResource:
-        metadata = self._target.metadata(self.spec.name, annotations=SKIP_AWAIT)
+    def _deployment(self, bound: Bound, needs: list[pulumi.Resource]) -> pulumi.CustomResource:
+        metadata = self._target.metadata(self.deployment.name, annotations=SKIP_AWAIT)
         service = k8s.core.v1.Service(
             f"{self._prefix}-service",
             metadata=metadata,
-            spec=cast(Any, manifests.service_spec(self.spec)),
+            spec=cast(Any, service_spec(self.deployment)),
             opts=self._child(),
         )
         return k8s.apps.v1.Deployment(
             f"{self._prefix}-deployment",
             metadata=metadata,
-            spec=cast(Any, manifests.deployment_spec(self.spec, pod_specs, self.spec_hashes)),
+            spec=bound.manifest["spec"],
             opts=self._child(*needs, service, delete_before_replace=True),
         )
+
+
+def _spec_hashes(
+    deployment: ModelDeployment, bound: Bound, commits: pulumi.Input[Mapping[str, str]]
+) -> dict[str, pulumi.Output[str]]:
+    # Kubernetes restarts nothing when a ConfigMap changes, so the engine files are part of the workers' hash.
+    files = {file: text for data in deployment.config_maps.values() for file, text in data.items()}
+    pods = {name: template["spec"] for name, template in bound.templates.items()}
+    extras: dict[str, Any] = {name: [] for name in pods}
+    extras |= {group.name: [files, group.shared_memory_gi] for group in deployment.groups}
+    if len(deployment.groups) > 1:
+        # The operator replaces every worker when any group changes.
+        every = [dict(deployment.config_maps), [[pods[g.name], g.shared_memory_gi] for g in deployment.groups]]
+        extras |= {group.name: [group.name, every] for group in deployment.groups}
+    return {name: pulumi.Output.all(pod, commits, extras[name]).apply(digest) for name, pod in pods.items()}
+
+
+def _endpoint(deployment: ModelDeployment, hashes: Mapping[str, str]) -> Endpoint:
+    groups = [
+        PodGroup(
+            name=group.name if len(deployment.groups) > 1 else "worker",
+            role=group.role,
+            replicas=group.replicas,
+            spec_hash=hashes[group.name],
+        )
+        for group in deployment.groups
+    ]
+    if deployment.frontend:
+        groups.append(PodGroup(name="frontend", role="frontend", replicas=1, spec_hash=hashes[deployment.frontend]))
+    return Endpoint(
+        url=f"http://{deployment.service}:{HTTP_PORT}",
+        model=deployment.model,
+        tokenizer=deployment.tokenizer,
+        tokenizer_revision=deployment.tokenizer_revision,
+        context_length=deployment.context_length,
+        gpus=deployment.gpus,
+        prefix_caching=deployment.prefix_caching,
+        pods=WatchedPods(selector=f"{SERVING_LABEL}={deployment.name}", groups=groups, dynamo=deployment.dynamo),
+    )

@@ -19,6 +19,10 @@ from dynorig_components.kube.interrupt import INTERRUPTED
 from dynorig_perf.errors import InputError, RunError
 
 FAILURE = "failure"
+_NO_CANCEL = (
+    "Warning: with this version of the pulumi package, the first Ctrl-C cannot end dynorig's waits. To stop one,"
+    " press Ctrl-C twice and run `dynorig down`. Install the version in constraints.txt to fix this."
+)
 
 Action = Callable[[dict[str, Any]], dict[str, Any]]
 
@@ -69,7 +73,8 @@ class _StepProvider(dynamic.ResourceProvider):
     serialize_as_secret_always = False
 
     def configure(self, req: dynamic.ConfigureRequest) -> None:
-        _hear_cancel()
+        if not _forward_cancel(sys.modules["__main__"]):
+            print(_NO_CANCEL, file=sys.stderr, flush=True)
         threading.Thread(target=_exit_with_engine, daemon=True).start()
 
     def diff(self, _id: str, _olds: dict[str, Any], _news: dict[str, Any]) -> dynamic.DiffResult:
@@ -89,17 +94,23 @@ class _StepProvider(dynamic.ResourceProvider):
         return dynamic.CreateResult(function, {"key": props["key"], "result_json": json.dumps(result)})
 
 
-def _hear_cancel() -> None:
-    """On Ctrl-C the engine calls Cancel, which the SDK answers without telling the provider, so a wait would go on."""
+def _forward_cancel(host: Any) -> bool:
+    """On Ctrl-C the engine calls Cancel, which the SDK answers without telling the provider, so a wait would go on.
+
+    This patches private parts of `host`, the SDK's provider process. Returns False if they have changed.
+    """
 
     def cancel(self: Any, request: object, context: object) -> object:
         self.interrupted.set()
         return self.empty_reply
 
-    host = sys.modules["__main__"]
-    if servicer := getattr(host, "DynamicResourceProviderServicer", None):
+    try:
+        servicer = host.DynamicResourceProviderServicer
         servicer.interrupted, servicer.empty_reply = INTERRUPTED, host.empty_pb2.Empty()
         servicer.Cancel.__code__ = cancel.__code__  # gRPC already holds the method, so it is changed in place.
+    except (AttributeError, ValueError):
+        return False
+    return True
 
 
 def _exit_with_engine() -> None:

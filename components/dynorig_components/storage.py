@@ -13,7 +13,19 @@ from dynorig_components.specs.download import StorageSpec
 
 
 class SharedStorage(KubeComponent):
-    """A new claim, or with `existing` a claim that is only named and so is never deleted."""
+    """The PVC that holds checkpoints, workloads and results.
+
+    Args:
+        name: The Pulumi resource name.
+        target: The cluster and namespace.
+        spec: The size of a new PVC.
+        claim: The PVC's name.
+        existing: The PVC already exists. It is used, and never changed or deleted.
+        storage_class: The storage class of a new PVC. None uses the cluster's default.
+        access_mode: `ReadWriteMany`, or `ReadWriteOnce` on a cluster of one node.
+        volume: Binds the PVC to this PersistentVolume, which must have no storage class.
+        opts: Pulumi resource options.
+    """
 
     claim: pulumi.Output[str]
 
@@ -30,7 +42,6 @@ class SharedStorage(KubeComponent):
         volume: pulumi.Input[str] | None = None,
         opts: pulumi.ResourceOptions | None = None,
     ) -> None:
-        """`volume` binds the claim to a PersistentVolume that has no storage class."""
         super().__init__("SharedStorage", name, target, opts)
         self.claim = pulumi.Output.from_input(claim)
         if not existing:
@@ -50,7 +61,16 @@ class SharedStorage(KubeComponent):
 
 
 class VolumeAccess(KubeComponent):
-    """An idle pod through which workloads are uploaded and results are fetched, also after a Job has ended."""
+    """An idle pod through which workloads are uploaded and results are fetched, even after a Job has ended.
+
+    Args:
+        name: The Pulumi resource name.
+        target: The cluster and namespace.
+        pods: The PVC, Secrets and tolerations that the pods get.
+        image: Any image that has `python3` and runs as root.
+        deployment: The Deployment's name.
+        opts: Pulumi resource options.
+    """
 
     deployment: pulumi.Output[str]
 
@@ -64,7 +84,6 @@ class VolumeAccess(KubeComponent):
         deployment: str = "volume-access",
         opts: pulumi.ResourceOptions | None = None,
     ) -> None:
-        """`image` is any image with `python3` that runs as root."""
         super().__init__("VolumeAccess", name, target, opts)
         created = k8s.apps.v1.Deployment(
             f"{name}-deployment",

@@ -6,7 +6,7 @@ from typing import Any
 
 import pulumi
 
-from dynorig_components._component import KubeComponent, as_order
+from dynorig_components._component import KubeComponent, as_job_input
 from dynorig_components.kube.staging import await_staging
 from dynorig_components.kube_target import KubeTarget
 from dynorig_components.manifests.jobs import staging_job
@@ -19,7 +19,17 @@ from dynorig_perf.specs import BenchmarkSpec
 class WorkloadStaging(KubeComponent):
     """Fetches a URL or uploads a local file, checks its SHA-256 and every row, and tries the AIPerf image.
 
-    It needs the folders that `ModelDownload` makes, so it `depends_on` that.
+    It needs the folders that `ModelDownload` creates, so give it `depends_on` that component.
+
+    Args:
+        name: The Pulumi resource name.
+        target: The cluster and namespace.
+        pods: The PVC, Secrets and tolerations that the pods get.
+        spec: The benchmark whose workload is staged.
+        context_length: The server's context in tokens. Staging fails if no request fits.
+        access: The Deployment of a `VolumeAccess`, through which a local file is uploaded.
+        job: The Job's name.
+        opts: Pulumi resource options.
     """
 
     workload: pulumi.Output[StagedWorkload | None]
@@ -37,7 +47,6 @@ class WorkloadStaging(KubeComponent):
         job: str = "workload-staging",
         opts: pulumi.ResourceOptions | None = None,
     ) -> None:
-        """`access` is the Deployment of a `VolumeAccess`."""
         super().__init__("WorkloadStaging", name, target, opts)
         workload = spec.workload
         args: dict[str, Any] = {"job": job, "access": access}
@@ -49,8 +58,8 @@ class WorkloadStaging(KubeComponent):
             workload = workload.model_copy(
                 update={"source": str(UPLOADS / sha256), "sha256": workload.sha256 or sha256}
             )
-        order = as_order(StagingInput(workload=workload, context_length=context_length).model_dump(mode="json"))
-        uid = self._job(staging_job(job, spec.image, order, pods))
+        job_input = as_job_input(StagingInput(workload=workload, context_length=context_length).model_dump(mode="json"))
+        uid = self._job(staging_job(job, spec.image, job_input, pods))
         summary = self._wait(await_staging, args | {"uid": uid}, key=uid)
         self.workload = summary.apply(lambda found: StagedWorkload.model_validate(found) if workload.source else None)
         self.register_outputs({})

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dynorig_components._component import as_order
+from dynorig_components._component import as_job_input
 from dynorig_components.manifests.job_code import job_code
 from dynorig_components.manifests.pods import literal
 
@@ -18,7 +18,7 @@ def as_the_kubelet_expands(text):
 @given(st.lists(st.sampled_from(["$", "$(HF_TOKEN)", "(", ")", "HF_TOKEN", "a"])).map("".join))
 def test_users_text_reaches_a_container_as_typed(text):
     assert as_the_kubelet_expands(literal(text)) == text
-    assert as_the_kubelet_expands(as_order(text)) == as_order(text)
+    assert as_the_kubelet_expands(as_job_input(text)) == as_job_input(text)
 
 
 @pytest.mark.parametrize("program", ["download", "stage", "benchmark"])

@@ -8,7 +8,7 @@ import threading
 
 import pytest
 
-from dynorig.sandbox.hub.repositories import SHARDS, Repositories
+from dynorig.sandbox.hub.repositories import SHARDS, File, Repositories
 from tests.faults.hub import FaultyHub, HubRule
 
 MODEL, DRAFT, GGUF = "org/model", "org/draft", "org/model-GGUF"
@@ -40,10 +40,10 @@ def volume(tmp_path):
 
 @pytest.fixture
 def download(hub, volume, tmp_path):
-    def run(*checkpoints, token=""):
+    def run(*checkpoints, token="", refresh=0):
         order = [each if isinstance(each, dict) else {"repository": each} for each in checkpoints]
         env = {
-            "DYNORIG_INPUT": json.dumps({"checkpoints": order}),
+            "DYNORIG_INPUT": json.dumps({"checkpoints": order, "refresh": refresh}),
             "HF_HOME": str(volume),
             "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_address[1]}",
             "HF_TOKEN": token,
@@ -132,3 +132,19 @@ def test_wrong_bytes_never_pass_and_the_next_run_fetches_only_what_is_missing(do
     hub.set_rules({})
     assert "commits" in download(MODEL)
     assert fetched(hub) == [SHARDS[1]]
+
+
+def test_a_branch_keeps_its_verified_commit_until_refresh_is_raised(download, hub, volume):
+    first = download(MODEL)["commits"][MODEL]
+    (volume / "verified" / MODEL / "main.refresh").unlink()  # Earlier releases wrote no such file.
+    repository = hub._repositories[MODEL]
+    del repository.__dict__["commit"]
+    repository.files["README.md"] = File(b"news", in_lfs=False)
+    newer = repository.commit
+    del repository.files["README.md"]  # The mock hub lists the same files for every commit.
+
+    assert download(MODEL)["commits"][MODEL] == first != newer
+    assert (volume / "hub/models--org--model/refs/main").read_text() == first
+    assert download(MODEL, refresh=1)["commits"][MODEL] == newer
+    repository.__dict__["commit"] = "f" * 40
+    assert download(MODEL, refresh=1)["commits"][MODEL] == newer

@@ -1,10 +1,19 @@
 import pytest
 
+from dynorig_perf.endpoint import PodGroup, WatchedPods
 from dynorig_perf.job.readiness import completion_text, is_simulated, pods_pending, serving_pending
 from tests.perf.standin_cluster import HASHES, pod
 
 SERVING = [pod("frontend"), pod("worker"), pod("worker")]
 MODELS = {"data": [{"id": "m"}]}
+
+
+def watched(workers, dynamo=True):
+    groups = [
+        PodGroup(name="worker", role="aggregated", replicas=workers, spec_hash=HASHES["worker"]),
+        PodGroup(name="frontend", role="frontend", replicas=1, spec_hash=HASHES["frontend"]),
+    ]
+    return WatchedPods(selector="", groups=groups, dynamo=dynamo)
 
 
 def health(*ids):
@@ -26,18 +35,28 @@ def health(*ids):
     ],
 )
 def test_only_current_ready_pods_and_no_others_count_as_ready(pods, awaited):
-    assert pods_pending(pods, HASHES, 2) == awaited
+    assert pods_pending(pods, watched(2).groups) == awaited
+
+
+def test_each_worker_group_must_be_complete():
+    groups = [PodGroup(name=role, role=role, replicas=2, spec_hash=role) for role in ("prefill", "decode")]
+
+    def workers(prefill, decode):
+        return [pod("worker", spec=role) for role in ["prefill"] * prefill + ["decode"] * decode]
+
+    assert pods_pending(workers(2, 2), groups) is None
+    assert pods_pending(workers(1, 3), groups) == "1 of 2 prefill pods are ready"
 
 
 def test_a_healthy_frontend_must_list_every_worker_and_the_model():
-    assert serving_pending(health(1, 2), MODELS, "m", 2, dynamo=True) is None
-    assert "lists 1 workers" in serving_pending(health(1), MODELS, "m", 2, dynamo=True)
-    assert "lists 3 workers" in serving_pending(health(1, 2, 3), MODELS, "m", 2, dynamo=True)
-    assert "does not list other" in serving_pending(health(1, 2), MODELS, "other", 2, dynamo=True)
+    assert serving_pending(health(1, 2), MODELS, "m", watched(2)) is None
+    assert "lists 1 workers" in serving_pending(health(1), MODELS, "m", watched(2))
+    assert "lists 3 workers" in serving_pending(health(1, 2, 3), MODELS, "m", watched(2))
+    assert "does not list other" in serving_pending(health(1, 2), MODELS, "other", watched(2))
 
 
 def test_a_plain_server_needs_no_list_of_workers_and_is_real():
-    assert serving_pending({}, MODELS, "m", 1, dynamo=False) is None
+    assert serving_pending({}, MODELS, "m", watched(1, dynamo=False)) is None
     assert not is_simulated({})
 
 

@@ -7,20 +7,19 @@ from typing import Any
 from dynorig_components.kube.api import Connection, KubeApi
 from dynorig_components.manifests.pods import ROLE_LABEL
 from dynorig_perf.errors import RunError
-
-GPU_STATE = "GPU state: "
-"""Starts that last line."""
+from dynorig_perf.events import Event, Kind
 
 
 @contextmanager
 def cluster_of(args: dict[str, Any]) -> Iterator[KubeApi]:
-    """The API named by a step's `connection`. `notice` is what the owner of the GPU nodes has to say."""
+    """The API named by a step's `connection`. `notice` says what the GPU nodes are billing, if anything."""
     api = None
     try:
         api = KubeApi(Connection.model_validate(args["connection"]))
         yield api
     except RunError as failure:
-        raise RunError(f"{failure}\n{GPU_STATE}{args.get('notice') or _workers_left(api)}") from None
+        state = Event(Kind.GPU_STATE, f"GPU state: {args.get('notice') or _workers_left(api)}")
+        raise RunError(f"{failure}\n{state}") from None
 
 
 def _workers_left(api: KubeApi | None) -> str:
@@ -33,5 +32,5 @@ def _workers_left(api: KubeApi | None) -> str:
     except RunError:
         return unknown
     if not workers:
-        return "no worker is running, so none is held."
+        return "no worker is running, so no GPU is held."
     return f"still on, held by {len(workers)} worker pods. `dynorig down` or `pulumi destroy` releases them."

@@ -1,4 +1,4 @@
-"""Looks at a cluster before anything is put in it."""
+"""Checks a cluster before anything is created in it."""
 
 from typing import Any
 
@@ -36,7 +36,7 @@ def _platform_problems(api: KubeApi, graph: str, stack: str) -> list[str]:
             "The Dynamo platform is missing: the cluster does not serve DynamoGraphDeployment in nvidia.com/v1beta1."
             " Install the Helm chart dynamo-platform, 1.5.0 or later, or choose another cluster.context."
         ]
-    # A graph of this stack is being updated or renamed, and is no rival.
+    # A graph of this stack is being updated or renamed, and does not conflict.
     others = [
         each["metadata"]["name"]
         for each in graphs["items"]
@@ -66,11 +66,9 @@ def _storage_problems(api: KubeApi, spec: ExistingSpec) -> list[str]:
     if spec.claim:
         claim = api.get("persistentvolumeclaims", spec.claim)
         if claim is None:
-            return [
-                f"cluster.claim: {api.namespace} has no claim {spec.claim}. Correct the name, or leave the key out."
-            ]
+            return [f"cluster.claim: {api.namespace} has no PVC {spec.claim}. Correct the name, or leave the key out."]
         return _sharing_problems(api, f"cluster.claim: {spec.claim}", claim["spec"]["accessModes"])
-    problems = _sharing_problems(api, "cluster.accessMode: the new claim", [spec.access_mode])
+    problems = _sharing_problems(api, "cluster.accessMode: the new PVC", [spec.access_mode])
     classes = _optional_list(api, "/apis/storage.k8s.io/v1/storageclasses")
     if classes is None:
         return problems
@@ -92,5 +90,5 @@ def _sharing_problems(api: KubeApi, subject: str, modes: list[str]) -> list[str]
         return []
     return [
         f"{subject} is {', '.join(modes)}, but several pods write to it, on any of the cluster's"
-        f" {len(nodes) if nodes else 'many'} nodes. Use a ReadWriteMany claim; ReadWriteOnce serves one node only."
+        f" {len(nodes) if nodes else 'many'} nodes. Use a ReadWriteMany PVC; ReadWriteOnce serves one node only."
     ]

@@ -34,7 +34,7 @@ def follow_job(api: KubeApi, name: str, uid: str, on_line: Callable[[str], None]
         if "error" in summary:
             raise RunError(f"The Job {name} failed. {summary['error']}")
         if "running" not in state:
-            _refuse_lost_job(api, name, uid, has_pod=bool(pods))
+            _fail_if_lost(api, name, uid, has_pod=bool(pods))
             triage.examine(pods)
         pause(0.3)
 
@@ -47,7 +47,7 @@ def _summary(ended: Object) -> Object:
     return summary if isinstance(summary, dict) else {}
 
 
-def _refuse_lost_job(api: KubeApi, name: str, uid: str, *, has_pod: bool) -> None:
+def _fail_if_lost(api: KubeApi, name: str, uid: str, *, has_pod: bool) -> None:
     job = api.get("jobs", name)
     if job is None or job["metadata"]["uid"] != uid:
         raise RunError(f"The Job {name} was deleted by something else. `pulumi up --refresh` creates it again.")

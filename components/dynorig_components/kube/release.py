@@ -1,4 +1,4 @@
-"""Ends a deployment's workers at once, ahead of a teardown that would take its turn."""
+"""Stops a deployment's workers at once, without waiting for `pulumi destroy` to reach them."""
 
 import time
 from collections.abc import Callable

@@ -10,16 +10,17 @@ from dynorig_components.kube.failures import cluster_of
 from dynorig_components.kube.interrupt import INTERRUPTED
 from dynorig_components.kube.jobs import follow_job
 from dynorig_components.kube.volume import CopyError, Volume
-from dynorig_perf import store
+from dynorig_perf import events, store
 from dynorig_perf.costs import priced
 from dynorig_perf.errors import InputError, RunError
+from dynorig_perf.events import Kind
 from dynorig_perf.job.inputs import Context
 from dynorig_perf.job.layout import RUNS
 from dynorig_perf.model import Record
 from dynorig_perf.result import Provenance, Result
 
 _INDEX = "result.json"
-_BULK: Any = {"provenance": {"config"}, "timeline": {"phases"}, "published": True}
+_NOT_IN_METRICS: Any = {"provenance": {"config"}, "timeline": {"phases"}, "published": True}
 
 
 class Collection(Record):
@@ -44,9 +45,10 @@ def await_benchmark(args: dict[str, Any]) -> dict[str, Any]:
     with cluster_of(args) as api:
 
         def on_line(line: str) -> None:
-            if not line.startswith("Waiting: "):  # The server's own wait has shown these as they happened.
+            kind = event.kind if (event := events.parse(line)) else None
+            if kind is not Kind.WAITING:  # The server's own wait has already shown these.
                 print(line)
-            if line.startswith("point "):
+            if kind is Kind.POINT_FINISHED:
                 with contextlib.suppress(RunError):  # The last copy takes whatever this one misses.
                     collect(api, collection)
 
@@ -60,7 +62,7 @@ def await_benchmark(args: dict[str, Any]) -> dict[str, Any]:
                 f"The Job {collection.job} ended without a valid result. Set benchmark.rerun to run it again."
             )
         print(f"Saved {collection.folder_of(result) / _INDEX}")
-        return result.model_dump(mode="json", exclude=_BULK)
+        return result.model_dump(mode="json", exclude=_NOT_IN_METRICS)
 
 
 def collect(api: KubeApi, collection: Collection) -> Result | None:

@@ -4,41 +4,36 @@ import re
 import time
 from typing import Any
 
-import httpx
+import httpx2
 
 from dynorig_components.kube.api import KubeApi, Object
 from dynorig_components.kube.failures import cluster_of
 from dynorig_components.kube.interrupt import pause
 from dynorig_components.kube.triage import GRACE_SECONDS, PROVISIONING_SECONDS, Triage
-from dynorig_components.manifests.pods import GPU, HTTP_PORT, SERVING_LABEL
+from dynorig_components.manifests.pods import GPU, HTTP_PORT
+from dynorig_perf.endpoint import Endpoint
 from dynorig_perf.errors import RunError
+from dynorig_perf.events import Event, Kind
 from dynorig_perf.job import readiness
 from dynorig_perf.model import Spec
 
-SERVING = "answered a chat completion"
-"""In the line that ends the wait."""
-
-_LOG_DRESSING = re.compile(r"\x1b\[[\d;]*m|\d{4}-\d\d-\d\dT[\d:.]+Z")
+_COLOURS_AND_TIMES = re.compile(r"\x1b\[[\d;]*m|\d{4}-\d\d-\d\dT[\d:.]+Z")
 _REMINDER_SECONDS = 15
 _FAILING_COMPLETION_SECONDS = 20
 
 
-class Deployment(Spec):
-    """What is awaited."""
+class ServingWait(Spec):
+    """What `await_serving` waits for."""
 
     name: str
     service: str
-    model: str
-    workers: int
-    gpus: int
-    dynamo: bool
-    spec_hashes: dict[str, str]
+    endpoint: Endpoint
     timeout_minutes: int
     nodes_are_joining: bool = False
 
 
 def await_serving(args: dict[str, Any]) -> dict[str, Any]:
-    deployment = Deployment.model_validate(args["deployment"])
+    deployment = ServingWait.model_validate_json(args["deployment"])
     with cluster_of(args) as api:
         _Wait(api, deployment).run()
     return {}
@@ -47,11 +42,11 @@ def await_serving(args: dict[str, Any]) -> dict[str, Any]:
 def complete_chat(api: KubeApi, service: str, model: str) -> str:
     """Sends one real request through the API server's proxy, and returns the answer's text."""
     try:
-        response = api.http.post(
-            _proxy(api, service, "v1/chat/completions"), json=readiness.completion_request(model), timeout=120
+        response = api.send(
+            "POST", _proxy(api, service, "v1/chat/completions"), body=readiness.completion_request(model), timeout=120
         )
         text = readiness.completion_text(response.json()) if response.is_success else None
-    except (httpx.TransportError, ValueError) as error:
+    except (httpx2.TransportError, ValueError) as error:
         raise RunError(f"A chat completion got no answer ({error}).") from None
     if text is None:
         raise RunError(f"A chat completion failed with HTTP {response.status_code}: {response.text[:300].strip()}")
@@ -61,8 +56,8 @@ def complete_chat(api: KubeApi, service: str, model: str) -> str:
 def read_service(api: KubeApi, service: str, path: str) -> Object:
     """Empty while the service does not answer with a JSON object."""
     try:
-        body = api.http.get(_proxy(api, service, path)).raise_for_status().json()
-    except (httpx.HTTPError, ValueError):
+        body = api.send("GET", _proxy(api, service, path)).raise_for_status().json()
+    except (httpx2.HTTPError, ValueError):
         return {}
     return body if isinstance(body, dict) else {}
 
@@ -72,8 +67,10 @@ def _proxy(api: KubeApi, service: str, path: str) -> str:
 
 
 class _Wait:
-    def __init__(self, api: KubeApi, deployment: Deployment) -> None:
+    def __init__(self, api: KubeApi, deployment: ServingWait) -> None:
+        assert deployment.endpoint.pods
         self._api, self._wanted = api, deployment
+        self._model, self._watched = deployment.endpoint.model, deployment.endpoint.pods
         self._triage = Triage(api, deployment.name)
         self._started = time.monotonic()
         self._fault_since: dict[str, float] = {}
@@ -81,11 +78,11 @@ class _Wait:
     def run(self) -> None:
         said, said_at = "", 0.0
         while True:
-            pods = self._api.list("pods", labelSelector=f"{SERVING_LABEL}={self._wanted.name}")
+            pods = self._api.list("pods", labelSelector=self._watched.selector)
             pending = self._pending(pods)
             elapsed = time.monotonic() - self._started
             if pending is None:
-                print(f"{self._wanted.model} {SERVING} after {elapsed:.0f} s")
+                print(Event(Kind.SERVING, f"{self._model} answered a chat completion after {elapsed:.0f} s"))
                 return
             if elapsed > 60 * self._wanted.timeout_minutes:
                 raise RunError(
@@ -98,27 +95,27 @@ class _Wait:
             pause(0.5)
 
     def _pending(self, pods: list[Object]) -> str | None:
-        wanted = self._wanted
+        wanted, watched = self._wanted, self._watched
         pods = readiness.live_pods(pods)
-        current = [pod for pod in pods if readiness.is_current(pod, wanted.spec_hashes)]
+        current = [pod for pod in pods if readiness.group_of(pod, watched.groups)]
         self._triage.examine(
             current,
-            expected=wanted.workers + wanted.dynamo,
+            expected=sum(group.replicas for group in watched.groups),
             room_is_coming=len(current) < len(pods) or self._nodes_are_joining(current),
         )
-        graph_pending = self._graph_pending(has_pods=bool(pods)) if wanted.dynamo else None
-        if pending := readiness.pods_pending(pods, wanted.spec_hashes, wanted.workers) or graph_pending:
+        graph_pending = self._graph_pending(has_pods=bool(pods)) if watched.dynamo else None
+        if pending := readiness.pods_pending(pods, watched.groups) or graph_pending:
             return pending
         health, models = (read_service(self._api, wanted.service, path) for path in ("health", "v1/models"))
-        unlisted = readiness.serving_pending(health, models, wanted.model, wanted.workers, wanted.dynamo)
-        self._bear("unlisted", unlisted and f"Every pod is ready, but: {unlisted}.", 2 * GRACE_SECONDS)
+        unlisted = readiness.serving_pending(health, models, self._model, watched)
+        self._fail_if_lasting("unlisted", unlisted and f"Every pod is ready, but: {unlisted}.", 2 * GRACE_SECONDS)
         if unlisted:
             return unlisted
         try:
-            complete_chat(self._api, wanted.service, wanted.model)
+            complete_chat(self._api, wanted.service, self._model)
         except RunError as failure:
-            self._bear(
-                "completion", f"{wanted.model} is listed but does not serve. {failure}", _FAILING_COMPLETION_SECONDS
+            self._fail_if_lasting(
+                "completion", f"{self._model} is listed but does not serve. {failure}", _FAILING_COMPLETION_SECONDS
             )
             return str(failure)
         return None
@@ -129,7 +126,9 @@ class _Wait:
         if all(pod["spec"].get("nodeName") for pod in pods):
             return False
         nodes = (self._api.read("/api/v1/nodes") or {}).get("items", [])
-        return sum(int(node["status"].get("allocatable", {}).get(GPU, 0)) for node in nodes) < self._wanted.gpus
+        return sum(int(node["status"].get("allocatable", {}).get(GPU, 0)) for node in nodes) < (
+            self._wanted.endpoint.gpus or 0
+        )
 
     def _graph_pending(self, *, has_pods: bool) -> str | None:
         graph = self._api.get("dynamographdeployments", self._wanted.name)
@@ -143,10 +142,10 @@ class _Wait:
             fault = f"The Dynamo operator cannot make the graph: {ready.get('message')}."
         elif not is_seen or not (has_pods or ready.get("status") == "True"):
             fault = "The Dynamo operator has made no pods for the graph's current spec."
-        self._bear("operator", fault, 2 * GRACE_SECONDS)
+        self._fail_if_lasting("operator", fault, 2 * GRACE_SECONDS)
         return None if is_seen and ready.get("status") == "True" else "waiting for the Dynamo operator"
 
-    def _bear(self, kind: str, fault: str | None, seconds: float) -> None:
+    def _fail_if_lasting(self, kind: str, fault: str | None, seconds: float) -> None:
         if not fault:
             self._fault_since.pop(kind, None)
         elif time.monotonic() - self._fault_since.setdefault(kind, time.monotonic()) > seconds:
@@ -158,7 +157,7 @@ class _Wait:
         for pod in pods:
             container: Object = next(iter(pod["status"].get("containerStatuses", [])), {})
             if readiness.role_of(pod) == "worker" and not container.get("ready"):
-                line = _LOG_DRESSING.sub("", self._api.log(pod["metadata"]["name"], tailLines="1")).strip()
+                line = _COLOURS_AND_TIMES.sub("", self._api.log(pod["metadata"]["name"], tailLines="1")).strip()
                 state = container.get("state", {}).get("waiting", {}).get("reason") or pod["status"].get("phase")
                 return f" (a worker: {line[:120] or state})"
         return ""

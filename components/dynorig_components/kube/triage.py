@@ -9,7 +9,7 @@ from dynorig_components.kube.api import KubeApi, Object
 from dynorig_perf.errors import RunError
 
 GRACE_SECONDS = 45
-"""How long a fault that may pass by itself is given to do so."""
+"""How long a problem that may be temporary is tolerated."""
 PROVISIONING_SECONDS = 900
 """How long a volume or a node that is on its way may take."""
 
@@ -71,19 +71,19 @@ def _container_trouble(container: Object, restarts_before: int) -> Trouble | Non
 
 
 def _scheduling_trouble(message: str, own_reasons: set[str | None], events: list[Object]) -> Trouble:
-    refusals = [event.get("message", "") for event in events if event.get("reason") == "ProvisioningFailed"]
+    errors = [event.get("message", "") for event in events if event.get("reason") == "ProvisioningFailed"]
     unbound = "unbound" in message
-    on_its_way = (unbound and not refusals) or own_reasons & {"TriggeredScaleUp", "Nominated"}
+    on_its_way = (unbound and not errors) or own_reasons & {"TriggeredScaleUp", "Nominated"}
     return Trouble(
         "scheduling",
-        f"cannot be scheduled: {message} {refusals[-1] if unbound and refusals else ''}".strip(),
+        f"cannot be scheduled: {message} {errors[-1] if unbound and errors else ''}".strip(),
         "Check the nodes' free GPUs, memory, labels and taints against serving, hardware and cluster.tolerations.",
         PROVISIONING_SECONDS if on_its_way else GRACE_SECONDS,
     )
 
 
 class Triage:
-    """Follows some pods through one wait, and raises as soon as one of them is hopeless."""
+    """Follows some pods through one wait, and raises as soon as one of them can never start."""
 
     def __init__(self, api: KubeApi, owner: str, *, clock: Callable[[], float] = time.monotonic) -> None:
         self._api, self._owner, self._clock = api, owner, clock
@@ -93,7 +93,7 @@ class Triage:
         self._events_read = clock()
 
     def examine(self, pods: list[Object], *, expected: int = 1, room_is_coming: bool = False) -> None:
-        """`room_is_coming` excuses unschedulable pods, as while old pods leave or new nodes join."""
+        """With `room_is_coming`, unschedulable pods are tolerated, as while old pods leave or new nodes join."""
         starting = len(pods) < expected or any(pod.get("status", {}).get("phase") == "Pending" for pod in pods)
         if starting and self._clock() - self._events_read > 3:
             self._events, self._events_read = self._api.list("events"), self._clock()
@@ -104,8 +104,8 @@ class Triage:
             trouble = trouble_of(pod, self._events, restarts_before=before)
             if trouble and not (room_is_coming and trouble.kind == "scheduling"):
                 found[pod["metadata"]["name"]] = trouble
-        if len(pods) < expected and not room_is_coming and (refusal := self._creation_refusal()):
-            found[self._owner] = refusal
+        if len(pods) < expected and not room_is_coming and (rejection := self._creation_error()):
+            found[self._owner] = rejection
         now = self._clock()
         self._since = {(name, t.kind): self._since.get((name, t.kind), now) for name, t in found.items()}
         for name, trouble in found.items():
@@ -113,7 +113,7 @@ class Triage:
                 log = self._last_lines(name) if trouble.kind == "crash" else ""
                 raise RunError(f"Pod {name} {trouble.cause.rstrip('.')}.\n{log}{trouble.remedy}")
 
-    def _creation_refusal(self) -> Trouble | None:
+    def _creation_error(self) -> Trouble | None:
         for event in self._events:
             if event.get("reason") == "FailedCreate" and event["involvedObject"]["name"].startswith(self._owner):
                 remedy = "Check the namespace's quotas and Pod Security level."
@@ -121,7 +121,7 @@ class Triage:
         return None
 
     def _last_lines(self, pod: str) -> str:
-        # Once the kubelet has removed the container before, it answers with an excuse in place of a log.
+        # Once the kubelet has removed the previous container, it returns an error text in place of its log.
         earlier = self._api.log(pod, tailLines="15", previous="true")
         log = self._api.log(pod, tailLines="15") if not earlier or earlier.startswith("unable to") else earlier
         return "Its last log lines:\n" + "".join(f"  | {line[:400]}\n" for line in log.splitlines()) if log else ""

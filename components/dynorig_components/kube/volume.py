@@ -1,4 +1,4 @@
-"""Moves files to and from the shared volume, through the pod that holds it open."""
+"""Moves files to and from the shared volume, through the idle pod that mounts it."""
 
 import io
 import json
@@ -70,7 +70,7 @@ class Volume:
         return content.getvalue()
 
     def download(self, remote: PurePosixPath, local: Path, *, leave: set[str]) -> None:
-        """Copies the files of a folder that are new or have grown, but for those named in `leave`."""
+        """Copies the files of a folder that are new or have grown, except those named in `leave`."""
         known = {str(path.relative_to(local)): path.stat().st_size for path in local.rglob("*") if path.is_file()}
         listing = io.BytesIO(json.dumps(known).encode())
         with tempfile.TemporaryFile() as packed:

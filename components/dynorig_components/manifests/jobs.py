@@ -1,4 +1,4 @@
-"""The Jobs, and the idle pod that holds the volume open."""
+"""The Jobs, and the idle pod that gives access to the volume."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,15 +9,15 @@ from dynorig_components.manifests.pods import (
     ROLE_LABEL,
     SERVING_LABEL,
     UNPRIVILEGED,
-    Late,
+    Input,
     Manifest,
     PodSetup,
     container,
     digest,
     pod_spec,
 )
+from dynorig_components.specs.deployment import ModelDeployment
 from dynorig_components.specs.download import DownloadSpec
-from dynorig_components.specs.serving import ServingSpec
 from dynorig_perf.job.layout import VOLUME
 from dynorig_perf.specs import BenchmarkSpec
 
@@ -45,16 +45,18 @@ class JobManifest:
     """The data of the ConfigMap `<name>-code`, if the Job runs our code."""
 
 
-def download_job(name: str, spec: DownloadSpec, order: Late, setup: PodSetup) -> JobManifest:
+def download_job(name: str, spec: DownloadSpec, job_input: Input, setup: PodSetup) -> JobManifest:
     env = {"HF_XET_HIGH_PERFORMANCE": "1"}
-    return _program(name, "download", spec.image, order, setup, spec.timeout_minutes, env=env, token=True)
+    return _program(name, "download", spec.image, job_input, setup, spec.timeout_minutes, env=env, token=True)
 
 
-def staging_job(name: str, image: str, order: Late, setup: PodSetup) -> JobManifest:
-    return _program(name, "stage", image, order, setup, _PREPARATION_MINUTES)
+def staging_job(name: str, image: str, job_input: Input, setup: PodSetup) -> JobManifest:
+    return _program(name, "stage", image, job_input, setup, _PREPARATION_MINUTES)
 
 
-def benchmark_job(name: str, spec: BenchmarkSpec, serving: ServingSpec, order: Late, setup: PodSetup) -> JobManifest:
+def benchmark_job(
+    name: str, spec: BenchmarkSpec, serving: ModelDeployment, job_input: Input, setup: PodSetup
+) -> JobManifest:
     points = (
         len(range(spec.search.min, spec.search.max + 1, spec.search.step)) if spec.search else len(spec.concurrency)
     )
@@ -70,7 +72,7 @@ def benchmark_job(name: str, spec: BenchmarkSpec, serving: ServingSpec, order: L
         name,
         "benchmark",
         spec.image,
-        order,
+        job_input,
         setup,
         minutes,
         main_extras={"workingDir": "/app", "resources": resources},
@@ -103,7 +105,7 @@ def _program(
     name: str,
     program: str,
     image: str,
-    order: Late,
+    job_input: Input,
     setup: PodSetup,
     minutes: int,
     *,
@@ -120,7 +122,7 @@ def _program(
         setup,
         image,
         ["python3", "-m", module],
-        env={"DYNORIG_INPUT": order, "PYTHONPATH": _CODE_FOLDER, "PYTHONUNBUFFERED": "1", **(env or {})},
+        env={"DYNORIG_INPUT": job_input, "PYTHONPATH": _CODE_FOLDER, "PYTHONUNBUFFERED": "1", **(env or {})},
         fields={"JOB_UID": "metadata.labels['batch.kubernetes.io/controller-uid']"},
         mounts=[{"name": "code", "mountPath": _CODE_FOLDER, "readOnly": True}],
         token=token,
@@ -132,7 +134,7 @@ def _program(
 
 
 def _job_spec(pod: Manifest, minutes: int, metadata: Manifest) -> Manifest:
-    # The programs retry what is worth retrying; a second pod would only repeat a refusal.
+    # The programs retry what is worth retrying; a second pod would only repeat the error.
     template = {"spec": {"restartPolicy": "Never", "automountServiceAccountToken": False, **pod}}
     return {
         "backoffLimit": 0,

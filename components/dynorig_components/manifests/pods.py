@@ -10,8 +10,8 @@ from dynorig_perf.job import readiness
 from dynorig_perf.job.layout import VOLUME
 
 Manifest = dict[str, Any]
-Late = Any
-"""A text that may not be known yet, such as a Pulumi output. It is placed in a manifest and never read."""
+Input = Any
+"""A string or a Pulumi output. It is placed in a manifest and never read."""
 
 NAME_LABEL = "app.kubernetes.io/name"
 STACK_LABEL = "dynorig.io/stack"
@@ -32,13 +32,16 @@ UNPRIVILEGED = {
 class PodSetup:
     """The names and addresses that pods are given."""
 
-    claim: Late
-    """The shared volume."""
-    token_secret: Late = None
+    claim: Input
+    """The name of the shared PVC."""
+    token_secret: Input = None
     """A Secret that may hold `HF_TOKEN`."""
-    pull_secret: Late = None
+    pull_secret: Input = None
+    """An image-pull Secret."""
     hub_endpoint: str | None = None
+    """A Hugging Face mirror."""
     tolerations: Sequence[Mapping[str, str]] = ()
+    """Added to every pod."""
 
 
 def container(
@@ -47,7 +50,7 @@ def container(
     command: Sequence[str],
     *,
     args: Sequence[str] = (),
-    env: Mapping[str, Late] | None = None,
+    env: Mapping[str, Input] | None = None,
     fields: Mapping[str, str] | None = None,
     mounts: Sequence[Manifest] = (),
     token: bool = False,
@@ -68,19 +71,17 @@ def container(
     )
 
 
-def pod_spec(
-    setup: PodSetup, main: Manifest, *, volumes: Sequence[Manifest] = (), tolerations: Sequence[Manifest] = ()
-) -> Manifest:
+def pod_spec(setup: PodSetup, main: Manifest, *, volumes: Sequence[Manifest] = ()) -> Manifest:
     return without_empty(
         containers=[main],
         volumes=[{"name": "model-cache", "persistentVolumeClaim": {"claimName": setup.claim}}, *volumes],
         imagePullSecrets=[] if setup.pull_secret is None else [{"name": setup.pull_secret}],
-        tolerations=[*tolerations, *map(dict, setup.tolerations)],
+        tolerations=[*map(dict, setup.tolerations)],
         terminationGracePeriodSeconds=10,
     )
 
 
-def literal(value: Late) -> Late:
+def literal(value: Input) -> Input:
     """Kubernetes would expand `$(NAME)` and reduce `$$` in arguments and variables."""
     return value.replace("$", "$$") if isinstance(value, str) and ("$(" in value or "$$" in value) else value
 

@@ -22,6 +22,8 @@ class DownloadSpec(Spec):
     """The URL of a Hugging Face mirror."""
     image: str = "python:3.10-slim"
     """Any image with Python 3.10 or later. The Job installs `huggingface_hub` if the image lacks it."""
+    refresh: int = Field(default=0, ge=0)
+    """A branch such as `main` is resolved once, and its commit is then kept. Raise this to resolve it again."""
     timeout_minutes: PositiveInt = 120
     """The download's timeout."""
 

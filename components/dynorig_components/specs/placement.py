@@ -8,6 +8,8 @@ from dynorig_perf.model import Spec
 class WorkerPlacement(Spec):
     memory_gi: PositiveInt
     """Each worker's memory request."""
+    group_memory_gi: dict[str, PositiveInt] = {}
+    """Overrides `memory_gi` for the worker groups with these names."""
     gpu_product: str | None = None
     """The nodes' `nvidia.com/gpu.product` label."""
     runtime_class: str | None = None

@@ -6,7 +6,9 @@ from typing import Annotated, Any
 from pydantic import Field, PlainSerializer, PlainValidator
 
 from dynorig.config.duration import format_deadline, parse_deadline
+from dynorig_components.deployment import resolve_deployment
 from dynorig_components.specs.cluster import ExistingSpec
+from dynorig_components.specs.deployment import ModelDeployment, WorkerGroup
 from dynorig_components.specs.download import DownloadSpec, StorageSpec
 from dynorig_components.specs.eks import EksSpec
 from dynorig_components.specs.hardware import HardwareSpec
@@ -53,12 +55,17 @@ class Plan(Recipe):
     """The GPUs that the recipe itself uses, and so those behind its published figures."""
 
     @property
-    def gpus(self) -> int:
-        return self.serving.workers * self.serving.gpus_per_worker
+    def deployment(self) -> ModelDeployment:
+        """What is served: worker groups, checkpoints and the objects to apply."""
+        return resolve_deployment(self.serving)
 
     @property
-    def worker_memory_gi(self) -> int:
-        return self.serving.memory_gi or self.hardware.worker_memory_gi(self.serving.gpus_per_worker)
+    def gpus(self) -> int:
+        return self.deployment.gpus
+
+    def memory_gi_of(self, group: WorkerGroup) -> int:
+        """One worker's memory request."""
+        return group.memory_gi or self.hardware.worker_memory_gi(group.gpus)
 
     @property
     def shared_namespace(self) -> str | None:

@@ -13,7 +13,6 @@ from dynorig.config.plan import Plan
 from dynorig.program.provenance import run_context
 from dynorig_components.benchmark import Benchmark
 from dynorig_components.credentials import Credentials
-from dynorig_components.engines import checkpoints
 from dynorig_components.image_check import ImageCheck
 from dynorig_components.kube_target import KubeTarget
 from dynorig_components.manifests.pods import HTTP_PORT, PodSetup
@@ -68,13 +67,13 @@ def deploy(
         tolerations=cluster.tolerations,
     )
     base += [storage, credentials]
-    wanted = checkpoints(plan.serving)
+    deployment = plan.deployment
     download = ModelDownload(
         "download",
         target=target,
         pods=pods,
         spec=plan.download,
-        checkpoints=wanted,
+        checkpoints=deployment.checkpoints,
         job=plan.object_name("model-download"),
         opts=_after(*base),
     )
@@ -82,8 +81,8 @@ def deploy(
         "image-check",
         target=target,
         pods=pods,
-        image=plan.serving.image,
-        checkpoints=wanted,
+        image=deployment.images,
+        checkpoints=deployment.checkpoints,
         job=plan.object_name("image-check"),
         opts=_after(download),
     )
@@ -102,20 +101,21 @@ def deploy(
             target=target,
             pods=pods,
             spec=plan.benchmark,
-            context_length=plan.serving.context_length,
+            context_length=deployment.context_length,
             access=access.deployment,
             job=plan.object_name("workload-staging"),
             opts=_after(download),
         )
         prepared += [access, staging]
-    outputs: dict[str, Any] = {"model": plan.serving.model, **site.outputs}
+    outputs: dict[str, Any] = {"model": deployment.model, **site.outputs}
     if plan.parked:
         return outputs
 
     gpus = site.start_gpus(prepared)
     target = replace(target, notice=gpus.notice)
     placement = WorkerPlacement(
-        memory_gi=plan.worker_memory_gi,
+        memory_gi=plan.memory_gi_of(deployment.groups[0]),
+        group_memory_gi={group.name: plan.memory_gi_of(group) for group in deployment.groups},
         gpu_product=plan.hardware.gpu_product,
         runtime_class=cluster.runtime_class,
         nodes_are_joining=bool(gpus.resources),
@@ -125,7 +125,7 @@ def deploy(
         "server",
         target=target,
         pods=pods,
-        spec=plan.serving,
+        spec=deployment,
         placement=placement,
         commits=download.commits,
         defer_failure=True,

@@ -15,6 +15,7 @@ from dynorig_perf.job.readiness import (
     Json,
     completion_request,
     completion_text,
+    group_of,
     is_simulated,
     live_pods,
     pods_pending,
@@ -65,7 +66,7 @@ class Deployment:
             pods = self._pods.list()
         except TransientError as error:
             return str(error)
-        if pending := pods_pending(pods, {g.name: g.spec_hash for g in self._watched.groups}, self._watched.workers):
+        if pending := pods_pending(pods, self._watched.groups):
             return pending
         health = self._get("/health") or {}
         return self._listing_pending(health) or self._completion_pending() or Serving(live_pods(pods), health)
@@ -77,7 +78,8 @@ class Deployment:
         now = {pod["metadata"]["uid"]: pod for pod in live_pods(self._pods.list())}
         for before in serving.pods:
             if change := _change(before, now.get(before["metadata"]["uid"])):
-                return f"The {role_of(before)} pod {before['metadata']['name']} {change}"
+                group = group_of(before, self._watched.groups)
+                return f"The {group.name if group else role_of(before)} pod {before['metadata']['name']} {change}"
         if health and worker_instances(health) != worker_instances(serving.health):
             return "A worker left or joined the frontend's list"
         return None
@@ -102,9 +104,7 @@ class Deployment:
     def _listing_pending(self, health: Json) -> str | None:
         if worker_instances(health) & self._retired:
             return "the frontend still lists a worker that was stopped"
-        return serving_pending(
-            health, self._get("/v1/models") or {}, self._endpoint.model, self._watched.workers, self._watched.dynamo
-        )
+        return serving_pending(health, self._get("/v1/models") or {}, self._endpoint.model, self._watched)
 
     def _completion_pending(self) -> str | None:
         body = json.dumps(completion_request(self._endpoint.model)).encode()

@@ -1,4 +1,4 @@
-"""The download Job: fills the volume with checkpoints, and proves them whole. Runs on Python 3.10, without pydantic."""
+"""The download Job: fills the volume with checkpoints, and verifies them. Runs on Python 3.10, without pydantic."""
 
 import json
 import os
@@ -9,12 +9,13 @@ import sys
 import tempfile
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from dynorig_perf.errors import RunError
 from dynorig_perf.job.hub import Listing, prepare_client, probe
 from dynorig_perf.job.layout import PERF, POINTS, RUNS, UPLOADS, VOLUME, WORKLOADS
 from dynorig_perf.job.runtime import TransientError, on_volume, run_job, say, size_text
-from dynorig_perf.job.snapshot import Snapshot
+from dynorig_perf.job.snapshot import Snapshot, kept_commit
 
 # Besides our own: where the hub's client takes its locks, and where transformers puts a model's own code.
 _SHARED_FOLDERS = (PERF, UPLOADS, WORKLOADS, RUNS, POINTS, VOLUME / "hub" / ".locks", VOLUME / "modules")
@@ -22,34 +23,37 @@ _FRUITLESS_TRIES = 2
 _PROGRESS_SECONDS = 10
 
 
-def download(order: str) -> dict[str, object]:
+def download(job_input: str) -> dict[str, object]:
     os.umask(0o022)
     prepare_client()
-    snapshots = [Snapshot(listing) for listing in _probe_all(order)]
+    wanted = json.loads(job_input)
+    refresh = wanted.get("refresh", 0)
+    snapshots = [Snapshot(listing) for listing in _probe_all(wanted["checkpoints"], refresh)]
     _prepare_volume()
     for snapshot in snapshots:
         snapshot.remove_abandoned_parts()
     _require_room(snapshots)
-    downloaded = sum(_complete(snapshot) for snapshot in snapshots)
+    downloaded = sum(_complete(snapshot, refresh) for snapshot in snapshots)
     # The first checkpoint is the model, so its commit wins if a repository is named twice.
     commits = {snapshot.listing.repository: snapshot.listing.commit for snapshot in reversed(snapshots)}
     return {"commits": commits, "downloadedBytes": downloaded}
 
 
-def _probe_all(order: str) -> list[Listing]:
-    listings, refusals = [], []
-    for checkpoint in json.loads(order)["checkpoints"]:
-        say(f"Checking access to {checkpoint['repository']}")
+def _probe_all(checkpoints: list[dict[str, Any]], refresh: int) -> list[Listing]:
+    listings, errors = [], []
+    for checkpoint in checkpoints:
+        repository, revision = checkpoint["repository"], checkpoint.get("revision", "main")
+        say(f"Checking access to {repository}")
         try:
-            listings.append(
-                probe(checkpoint["repository"], checkpoint.get("revision", "main"), checkpoint.get("include", []))
-            )
+            # This Job runs again whenever its code changes, and an upgrade must not change the model.
+            kept = kept_commit(repository, revision, refresh)
+            listings.append(probe(repository, revision, checkpoint.get("include", []), kept))
         except TransientError:
             raise
-        except RunError as refusal:
-            refusals.append(str(refusal))
-    if refusals:
-        raise RunError("\n".join(refusals))
+        except RunError as error:
+            errors.append(str(error))
+    if errors:
+        raise RunError("\n".join(errors))
     return listings
 
 
@@ -66,7 +70,7 @@ def _prepare_volume() -> None:
             raise RunError(
                 f"The download runs as uid {os.getuid()} without privileges, and cannot write to {blocker}, which "
                 f"belongs to uid {status.st_uid} with mode {status.st_mode & 0o7777:04o}. "
-                "Run `chmod a+rwx` on it, or use another claim."
+                "Run `chmod a+rwx` on it, or use another PVC."
             ) from None
 
 
@@ -76,11 +80,11 @@ def _require_room(snapshots: list[Snapshot]) -> None:
     if needed > free:
         raise RunError(
             f"The volume is too small: {needed:,} bytes ({size_text(needed)}) are needed, and {free:,} bytes "
-            f"({size_text(free)}) are free. Raise storage.sizeGi, or make room on the claim."
+            f"({size_text(free)}) are free. Raise storage.sizeGi, or make room on the PVC."
         )
 
 
-def _complete(snapshot: Snapshot) -> int:
+def _complete(snapshot: Snapshot, refresh: int) -> int:
     """Returns the bytes fetched. `hf` exits 0 on wrong bytes and on a hub that is down, so only the files count."""
     repository = snapshot.listing.repository
     snapshot.remove_damaged()
@@ -105,8 +109,8 @@ def _complete(snapshot: Snapshot) -> int:
                 f"The download of {repository} is incomplete: {len(absent)} of {len(snapshot.listing.files)} files are "
                 f"missing, such as {absent[0].path}. Run again: the download resumes. hf said: {last_words}"
             )
-    snapshot.publish()
-    say(f"{repository} is whole, at commit {snapshot.listing.commit[:12]}")
+    snapshot.publish(refresh)
+    say(f"{repository} is verified, at commit {snapshot.listing.commit[:12]}")
     return fetched
 
 

@@ -1,4 +1,4 @@
-"""Asks the hub what a checkpoint holds, and whether this token may fetch it."""
+"""Asks Hugging Face what a checkpoint holds, and whether this token may fetch it."""
 
 import os
 import re
@@ -54,8 +54,9 @@ def prepare_client() -> None:
         with_retries(_install_client)
 
 
-def probe(repository: str, revision: str, include: list[str]) -> Listing:
-    return with_retries(lambda: _probe(repository, revision, include))
+def probe(repository: str, revision: str, include: list[str], kept: str | None = None) -> Listing:
+    """Lists the files of `revision`, or of the commit `kept` that it resolved to before."""
+    return with_retries(lambda: _probe(repository, revision, include, kept))
 
 
 def _install_client() -> None:
@@ -69,14 +70,20 @@ def _install_client() -> None:
     invalidate_caches()
 
 
-def _probe(repository: str, revision: str, include: list[str]) -> Listing:
+def _probe(repository: str, revision: str, include: list[str], kept: str | None) -> Listing:
     from huggingface_hub import HfApi, RepoFile, get_hf_file_metadata, hf_hub_url
     from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defined]
 
     token = os.environ.get("HF_TOKEN") or False
-    api = HfApi(token=token)
+    api, asked = HfApi(token=token), revision
     try:
         commit = str(api.model_info(repository, revision=revision, timeout=20).sha)
+        if kept and kept != commit:
+            say(
+                f"Keeping {repository} at commit {kept[:12]}, although {revision} has moved to {commit[:12]}. "
+                "Raise download.refresh to follow it."
+            )
+            commit = asked = kept
         files = [
             HubFile(entry.path, entry.size, entry.lfs.sha256 if entry.lfs else entry.blob_id)
             for entry in api.list_repo_tree(repository, revision=commit, recursive=True)
@@ -91,7 +98,7 @@ def _probe(repository: str, revision: str, include: list[str]) -> Listing:
             largest = max(wanted, key=lambda file: file.size)
             get_hf_file_metadata(hf_hub_url(repository, largest.path, revision=commit), token=token)
     except Exception as error:  # Its HTTP library, and so the errors' types, differ between releases.
-        raise _diagnosis(error, repository, revision, api.endpoint, has_token=bool(token)) from None
+        raise _diagnosis(error, repository, asked, api.endpoint, has_token=bool(token)) from None
     if not wanted:
         held = ", ".join(file.path for file in files[:20]) or "nothing"
         raise RunError(f"{repository} has no file that matches {next(iter(include), '*')}. It holds: {held}.")
@@ -105,7 +112,7 @@ def _diagnosis(error: Exception, repository: str, revision: str, endpoint: str, 
     status = response.status_code if response is not None else None
     code = response.headers.get("X-Error-Code") if response is not None else None
     if status in (401, 403) and not has_token:
-        # To a stranger, the hub does not admit whether a private repository exists.
+        # Without a token, Hugging Face does not reveal whether a private repository exists.
         doubt = "" if code == "GatedRepo" else " If the model is open, check the spelling of its name."
         return RunError(
             f"{repository} needs a Hugging Face token, and the token is missing. Create one and {_SET_TOKEN}.{doubt}"
@@ -121,7 +128,10 @@ def _diagnosis(error: Exception, repository: str, revision: str, endpoint: str, 
             f"{endpoint}/{repository} with the token's account, and let the token read gated repositories."
         )
     if code == "RevisionNotFound":
-        return RunError(f"{repository} has no revision {revision}. Name a branch, a tag or a commit that it has.")
+        return RunError(
+            f"{repository} has no revision {revision}. Name a branch, a tag or a commit that it has. "
+            "If this commit was kept from an earlier download, raise download.refresh."
+        )
     if status == 404:
         return RunError(
             f"{repository} was not found at {endpoint}. Check its spelling and, if it is private, the token's access."

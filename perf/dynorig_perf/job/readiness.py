@@ -1,21 +1,25 @@
 """When a deployment counts as serving. Pure, so that the Job and the program outside the cluster agree."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
 
+from dynorig_perf.endpoint import PodGroup, WatchedPods
+
 ROLE_LABEL = "dynorig.io/role"
+"""`frontend`, or `worker` for every worker group."""
 SPEC_LABEL = "dynorig.io/spec"
+"""A hash that differs between groups, and between versions of a group."""
 
 Json = dict[str, Any]
 
 
-def pods_pending(pods: list[Json], spec_hashes: Mapping[str, str], workers: int) -> str | None:
-    """What is still awaited of the deployment's pods; None when all are current and ready, and no other remains."""
+def pods_pending(pods: list[Json], groups: Sequence[PodGroup]) -> str | None:
+    """What the pods are still missing. None when all are up to date and ready, and no old pod remains."""
     running = live_pods(pods)
-    current = [pod for pod in running if is_current(pod, spec_hashes)]
-    for role in sorted(spec_hashes, reverse=True):
-        own = [pod for pod in current if role_of(pod) == role]
-        wanted = workers if role == "worker" else 1
+    current = [pod for pod in running if group_of(pod, groups)]
+    for group in groups:
+        own = [pod for pod in current if group_of(pod, groups) is group]
+        role, wanted = group.name, group.replicas
         ready = sum(map(_is_ready, own))
         if ready < wanted:
             return f"{ready} of {wanted} {role} pods are ready"
@@ -26,10 +30,10 @@ def pods_pending(pods: list[Json], spec_hashes: Mapping[str, str], workers: int)
     return None
 
 
-def serving_pending(health: Json, models: Json, model: str, workers: int, dynamo: bool) -> str | None:
-    """What is still awaited of the bodies of `/health` and `/v1/models`. Dynamo is "healthy" with no worker at all."""
-    if dynamo and (listed := len(worker_instances(health))) != workers:
-        return f"the frontend lists {listed} workers, not {workers}"
+def serving_pending(health: Json, models: Json, model: str, watched: WatchedPods) -> str | None:
+    """What `/health` and `/v1/models` are still missing. Dynamo reports "healthy" even with no worker."""
+    if watched.dynamo and (listed := len(worker_instances(health))) != watched.workers:
+        return f"the frontend lists {listed} workers, not {watched.workers}"
     if model not in [entry.get("id") for entry in _objects(models, "data")]:
         return f"the server does not list {model} yet"
     return None
@@ -69,10 +73,11 @@ def role_of(pod: Json) -> str:
     return str(pod["metadata"].get("labels", {}).get(ROLE_LABEL, ""))
 
 
-def is_current(pod: Json, spec_hashes: Mapping[str, str]) -> bool:
+def group_of(pod: Json, groups: Sequence[PodGroup]) -> PodGroup | None:
+    """None for a pod that is out of date or is being deleted."""
     metadata = pod["metadata"]
-    wanted = spec_hashes.get(role_of(pod), "")
-    return not metadata.get("deletionTimestamp") and metadata.get("labels", {}).get(SPEC_LABEL) == wanted
+    label = None if metadata.get("deletionTimestamp") else metadata.get("labels", {}).get(SPEC_LABEL)
+    return next((group for group in groups if group.spec_hash == label), None)
 
 
 def _is_ready(pod: Json) -> bool:

@@ -1,4 +1,4 @@
-"""One checkpoint in the hub's cache layout, held against the hub's list of its files."""
+"""One checkpoint in the hub's cache layout, checked against Hugging Face's list of its files."""
 
 import hashlib
 import json
@@ -16,6 +16,18 @@ from dynorig_perf.job.layout import VOLUME, pinned_path
 from dynorig_perf.job.runtime import on_volume, say, size_text
 
 _ABANDONED_SECONDS = 600
+
+
+def kept_commit(repository: str, revision: str, refresh: int) -> str | None:
+    """The commit that `revision` was last verified at, unless `refresh` has been raised since."""
+    link, marker = on_volume(pinned_path(repository, revision)), _refresh_marker(repository, revision)
+    if not link.is_symlink() or refresh > (int(marker.read_text()) if marker.exists() else 0):
+        return None
+    return link.readlink().name
+
+
+def _refresh_marker(repository: str, revision: str) -> Path:
+    return on_volume(VOLUME / "verified" / repository / f"{pinned_path(repository, revision).name}.refresh")
 
 
 class Snapshot:
@@ -47,7 +59,7 @@ class Snapshot:
                     part.unlink()
 
     def remove_damaged(self) -> list[HubFile]:
-        """Hashes each file that has changed since it was last found whole, and returns those that it removed."""
+        """Hashes each file that has changed since it was last verified, and returns those that it removed."""
         try:
             verified = json.loads(self._marker.read_text())
         except (FileNotFoundError, ValueError):
@@ -57,8 +69,10 @@ class Snapshot:
         if not doubtful:
             return []
         say(f"Verifying {self.listing.repository}: {size_text(sum(file.size for file in doubtful))}")
-        pool = ThreadPoolExecutor(8)  # Not a `with`, which would sit out the hashing after a SIGTERM.
-        damaged = [file for file, whole in zip(doubtful, pool.map(self._is_whole, doubtful), strict=True) if not whole]
+        pool = ThreadPoolExecutor(8)  # Not a `with`, which would wait for the hashing after a SIGTERM.
+        damaged = [
+            file for file, intact in zip(doubtful, pool.map(self._is_intact, doubtful), strict=True) if not intact
+        ]
         pool.shutdown()
         verified.update({file.path: self._stamp(file) for file in doubtful if file not in damaged})
         for file in damaged:
@@ -67,7 +81,7 @@ class Snapshot:
         write_atomically(self._marker, json.dumps(verified))
         return damaged
 
-    def publish(self) -> None:
+    def publish(self, refresh: int) -> None:
         """Makes it loadable by name, offline and by any user. Until now no name led to it."""
         listing = self.listing
         ref = self.home / "refs" / listing.revision
@@ -81,6 +95,7 @@ class Snapshot:
             link.parent.mkdir(parents=True, exist_ok=True)
             link.unlink(missing_ok=True)
             link.symlink_to(os.path.relpath(self.folder, link.parent))
+        write_atomically(_refresh_marker(listing.repository, listing.revision), str(refresh))
         volume = on_volume(VOLUME)
         above = [path for path in (*self.home.parents, *link.parents) if path.is_relative_to(volume)]
         for path in (*above, self.home, *self.home.rglob("*")):
@@ -91,7 +106,7 @@ class Snapshot:
         status = (self.folder / file.path).stat()
         return [file.digest, status.st_size, status.st_mtime_ns]
 
-    def _is_whole(self, file: HubFile) -> bool:
+    def _is_intact(self, file: HubFile) -> bool:
         path = self.folder / file.path
         if path.stat().st_size != file.size:
             return False

@@ -5,9 +5,12 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 import yaml
 
-from dynorig_components.kube.api import Connection, KubeApi, load_context
+from dynorig_components.kube.api import Connection, KubeApi
 from dynorig_components.kube.fitness import check_cluster
+from dynorig_components.kube.kubeconfig import load_context
+from dynorig_perf import events
 from dynorig_perf.errors import RunError
+from dynorig_perf.events import Event, Kind
 
 GRAPHS = "/apis/nvidia.com/v1beta1/namespaces/team/dynamographdeployments"
 CLAIM = "/api/v1/namespaces/team/persistentvolumeclaims/cache"
@@ -62,7 +65,7 @@ def cluster():
     ("settings", "said"),
     [
         ({"claim": "cache"}, "cache is ReadWriteOnce.* 2 nodes"),
-        ({"claim": "absent"}, "no claim absent"),
+        ({"claim": "absent"}, "no PVC absent"),
         ({"accessMode": "ReadWriteOnce"}, "cluster.accessMode"),
         ({"storageClass": "efs"}, "no storage class efs. Choose one of: nfs"),
         ({"pullSecret": "ngc"}, "no Secret ngc"),
@@ -73,7 +76,9 @@ def test_a_cluster_that_cannot_run_the_stack_is_refused_by_key(cluster, settings
     with pytest.raises(RunError, match=said) as refusal:
         cluster(**settings)
 
-    assert str(refusal.value).endswith("no worker is running, so none is held.")
+    assert events.parse(str(refusal.value).splitlines()[-1]) == Event(
+        Kind.GPU_STATE, "GPU state: no worker is running, so no GPU is held."
+    )
 
 
 def test_one_node_may_use_a_claim_that_is_not_shared(cluster):

@@ -1,20 +1,20 @@
 """Workers against the pool, weights against the GPUs, requests against the nodes, checkpoints against the volume."""
 
 import math
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 
 from dynorig.clusters import kind_of
 from dynorig.config.facts import checkpoint_bytes
 from dynorig.config.plan import Plan
-from dynorig_components.engines import engine_for
 from dynorig_components.specs.cluster import ExistingSpec
+from dynorig_components.specs.deployment import WorkerGroup
 from dynorig_perf.errors import Problem
 
 _GIB = 2**30
 _WORKING_BYTES = 2 * _GIB
 """The least that an engine needs beside the weights, for activations and a KV cache."""
 _RISKY_UNIFIED_FRACTION = 0.7
-_OFFLOAD_OPTIONS = ("cpu-offload-gb", "cpu-moe", "n-cpu-moe", "n-gpu-layers", "ngl")
 
 
 def problems(plan: Plan) -> Iterator[Problem]:
@@ -22,67 +22,97 @@ def problems(plan: Plan) -> Iterator[Problem]:
     yield from pool
     if all(problem.warning for problem in pool):
         yield from _node_memory(plan)
-    yield from _worker_memory(plan)
-    yield from _unified_memory(plan)
+    for group in plan.deployment.groups:
+        yield from _worker_memory(plan, group)
+        yield from _unified_memory(plan, group)
     yield from _benchmark_job(plan)
     yield from _checkpoints(plan)
 
 
 def _pool(plan: Plan) -> Iterator[Problem]:
-    workers, each = plan.serving.workers, plan.serving.gpus_per_worker
+    groups = plan.deployment.groups
     nodes, per_node = plan.hardware.nodes, plan.hardware.gpus_per_node
     pool = f"{_count(nodes, 'node')} x {_count(per_node, 'GPU')} = {nodes * per_node}"
-    wanted = f"{_count(workers, 'worker')} x {_count(each, 'GPU')} = {_count(plan.gpus, 'GPU')}"
-    if each > per_node:
-        message = f"is {each}, but a worker stays on one node, which has {_count(per_node, 'GPU')}."
-        yield Problem("serving.gpusPerWorker", message, f"Use {per_node} or fewer, or other hardware.")
-    elif each and workers > (room := nodes * (per_node // each)):
-        packing = f", and each node holds {_count(per_node // each, 'whole worker')}" if per_node % each else ""
+    terms = " + ".join(f"{_workers(group.replicas, group)} x {_count(group.gpus, 'GPU')}" for group in groups)
+    wanted, key = f"{terms} = {_count(plan.gpus, 'GPU')}", groups[-1].setting("workers")
+    if too_wide := [group for group in groups if group.gpus > per_node]:
+        for group in too_wide:
+            message = f"is {group.gpus}, but a worker stays on one node, which has {_count(per_node, 'GPU')}."
+            yield Problem(group.setting("gpusPerWorker"), message, f"Use {per_node} or fewer, or other hardware.")
+    elif (needed := _nodes_needed(groups, per_node)) > nodes:
+        packing, fewer = "", "Use fewer workers"
+        if len(groups) == 1:
+            each = per_node // groups[0].gpus
+            packing = f", and each node holds {_count(each, 'whole worker')}" if per_node % groups[0].gpus else ""
+            fewer = f"Use {nodes * each} or fewer"
+        elif plan.gpus <= nodes * per_node:
+            packing = ", and a worker cannot span nodes"
         yield Problem(
-            "serving.workers",
-            f"{wanted}, but the pool has {pool}{packing}.",
-            f"Use {room} or fewer, or set hardware.nodes to {math.ceil(workers / (per_node // each))}.",
+            key, f"{wanted}, but the pool has {pool}{packing}.", f"{fewer}, or set hardware.nodes to {needed}."
         )
     elif kind_of(plan).rents_nodes and plan.gpus < nodes * per_node:
         message = f"{wanted}, but the pool has {pool}, and all are billed."
-        yield Problem("serving.workers", message, "Add workers or lower hardware.nodes to use them.", warning=True)
+        yield Problem(key, message, "Add workers or lower hardware.nodes to use them.", warning=True)
+
+
+def _nodes_needed(groups: Sequence[WorkerGroup], per_node: int) -> int:
+    """Packs the widest workers first. Nodes are counted by their free GPUs, so any replica count is quick."""
+    nodes: Counter[int] = Counter()
+    for group in sorted((group for group in groups if group.gpus), key=lambda group: -group.gpus):
+        left = group.replicas
+        for free in sorted(free for free in nodes if free >= group.gpus):
+            taken = min(left, nodes[free] * (free // group.gpus))
+            filled = _filled(free, group.gpus, taken)
+            nodes[free] -= filled.total()
+            nodes.update(filled)
+            left -= taken
+        nodes.update(_filled(per_node, group.gpus, left))
+    return nodes.total()
+
+
+def _filled(free: int, gpus: int, workers: int) -> Counter[int]:
+    """The nodes that `workers` occupy, counted by the GPUs that stay free on each."""
+    full, rest = divmod(workers, free // gpus)
+    return Counter({free % gpus: full}) + Counter({free - rest * gpus: int(rest > 0)})
 
 
 def _node_memory(plan: Plan) -> Iterator[Problem]:
-    hardware, request = plan.hardware, plan.worker_memory_gi
-    workers = math.ceil(plan.serving.workers / hardware.nodes)
+    hardware, groups = plan.hardware, plan.deployment.groups
+    # Several groups can be spread over several nodes in many ways, so only their share of the total is certain.
+    spread = math.ceil if len(groups) == 1 else float
+    on_a_node = [(spread(group.replicas / hardware.nodes), group) for group in groups]
     job = plan.benchmark.memory_gi if _job_beside_workers(plan) else 0
-    needed, room = workers * request + job, hardware.allocatable_memory_gi
-    if needed <= room:
+    needed = sum(workers * plan.memory_gi_of(group) for workers, group in on_a_node) + job
+    if needed <= (room := hardware.allocatable_memory_gi):
         return
-    most = math.floor((room - job) / workers)
+    most = math.floor((room - job) / sum(workers for workers, _ in on_a_node))
+    terms = " + ".join(f"{_workers(workers, group)} x {plan.memory_gi_of(group)} GiB" for workers, group in on_a_node)
     yield Problem(
-        "serving.memoryGi",
-        f"{_count(workers, 'worker')} x {request} GiB{f' + {job} GiB for the benchmark' if job else ''} = "
-        f"{needed} GiB, but pods can request {max(0, math.floor(room))} GiB of a node's {hardware.memory_gi}.",
+        groups[-1].setting("memoryGi"),
+        f"{terms}{f' + {job} GiB for the benchmark' if job else ''} = {math.ceil(needed)} GiB, "
+        f"but pods can request {max(0, math.floor(room))} GiB of a node's {hardware.memory_gi}.",
         f"Use {most} or less." if most > 0 else "Lower benchmark.memoryGi, or correct hardware.memoryGi.",
     )
 
 
-def _worker_memory(plan: Plan) -> Iterator[Problem]:
-    serving = plan.serving
-    cache = engine_for(serving).host_cache_bytes(serving) / _GIB
-    needed = cache + serving.shared_memory_gi
-    if needed > plan.worker_memory_gi:
+def _worker_memory(plan: Plan, group: WorkerGroup) -> Iterator[Problem]:
+    cache, request = group.host_cache_bytes / _GIB, plan.memory_gi_of(group)
+    needed = cache + group.shared_memory_gi
+    if group.serving and needed > request:
         yield Problem(
-            "serving.memoryGi",
-            f"a worker's host cache of {cache:,.4g} GiB + {serving.shared_memory_gi} GiB of shared memory = "
-            f"{needed:,.4g} GiB, but {'it requests' if serving.memory_gi else 'its share of the node is'} "
-            f"{plan.worker_memory_gi} GiB.",
-            "Shrink the host cache in serving.engineConfig or serving.sharedMemoryGi, or raise serving.memoryGi.",
+            group.setting("memoryGi"),
+            f"a worker's host cache of {cache:,.4g} GiB + {group.shared_memory_gi} GiB of shared memory = "
+            f"{needed:,.4g} GiB, but {'it requests' if group.memory_gi else 'its share of the node is'} {request} GiB.",
+            f"Shrink the host cache in {group.key}.engineConfig or {group.key}.sharedMemoryGi, "
+            f"or raise {group.key}.memoryGi.",
         )
 
 
-def _unified_memory(plan: Plan) -> Iterator[Problem]:
-    fraction = engine_for(plan.serving).memory_fraction(plan.serving)
+def _unified_memory(plan: Plan, group: WorkerGroup) -> Iterator[Problem]:
+    fraction = group.memory_fraction
     if plan.hardware.unified_memory and fraction and fraction >= _RISKY_UNIFIED_FRACTION:
         yield Problem(
-            "serving.engineConfig",
+            group.setting("engineConfig"),
             f"a memory fraction of {fraction:g} takes {fraction * plan.hardware.gpu_memory_gi:.0f} GiB of the "
             f"{plan.hardware.gpu_memory_gi:g} GiB that the GPU shares with the host. "
             f"From {_RISKY_UNIFIED_FRACTION} up, running out at start-up can hang the whole host.",
@@ -104,51 +134,48 @@ def _benchmark_job(plan: Plan) -> Iterator[Problem]:
 
 
 def _checkpoints(plan: Plan) -> Iterator[Problem]:
-    serving = plan.serving
-    sizes = {serving.model: checkpoint_bytes(serving.model, serving.model_file)}
-    sizes |= {draft: checkpoint_bytes(draft) for draft in engine_for(serving).draft_models(serving)}
+    deployment = plan.deployment
+    sizes = {name: checkpoint_bytes(name, file) for name, file in deployment.weights.items()}
     for name in (name for name, size in sizes.items() if size is None):
         yield Problem(
-            "serving.model" if name == serving.model else "serving.engineConfig",
+            deployment.groups[-1].setting("model" if name == next(iter(sizes)) else "engineConfig"),
             f"the size of {name} is not known offline, so it is left out of the checks of memory and volume.",
             "Compare its files on the hub with the GPUs' memory yourself.",
             warning=True,
         )
     if known := {name: size for name, size in sizes.items() if size}:
         terms = " + ".join(f"{name} {_gb(size)}" for name, size in known.items())
-        yield from _weights(plan, sum(known.values()), terms)
+        found = [
+            problem for group in deployment.groups for problem in _weights(plan, group, sum(known.values()), terms)
+        ]
+        yield from (problem for index, problem in enumerate(found) if problem not in found[:index])
         yield from _volume(plan, sum(known.values()), terms)
 
 
-def _weights(plan: Plan, total: int, terms: str) -> Iterator[Problem]:
-    serving = plan.serving
-    gpus, memory = serving.gpus_per_worker, plan.hardware.gpu_memory_gi * _GIB
+def _weights(plan: Plan, group: WorkerGroup, total: int, terms: str) -> Iterator[Problem]:
+    gpus, memory = group.gpus, plan.hardware.gpu_memory_gi * _GIB
     if not gpus:
-        if total > plan.worker_memory_gi * _GIB:
-            message = f"is {plan.worker_memory_gi} GiB, but the worker holds {terms} in memory."
-            yield Problem("serving.memoryGi", message, f"Use more than {math.ceil(total / _GIB)}, or a smaller model.")
+        if total > plan.memory_gi_of(group) * _GIB:
+            message = f"is {plan.memory_gi_of(group)} GiB, but the worker holds {terms} in memory."
+            yield Problem(
+                group.setting("memoryGi"), message, f"Use more than {math.ceil(total / _GIB)}, or a smaller model."
+            )
         return
     if not memory:
         message = "is not set, so the weights are not checked against it."
         yield Problem("hardware.gpuMemoryGi", message, "Set it to the memory of one GPU.", warning=True)
         return
-    fraction = engine_for(serving).memory_fraction(serving) or 1
+    fraction = group.memory_fraction or 1
     needed = total / gpus + _WORKING_BYTES
     if needed > memory * fraction:
         room = f"{_gb(memory)} x the memory fraction {fraction:g} = " if fraction != 1 else ""
         yield Problem(
-            "serving.model",
+            "serving.model" if group.serving else group.key,
             f"{f'({terms}) / {gpus} GPUs' if gpus > 1 else terms} + {_gb(_WORKING_BYTES)} to work in = {_gb(needed)}, "
             f"but one GPU offers {room}{_gb(memory * fraction)}.",
             f"Use a smaller checkpoint or more GPUs a worker{', or a higher fraction' if needed <= memory else ''}.",
-            warning=_offloads(plan),
+            warning=group.offloads_weights,
         )
-
-
-def _offloads(plan: Plan) -> bool:
-    """Then an unknown part of the weights stays in the host's memory."""
-    options = {name.replace("_", "-"): value for name, value in plan.serving.engine_config.items()}
-    return any(options.get(name, 0) not in (0, "all") for name in _OFFLOAD_OPTIONS)
 
 
 def _volume(plan: Plan, total: int, terms: str) -> Iterator[Problem]:
@@ -163,5 +190,9 @@ def _gb(size: float) -> str:
     return f"{size / 1e9:,.1f} GB"
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
+def _workers(number: float, group: WorkerGroup) -> str:
+    return _count(number, "worker" if group.role == "aggregated" else f"{group.role} worker")
+
+
+def _count(number: float, noun: str) -> str:
+    return f"{number if isinstance(number, int) else f'{number:g}'} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,84 @@
+"""Real TLS and a real CONNECT proxy on loopback, as a kubeconfig from Teleport or a bastion needs."""
+
+import base64
+import select
+import socket
+import ssl
+import subprocess
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+import yaml
+
+from dynorig_components.kube.api import Connection, KubeApi
+from dynorig_perf.errors import RunError
+
+NAME = "kube.example.invalid"
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response_only(200)
+        self.end_headers()
+        self.wfile.write(b'{"items": [{"kind": "Pod"}]}')
+
+    def do_CONNECT(self):
+        self.server.tunnels.append(self.path)
+        with socket.create_connection(self.server.upstream) as upstream:
+            self.send_response_only(200)
+            self.end_headers()
+            other = {upstream: self.connection, self.connection: upstream}
+            while data := (source := select.select(list(other), [], [])[0][0]).recv(65536):
+                other[source].sendall(data)
+
+
+@pytest.fixture(scope="module")
+def servers(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tls")
+    request = f"req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key -out cert -subj /CN={NAME}"
+    subprocess.run(
+        ["openssl", *request.split(), "-addext", f"subjectAltName=DNS:{NAME}"],
+        cwd=folder,
+        check=True,
+        capture_output=True,
+    )
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(folder / "cert", folder / "key")
+    api, proxy = (ThreadingHTTPServer(("127.0.0.1", 0), Handler) for _ in range(2))
+    api.socket = tls.wrap_socket(api.socket, server_side=True)
+    proxy.upstream, proxy.tunnels = api.server_address, []
+    for server in (api, proxy):
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    yield api, proxy, base64.b64encode((folder / "cert").read_bytes()).decode()
+    api.shutdown()
+    proxy.shutdown()
+
+
+def pods(authority, cluster):
+    config = {
+        "current-context": "c",
+        "clusters": [{"name": "c", "cluster": cluster | {"certificate-authority-data": authority}}],
+        "users": [{"name": "c", "user": {"token": "t"}}],
+        "contexts": [{"name": "c", "context": {"cluster": "c", "user": "c"}}],
+    }
+    return KubeApi(Connection(namespace="team", kubeconfig=yaml.safe_dump(config)), patience_seconds=0).list("pods")
+
+
+def test_the_certificate_is_checked_against_tls_server_name(servers):
+    api, _, authority = servers
+    cluster = {"server": f"https://127.0.0.1:{api.server_port}"}
+
+    assert pods(authority, cluster | {"tls-server-name": NAME}) == [{"kind": "Pod"}]
+    for wrong in ({}, {"tls-server-name": "other.invalid"}):
+        with pytest.raises(RunError, match="CERTIFICATE_VERIFY_FAILED"):
+            pods(authority, cluster | wrong)
+
+
+@pytest.mark.parametrize(("host", "extra"), [(NAME, {}), ("127.0.0.1", {"tls-server-name": NAME})])
+def test_requests_go_through_proxy_url(servers, host, extra):
+    _, proxy, authority = servers
+    cluster = {"server": f"https://{host}:1", "proxy-url": f"http://127.0.0.1:{proxy.server_port}"}
+
+    assert pods(authority, cluster | extra) == [{"kind": "Pod"}]
+    assert proxy.tunnels[-1] == f"{host}:1"
