@@ -135,6 +135,8 @@ class Provenance(Record):
     """Every setting, resolved."""
     overrides: dict[str, Any] = {}
     """By dotted key, the settings that differ from the recipe's."""
+    sandbox_overrides: dict[str, Any] = {}
+    """By dotted key, the settings that the sandbox changed. They are not in `overrides`."""
     images: dict[str, str] = {}
     """From each image's name to the digest that ran."""
     models: dict[str, str] = {}

@@ -52,8 +52,9 @@ class Review:
                 f", of which {totals.too_long:,} exceed the context and will be rejected" if totals.too_long else ""
             )
             yield f"Workload   {plan.benchmark.workload.kind}: {totals.requests:,} requests per point{rejected}"
-        for index, (key, value) in enumerate(plan.overrides.items()):
-            yield f"{'' if index else 'Overrides':<11}{key}: {json.dumps(value)}"
+        for title, overrides in (("Overrides", plan.overrides), ("Sandbox", plan.sandbox_overrides)):
+            for index, (key, value) in enumerate(overrides.items()):
+                yield f"{'' if index else title:<11}{key}: {json.dumps(value)}"
         lines = estimate.arithmetic
         if estimate.gpu_minutes:
             cost = f", ${estimate.usd:,.0f}" if estimate.usd else ""

@@ -51,6 +51,8 @@ class Plan(Recipe):
     region: str | None = None
     overrides: dict[str, Any] = Field(default_factory=dict)
     """By dotted key, the settings that differ from the recipe's."""
+    sandbox_overrides: dict[str, Any] = Field(default_factory=dict)
+    """By dotted key, the settings that the sandbox changed. They are not in `overrides`."""
     recipe_gpus: int | None = None
     """The GPUs that the recipe itself uses, and so those behind its published figures."""
 

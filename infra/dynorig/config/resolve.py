@@ -37,7 +37,7 @@ def resolve(
     except ConfigError as error:
         raise ConfigError([*problems, *error.problems]) from None
 
-    settings = functools.reduce(merge, layers, recipe)
+    settings = wanted = functools.reduce(merge, layers, recipe)
     if sandbox or get(settings, "cluster.kind") == "sandbox":
         settings = _on_sandbox(recipe, layers, settings, problems)
     identity = {"stack": stack, "recipe": name, "region": region}
@@ -46,7 +46,12 @@ def resolve(
         raise ConfigError(problems)
     original = _plan_if_complete(recipe | identity)
     overrides = _overrides(recipe, original, settings, plan, root)
-    plan = plan.model_copy(update={"overrides": overrides, "recipe_gpus": (original or plan).gpus})
+    # What differs from the recipe although the user did not change it is the sandbox's doing.
+    asked = {".".join(path) for path in (*leaves(recipe), *leaves(wanted)) if at(recipe, path) != at(wanted, path)}
+    of_sandbox = {key: overrides.pop(key) for key in list(overrides) if settings is not wanted and key not in asked}
+    plan = plan.model_copy(
+        update={"overrides": overrides, "sandbox_overrides": of_sandbox, "recipe_gpus": (original or plan).gpus}
+    )
     if problems:
         raise ConfigError(problems, plan)
     return plan

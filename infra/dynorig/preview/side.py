@@ -80,7 +80,9 @@ def _this_revision(stack: str, *, sets: Sequence[str], sandbox: bool) -> Revisio
         root=project or Path.cwd(),
         in_project=project is not None,
         file=read_stack(stack, project) if plan else None,
-        settings=plan.model_dump(mode="json", exclude={"stack", "overrides", "recipe_gpus"}) if plan else {},
+        settings=plan.model_dump(mode="json", exclude={"stack", "overrides", "sandbox_overrides", "recipe_gpus"})
+        if plan
+        else {},
         refusal=refusal,
         is_missing=any(problem.key == "STACK" for problem in problems),
         warnings=[str(problem) for problem in problems if problem.warning],

@@ -17,8 +17,9 @@ def run_context(plan: Plan, root: Path, download: dict[str, Any]) -> Context:
     price = kind.price(plan)
     provenance = Provenance(
         recipe=plan.recipe,
-        config=plan.model_dump(mode="json", exclude={"published", "overrides"}),
+        config=plan.model_dump(mode="json", exclude={"published", "overrides", "sandbox_overrides"}),
         overrides=plan.overrides,
+        sandbox_overrides=plan.sandbox_overrides,
         models=download["commits"],
         tools={name: version(name) for name in ("dynorig", "pulumi", "pulumi-kubernetes")},
         node_type="sandbox" if kind.simulated else plan.hardware.instance_type or plan.hardware.gpu_product,

@@ -54,7 +54,7 @@ class Run:
     def setup(self) -> dict[str, str]:
         """What was run, by dotted key: settings, images, commits and versions."""
         provenance = self.result.provenance
-        stored = provenance.model_dump(exclude={"config", "overrides", "cost_usd"})
+        stored = provenance.model_dump(exclude={"config", "overrides", "sandbox_overrides", "cost_usd"})
         return dict(_flatten(stored | provenance.overrides | provenance.config))
 
     def _per_gpu(self, row: PublishedPoint) -> PublishedPoint:

@@ -29,7 +29,9 @@ NOT_FOR_PULUMI = {
     "UTF-32": lambda text: text.encode("utf-32"),
     "no byte-order mark": lambda text: text.encode("utf-16-le"),
 }
-ALL_KEYS = list(leaves(load_plan("b200", cwd=BUNDLED).model_dump(mode="json", exclude={"overrides"})))
+ALL_KEYS = list(
+    leaves(load_plan("b200", cwd=BUNDLED).model_dump(mode="json", exclude={"overrides", "sandbox_overrides"}))
+)
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers(-(10**14), 10**14) | st.text(st.characters(codec="ascii"), max_size=8),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text("abc", max_size=3), inner, max_size=3),

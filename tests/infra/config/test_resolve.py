@@ -89,14 +89,15 @@ def test_a_deadline_is_read_as_it_is_written(seconds):
     assert parse_deadline(format_deadline(timedelta(seconds=seconds))) == timedelta(seconds=seconds)
 
 
-def test_the_sandbox_lists_its_overlay_and_drops_another_clusters_keys(project):
+def test_the_sandbox_lists_its_overlay_apart_from_the_users_and_drops_another_clusters_keys(project):
     project.stack("dynorig:cluster: {kind: eks, purchase: spot}")
-    assert project.plan("mine", "cluster.namespace=team", sandbox=True).overrides == {
+    plan = project.plan("mine", "cluster.namespace=team", sandbox=True)
+    assert plan.overrides == {"cluster.namespace": "team"}
+    assert plan.sandbox_overrides == {
         "benchmark.processes": 2,
         "benchmark.workload.sha256": None,
         "benchmark.workload.source": f"{HUB}/workloads/trace.jsonl",
         "cluster.kind": "sandbox",
-        "cluster.namespace": "team",
         "download.endpoint": HUB,
     }
 
