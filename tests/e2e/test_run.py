@@ -71,6 +71,7 @@ def test_a_ladder_runs_llama_cpp_then_vllm_on_one_cache_and_a_capped_point_is_va
 
     results = [*project.results("dgx-spark-q4"), *project.results("dgx-spark")]
     assert [(result["valid"], result["points"][0]["capped"]) for result in results] == [(True, True)] * 2
+    assert all(result["simulated"] for result in results)
     assert output.count("created PersistentVolumeClaim") == 1
     assert len(re.findall(r"\d+ of \d+, capped", (project.folder / "reports/ladder.md").read_text())) == 2
     assert not list(project.home.rglob("kubeconfig*"))

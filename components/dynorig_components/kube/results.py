@@ -83,6 +83,8 @@ def collect(api: KubeApi, collection: Collection) -> Result | None:
     phases = sorted([*collection.context.phases, *measured.timeline.phases], key=lambda phase: phase.started_at)
     completed = measured.model_copy(
         update={
+            # The sandbox has no GPUs, so workers that ask for one are mocks, whatever the Job could tell.
+            "simulated": measured.simulated or (known.get("nodeType") == "sandbox" and bool(measured.provenance.gpus)),
             "published": collection.context.published,
             "provenance": Provenance.model_validate(known | own | {"tools": tools}),
             "timeline": measured.timeline.model_copy(update={"phases": phases}),
