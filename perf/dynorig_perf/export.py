@@ -19,7 +19,7 @@ MAX_DOCUMENT_CHARS = 32 * 2**20
 CLIENT_COUNT_SLACK_PERCENT = 10
 """Text that the client tokenizes again comes out several percent off the length that the server made."""
 
-_CONTEXT_REFUSAL = re.compile(
+_CONTEXT_EXCEEDED = re.compile(
     r"""type\W+context_length\b|context_length_exceeded"""  # Dynamo, OpenAI
     r"|maximum context length|context length is only"  # vLLM, older Dynamo
     r"|longer than the maximum model length|cannot be greater than max_model_len"  # vLLM
@@ -63,7 +63,7 @@ class Request:
     output_tokens: float
     cached_tokens: float | None
     timings: dict[str, float]
-    """By the figure's name less its percentile, such as `ttft_ms`."""
+    """By the metric's name less its percentile, such as `ttft_ms`."""
 
 
 TIMINGS = {
@@ -115,7 +115,7 @@ def read_summary(records: Path) -> Summary | None:
 
 
 def read_requests(records: Path, summary: Summary | None) -> Iterator[Request]:
-    """The measured requests. Once the last is read, their number is held against the summary's."""
+    """The measured requests. Once the last is read, their number is checked against the summary's."""
     asked = summary or Summary()
     # A stream that ends without the usage block is broken, provided that this server sends one at all.
     usage_expected = any('"usage_completion_tokens"' in line for _, line in _lines(records))
@@ -216,7 +216,7 @@ def _request(record: dict[str, Any], asked: Summary, usage_expected: bool) -> Re
     if error is not None:
         code, message = error.get("code"), str(error.get("message", ""))
         reason = " ".join(str(part) for part in (code and f"HTTP {code}", error.get("type")) if part) or "error"
-        outcome = Outcome.TOO_LONG if _CONTEXT_REFUSAL.search(message) else Outcome.FAILED
+        outcome = Outcome.TOO_LONG if _CONTEXT_EXCEEDED.search(message) else Outcome.FAILED
     elif not length or metadata.get("was_cancelled") or (usage_expected and usage is None):
         outcome = Outcome.CUT_SHORT
     else:

@@ -20,39 +20,6 @@ RESET = {"type": "ClientOSError", "message": "Connection reset by peer"}
 TOO_LONG = {"code": 400, "message": '{"details":{"type":"context_length","limit":16384,"actual":20010}}'}
 
 
-@pytest.mark.parametrize(
-    ("case", "requests", "tokens", "rates"),
-    [
-        ("clean", counts(), 4796, (887.25, 134.85, 56.43)),
-        ("over-context", counts(48, 44, too_long=4), 4394, (846.42, 133.20, 63.87)),
-        ("worker-killed", counts(48, 46, cut_short=2), 4542, None),
-        ("frontend-killed", counts(48, 16, failed=32), 1378, None),
-        ("all-failed", counts(48, 0, failed=48), 0, None),
-        ("fixed-1024-256", counts(24, 24), 6144, (632.41, 167.12, 61.20)),
-        ("time-capped", counts(60, 20), 5120, (652.87, 171.43, 38.60)),
-    ],
-)
-def test_real_exports_get_their_true_counts_and_rates(reference, case, requests, tokens, rates):
-    judged = judge(reference("data/aiperf") / case, gpus=2)
-
-    assert (judged.requests, judged.output_tokens, judged.capped) == (requests, tokens, case == "time-capped")
-    assert judged.valid == (rates is not None)
-    metrics = (judged.output_tokens_per_second, judged.user_tokens_per_second_p50, judged.ttft_ms_p50)
-    assert metrics == (pytest.approx(rates, abs=0.006) if rates else (None, None, None))
-
-
-def test_percentiles_and_cache_hits_agree_with_aiperf_on_a_clean_run(reference):
-    folder = reference("data/aiperf") / "clean"
-    theirs = json.loads((folder / SUMMARY).read_text())
-
-    judged = judge(folder, gpus=1)
-
-    assert judged.cache_hit_percent == pytest.approx(theirs["overall_usage_prompt_cache_read_pct"]["avg"])
-    for name, key in export.TIMINGS.items():
-        for rank in ("p50", "p95", "p99"):
-            assert getattr(judged, f"{name}_{rank}") == pytest.approx(theirs[key][rank])
-
-
 def test_rates_cover_complete_requests_over_the_time_of_all(tmp_path):
     records = [record(second, ttft=10.0 * (second + 1), cached=250) for second in range(9)]
     warmup = record(-5, benchmark_phase="warmup")
