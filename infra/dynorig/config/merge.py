@@ -14,7 +14,7 @@ Tree = dict[str, Any]
 # When the key on the left changes, the keys on the right no longer apply.
 _DROPS = {
     "cluster.kind": ["cluster"],
-    "serving.engine": ["serving.engineConfig", "serving.args"],
+    "serving.engine": ["serving.engineConfig", "serving.args", "tune.vary"],
     "benchmark.workload.kind": ["benchmark.workload"],
     "benchmark.workload.source": ["benchmark.workload.sha256"],
 }
@@ -29,6 +29,8 @@ def merge(base: Tree, layer: Tree) -> Tree:
                 remove(base, dependent.split("."))
     if get(layer, "benchmark.concurrency") is not None:
         remove(base, ["benchmark", "search"])
+    if get(layer, "tune.vary") is not None:
+        remove(base, ["tune", "vary"])
     instance = get(layer, "hardware.instanceType")
     if instance and instance != (before := get(base, "hardware.instanceType")):
         for fact in [*instances().get(before, ()), *(["hourlyUsd"] if before else [])]:

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from pydantic import Field, PlainSerializer, PlainValidator
 
 from dynorig.config.duration import format_deadline, parse_deadline
+from dynorig.config.tune import TuneSpec
 from dynorig_components.deployment import resolve_deployment
 from dynorig_components.specs.cluster import ExistingSpec
 from dynorig_components.specs.deployment import ModelDeployment, WorkerGroup
@@ -35,6 +36,7 @@ class Recipe(Spec):
     storage: StorageSpec = StorageSpec()
     benchmark: BenchmarkSpec
     published: Published = Published()
+    tune: TuneSpec = TuneSpec()
     cluster: Annotated[EksSpec | ExistingSpec, Field(discriminator="kind")]
     """Where the recipe runs: a new EKS cluster, an existing cluster or the sandbox."""
     deadline: Deadline = timedelta(hours=3)

@@ -114,7 +114,7 @@ def _overrides(recipe: Tree, original: Plan | None, settings: Tree, plan: Plan, 
     overrides = {
         ".".join(path): at(after, path)
         for path in sorted(paths)
-        if at(recipe, path) != at(settings, path) and at(before, path) != at(after, path)
+        if path[0] != "tune" and at(recipe, path) != at(settings, path) and at(before, path) != at(after, path)
     }
     # Use a relative path, so that two checkouts of one commit publish the same overrides.
     source = overrides.get("benchmark.workload.source")

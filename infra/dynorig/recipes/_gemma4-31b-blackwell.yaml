@@ -18,3 +18,10 @@ benchmark:
   concurrency: 192
 published:
   note: The published run may have forced the draft acceptance length to 2.88; this recipe verifies every draft token.
+tune:
+  vary:
+    serving.kvEvents: [false, true]
+    serving.engineConfig.max_batch_size: [24, 32, 48]
+    layout:
+      - {serving.workers: 8, serving.gpusPerWorker: 1}
+      - {serving.workers: 4, serving.gpusPerWorker: 2}

@@ -26,3 +26,7 @@ benchmark:
   # Sized for the sandbox's llama.cpp, which has no AVX: it decodes slowly, and reads prompts under 32 tokens as slowly.
   warmup: {requests: 1, inputTokens: 64, outputTokens: 2}
   workload: {kind: fixed, inputTokens: 64, outputTokens: 16, requests: 4}
+tune:
+  vary:
+    serving.engineConfig.threads: [1, 2]
+    serving.engineConfig.parallel: [1, 2]

@@ -17,3 +17,10 @@ benchmark:
 published:
   points:
     - {concurrency: 32, outputTokensPerSecondPerGpu: 153.02, userTokensPerSecondP50: 63.02, ttftMsP50: 979.09}
+tune:
+  vary:
+    serving.kvEvents: [false, true]
+    serving.engineConfig.max_batch_size: [8, 16, 32]
+    layout:
+      - {serving.workers: 2, serving.gpusPerWorker: 4}
+      - {serving.workers: 4, serving.gpusPerWorker: 2}

@@ -1,0 +1,1 @@
+"""Finds the best variant of a recipe: the space of variants, their prediction, and the search."""

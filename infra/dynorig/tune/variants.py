@@ -1,0 +1,168 @@
+"""Expands `tune.vary` or `--vary` into variants of a stack's plan."""
+
+import itertools
+import json
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import JsonValue
+
+from dynorig.checks.findings import check
+from dynorig.config.errors import ConfigError, config_error, shown
+from dynorig.config.layers import LayerReader
+from dynorig.config.load import load_plan
+from dynorig.config.merge import get
+from dynorig.config.plan import Plan
+from dynorig.config.yaml_text import parse_yaml
+from dynorig_perf.errors import InputError
+
+LIMIT_VARIANTS = 256
+_SECTIONS = ("serving", "benchmark")
+_FIXED = ("serving.name", "benchmark.name", "benchmark.enabled")
+
+Overrides = dict[str, Any]
+"""Settings by dotted key."""
+
+
+@dataclass(frozen=True)
+class Variant:
+    overrides: Overrides
+    """Every varied key with its value here, even where that is the baseline's value."""
+    plan: Plan
+    changed: tuple[str, ...] = ()
+    """The keys of `overrides` whose value differs from the baseline's. Empty if this is the baseline."""
+
+    @property
+    def label(self) -> str:
+        return describe({key: self.overrides[key] for key in self.changed})
+
+
+@dataclass(frozen=True)
+class Dropped:
+    overrides: Overrides
+    reason: str
+
+
+@dataclass(frozen=True)
+class Space:
+    baseline: Variant
+    """The stack as it is, with no overrides."""
+    variants: list[Variant]
+    """The distinct combinations that pass `check`. One of them may equal the baseline."""
+    dropped: list[Dropped]
+
+    @property
+    def challengers(self) -> list[Variant]:
+        return [variant for variant in self.variants if variant.changed]
+
+    @property
+    def keys(self) -> list[str]:
+        """The keys in which some variant differs from the baseline."""
+        return list(dict.fromkeys(key for variant in self.variants for key in variant.changed))
+
+
+def expand(stack: str, *, sets: Sequence[str] = (), sandbox: bool = False, vary: Sequence[str] = ()) -> Space:
+    """`vary` holds `KEY=LIST` texts, which replace the stack's `tune.vary`. With neither, there are no variants."""
+    base = load_plan(stack, sets=sets, sandbox=sandbox)
+    source = "--vary" if vary else "tune.vary"
+    axes = list(_axes(_parse_vary(vary) if vary else base.tune.vary, source))
+    _reject_shared_keys(axes, source)
+    if (size := math.prod(map(len, axes))) > LIMIT_VARIANTS:
+        message = f"makes {size:,} variants, and the limit is {LIMIT_VARIANTS}."
+        raise config_error(source, message, "Give fewer values, or group the keys that change together.")
+    check(base).refuse()
+    before = _settings(base)
+    variants: dict[str, Variant] = {}
+    dropped = []
+    for choice in itertools.product(*axes) if axes else ():
+        overrides = {key: value for part in choice for key, value in part.items()}
+        try:
+            plan = load_plan(stack, sets=[*sets, *as_sets(overrides)], sandbox=sandbox)
+            check(plan).refuse()
+        except InputError as error:
+            problems = error.problems if isinstance(error, ConfigError) else [error]
+            dropped.append(Dropped(overrides, " ".join(map(str, problems))))
+            continue
+        after = _settings(plan)
+        changed = tuple(key for key in overrides if get(after, key) != get(before, key))
+        variants.setdefault(json.dumps(after, sort_keys=True), Variant(overrides, plan, changed))
+    if dropped and not any(variant.changed for variant in variants.values()):
+        reasons = list(dict.fromkeys(each.reason for each in dropped))[:5]
+        raise InputError("\n".join([f"{source}: no variant other than the baseline passes `check`.", *reasons]))
+    return Space(Variant({}, base), list(variants.values()), dropped)
+
+
+def as_sets(overrides: Mapping[str, Any]) -> list[str]:
+    return [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in overrides.items()]
+
+
+def describe(overrides: Mapping[str, Any]) -> str:
+    """A short name, with each key's last part unless two keys share it."""
+    names = [key.rpartition(".")[2] for key in overrides]
+    names = names if len(set(names)) == len(names) else list(overrides)
+    values = [value if isinstance(value, str) else json.dumps(value) for value in overrides.values()]
+    return ", ".join(f"{name}={value}" for name, value in zip(names, values, strict=True)) or "baseline"
+
+
+def _parse_vary(texts: Sequence[str]) -> dict[str, Any]:
+    vary: dict[str, Any] = {}
+    for text in texts:
+        key, _, values = (part.strip() for part in text.partition("="))
+        if not key or not values:
+            remedy = "Write KEY=LIST, such as 'serving.kvEvents=[false,true]'."
+            raise config_error("--vary", f"{shown(key)} has no values.", remedy)
+        if key in vary:
+            raise config_error("--vary", f"{shown(key)} is given twice.", "Put all its values in one list.")
+        vary[key] = parse_yaml(values if values.startswith("[") else f"[{values}]", f"--vary {key}")
+    reader = LayerReader()
+    typed = reader.read(vary, {key: [JsonValue] for key in vary})
+    if reader.problems:
+        raise ConfigError(reader.problems)
+    return typed
+
+
+def _axes(vary: Mapping[str, Any], source: str, parent: str = "") -> Iterator[list[Overrides]]:
+    """For each key or group, the overrides among which it chooses."""
+    for name, values in vary.items():
+        key = parent + name
+        is_setting = key.partition(".")[0] in _SECTIONS
+        if is_setting and isinstance(values, dict):
+            yield from _axes(values, source, f"{key}.")
+        elif not isinstance(values, list) or not values:
+            raise config_error(source, f"{shown(key)} has no list of values.", "Write one, such as [16, 32].")
+        elif is_setting:
+            yield [_checked({key: value}, source) for value in values]
+        elif all(isinstance(value, dict) for value in values):
+            yield [_checked(dict(_flattened(value)), source) for value in values]
+        else:
+            _checked({key: values}, source)
+
+
+def _flattened(group: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for name, value in group.items():
+        if name in _SECTIONS and isinstance(value, dict):
+            yield from ((f"{name}.{inner}", each) for inner, each in value.items())
+        else:
+            yield name, value
+
+
+def _checked(overrides: Overrides, source: str) -> Overrides:
+    for key in overrides:
+        if not key.startswith(tuple(f"{section}." for section in _SECTIONS)) or key in _FIXED:
+            message = f"{shown(key)} cannot be varied, because all variants share one cluster, pool and deployment."
+            remedy = "Name a `serving.` or `benchmark.` key. A group needs a list of maps: [{serving.workers: 4}, ...]."
+            raise config_error(source, message, remedy)
+    return overrides
+
+
+def _reject_shared_keys(axes: Sequence[Sequence[Overrides]], source: str) -> None:
+    keys = [key for axis in axes for key in {key for choice in axis for key in choice}]
+    if len(set(keys)) < len(keys):
+        twice = next(key for key in keys if keys.count(key) > 1)
+        raise config_error(source, f"{shown(twice)} is varied in two places.", "Keep it in one.")
+
+
+def _settings(plan: Plan) -> dict[str, Any]:
+    return plan.model_dump(mode="json", include=set(_SECTIONS))
