@@ -3,17 +3,18 @@
 It assumes that the SLO is met up to some concurrency and missed beyond it, and that throughput has one peak or plateau.
 """
 
+import math
 from collections.abc import Mapping
 
-from dynorig_perf.specs import SearchSpec
+from dynorig_perf.specs import BenchmarkSpec, SearchSpec
 
-Measured = Mapping[int, float | None]
+Measured = Mapping[float, float | None]
 """From each concurrency tried to its throughput, or to None where it missed the SLO."""
 
 _GOLDEN_CUT = 0.382
 
 
-def best(measured: Measured) -> int | None:
+def best(measured: Measured) -> float | None:
     """The concurrency with the most throughput. A tie goes to the lowest, which has the better latency."""
     met = {concurrency: value for concurrency, value in sorted(measured.items()) if value is not None}
     return max(met, key=met.__getitem__, default=None)
@@ -25,11 +26,12 @@ def next_concurrency(search: SearchSpec, measured: Measured) -> int | None:
     A golden-section search over every second candidate comes within one step of the answer. The leader's neighbours
     are then tried too, as long as no more than half of all candidates have been.
     """
-    candidates = range(search.min, search.max + 1, search.step)
+    first, step = math.ceil(search.min), math.ceil(search.step)
+    candidates = range(first, int(search.max) + 1, step)
     leader = best(measured)
     if leader is None:
         below = _between(candidates[1::2], 0, min(measured, default=search.max + 1))
-        return _cut(below) if below else (None if search.min in measured else search.min)
+        return _cut(below) if below else (None if first in measured else first)
     low = max((tried for tried in measured if tried < leader), default=0)
     high = min((tried for tried in measured if tried > leader), default=search.max + 1)
     grids = [candidates[1::2], candidates] if len(measured) < len(candidates) // 2 else [candidates[1::2]]
@@ -39,14 +41,28 @@ def next_concurrency(search: SearchSpec, measured: Measured) -> int | None:
     return None
 
 
-def likely_next(search: SearchSpec, measured: Measured, current: int) -> list[int]:
+def next_rate(search: SearchSpec, measured: Measured) -> float | None:
+    """The next rate of a binary search for the highest that meets the SLO; None when the search is over."""
+    tried = {round((rate - search.min) / search.step): value for rate, value in measured.items()}
+    met = max((index for index, value in tried.items() if value is not None), default=-1)
+    missed = min((index for index, value in tried.items() if value is None), default=search.size)
+    return round(search.min + (met + missed) // 2 * search.step, 6) if missed - met > 1 else None
+
+
+def next_load(spec: BenchmarkSpec, measured: Measured) -> float | None:
+    """The concurrency or rate to measure next. In a rate search, a rate's value in `measured` is the rate itself."""
+    assert spec.search
+    return (next_rate if spec.pace == "requestRate" else next_concurrency)(spec.search, measured)
+
+
+def likely_next(spec: BenchmarkSpec, measured: Measured, current: float) -> list[float]:
     """What follows `current` if it takes the lead, and if it misses the SLO."""
-    following = (next_concurrency(search, {**measured, current: outcome}) for outcome in (float("inf"), None))
-    return [concurrency for concurrency in dict.fromkeys(following) if concurrency is not None]
+    following = (next_load(spec, {**measured, current: outcome}) for outcome in (float("inf"), None))
+    return [load for load in dict.fromkeys(following) if load is not None]
 
 
-def _between(grid: range, low: int, high: int) -> range:
-    return grid[len(range(grid.start, low + 1, grid.step)) : len(range(grid.start, high, grid.step))]
+def _between(grid: range, low: float, high: float) -> range:
+    return grid[len(range(grid.start, int(low) + 1, grid.step)) : len(range(grid.start, int(high), grid.step))]
 
 
 def _cut(untried: range) -> int:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
+from pydantic import BeforeValidator, Field, PlainSerializer, PositiveFloat, PositiveInt
 
 from dynorig_perf.model import Spec
 
@@ -11,7 +11,7 @@ class WorkloadSpec(Spec):
     """The requests to send."""
 
     kind: Literal["trace", "sharegpt", "fixed"]
-    """A Mooncake trace, first turns of ShareGPT conversations, or generated prompts of one length."""
+    """A Mooncake trace, a file of ShareGPT or OpenAI-style chats, or generated prompts of one length."""
     source: str | None = None
     """Path or URL of the file, for `trace` and `sharegpt`."""
     sha256: str | None = Field(default=None, pattern=r"^[0-9a-fA-F]{64}$")
@@ -24,6 +24,16 @@ class WorkloadSpec(Spec):
     """Output length: exact for `fixed`, a maximum for `sharegpt`."""
     time_cap_seconds: PositiveInt | None = None
     """Ends a point after this long. A capped point is still valid."""
+    schedule: Literal["timestamps"] | None = None
+    """`timestamps` replays a trace at its own pace, in place of `concurrency` or `requestRate`."""
+    speedup: float | None = Field(default=None, ge=0.001, le=1_000_000)
+    """With `schedule`, divides the trace's timestamps and delays by this."""
+    block_tokens: PositiveInt | None = None
+    """The tokens that one of a trace's `hash_ids` stands for. Defaults to 512."""
+    shared_prefix_tokens: int | None = Field(default=None, ge=0)
+    """For `fixed`, how many of the `inputTokens` are the same at the start of every prompt."""
+    turns: Literal["first", "all"] | None = None
+    """For `sharegpt`: `first`, the default, sends the first user turn; `all` replays whole chats, with their tools."""
 
 
 class WarmupSpec(Spec):
@@ -35,6 +45,17 @@ class WarmupSpec(Spec):
     """Prompt length."""
     output_tokens: PositiveInt = 400
     """Output length."""
+
+
+class GoodputSpec(Spec):
+    """Limits for each request. A request is good if it completes within all that are set."""
+
+    ttft_ms: PositiveFloat | None = None
+    """Maximum time to first token."""
+    tpot_ms: PositiveFloat | None = None
+    """Maximum time per output token."""
+    e2e_ms: PositiveFloat | None = Field(default=None, alias="e2eMs")
+    """Maximum request latency."""
 
 
 class SloSpec(Spec):
@@ -60,21 +81,33 @@ class SloSpec(Spec):
     """Maximum P95 request latency."""
     e2e_ms_p99: PositiveFloat | None = Field(default=None, alias="e2eMsP99")
     """Maximum P99 request latency."""
-
-
-class SearchSpec(Spec):
-    """A range in which to find the concurrency with the most tok/s/GPU that meets `slo`."""
-
-    min: PositiveInt
-    """The lowest concurrency to try."""
-    max: PositiveInt
-    """The highest concurrency to try."""
-    step: PositiveInt = 1
-    """The candidates are `min`, `min + step` and so on."""
+    good_percent: float | None = Field(default=None, gt=0, le=100)
+    """Minimum share of requests that meet `goodput`. Failed requests count against it."""
 
 
 def _as_list(value: object) -> object:
     return value if isinstance(value, list | tuple) else [value]
+
+
+_Load = Annotated[float, Field(ge=0.001), PlainSerializer(lambda value: int(value) if value % 1 == 0 else value)]
+
+
+class SearchSpec(Spec):
+    """A range in which to find the concurrency with the most tok/s/GPU, or the highest rate, that meets `slo`."""
+
+    over: Literal["concurrency", "requestRate"] | None = None
+    """What the range holds. Defaults to `requestRate` if `benchmark.requestRate` is set, else to `concurrency`."""
+    min: _Load
+    """The lowest value to try."""
+    max: _Load
+    """The highest value to try."""
+    step: _Load = 1
+    """The candidates are `min`, `min + step` and so on."""
+
+    @property
+    def size(self) -> int:
+        """The number of candidates."""
+        return int((self.max - self.min) / self.step + 1e-9) + 1
 
 
 class BenchmarkSpec(Spec):
@@ -86,12 +119,16 @@ class BenchmarkSpec(Spec):
     """Name of the Job."""
     concurrency: Annotated[list[PositiveInt], BeforeValidator(_as_list), Field(min_length=1, max_length=64)] = [1]
     """Requests in flight: one number, or a list for a sweep."""
+    request_rate: Annotated[list[_Load], BeforeValidator(_as_list), Field(min_length=1, max_length=64)] | None = None
+    """Requests per second, with Poisson arrivals, in place of `concurrency`: one number, or a list for a sweep."""
+    goodput: GoodputSpec | None = None
+    """Adds goodput to each point: the requests per second that meet these limits."""
     repeats: int = Field(default=1, ge=1, le=20)
-    """How many times each concurrency is measured."""
+    """How many times each point is measured."""
     slo: SloSpec | None = None
     """Marks each point as met or missed, and guides `search`."""
     search: SearchSpec | None = None
-    """Replaces `concurrency`, and requires `slo`."""
+    """Replaces the list of `concurrency` or `requestRate`, and requires `slo`."""
     workload: WorkloadSpec
     warmup: WarmupSpec = WarmupSpec()
     max_failed_percent: float = Field(default=1, ge=0, lt=100)
@@ -101,7 +138,7 @@ class BenchmarkSpec(Spec):
     image: str = "nvcr.io/nvidia/ai-dynamo/aiperf:0.11.0"
     """An image with AIPerf 0.11.0."""
     processes: PositiveInt | None = None
-    """AIPerf's `--workers-max`. Defaults to the concurrency."""
+    """AIPerf's `--workers-max`. Defaults to the concurrency, or to 8 in an open loop."""
     request_timeout_seconds: PositiveInt = 600
     """A request that takes longer has failed."""
     timeout_minutes: PositiveInt = 180
@@ -110,3 +147,16 @@ class BenchmarkSpec(Spec):
     """The Job's CPU request. Its limit is 4 times this."""
     memory_gi: PositiveInt = 8
     """The Job's memory request. Its limit is 8 times this."""
+
+    @property
+    def pace(self) -> Literal["concurrency", "requestRate", "timestamps"]:
+        """What decides when a request is sent."""
+        chosen = self.workload.schedule or (self.search.over if self.search else None)
+        return chosen or ("requestRate" if self.request_rate else "concurrency")
+
+    @property
+    def listed_loads(self) -> list[float]:
+        """The concurrencies or rates of a sweep. A trace replayed on its timestamps has one load, its speedup."""
+        if self.pace == "timestamps":
+            return [self.workload.speedup or 1]
+        return list(dict.fromkeys(self.request_rate or self.concurrency))

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dynorig_perf.search import best, likely_next, next_concurrency
-from dynorig_perf.specs import SearchSpec
+from dynorig_perf.search import best, likely_next, next_concurrency, next_rate
+from dynorig_perf.specs import BenchmarkSpec, SearchSpec
 
 
 def search(spec, sweep):
@@ -55,4 +55,16 @@ def test_both_ways_on_are_foreseen():
     spec = SearchSpec(min=1, max=16)
     first = next_concurrency(spec, {})
 
-    assert likely_next(spec, {}, first) == [next_concurrency(spec, {first: outcome}) for outcome in (5.0, None)]
+    benchmark = BenchmarkSpec(search=spec, workload={"kind": "fixed"})
+
+    assert likely_next(benchmark, {}, first) == [next_concurrency(spec, {first: outcome}) for outcome in (5.0, None)]
+
+
+@given(st.integers(1, 200), st.integers(0, 201))
+def test_a_rate_search_finds_the_highest_rate_within_the_slo(count, tenths):
+    spec, measured = SearchSpec(min=0.1, max=count / 10, step=0.1), {}
+    while (rate := next_rate(spec, measured)) is not None:
+        measured[rate] = rate if rate <= tenths / 10 else None
+
+    assert best(measured) == (min(count, tenths) / 10 or None)
+    assert len(measured) <= count.bit_length()

@@ -57,9 +57,7 @@ def staging_job(name: str, image: str, job_input: Input, setup: PodSetup) -> Job
 def benchmark_job(
     name: str, spec: BenchmarkSpec, serving: ModelDeployment, job_input: Input, setup: PodSetup
 ) -> JobManifest:
-    points = (
-        len(range(spec.search.min, spec.search.max + 1, spec.search.step)) if spec.search else len(spec.concurrency)
-    )
+    points = spec.search.size if spec.search else len(spec.listed_loads)
     minutes = serving.start_timeout_minutes + min(points, 64) * spec.repeats * spec.timeout_minutes
     resources = {
         "requests": {"cpu": f"{spec.cpus:g}", "memory": f"{spec.memory_gi}Gi"},

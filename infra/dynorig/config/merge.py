@@ -18,6 +18,14 @@ _DROPS = {
     "benchmark.workload.kind": ["benchmark.workload"],
     "benchmark.workload.source": ["benchmark.workload.sha256"],
 }
+_SCHEDULE = ["workload.schedule", "workload.speedup"]
+# A layer that sets the load on the left replaces the load that an earlier layer set.
+_LOADS = {
+    "concurrency": ["search", "requestRate", *_SCHEDULE],
+    "requestRate": ["search", "concurrency", *_SCHEDULE],
+    "search": _SCHEDULE,
+    "workload.schedule": ["search", "concurrency", "requestRate"],
+}
 
 
 def merge(base: Tree, layer: Tree) -> Tree:
@@ -27,8 +35,10 @@ def merge(base: Tree, layer: Tree) -> Tree:
         if replaces(base, layer, key):
             for dependent in dependents:
                 remove(base, dependent.split("."))
-    if get(layer, "benchmark.concurrency") is not None:
-        remove(base, ["benchmark", "search"])
+    for key, others in _LOADS.items():
+        if get(layer, f"benchmark.{key}") is not None:
+            for other in others:
+                remove(base, ["benchmark", *other.split(".")])
     if get(layer, "tune.vary") is not None:
         remove(base, ["tune", "vary"])
     instance = get(layer, "hardware.instanceType")

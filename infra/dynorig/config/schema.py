@@ -23,6 +23,7 @@ def settings() -> dict[str, Schema]:
     sections["deadline"]["default"] = format_deadline(Recipe.model_fields["deadline"].default)
     concurrency = sections["benchmark"]["properties"]["concurrency"]
     concurrency |= {"type": ["integer", "array", "null"], "exclusiveMinimum": 0}
+    sections["benchmark"]["properties"]["requestRate"] |= {"type": ["number", "array", "null"], "exclusiveMinimum": 0}
     del sections["cluster"]["x-required"], sections["cluster"]["properties"]["kind"]["x-required"]
     sections["cluster"]["properties"]["kind"]["description"] = (
         "Defaults to `eks` if the recipe has a `hardware.instanceType`, else `existing`."

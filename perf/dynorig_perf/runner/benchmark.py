@@ -76,7 +76,7 @@ class Benchmark:
     def _search(self, search: SearchSpec) -> SearchOutcome:
         measured: dict[int, float | None] = {}
         while (concurrency := next_concurrency(search, measured)) is not None:
-            guesses = [PlannedPoint(guess, 1) for guess in likely_next(search, measured, concurrency)]
+            guesses = [PlannedPoint(guess, 1) for guess in likely_next(self._job.benchmark, measured, concurrency)]
             self._measure([PlannedPoint(concurrency, repeat) for repeat in self._repeats], guesses)
             if not guesses and next_concurrency(search, {**measured, concurrency: 0}) is None:
                 self._runner.finish(self._steps.after)  # Whatever its verdict, this point is the last.
