@@ -14,6 +14,15 @@ Principal = Annotated[str, Field(pattern=r"^arn:aws[\w-]*:iam::\d{12}:(role|user
 Version = Annotated[str, Field(pattern=r"^\d+\.\d+\.\d+(-[\w.]+)?$")]
 
 
+class VpcSpec(Spec):
+    """An existing VPC. dynorig never changes or deletes it."""
+
+    id: str = Field(pattern=r"^vpc-[0-9a-f]{8,17}$")
+    """The VPC's id."""
+    subnets: list[Annotated[str, Field(pattern=r"^subnet-[0-9a-f]{8,17}$")]] = Field(min_length=2, max_length=16)
+    """Subnet ids, one for each zone and in at least two zones. Each needs a route to the internet."""
+
+
 class EksSpec(Spec):
     """The cluster, and how its GPUs are bought."""
 
@@ -28,6 +37,16 @@ class EksSpec(Spec):
     """The reservation or Capacity Block to use. dynorig never buys one."""
     zones: list[ZoneId] = []
     """Zone IDs for the GPU nodes, such as `use2-az1`. Defaults to the block's zone, or all that offer the type."""
+    wait_for_capacity: str | None = None
+    """How long to keep asking for GPU nodes, such as `30m`. The deadline then starts with them. Unset, 5 minutes."""
+    ami_release: str | None = Field(default=None, pattern=r"^1\.\d\d\.\d+-\d{8}$")
+    """The release of the GPU nodes' AMI, such as `1.35.2-20260304`. Unset, the latest when the pool is created."""
+    vpc: VpcSpec | None = None
+    """An existing VPC to use. Unset, the stack creates one."""
+    vpc_cidr: Cidr | None = None
+    """The address range of the VPC that the stack creates, from /16 to /20. Unset, `10.42.0.0/16`."""
+    permissions_boundary: str | None = Field(default=None, pattern=r"^arn:aws[\w-]*:iam::(\d{12}|aws):policy/\S+$")
+    """The ARN of an IAM policy to set as the permissions boundary of every role that the stack creates."""
     version: str = Field(default="1.35", pattern=r"^1\.\d\d$")
     """The Kubernetes version, in quotes."""
     api_allow_list: list[Cidr] = Field(default=["0.0.0.0/0"], min_length=1, max_length=40)
@@ -35,7 +54,7 @@ class EksSpec(Spec):
     admins: list[Principal] = []
     """IAM roles and users that administer the cluster, besides its creator."""
     system_instance_type: str | None = None
-    """The node for the frontend, the operator and the Jobs. Defaults to `m7i.8xlarge` (`m7g.8xlarge` on arm64)."""
+    """The node for the frontend, the operator and the Jobs. Unset, an m7i (m7g for arm64) that suits the pool."""
     root_volume_gi: int = Field(default=200, ge=50, le=16384)
     """Each node's root volume size. It stores the images if there is no local NVMe."""
     platform_version: Version = "1.5.1"

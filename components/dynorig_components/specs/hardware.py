@@ -36,6 +36,8 @@ class HardwareSpec(Spec):
     """The on-demand list price per node-hour, also used for reservations and spot."""
     block_usd: PositiveFloat | None = None
     """The Capacity Block list price per node-hour."""
+    block_nodes: PositiveInt = 1
+    """Capacity Blocks of the type are sold in multiples of this many nodes."""
     prices_as_of: str | None = None
     """The date of the two list prices, in quotes."""
     purchases: list[Purchase] = Field(default=["on-demand", "spot", "reservation", "capacity-block"], min_length=1)

@@ -10,6 +10,10 @@ GPU_POOL = "gpus"
 SYSTEM_POOL = "system"
 CLUSTER_TAG = "dynorig:cluster"
 OWNER_TAG = "dynorig:owner"
+STACK_TAG = "dynorig:stack"
+CREATOR_TAG = "dynorig:creator"
+CLOCK_TAG = "dynorig:clock"
+"""Set on the cluster when a start gives up. A new value starts the deadline's clock again."""
 GENERATION_TAG = "dynorig:generation"
 
 
@@ -29,11 +33,20 @@ def purchase(plan: Plan) -> Purchase:
 
 def system_instance_type(plan: Plan) -> str:
     """The frontend runs the workers' image, which may exist for their architecture alone."""
-    return eks_spec(plan).system_instance_type or ("m7g.8xlarge" if plan.hardware.arch == "arm64" else "m7i.8xlarge")
+    hardware, job = plan.hardware, plan.benchmark
+    is_small = hardware.cpus * hardware.nodes <= 64 and job.cpus <= 6 and job.memory_gi <= 20
+    default = f"{'m7g' if hardware.arch == 'arm64' else 'm7i'}.{'2xlarge' if is_small else '8xlarge'}"
+    return eks_spec(plan).system_instance_type or default
+
+
+def general_purpose_vcpus(instance_type: str) -> int | None:
+    """The vCPUs of an M type, which has 4 GiB for each. None for other types."""
+    size = re.fullmatch(r"m\d[\w-]*\.(\d*)xlarge", instance_type)
+    return 4 * int(size[1] or 1) if size else None
 
 
 def tags(plan: Plan) -> dict[str, str]:
-    return {**eks_spec(plan).tags, CLUSTER_TAG: cluster_name(plan), "dynorig:stack": plan.stack}
+    return {**eks_spec(plan).tags, CLUSTER_TAG: cluster_name(plan), STACK_TAG: plan.stack}
 
 
 def owner(caller_arn: str) -> str:

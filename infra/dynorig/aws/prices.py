@@ -1,11 +1,15 @@
 """What the GPU nodes cost."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 from dynorig.aws import names
 from dynorig.config.facts import instances
 from dynorig.config.plan import Plan
 from dynorig_components.specs.hardware import HardwareSpec, Purchase
+
+_CONTROL_PLANE_USD = 0.10
+_M7I_USD_PER_VCPU = 0.0504
 
 
 @dataclass(frozen=True)
@@ -16,6 +20,8 @@ class Price:
     """The date of a list price; None for the user's own."""
     basis: str
     """Where the price comes from, in a few words."""
+    prepaid: bool = False
+    """The price is due whether or not the nodes run."""
 
     def __str__(self) -> str:
         return f"${self.usd:,.2f}/h ({self.basis}{f' of {self.as_of}' if self.as_of else ''})"
@@ -40,8 +46,20 @@ def pool_price(hardware: HardwareSpec, purchase: Purchase) -> Price | None:
         "spot": (hardware.on_demand_usd, "at most, by the on-demand list price"),
         "capacity-block": (hardware.block_usd, "prepaid, by the Capacity Block list price"),
     }[purchase]
-    listed = Price(round(usd * hardware.nodes, 4), hardware.prices_as_of, basis) if usd else None
-    return own_price(hardware) or listed
+    nodes = hardware.nodes
+    if purchase == "capacity-block" and nodes % hardware.block_nodes:
+        nodes = math.ceil(nodes / hardware.block_nodes) * hardware.block_nodes
+        basis = f"the whole block of {nodes} nodes, {basis}"
+    listed = Price(round(usd * nodes, 4), hardware.prices_as_of, basis) if usd else None
+    price = own_price(hardware) or listed
+    return price and replace(price, prepaid=purchase in ("reservation", "capacity-block"))
+
+
+def standing_usd(system_instance_type: str | None) -> float:
+    """What a cluster costs an hour with no GPU node: the control plane and the system node, priced as an m7i."""
+    if system_instance_type is None:
+        return _CONTROL_PLANE_USD
+    return _CONTROL_PLANE_USD + _M7I_USD_PER_VCPU * (names.general_purpose_vcpus(system_instance_type) or 32)
 
 
 def known_hardware(instance_type: str | None) -> HardwareSpec | None:

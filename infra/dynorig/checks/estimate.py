@@ -18,6 +18,10 @@ from dynorig_perf.search import next_concurrency
 _NODE_START_MINUTES = 10
 _LOAD_MINUTES = 15
 _POINT_START_MINUTES = 2
+_INCLUDED_WARMUP_MINUTES = 1
+_USER_TOKENS_PER_SECOND = 50
+
+_LONGEST_LOAD_SECONDS = 86_400
 
 _CHANGES_THE_RATE = ("serving.model", "serving.engine", "serving.gpusPerWorker", "hardware.gpu", "benchmark.workload")
 
@@ -54,7 +58,7 @@ def estimate(plan: Plan, totals: Totals | None) -> tuple[Estimate, list[Problem]
     replays = _replays(plan, totals) if plan.benchmark.enabled else []
     steps += [*_between_points(plan), *replays] if replays else []
     least = sum(step.minutes * step.times for step in steps)
-    problems = [*_point_timeout(plan, replays), *_deadline(plan, least, steps)]
+    problems = [*_published(plan), *_point_timeout(plan, replays), *_deadline(plan, least, steps)]
     lines = [f"{step.minutes * step.times:.1f} min: {step.text}" for step in steps]
     deadline = plan.deadline.total_seconds() / 60 if plan.deadline and kind.rents_nodes else None
     if replays:
@@ -74,7 +78,9 @@ def estimate(plan: Plan, totals: Totals | None) -> tuple[Estimate, list[Problem]
     usd = round(minutes / 60 * price.usd, 2) if price and minutes else None
     if price and minutes:
         lines.append(f"{minutes:.1f} min x {price} = ${usd:,.2f}, for the GPU nodes alone.")
-    if price and deadline:
+    if price and price.prepaid:
+        lines.append("Reserved capacity is paid for whether or not its nodes run, so no deadline caps its cost.")
+    elif price and deadline:
         lines.append(f"The deadline of {format_deadline(plan.deadline)} caps it at ${deadline / 60 * price.usd:,.2f}.")
     if not price:
         lines.append("Set hardware.hourlyUsd to see dollars.")
@@ -83,7 +89,25 @@ def estimate(plan: Plan, totals: Totals | None) -> tuple[Estimate, list[Problem]
 
 def _load(plan: Plan) -> tuple[float, str]:
     seconds = plan.published.load_seconds
-    return (seconds / 60, "as published") if seconds else (_LOAD_MINUTES, "assumed")
+    is_usable = seconds and 0 < seconds <= _LONGEST_LOAD_SECONDS
+    return (seconds / 60, "as published") if seconds and is_usable else (_LOAD_MINUTES, "assumed")
+
+
+def _published(plan: Plan) -> Iterator[Problem]:
+    seconds = plan.published.load_seconds
+    if seconds is not None and not 0 <= seconds <= _LONGEST_LOAD_SECONDS:
+        yield Problem("published.loadSeconds", f"is {seconds:g}.", f"Use 0 to {_LONGEST_LOAD_SECONDS}, or remove it.")
+
+
+def _long_warmup(plan: Plan, points: int) -> Iterator[_Step]:
+    """The warm-up sends one request at a time. A short one is part of each point's start."""
+    warmup = plan.benchmark.warmup
+    rates = [point.user_tokens_per_second_p50 or 0 for point in plan.published.points]
+    rate = max([0, *rates]) or _USER_TOKENS_PER_SECOND
+    minutes = min(warmup.requests * warmup.output_tokens, 10**15) / rate / 60
+    if minutes > _INCLUDED_WARMUP_MINUTES:
+        text = f"the rest of {points} x {warmup.requests:,} warm-up requests, one at a time at {rate:,.0f} tok/s"
+        yield _Step(minutes - _INCLUDED_WARMUP_MINUTES, text, times=points)
 
 
 def _start(plan: Plan) -> Iterator[_Step]:
@@ -108,6 +132,7 @@ def _between_points(plan: Plan) -> Iterator[_Step]:
     points = sum(_concurrencies(plan).values())
     text = f"{points} x {_POINT_START_MINUTES} min for AIPerf's start and the warm-up (assumed)"
     yield _Step(_POINT_START_MINUTES, text, times=points)
+    yield from _long_warmup(plan, points)
     same_prompts = plan.benchmark.workload.kind == "sharegpt"
     if points > 1 and same_prompts and engine_for(plan.serving).prefix_caching(plan.serving):
         minutes, _ = _load(plan)

@@ -1,11 +1,12 @@
 """Validates merged settings, and reports pydantic's errors under the keys that users write."""
 
+import re
 from typing import Any
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from dynorig.config.errors import one_of, shown
+from dynorig.config.errors import shown
 from dynorig.config.facts import instances
 from dynorig.config.merge import Tree, at, get, merge, nested
 from dynorig.config.plan import Plan
@@ -47,9 +48,20 @@ def unknown_instance(instance: str) -> Problem:
     return Problem(
         "hardware.instanceType",
         f"{shown(instance)} is not a known type.",
-        f"{one_of(instance, instances(), 'Known types')} For another, also set gpuProduct, gpusPerNode, "
+        f"{_known_instances(instance)} For another type, also set gpuProduct, gpusPerNode, "
         "gpuMemoryGi, cpus and memoryGi under hardware.",
     )
+
+
+def _known_instances(instance: str) -> str:
+    """Names that differ in one character are different hardware, so only case and punctuation count as a typo."""
+    spellings = {re.sub(r"[\W_]", "", name): name for name in instances()}
+    if meant := spellings.get(re.sub(r"[\W_]", "", instance.lower())):
+        return f"Did you mean {meant}?"
+    family = instance.lower().partition(".")[0]
+    if sizes := [name for name in instances() if name.startswith(f"{family}.")]:
+        return f"The known {family} types are {', '.join(sizes)}." if sizes[1:] else f"Did you mean {sizes[0]}?"
+    return f"The known families are {', '.join(sorted({name.partition('.')[0] for name in instances()}))}."
 
 
 def _path(error: ErrorDetails) -> list[str]:

@@ -12,3 +12,4 @@ ggml-org/gemma-4-31B-it-GGUF:
   files: {gemma-4-31B-it-Q4_K_M.gguf: 18.7, gemma-4-31B-it-Q8_0.gguf: 32.6}
 bartowski/SmolLM2-135M-Instruct-GGUF:
   files: {SmolLM2-135M-Instruct-Q4_K_M.gguf: 0.105}
+Qwen/Qwen3-0.6B: {gb: 1.5} # 752 million stored parameters of 2 bytes

@@ -37,7 +37,7 @@ def preview(stack):
     return json.loads(run.stdout)["steps"]
 
 
-@pytest.mark.parametrize(("name", "usd"), [("b200", 113.9328), ("h200", 63.296), ("gb200", 84.656)])
+@pytest.mark.parametrize(("name", "usd"), [("b200", 113.9328), ("h200", 63.296), ("gb200", 380.952)])
 def test_gpus_come_last_under_a_fixed_deadline_and_go_first(tmp_path, plans, name, usd):
     stack = OfflineStack(tmp_path, name, *PURCHASES["capacity-block" if name == "gb200" else "on-demand"])
     plans[name] = preview(stack)

@@ -16,7 +16,7 @@ NOON = datetime(2026, 12, 1, 12, tzinfo=UTC)
 HOUR = timedelta(hours=1)
 
 
-@pytest.mark.parametrize("stack", ["b200", "h200", "gb200"])
+@pytest.mark.parametrize("stack", ["b200", "h200", "gb200", "l4"])
 def test_a_bundled_stack_has_warnings_at_most(stack):
     assert [problem for problem in problems(plan_of(stack)) if not problem.warning] == []
 
@@ -29,6 +29,13 @@ def test_a_bundled_stack_has_warnings_at_most(stack):
         ("b200", "cluster.purchase=reservation", "cluster.zones"),
         ("b200", "cluster.apiAllowList=[10.1.0.0/16]", "cluster.apiAllowList"),
         ("b200", "cluster.version='1.29'", "cluster.version"),
+        ("b200", "cluster.amiRelease=1.34.2-20260101", "cluster.amiRelease"),
+        ("b200", "cluster.waitForCapacity=30", "cluster.waitForCapacity"),
+        ("b200", "cluster.vpcCidr=10.0.0.0/8", "cluster.vpcCidr"),
+        ("b200", "cluster.vpcCidr=10.0.0.0/24", "cluster.vpcCidr"),
+        ("b200", "cluster.vpcCidr=8.8.0.0/16", "cluster.vpcCidr"),
+        ("b200", "cluster.vpc={id: vpc-0123abcd, subnets: [subnet-0123abcd, subnet-0123abcd]}", "cluster.vpc.subnets"),
+        ("l4", "benchmark.cpus=4", "benchmark.cpus"),
         ("b200", "cluster.tags={'aws:x': y}", "cluster.tags.aws:x"),
         ("b200", "cluster.tags={team: 'a,b'}", "cluster.tags.team"),
     ],
@@ -43,7 +50,9 @@ def test_a_setting_that_aws_would_refuse_or_bill_twice_is_refused_by_key(stack, 
         ("b200", [], 113.9328),
         ("b200", PURCHASES["capacity-block"], 113.666),
         ("h200", ["hardware.nodes=2"], 126.592),
-        ("gb200", [], 84.656),
+        ("gb200", [], 380.952),
+        ("gb200", ["hardware.nodes=10"], 761.904),
+        ("l4", [], 0.9776),
         ("b200", ["hardware.hourlyUsd=50"], 50),
     ],
 )

@@ -6,19 +6,22 @@ from ipaddress import IPv4Network
 
 from dynorig.aws import names
 from dynorig.aws.prices import hourly_cost
+from dynorig.config.duration import parse_deadline
+from dynorig.config.errors import shown
 from dynorig.config.facts import instances
 from dynorig.config.plan import Plan
 from dynorig.config.validation import unknown_instance
 from dynorig_components.specs.eks import EksSpec
+from dynorig_components.specs.hardware import HardwareSpec
 from dynorig_perf.errors import Problem
 
 _PRIVATE_RANGES = [IPv4Network(text) for text in ("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "127.0.0.0/8")]
-_SYSTEM_NODE_CPUS, _SYSTEM_NODE_GI = 31, 115
+_VPC_RANGES = [*_PRIVATE_RANGES[:3], IPv4Network("100.64.0.0/10")]
 _TAG_TEXT = re.compile(r"[\w .:/=+@-]*")
 
 
 def problems(plan: Plan) -> list[Problem]:
-    rules = (_place, _hardware, _system_node, _purchase, _access, _tags)
+    rules = (_place, _hardware, _system_node, _versions, _wait, _network, _purchase, _access, _tags)
     return [problem for rule in rules for problem in rule(plan, names.eks_spec(plan))]
 
 
@@ -71,21 +74,52 @@ def _hardware(plan: Plan, spec: EksSpec) -> Iterator[Problem]:
     if hourly_cost(plan) is None and names.purchase(plan) in hardware.purchases:
         message = f"is not set and {hardware.instance_type} has no list price, so no cost is shown."
         yield Problem("hardware.hourlyUsd", message, "Set the price of one node.", warning=True)
-    if spec.version < "1.33":
-        yield Problem("cluster.version", f"{spec.version} is out of standard support on EKS.", "Use 1.35 or later.")
     if plan.deadline is None:
         message = "is none, so the GPUs bill until someone turns them off."
         yield Problem("deadline", message, "Set one such as 3h.", warning=True)
 
 
 def _system_node(plan: Plan, spec: EksSpec) -> Iterator[Problem]:
-    job = plan.benchmark
-    if job.enabled and not spec.system_instance_type:
-        requests = {"cpus": (job.cpus, _SYSTEM_NODE_CPUS), "memoryGi": (job.memory_gi, _SYSTEM_NODE_GI)}
-        for key, (request, room) in requests.items():
+    job, node = plan.benchmark, names.system_instance_type(plan)
+    if job.enabled and (vcpus := names.general_purpose_vcpus(node)):
+        memory_gi = int(HardwareSpec(gpus_per_node=0, cpus=vcpus, memory_gi=4 * vcpus).allocatable_memory_gi)
+        for key, (request, room) in {"cpus": (job.cpus, vcpus - 1), "memoryGi": (job.memory_gi, memory_gi)}.items():
             if request > room:
-                message = f"is {request:g}, but the system node, where the Job runs, has room for {room}."
+                message = f"is {request:g}, but the system node ({node}), where the Job runs, has room for {room}."
                 yield Problem(f"benchmark.{key}", message, "Lower it, or set a larger cluster.systemInstanceType.")
+
+
+def _versions(plan: Plan, spec: EksSpec) -> Iterator[Problem]:
+    if spec.version < "1.35":
+        message = f"{spec.version} is out of standard support on EKS, so a new cluster cannot use it."
+        yield Problem("cluster.version", message, "Use 1.35 or later.", warning=spec.version >= "1.33")
+    if spec.ami_release and not spec.ami_release.startswith(f"{spec.version}."):
+        message = f"{spec.ami_release} is not a release for Kubernetes {spec.version}."
+        yield Problem("cluster.amiRelease", message, "Pick one at github.com/awslabs/amazon-eks-ami/releases.")
+
+
+def _wait(plan: Plan, spec: EksSpec) -> Iterator[Problem]:
+    try:
+        parse_deadline(spec.wait_for_capacity)
+    except ValueError as error:
+        message = f"{shown(spec.wait_for_capacity)} is not a usable length of time."
+        yield Problem("cluster.waitForCapacity", message, f"To fix it, {error}.")
+
+
+def _network(plan: Plan, spec: EksSpec) -> Iterator[Problem]:
+    if spec.vpc and len(set(spec.vpc.subnets)) < len(spec.vpc.subnets):
+        yield Problem("cluster.vpc.subnets", "names a subnet twice.", "Give one subnet for each zone.")
+    if not spec.vpc_cidr:
+        return
+    cidr = IPv4Network(spec.vpc_cidr)
+    if spec.vpc:
+        yield Problem("cluster.vpcCidr", "is not used, because cluster.vpc names a VPC.", "Remove one of the two.")
+    elif not 16 <= cidr.prefixlen <= 20:
+        message = f"is a /{cidr.prefixlen}. AWS allows up to a /16, and the pods' addresses need at least a /20."
+        yield Problem("cluster.vpcCidr", message, "Use one such as 10.80.0.0/16.")
+    elif not any(cidr.subnet_of(usable) for usable in _VPC_RANGES):
+        ranges = ", ".join(map(str, _VPC_RANGES))
+        yield Problem("cluster.vpcCidr", f"{cidr} is not a private range.", f"Use a part of {ranges}.")
 
 
 def _purchase(plan: Plan, spec: EksSpec) -> Iterator[Problem]:
