@@ -1,11 +1,11 @@
-"""Mean and spread of the points that share a concurrency."""
+"""Mean and spread of the points that share a load."""
 
 from collections.abc import Sequence
 from statistics import fmean, stdev
 
 from pydantic.alias_generators import to_camel
 
-from dynorig_perf.result import Metrics, Point, RepeatSummary, Spread
+from dynorig_perf.result import Load, Metrics, Point, RepeatSummary, Spread
 
 
 def stored_name(metric: str) -> str:
@@ -14,14 +14,19 @@ def stored_name(metric: str) -> str:
 
 
 def summarize(points: Sequence[Point]) -> list[RepeatSummary]:
-    """One summary for each concurrency with two or more valid points. Metrics are keyed as in JSON."""
-    groups: dict[int, list[Point]] = {}
+    """One summary for each load with two or more valid points. Metrics are keyed as in JSON."""
+    groups: dict[Load, list[Point]] = {}
     for point in points:
-        if point.valid and point.concurrency is not None:
-            groups.setdefault(point.concurrency, []).append(point)
+        if point.valid and any(point.load):
+            groups.setdefault(point.load, []).append(point)
     return [
-        RepeatSummary(concurrency=concurrency, repeats=len(group), figures=_spreads(group))
-        for concurrency, group in sorted(groups.items())
+        RepeatSummary(
+            concurrency=load.concurrency or 0,
+            request_rate=load.request_rate,
+            repeats=len(group),
+            figures=_spreads(group),
+        )
+        for load, group in sorted(groups.items(), key=lambda item: item[0].order)
         if len(group) > 1
     ]
 

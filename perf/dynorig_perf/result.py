@@ -1,7 +1,7 @@
 """The stored result, format 1."""
 
 from datetime import datetime
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from pydantic import Field, field_validator
 
@@ -27,6 +27,8 @@ class Metrics(Spec):
     e2e_ms_p50: float | None = Field(default=None, alias="e2eMsP50")
     e2e_ms_p95: float | None = Field(default=None, alias="e2eMsP95")
     e2e_ms_p99: float | None = Field(default=None, alias="e2eMsP99")
+    goodput_requests_per_second: float | None = None
+    good_percent: float | None = None
     cache_hit_percent: float | None = None
     usd_per_million_output_tokens: float | None = None
 
@@ -66,18 +68,46 @@ class RequestCounts(Record):
     cut_short: int
 
 
+class Load(NamedTuple):
+    """How hard a point drives the server: a concurrency in a closed loop, or a request rate in an open one."""
+
+    concurrency: int | None = None
+    request_rate: float | None = None
+
+    @property
+    def order(self) -> tuple[float, int]:
+        return self.request_rate or 0, self.concurrency or 0
+
+    def __str__(self) -> str:
+        if self.request_rate:
+            return f"{self.request_rate:g} req/s"
+        return f"concurrency {self.concurrency}" if self.concurrency else "its load"
+
+
 class Point(Metrics, Record):
-    """One AIPerf run at one concurrency, with its verdict."""
+    """One AIPerf run at one load, with its verdict."""
 
     concurrency: int | None
+    request_rate: float | None = None
+    """In an open loop, the requests per second that were offered."""
+    achieved_request_rate: float | None = None
+    """In an open loop, the requests per second that were sent."""
+    overloaded: bool = False
+    """In an open loop, whether the server's queue kept growing."""
     repeat: int = 1
     valid: bool
     problems: list[str] = []
     requests: RequestCounts
+    hung: int = 0
+    """The failed requests that never ended, and so left no record."""
+    conversations: int | None = None
+    """How many conversations the requests were turns of. Null when each request stands alone."""
     capped: bool = False
     """Whether the point ended at its time cap."""
     answers_in_one_piece: int = 0
     """Complete answers whose tokens all arrived at once, and which so have no TPOT and no user rate."""
+    tokens_per_chunk: float | None = None
+    """Set when the stream's chunks were so large that TPOT and the user rate allow for a full first chunk."""
     output_tokens: int | None = None
     duration_seconds: float | None = None
     slo_met: bool | None = None
@@ -89,6 +119,10 @@ class Point(Metrics, Record):
     folder: str | None = None
     """AIPerf's files, relative to the result."""
 
+    @property
+    def load(self) -> Load:
+        return Load(self.concurrency, self.request_rate)
+
 
 class Spread(Record):
     mean: float
@@ -98,18 +132,27 @@ class Spread(Record):
 
 
 class RepeatSummary(Record):
-    """The valid repeats of one concurrency."""
+    """The valid repeats of one load."""
 
     concurrency: int
+    """0 in an open loop, because format 1 requires a number."""
+    request_rate: float | None = None
     repeats: int
     figures: dict[str, Spread]
     """The spread of each metric. Format 1 fixes this key's name."""
 
 
 class SearchOutcome(Record):
-    best_concurrency: int | None
-    """Null when no concurrency in the range meets the SLO."""
-    tried: list[int]
+    best_concurrency: int | None = None
+    """Null when no concurrency in the range meets the SLO, or when the search was for a rate."""
+    tried: list[int] = []
+    best_request_rate: float | None = None
+    tried_rates: list[float] = []
+
+    @property
+    def best(self) -> Load | None:
+        found = Load(self.best_concurrency, self.best_request_rate)
+        return found if any(found) else None
 
 
 class Phase(Record):
@@ -137,6 +180,10 @@ class Provenance(Record):
     """By dotted key, the settings that differ from the recipe's."""
     sandbox_overrides: dict[str, Any] = {}
     """By dotted key, the settings that the sandbox changed. They are not in `overrides`."""
+    manifest_changes: list[str] = []
+    """What dynorig changed in the user's DynamoGraphDeployment file."""
+    warnings: list[str] = []
+    """Settings that make the metrics unlike production's, such as a faked acceptance length."""
     images: dict[str, str] = {}
     """From each image's name to the digest that ran."""
     models: dict[str, str] = {}

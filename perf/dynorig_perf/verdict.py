@@ -1,53 +1,16 @@
-"""Decides from the per-request records whether a point can be trusted, and works out its metrics."""
+"""Decides from the per-request records whether a point can be trusted."""
 
-import math
-from array import array
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
-from dynorig_perf.export import TIMINGS, Outcome, Request, Summary, find_records, read_requests, read_summary
-from dynorig_perf.result import Point, RequestCounts, higher_is_better
-from dynorig_perf.specs import SloSpec
-
-PERCENTILES = (50, 95, 99)
-
-
-class Tally:
-    """One pass over the requests. It keeps four numbers of each complete one, and only sums of the rest."""
-
-    def __init__(self, requests: Iterable[Request]) -> None:
-        self.outcomes: Counter[Outcome] = Counter()
-        self.errors: Counter[str] = Counter()
-        self.timings = {name: array("d") for name in TIMINGS}
-        self.sessions = self.in_one_piece = 0
-        self.input_tokens = self.output_tokens = 0.0
-        self.cached_tokens: float | None = None
-        self.start_ns, self.end_ns = math.inf, -math.inf
-        for request in requests:
-            self._add(request)
-        self.sent = self.outcomes.total()
-        self.seconds = max(0, self.end_ns - self.start_ns) / 1e9
-
-    def _add(self, request: Request) -> None:
-        self.outcomes[request.outcome] += 1
-        self.sessions += request.opens_session
-        self.start_ns, self.end_ns = min(self.start_ns, request.start_ns), max(self.end_ns, request.end_ns)
-        if request.outcome is Outcome.FAILED:
-            self.errors[request.error] += 1
-        if request.outcome is not Outcome.COMPLETE:
-            return
-        self.input_tokens += request.input_tokens
-        self.output_tokens += request.output_tokens
-        if request.cached_tokens is not None:
-            self.cached_tokens = (self.cached_tokens or 0) + request.cached_tokens
-        # AIPerf gives these a TPOT of 0 and no user rate. Left in, they would flatter the one and not the other.
-        in_one_piece = request.timings.get("tpot_ms") == 0
-        self.in_one_piece += in_one_piece
-        for name, value in request.timings.items():
-            if not (in_one_piece and name == "tpot_ms"):
-                self.timings[name].append(value)
+from dynorig_perf import consistency, open_loop
+from dynorig_perf.export import find_records, read_requests, read_summary
+from dynorig_perf.metrics import Answers
+from dynorig_perf.records import Outcome, Request, Summary
+from dynorig_perf.result import Metrics, Point, RequestCounts, higher_is_better
+from dynorig_perf.specs import GoodputSpec, SloSpec
 
 
 def judge(
@@ -58,127 +21,148 @@ def judge(
     forced_length: bool = False,
     max_failed_percent: float = 1,
     problems: Sequence[str] = (),
+    goodput: GoodputSpec | None = None,
+    scheduled_seconds: float | None = None,
 ) -> Point:
     """Judges an AIPerf export, and returns its point.
 
-    `planned` takes the place of the summary's count, and `forced_length` counts where there is no summary.
-    `problems` are faults that the records cannot show, such as a worker's restart:
-    any makes the point not valid. Raises InputError for a missing, empty or truncated export.
+    `planned` replaces the summary's count, and `forced_length` applies where there is no summary.
+    `problems` are faults that the records cannot show, such as a worker's restart. Any makes the point not valid.
+    `scheduled_seconds` is the time from the first to the last first turn of a trace that ran on its timestamps.
+    Raises InputError for an export that is missing, damaged or not of one run.
     """
     records = find_records(folder)
     summary = read_summary(records)
     asked = summary or Summary(forced_length=forced_length)
-    tally = Tally(read_requests(records, asked))
-    planned = planned or asked.planned
-    capped = _is_capped(tally, asked, planned)
-    found = [*problems, *_request_problems(tally, max_failed_percent), *_ending_problems(tally, asked, planned, capped)]
-    if summary is None and planned is None and tally.outcomes[Outcome.COMPLETE]:
-        found.append(f"AIPerf's summary is missing, so nothing shows that these {tally.sent:,} requests are all.")
-    if not found and tally.seconds == 0:
+    requests = list(read_requests(records, asked))
+    consistency.require_one_run(records, requests, summary)
+    planned, seconds, answers = planned or asked.planned, consistency.span_seconds(requests), Answers(requests)
+    rate = asked.request_rate
+    if scheduled_seconds and planned:
+        rate = float(f"{planned / scheduled_seconds:.3g}")
+    is_open_loop = bool(rate or asked.on_timestamps)
+    capped = _is_capped(requests, asked, planned)
+    # Requests in flight at the cap leave no record. That is normal, unless they had been waiting for far too long.
+    patience = max(3 * answers.slowest_seconds, (asked.cap_seconds or 0) / 10) if capped else 0
+    hung = consistency.count_hung(requests, patience) if capped or (planned is None and not asked.cancelled) else 0
+    counts = _counts(requests, planned, hung)
+
+    found = [*problems, *_request_problems(requests, counts, hung, max_failed_percent)]
+    if capped:
+        found += _stall_problems(requests, asked, answers, max(patience, 10 / rate if rate else 0))
+    else:
+        found += _ending_problems(requests, asked, planned)
+    if summary is None and planned is None and counts.complete:
+        found.append(f"AIPerf's summary is missing, so nothing shows that these {len(requests):,} requests are all.")
+    if not found and seconds == 0:
         found.append("The records span no time, so they give no rate.")
+    if not found and (problem := consistency.clock_problem(requests, asked)):
+        found.append(problem)
+    if not found and is_open_loop and (problem := open_loop.schedule_problem(requests, asked, scheduled_seconds)):
+        found.append(problem)
+
+    conversations = sum(request.opens_session for request in requests)
     return Point.model_validate(
         {
             "concurrency": asked.concurrency,
+            "request_rate": rate,
+            "achieved_request_rate": open_loop.achieved_rate(requests) if is_open_loop else None,
+            "overloaded": is_open_loop and open_loop.is_overloaded(requests),
             "valid": not found,
             "problems": found,
-            "requests": RequestCounts(
-                planned=max(planned or 0, tally.sent),
-                complete=tally.outcomes[Outcome.COMPLETE],
-                too_long=tally.outcomes[Outcome.TOO_LONG],
-                failed=tally.outcomes[Outcome.FAILED],
-                cut_short=tally.outcomes[Outcome.CUT_SHORT],
-            ),
+            "requests": counts,
+            "hung": hung,
+            "conversations": conversations if conversations < len(requests) else None,
             "capped": capped,
-            "answers_in_one_piece": tally.in_one_piece,
-            "output_tokens": round(tally.output_tokens),
-            "duration_seconds": tally.seconds,
-            "started_at": datetime.fromtimestamp(tally.start_ns / 1e9, UTC),
-            **({} if found else _metrics(tally, gpus)),
+            "answers_in_one_piece": answers.in_one_piece,
+            "tokens_per_chunk": answers.tokens_per_chunk,
+            "output_tokens": round(answers.output_tokens),
+            "duration_seconds": seconds,
+            "started_at": datetime.fromtimestamp(min(request.start_ns for request in requests) / 1e9, UTC),
+            **({} if found else answers.metrics(seconds, gpus)),
+            **(answers.goodput(goodput, seconds, counts) if goodput and not found else {}),
         }
     )
 
 
 def meets(point: Point, slo: SloSpec) -> bool:
-    """Whether the point is within every limit that is set. A missing metric misses its limit."""
-    for name, bound in slo:
-        if bound is None:
-            continue
-        value = getattr(point, name)
-        if value is None or (value < bound if higher_is_better(name) else value > bound):
-            return False
-    return point.valid
+    """Whether the point is within every limit that is set, at a load that the server can sustain."""
+    return point.valid and not point.overloaded and not missed_limits(point, slo)
 
 
-def percentile(ordered: Sequence[float], percent: float) -> float:
-    """Linear between the two nearest values, as AIPerf has it."""
-    position = (len(ordered) - 1) * percent / 100
-    low, high = ordered[math.floor(position)], ordered[math.ceil(position)]
-    return low + (high - low) * (position % 1)
+def missed_limits(metrics: Metrics, slo: SloSpec) -> dict[str, float]:
+    """The limits that these metrics miss, by field name. A missing metric misses its limit."""
+    limits = ((name, limit, getattr(metrics, name)) for name, limit in slo if limit is not None)
+    return {
+        name: limit
+        for name, limit, value in limits
+        if value is None or (value < limit if higher_is_better(name) else value > limit)
+    }
 
 
-def _is_capped(tally: Tally, asked: Summary, planned: int | None) -> bool:
+def _counts(requests: Sequence[Request], planned: int | None, hung: int) -> RequestCounts:
+    outcomes = Counter(request.outcome for request in requests)
+    return RequestCounts(
+        planned=max(planned or 0, len(requests) + hung),
+        complete=outcomes[Outcome.COMPLETE],
+        too_long=outcomes[Outcome.TOO_LONG],
+        failed=outcomes[Outcome.FAILED] + hung,
+        cut_short=outcomes[Outcome.CUT_SHORT],
+    )
+
+
+def _is_capped(requests: Sequence[Request], asked: Summary, planned: int | None) -> bool:
     """No flag says that the cap was reached: the run lasted that long, and had more to send."""
-    if asked.cap_seconds is None or asked.cancelled or (planned is not None and tally.sent >= planned):
+    if asked.cap_seconds is None or asked.cancelled or (planned is not None and len(requests) >= planned):
         return False
-    return max(asked.seconds, tally.seconds) >= asked.cap_seconds * 0.98
+    return max(asked.seconds, consistency.span_seconds(requests)) >= asked.cap_seconds * 0.98
 
 
-def _request_problems(tally: Tally, max_failed_percent: float) -> list[str]:
-    failed, cut, too_long = (tally.outcomes[kind] for kind in (Outcome.FAILED, Outcome.CUT_SHORT, Outcome.TOO_LONG))
+def _request_problems(requests: Sequence[Request], counts: RequestCounts, hung: int, limit: float) -> list[str]:
+    failed, cut, sent = counts.failed, counts.cut_short, len(requests) + hung
     found = []
-    if (failed + cut) * 100 > max_failed_percent * tally.sent:
-        causes = ", ".join(f"{count:,} {error}" for error, count in tally.errors.most_common(3))
+    if (failed + cut) * 100 > limit * sent:
+        failures = [request for request in requests if request.outcome is Outcome.FAILED]
+        messages = {request.error: f" ({request.message})" if request.message else "" for request in failures}
+        errors = Counter(request.error for request in failures).most_common(3)
+        causes = [f"{count:,} {error}{messages[error]}" for error, count in errors]
+        causes += [f"{hung:,} hung until the run ended, and left no record"] if hung else []
         found.append(
-            f"Of {tally.sent:,} requests, {failed:,} failed and {cut:,} {'was' if cut == 1 else 'were'} cut short: "
-            f"{(failed + cut) * 100 / tally.sent:.3g}%, over the limit of {max_failed_percent:g}%."
-            + (f" Errors: {causes}." if causes else "")
+            f"Of {sent:,} requests, {failed:,} failed and {cut:,} {'was' if cut == 1 else 'were'} cut short: "
+            f"{(failed + cut) * 100 / sent:.3g}%, over the limit of {limit:g}%."
+            + (f" Errors: {'; '.join(causes)}." if causes else "")
         )
-    if too_long * 2 > tally.sent:
+    if counts.too_long * 2 > sent:
         found.append(
-            f"{too_long:,} of {tally.sent:,} requests were too long for the model's context. "
+            f"{counts.too_long:,} of {sent:,} requests were too long for the model's context. "
             "Raise the context length, or use a workload that fits."
         )
-    if not tally.outcomes[Outcome.COMPLETE]:
-        found.append(f"None of the {tally.sent:,} requests completed.")
+    if not counts.complete:
+        found.append(f"None of the {sent:,} requests completed.")
     return found
 
 
-def _ending_problems(tally: Tally, asked: Summary, planned: int | None, capped: bool) -> list[str]:
-    progress = f"{tally.sent:,} of {planned:,} requests" if planned else f"{tally.sent:,} requests"
+def _stall_problems(requests: Sequence[Request], asked: Summary, answers: Answers, patience: float) -> list[str]:
+    """A server that stops answering before the cap would keep the rate that it had until then."""
+    silence = (asked.cap_seconds or 0) - consistency.span_seconds(requests)
+    if silence <= patience:
+        return []
+    return [
+        f"The server stalled after {len(requests):,} requests: none ended in the last {silence:,.0f} s "
+        f"before the {asked.cap_seconds:,g} s cap, and the slowest had taken {answers.slowest_seconds:,.1f} s."
+    ]
+
+
+def _ending_problems(requests: Sequence[Request], asked: Summary, planned: int | None) -> list[str]:
+    progress = f"{len(requests):,} of {planned:,} requests" if planned else f"{len(requests):,} requests"
     if asked.cancelled:
         return [f"The run was cancelled after {progress}."]
-    if capped and asked.cap_seconds:
-        # Requests in flight at the cap leave no record, so a server that hangs would keep the rate it had before.
-        silence = asked.cap_seconds - tally.seconds
-        slowest = max(tally.timings["e2e_ms"], default=0) / 1000
-        if silence > max(3 * slowest, asked.cap_seconds / 10):
-            return [
-                f"The server stalled after {progress}: none ended in the last {silence:,.0f} s "
-                f"before the {asked.cap_seconds:,g} s cap, and the slowest had taken {slowest:,.1f} s."
-            ]
-        return []
     if planned is not None:
-        return [f"The run stopped early, after {progress}."] if tally.sent < planned else []
+        return [f"The run stopped early, after {progress}."] if len(requests) < planned else []
     if asked.sessions is not None:
-        stopped = f"The run stopped early, after {tally.sessions:,} of {asked.sessions:,} conversations."
-        return [stopped] if tally.sessions < asked.sessions else []
-    if asked.cap_seconds is not None:
-        return [f"The run stopped early, after {tally.seconds:,.0f} of {asked.cap_seconds:,g} s."]
+        opened = sum(request.opens_session for request in requests)
+        stopped = f"The run stopped early, after {opened:,} of {asked.sessions:,} conversations."
+        return [stopped] if opened < asked.sessions else []
+    if asked.cap_seconds is not None and not asked.on_timestamps:
+        return [f"The run stopped early, after {consistency.span_seconds(requests):,.0f} of {asked.cap_seconds:,g} s."]
     return []
-
-
-def _metrics(tally: Tally, gpus: int) -> dict[str, float]:
-    metrics = {
-        "output_tokens_per_second": tally.output_tokens / tally.seconds,
-        "requests_per_second": tally.outcomes[Outcome.COMPLETE] / tally.seconds,
-    }
-    if gpus:
-        metrics["output_tokens_per_second_per_gpu"] = metrics["output_tokens_per_second"] / gpus
-    if tally.input_tokens:
-        metrics["prefill_tokens_per_second"] = tally.input_tokens / tally.seconds
-        if tally.cached_tokens is not None:
-            metrics["cache_hit_percent"] = 100 * tally.cached_tokens / tally.input_tokens
-    for name, values in tally.timings.items():
-        if ordered := sorted(values):
-            metrics |= {f"{name}_p{percent}": percentile(ordered, percent) for percent in PERCENTILES}
-    return metrics

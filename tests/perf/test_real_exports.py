@@ -1,13 +1,13 @@
-"""The verdict on exports that AIPerf wrote. `record_exports.py` says how those in `fixtures` were made."""
+"""The verdict on exports that AIPerf wrote. The `record_*` scripts say how those in `fixtures` were made."""
 
 import json
 
 import pytest
 
-from dynorig_perf import export
+from dynorig_perf.records import TIMINGS
 from dynorig_perf.verdict import judge
 from tests.perf.exports import counts
-from tests.perf.record_exports import FIXTURES
+from tests.perf.record_sandbox_exports import FIXTURES
 
 SANDBOX = FIXTURES / "sandbox"
 
@@ -60,6 +60,6 @@ def test_percentiles_and_cache_hits_agree_with_aiperf_on_a_clean_run():
     judged = judge(SANDBOX / "clean", gpus=1)
 
     assert judged.cache_hit_percent == pytest.approx(theirs["overall_usage_prompt_cache_read_pct"]["avg"])
-    for name, key in export.TIMINGS.items():
+    for name, key in TIMINGS.items():
         for rank in ("p50", "p95", "p99"):
             assert getattr(judged, f"{name}_{rank}") == pytest.approx(theirs[key][rank])

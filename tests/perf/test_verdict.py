@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 
 from dynorig_perf import export
 from dynorig_perf.errors import InputError
+from dynorig_perf.metrics import percentile
 from dynorig_perf.result import Metrics
 from dynorig_perf.specs import SloSpec
-from dynorig_perf.verdict import judge, meets, percentile
+from dynorig_perf.verdict import judge, meets
 from tests.perf.exports import broken_point, counts, in_a_row, point, record, write_export
 
 RECORDS, SUMMARY = "profile_export.jsonl", "profile_export_aiperf.json"
@@ -48,7 +49,8 @@ def test_a_point_that_is_not_valid_has_counts_and_no_metrics(tmp_path):
     judged = judge(write_export(tmp_path, in_a_row(7) + in_a_row(2, error=RESET) + [record(tokens=None)]), gpus=1)
 
     assert judged.problems == [
-        "Of 10 requests, 2 failed and 1 was cut short: 30%, over the limit of 1%. Errors: 2 ClientOSError."
+        "Of 10 requests, 2 failed and 1 was cut short: 30%, over the limit of 1%. Errors: 2 ClientOSError"
+        " (Connection reset by peer)."
     ]
     assert {getattr(judged, name) for name in Metrics.model_fields} == {None}
 
@@ -138,7 +140,9 @@ def test_records_without_a_summary_are_valid_only_against_a_known_plan(tmp_path)
 
 def test_an_earlier_aiperfs_summary_is_read(tmp_path):
     config = {"loadgen": {"concurrency": 3, "request_count": 9}, "input": {"extra": [["ignore_eos", True]]}}
-    (write_export(tmp_path, [record(), record(tokens=5)]) / SUMMARY).write_text(json.dumps({"input_config": config}))
+    (write_export(tmp_path, [record(), record(tokens=5)]) / SUMMARY).write_text(
+        json.dumps({"input_config": config, "request_count": {"avg": 2}})
+    )
 
     judged = judge(tmp_path, gpus=1)
 

@@ -8,11 +8,11 @@ from matplotlib.figure import Figure
 
 from dynorig_perf.errors import InputError
 from dynorig_perf.export import RECORDS, read_requests, read_summary
+from dynorig_perf.metrics import PERCENTILES, Answers, percentile
 from dynorig_perf.report import canvas
 from dynorig_perf.report.canvas import INK, Plot
 from dynorig_perf.report.runs import Run, mean, simulated_mark
 from dynorig_perf.result import Point
-from dynorig_perf.verdict import PERCENTILES, Tally, percentile
 
 _PANELS = {"ttft_ms": "Time to first token, ms", "tpot_ms": "Time per output token, ms", "e2e_ms": "End to end, ms"}
 _MAX_STROKES = 150
@@ -65,11 +65,11 @@ def _strokes(run: Run, points: Sequence[Point]) -> dict[str, list[float]]:
             records = (run.folder / point.folder / RECORDS).resolve()
             if not records.is_relative_to(run.folder.resolve()) or not records.is_file():
                 return {}
-            timings = Tally(read_requests(records, read_summary(records))).timings
+            answers = Answers(read_requests(records, read_summary(records)))
         except (InputError, OSError, ValueError):
             return {}
         for name, values in pooled.items():
-            values.extend(timings[name])
+            values.extend(answers.timing(name))
     return {name: _thin(sorted(values)) for name, values in pooled.items()}
 
 

@@ -2,7 +2,7 @@
 
     dynorig run sandbox --keep --set serving.workers=2 --set serving.contextLength=8192 \\
         --set serving.env.DYNORIG_MOCK_SPEEDUP=0.3
-    python -m tests.perf.record_exports SANDBOX_FOLDER AIPERF
+    python -m tests.perf.record_sandbox_exports SANDBOX_FOLDER AIPERF
 
 `SANDBOX_FOLDER` holds the kept sandbox's kubeconfig, and `AIPERF` is the command in the tool cache.
 """

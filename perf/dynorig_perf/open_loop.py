@@ -1,0 +1,72 @@
+"""Judges an open-loop point: did the client keep to its schedule, and did the server keep up with it?"""
+
+import math
+from collections.abc import Sequence
+from statistics import median
+
+from dynorig_perf.records import Outcome, Request, Summary
+
+_LATE_SECONDS = 1
+_LATE_PERCENT = 5
+_SCHEDULE_SLACK = 1.02
+_CHANCE_DEVIATIONS = 4.3
+"""Poisson arrivals take longer than this many standard deviations about once in 100,000 points."""
+_FEWEST_FOR_A_TREND = 12
+_BEHIND = "The client fell behind its schedule"
+_MORE_CPU = "Give it more CPUs or `benchmark.processes`, or lower the rate."
+
+
+def achieved_rate(requests: Sequence[Request]) -> float | None:
+    """The requests sent per second, from the first to the last."""
+    seconds = _sending_seconds(requests)
+    return (len(requests) - 1) / seconds if seconds else None
+
+
+def schedule_problem(requests: Sequence[Request], asked: Summary, scheduled_seconds: float | None) -> str | None:
+    """`scheduled_seconds` is the span of a trace's first turns. Later turns wait for the server, not for a clock."""
+    late = sum(request.start_ns - request.issued_ns > _LATE_SECONDS * 1e9 for request in requests)
+    if late * 100 > _LATE_PERCENT * len(requests):
+        return f"{_BEHIND}: {late:,} of {len(requests):,} requests left over {_LATE_SECONDS} s late. {_MORE_CPU}"
+    openers = [request for request in requests if request.opens_session]
+    if len(openers) < 2:
+        return None
+    seconds = _sending_seconds(openers)
+    if scheduled_seconds is not None and seconds > scheduled_seconds * _SCHEDULE_SLACK + _LATE_SECONDS:
+        return f"{_BEHIND}: it took {seconds:,.1f} s to send what was due in {scheduled_seconds:,.1f} s. {_MORE_CPU}"
+    # When it is late, AIPerf moves the rest of the schedule back, so only the overall rate shows it.
+    numbers = [request.number for request in requests if request.number is not None]
+    intervals = max(len(requests) - 1, max(numbers, default=0) - min(numbers, default=0))
+    if (
+        asked.request_rate
+        and len(openers) == len(requests)
+        and seconds > _slowest_by_chance(intervals, asked.request_rate)
+    ):
+        remedy = (
+            f"Its concurrency limit of {asked.concurrency} may have held it back." if asked.concurrency else _MORE_CPU
+        )
+        return f"{_BEHIND}: it sent {intervals / seconds:,.3g} req/s of the {asked.request_rate:,g} offered. {remedy}"
+    return None
+
+
+def is_overloaded(requests: Sequence[Request]) -> bool:
+    """Whether the wait for a first token grew through the whole point, by more than a burst of arrivals explains."""
+    complete = sorted((each for each in requests if each.outcome is Outcome.COMPLETE), key=lambda each: each.start_ns)
+    if len(complete) < _FEWEST_FOR_A_TREND:
+        return False
+    waits = [(each.ttft_ms if each.ttft_ms is not None else each.e2e_ms or 0) / 1000 for each in complete]
+    third = len(waits) // 3
+    first, middle, last = median(waits[:third]), median(waits[third:-third]), median(waits[-third:])
+    # A passing burst delays a request by about the time that another takes to finish.
+    decoding = median((each.e2e_ms or 0) / 1000 - wait for each, wait in zip(complete, waits, strict=True))
+    return first < middle < last and last - first > max(first / 2, decoding, _sending_seconds(complete) / 100)
+
+
+def _sending_seconds(requests: Sequence[Request]) -> float:
+    starts = [request.start_ns for request in requests]
+    return (max(starts) - min(starts)) / 1e9
+
+
+def _slowest_by_chance(intervals: int, rate: float) -> float:
+    """The sum of exponential intervals is gamma distributed. This is its quantile by the Wilson-Hilferty formula."""
+    factor = (1 - 1 / (9 * intervals) + _CHANCE_DEVIATIONS / (3 * math.sqrt(intervals))) ** 3
+    return intervals / rate * factor * _SCHEDULE_SLACK
