@@ -1,10 +1,16 @@
 """How a deployment is measured."""
 
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import BeforeValidator, Field, PlainSerializer, PositiveFloat, PositiveInt
 
 from dynorig_perf.model import Spec
+from dynorig_perf.probes.features import PROBES
+
+if TYPE_CHECKING:
+    ProbeName = str
+else:
+    ProbeName = Literal[tuple(PROBES)]
 
 
 class WorkloadSpec(Spec):
@@ -85,6 +91,25 @@ class SloSpec(Spec):
     """Minimum share of requests that meet `goodput`. Failed requests count against it."""
 
 
+class AccuracySpec(Spec):
+    """Questions with known answers, asked after the points. Off unless this section is set."""
+
+    task: Literal["gsm8k"] | None = None
+    """A public question set. Defaults to `gsm8k` if there is no `source`."""
+    source: str | None = None
+    """Path or URL of JSON rows with `question` and `answer`."""
+    sha256: str | None = Field(default=None, pattern=r"^[0-9a-fA-F]{64}$")
+    """The file's checksum, which staging verifies."""
+    requests: PositiveInt | None = None
+    """How many questions to ask, from the start of the file. Defaults to all."""
+    min: float | None = Field(default=None, ge=0, le=1)
+    """The lowest score of a valid run, from 0 to 1."""
+    concurrency: PositiveInt = 32
+    """Questions in flight."""
+    output_tokens: PositiveInt | None = None
+    """The maximum length of a reply. Defaults to 2,048, or half the context if that is less."""
+
+
 def _as_list(value: object) -> object:
     return value if isinstance(value, list | tuple) else [value]
 
@@ -131,6 +156,13 @@ class BenchmarkSpec(Spec):
     """Replaces the list of `concurrency` or `requestRate`, and requires `slo`."""
     workload: WorkloadSpec
     warmup: WarmupSpec = WarmupSpec()
+    probes: Annotated[list[ProbeName], BeforeValidator(_as_list)] = []
+    """Features to test before the points: `chat`, `responses`, `tools`, `reasoning`, `image`, `json`."""
+    on_probe_failure: Literal["fail", "warn"] = "fail"
+    """Whether a failed probe ends the run or is only reported."""
+    probe_image_url: str | None = Field(default=None, pattern=r"^https?://[^@\s]+$")
+    """An image that the server fetches for the `image` probe. By default the image is sent inline."""
+    accuracy: AccuracySpec | None = None
     max_failed_percent: float = Field(default=1, ge=0, lt=100)
     """A point is invalid if a larger share of its requests failed or were cut short."""
     rerun: str = ""

@@ -1,0 +1,124 @@
+"""How a probe talks to a server, and how it fails."""
+
+import json
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, NamedTuple, NoReturn, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from dynorig_perf.probes.protocol import Completion, Message
+
+Json = dict[str, Any]
+CHAT = "/v1/chat/completions"
+TIMEOUT_SECONDS = 120
+
+_Model = TypeVar("_Model", bound=BaseModel)
+_In = TypeVar("_In")
+_Out = TypeVar("_Out")
+
+
+class Reply(NamedTuple):
+    status: int
+    content_type: str
+    text: str
+
+
+Post = Callable[[str, Json], Reply]
+"""Sends a JSON body to a path of the server. Raises ConnectionError if there is no reply."""
+
+
+class ProbeError(Exception):
+    def __init__(self, reason: str, exchange: "Exchange") -> None:
+        super().__init__(reason)
+        self.exchange = exchange
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """One request and its reply. A failure shows both."""
+
+    path: str
+    body: Json
+    reply: Reply | None
+
+    def fail(self, reason: str) -> NoReturn:
+        raise ProbeError(reason, self)
+
+    def require(self, condition: object, reason: str) -> None:
+        if not condition:
+            self.fail(reason)
+
+    def parse(self, model: type[_Model], text: str, reason: str) -> _Model:
+        try:
+            return model.model_validate_json(text)
+        except ValidationError as error:
+            first = error.errors()[0]
+            where = ".".join(map(str, first["loc"]))
+            self.fail(f"{reason} ({where}{': ' if where else ''}{first['msg']}).")
+
+    @property
+    def text(self) -> str:
+        return self.reply.text if self.reply else ""
+
+    @property
+    def completion(self) -> Completion:
+        return self.parse(Completion, self.text, "The reply is not a valid chat completion")
+
+    @property
+    def message(self) -> Message:
+        return self.completion.choices[0].message
+
+    def require_answer(self) -> str:
+        """The message's text, which must not be empty."""
+        if not self.message.text and self.completion.choices[0].finish_reason == "length":
+            self.fail(f"The model used all {self.body['max_completion_tokens']:,} tokens before it began its answer.")
+        self.require(self.message.text, "The answer is empty.")
+        return self.message.text
+
+
+@dataclass(frozen=True)
+class Client:
+    post: Post
+    model: str
+    max_tokens: int
+    """Room for a model that thinks before it answers."""
+    image_url: str | None = None
+
+    def send(self, path: str, **fields: Any) -> Exchange:
+        """Sends no penalty or `min_tokens`, which multi-token prediction rejects."""
+        body = {"model": self.model, "temperature": 0, **fields}
+        try:
+            reply = self.post(path, body)
+        except ConnectionError as error:
+            Exchange(path, body, None).fail(f"The request got no complete reply ({error}).")
+        exchange = Exchange(path, body, reply)
+        exchange.require(reply.status == 200, f"The server answered with HTTP {reply.status}.")
+        return exchange
+
+    def chat(self, content: str | list[Json], *later: Json, **fields: Any) -> Exchange:
+        """Sends a user's message, followed by any `later` messages."""
+        messages = [{"role": "user", "content": content}, *later]
+        return self.send(CHAT, **{"messages": messages, "max_completion_tokens": self.max_tokens, **fields})
+
+
+def concurrently(work: Callable[[_In], _Out], items: Iterable[_In]) -> list[_Out]:
+    """Uses daemon threads, because an executor would make Ctrl-C wait for a server that hangs."""
+
+    def run(item: _In, future: Future[_Out]) -> None:
+        try:
+            future.set_result(work(item))
+        except Exception as error:
+            future.set_exception(error)
+
+    futures: list[Future[_Out]] = []
+    for item in items:
+        futures.append(Future())
+        threading.Thread(target=run, args=(item, futures[-1]), daemon=True).start()
+    return [future.result() for future in futures]
+
+
+def shown_request(exchange: Exchange) -> str:
+    return f"POST {exchange.path} {json.dumps(exchange.body)}"

@@ -1,0 +1,42 @@
+"""What a result records about the model's answers: the probes' outcomes and the accuracy."""
+
+from typing import Literal
+
+from dynorig_perf.model import Record
+
+
+class ProbeResult(Record):
+    name: str
+    status: Literal["passed", "failed", "not judged"]
+    """A failed probe in a valid result is a warning: `onProbeFailure` was `warn`."""
+    detail: str = ""
+    """Why it failed or was not judged."""
+    request: str | None = None
+    reply: str | None = None
+    """The exchange that failed, shortened. Both are untrusted text."""
+    seconds: float = 0
+
+
+class Accuracy(Record):
+    task: str
+    """`gsm8k`, or `custom` for the user's own questions."""
+    sha256: str = ""
+    """Of the questions that were asked. Scores are comparable only if this is the same."""
+    score: float
+    """`correct` / `total`."""
+    low: float
+    high: float
+    """The bounds of the score's 95% Wilson interval."""
+    correct: int
+    total: int
+    unparsed: int = 0
+    """Replies without the final `#### answer` line that was asked for. They are graded by how they end."""
+    failed: int = 0
+    """Requests that failed or were cut short. They count as wrong."""
+    truncated: int = 0
+    """Replies that reached `outputTokens`."""
+    min: float | None = None
+    met: bool | None = None
+    """Whether the score reaches `min`. Null without one, and on mock workers."""
+    folder: str | None = None
+    """AIPerf's files, relative to the result."""
