@@ -36,6 +36,17 @@ class WatchedPods(Spec):
         return sum(group.replicas for group in self.groups if group.role != "frontend")
 
 
+class Abilities(Spec):
+    """The parts of the API that some OpenAI-compatible servers lack."""
+
+    usage: bool = True
+    """It ends a stream with token counts. Otherwise the client counts, with the tokenizer."""
+    ignore_eos: bool = True
+    """It can be made to answer at exactly the length that is asked for."""
+    max_completion_tokens: bool = True
+    """It obeys this field. Otherwise requests carry the older `max_tokens`."""
+
+
 class Endpoint(Spec):
     """An OpenAI-compatible server. A `ModelServer` gives one, and so does a URL."""
 
@@ -45,12 +56,15 @@ class Endpoint(Spec):
     """The served name, as `/v1/models` lists it."""
     tokenizer: str
     tokenizer_revision: str = "main"
+    trust_tokenizer_code: bool = True
+    """Python code that comes with the tokenizer may run. False unless the user chose the tokenizer."""
     context_length: int | None = None
     """None if the server does not say."""
     gpus: int | None = None
     """The GPUs of all workers together: 0 on CPUs, and None if unknown."""
     prefix_caching: bool = True
     """False only if the server is known not to cache prompts."""
+    abilities: Abilities = Abilities()
     api_key: SecretStr | None = Field(default=None, exclude=True)
     """Never serialized."""
     pods: WatchedPods | None = None

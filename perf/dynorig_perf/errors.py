@@ -3,6 +3,9 @@
 import os
 from dataclasses import dataclass
 
+SHORTEST_KEY = 8
+"""A shorter API key, such as `EMPTY` or `1`, is a placeholder, and removing it would garble other text."""
+
 
 class InputError(Exception):
     """A setting or a file cannot be used. The message names it and the next step. Exit code 2."""
@@ -21,7 +24,7 @@ def explain(error: BaseException) -> str:
     elif isinstance(error, OSError) and error.strerror:
         message = (
             f"{error.filename or 'A file'}: {error.strerror}, as uid {os.getuid()}. "
-            "Check the volume's permissions and free space."
+            "Check the permissions and the free space."
         )
     else:
         message = f"The run failed unexpectedly, with {type(error).__name__}: {error}. Please report this."
@@ -29,9 +32,11 @@ def explain(error: BaseException) -> str:
 
 
 def redact(text: str) -> str:
-    """Removes the Hugging Face token."""
-    token = os.environ.get("HF_TOKEN", "").strip()
-    return text.replace(token, "[token]") if token else text
+    """Removes the Hugging Face token and the API key."""
+    if token := os.environ.get("HF_TOKEN", "").strip():
+        text = text.replace(token, "[token]")
+    key = os.environ.get("OPENAI_API_KEY", "").strip()
+    return text.replace(key, "[key]") if len(key) >= SHORTEST_KEY else text
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ class SystemController:
         pass
 
 
-def app():
+def app(arguments):
     if flag("tokenizer") == "absent":
         sys.exit("OSError: Tokenizer 'absent' is not present")
     signal.signal(signal.SIGINT, lambda *_: os._exit(0))

@@ -58,10 +58,15 @@ def test_a_trace_as_people_save_it_gives_the_clean_rows(tmp_path, content):
     assert read(tmp_path, content)[1] == ROWS
 
 
-def test_timing_never_reaches_aiperf(tmp_path):
-    timed = [row | {"timestamp": at, "delay": 5, "session_id": at} for at, row in enumerate(ROWS)]
+def test_timing_reaches_aiperf_only_on_request_and_what_is_dropped_is_named(tmp_path):
+    timed = [row | {"timestamp": at, "delay": 5, "user": "u"} for at, row in enumerate(ROWS)]
 
-    assert read(tmp_path, lines(timed))[1] == ROWS
+    found, kept = read(tmp_path, lines(timed))
+
+    assert kept == ROWS
+    assert sorted(warning.split(" 3 rows")[0] for warning in found.warnings) == [
+        f"`{key}` is ignored in" for key in ("delay", "timestamp", "user")
+    ]
 
 
 @pytest.mark.parametrize(
@@ -72,7 +77,8 @@ def test_timing_never_reaches_aiperf(tmp_path):
         (json.dumps(ROWS[1] | {"hash_ids": [2**64]}), "up to 64 bits"),
         (json.dumps(ROWS[0] | {"output_length": 0}), "`output_length` is 0"),
         (json.dumps(ROWS[0] | {"input_length": float("nan")}), "`input_length` is NaN"),
-        (json.dumps(ROWS[0] | {"session_id": "s"}), "several turns"),
+        (json.dumps(ROWS[0] | {"session_id": "s", "delay": -1}), "`delay` is -1"),
+        (json.dumps(ROWS[1] | {"hash_ids": list(range(32))}), "blockTokens: blocks of 16 would fit"),
         (json.dumps(ROWS[0] | {"text_input": "hi"}), "`text_input` would change"),
         ('{"Input_Length": 5, "output_length": 5}', "Rename `Input_Length`"),
         ('{"input_length": 5, "output_length": 5, "hashIds": [1]}', "Name it `hash_ids`"),

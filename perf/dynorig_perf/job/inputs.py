@@ -9,7 +9,7 @@ from dynorig_perf.specs import BenchmarkSpec, WorkloadSpec
 class StagingInput(Spec):
     workload: WorkloadSpec
     """Its `source` is a URL, or the path on the volume at which an upload appears once it is complete."""
-    context_length: int
+    context_length: int | None
 
 
 class StagedWorkload(Record):
@@ -22,6 +22,12 @@ class StagedWorkload(Record):
     rows: int
     input_tokens: int = 0
     """The total of all its prompts, from which the benchmark estimates AIPerf's memory."""
+    conversations: int = 0
+    """Fewer than `rows` if some have several turns."""
+    repeated: int = 0
+    """Literal prompts that are the same as an earlier one."""
+    scheduled_seconds: float | None = None
+    """With `schedule`, the time from the first conversation's start to the last one's."""
 
 
 class BenchmarkInput(Spec):

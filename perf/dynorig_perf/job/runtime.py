@@ -46,12 +46,12 @@ def on_volume(path: PurePosixPath) -> Path:
     return Path(os.environ.get("HF_HOME", VOLUME)) / path.relative_to(VOLUME)
 
 
-def with_retries(attempt: Callable[[], _T]) -> _T:
+def with_retries(attempt: Callable[[], _T], log: Callable[[str], None] = say) -> _T:
     for pause in RETRY_PAUSES_SECONDS:
         try:
             return attempt()
         except TransientError as error:
-            say(f"{str(error).partition('. ')[0]}. Trying again in {pause} s.")
+            log(f"{str(error).partition('. ')[0]}. Trying again in {pause} s.")
             time.sleep(pause)
     return attempt()
 

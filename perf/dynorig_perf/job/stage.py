@@ -3,7 +3,7 @@
 import json
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from http.client import HTTPException
 from pathlib import Path
@@ -24,38 +24,51 @@ _UPLOAD_WAIT_SECONDS = 3600
 
 def stage(input_json: str) -> dict[str, object]:
     job = StagingInput.model_validate_json(input_json)
-    if not (source := job.workload.source):
+    if not job.workload.source:
         return {}  # A fixed workload has no file. This Job has still shown that the benchmark's image runs.
-    expected = (job.workload.sha256 or "").lower()
-    url = urlsplit(source)
-    if url.scheme in ("http", "https"):
+    name = None
+    if not _is_url(job.workload.source):
+        name = "The uploaded workload"
+        _await_upload(Path(job.workload.source))
+    return stage_workload(job, on_volume(WORKLOADS), say, name=name).model_dump()
+
+
+def stage_workload(
+    job: StagingInput, folder: Path, log: Callable[[str], None], *, name: str | None = None
+) -> StagedWorkload:
+    """Keeps a fetched file and the clean copy in `folder`. `name` is what messages call a local file."""
+    source, expected = job.workload.source or "", (job.workload.sha256 or "").lower()
+    if _is_url(source):
+        url = urlsplit(source)
         name = f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"  # A query may hold a signature.
-        path = _fetched(source, name, expected)
+        path = _fetched(source, name, expected, folder, log)
     else:
-        name, path = "The uploaded workload", _uploaded(Path(source))
+        name, path = name or source, Path(source)
         _require_hash(path, name, expected)
-    return _write_clean(job, path, name).model_dump()
+    return _write_clean(job, path, name, folder, log)
 
 
-def _uploaded(path: Path) -> Path:
+def _is_url(source: str) -> bool:
+    return urlsplit(source).scheme in ("http", "https")
+
+
+def _await_upload(path: Path) -> None:
     say("Waiting for the workload's upload")
     deadline = time.monotonic() + _UPLOAD_WAIT_SECONDS
     while not path.exists():
         if time.monotonic() > deadline:
             raise RunError(f"The workload was not uploaded to {path} within an hour. Run again.")
         time.sleep(0.1)
-    return path
 
 
-def _fetched(url: str, name: str, expected: str) -> Path:
-    folder = on_volume(WORKLOADS)
+def _fetched(url: str, name: str, expected: str, folder: Path, log: Callable[[str], None]) -> Path:
     kept = folder / f"{expected}.source"
     if expected and kept.exists() and sha256_of(kept) == expected:
-        say(f"{name} is already on the volume")
+        log(f"{name} has already been fetched")
         return kept
-    say(f"Fetching {name}")
+    log(f"Fetching {name}")
     with _draft(folder) as draft:
-        with_retries(lambda: _fetch(url, name, draft))
+        with_retries(lambda: _fetch(url, name, draft), log)
         return draft.replace(folder / f"{_require_hash(draft, name, expected)}.source")
 
 
@@ -94,8 +107,7 @@ def _require_hash(path: Path, name: str, expected: str) -> str:
     return actual
 
 
-def _write_clean(job: StagingInput, path: Path, name: str) -> StagedWorkload:
-    folder = on_volume(WORKLOADS)
+def _write_clean(job: StagingInput, path: Path, name: str, folder: Path, log: Callable[[str], None]) -> StagedWorkload:
     with _draft(folder) as draft:
         with draft.open("w") as file:
             found = survey(
@@ -111,10 +123,10 @@ def _write_clean(job: StagingInput, path: Path, name: str) -> StagedWorkload:
                 "tokens, and would be rejected. Raise serving.contextLength, or use another workload."
             )
         clean = draft.replace(folder / f"{sha256_of(draft)}.jsonl")
-    say(f"Staged {found.rows:,} requests, of which {found.too_long:,} are too long for the context")
-    if found.skipped:
-        say(f"Ignored {found.skipped:,} conversations that have no usable turn from `human`")
-    return StagedWorkload(path=str(clean), sha256=found.sha256, rows=found.rows, input_tokens=found.input_tokens)
+    log(f"Staged {found.rows:,} requests, of which {found.too_long:,} are too long for the context")
+    for warning in found.warnings:
+        log(warning)
+    return StagedWorkload.model_validate(vars(found) | {"path": str(clean)})
 
 
 @contextmanager

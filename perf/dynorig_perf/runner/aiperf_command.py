@@ -2,13 +2,23 @@
 
 from dataclasses import dataclass
 
+from pydantic import SecretStr
+
 from dynorig_perf.job.inputs import BenchmarkInput
+from dynorig_perf.runner.aiperf_hooks import BLOCK_TOKENS_VARIABLE
 from dynorig_perf.workloads.sharegpt import DEFAULT_OUTPUT_TOKENS
+from dynorig_perf.workloads.trace import BLOCK_TOKENS
 
 _TEMPLATE_TOKENS = 64
+_UNKNOWN_CONTEXT_TOKENS = 4096
+_OPEN_LOOP_PROCESSES = 8
+_MOST_CONNECTIONS = 65_000
 _BASE_BYTES = 500_000_000
 _BYTES_PER_PROCESS = 55_000_000
 _BYTES_PER_PROMPT_TOKEN = 32
+
+Flags = dict[str, object]
+"""A flag whose value is True takes no argument."""
 
 
 @dataclass(frozen=True)
@@ -19,39 +29,58 @@ class AiperfCommand:
     env: dict[str, str]
     memory_bytes: int
     """An estimate of its peak."""
+    api_key: SecretStr | None = None
 
 
 def planned_requests(job: BenchmarkInput) -> int:
     return job.workload.rows if job.workload else job.benchmark.workload.requests or 0
 
 
+def forces_length(job: BenchmarkInput) -> bool:
+    return job.benchmark.workload.kind != "sharegpt" and job.endpoint.abilities.ignore_eos
+
+
 def warmup_command(job: BenchmarkInput) -> AiperfCommand:
-    warmup, context = job.benchmark.warmup, job.endpoint.context_length or 4096
+    warmup, context = job.benchmark.warmup, job.endpoint.context_length or _UNKNOWN_CONTEXT_TOKENS
     output_tokens = min(warmup.output_tokens, context // 2)
     input_tokens = max(1, min(warmup.input_tokens, context - output_tokens - _TEMPLATE_TOKENS))
     flags = _generated(input_tokens, output_tokens, warmup.requests)
-    return _command(job, 1, warmup.requests, input_tokens * warmup.requests, flags)
+    return _command(job, {"concurrency": 1}, warmup.requests, input_tokens * warmup.requests, flags)
 
 
-def point_command(job: BenchmarkInput, concurrency: int) -> AiperfCommand:
-    workload, requests = job.benchmark.workload, planned_requests(job)
-    if job.workload is None:
-        flags = _generated(workload.input_tokens or 0, workload.output_tokens or 0, requests)
+def point_command(job: BenchmarkInput, load: float) -> AiperfCommand:
+    """`load` is a concurrency or a request rate, as the spec's `pace` says."""
+    workload, staged, requests = job.benchmark.workload, job.workload, planned_requests(job)
+    first_turns = workload.kind == "sharegpt" and workload.turns != "all"
+    if staged is None:
+        prefix = workload.shared_prefix_tokens or 0
+        flags = _generated((workload.input_tokens or 0) - prefix, workload.output_tokens or 0, requests)
+        flags |= {"prefix-prompt-pool-size": 1, "prefix-prompt-length": prefix} if prefix else {}
         prompt_tokens = (workload.input_tokens or 0) * requests
     else:
-        dataset = "mooncake_trace" if workload.kind == "trace" else "single_turn"
-        flags = {"input-file": job.workload.path, "custom-dataset-type": dataset}
-        prompt_tokens = job.workload.input_tokens
-    if workload.kind == "sharegpt":
+        flags = {"input-file": staged.path, "custom-dataset-type": "single_turn" if first_turns else "mooncake_trace"}
+        if 0 < staged.conversations < requests and not workload.schedule:
+            # With only a request count, AIPerf starts the first conversations again while the last ones finish.
+            flags["conversation-num"] = staged.conversations
+        prompt_tokens = staged.input_tokens
+    if first_turns:
         flags["osl"] = workload.output_tokens or DEFAULT_OUTPUT_TOKENS
-    else:
+    if forces_length(job):
         flags["extra-inputs"] = "ignore_eos:true"  # Not min_tokens, which MTP rejects.
     if workload.time_cap_seconds:
         flags["benchmark-duration"] = workload.time_cap_seconds
-    return _command(job, concurrency, requests, prompt_tokens, flags)
+    paces: dict[str, Flags] = {
+        "concurrency": {"concurrency": int(load)},
+        "requestRate": {"request-rate": load, "arrival-pattern": "poisson"},
+        "timestamps": {"fixed-schedule": True, "fixed-schedule-auto-offset": True},
+    }
+    command = _command(job, paces[job.benchmark.pace], requests, prompt_tokens, flags)
+    if workload.block_tokens not in (None, BLOCK_TOKENS):
+        command.env[BLOCK_TOKENS_VARIABLE] = str(workload.block_tokens)
+    return command
 
 
-def _generated(input_tokens: int, output_tokens: int, requests: int) -> dict[str, object]:
+def _generated(input_tokens: int, output_tokens: int, requests: int) -> Flags:
     # With fewer entries than requests, prompts would be sent twice and answered from the cache.
     return {
         "isl": input_tokens,
@@ -62,11 +91,11 @@ def _generated(input_tokens: int, output_tokens: int, requests: int) -> dict[str
     }
 
 
-def _command(
-    job: BenchmarkInput, concurrency: int, requests: int, prompt_tokens: int, own: dict[str, object]
-) -> AiperfCommand:
-    endpoint = job.endpoint
-    processes = min(job.benchmark.processes or concurrency, concurrency)
+def _command(job: BenchmarkInput, pace: Flags, requests: int, prompt_tokens: int, own: Flags) -> AiperfCommand:
+    """The order of the flags is part of the key of a kept point."""
+    endpoint, concurrency = job.endpoint, pace.get("concurrency")
+    in_flight = concurrency if isinstance(concurrency, int) else requests  # An open loop may have them all in flight.
+    processes = min(job.benchmark.processes or (in_flight if concurrency else _OPEN_LOOP_PROCESSES), in_flight)
     flags = {
         "model": endpoint.model,
         "tokenizer": endpoint.tokenizer,
@@ -74,20 +103,27 @@ def _command(
         "url": endpoint.url,
         "endpoint-type": "chat",
         "ui": "none",
-        "concurrency": concurrency,
+        **pace,
         "workers-max": processes,
         "request-count": requests,
         "dataset-sampling-strategy": "sequential",
         "request-timeout-seconds": job.benchmark.request_timeout_seconds,
         **own,
+        "tokenizer-trust-remote-code": endpoint.trust_tokenizer_code,
+        "streaming": True,
+        "use-server-token-count": endpoint.abilities.usage,
+        "use-legacy-max-tokens": not endpoint.abilities.max_completion_tokens,
+        "no-gpu-telemetry": True,
+        "no-server-metrics": True,
     }
-    arguments = ["profile", *(part for flag, value in flags.items() for part in (f"--{flag}", str(value)))]
-    arguments += ["--tokenizer-trust-remote-code", "--streaming", "--use-server-token-count"]
-    arguments += ["--no-gpu-telemetry", "--no-server-metrics"]
+    arguments = ["profile"]
+    for flag, value in flags.items():
+        if value is not False:
+            arguments += [f"--{flag}"] if value is True else [f"--{flag}", str(value)]
     env = {
         "HF_HUB_OFFLINE": "1",
         "PYTHONUNBUFFERED": "1",
-        "AIPERF_HTTP_CONNECTION_LIMIT": str(max(200, concurrency + 8)),
+        "AIPERF_HTTP_CONNECTION_LIMIT": str(min(max(200, in_flight + 8), _MOST_CONNECTIONS)),
         "AIPERF_HTTP_SO_RCVTIMEO": "120",
         "AIPERF_SERVICE_PROFILE_CONFIGURE_TIMEOUT": "3600",
         "AIPERF_DATASET_CONFIGURATION_TIMEOUT": "3600",
@@ -96,4 +132,4 @@ def _command(
         "AIPERF_RECORD_EXPORT_BATCH_SIZE": "1",  # So that a run that crashes or is killed leaves its records.
     }
     memory_bytes = _BASE_BYTES + processes * _BYTES_PER_PROCESS + prompt_tokens * _BYTES_PER_PROMPT_TOKEN
-    return AiperfCommand(arguments, env, memory_bytes)
+    return AiperfCommand(arguments, env, memory_bytes, endpoint.api_key)

@@ -9,6 +9,7 @@ import asyncio
 import functools
 import json
 import os
+import signal
 import sys
 import threading
 import time
@@ -18,6 +19,8 @@ from pathlib import Path
 from typing import Any
 
 SIGNALS_VARIABLE = "DYNORIG_SIGNALS"
+API_KEY_VARIABLE = "DYNORIG_API_KEY"
+BLOCK_TOKENS_VARIABLE = "DYNORIG_BLOCK_TOKENS"
 PREPARED = "prepared"
 GO = "go"
 STARTED = "started"
@@ -30,6 +33,7 @@ _POLL_SECONDS = 0.02
 
 def main() -> None:
     signals = _signals()
+    threading.Thread(target=_exit_with_parent, args=[os.getppid()], daemon=True).start()
     missed = install_hooks()
     (signals / MISSED_HOOKS).write_text("".join(f"{warning}\n" for warning in missed.values()))
     if _pause_before_first_request in missed:
@@ -38,7 +42,16 @@ def main() -> None:
             time.sleep(_POLL_SECONDS)
         (signals / STARTED).touch()
     sys.argv[0] = "aiperf"
-    sys.exit(import_module("aiperf.cli").app())
+    # AIPerf takes a key only as a flag. Added here, it is in neither the process list nor the command that AIPerf logs.
+    key = os.environ.pop(API_KEY_VARIABLE, None)
+    sys.exit(import_module("aiperf.cli").app([*sys.argv[1:], *([f"--api-key={key}"] if key else [])]))
+
+
+def _exit_with_parent(parent: int) -> None:
+    """A runner that is killed cannot stop its AIPerf, which would go on loading the server."""
+    while os.getppid() == parent:
+        time.sleep(1)
+    os.killpg(0, signal.SIGKILL)
 
 
 def install_hooks() -> dict[Callable[[], None], str]:
@@ -50,6 +63,8 @@ def install_hooks() -> dict[Callable[[], None], str]:
         _skip_inputs_file: "it spends time writing every prompt to disk",
         _share_corpus: "it takes longer to prepare each point",
     }
+    if BLOCK_TOKENS_VARIABLE in os.environ:
+        effects[_set_block_size] = "it rejects a trace whose blocks do not have 512 tokens"
     missed = {}
     for hook, effect in effects.items():
         try:
@@ -110,6 +125,17 @@ def _skip_inputs_file() -> None:
         return
 
     manager._generate_inputs_json_file = skip
+
+
+def _set_block_size() -> None:
+    """AIPerf rejects `--isl-block-size` together with a file, and always reads a trace in blocks of 512."""
+    loader = import_module("aiperf.dataset.loader.base_trace_loader").BaseTraceDatasetLoader
+    create = loader.__init__
+
+    def create_with_size(self: Any, **options: Any) -> None:
+        create(self, **options | {"default_block_size": int(os.environ[BLOCK_TOKENS_VARIABLE])})
+
+    loader.__init__ = create_with_size
 
 
 def _share_corpus() -> None:

@@ -12,11 +12,19 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
-from dynorig_perf.errors import InputError
+from dynorig_perf.errors import SHORTEST_KEY, InputError
 from dynorig_perf.export import RECORDS, Outcome, read_requests
 from dynorig_perf.runner import aiperf_hooks
 from dynorig_perf.runner.aiperf_command import AiperfCommand
-from dynorig_perf.runner.aiperf_hooks import ENDED, GO, MISSED_HOOKS, PREPARED, SIGNALS_VARIABLE, STARTED
+from dynorig_perf.runner.aiperf_hooks import (
+    API_KEY_VARIABLE,
+    ENDED,
+    GO,
+    MISSED_HOOKS,
+    PREPARED,
+    SIGNALS_VARIABLE,
+    STARTED,
+)
 
 SCRIPT = aiperf_hooks.__file__
 _CONSOLE = "console.log"
@@ -36,10 +44,12 @@ class AiperfRun:
         folder.mkdir(parents=True, exist_ok=True)
         own = ["--random-seed", str(self.seed), "--artifact-dir", str(folder)]
         own_env = {"TMPDIR": str(self._scratch), "HF_MODULES_CACHE": str(self._scratch / "modules"), "COLUMNS": "200"}
+        self._key = command.api_key.get_secret_value() if command.api_key else ""
+        own_env |= {SIGNALS_VARIABLE: str(self._scratch), API_KEY_VARIABLE: self._key}
         with (folder / _CONSOLE).open("wb") as console:
             self._process = subprocess.Popen(
                 [python, "-P", SCRIPT, *command.arguments, *own],  # -P keeps our modules off its import path.
-                env=os.environ | command.env | own_env | {SIGNALS_VARIABLE: str(self._scratch)},
+                env=os.environ | command.env | own_env,
                 stdin=subprocess.DEVNULL,
                 stdout=console,
                 stderr=console,
@@ -110,6 +120,7 @@ class AiperfRun:
             self._signalled_at(name)
         shutil.rmtree(self._scratch, ignore_errors=True)
         (self.folder / "inputs.json").unlink(missing_ok=True)
+        self._remove_key()
 
     def discard(self) -> None:
         self.close()
@@ -131,6 +142,13 @@ class AiperfRun:
         lines = [" ".join(line.split()) for line in text.splitlines() if line.strip()]
         causes = [line for line in lines if re.search(r"Reason:|\w*Error\b|ERROR", line)]
         return f"AIPerf exited with code {self.exit_code}: {' '.join((causes or lines)[-3:])[:600]}"
+
+    def _remove_key(self) -> None:
+        """Some servers quote the key in an error, which AIPerf then records."""
+        key = self._key.encode()
+        for file in self.folder.rglob("*") if len(key) >= SHORTEST_KEY else ():
+            if file.is_file() and key in (content := file.read_bytes()):
+                file.write_bytes(content.replace(key, b"[key]"))
 
     def _signalled_at(self, name: str) -> float | None:
         if name not in self._signals:

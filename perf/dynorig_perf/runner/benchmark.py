@@ -11,15 +11,16 @@ from statistics import fmean
 from dynorig_perf.errors import InputError, RunError, explain
 from dynorig_perf.job.inputs import BenchmarkInput
 from dynorig_perf.result import Point, RequestCounts, Result, SearchOutcome
-from dynorig_perf.runner.aiperf_command import planned_requests
+from dynorig_perf.runner.aiperf_command import forces_length, planned_requests
 from dynorig_perf.runner.kept import KeptPoints
 from dynorig_perf.runner.points import ActiveRun, PlannedPoint, PointRunner
-from dynorig_perf.runner.result_writer import ResultWriter, describe
+from dynorig_perf.runner.result_writer import ResultWriter, describe, new_run_id
 from dynorig_perf.runner.server import Server
 from dynorig_perf.runner.steps import RunContext, Steps, steps_for
-from dynorig_perf.search import best, likely_next, next_concurrency
+from dynorig_perf.search import best, likely_next, next_load
 from dynorig_perf.specs import SearchSpec
 from dynorig_perf.verdict import judge, meets
+from dynorig_perf.workloads import repeats_warning
 
 _OPEN_FILES = 600_000
 _PATIENCE_SECONDS = 30
@@ -37,14 +38,16 @@ class Benchmark:
         kept: KeptPoints | None = None,
         steps: Steps | None = None,
         aiperf_python: str = sys.executable,
+        run_id: str | None = None,
     ) -> None:
         """Without `kept`, every point is measured. `steps` defaults to those that the spec asks for."""
         self._job, self._folder, self._log, self._kept = job, folder, log, kept
         self._steps = steps or steps_for(job)
-        self.writer = ResultWriter(job, folder, log)
+        self.writer = ResultWriter(job, folder, log, run_id or new_run_id(folder.name))
         context = RunContext(job, folder, self.writer, log, aiperf_python)
         self._runner = PointRunner(context, server, self._steps.before, self._on_finished)
-        self._repeats = range(1, job.benchmark.repeats + 1)
+        if job.workload and job.workload.repeated and job.endpoint.prefix_caching:
+            self.writer.add_note(repeats_warning(job.workload.repeated, job.workload.rows))
 
     def run(self) -> Result:
         """Raises RunError if the run is not valid or is interrupted. The result is saved either way."""
@@ -55,8 +58,7 @@ class Benchmark:
             if spec.search:
                 outcome = self._search(spec.search)
             else:
-                loads = dict.fromkeys(spec.concurrency)
-                self._measure([PlannedPoint(load, repeat) for repeat in self._repeats for load in loads])
+                self._measure(self._plan(spec.listed_loads))
             self._runner.finish(self._steps.after)
         except (Exception, KeyboardInterrupt) as error:
             raise self._abandon(error) from error
@@ -74,21 +76,32 @@ class Benchmark:
         return RunError("\n".join([reason, *(f"{describe(point, simulated=False)}." for point in broken)]))
 
     def _search(self, search: SearchSpec) -> SearchOutcome:
-        measured: dict[int, float | None] = {}
-        while (concurrency := next_concurrency(search, measured)) is not None:
-            guesses = [PlannedPoint(guess, 1) for guess in likely_next(self._job.benchmark, measured, concurrency)]
-            self._measure([PlannedPoint(concurrency, repeat) for repeat in self._repeats], guesses)
-            if not guesses and next_concurrency(search, {**measured, concurrency: 0}) is None:
+        spec = self._job.benchmark
+        by_rate = spec.pace == "requestRate"
+        measured: dict[float, float | None] = {}
+        while (load := next_load(spec, measured)) is not None:
+            guesses = [PlannedPoint(guess, 1, spec.pace) for guess in likely_next(spec, measured, load)]
+            planned = self._plan([load])
+            self._measure(planned, guesses)
+            if not guesses and next_load(spec, {**measured, load: 0}) is None:
                 self._runner.finish(self._steps.after)  # Whatever its verdict, this point is the last.
             self._runner.judge_all()
-            points = [point for point in self.writer.result.points if point.concurrency == concurrency]
-            throughput = fmean(point.output_tokens_per_second or 0 for point in points)
-            measured[concurrency] = throughput if all(point.slo_met for point in points) else None
-        if (found := best(measured)) is None:
-            self._log(f"No concurrency from {search.min} to {search.max} meets the SLO")
+            folders = {each.folder for each in planned}
+            points = [point for point in self.writer.result.points if point.folder in folders]
+            score = load if by_rate else fmean(point.output_tokens_per_second or 0 for point in points)
+            measured[load] = score if all(point.slo_met for point in points) else None
+        found, what = best(measured), "request rate" if by_rate else "concurrency"
+        if found is None:
+            self._log(f"No {what} from {search.min:g} to {search.max:g} meets the SLO")
         else:
-            self._log(f"The best concurrency that meets the SLO is {found}")
-        return SearchOutcome(best_concurrency=found, tried=list(measured))
+            self._log(f"The best {what} that meets the SLO is {found:g}")
+        if by_rate:
+            return SearchOutcome(best_concurrency=None, tried=[], best_request_rate=found, tried_rates=list(measured))
+        return SearchOutcome(best_concurrency=int(found) if found else None, tried=list(map(int, measured)))
+
+    def _plan(self, loads: list[float]) -> list[PlannedPoint]:
+        spec = self._job.benchmark
+        return [PlannedPoint(load, repeat + 1, spec.pace) for repeat in range(spec.repeats) for load in loads]
 
     def _measure(self, points: list[PlannedPoint], guesses: Sequence[PlannedPoint] = ()) -> None:
         missing = [point for point in points if not self._reuse(point)]
@@ -123,15 +136,23 @@ class Benchmark:
                 self._folder / planned.folder,
                 gpus=self._job.endpoint.gpus or 0,
                 planned=requests,
-                forced_length=spec.workload.kind != "sharegpt",
+                forced_length=forces_length(self._job),
                 max_failed_percent=spec.max_failed_percent,
                 problems=problems,
+                goodput=spec.goodput,
+                scheduled_seconds=self._job.workload.scheduled_seconds if self._job.workload else None,
             )
         except InputError as error:
             counts = RequestCounts(planned=requests, complete=0, too_long=0, failed=0, cut_short=0)
             point = Point(concurrency=None, valid=False, problems=[*problems, str(error)], requests=counts)
         slo_met = meets(point, spec.slo) if spec.slo and point.valid else None
-        return point.model_copy(update={**planned._asdict(), "folder": planned.folder, "slo_met": slo_met})
+        update: dict[str, object] = {"repeat": planned.repeat, "folder": planned.folder, "slo_met": slo_met}
+        # The records of an AIPerf that crashed do not say what it was asked for.
+        if planned.pace == "concurrency":
+            update["concurrency"] = int(planned.load)
+        elif planned.pace == "requestRate":
+            update["request_rate"] = planned.load
+        return point.model_copy(update=update)
 
     def _add(self, planned: PlannedPoint, point: Point) -> None:
         if self._kept and point.valid:

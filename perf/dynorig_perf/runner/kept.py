@@ -58,7 +58,7 @@ class KeptPoints:
 
 def point_key(job: BenchmarkInput, planned: PlannedPoint) -> str:
     """Keys are stored on users' volumes. Each field is named here, so that a new one changes no existing key."""
-    spec, command = job.benchmark, point_command(job, planned.concurrency)
+    spec, command = job.benchmark, point_command(job, planned.load)
     warmup = spec.warmup.model_dump(include={"requests", "input_tokens", "output_tokens"})
     measured = [
         job.stack,

@@ -26,12 +26,20 @@ _PROGRESS_SECONDS = 30
 
 
 class PlannedPoint(NamedTuple):
-    concurrency: int
+    load: float
+    """A concurrency, a request rate or a trace's speedup, as `pace` says."""
     repeat: int
+    pace: str = "concurrency"
+
+    @property
+    def name(self) -> str:
+        load = {"concurrency": "concurrency {}", "requestRate": "{} req/s", "timestamps": "the trace's timestamps"}
+        return f"{load[self.pace].format(f'{self.load:.12g}')}, repeat {self.repeat}"
 
     @property
     def folder(self) -> str:
-        return f"points/c{self.concurrency}-r{self.repeat}"
+        prefix = {"concurrency": "c", "requestRate": "rate", "timestamps": "speedup"}[self.pace]
+        return f"points/{prefix}{self.load:.12g}-r{self.repeat}"
 
 
 @dataclass
@@ -48,7 +56,7 @@ class ActiveRun:
 
     @property
     def name(self) -> str:
-        return f"concurrency {self.point.concurrency}, repeat {self.point.repeat}" if self.point else "warm-up"
+        return self.point.name if self.point else "warm-up"
 
     @property
     def started_at(self) -> datetime:
@@ -150,7 +158,7 @@ class PointRunner:
             if self._job.benchmark.warmup.requests and (restarts or (position == 0 and not self._warm)):
                 upcoming[self._warmup_folder(warmups)] = warmup_command(self._job)
                 warmups += 1
-            upcoming[self._context.folder / point.folder] = point_command(self._job, point.concurrency)
+            upcoming[self._context.folder / point.folder] = point_command(self._job, point.load)
         self._prepared.expect(upcoming)
 
     def _warmup_folder(self, earlier: int) -> Path:

@@ -17,15 +17,19 @@ from dynorig_perf.store import save
 Span = Literal["worker_start_seconds", "warmup_seconds", "replay_seconds"]
 
 
+def new_run_id(uid: str) -> str:
+    return f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{uid[:4]}"
+
+
 class ResultWriter:
-    def __init__(self, job: BenchmarkInput, folder: Path, log: Callable[[str], None]) -> None:
+    def __init__(self, job: BenchmarkInput, folder: Path, log: Callable[[str], None], run_id: str) -> None:
         self._folder, self._log = folder, log
         tools = {}
         with suppress(PackageNotFoundError):
             tools["aiperf"] = version("aiperf")
         self.result = Result(
             stack=job.stack,
-            run_id=f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{folder.name[:4]}",
+            run_id=run_id,
             simulated=False,
             valid=False,
             problems=["The run has not finished."],
@@ -62,7 +66,7 @@ class ResultWriter:
         self.update(timeline=timeline.model_copy(update=changes))
 
     def add_point(self, point: Point) -> None:
-        points = sorted([*self.result.points, point], key=lambda each: (each.concurrency, each.repeat))
+        points = sorted([*self.result.points, point], key=lambda each: (each.load.order, each.repeat))
         self.update(points=points, repeats=summarize(points))
         text = describe(point, simulated=self.result.simulated)
         self._log(str(Event(Kind.POINT_FINISHED, text, {"valid": point.valid, "folder": point.folder})))
@@ -90,9 +94,10 @@ def describe(point: Point, *, simulated: bool) -> str:
         per_gpu = point.output_tokens_per_second_per_gpu
         outcome = f"{per_gpu:,.1f} tok/s/GPU" if per_gpu else f"{point.output_tokens_per_second:,.1f} tok/s"
         outcome += " (simulated)" if simulated else ""
+        outcome += ", overloaded" if point.overloaded else ""
         outcome += {None: "", True: ", SLO met", False: ", SLO missed"}[point.slo_met]
     return (
-        f"Point at concurrency {point.concurrency}, repeat {point.repeat}: {outcome}; {counts.planned} planned, "
+        f"Point at {point.load}, repeat {point.repeat}: {outcome}; {counts.planned} planned, "
         f"{counts.complete} complete, {counts.too_long} too long, {counts.failed} failed, {counts.cut_short} cut short"
         f"{'; kept from an earlier run' if point.reused else ''}"
     )

@@ -1,9 +1,10 @@
-"""Workloads. One reader serves the offline check and the staging Job, so that they agree."""
+"""Workloads. One reader serves the offline check and staging, so that they agree."""
 
 import hashlib
+import math
+from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,65 +12,92 @@ from dynorig_perf.errors import InputError
 from dynorig_perf.specs import WorkloadSpec
 from dynorig_perf.workloads.request import Request, RowError
 from dynorig_perf.workloads.rows import read_rows
-from dynorig_perf.workloads.sharegpt import DEFAULT_OUTPUT_TOKENS, first_prompt
+from dynorig_perf.workloads.sharegpt import ChatReader
 from dynorig_perf.workloads.trace import TraceReader
 
+_MOST_CHANGES = 20
 
-@dataclass(frozen=True)
+
+@dataclass
 class Survey:
     """The requests of one point, after the cut to `requests`."""
 
-    rows: int
-    too_long: int
-    """Rows whose prompt leaves no room in the context, which the server will reject."""
-    input_tokens: int
-    """The total of the rows that fit."""
-    output_tokens: int
-    """The total of the rows that fit."""
-    sha256: str
+    sha256: str = ""
     """The checksum of the file as it is on disk."""
+    rows: int = 0
+    """The number of requests. Each turn of a conversation is one."""
+    conversations: int = 0
+    too_long: int = 0
+    """Requests whose prompt leaves no room in the context, which the server will reject."""
+    input_tokens: int = 0
+    """The total of the requests that fit."""
+    output_tokens: int = 0
+    """The total of the requests that fit."""
     skipped: int = 0
     """Conversations that were ignored because they have no usable prompt."""
+    repeated: int = 0
+    """Literal prompts that are the same as an earlier one."""
+    scheduled_seconds: float | None = None
+    """With `schedule`, the time from the first conversation's start to the last one's, after the speedup."""
+    changes: Counter[str] = field(default_factory=Counter)
 
     @property
     def mostly_refused(self) -> bool:
         return self.too_long * 2 > self.rows
 
+    @property
+    def warnings(self) -> list[str]:
+        """Everything in the file that is not sent as it stands, and prompts that repeat."""
+        counts = self.changes.most_common()
+        found = [change.replace("{}", _rows(count), 1) for change, count in counts[:_MOST_CHANGES]]
+        if len(counts) > _MOST_CHANGES:
+            found.append(f"{len(counts) - _MOST_CHANGES:,} more keys are ignored.")
+        if self.skipped:
+            found.insert(0, f"Conversations with no usable user turn are ignored: {_rows(self.skipped)}.")
+        return [*([repeats_warning(self.repeated, self.rows)] if self.repeated else []), *found]
+
+
+def repeats_warning(repeated: int, rows: int) -> str:
+    return f"{repeated:,} of {rows:,} prompts repeat an earlier one, so the server can answer them from its cache."
+
 
 def survey(
     spec: WorkloadSpec,
     path: Path,
-    context_length: int,
+    context_length: int | None,
     *,
     name: str | None = None,
     keep: Callable[[dict[str, Any]], object] | None = None,
 ) -> Survey:
     """Reads all of a `trace` or `sharegpt` file. `keep` is given each request's clean row; `name` is for messages."""
-    name = name or str(path)
-    rows = skipped = too_long = input_tokens = output_tokens = 0
+    name, found = name or str(path), Survey()
+    prompts: set[int] = set()
+    first, last = math.inf, -math.inf
     for request in _requests(spec, path, name):
-        if rows == spec.requests:
+        if found.rows == spec.requests:
             continue
         if request is None:
-            skipped += 1
+            found.skipped += 1
             continue
-        rows += 1
-        if request.input_tokens >= context_length:
-            too_long += 1
+        found.rows += 1
+        found.conversations += request.opens_conversation
+        found.changes.update(request.changes)
+        if context_length and request.input_tokens >= context_length:
+            found.too_long += 1
         else:
-            input_tokens += request.input_tokens
-            output_tokens += request.output_tokens
+            found.input_tokens += request.input_tokens
+            found.output_tokens += request.output_tokens
+        if spec.kind == "sharegpt":
+            prompts.add(hash(repr([request.row.get(key) for key in ("text", "messages", "tools")])))
+            found.repeated = found.rows - len(prompts)
+        if request.opens_conversation and "timestamp" in request.row:
+            first, last = min(first, request.row["timestamp"]), max(last, request.row["timestamp"])
+            found.scheduled_seconds = (last - first) / 1000
         if keep:
             keep(request.row)
-    if not rows:
-        row = "row of a trace" if spec.kind == "trace" else "conversation with a turn from `human`"
-        raise InputError(f"{name} holds no {row}. Check benchmark.workload.source and benchmark.workload.kind.")
-    if spec.requests and rows < spec.requests:
-        raise InputError(
-            f"{name} holds {rows:,} usable rows, but benchmark.workload.requests is {spec.requests:,}, and a prompt "
-            f"sent twice would be answered from the cache. Set it to {rows} or less."
-        )
-    return Survey(rows, too_long, input_tokens, output_tokens, sha256_of(path), skipped)
+    _require_enough(spec, found, name)
+    found.sha256 = sha256_of(path)
+    return found
 
 
 def sha256_of(path: Path) -> str:
@@ -78,14 +106,31 @@ def sha256_of(path: Path) -> str:
 
 
 def _requests(spec: WorkloadSpec, path: Path, name: str) -> Iterator[Request | None]:
-    read: Callable[[dict[str, Any]], Request | None] = (
-        TraceReader()
-        if spec.kind == "trace"
-        else partial(first_prompt, output_tokens=spec.output_tokens or DEFAULT_OUTPUT_TOKENS)
-    )
+    """Yields None for a row that gives no request."""
+    read = TraceReader(spec) if spec.kind == "trace" else ChatReader(spec)
     for place, row in read_rows(path, name):
         try:
-            request = read(row)
+            requests = list(read(row))
         except RowError as error:
             raise InputError(f"{place}: {error}") from None
-        yield request
+        yield from requests or [None]
+
+
+def _require_enough(spec: WorkloadSpec, found: Survey, name: str) -> None:
+    if not found.rows:
+        row = "row of a trace" if spec.kind == "trace" else "conversation with a turn from `human` or `user`"
+        raise InputError(f"{name} holds no {row}. Check benchmark.workload.source and benchmark.workload.kind.")
+    if spec.requests and found.rows < spec.requests:
+        raise InputError(
+            f"{name} holds {found.rows:,} usable rows, but benchmark.workload.requests is {spec.requests:,}, and a "
+            f"prompt sent twice would be answered from the cache. Set it to {found.rows} or less."
+        )
+    if found.scheduled_seconds == 0:
+        raise InputError(
+            f"{name}: all {found.conversations:,} conversations have the same timestamp, so they have no rate. "
+            "Use more rows, or set benchmark.concurrency in place of benchmark.workload.schedule."
+        )
+
+
+def _rows(count: int) -> str:
+    return "1 row" if count == 1 else f"{count:,} rows"

@@ -1,5 +1,6 @@
 """What every workload format is read into."""
 
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 
@@ -7,8 +8,18 @@ class Request(NamedTuple):
     row: dict[str, Any]
     """As AIPerf reads it."""
     input_tokens: int
+    """The whole prompt, with the earlier turns of its conversation."""
     output_tokens: int
+    opens_conversation: bool = True
+    changes: Collection[str] = ()
+    """How the request differs from the file's row. Each is a sentence in which `{}` stands for a number of rows."""
 
 
 class RowError(Exception):
     """A row cannot be replayed as it is meant. The reader adds the file and the line."""
+
+
+def unknown_keys(row: dict[str, Any], known: Collection[str]) -> list[str]:
+    """A change for each key that has a value and is not replayed."""
+    names = (repr(key[:40])[1:-1].replace("{}", "") for key in row if key not in known and row[key] is not None)
+    return [f"`{name}` is ignored in {{}}." for name in names]

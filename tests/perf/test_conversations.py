@@ -1,0 +1,127 @@
+"""Timestamps, sessions and whole chats."""
+
+import json
+
+import pytest
+
+from dynorig_perf.errors import InputError
+from tests.perf.test_workloads import chat, lines, read
+
+
+def turn(tokens, **more):
+    return {"input_length": tokens, "output_length": 10, **more}
+
+
+def test_a_schedule_keeps_timestamps_and_delays_and_divides_them_by_the_speedup(tmp_path):
+    rows = [
+        turn(5, timestamp=3000, session_id=7),
+        turn(5, timestamp="1000"),
+        turn(5, delay=500, session_id=7),
+        turn(5, timestamp=60_000, session_id=7),
+    ]
+
+    found, kept = read(tmp_path, lines(rows), schedule="timestamps", speedup=2)
+
+    assert [row.get("timestamp") or row["delay"] for row in kept] == [1500, 500, 250, 30_000]
+    assert (found.scheduled_seconds, found.conversations, found.warnings) == (1, 2, [])
+
+
+@pytest.mark.parametrize(
+    ("second", "message"),
+    [
+        ({}, "line 2: `timestamp` is missing"),
+        ({"Timestamp": 5}, "Rename `Timestamp`"),
+        ({"timestamp": "2026-01-01T00:00:00Z"}, "Give a number of milliseconds"),
+        ({"timestamp": float("nan")}, "is NaN"),
+        ({"timestamp": 0}, "have the same timestamp"),
+    ],
+)
+def test_a_schedule_that_cannot_be_followed_is_rejected(tmp_path, second, message):
+    with pytest.raises(InputError, match=message):
+        read(tmp_path, lines([turn(5, timestamp=0), turn(5, **second)]), schedule="timestamps")
+
+
+def test_unix_seconds_get_a_warning(tmp_path):
+    found, _ = read(tmp_path, lines(turn(5, timestamp=1.8e9 + at) for at in (0, 60)), schedule="timestamps")
+
+    assert "In 2 rows, `timestamp` looks like Unix time in seconds" in found.warnings[0]
+
+
+def test_a_turn_counts_against_the_context_with_its_history(tmp_path):
+    found, kept = read(tmp_path, lines([turn(1000, session_id="a")] + [turn(1000, session_id="a", delay=9)] * 2))
+
+    assert (found.rows, found.conversations, found.too_long, found.input_tokens) == (3, 1, 1, 1000 + 2010)
+    assert kept[1] == turn(1000, session_id="s1", delay=9)
+
+
+def test_turns_that_list_their_whole_prompt_are_sent_at_that_length(tmp_path):
+    rows = [turn(600, session_id="a", hash_ids=[1, 2]), turn(1100, session_id="a", hash_ids=[1, 3, 4])]
+
+    found, kept = read(tmp_path, lines(rows))
+
+    assert kept[1] == turn(1100 - 610, session_id="s1")
+    assert found.input_tokens == 600 + 1100
+    assert "read as the whole prompt" in found.warnings[0]
+
+
+def test_blocks_of_another_size_can_be_replayed(tmp_path):
+    rows = [turn(40, hash_ids=[1, 2, 3])]
+
+    assert read(tmp_path, lines(rows), block_tokens=16)[1] == rows
+
+
+CALL = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": "{}"}}
+AGENT = {
+    "tools": [{"type": "function", "function": {"name": "weather"}}],
+    "messages": [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": [{"type": "text", "text": "Rain?"}, {"type": "image_url", "image_url": {}}]},
+        {"role": "assistant", "content": None, "tool_calls": [CALL]},
+        {"role": "tool", "content": "Dry", "tool_call_id": "1"},
+        {"role": "assistant", "content": "No."},
+        {"role": "user", "content": "Thanks"},
+    ],
+}
+
+
+def test_by_default_a_chat_gives_its_first_prompt_and_says_what_it_drops(tmp_path):
+    found, kept = read(tmp_path, lines([AGENT | {"temperature": 0}, chat(("gpt", "alone"))]), "sharegpt")
+
+    assert kept == [{"text": "Rain?"}]
+    assert [warning.split()[0] for warning in found.warnings] == [
+        "Conversations",
+        "System",
+        "Tools",
+        "Later",
+        "Images",
+        "`temperature`",
+    ]
+
+
+def test_on_request_a_chat_is_replayed_whole_up_to_each_answer(tmp_path):
+    found, kept = read(tmp_path, lines([AGENT]), "sharegpt", turns="all", output_tokens=9)
+
+    common = {"session_id": "s1", "output_length": 9, "tools": AGENT["tools"]}
+    assert kept == [common | {"messages": AGENT["messages"][:end]} for end in (2, 4, 6)]
+    assert (found.rows, found.conversations, found.warnings) == (3, 1, [])
+
+
+def test_sharegpt_speakers_become_roles(tmp_path):
+    row = chat(("gpt", "continued"), ("Human", "Hi"), ("gpt", "Hello")) | {"system": "S", "tools": '[{"name": "f"}]'}
+
+    found, (kept,) = read(tmp_path, lines([row]), "sharegpt", turns="all")
+
+    assert kept["messages"] == [{"role": "system", "content": "S"}, {"role": "user", "content": "Hi"}]
+    assert kept["tools"] == [{"type": "function", "function": {"name": "f"}}]
+    assert "before the first user turn are dropped from 1 row" in found.warnings[0]
+    with pytest.raises(InputError, match="line 1: 'narrator' is not a role"):
+        read(tmp_path, lines([chat(("narrator", "Once"))]), "sharegpt", turns="all")
+
+
+@pytest.mark.parametrize("turns", ["first", "all"])
+def test_repeated_prompts_are_counted(tmp_path, turns):
+    chats = [chat(("human", f"Question {number % 2}")) for number in range(40)]
+
+    found, _ = read(tmp_path, json.dumps(chats), "sharegpt", turns=turns)
+
+    assert found.warnings == ["38 of 40 prompts repeat an earlier one, so the server can answer them from its cache."]
