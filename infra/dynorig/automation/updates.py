@@ -18,6 +18,7 @@ _NOISE = re.compile(
     r"from \$PATH at|is expected to have version|^update (failed|canceled)|[Pp]rogram exited with non-zero|^\s*$"
 )
 _WRAPPING = re.compile(r"^(error: )?(rpc error: code = \w+ desc = )?(dynorig_perf\.errors\.\w+: )?")
+_SERVER_WAIT = "server-wait"
 _LOCK_HOLDER = re.compile(r"created by \S*@(\S+) \(pid (\d+)\)")
 
 
@@ -96,6 +97,8 @@ class Updates:
             return
         if event.resource_pre_event:
             self._under_way[step.metadata.urn] = name.removesuffix("-wait")
+            if name == _SERVER_WAIT:
+                self._on_event(events.Event(events.Kind.WAITING, "The workers are starting."))
         else:
             self._under_way.pop(step.metadata.urn, None)
             if event.res_outputs_event and not kind.endswith(":Step"):

@@ -15,7 +15,7 @@ from dynorig_perf.errors import Problem
 from dynorig_perf.search import next_concurrency
 
 # Assumed, not measured.
-_NODE_START_MINUTES = 10
+NODE_START_MINUTES = 10
 _LOAD_MINUTES = 15
 _POINT_START_MINUTES = 2
 _INCLUDED_WARMUP_MINUTES = 1
@@ -112,7 +112,7 @@ def _long_warmup(plan: Plan, points: int) -> Iterator[_Step]:
 
 def _start(plan: Plan) -> Iterator[_Step]:
     if kind_of(plan).rents_nodes:
-        yield _Step(_NODE_START_MINUTES, "the nodes start and pull the image (assumed)")
+        yield _Step(NODE_START_MINUTES, "the nodes start and pull the image (assumed)")
     minutes, basis = _load(plan)
     yield _Step(minutes, f"the workers load ({basis})")
 

@@ -15,6 +15,7 @@ from dynorig.lifecycle import teardown
 from dynorig.lifecycle.interrupts import Abandoned, Interrupts
 from dynorig.lifecycle.results import INTERRUPTED, Ending, save_result
 from dynorig.lifecycle.stacks import OpenStack
+from dynorig.lifecycle.watcher import Watcher
 from dynorig_components.kube.volume import CopyError
 from dynorig_perf import events
 from dynorig_perf.errors import InputError, RunError
@@ -34,6 +35,8 @@ class RunRequest:
     """Another stack whose recipe and settings are deployed on this stack's cluster."""
     title: str = ""
     """Names the deployment in progress lines."""
+    limit_seconds: float | None = None
+    """Stops the deployment this long after its workers begin to start."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class Outcome:
     folder: Path | None
     """The folder of this run's result. It is never that of an earlier run."""
     failure: Failure | None
+    ran_out_of_time: bool = False
 
 
 @dataclass
@@ -112,7 +116,7 @@ class Runner:
         stack.tell_program(request.sets, out=request.out, settings_from=request.settings_from)
         held_since, self._stopped_at, self._released = self._stopped_at, None, False
         self._plan = request.plan
-        watcher = _IdleWatcher(self, last=last)
+        watcher = Watcher(self.read_state, lambda deployed: self.stop(deployed, release=last), request.limit_seconds)
         failure: Failure | None = None
         try:
             with (
@@ -129,6 +133,8 @@ class Runner:
             failure = None if self._interrupts.requested else self._explained(error)
         finally:
             watcher.close()
+        if failure and watcher.ran_out_of_time:
+            failure = RunError(f"The run was stopped at its time limit of {request.limit_seconds:,.0f} s.")
         interrupted = self._interrupts.requested
         with self._interrupts.protected():
             self._deployed = deployed = self.read_state()
@@ -138,7 +144,7 @@ class Runner:
             is_earlier = deployed.collection and before.collection and deployed.collection.uid == before.collection.uid
             stopped_early = interrupted or failure is not None
             folder = None if is_earlier and stopped_early else self._save(ending, saved_by_update=not stopped_early)
-            outcome = Outcome(folder, failure)
+            outcome = Outcome(folder, failure, bool(failure) and watcher.ran_out_of_time)
             self.summary.outcomes.append(outcome)
         if not (self._keep or stopped_early or watcher.heard_idle or is_earlier or not deployed.collection):
             stack.progress("The benchmark never reported the GPUs idle, so they were held to the end.", "yellow")
@@ -226,29 +232,3 @@ class Runner:
             if cluster := self._stack.ref.cluster(self.read_state()):
                 lines += filter(None, [cluster.explain_failure(str(error))])
         return (InputError if isinstance(error, InputError) else RunError)("\n".join(lines))
-
-
-class _IdleWatcher:
-    """Stops the workers when the benchmark reports them idle, which is before AIPerf has written its files."""
-
-    def __init__(self, runner: Runner, *, last: bool) -> None:
-        self.heard_idle = False
-        self._runner, self._last = runner, last
-        self._decided = threading.Event()
-        self._thread = threading.Thread(target=self._stop_when_idle, daemon=True)
-
-    def hear(self, event: events.Event) -> None:
-        if event.kind in (events.Kind.SERVING, events.Kind.GPUS_IDLE) and self._thread.ident is None:
-            self._thread.start()  # Reading the state takes a second, so that happens while the benchmark runs.
-        if event.kind is events.Kind.GPUS_IDLE:
-            self.heard_idle = True
-            self._decided.set()
-
-    def close(self) -> None:
-        self._decided.set()
-
-    def _stop_when_idle(self) -> None:
-        deployed = self._runner.read_state()
-        self._decided.wait()
-        if self.heard_idle:
-            self._runner.stop(deployed, release=self._last)

@@ -1,5 +1,6 @@
 """The order of a run's steps, whatever goes wrong."""
 
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -173,3 +174,17 @@ def test_down_calls_a_run_interrupted_only_if_it_was_still_measuring(world, stat
     down("b200", world.progress, Interrupts())
 
     assert world.saved(folder)["problems"] == [problem]
+
+
+def test_a_deployment_that_hangs_is_stopped_at_its_time_limit(world):
+    def hang(emit):
+        emit(Event(Kind.WAITING, "The workers are starting."))
+        world.stopped.wait(10)
+        raise RunError("Interrupted.")
+
+    world.on_up, world.request = hang, replace(world.request, limit_seconds=0.01)
+
+    (outcome,) = measure(world).outcomes
+
+    assert outcome.ran_out_of_time
+    assert "time limit" in str(outcome.failure)
