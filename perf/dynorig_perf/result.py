@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 from pydantic import Field, field_validator
 
 from dynorig_perf.model import Record, Spec
+from dynorig_perf.quality import Accuracy, ProbeResult
 
 
 class Metrics(Spec):
@@ -212,6 +213,8 @@ class Result(Record):
     points: list[Point] = []
     repeats: list[RepeatSummary] = []
     search: SearchOutcome | None = None
+    probes: list[ProbeResult] = []
+    accuracy: Accuracy | None = None
     timeline: Timeline = Timeline()
     published: Published = Published()
     provenance: Provenance = Provenance()

@@ -1,5 +1,6 @@
 """Waits until a deployment really serves."""
 
+import json
 import re
 import time
 from typing import Any
@@ -16,6 +17,7 @@ from dynorig_perf.errors import RunError
 from dynorig_perf.events import Event, Kind
 from dynorig_perf.job import readiness
 from dynorig_perf.model import Spec
+from dynorig_perf.probes.client import CHAT, TIMEOUT_SECONDS, Reply
 
 _COLOURS_AND_TIMES = re.compile(r"\x1b\[[\d;]*m|\d{4}-\d\d-\d\dT[\d:.]+Z")
 _REMINDER_SECONDS = 15
@@ -39,18 +41,25 @@ def await_serving(args: dict[str, Any]) -> dict[str, Any]:
     return {}
 
 
-def complete_chat(api: KubeApi, service: str, model: str) -> str:
-    """Sends one real request through the API server's proxy, and returns the answer's text."""
+def complete_chat(api: KubeApi, service: str, model: str, **fields: object) -> str:
+    """Sends one real request, and returns the answer's text. `fields` replace those of a short greeting."""
     try:
-        response = api.send(
-            "POST", _proxy(api, service, "v1/chat/completions"), body=readiness.completion_request(model), timeout=120
-        )
-        text = readiness.completion_text(response.json()) if response.is_success else None
-    except (httpx2.TransportError, ValueError) as error:
+        reply = post_to_service(api, service, CHAT, readiness.completion_request(model) | fields)
+        text = readiness.completion_text(json.loads(reply.text)) if reply.status == 200 else None
+    except (ConnectionError, ValueError) as error:
         raise RunError(f"A chat completion got no answer ({error}).") from None
     if text is None:
-        raise RunError(f"A chat completion failed with HTTP {response.status_code}: {response.text[:300].strip()}")
+        raise RunError(f"A chat completion failed with HTTP {reply.status}: {reply.text[:300].strip()}")
     return text
+
+
+def post_to_service(api: KubeApi, service: str, path: str, body: Object) -> Reply:
+    """Goes through the API server's proxy. Raises ConnectionError if there is no reply."""
+    try:
+        response = api.send("POST", _proxy(api, service, path.lstrip("/")), body=body, timeout=TIMEOUT_SECONDS)
+    except httpx2.TransportError as error:
+        raise ConnectionError(str(error) or type(error).__name__) from None
+    return Reply(response.status_code, response.headers.get("content-type", ""), response.text)
 
 
 def read_service(api: KubeApi, service: str, path: str) -> Object:

@@ -20,7 +20,8 @@ from dynorig.cli.preview import preview
 from dynorig.cli.render import render
 from dynorig.cli.report import report
 from dynorig.cli.run import ladder, run
-from dynorig.cli.status import logs, smoke, status
+from dynorig.cli.smoke import smoke
+from dynorig.cli.status import logs, status
 from dynorig_perf.errors import InputError, RunError
 
 

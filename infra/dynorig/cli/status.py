@@ -1,4 +1,4 @@
-"""`dynorig status`, `dynorig smoke` and `dynorig logs`."""
+"""`dynorig status` and `dynorig logs`."""
 
 from typing import Annotated
 
@@ -14,18 +14,6 @@ def status(stack: Stack, sets: Sets = None, sandbox: Sandbox = False) -> None:
     from dynorig.lifecycle.status import status
 
     print("\n".join(status(find_stack(stack, sets=sets or (), sandbox=sandbox), Progress())))
-
-
-def smoke(stack: Stack, sets: Sets = None, sandbox: Sandbox = False) -> None:
-    """Send one real chat completion to a stack that is up, and print the answer."""
-    from dynorig.cli.progress import Progress
-    from dynorig.lifecycle.stacks import find_stack
-    from dynorig.lifecycle.status import smoke
-
-    progress = Progress()
-    answer = smoke(find_stack(stack, sets=sets or (), sandbox=sandbox), progress)
-    progress(f"{answer.model} answered{' (simulated: mock workers make random text)' if answer.simulated else ''}:")
-    print(_printable(answer.text))
 
 
 def logs(
@@ -45,10 +33,10 @@ def logs(
 
     ref = find_stack(stack, sets=sets or (), sandbox=sandbox)
     for name, line in logs(ref, Progress(), follow=follow, tail=tail, pod=pod):
-        print(f"[{name}] {_printable(line)}", flush=True)
+        print(f"[{name}] {printable(line)}", flush=True)
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """A model or a pod must not be able to send commands to the terminal."""
     from rich.text import Text
 

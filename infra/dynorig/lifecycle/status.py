@@ -1,34 +1,24 @@
-"""`status`, `smoke` and `logs`, which look at a stack and change nothing."""
+"""`status` and `logs`, which look at a stack and change nothing."""
 
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from dynorig.automation.progress import Progress
 from dynorig.automation.state import Deployed
 from dynorig.clusters import kind_of
 from dynorig.lifecycle.stacks import StackRef, open_existing
 from dynorig_components.kube.api import KubeApi
-from dynorig_components.kube.serving import complete_chat, read_service
 from dynorig_perf import events
 from dynorig_perf.errors import InputError, RunError
-from dynorig_perf.job.readiness import is_simulated
 
-_PATIENCE_SECONDS = 10
+PATIENCE_SECONDS = 10
 _POLL_SECONDS = 1
-
-
-@dataclass(frozen=True)
-class Answer:
-    model: str
-    text: str
-    simulated: bool
 
 
 def status(ref: StackRef, progress: Progress) -> list[str]:
     """Lines that say what is on, what it costs and until when."""
     try:
-        deployed = _read(ref, progress)
+        deployed = read_deployed(ref, progress)
     except (InputError, RunError) as failure:
         if not (ref.plan and kind_of(ref.plan).rents_nodes):
             raise
@@ -38,24 +28,12 @@ def status(ref: StackRef, progress: Progress) -> list[str]:
     return cluster.status() if cluster else [f"{ref.name}: nothing is deployed, and no GPU is on."]
 
 
-def smoke(ref: StackRef, progress: Progress) -> Answer:
-    """Sends one chat completion to the stack's server."""
-    deployed = _read(ref, progress)
-    api = deployed and deployed.connection and KubeApi(deployed.connection, patience_seconds=_PATIENCE_SECONDS)
-    if not deployed or not api or not deployed.server or api.get("services", deployed.service) is None:
-        raise RunError(f"{ref.name} is not serving. {_how_to_start(ref)}")
-    listed = [each["id"] for each in read_service(api, deployed.service, "v1/models").get("data") or []]
-    model = listed[0] if listed else ref.require_plan().serving.model
-    text = complete_chat(api, deployed.service, model)
-    return Answer(model, text, is_simulated(read_service(api, deployed.service, "health")))
-
-
 def logs(ref: StackRef, progress: Progress, *, follow: bool, tail: int, pod: str = "") -> Iterator[tuple[str, str]]:
     """Pairs of a pod's name and a log line, in time order. Only pods whose name contains `pod` are read."""
-    deployed = _read(ref, progress)
+    deployed = read_deployed(ref, progress)
     if not deployed or not deployed.connection:
-        raise RunError(f"{ref.name} has no pods. {_how_to_start(ref)}")
-    api = KubeApi(deployed.connection, patience_seconds=_PATIENCE_SECONDS)
+        raise RunError(f"{ref.name} has no pods. {how_to_start(ref)}")
+    api = KubeApi(deployed.connection, patience_seconds=PATIENCE_SECONDS)
     # In a shared namespace, the name of each of the stack's objects starts with the server's.
     reader = LogReader(api, prefix="" if deployed.owns_namespace else f"{deployed.server}-", part=pod, tail=tail)
     if not follow and not reader.containers():
@@ -94,10 +72,10 @@ class LogReader:
         return [(pod, text) for _, pod, text in sorted(lines, key=lambda line: line[0])]
 
 
-def _read(ref: StackRef, progress: Progress) -> Deployed | None:
+def read_deployed(ref: StackRef, progress: Progress) -> Deployed | None:
     with open_existing(ref, progress, lock=False) as stack:
         return stack.deployed() if stack else None
 
 
-def _how_to_start(ref: StackRef) -> str:
+def how_to_start(ref: StackRef) -> str:
     return f"Start it with `dynorig run {ref.name} --keep{' --sandbox' if ref.on_sandbox else ''}`."

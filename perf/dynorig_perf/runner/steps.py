@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dynorig_perf.job.inputs import BenchmarkInput
+from dynorig_perf.runner.probe_step import probe_server
 from dynorig_perf.runner.result_writer import ResultWriter
 
 
@@ -36,4 +37,4 @@ class Steps:
 
 def steps_for(job: BenchmarkInput) -> Steps:
     """The steps that the spec asks for."""
-    return Steps()
+    return Steps(before=[probe_server] if job.benchmark.probes else [])

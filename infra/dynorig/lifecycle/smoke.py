@@ -1,0 +1,62 @@
+"""`smoke`: a prompt or the probes, sent to a running stack through the API server's proxy."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from dynorig.automation.progress import Progress
+from dynorig.lifecycle.stacks import StackRef
+from dynorig.lifecycle.status import PATIENCE_SECONDS, how_to_start, read_deployed
+from dynorig_components.kube.api import KubeApi
+from dynorig_components.kube.serving import complete_chat, post_to_service, read_service
+from dynorig_perf.errors import RunError
+from dynorig_perf.job.readiness import is_simulated
+from dynorig_perf.probes.run import run_probes
+from dynorig_perf.quality import ProbeResult
+
+_ANSWER_TOKENS = 1024
+
+
+@dataclass(frozen=True)
+class RunningServer:
+    api: KubeApi
+    service: str
+    model: str
+    simulated: bool
+    context_length: int | None = None
+    image_url: str | None = None
+
+    def ask(self, prompt: str | None) -> str:
+        """The answer to the prompt, or to a greeting."""
+        request: dict[str, object] = {}
+        if prompt is not None:
+            request["messages"] = [{"role": "user", "content": prompt}]
+        if prompt is not None and not self.simulated:  # A mock worker never stops before its limit.
+            request["max_tokens"] = min(_ANSWER_TOKENS, (self.context_length or 2 * _ANSWER_TOKENS) // 2)
+        return complete_chat(self.api, self.service, self.model, **request)
+
+    def probe(self, names: Sequence[str]) -> list[ProbeResult]:
+        return run_probes(
+            names,
+            partial(post_to_service, self.api, self.service),
+            self.model,
+            simulated=self.simulated,
+            context_length=self.context_length,
+            image_url=self.image_url,
+        )
+
+
+def running_server(ref: StackRef, progress: Progress) -> RunningServer:
+    deployed = read_deployed(ref, progress)
+    api = deployed and deployed.connection and KubeApi(deployed.connection, patience_seconds=PATIENCE_SECONDS)
+    if not deployed or not api or not deployed.server or api.get("services", deployed.service) is None:
+        raise RunError(f"{ref.name} is not serving. {how_to_start(ref)}")
+    listed = [each["id"] for each in read_service(api, deployed.service, "v1/models").get("data") or []]
+    return RunningServer(
+        api,
+        deployed.service,
+        model=listed[0] if listed else ref.require_plan().deployment.model,
+        simulated=is_simulated(read_service(api, deployed.service, "health")),
+        context_length=ref.plan.deployment.context_length if ref.plan else None,
+        image_url=ref.plan.benchmark.probe_image_url if ref.plan else None,
+    )
