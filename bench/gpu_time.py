@@ -17,11 +17,11 @@ from dynorig.lifecycle.stacks import HELD
 from dynorig.sandbox import api
 from dynorig.tools.folders import kept_sandboxes
 
-# At a thirtieth of its speed the mock engine replays the trace in a minute. The warm-up shrinks as much, and so lasts
+# At a quarter of its speed the mock engine replays the trace in a minute. The warm-up shrinks as much, and so lasts
 # as long as it does in the demo.
 _SLOW_WORKERS = [
-    'serving.env={DYNORIG_MOCK_LOAD_SECONDS: "60", DYNORIG_MOCK_SPEEDUP: "0.034"}',
-    "benchmark.warmup={inputTokens: 270, outputTokens: 14}",
+    'serving.env={DYNORIG_MOCK_LOAD_SECONDS: "60", DYNORIG_MOCK_SPEEDUP: "0.25"}',
+    "benchmark.warmup={inputTokens: 2000, outputTokens: 100}",
 ]
 _SWEEP = [128, 160, 192, 224]
 

@@ -6,8 +6,7 @@ from dynorig_components.engines import checkpoints, engine_for
 from dynorig_components.manifests import serving as manifests
 from dynorig_components.specs.deployment import ModelDeployment, WorkerGroup, WorkerRole
 from dynorig_components.specs.serving import ServingSpec
-
-_OFFLOAD_OPTIONS = ("cpu-offload-gb", "cpu-moe", "n-cpu-moe", "n-gpu-layers", "ngl")
+from dynorig_perf.job.layout import VOLUME
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,7 @@ def resolve_deployment(serving: ServingSpec) -> ModelDeployment:
     wanted = [checkpoint for spec in (serving, *specs) for checkpoint in checkpoints(spec)]
     drafts = [name for spec in specs for name in engine_for(spec).draft_models(spec)]
     files = {each.config_map: dict(engine_for(each.serving).launch(each.serving).files) for each in settings}
-    tokenizer = serving.tokenizer or serving.model
+    tokenizer = serving.tokenizer or (str(VOLUME / serving.model_path) if serving.model_path else serving.model)
     return ModelDeployment(
         name=serving.name,
         model=serving.model,
@@ -42,18 +41,23 @@ def resolve_deployment(serving: ServingSpec) -> ModelDeployment:
         start_timeout_minutes=max(spec.start_timeout_minutes for spec in specs),
         graph=manifests.graph(serving, groups) if serving.dynamo else None,
         frontend=manifests.FRONTEND if serving.dynamo else None,
+        model_folders=(serving.model_path.rstrip("/"),) if serving.model_path else (),
         config_maps={name: data for name, data in files.items() if data},
     )
 
 
 def _group_settings(serving: ServingSpec) -> list[_GroupSettings]:
+    if prefill := serving.for_prefill():
+        return [
+            _GroupSettings("prefill", "prefill", prefill, "serving.prefill", f"{serving.name}-prefill-config"),
+            _GroupSettings("decode", "decode", serving, "serving", f"{serving.name}-decode-config"),
+        ]
     return [_GroupSettings("agg", "aggregated", serving, "serving", f"{serving.name}-config")]
 
 
 def _group(settings: _GroupSettings) -> WorkerGroup:
     serving = settings.serving
     engine = engine_for(serving)
-    options = {name.replace("_", "-"): value for name, value in serving.engine_config.items()}
     return WorkerGroup(
         name=settings.name,
         role=settings.role,
@@ -64,7 +68,8 @@ def _group(settings: _GroupSettings) -> WorkerGroup:
         shared_memory_gi=serving.shared_memory_gi,
         host_cache_bytes=engine.host_cache_bytes(serving),
         memory_fraction=engine.memory_fraction(serving),
-        offloads_weights=any(options.get(name, 0) not in (0, "all") for name in _OFFLOAD_OPTIONS),
+        offloads_weights=engine.offloads_weights(serving),
+        kv_cache=engine.kv_cache(serving),
         serving=serving,
         key=settings.key,
     )

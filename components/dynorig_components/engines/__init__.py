@@ -41,7 +41,8 @@ def checkpoints(serving: ServingSpec) -> list[Checkpoint]:
     include = [_SHARD.sub(r"-*\1", glob.escape(serving.model_file))] if serving.model_file else []
     if include and serving.tokenizer == serving.model:
         include += _TOKENIZER_FILES
-    wanted = [Checkpoint(repository=serving.model, revision=serving.revision, include=include)]
+    model = Checkpoint(repository=serving.model, revision=serving.revision, include=include)
+    wanted = [] if serving.model_path else [model]
     wanted += [
         draft
         for name in engine_for(serving).draft_models(serving)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from dynorig_components.specs.deployment import KvCacheSettings
 from dynorig_components.specs.serving import ServingSpec
 from dynorig_perf.errors import Problem
 
@@ -30,13 +31,17 @@ class Launch:
 
 
 class Engine(Protocol):
-    """Each public module of this package is one. No function raises on a spec, however wrong its `engineConfig`."""
+    """Each public module of this package is one. No function raises on a spec, however wrong its `engineConfig`.
+
+    The spec is that of one worker group, and `serving.role` says which. A setting is read alike in every spelling that
+    the engine has for it, in `engineConfig` or in `args`.
+    """
 
     def launch(self, serving: ServingSpec) -> Launch:
         """The worker's container."""
 
     def problems(self, serving: ServingSpec, gpu_product: str | None = None) -> list[Problem]:
-        """What the engine would refuse, or would serve wrongly."""
+        """What the engine would reject, or would serve wrongly."""
 
     def draft_models(self, serving: ServingSpec) -> list[str]:
         """Repositories that it loads beside the model."""
@@ -49,3 +54,9 @@ class Engine(Protocol):
 
     def memory_fraction(self, serving: ServingSpec) -> float | None:
         """The share of GPU memory that weights plus cache may take, if the engine has that setting."""
+
+    def offloads_weights(self, serving: ServingSpec) -> bool:
+        """Whether a part of the weights may stay in host memory."""
+
+    def kv_cache(self, serving: ServingSpec) -> KvCacheSettings:
+        """The settings that decide how many tokens the KV cache holds."""

@@ -2,6 +2,7 @@
 
 A file in `options/` lists words of the form `name` or `name:kind`. A kind is a key of `_KINDS`, or choices such as
 `on|off`. `a.b` is the key `b` of the map `a`; a map with no listed key is not looked into.
+`name:=other` is another spelling of `other`.
 """
 
 import functools
@@ -54,7 +55,7 @@ def option_problems(settings: Settings, options: Options, *, complete: bool, par
         elif name not in options:
             guess = closest_key(name, options)
             hint = f"Did you mean {guess}? " if guess else ""
-            remedy = f"{hint}What serving.args holds reaches the engine even if dynorig does not know it."
+            remedy = f"{hint}To pass an option that dynorig does not know, put it in serving.args."
             certain = complete or closest_key(name, options, TYPO) is not None
             yield Problem(config_key(name), "is not a known option of this engine.", remedy, warning=not certain)
         elif problem := _kind_problem(name, value, options[name]):
@@ -73,4 +74,4 @@ def _kind_problem(name: str, value: JsonValue, kind: str) -> Problem | None:
     else:
         wanted = f"one of {', '.join(choices)}"
     quote = " Put on and off in quotes, or YAML reads them as true and false." if isinstance(value, bool) else ""
-    return Problem(config_key(name), f"is {shown(value)}, which the engine refuses.", f"Use {wanted}.{quote}")
+    return Problem(config_key(name), f"is {shown(value)}, which the engine rejects.", f"Use {wanted}.{quote}")

@@ -3,6 +3,9 @@
 import re
 from collections.abc import Iterator, Mapping
 
+from pydantic.alias_generators import to_camel
+
+from dynorig_components.engines._flags import form_problems
 from dynorig_components.engines._options import config_key, shown
 from dynorig_components.engines._settings import Settings, lookup, number, repositories
 from dynorig_components.specs.serving import ServingSpec
@@ -14,8 +17,20 @@ SET_CONTEXT = "Set serving.contextLength instead."
 SET_KV_EVENTS = "Set serving.kvEvents instead."
 SET_TOKEN = "Use the secret dynorig:hfToken, or HF_TOKEN in your environment."
 SET_BY_DYNORIG = "Remove it: the probes and the benchmark rely on dynorig's own setting."
+OTHER_ROLES = {
+    "disaggregation-mode": "Set serving.prefill instead. One role without the other never serves a request.",
+    **dict.fromkeys(
+        ("classify-worker", "embedding-worker", "headless", "image-diffusion-worker", "video-generation-worker"),
+        "Remove it: such a worker answers no chat request.",
+    ),
+    **dict.fromkeys(("encode-endpoint", "route-to-encoder"), "Remove it: a recipe has no encode worker."),
+    **dict.fromkeys(("discovery-backend", "namespace"), "Remove it: the frontend would not find the worker."),
+}
+"""Flags that take a worker out of the deployment that the recipe describes, each with its remedy."""
 
 _IMAGE_ENGINES = {
+    "sglang-runtime": "sglang",
+    "sglang": "sglang",
     "tensorrtllm-runtime": "trtllm",
     "vllm-runtime": "vllm",
     "vllm-openai": "vllm",
@@ -29,13 +44,28 @@ def image_name_and_tag(image: str) -> tuple[str, str]:
     return name, tag
 
 
+def is_gemma_4(serving: ServingSpec) -> bool:
+    return "gemma-4" in serving.model.lower()
+
+
 def common_problems(serving: ServingSpec) -> Iterator[Problem]:
+    yield from form_problems(serving.args)
     name, _ = image_name_and_tag(serving.image)
     if (engine := _IMAGE_ENGINES.get(name, serving.engine)) != serving.engine:
         message = f"{serving.image} holds {engine}, but serving.engine is {serving.engine}."
         yield Problem("serving.image", message, "Change one of the two.")
     if serving.kv_events and not serving.dynamo:
         yield Problem("serving.kvEvents", "is true, but only Dynamo's router reads the events.", "Set it to false.")
+    for key, value in (("router", serving.router), ("runtime_version", serving.runtime_version)):
+        if value and key in serving.model_fields_set and not serving.dynamo:
+            message = f"is {value}, which has no effect, because serving.dynamo is false."
+            yield Problem(f"serving.{to_camel(key)}", message, "Set it to null, or serve with Dynamo.", warning=True)
+    if serving.prefill and not serving.dynamo:
+        message = "is set, but only Dynamo routes a request through two workers."
+        yield Problem("serving.prefill", message, "Remove it, or use a Dynamo image with serving.dynamo true.")
+    if serving.model_path and serving.revision != "main":
+        message = "is set, but serving.modelPath serves a folder as it is."
+        yield Problem("serving.revision", message, "Set one of the two to null.")
     for variable in ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"):
         if variable in serving.env:
             message = "would hide the downloaded model, so that each worker fetches it again with its GPUs on."
@@ -88,10 +118,10 @@ def range_problems(settings: Settings, minimums: Mapping[str, int], fraction: st
 def draft_problems(settings: Settings, name: str) -> Iterator[Problem]:
     draft = lookup(settings, name)
     if draft is not None and not repositories(draft):
-        message = f"is {shown(draft)}, which is not a hub repository, so dynorig does not download it."
+        message = f"is {shown(draft)}, which is not a Hugging Face repository, so dynorig does not download it."
         yield Problem(config_key(name), message, "Write it as owner/name, or put it on the volume.", warning=True)
 
 
 def forced_acceptance(key: str) -> Problem:
     message = "accepts draft tokens without verifying them: the answers are wrong and the speed is synthetic."
-    return Problem(key, message, "Never serve with it, and say so wherever you quote the figure.", warning=True)
+    return Problem(key, message, "Never serve with it, and say so wherever you quote the result.", warning=True)

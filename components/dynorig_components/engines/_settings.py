@@ -8,13 +8,13 @@ from fractions import Fraction
 from pydantic import JsonValue
 
 from dynorig_components.specs.serving import REPOSITORY_PATTERN, ServingSpec
-from dynorig_perf.job.layout import pinned_path
+from dynorig_perf.job.layout import VOLUME, pinned_path
 
 Settings = dict[str, JsonValue]
 
 
 def cleaned(settings: Mapping[str, JsonValue]) -> Settings:
-    """Null removes a recipe's key. Pulumi turns 24 into 24.0 and stores 0.9 as text, and engines refuse both."""
+    """Null removes a recipe's key. Pulumi turns 24 into 24.0 and stores 0.9 as text, and engines reject both."""
     return {key: _restored(value) for key, value in settings.items() if value is not None}
 
 
@@ -33,6 +33,17 @@ def lookup(settings: Settings, dotted_key: str) -> JsonValue:
     for part in dotted_key.split("."):
         value = value.get(part) if isinstance(value, dict) else None
     return value
+
+
+def merged(base: Mapping[str, JsonValue], layer: Mapping[str, JsonValue]) -> Settings:
+    """Merges maps, and nests the dotted keys of `layer`, as a command line spells them."""
+    result = dict(base)
+    for key, value in layer.items():
+        name, dot, rest = key.partition(".")
+        inner = {rest: value} if dot else value
+        old = result.get(name)
+        result[name] = merged(old if isinstance(old, dict) else {}, inner) if isinstance(inner, dict) else inner
+    return result
 
 
 def number(value: JsonValue) -> float | None:
@@ -57,4 +68,6 @@ def repositories(value: JsonValue) -> list[str]:
 
 def model_location(serving: ServingSpec) -> str:
     """A revision flag would apply to the draft model too, so a pinned model is given as a folder."""
+    if serving.model_path:
+        return str(VOLUME / serving.model_path)
     return serving.model if serving.revision == "main" else str(pinned_path(serving.model, serving.revision))

@@ -5,12 +5,13 @@ from collections.abc import Iterator
 
 from dynorig_components.engines import _rules as rules
 from dynorig_components.engines._contract import Launch
-from dynorig_components.engines._flags import args_problems, as_flags, flag_settings, flags_in
+from dynorig_components.engines._flags import args_problems, as_flags, flag_settings, settings_in
 from dynorig_components.engines._options import known_options, option_problems, shown
 from dynorig_components.engines._settings import Settings, number, size_in_bytes
+from dynorig_components.specs.deployment import KvCacheSettings
 from dynorig_components.specs.serving import ServingSpec
 from dynorig_perf.errors import Problem
-from dynorig_perf.job.layout import pinned_path
+from dynorig_perf.job.layout import VOLUME, pinned_path
 
 _PORT = 8080
 _DEFAULT_CACHE_MIB = 8192
@@ -21,31 +22,23 @@ _RESERVED = {
     "hf-token": rules.SET_TOKEN,
 }
 _CONFIGURED_FLAGS = ("cache-prompt", "cache-ram", "kv-unified", "parallel")
-_SHORT_FLAGS = {
-    "a": "alias",
-    "c": "ctx-size",
-    "cram": "cache-ram",
-    "fa": "flash-attn",
-    "hf": "hf-repo",
-    "kvu": "kv-unified",
-    "m": "model",
-    "ngl": "n-gpu-layers",
-    "np": "parallel",
-    "t": "threads",
-}
 
 
 def _given(serving: ServingSpec) -> Settings:
-    config = {_SHORT_FLAGS.get(key.lstrip("-"), key): value for key, value in serving.engine_config.items()}
-    return flag_settings(config, known_options("llamacpp"))
+    return flag_settings(serving.engine_config, known_options("llamacpp"))
+
+
+def _in_args(serving: ServingSpec) -> Settings:
+    return flag_settings(settings_in(serving.args), known_options("llamacpp"))
 
 
 def _derived(serving: ServingSpec) -> Settings:
     given = _given(serving)
     # The server divides its context among the slots, unless they share one pool, as they do by default.
     shares = 1 if given.get("kv-unified") is True else max(1, int(number(given.get("parallel")) or 1))
+    folder = VOLUME / serving.model_path if serving.model_path else pinned_path(serving.model, serving.revision)
     return {
-        "model": f"{pinned_path(serving.model, serving.revision)}/{serving.model_file}",
+        "model": f"{folder}/{serving.model_file}",
         "alias": serving.model,
         "host": "0.0.0.0",
         "port": _PORT,
@@ -60,14 +53,13 @@ def launch(serving: ServingSpec) -> Launch:
 
 def problems(serving: ServingSpec, gpu_product: str | None = None) -> list[Problem]:
     given, options = _given(serving), known_options("llamacpp")
-    flags = flags_in(serving.args, _SHORT_FLAGS)
     free = {name: value for name, value in given.items() if name not in _RESERVED}
     return [
         *rules.common_problems(serving),
         *rules.reserved_problems(given, _RESERVED, _derived(serving)),
         *option_problems(free, options, complete=False),
         *rules.range_problems(given, {"parallel": 1}),
-        *args_problems(flags, options, reserved=_RESERVED, configured=[*_CONFIGURED_FLAGS, *given]),
+        *args_problems(_in_args(serving), options, reserved=_RESERVED, configured=[*_CONFIGURED_FLAGS, *given]),
         *_own_problems(serving),
     ]
 
@@ -103,3 +95,16 @@ def host_cache_bytes(serving: ServingSpec) -> int:
 
 def memory_fraction(serving: ServingSpec) -> float | None:
     return None
+
+
+def offloads_weights(serving: ServingSpec) -> bool:
+    settings = _given(serving) | _in_args(serving)
+    partly = any(settings.get(name) not in (None, False, "0") for name in ("cpu-moe", "n-cpu-moe", "override-tensor"))
+    return partly or settings.get("n-gpu-layers", "all") != "all"
+
+
+def kv_cache(serving: ServingSpec) -> KvCacheSettings:
+    settings = _given(serving) | _in_args(serving)
+    keys, values = (str(settings.get(f"cache-type-{part}", "f16")) for part in "kv")
+    on_gpu = settings.get("kv-offload") is not False
+    return KvCacheSettings(dtype=keys if keys == values and on_gpu else None, needs_full_context=True)

@@ -1,5 +1,7 @@
 """TensorRT-LLM, as a Dynamo worker."""
 
+import contextlib
+import json
 import re
 from collections.abc import Iterator
 
@@ -7,23 +9,25 @@ import yaml
 
 from dynorig_components.engines import _rules as rules
 from dynorig_components.engines._contract import CONFIG_DIR, DYNAMO_COMMAND, DYNAMO_WORKING_DIR, Launch
-from dynorig_components.engines._flags import args_problems, flags_in
+from dynorig_components.engines._flags import args_problems, flag_settings, settings_in
 from dynorig_components.engines._options import config_key, known_options, option_problems
 from dynorig_components.engines._settings import (
     Settings,
     cleaned,
     lookup,
+    merged,
     model_location,
     number,
     repositories,
     size_in_bytes,
 )
+from dynorig_components.specs.deployment import KvCacheSettings
 from dynorig_components.specs.serving import ServingSpec
 from dynorig_perf.errors import Problem
 
-_ENGINE_FILE = "agg.yaml"
+_DEFAULT_FREE_MEMORY_FRACTION = 0.9
 _ALSO_FLAGS = ("tensor_parallel_size", "max_batch_size", "max_num_tokens", "max_seq_len")
-_DRAFT = "speculative_config.speculative_model"
+_DRAFT_KEYS = ("speculative_config.speculative_model", "speculative_config.speculative_model_dir")
 _FORCED_ACCEPTANCE = "TLLM_SPEC_DECODE_FORCE_NUM_ACCEPTED_TOKENS"
 _RESERVED_KEYS = {
     "model": rules.SET_MODEL,
@@ -40,6 +44,7 @@ _RESERVED_FLAGS = {key.replace("_", "-"): remedy for key, remedy in _RESERVED_KE
     "publish-events-and-metrics": rules.SET_KV_EVENTS,
     "host": "Remove it: Dynamo's frontend serves HTTP, not the worker.",
     "port": "Remove it: Dynamo's frontend serves HTTP, not the worker.",
+    **rules.OTHER_ROLES,
 }
 # The engine file silently wins over these.
 _CONFIGURED_FLAGS = ("max-batch-size", "max-num-tokens", "free-gpu-memory-fraction")
@@ -55,8 +60,36 @@ def _derived(serving: ServingSpec) -> Settings:
     return {"tensor_parallel_size": serving.gpus_per_worker, "max_seq_len": serving.context_length}
 
 
+def _in_args(serving: ServingSpec) -> Settings:
+    return flag_settings(settings_in(serving.args), known_options("dynamo", "dynamo-trtllm"))
+
+
+def _overrides(serving: ServingSpec) -> Settings:
+    """Engine keys in `serving.args`, as --override-engine-args JSON or as --trtllm.<key>. They win over the file."""
+    flags, as_json = _in_args(serving), None
+    with contextlib.suppress(ValueError, RecursionError):
+        as_json = json.loads(str(flags.get("override-engine-args")))
+    dotted: Settings = {
+        name.removeprefix("trtllm."): {"true": True, "false": False}.get(str(value).lower(), value)
+        for name, value in flags.items()
+        if name.startswith("trtllm.")
+    }
+    return merged(as_json if isinstance(as_json, dict) else {}, dotted)
+
+
+def _effective(serving: ServingSpec) -> Settings:
+    return cleaned(merged(serving.engine_config, _overrides(serving)))
+
+
 def _engine_file(serving: ServingSpec) -> Settings:
-    settings = cleaned(serving.engine_config) | _derived(serving)
+    defaults: Settings = {}
+    if serving.role != "aggregated":
+        defaults["cache_transceiver_config"] = {"backend": "DEFAULT"}
+    if serving.role == "prefill":
+        defaults["disable_overlap_scheduler"] = True
+    settings = defaults | cleaned(serving.engine_config) | _derived(serving)
+    if defaults and isinstance(transceiver := settings["cache_transceiver_config"], dict):
+        transceiver.setdefault("backend", "DEFAULT")
     graphs = settings.get("cuda_graph_config")
     if isinstance(graphs, dict) and "batch_sizes" not in graphs and "max_batch_size" in settings:
         graphs.setdefault("max_batch_size", settings["max_batch_size"])
@@ -69,29 +102,32 @@ def launch(serving: ServingSpec) -> Launch:
     for key in _ALSO_FLAGS:
         if key in settings:
             args += [f"--{key.replace('_', '-')}", str(settings[key])]
-    args += ["--extra-engine-args", f"{CONFIG_DIR}/{_ENGINE_FILE}"]
+    file = "agg.yaml" if serving.role == "aggregated" else f"{serving.role}.yaml"
+    args += ["--extra-engine-args", f"{CONFIG_DIR}/{file}"]
+    if serving.role != "aggregated":
+        args += ["--disaggregation-mode", serving.role]
     if serving.kv_events:
         args.append("--publish-kv-events")
     return Launch(
         command=list(DYNAMO_COMMAND),
         args=args + serving.args,
-        files={_ENGINE_FILE: yaml.safe_dump(settings)},
+        files={file: yaml.safe_dump(settings)},
         env=dict(serving.env),
         working_dir=DYNAMO_WORKING_DIR,
     )
 
 
 def problems(serving: ServingSpec, gpu_product: str | None = None) -> list[Problem]:
-    given = cleaned(serving.engine_config)
-    flags = [flag for flag in flags_in(serving.args, {}) if flag != "trtllm"]  # --trtllm.<key> is any engine key.
+    given = _effective(serving)
+    flags = {name: value for name, value in _in_args(serving).items() if not name.startswith("trtllm.")}
     return [
         *rules.common_problems(serving),
         *rules.dynamo_problems(serving, prefix_caching=prefix_caching(serving)),
         *rules.tensor_parallel_problems(serving),
         *rules.reserved_problems(given, _RESERVED_KEYS, _derived(serving) | {"pipeline_parallel_size": 1}),
-        *option_problems(given, known_options("trtllm"), complete=False),
+        *option_problems(cleaned(serving.engine_config), known_options("trtllm"), complete=False),
         *rules.range_problems(given, _MINIMUMS, "kv_cache_config.free_gpu_memory_fraction"),
-        *rules.draft_problems(given, _DRAFT),
+        *(problem for key in _DRAFT_KEYS for problem in rules.draft_problems(given, key)),
         *args_problems(
             flags, known_options("dynamo", "dynamo-trtllm"), reserved=_RESERVED_FLAGS, configured=_CONFIGURED_FLAGS
         ),
@@ -114,14 +150,14 @@ def _own_problems(serving: ServingSpec, given: Settings) -> Iterator[Problem]:
     if given.get("enable_chunked_prefill", False) is False and batch_tokens and batch_tokens < serving.context_length:
         yield Problem(
             config_key("enable_chunked_prefill"),
-            f"is off, so prompts above max_num_tokens ({batch_tokens:,.0f}) are refused "
+            f"is off, so prompts above max_num_tokens ({batch_tokens:,.0f}) are rejected "
             f"although the context is {serving.context_length:,}.",
             "Set it to true, raise max_num_tokens or lower serving.contextLength.",
         )
 
 
 def _hopper_problems(serving: ServingSpec, given: Settings, gpu_product: str) -> Iterator[Problem]:
-    if not re.search(r"\bG?H(20|100|200|800)\b", gpu_product) or "gemma-4" not in serving.model.lower():
+    if not re.search(r"\bG?H(20|100|200|800)\b", gpu_product) or not rules.is_gemma_4(serving):
         return
     # These are limits of the published image. A later one may lift them.
     other_image = "gemma-4-31b-dev" not in serving.image
@@ -140,18 +176,30 @@ def _hopper_problems(serving: ServingSpec, given: Settings, gpu_product: str) ->
 
 
 def draft_models(serving: ServingSpec) -> list[str]:
-    return repositories(lookup(serving.engine_config, _DRAFT))
+    return [name for key in _DRAFT_KEYS for name in repositories(lookup(_effective(serving), key))][:1]
 
 
 def prefix_caching(serving: ServingSpec) -> bool:
-    return lookup(serving.engine_config, "kv_cache_config.enable_block_reuse") is not False
+    return lookup(_effective(serving), "kv_cache_config.enable_block_reuse") is not False
 
 
 def host_cache_bytes(serving: ServingSpec) -> int:
-    per_rank = size_in_bytes(lookup(serving.engine_config, "kv_cache_config.host_cache_size"))
+    per_rank = size_in_bytes(lookup(_effective(serving), "kv_cache_config.host_cache_size"))
     return per_rank * serving.gpus_per_worker
 
 
 def memory_fraction(serving: ServingSpec) -> float | None:
     """`free_gpu_memory_fraction` is a share of what the weights leave, so it sets no limit on them."""
     return None
+
+
+def offloads_weights(serving: ServingSpec) -> bool:
+    return False
+
+
+def kv_cache(serving: ServingSpec) -> KvCacheSettings:
+    settings = _effective(serving)
+    fraction = number(lookup(settings, "kv_cache_config.free_gpu_memory_fraction")) or _DEFAULT_FREE_MEMORY_FRACTION
+    return KvCacheSettings(
+        dtype=str(lookup(settings, "kv_cache_config.dtype") or "auto"), free_memory_fraction=fraction
+    )

@@ -4,21 +4,24 @@ from collections.abc import Iterator
 
 from dynorig_components.engines import _rules as rules
 from dynorig_components.engines._contract import DYNAMO_COMMAND, DYNAMO_WORKING_DIR, Launch
-from dynorig_components.engines._flags import args_problems, as_flags, flag_settings, flags_in
+from dynorig_components.engines._flags import args_problems, as_flags, flag_settings, settings_in
 from dynorig_components.engines._options import Options, config_key, known_options, option_problems
-from dynorig_components.engines._settings import Settings, lookup, model_location, number, repositories, size_in_bytes
+from dynorig_components.engines._settings import (
+    Settings,
+    lookup,
+    merged,
+    model_location,
+    number,
+    repositories,
+    size_in_bytes,
+)
+from dynorig_components.specs.deployment import KvCacheSettings
 from dynorig_components.specs.serving import ServingSpec
 from dynorig_perf.errors import Problem
 
 _PORT = 8000
 _DEFAULT_MEMORY_FRACTION = 0.92
 _IMAGES_WITH_KNOWN_OPTIONS = {("vllm-openai", "v0.28.0"), ("vllm-runtime", "1.5.1")}
-_SHORT_FLAGS = {
-    "tp": "tensor-parallel-size",
-    "pp": "pipeline-parallel-size",
-    "dp": "data-parallel-size",
-    "sc": "speculative-config",
-}
 # The offline checks and the download read these.
 _CONFIGURED_FLAGS = (
     "enable-prefix-caching",
@@ -38,6 +41,14 @@ def _given(serving: ServingSpec) -> Settings:
     return flag_settings(serving.engine_config, _options(serving))
 
 
+def _in_args(serving: ServingSpec) -> Settings:
+    return flag_settings(settings_in(serving.args), _options(serving))
+
+
+def _effective(serving: ServingSpec) -> Settings:
+    return merged(_given(serving), _in_args(serving))
+
+
 def _derived(serving: ServingSpec) -> Settings:
     settings: Settings = {
         "served-model-name": serving.model,
@@ -48,12 +59,17 @@ def _derived(serving: ServingSpec) -> Settings:
         return settings | {"host": "0.0.0.0", "port": _PORT}
     if serving.kv_events:
         settings["kv-events-config"] = {"enable_kv_cache_events": True}
+    if serving.role != "aggregated":
+        settings["disaggregation-mode"] = serving.role
     return settings
 
 
 def launch(serving: ServingSpec) -> Launch:
     model = model_location(serving)
-    args = as_flags(_given(serving) | _derived(serving), _options(serving)) + serving.args
+    transfer: Settings = {}
+    if serving.role != "aggregated" and "kv-transfer-config" not in _effective(serving):
+        transfer["kv-transfer-config"] = {"kv_connector": "NixlConnector", "kv_role": "kv_both"}
+    args = as_flags(transfer | _given(serving) | _derived(serving), _options(serving)) + serving.args
     if serving.dynamo:
         args = ["-m", "dynamo.vllm", "--model", model, *args]
         return Launch(list(DYNAMO_COMMAND), args, env=dict(serving.env), working_dir=DYNAMO_WORKING_DIR)
@@ -62,22 +78,23 @@ def launch(serving: ServingSpec) -> Launch:
 
 def _reserved(serving: ServingSpec) -> dict[str, str]:
     reserved = dict.fromkeys(("model", "revision"), rules.SET_MODEL)
-    reserved |= dict.fromkeys(("tensor-parallel-size", "pipeline-parallel-size", "data-parallel-size"), rules.SET_GPUS)
+    reserved |= dict.fromkeys(
+        ("tensor-parallel-size", "pipeline-parallel-size", "data-parallel-size", "nnodes"), rules.SET_GPUS
+    )
     reserved |= dict.fromkeys(("served-model-name", "host", "port", "api-key", "download-dir"), rules.SET_BY_DYNORIG)
     reserved |= {"max-model-len": rules.SET_CONTEXT, "hf-token": rules.SET_TOKEN}
     if serving.dynamo:
         server_only = known_options("vllm-server").keys() - _options(serving).keys()
         reserved |= dict.fromkeys(sorted(server_only), "Remove it: Dynamo's frontend serves HTTP, not the worker.")
         reserved |= {"tool-call-parser": "Use dyn-tool-call-parser.", "kv-events-config": rules.SET_KV_EVENTS}
-    return reserved
+    return reserved | rules.OTHER_ROLES
 
 
 def problems(serving: ServingSpec, gpu_product: str | None = None) -> list[Problem]:
     given, options, reserved = _given(serving), _options(serving), _reserved(serving)
-    derived = _derived(serving) | {"pipeline-parallel-size": 1, "data-parallel-size": 1}
+    derived = _derived(serving) | {"pipeline-parallel-size": 1, "data-parallel-size": 1, "nnodes": 1}
     free = {name: value for name, value in given.items() if name not in reserved}
     complete = rules.image_name_and_tag(serving.image) in _IMAGES_WITH_KNOWN_OPTIONS
-    flags = flags_in(serving.args, _SHORT_FLAGS)
     return [
         *rules.common_problems(serving),
         *(rules.dynamo_problems(serving, prefix_caching=prefix_caching(serving)) if serving.dynamo else ()),
@@ -86,8 +103,8 @@ def problems(serving: ServingSpec, gpu_product: str | None = None) -> list[Probl
         *option_problems(free, options, complete=complete),
         *rules.range_problems(given, _MINIMUMS, "gpu-memory-utilization"),
         *rules.draft_problems(given, "speculative-config.model"),
-        *args_problems(flags, options, reserved=reserved, configured=[*_CONFIGURED_FLAGS, *given]),
-        *_own_problems(serving, given),
+        *args_problems(_in_args(serving), options, reserved=reserved, configured=[*_CONFIGURED_FLAGS, *given]),
+        *_own_problems(serving, _effective(serving)),
     ]
 
 
@@ -97,6 +114,13 @@ def _own_problems(serving: ServingSpec, given: Settings) -> Iterator[Problem]:
         yield Problem("serving.image", f"{serving.image} has no Dynamo in it.", remedy)
     if lookup(given, "speculative-config.rejection_sample_method") == "synthetic":
         yield rules.forced_acceptance(config_key("speculative-config.rejection_sample_method"))
+    if (
+        serving.role != "aggregated"
+        and rules.is_gemma_4(serving)
+        and lookup(given, "speculative-config.method") == "mtp"
+    ):
+        message = "is mtp, which is reported to crash or do nothing for Gemma 4 with prefill workers (vllm#54926)."
+        yield Problem(config_key("speculative-config.method"), message, "Remove speculative-config.", warning=True)
     key = config_key("max-num-batched-tokens")
     if (tokens := number(given.get("max-num-batched-tokens"))) is None:
         return
@@ -108,17 +132,25 @@ def _own_problems(serving: ServingSpec, given: Settings) -> Iterator[Problem]:
 
 
 def draft_models(serving: ServingSpec) -> list[str]:
-    given = _given(serving)
+    given = _effective(serving)
     return repositories(lookup(given, "speculative-config.model") or given.get("spec-model"))
 
 
 def prefix_caching(serving: ServingSpec) -> bool:
-    return _given(serving).get("enable-prefix-caching") is not False
+    return _effective(serving).get("enable-prefix-caching") is not False
 
 
 def host_cache_bytes(serving: ServingSpec) -> int:
-    return size_in_bytes(_given(serving).get("kv-offloading-size"), 2**30)
+    return size_in_bytes(_effective(serving).get("kv-offloading-size"), 2**30)
 
 
 def memory_fraction(serving: ServingSpec) -> float | None:
-    return number(_given(serving).get("gpu-memory-utilization", _DEFAULT_MEMORY_FRACTION))
+    return number(_effective(serving).get("gpu-memory-utilization", _DEFAULT_MEMORY_FRACTION))
+
+
+def offloads_weights(serving: ServingSpec) -> bool:
+    return any((number(_effective(serving).get(name)) or 0) > 0 for name in ("cpu-offload-gb", "offload-group-size"))
+
+
+def kv_cache(serving: ServingSpec) -> KvCacheSettings:
+    return KvCacheSettings(dtype=str(_effective(serving).get("kv-cache-dtype", "auto")), needs_full_context=True)

@@ -2,17 +2,28 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from dynorig_components.specs.download import Checkpoint
 from dynorig_components.specs.serving import ServingSpec
-
-WorkerRole = Literal["aggregated", "prefill", "decode"]
+from dynorig_components.specs.serving import WorkerRole as WorkerRole
 
 CLAIM = "shared-model-cache"
 """The PVC name in a recipe's pod templates. It is replaced with the stack's own."""
 TOKEN_SECRET = "hf-token-secret"
 """The name of the Hugging Face token's Secret in pod templates. It is replaced with the stack's own."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class KvCacheSettings:
+    """The engine settings that decide how many tokens a worker's KV cache holds."""
+
+    dtype: str | None = None
+    """In the engine's own words. `auto` leaves it to the checkpoint, and None means that it is unknown."""
+    free_memory_fraction: float = 1
+    """The cache's share of the memory that the weights leave."""
+    needs_full_context: bool = False
+    """The engine does not start unless one request as long as the context fits."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +47,7 @@ class WorkerGroup:
     """The share of GPU memory that weights and KV cache may use, if the engine has that setting."""
     offloads_weights: bool = False
     """An unknown part of the weights stays in host memory."""
+    kv_cache: KvCacheSettings = KvCacheSettings()
     serving: ServingSpec | None = None
     """The recipe keys that made this group. None for a manifest's group."""
     key: str = "serving"
@@ -71,6 +83,8 @@ class ModelDeployment:
     """The DynamoGraphDeployment before it is bound to a stack. None serves the one group as a plain Deployment."""
     frontend: str | None = None
     """The name of the graph's frontend component."""
+    model_folders: tuple[str, ...] = ()
+    """Folders of weights that must already be on the volume, from its root."""
     config_maps: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     """The data of each ConfigMap that the pods use, by name."""
     claims: frozenset[str] = frozenset({CLAIM})

@@ -1,5 +1,7 @@
 """The checkpoints to download, and the PVC that stores them."""
 
+from typing import Annotated
+
 from pydantic import Field, PositiveInt
 
 from dynorig_components.specs.serving import Repository
@@ -24,6 +26,8 @@ class DownloadSpec(Spec):
     """Any image with Python 3.10 or later. The Job installs `huggingface_hub` if the image lacks it."""
     refresh: int = Field(default=0, ge=0)
     """A branch such as `main` is resolved once, and its commit is then kept. Raise this to resolve it again."""
+    commits: dict[str, Annotated[str, Field(pattern=r"^[0-9a-f]{40}$")]] = {}
+    """By repository, the commit to download, whatever its revision points to now. It also pins draft models."""
     timeout_minutes: PositiveInt = 120
     """The download's timeout."""
 

@@ -1,13 +1,41 @@
 """What is served, and how."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, JsonValue, PositiveInt
+from pydantic import Field, JsonValue, PositiveInt, PrivateAttr
 
 from dynorig_perf.model import Spec
 
 REPOSITORY_PATTERN = r"^[A-Za-z0-9][\w.-]*/[A-Za-z0-9][\w.-]*$"
+MODEL_PATH_PATTERN = r"^\w[\w.+@=-]*(/\.?\w[\w.+@=-]*)*/?$"
 Repository = Annotated[str, Field(pattern=REPOSITORY_PATTERN, max_length=193)]
+WorkerRole = Literal["aggregated", "prefill", "decode"]
+
+
+class PrefillSpec(Spec):
+    """Prefill workers. These keys are merged over `serving`, whose own workers then only decode."""
+
+    workers: PositiveInt = 1
+    """The number of prefill workers."""
+    gpus_per_worker: PositiveInt | None = None
+    """Their tensor parallel size. Defaults to that of the decode workers."""
+    engine_config: dict[str, JsonValue] = {}
+    """Merged over `serving.engineConfig`. A null removes a key for the prefill workers."""
+    args: list[str] | None = None
+    """Replaces `serving.args`."""
+    env: dict[str, str] = {}
+    """Merged over `serving.env`."""
+    memory_gi: PositiveInt | None = None
+    """Replaces `serving.memoryGi`."""
+    shared_memory_gi: PositiveInt | None = None
+    """Replaces `serving.sharedMemoryGi`."""
+
+
+def _merged(base: dict[str, JsonValue], layer: dict[str, JsonValue]) -> dict[str, JsonValue]:
+    return base | {
+        key: _merged(old, new) if isinstance(new, dict) and isinstance(old := base.get(key), dict) else new
+        for key, new in layer.items()
+    }
 
 
 class ServingSpec(Spec):
@@ -21,6 +49,8 @@ class ServingSpec(Spec):
     """Branch, tag or commit. The result records the commit that it resolved to."""
     model_file: str | None = None
     """The one GGUF file to download, for `llamacpp`."""
+    model_path: str | None = Field(default=None, pattern=MODEL_PATH_PATTERN, max_length=1024)
+    """A folder of weights that is already on the PVC, from its root. `model` is then only the served name."""
     tokenizer: Repository | None = None
     """The repository of AIPerf's tokenizer. Defaults to `model`."""
     engine: str = "trtllm"
@@ -32,7 +62,7 @@ class ServingSpec(Spec):
     runtime_version: str | None = Field(default=None, pattern=r"^\d+\.\d+\.\d+$")
     """The Dynamo version in `image`. The operator needs it when the tag is not a version."""
     workers: PositiveInt = 1
-    """The number of worker replicas."""
+    """The number of worker replicas. With `prefill`, the number of decode workers."""
     gpus_per_worker: int = Field(default=1, ge=0)
     """The tensor parallel size; 0 serves on CPUs."""
     context_length: PositiveInt
@@ -42,7 +72,7 @@ class ServingSpec(Spec):
     kv_events: bool = False
     """Workers publish KV cache events to the router. Without them, `kv` routes by load alone."""
     engine_config: dict[str, JsonValue] = {}
-    """TensorRT-LLM's engine config, or the flags of vLLM or llama.cpp without their dashes."""
+    """TensorRT-LLM's engine config, or the flags of vLLM, SGLang or llama.cpp without their dashes."""
     args: list[str] = []
     """Extra worker arguments."""
     env: dict[str, str] = {}
@@ -53,3 +83,23 @@ class ServingSpec(Spec):
     """Size of each worker's `/dev/shm`."""
     start_timeout_minutes: PositiveInt = 90
     """How long healthy workers may take to pull their image and load."""
+    prefill: PrefillSpec | None = None
+    """Separate prefill workers, for disaggregated serving. These keys are merged over `serving`."""
+
+    _is_prefill: bool = PrivateAttr(default=False)
+
+    @property
+    def role(self) -> WorkerRole:
+        """The role of the workers that these keys describe."""
+        return "prefill" if self._is_prefill else "decode" if self.prefill else "aggregated"
+
+    def for_prefill(self) -> Self | None:
+        """Returns the settings of the prefill workers, if there are any."""
+        if self.prefill is None:
+            return None
+        own = {name: value for name, value in self.prefill if value is not None}
+        own["engine_config"] = _merged(self.engine_config, self.prefill.engine_config)
+        own["env"] = self.env | self.prefill.env
+        spec = self.model_copy(update=own)
+        spec._is_prefill = True
+        return spec

@@ -6,6 +6,8 @@ from typing import Any
 
 import yaml
 
+from dynorig_components.specs.model import ModelFacts
+
 _DATA = Path(__file__).parents[1] / "data"
 
 
@@ -14,10 +16,11 @@ def instances() -> dict[str, dict[str, Any]]:
     return _table("instances")
 
 
-def checkpoint_bytes(repository: str, file: str | None = None) -> int | None:
-    known = {name.lower(): entry for name, entry in _table("checkpoints").items()}.get(repository.lower(), {})
-    gigabytes = known.get("files", {}).get(file) if file else known.get("gb")
-    return None if gigabytes is None else round(gigabytes * 1e9)
+def bundled_model(repository: str) -> ModelFacts | None:
+    for name, entry in _table("checkpoints").items():
+        if name.lower() == repository.lower():
+            return ModelFacts.model_validate(entry | {"repository": name})
+    return None
 
 
 def published_workload(source: str, sha256: str | None) -> dict[str, Any] | None:

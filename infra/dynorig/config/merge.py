@@ -14,10 +14,19 @@ Tree = dict[str, Any]
 # When the key on the left changes, the keys on the right no longer apply.
 _DROPS = {
     "cluster.kind": ["cluster"],
-    "serving.engine": ["serving.engineConfig", "serving.args", "tune.vary"],
+    "serving.engine": [
+        "serving.engineConfig",
+        "serving.args",
+        "serving.prefill.engineConfig",
+        "serving.prefill.args",
+        "tune.vary",
+    ],
+    "serving.model": ["published"],
     "benchmark.workload.kind": ["benchmark.workload"],
     "benchmark.workload.source": ["benchmark.workload.sha256"],
 }
+_MERGED_AGAIN = ("serving", "prefill", "engineConfig")
+"""A null here is kept, because it also removes the key that the prefill workers inherit."""
 _SCHEDULE = ["workload.schedule", "workload.speedup"]
 # A layer that sets the load on the left replaces the load that an earlier layer set.
 _LOADS = {
@@ -81,14 +90,14 @@ def leaves(tree: Tree) -> Iterator[tuple[str, ...]]:
             yield (name,)
 
 
-def _over(base: Tree, layer: Tree) -> Tree:
+def _over(base: Tree, layer: Tree, path: tuple[str, ...] = ()) -> Tree:
     merged = dict(base)
     for name, value in layer.items():
         old = merged.get(name)
-        if value is None:
+        if value is None and path[:3] != _MERGED_AGAIN:
             merged.pop(name, None)
         elif isinstance(value, dict):
-            merged[name] = _over(old if isinstance(old, dict) else {}, value)
+            merged[name] = _over(old if isinstance(old, dict) else {}, value, (*path, name))
         else:
             merged[name] = _typed_like(old, value)
     return merged

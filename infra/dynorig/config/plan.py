@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from pydantic import Field, PlainSerializer, PlainValidator
 
 from dynorig.config.duration import format_deadline, parse_deadline
+from dynorig.config.facts import bundled_model
 from dynorig.config.tune import TuneSpec
 from dynorig_components.deployment import resolve_deployment
 from dynorig_components.specs.cluster import ExistingSpec
@@ -13,6 +14,7 @@ from dynorig_components.specs.deployment import ModelDeployment, WorkerGroup
 from dynorig_components.specs.download import DownloadSpec, StorageSpec
 from dynorig_components.specs.eks import EksSpec
 from dynorig_components.specs.hardware import HardwareSpec
+from dynorig_components.specs.model import ModelFacts
 from dynorig_components.specs.serving import ServingSpec
 from dynorig_perf.model import Spec
 from dynorig_perf.result import Published
@@ -32,6 +34,8 @@ class Recipe(Spec):
     """One line on what the recipe serves."""
     hardware: HardwareSpec
     serving: ServingSpec
+    models: list[ModelFacts] = []
+    """Sizes and layer shapes of checkpoints that dynorig does not know, for the offline checks. `init` writes them."""
     download: DownloadSpec = DownloadSpec()
     storage: StorageSpec = StorageSpec()
     benchmark: BenchmarkSpec
@@ -66,6 +70,18 @@ class Plan(Recipe):
     @property
     def gpus(self) -> int:
         return self.deployment.gpus
+
+    def model_facts(self, repository: str) -> ModelFacts | None:
+        """The recipe's own facts take precedence over the bundled ones."""
+        own = (facts for facts in self.models if facts.repository.lower() == repository.lower())
+        return next(own, None) or bundled_model(repository)
+
+    def weight_bytes(self) -> dict[str, int | None]:
+        """The size of each checkpoint that a worker loads, the model first. None is an unknown size."""
+        return {
+            name: facts.weight_bytes(file) if (facts := self.model_facts(name)) else None
+            for name, file in self.deployment.weights.items()
+        }
 
     def memory_gi_of(self, group: WorkerGroup) -> int:
         """One worker's memory request."""

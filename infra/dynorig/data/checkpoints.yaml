@@ -1,15 +1,41 @@
-# Sizes of the weights on Hugging Face, in GB (10^9 bytes), for the offline check. `files` is for single GGUF files.
-# They are publicly reported, unless a comment shows how they were calculated. The download Job uses the real sizes.
-google/gemma-4-31B-it: {gb: 62.6} # 31.3 billion parameters of 2 bytes
-google/gemma-4-31B-it-assistant: {gb: 0.94}
-google/gemma-4-26B-A4B-it-assistant: {gb: 0.84}
-nvidia/Gemma-4-31B-IT-NVFP4: {gb: 32.7}
-nvidia/Gemma-4-26B-A4B-NVFP4: {gb: 18.8}
-RedHatAI/gemma-4-31B-it-FP8-Dynamic: {gb: 33.3} # 31 GiB
-RedHatAI/gemma-4-31B-it-speculator.eagle3: {gb: 4.5}
-HuggingFaceTB/SmolLM2-135M-Instruct: {gb: 0.27} # 135 million parameters of 2 bytes
+# Facts about checkpoints, for the offline checks. The keys are those of a recipe's `models`.
+# Sizes are as publicly reported unless a comment gives their arithmetic. Shapes are from each model's config.json.
+google/gemma-4-31B-it: &gemma-4-31b
+  weightsGb: 62.6 # 31.3 billion parameters of 2 bytes
+  parametersBillion: 31.3
+  maxContextLength: 262144
+  layers:
+    - {count: 50, kind: sliding, window: 1024, attentionHeads: 32, kvHeads: 16, headSize: 256}
+    - {count: 10, kind: full, attentionHeads: 32, kvHeads: 4, headSize: 512}
+nvidia/Gemma-4-31B-IT-NVFP4: {<<: *gemma-4-31b, weightsGb: 32.7, kvCacheDtype: fp8}
+RedHatAI/gemma-4-31B-it-FP8-Dynamic: {<<: *gemma-4-31b, weightsGb: 33.3} # 31 GiB
 ggml-org/gemma-4-31B-it-GGUF:
-  files: {gemma-4-31B-it-Q4_K_M.gguf: 18.7, gemma-4-31B-it-Q8_0.gguf: 32.6}
+  <<: *gemma-4-31b
+  weightsGb: null
+  filesGb: {gemma-4-31B-it-Q4_K_M.gguf: 18.7, gemma-4-31B-it-Q8_0.gguf: 32.6}
+
+nvidia/Gemma-4-26B-A4B-NVFP4:
+  weightsGb: 18.8
+  parametersBillion: 26 # These two are rounded, as in the model's name.
+  activeParametersBillion: 4
+  maxContextLength: 262144
+  kvCacheDtype: fp8
+  layers:
+    - {count: 25, kind: sliding, window: 1024, attentionHeads: 16, kvHeads: 8, headSize: 256}
+    - {count: 5, kind: full, attentionHeads: 16, kvHeads: 2, headSize: 512}
+
+HuggingFaceTB/SmolLM2-135M-Instruct: &smollm2
+  weightsGb: 0.27 # 135 million parameters of 2 bytes
+  parametersBillion: 0.135
+  maxContextLength: 8192
+  layers:
+    - {count: 30, kind: full, attentionHeads: 9, kvHeads: 3, headSize: 64}
 bartowski/SmolLM2-135M-Instruct-GGUF:
-  files: {SmolLM2-135M-Instruct-Q4_K_M.gguf: 0.105}
-Qwen/Qwen3-0.6B: {gb: 1.5} # 752 million stored parameters of 2 bytes
+  <<: *smollm2
+  weightsGb: null
+  filesGb: {SmolLM2-135M-Instruct-Q4_K_M.gguf: 0.105}
+
+# Draft models.
+google/gemma-4-31B-it-assistant: {weightsGb: 0.94}
+google/gemma-4-26B-A4B-it-assistant: {weightsGb: 0.84}
+RedHatAI/gemma-4-31B-it-speculator.eagle3: {weightsGb: 4.5}

@@ -16,7 +16,7 @@ def launch(spec):
 
 
 def test_an_unknown_engine_is_refused_with_the_known_ones():
-    with pytest.raises(InputError, match=r"serving\.engine: '_rules'.*llamacpp, trtllm, vllm"):
+    with pytest.raises(InputError, match=r"serving\.engine: '_rules'.*llamacpp, sglang, trtllm, vllm"):
         engine_for(serving("_rules"))
 
 

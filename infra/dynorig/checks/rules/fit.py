@@ -5,15 +5,13 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from dynorig.clusters import kind_of
-from dynorig.config.facts import checkpoint_bytes
 from dynorig.config.plan import Plan
+from dynorig_components.kv_cache import WORKING_BYTES
 from dynorig_components.specs.cluster import ExistingSpec
 from dynorig_components.specs.deployment import WorkerGroup
 from dynorig_perf.errors import Problem
 
 _GIB = 2**30
-_WORKING_BYTES = 2 * _GIB
-"""The least that an engine needs beside the weights, for activations and a KV cache."""
 _RISKY_UNIFIED_FRACTION = 0.7
 
 
@@ -135,12 +133,12 @@ def _benchmark_job(plan: Plan) -> Iterator[Problem]:
 
 def _checkpoints(plan: Plan) -> Iterator[Problem]:
     deployment = plan.deployment
-    sizes = {name: checkpoint_bytes(name, file) for name, file in deployment.weights.items()}
+    sizes = plan.weight_bytes()
     for name in (name for name, size in sizes.items() if size is None):
         yield Problem(
             deployment.groups[-1].setting("model" if name == next(iter(sizes)) else "engineConfig"),
             f"the size of {name} is not known offline, so it is left out of the checks of memory and volume.",
-            "Compare its files on the hub with the GPUs' memory yourself.",
+            "The download Job checks it before any GPU starts. To check it now, add the `models` that init writes.",
             warning=True,
         )
     if known := {name: size for name, size in sizes.items() if size}:
@@ -166,12 +164,12 @@ def _weights(plan: Plan, group: WorkerGroup, total: int, terms: str) -> Iterator
         yield Problem("hardware.gpuMemoryGi", message, "Set it to the memory of one GPU.", warning=True)
         return
     fraction = group.memory_fraction or 1
-    needed = total / gpus + _WORKING_BYTES
+    needed = total / gpus + WORKING_BYTES
     if needed > memory * fraction:
         room = f"{_gb(memory)} x the memory fraction {fraction:g} = " if fraction != 1 else ""
         yield Problem(
             "serving.model" if group.serving else group.key,
-            f"{f'({terms}) / {gpus} GPUs' if gpus > 1 else terms} + {_gb(_WORKING_BYTES)} to work in = {_gb(needed)}, "
+            f"{f'({terms}) / {gpus} GPUs' if gpus > 1 else terms} + {_gb(WORKING_BYTES)} to work in = {_gb(needed)}, "
             f"but one GPU offers {room}{_gb(memory * fraction)}.",
             f"Use a smaller checkpoint or more GPUs a worker{', or a higher fraction' if needed <= memory else ''}.",
             warning=group.offloads_weights,

@@ -53,7 +53,7 @@ def tokenizer_files(tokenizer: Path) -> dict[str, bytes]:
     config = {
         "model_type": "llama",
         "architectures": ["LlamaForCausalLM"],
-        "max_position_embeddings": 262144,
+        "max_position_embeddings": 1 << 21,  # As long as any real model's.
         "vocab_size": 4096,
         "bos_token_id": 1,
         "eos_token_id": 2,

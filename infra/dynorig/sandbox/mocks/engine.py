@@ -1,5 +1,6 @@
 """What every mock does once it has read its engine's arguments: check the checkpoints, then load."""
 
+import json
 import os
 import signal
 import sys
@@ -22,16 +23,34 @@ class Engine:
     max_batch_tokens: int
     prefix_caching: bool
     kv_events: bool
+    role: str = "agg"
+    """`agg`, `prefill` or `decode`."""
+    tensor_parallel: int = 1
 
 
-def snapshot(model: str) -> Path:
+def role_of(disaggregation_mode: str) -> str:
+    """Each engine has its own word for an aggregated worker."""
+    if disaggregation_mode in ("", "null", "agg", "pd", "prefill_and_decode"):
+        return "agg"
+    if disaggregation_mode not in ("prefill", "decode"):
+        sys.exit(f"The sandbox has no mock worker for --disaggregation-mode {disaggregation_mode}.")
+    return disaggregation_mode
+
+
+def model_context(folder: Path) -> int:
+    return int(json.loads((folder / "config.json").read_text())["max_position_embeddings"])
+
+
+def snapshot(model: str, revision: str = "main") -> Path:
     """Returns a checkpoint's folder. A real engine would download missing files, but here they are an error."""
     folder = Path(model)
     if not folder.is_absolute():
-        hub = Path(os.environ.get("HF_HOME") or Path.home() / ".cache/huggingface", "hub")
-        repository = hub / f"models--{model.replace('/', '--')}"
+        home = Path(os.environ.get("HF_HOME") or Path.home() / ".cache/huggingface")
+        repository = Path(os.environ.get("HF_HUB_CACHE") or home / "hub", f"models--{model.replace('/', '--')}")
+        folder = repository / "snapshots" / revision
         try:
-            folder = repository / "snapshots" / (repository / "refs/main").read_text().strip()
+            if not folder.exists():
+                folder = repository / "snapshots" / (repository / "refs" / revision).read_text().strip()
         except OSError as error:
             sys.exit(f"The checkpoint {model} is not in the cache: {error}")
     shards = [path for path in folder.glob("*.safetensors") if path.is_file()]

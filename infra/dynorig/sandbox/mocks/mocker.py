@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import Any
 
 from .engine import Engine, fault, load
-from .timing import write_timing_table
+from .timing import speedup, write_timing_table
 
 COMPONENT = "mocker"
 """The frontend's /health shows it, and from that a run knows that it is simulated."""
@@ -21,14 +21,15 @@ def serve(engine: Engine, started: float) -> None:
     mocker = import_module("dynamo.mocker.main")
     budgets = import_module("dynamo.common.token_budget")
     namespace = import_module("dynamo.common.utils.namespace").get_worker_namespace()
-    endpoint = f"{namespace}.{COMPONENT}.generate"
+    endpoint = f"{namespace}.{'prefill' if engine.role == 'prefill' else COMPONENT}.generate"
     stock_config = mocker.build_runtime_config
 
     def as_a_real_worker(engine_args: object) -> tuple[int, Any]:
         block_size, config = stock_config(engine_args)
-        config.kv_event_publishing_enabled = config.enable_local_indexer = engine.kv_events
         budgets.publish_token_budget(config, budgets.TokenBudget(engine.context_length, True, engine.output_counts))
-        return block_size, config
+        # The mocker always publishes KV events. Under another block size none of them matches a prompt, so the router
+        # goes by load alone, as it does with real workers that publish none.
+        return block_size if engine.kv_events else 2 * block_size, config
 
     load(engine, started)
     if fault():
@@ -46,6 +47,7 @@ def mocker_arguments(engine: Engine, endpoint: str) -> list[str]:
         f"--model-path={engine.model}",
         f"--model-name={engine.served_name}",
         f"--endpoint=dyn://{endpoint}",
+        f"--disaggregation-mode={engine.role}",
         f"--max-model-len={engine.context_length}",
         f"--max-num-seqs={engine.max_batch_size}",
         f"--max-num-batched-tokens={engine.max_batch_tokens}",
@@ -53,7 +55,7 @@ def mocker_arguments(engine: Engine, endpoint: str) -> list[str]:
         f"--num-gpu-blocks-override={CACHE_TOKENS // BLOCK_TOKENS}",
         f"--planner-profile-data={write_timing_table()}",
         "--kv-bytes-per-token=1024",
-        f"--speedup-ratio={os.environ.get('DYNORIG_MOCK_SPEEDUP', 1)}",
+        f"--speedup-ratio={speedup(engine.tensor_parallel)}",
         "--enable-prefix-caching" if engine.prefix_caching else "--no-enable-prefix-caching",
     ]
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from .engine import Engine, exit_on_sigterm, snapshot
+from .engine import Engine, exit_on_sigterm, model_context, role_of, snapshot
 from .mocker import serve
 
 _DEFAULTS = {"max_batch_size": 2048, "max_num_tokens": 8192, "max_seq_len": None, "max_beam_width": 1}
@@ -26,26 +26,32 @@ def worker() -> None:
 def engine_from(arguments: Sequence[str]) -> Engine:
     flags = _parse(arguments)
     # As in the real worker, the file wins over the flags.
-    settings = {name: getattr(flags, name) for name in _DEFAULTS}
+    settings = {name: getattr(flags, name) for name in (*_DEFAULTS, "tensor_parallel_size")}
     if flags.extra_engine_args:
         try:
             settings |= yaml.safe_load(Path(flags.extra_engine_args).read_text()) or {}
         except (OSError, yaml.YAMLError) as error:
             sys.exit(f"Cannot read the engine file: {error}")
     settings |= json.loads(flags.override_engine_args or "{}")
-    model = snapshot(flags.model)
-    if draft := (settings.get("speculative_config") or {}).get("speculative_model"):
+    model = snapshot(flags.model, flags.revision or "main")
+    speculation = settings.get("speculative_config") or {}
+    if draft := speculation.get("speculative_model") or speculation.get("speculative_model_dir"):
         snapshot(draft)
+    role = role_of(flags.disaggregation_mode.value)
+    if role != "agg" and not (settings.get("cache_transceiver_config") or {}).get("backend"):
+        sys.exit(f"A {role} worker needs cache_transceiver_config.backend in its engine file.")
     prefix_caching = (settings.get("kv_cache_config") or {}).get("enable_block_reuse", True)
     return Engine(
         model=model,
         served_name=flags.served_model_name or flags.model,
-        context_length=settings["max_seq_len"] or 262_144,
+        context_length=settings["max_seq_len"] or model_context(model),
         output_counts=False,
         max_batch_size=settings["max_batch_size"],
         max_batch_tokens=settings["max_num_tokens"],
         prefix_caching=prefix_caching,
         kv_events=prefix_caching and flags.publish_kv_events,
+        role=role,
+        tensor_parallel=settings["tensor_parallel_size"],
     )
 
 

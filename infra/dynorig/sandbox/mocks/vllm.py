@@ -4,7 +4,7 @@ import json
 import sys
 import time
 
-from .engine import Engine, exit_on_sigterm, snapshot
+from .engine import Engine, exit_on_sigterm, model_context, role_of, snapshot
 from .flags import Flags
 from .mocker import serve
 from .server import serve_http
@@ -16,7 +16,10 @@ def worker() -> None:
     started = time.monotonic()
     exit_on_sigterm()
     flags = Flags(sys.argv[1:], ["vllm", "dynamo", "dynamo-vllm"], _SHORT)
-    serve(engine_from(flags.text("model"), flags), started)
+    engine = engine_from(flags.text("model"), flags)
+    if engine.role == "prefill" and not flags.text("kv-transfer-config"):
+        sys.exit("ValueError: --disaggregation-mode prefill needs --kv-transfer-config")
+    serve(engine, started)
 
 
 def server() -> None:
@@ -31,20 +34,23 @@ def server() -> None:
 
 
 def engine_from(model: str, flags: Flags) -> Engine:
-    folder = snapshot(model)
-    if draft := json.loads(flags.text("speculative-config", "{}")).get("model", flags.text("speculative-config.model")):
-        snapshot(draft)
+    folder = snapshot(model, flags.text("revision", "main"))
+    speculation = json.loads(flags.text("speculative-config", "{}"))
+    if draft := speculation.get("model") or flags.text("speculative-config.model") or flags.text("spec-model"):
+        snapshot(draft, speculation.get("revision", "main"))
     prefix_caching = flags.switch("enable-prefix-caching", True)
     events = json.loads(flags.text("kv-events-config", "{}")).get("enable_kv_cache_events", False)
     return Engine(
         model=folder,
         served_name=flags.text("served-model-name", model),
-        context_length=flags.number("max-model-len", 262_144),
+        context_length=flags.number("max-model-len", model_context(folder)),
         output_counts=True,
         max_batch_size=flags.number("max-num-seqs", 256),
         max_batch_tokens=flags.number("max-num-batched-tokens", 8192),
         prefix_caching=prefix_caching,
         kv_events=prefix_caching and events,
+        role=role_of(flags.text("disaggregation-mode")),
+        tensor_parallel=flags.number("tensor-parallel-size", 1),
     )
 
 
