@@ -14,7 +14,8 @@ from dynorig_components.manifests.pods import PodSetup
 from dynorig_components.server import ModelServer
 from dynorig_components.steps import FAILURE
 from dynorig_perf.endpoint import Endpoint
-from dynorig_perf.job.inputs import BenchmarkInput, Context, StagedWorkload
+from dynorig_perf.errors import InputError
+from dynorig_perf.job.inputs import BenchmarkInput, Context, StagedQuestions, StagedWorkload
 from dynorig_perf.specs import BenchmarkSpec
 
 
@@ -30,6 +31,7 @@ class Benchmark(KubeComponent):
         spec: The workload, the load and the limits.
         server: The server to measure.
         workload: From a `WorkloadStaging`, or None for a `fixed` workload.
+        questions: From a `WorkloadStaging`. Required if `spec.accuracy` is set.
         access: The Deployment of a `VolumeAccess`, through which the results are fetched.
         results: The local folder for the results.
         run_folders: Save to `results/<run id>`. If false, save to `results` itself.
@@ -52,6 +54,7 @@ class Benchmark(KubeComponent):
         spec: BenchmarkSpec,
         server: ModelServer,
         workload: pulumi.Input[StagedWorkload | None],
+        questions: pulumi.Input[StagedQuestions | None] = None,
         access: pulumi.Input[str],
         results: Path,
         run_folders: bool = True,
@@ -61,9 +64,11 @@ class Benchmark(KubeComponent):
         job: str | None = None,
         opts: pulumi.ResourceOptions | None = None,
     ) -> None:
+        if spec.accuracy and questions is None:
+            raise InputError("spec.accuracy is set, so Benchmark needs the `questions` of a WorkloadStaging.")
         super().__init__("Benchmark", name, target, opts)
         job = job or spec.name
-        job_input = pulumi.Output.all(server.benchmark_endpoint, server.uid, workload).apply(
+        job_input = pulumi.Output.all(server.benchmark_endpoint, server.uid, workload, questions).apply(
             lambda known: as_job_input(
                 _job_input(title or pulumi.get_stack(), spec, server, *known).model_dump(mode="json")
             )
@@ -113,14 +118,19 @@ def _job_input(
     endpoint: Endpoint,
     deployment_id: str,
     workload: StagedWorkload | None,
+    questions: StagedQuestions | None,
 ) -> BenchmarkInput:
-    # The staged file replaces its source, whose path differs from one checkout to the next.
-    unsourced = spec.model_copy(update={"workload": spec.workload.model_copy(update={"source": None})})
+    # A staged file replaces its source, whose path differs from one checkout to the next.
+    sections = {"workload": spec.workload, "accuracy": spec.accuracy}
+    unsourced = spec.model_copy(
+        update={key: section.model_copy(update={"source": None}) for key, section in sections.items() if section}
+    )
     return BenchmarkInput(
         stack=title,
         benchmark=unsourced,
         endpoint=endpoint,
         workload=workload,
+        questions=questions,
         deployment_id=deployment_id,
         start_timeout_minutes=server.deployment.start_timeout_minutes,
     )

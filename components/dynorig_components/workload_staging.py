@@ -1,8 +1,7 @@
 """Brings a workload's file to the shared volume."""
 
-import hashlib
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import pulumi
 
@@ -11,9 +10,13 @@ from dynorig_components.kube.staging import await_staging
 from dynorig_components.kube_target import KubeTarget
 from dynorig_components.manifests.jobs import staging_job
 from dynorig_components.manifests.pods import PodSetup
-from dynorig_perf.job.inputs import StagedWorkload, StagingInput
+from dynorig_perf.job.inputs import StagedQuestions, StagedWorkload, StagingInput
 from dynorig_perf.job.layout import UPLOADS
-from dynorig_perf.specs import BenchmarkSpec
+from dynorig_perf.job.sources import is_url
+from dynorig_perf.specs import AccuracySpec, BenchmarkSpec, WorkloadSpec
+from dynorig_perf.workloads import sha256_of
+
+_Sourced = TypeVar("_Sourced", WorkloadSpec, AccuracySpec)
 
 
 class WorkloadStaging(KubeComponent):
@@ -25,7 +28,7 @@ class WorkloadStaging(KubeComponent):
         name: The Pulumi resource name.
         target: The cluster and namespace.
         pods: The PVC, Secrets and tolerations that the pods get.
-        spec: The benchmark whose workload is staged.
+        spec: The benchmark whose workload and accuracy questions are staged.
         context_length: The server's context in tokens. Staging fails if no request fits.
         access: The Deployment of a `VolumeAccess`, through which a local file is uploaded.
         job: The Job's name.
@@ -34,6 +37,8 @@ class WorkloadStaging(KubeComponent):
 
     workload: pulumi.Output[StagedWorkload | None]
     """None for a `fixed` workload, which has no file."""
+    questions: pulumi.Output[StagedQuestions | None]
+    """None without `spec.accuracy`."""
 
     def __init__(
         self,
@@ -48,18 +53,28 @@ class WorkloadStaging(KubeComponent):
         opts: pulumi.ResourceOptions | None = None,
     ) -> None:
         super().__init__("WorkloadStaging", name, target, opts)
-        workload = spec.workload
-        args: dict[str, Any] = {"job": job, "access": access}
-        if workload.source and not workload.source.lower().startswith(("http://", "https://")):
-            with Path(workload.source).open("rb") as file:
-                sha256 = hashlib.file_digest(file, "sha256").hexdigest()
-            # The name follows the content, so an edit is staged again and a moved checkout is not.
-            args["upload"] = {"local": workload.source, "remote": str(UPLOADS / sha256)}
-            workload = workload.model_copy(
-                update={"source": str(UPLOADS / sha256), "sha256": workload.sha256 or sha256}
-            )
-        job_input = as_job_input(StagingInput(workload=workload, context_length=context_length).model_dump(mode="json"))
-        uid = self._job(staging_job(job, spec.image, job_input, pods))
-        summary = self._wait(await_staging, args | {"uid": uid}, key=uid)
-        self.workload = summary.apply(lambda found: StagedWorkload.model_validate(found) if workload.source else None)
+        uploads: list[dict[str, str]] = []
+        staged = StagingInput(
+            workload=_uploaded(spec.workload, uploads),
+            context_length=context_length,
+            accuracy=_uploaded(spec.accuracy, uploads) if spec.accuracy else None,
+        )
+        uid = self._job(staging_job(job, spec.image, as_job_input(staged.model_dump(mode="json")), pods))
+        summary = self._wait(await_staging, {"job": job, "access": access, "uploads": uploads, "uid": uid}, key=uid)
+        self.workload = summary.apply(
+            lambda found: StagedWorkload.model_validate(found) if spec.workload.source else None
+        )
+        self.questions = summary.apply(
+            lambda found: StagedQuestions.model_validate(found["questions"]) if spec.accuracy else None
+        )
         self.register_outputs({})
+
+
+def _uploaded(spec: _Sourced, uploads: list[dict[str, str]]) -> _Sourced:
+    """Adds a local `source` to `uploads`, and returns the spec with its place on the volume."""
+    if not spec.source or is_url(spec.source):
+        return spec
+    sha256 = sha256_of(Path(spec.source))
+    # The name follows the content, so an edit is staged again and a moved checkout is not.
+    uploads.append({"local": spec.source, "remote": str(UPLOADS / sha256)})
+    return spec.model_copy(update={"source": str(UPLOADS / sha256), "sha256": spec.sha256 or sha256})

@@ -1,6 +1,7 @@
 import threading
 import uuid
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -240,12 +241,45 @@ def test_the_warm_up_is_shortened_to_fit_the_context():
     assert "--isl 3632 --isl-stddev 0 --osl 400" in " ".join(warmup_command(job_input(warmup={})).arguments)
 
 
-@pytest.mark.parametrize("settings", [{"concurrency": 1}, {"search": {"min": 1, "max": 1}, "slo": {"ttftMsP50": 99}}])
-def test_steps_run_once_around_the_points_and_before_the_gpus_are_released(run, settings):
-    steps = Steps(before=[lambda context: context.log("first")], after=[lambda context: context.log("last")])
-    expected = ["first", "Measuring concurrency 1, repeat 1", "last", GPUS_IDLE]
+def last_check(cluster, judge):
+    """An accuracy check that the mock AIPerf can run."""
+    return SimpleNamespace(
+        name="accuracy", requests=10, command=lambda: point_command(job_input(cluster.url), 1), judge=judge
+    )
 
-    for wanted in (expected, ["first", "last", GPUS_IDLE]):  # The second run reuses its point.
+
+def test_a_low_score_makes_the_run_invalid_and_keeps_its_points_and_its_search(run, cluster):
+    def judge(*_):
+        raise RunError("The accuracy is too low.")
+
+    result = run(steps=Steps(after=last_check(cluster, judge)), search={"min": 1, "max": 1}, slo={"ttftMsP50": 99})
+
+    assert result.problems == ["The accuracy is too low."]
+    assert [point.valid for point in result.points] == [True]
+    assert result.search.best_concurrency == 1
+
+
+def test_a_failed_probe_ends_the_run_before_any_point_unless_it_only_warns(run, cluster, capsys):
+    cluster.component = "backend"  # Not a mock worker, and with no /v1/responses.
+
+    stopped = run(probes=["responses"])
+    assert (stopped.valid, measured(cluster)) == (False, [])
+    assert "Request: POST /v1/responses" in run.error
+    assert "Reply: HTTP 200" in run.error
+    assert GPUS_IDLE in capsys.readouterr().out
+
+    warned = run(probes=["responses"], onProbeFailure="warn")
+    assert (warned.valid, measured(cluster)) == (True, ["c1-r1"])
+    assert [(probe.name, probe.status) for probe in warned.probes] == [("responses", "failed")]
+    assert "Warning: Probe responses: failed" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("settings", [{"concurrency": 1}, {"search": {"min": 1, "max": 1}, "slo": {"ttftMsP50": 99}}])
+def test_steps_run_once_around_the_points_and_before_the_gpus_are_released(run, cluster, settings):
+    steps = Steps(before=[lambda context: context.log("first")], after=last_check(cluster, lambda *_: "judged"))
+    expected = ["first", "Measuring concurrency 1, repeat 1", "Measuring accuracy", GPUS_IDLE, "judged"]
+
+    for wanted in (expected, [expected[0], *expected[2:]]):  # The second run reuses its point.
         lines = []
         assert run(steps=steps, log=lines.append, **settings).valid
         assert [line for line in lines if line in expected] == wanted

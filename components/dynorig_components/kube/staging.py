@@ -1,4 +1,4 @@
-"""Hands a local workload to the staging Job, and waits for that Job."""
+"""Hands local files to the staging Job, and waits for that Job."""
 
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -10,7 +10,7 @@ from dynorig_components.kube.volume import Volume
 
 def await_staging(args: dict[str, Any]) -> dict[str, Any]:
     with cluster_of(args) as api:
-        if upload := args.get("upload"):
+        for upload in args.get("uploads", []):
             print(f"Uploading {upload['local']}")
             Volume(api, args["access"]).upload(Path(upload["local"]), PurePosixPath(upload["remote"]))
         return follow_job(api, args["job"], args["uid"])

@@ -3,13 +3,15 @@
 from dynorig_perf.endpoint import Endpoint
 from dynorig_perf.model import Record, Spec
 from dynorig_perf.result import Phase, Provenance, Published
-from dynorig_perf.specs import BenchmarkSpec, WorkloadSpec
+from dynorig_perf.specs import AccuracySpec, BenchmarkSpec, WorkloadSpec
 
 
 class StagingInput(Spec):
     workload: WorkloadSpec
     """Its `source` is a URL, or the path on the volume at which an upload appears once it is complete."""
     context_length: int | None
+    accuracy: AccuracySpec | None = None
+    """Its `source` is like the workload's, or unset for a public task."""
 
 
 class StagedWorkload(Record):
@@ -30,12 +32,25 @@ class StagedWorkload(Record):
     """With `schedule`, the time from the first conversation's start to the last one's."""
 
 
+class StagedQuestions(Record):
+    """The `questions` of the staging Job's summary."""
+
+    path: str
+    """The selected questions, in GSM8K's format."""
+    sha256: str
+    source_sha256: str
+    """The checksum of the original file."""
+    rows: int
+
+
 class BenchmarkInput(Spec):
     stack: str
     benchmark: BenchmarkSpec
     endpoint: Endpoint
     workload: StagedWorkload | None
     """Null for `fixed`."""
+    questions: StagedQuestions | None = None
+    """Null without `benchmark.accuracy`."""
     deployment_id: str = ""
     """Changes when the deployment is removed and made again."""
     start_timeout_minutes: int = 0

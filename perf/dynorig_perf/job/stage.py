@@ -1,114 +1,69 @@
-"""The staging Job: brings a workload to the volume, checks it, and writes the clean file that AIPerf reads."""
+"""The staging Job: brings the workload and the questions to the volume, validates them, and writes clean copies."""
 
 import json
-import os
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from http.client import HTTPException
+from collections.abc import Callable
 from pathlib import Path
-from urllib.error import HTTPError
-from urllib.parse import urlsplit
-from urllib.request import urlopen
 
 from dynorig_perf.errors import InputError, RunError
-from dynorig_perf.job.inputs import StagedWorkload, StagingInput
+from dynorig_perf.job.inputs import StagedQuestions, StagedWorkload, StagingInput
 from dynorig_perf.job.layout import WORKLOADS
-from dynorig_perf.job.runtime import TransientError, on_volume, run_job, say, size_text, with_retries
-from dynorig_perf.text import stream_text
+from dynorig_perf.job.runtime import on_volume, run_job, say
+from dynorig_perf.job.sources import draft_in, is_url, obtain
+from dynorig_perf.specs import AccuracySpec
 from dynorig_perf.workloads import sha256_of, survey
-from dynorig_perf.workloads.rows import FILE_LIMIT_BYTES
+from dynorig_perf.workloads.questions import read_questions, with_source
 
 _UPLOAD_WAIT_SECONDS = 3600
 
 
 def stage(input_json: str) -> dict[str, object]:
-    job = StagingInput.model_validate_json(input_json)
-    if not job.workload.source:
-        return {}  # A fixed workload has no file. This Job has still shown that the benchmark's image runs.
-    name = None
-    if not _is_url(job.workload.source):
-        name = "The uploaded workload"
-        _await_upload(Path(job.workload.source))
-    return stage_workload(job, on_volume(WORKLOADS), say, name=name).model_dump()
+    """With nothing to stage, this Job has still shown that the benchmark's image runs."""
+    job, summary = StagingInput.model_validate_json(input_json), {}
+    for source in (job.workload.source, job.accuracy and job.accuracy.source):
+        if source and not is_url(source):
+            _await_upload(Path(source))
+    if job.workload.source:
+        summary = stage_workload(job, on_volume(WORKLOADS), say, name="The uploaded workload").model_dump()
+    if job.accuracy:
+        questions = stage_questions(job.accuracy, on_volume(WORKLOADS), say, name="The uploaded question file")
+        summary["questions"] = questions.model_dump()
+    return summary
 
 
 def stage_workload(
     job: StagingInput, folder: Path, log: Callable[[str], None], *, name: str | None = None
 ) -> StagedWorkload:
     """Keeps a fetched file and the clean copy in `folder`. `name` is what messages call a local file."""
-    source, expected = job.workload.source or "", (job.workload.sha256 or "").lower()
-    if _is_url(source):
-        url = urlsplit(source)
-        name = f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"  # A query may hold a signature.
-        path = _fetched(source, name, expected, folder, log)
-    else:
-        name, path = name or source, Path(source)
-        _require_hash(path, name, expected)
+    path, name = obtain("benchmark.workload", job.workload, folder, log, name)
     return _write_clean(job, path, name, folder, log)
 
 
-def _is_url(source: str) -> bool:
-    return urlsplit(source).scheme in ("http", "https")
+def stage_questions(
+    spec: AccuracySpec, folder: Path, log: Callable[[str], None], *, name: str | None = None
+) -> StagedQuestions:
+    """Like `stage_workload`, for the accuracy check."""
+    path, name = obtain("benchmark.accuracy", with_source(spec), folder, log, name)
+    questions = read_questions(spec, path, name)
+    with draft_in(folder) as draft:
+        draft.write_text("".join(f"{question.as_gsm8k_row()}\n" for question in questions))
+        sha256 = sha256_of(draft)
+        clean = draft.replace(folder / f"{sha256}.jsonl")
+    log(f"Staged {len(questions):,} questions")
+    return StagedQuestions(path=str(clean), sha256=sha256, source_sha256=sha256_of(path), rows=len(questions))
 
 
 def _await_upload(path: Path) -> None:
-    say("Waiting for the workload's upload")
+    say("Waiting for an upload")
     deadline = time.monotonic() + _UPLOAD_WAIT_SECONDS
     while not path.exists():
         if time.monotonic() > deadline:
-            raise RunError(f"The workload was not uploaded to {path} within an hour. Run again.")
+            raise RunError(f"A file was not uploaded to {path} within an hour. Run again.")
         time.sleep(0.1)
 
 
-def _fetched(url: str, name: str, expected: str, folder: Path, log: Callable[[str], None]) -> Path:
-    kept = folder / f"{expected}.source"
-    if expected and kept.exists() and sha256_of(kept) == expected:
-        log(f"{name} has already been fetched")
-        return kept
-    log(f"Fetching {name}")
-    with _draft(folder) as draft:
-        with_retries(lambda: _fetch(url, name, draft), log)
-        return draft.replace(folder / f"{_require_hash(draft, name, expected)}.source")
-
-
-def _fetch(url: str, name: str, target: Path) -> None:
-    with target.open("wb") as file:
-        for chunk in _body(url, name):
-            file.write(chunk)
-            if file.tell() > FILE_LIMIT_BYTES:
-                raise InputError(f"{name} is larger than the limit of {FILE_LIMIT_BYTES:,} bytes. Use a smaller file.")
-
-
-def _body(url: str, name: str) -> Iterator[bytes]:
-    remedy = "Check benchmark.workload.source, or download the file and give its path."
-    try:
-        with urlopen(url, timeout=30) as response:
-            while chunk := response.read(1 << 20):
-                yield chunk
-            if response.length:
-                raise TransientError(f"{name} broke off {size_text(response.length)} before its end. {remedy}")
-    except HTTPError as error:
-        kind = TransientError if error.code in (408, 429) or error.code >= 500 else InputError
-        raise kind(f"{name} answered HTTP {error.code}. {remedy}") from None
-    except (OSError, HTTPException) as error:
-        cause = getattr(error, "reason", type(error).__name__)
-        raise TransientError(f"{name} cannot be fetched ({cause}). {remedy}") from None
-
-
-def _require_hash(path: Path, name: str, expected: str) -> str:
-    actual = sha256_of(path)
-    if expected and actual != expected:
-        next(stream_text(path, limit_bytes=FILE_LIMIT_BYTES, name=name))  # Names a Git LFS pointer as the cause.
-        raise InputError(
-            f"{name} has the SHA-256 {actual}, but benchmark.workload.sha256 is {expected}. "
-            "Check the source, or set the new hash if the change is meant."
-        )
-    return actual
-
-
 def _write_clean(job: StagingInput, path: Path, name: str, folder: Path, log: Callable[[str], None]) -> StagedWorkload:
-    with _draft(folder) as draft:
+    with draft_in(folder) as draft:
         with draft.open("w") as file:
             found = survey(
                 job.workload,
@@ -127,15 +82,6 @@ def _write_clean(job: StagingInput, path: Path, name: str, folder: Path, log: Ca
     for warning in found.warnings:
         log(warning)
     return StagedWorkload.model_validate(vars(found) | {"path": str(clean)})
-
-
-@contextmanager
-def _draft(folder: Path) -> Iterator[Path]:
-    path = folder / f".draft-{os.urandom(8).hex()}"
-    try:
-        yield path
-    finally:
-        path.unlink(missing_ok=True)
 
 
 if __name__ == "__main__":

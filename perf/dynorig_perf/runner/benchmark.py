@@ -42,10 +42,9 @@ class Benchmark:
     ) -> None:
         """Without `kept`, every point is measured. `steps` defaults to those that the spec asks for."""
         self._job, self._folder, self._log, self._kept = job, folder, log, kept
-        self._steps = steps or steps_for(job)
         self.writer = ResultWriter(job, folder, log, run_id or new_run_id(folder.name))
         context = RunContext(job, folder, self.writer, log, aiperf_python)
-        self._runner = PointRunner(context, server, self._steps.before, self._on_finished)
+        self._runner = PointRunner(context, server, steps or steps_for(job), self._on_finished)
         if job.workload and job.workload.repeated and job.endpoint.prefix_caching:
             self.writer.add_note(repeats_warning(job.workload.repeated, job.workload.rows))
 
@@ -59,10 +58,12 @@ class Benchmark:
                 outcome = self._search(spec.search)
             else:
                 self._measure(self._plan(spec.listed_loads))
-            self._runner.finish(self._steps.after)
+            self._runner.finish()
         except (Exception, KeyboardInterrupt) as error:
             raise self._abandon(error) from error
-        self.writer.finish([], outcome)
+        self.writer.finish(self._runner.problems, outcome)
+        if self._runner.problems:
+            raise RunError(f"The result is not valid. {' '.join(self._runner.problems)}")
         return self.writer.result
 
     def _abandon(self, error: BaseException) -> RunError:
@@ -84,7 +85,7 @@ class Benchmark:
             planned = self._plan([load])
             self._measure(planned, guesses)
             if not guesses and next_load(spec, {**measured, load: 0}) is None:
-                self._runner.finish(self._steps.after)  # Whatever its verdict, this point is the last.
+                self._runner.finish()  # Whatever its verdict, this point is the last.
             self._runner.judge_all()
             folders = {each.folder for each in planned}
             points = [point for point in self.writer.result.points if point.folder in folders]

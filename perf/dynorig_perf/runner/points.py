@@ -1,7 +1,7 @@
 """Runs warm-ups and points back to back, so that the GPUs do not wait between them."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -11,12 +11,13 @@ from typing import NamedTuple
 from dynorig_perf.errors import RunError
 from dynorig_perf.events import Event, Kind
 from dynorig_perf.export import Outcome
-from dynorig_perf.runner.aiperf_command import planned_requests, point_command, warmup_command
+from dynorig_perf.runner.accuracy import AccuracyCheck
+from dynorig_perf.runner.aiperf_command import AiperfCommand, planned_requests, point_command, warmup_command
 from dynorig_perf.runner.aiperf_run import AiperfRun
 from dynorig_perf.runner.prepared_runs import PreparedRuns
 from dynorig_perf.runner.result_writer import Span
 from dynorig_perf.runner.server import ColdStart, Server
-from dynorig_perf.runner.steps import RunContext, Step
+from dynorig_perf.runner.steps import RunContext, Steps
 
 _TICK_SECONDS = 0.05
 _WATCH_SECONDS = 1
@@ -48,15 +49,16 @@ class ActiveRun:
 
     run: AiperfRun
     point: PlannedPoint | None
-    """None for a warm-up."""
+    """None for a warm-up and for the accuracy check."""
     cold_start: ColdStart | None = None
+    check: AccuracyCheck | None = None
     problems: list[str] = field(default_factory=list)
     verified: bool = False
     """The server was checked long enough after the last request, and had not restarted."""
 
     @property
     def name(self) -> str:
-        return self.point.name if self.point else "warm-up"
+        return self.point.name if self.point else self.check.name if self.check else "warm-up"
 
     @property
     def started_at(self) -> datetime:
@@ -73,12 +75,14 @@ class PointRunner:
         self,
         context: RunContext,
         server: Server,
-        first_steps: Sequence[Step],
+        steps: Steps,
         on_finished: Callable[[ActiveRun, PlannedPoint], None],
     ) -> None:
         self._context, self._server, self._on_finished = context, server, on_finished
         self._job, self._writer, self._log = context.job, context.writer, context.log
-        self._first_steps = list(first_steps)
+        self._first_steps, self._check = list(steps.before), steps.after
+        self.problems: list[str] = []
+        """What makes the run invalid although it has finished."""
         self._prepared = PreparedRuns(self._job.benchmark, context.aiperf_python)
         # A new seed gives new generated prompts, but a file's literal prompts stay in the server's cache.
         self._needs_cold_cache = self._job.benchmark.workload.kind == "sharegpt" and self._job.endpoint.prefix_caching
@@ -105,15 +109,14 @@ class PointRunner:
         while self._active:
             self._tick()
 
-    def finish(self, last_steps: Sequence[Step]) -> None:
-        """Runs the last steps, announces that the GPUs are idle, and judges the remaining points."""
-        self._prepared.expect({})
+    def finish(self) -> None:
+        """Runs the accuracy check, announces that the GPUs are idle, and judges what remains."""
         if not self._gpus_idle:
+            self._prepared.expect(self._last_runs())
             self._wait_for_server()
+            for folder in self._last_runs():
+                self._run(folder, None, None, self._check)
             self._wait_until_verified()
-            for step in last_steps:
-                self.judge_all()  # An invalid point ends the run, so the step would be wasted.
-                step(self._context)
             self._announce_idle_gpus()
         self.judge_all()
         self._prepared.close()
@@ -159,21 +162,26 @@ class PointRunner:
                 upcoming[self._warmup_folder(warmups)] = warmup_command(self._job)
                 warmups += 1
             upcoming[self._context.folder / point.folder] = point_command(self._job, point.load)
-        self._prepared.expect(upcoming)
+        self._prepared.expect(upcoming | self._last_runs())
+
+    def _last_runs(self) -> dict[Path, AiperfCommand]:
+        return {self._context.folder / self._check.name: self._check.command()} if self._check else {}
 
     def _warmup_folder(self, earlier: int) -> Path:
         return self._context.folder / "warmups" / f"warmup-{earlier + 1}"
 
-    def _run(self, folder: Path, point: PlannedPoint | None, cold_start: ColdStart | None) -> None:
+    def _run(
+        self, folder: Path, point: PlannedPoint | None, cold_start: ColdStart | None, check: AccuracyCheck | None = None
+    ) -> None:
         if not (run := self._prepared.take(folder)):
             self._log("AIPerf is preparing its prompts")
         while not run:
             self._tick()
             run = self._prepared.take(folder)
-        active = ActiveRun(run, point, cold_start)
+        active = ActiveRun(run, point, cold_start, check)
         self._active.append(active)
         run.start()
-        self._log(f"Measuring {active.name}" if point else "Warming up")
+        self._log(f"Measuring {active.name}" if point or check else "Warming up")
         for warning in run.missed_hooks():
             self._writer.add_note(warning)
         began = reported_at = time.time()
@@ -187,19 +195,20 @@ class PointRunner:
                     reported_at = time.time()
                 self._tick()
         finally:
-            span: Span = "replay_seconds" if point else "warmup_seconds"
+            span: Span | None = "replay_seconds" if point else None if check else "warmup_seconds"
             self._writer.add_phase(active.name, span, run.started_at or began, run.ended_at or time.time())
 
     def _report_progress(self, active: ActiveRun, seconds: float) -> None:
         """Also stops a point that has already lost more requests than the whole point may."""
         outcomes = active.run.outcomes()
         planned = planned_requests(self._job) if active.point else self._job.benchmark.warmup.requests
+        planned = active.check.requests if active.check else planned
         self._log(f"{outcomes.total():,} of {planned:,} requests are recorded after {seconds:.0f} s ({active.name})")
         lost, limit = outcomes[Outcome.FAILED] + outcomes[Outcome.CUT_SHORT], self._job.benchmark.max_failed_percent
-        if active.point and lost * 100 > limit * planned:
+        if (active.point or active.check) and lost * 100 > limit * planned:
             raise RunError(
-                f"The point was stopped, because {lost:,} requests had failed or been cut short: over {limit:g}% of "
-                f"the {planned:,} planned. See the server's logs."
+                f"The {'point' if active.point else 'accuracy check'} was stopped, because {lost:,} requests had "
+                f"failed or been cut short: over {limit:g}% of the {planned:,} planned. See the server's logs."
             )
 
     def _wait_until_verified(self) -> None:
@@ -246,7 +255,12 @@ class PointRunner:
         if active.point:
             self._on_finished(active, active.point)
         elif active.problems:
-            raise RunError(f"The warm-up failed. {' '.join(active.problems)}")
+            raise RunError(f"The {'accuracy check' if active.check else 'warm-up'} failed. {' '.join(active.problems)}")
+        elif active.check:
+            try:
+                self._log(active.check.judge(run.folder, self._writer))
+            except RunError as error:
+                self.problems.append(str(error))
 
     def _announce_idle_gpus(self) -> None:
         if not self._gpus_idle:

@@ -1,10 +1,11 @@
-"""Work that needs the server before or after the points, such as probes or an accuracy check."""
+"""Work that needs the server besides the points: the probes before them, and the accuracy check after."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from dynorig_perf.job.inputs import BenchmarkInput
+from dynorig_perf.runner.accuracy import AccuracyCheck
 from dynorig_perf.runner.probe_step import probe_server
 from dynorig_perf.runner.result_writer import ResultWriter
 
@@ -31,10 +32,14 @@ Step = Callable[[RunContext], None]
 class Steps:
     before: Sequence[Step] = ()
     """Run once the server is serving, ahead of the warm-up, even if every point is reused."""
-    after: Sequence[Step] = ()
-    """Run once every point has been judged valid. The GPUs are released after the last of them."""
+    after: AccuracyCheck | None = None
+    """Prepared ahead like a point, and run after the last one. The GPUs are released after its last request."""
 
 
 def steps_for(job: BenchmarkInput) -> Steps:
     """The steps that the spec asks for."""
-    return Steps(before=[probe_server] if job.benchmark.probes else [])
+    accuracy = None
+    if spec := job.benchmark.accuracy:
+        assert job.questions, "benchmark.accuracy is set, but no questions were staged"
+        accuracy = AccuracyCheck(job, spec, job.questions)
+    return Steps(before=[probe_server] if job.benchmark.probes else [], after=accuracy)

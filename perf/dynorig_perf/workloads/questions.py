@@ -34,7 +34,7 @@ class Question(NamedTuple):
 
 def with_source(spec: AccuracySpec) -> AccuracySpec:
     """Fills in where a public task's questions are."""
-    public = {"task": "gsm8k", "source": GSM8K_URL, "sha256": spec.sha256 or GSM8K_SHA256}
+    public = {"source": GSM8K_URL, "sha256": spec.sha256 or GSM8K_SHA256}
     return spec if spec.source else spec.model_copy(update=public)
 
 

@@ -16,7 +16,7 @@ from dynorig_perf.text import stream_text
 FILE_LIMIT_BYTES = 2 << 30
 ROW_LIMIT_CHARACTERS = 16 << 20
 _REMEDY = (
-    "A workload is one JSON object per line, or a JSON array of objects. Fix it there, or fetch the file again if it "
+    "The file must be one JSON object per line, or a JSON array of objects. Fix it there, or fetch it again if it "
     "was cut short."
 )
 
