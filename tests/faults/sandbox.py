@@ -20,12 +20,13 @@ from dynorig.sandbox import api
 from dynorig.sandbox.cluster import Cluster
 from dynorig.sandbox.mocks.relay import Relay
 from dynorig.sandbox.node import boot, main
+from dynorig.sandbox.operator import admission
 from tests.faults.hub import FaultyHub, HubRule
 
 
 class FaultySandbox(api.Sandbox):
     def pause_operator(self):
-        """DynamoGraphDeployments stay as they are, finalizers included, until `resume_operator`."""
+        """Nothing is reconciled and the webhook is down, until `resume_operator`."""
         self._send("pause_operator", True)
 
     def resume_operator(self):
@@ -81,9 +82,12 @@ class Faults(socketserver.StreamRequestHandler):
         self.wfile.write(json.dumps(getattr(self, command)(*arguments)).encode() + b"\n")
 
     def pause_operator(self, paused):
-        if paused != Faults.operator_paused:
-            self.operator_lock.acquire() if paused else self.operator_lock.release()
-            Faults.operator_paused = paused
+        if paused and not Faults.operator_paused:
+            self.operator_lock.acquire()
+            Faults.operator_paused = True
+        elif Faults.operator_paused and not paused:
+            Faults.operator_paused = False
+            self.operator_lock.release()
 
     def interrupt_api(self, seconds):
         Faults.api_down_until = time.monotonic() + seconds
@@ -119,6 +123,12 @@ class InterruptibleRelay(Relay):
             Faults.api_connections.discard(connection)
 
 
+class PausableWebhook(admission._Handler):
+    def do_POST(self):  # noqa: N802
+        if not Faults.operator_paused:
+            super().do_POST()
+
+
 def _faulty_hub(*arguments):
     Faults.hub = FaultyHub(*arguments)
     return Faults.hub
@@ -126,6 +136,7 @@ def _faulty_hub(*arguments):
 
 if __name__ == "__main__":
     boot.Hub, boot.Cluster, main.Relay = _faulty_hub, PausableCluster, InterruptibleRelay
+    admission._Handler = PausableWebhook
     with _socket_path(Path.cwd()) as address:
         server = socketserver.UnixStreamServer(address, Faults)
     threading.Thread(target=server.serve_forever, daemon=True).start()

@@ -23,13 +23,22 @@ CONNECTION_ERRORS = (httpx2.TransportError,)
 _API_VERSIONS = {
     "CustomResourceDefinition": "apiextensions.k8s.io/v1",
     "Deployment": "apps/v1",
+    "DynamoComponentDeployment": "nvidia.com/v1beta1",
     "DynamoGraphDeployment": "nvidia.com/v1beta1",
     "EndpointSlice": "discovery.k8s.io/v1",
     "Role": "rbac.authorization.k8s.io/v1",
     "RoleBinding": "rbac.authorization.k8s.io/v1",
     "StorageClass": "storage.k8s.io/v1",
+    "ValidatingWebhookConfiguration": "admissionregistration.k8s.io/v1",
 }
-_CLUSTER_SCOPED = ("CustomResourceDefinition", "Namespace", "Node", "PersistentVolume", "StorageClass")
+_CLUSTER_SCOPED = (
+    "CustomResourceDefinition",
+    "Namespace",
+    "Node",
+    "PersistentVolume",
+    "StorageClass",
+    "ValidatingWebhookConfiguration",
+)
 
 
 @functools.cache

@@ -15,6 +15,7 @@ from dynorig.sandbox.cluster import CONNECTION_ERRORS, Cluster, Object, RefusedE
 from dynorig.sandbox.hub.repositories import Repositories
 from dynorig.sandbox.hub.server import Hub
 from dynorig.sandbox.node import credentials, daemons, images, machine, runtime
+from dynorig.sandbox.operator.admission import serve_webhook
 from dynorig.sandbox.operator.reconcile import Operator, definitions
 from dynorig.sandbox.settings import API_PORT, LOGS, NODE_IP, NODE_NAME, STATE, NodeSettings
 from dynorig.sandbox.storage import serve_storage
@@ -59,7 +60,8 @@ def boot(settings: NodeSettings, fail: Fail) -> None:
     _until("the API server", lambda: cluster.get("Service", namespace="default", name="kubernetes"))
 
     start(daemons.kubelet(), enlarged)
-    for manifest in [*definitions(), *_hub_service()]:
+    webhook = serve_webhook(NODE_IP, credentials.CERTIFICATE, credentials.KEY, credentials.AUTHORITY)
+    for manifest in [*definitions(), webhook, *_hub_service()]:
         cluster.apply(manifest)
     # The garbage collector looks for new kinds only twice a minute, so it starts after them.
     _until("the CRDs", lambda: all(_has(crd, "Established") for crd in cluster.all("CustomResourceDefinition")))

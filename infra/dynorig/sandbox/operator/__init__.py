@@ -1,1 +1,1 @@
-"""A stand-in for the Dynamo operator."""
+"""A mock of the Dynamo operator."""

@@ -1,4 +1,4 @@
-# The part of Dynamo's API that the stand-in acts on. Other fields are unknown here, so they cannot pass unheeded.
+# The outline of Dynamo's API. The mock's webhook checks the rest.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata: {name: dynamographdeployments.nvidia.com}
@@ -7,7 +7,8 @@ spec:
   scope: Namespaced
   names: {kind: DynamoGraphDeployment, plural: dynamographdeployments, shortNames: [dgd]}
   versions:
-    - name: v1beta1
+    - &version
+      name: v1beta1
       served: true
       storage: true
       subresources: {status: {}}
@@ -21,35 +22,85 @@ spec:
             status: &anything {type: object, x-kubernetes-preserve-unknown-fields: true}
             spec:
               type: object
-              required: [components]
               properties:
                 backendFramework:
                   type: string
                   enum: [sglang, trtllm, vllm]
                   x-kubernetes-validations:
                     - {rule: self == oldSelf, message: backendFramework is immutable}
-                env: {type: array, items: *anything}
                 labels: &strings {type: object, additionalProperties: {type: string}}
                 annotations: *strings
-                restart: {type: object, properties: {id: {type: string}}}
+                priorityClassName: &string {type: string}
+                restart: *anything
+                experimental: *anything
+                topologyConstraint: *anything
+                # v1beta1
+                env: &objects {type: array, items: *anything}
                 components:
                   type: array
                   maxItems: 25
                   x-kubernetes-list-type: map
                   x-kubernetes-list-map-keys: [name]
-                  x-kubernetes-validations:
-                    - rule: self.size() == oldSelf.size() && self.all(new, oldSelf.exists(old, old.name == new.name))
-                      message: components cannot be added, removed or renamed
                   items:
                     type: object
-                    required: [name, type, podTemplate]
+                    required: [name]
                     properties:
+                      <<: &common
+                        replicas: {type: integer, minimum: 0}
+                        minAvailable: {type: integer}
+                        runtimeVersionOverride: *string
+                        modelRef: *anything
+                        multinode: *anything
+                        scalingAdapter: *anything
+                        topologyConstraint: *anything
                       name: {type: string, maxLength: 63, pattern: "^[A-Za-z0-9]([-A-Za-z0-9]*[A-Za-z0-9])?$"}
-                      type: {type: string, enum: [frontend, worker]}
-                      replicas: {type: integer, minimum: 0}
+                      type: {type: string, enum: [frontend, worker, prefill, decode]}
                       sharedMemorySize: {x-kubernetes-int-or-string: true}
-                      runtimeVersionOverride: {type: string, pattern: '^\d+\.\d+\.\d+$'}
+                      compilationCache: *anything
+                      experimental: *anything
                       podTemplate: *anything
+                # v1alpha1
+                envs: *objects
+                pvcs: *objects
+                services:
+                  type: object
+                  additionalProperties:
+                    type: object
+                    properties:
+                      <<: *common
+                      componentType: *string
+                      subComponentType: *string
+                      serviceName: *string
+                      dynamoNamespace: *string
+                      envFromSecret: *string
+                      envs: *objects
+                      volumeMounts: *objects
+                      labels: *strings
+                      annotations: *strings
+                      autoscaling: *anything
+                      ingress: *anything
+                      resources: *anything
+                      sharedMemory: *anything
+                      livenessProbe: *anything
+                      readinessProbe: *anything
+                      extraPodMetadata: *anything
+                      extraPodSpec: *anything
+    - {<<: *version, name: v1alpha1, storage: false, deprecated: true}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata: {name: dynamocomponentdeployments.nvidia.com}
+spec:
+  group: nvidia.com
+  scope: Namespaced
+  names: {kind: DynamoComponentDeployment, plural: dynamocomponentdeployments, shortNames: [dcd]}
+  versions:
+    - name: v1beta1
+      served: true
+      storage: true
+      subresources: {status: {}}
+      schema:
+        openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}
 ---
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition

@@ -1,47 +1,57 @@
-"""The objects that Dynamo's operator makes of a graph when Grove is off."""
+"""The objects that Dynamo's operator makes of a DynamoGraphDeployment when Grove is off.
+
+The graph owns one DynamoComponentDeployment (DCD) for each component, and that owns a Deployment and a Service.
+"""
 
 import hashlib
 import json
+import re
 
 from dynorig.sandbox.cluster import Object
+from dynorig.sandbox.operator import versions
 
+GRAPH, DCD = "DynamoGraphDeployment", "DynamoComponentDeployment"
+FINALIZER = "nvidia.com/finalizer"
 GRAPH_LABEL = "nvidia.com/dynamo-graph-deployment-name"
 COMPONENT_LABEL = "nvidia.com/dynamo-component"
+HASH_LABEL = "nvidia.com/dynamo-worker-hash"
+VERSION = r"(0|[1-9]\d*)\.(0|[1-9]\d*)\.(0|[1-9]\d*)"
+_PRERELEASE_PART = r"(?:0|[1-9]\d*|\d*[A-Za-z-][\dA-Za-z-]*)"
+_TAG = rf"[vV]?{VERSION}(?:-{_PRERELEASE_PART}(?:\.{_PRERELEASE_PART})*)?"
 _DISCOVERY_LABELS = {"nvidia.com/dynamo-discovery-backend": "kubernetes", "nvidia.com/dynamo-discovery-enabled": "true"}
 _RBAC = "rbac.authorization.k8s.io"
 
 
 def is_worker(component: Object) -> bool:
-    return bool(component["type"] == "worker")
+    return component["type"] in ("worker", "prefill", "decode")
 
 
-def worker_hash(graph: Object) -> str:
-    spec = graph["spec"]
-    workers = [component | {"replicas": None} for component in spec["components"] if is_worker(component)]
-    shared = [spec.get(key) for key in ("env", "labels", "annotations")]
-    return hashlib.sha256(json.dumps([workers, shared], sort_keys=True).encode()).hexdigest()[:8]
+def worker_hash(components: list[Object]) -> str:
+    """One hash for all workers, so a change to any of them replaces them all."""
+    workers = [component | {"replicas": None} for component in components if is_worker(component)]
+    return hashlib.sha256(json.dumps(workers, sort_keys=True).encode()).hexdigest()[:8]
 
 
-def dynamo_namespace(graph: Object) -> str:
-    return f"{graph['metadata']['namespace']}-{graph['metadata']['name']}"
+def runtime_version(component: Object) -> tuple[int, ...] | None:
+    tag = versions.main_container(component)["image"].partition("@")[0].rpartition("/")[2].partition(":")[2]
+    found = re.fullmatch(_TAG, component.get("runtimeVersionOverride") or tag)
+    return tuple(map(int, found.groups())) if found else None
 
 
-def runtime_namespace(graph: Object, component: Object) -> str:
-    return dynamo_namespace(graph) + _suffix(graph, component)
+def recreates(component: Object) -> bool:
+    annotations = component["podTemplate"]["metadata"]["annotations"]
+    return bool(annotations.get("nvidia.com/deployment-strategy") == "Recreate")
 
 
-def child_name(graph: Object, component: Object) -> str:
-    return f"{graph['metadata']['name']}-{component['name'].lower()}{_suffix(graph, component)}"
-
-
-def pod_annotations(graph: Object, component: Object) -> Object:
-    own = component["podTemplate"].get("metadata", {}).get("annotations", {})
-    restart = {"nvidia.com/restartAt": graph["spec"]["restart"].get("id", "")} if "restart" in graph["spec"] else {}
-    return {**graph["spec"].get("annotations", {}), **own, **restart}
-
-
-def recreates(graph: Object, component: Object) -> bool:
-    return pod_annotations(graph, component).get("nvidia.com/deployment-strategy") == "Recreate"
+def component_deployment(graph: Object, component: Object, workers: str) -> Object:
+    """`workers` is the worker hash."""
+    name = f"{graph['metadata']['name']}-{component['name'].lower()}"
+    labels = {COMPONENT_LABEL: component["name"]}
+    if is_worker(component):
+        name, labels[HASH_LABEL] = f"{name}-{workers}", workers
+    dcd = _owned(graph, "nvidia.com/v1beta1", DCD, name, labels) | {"spec": component}
+    dcd["metadata"]["finalizers"] = [FINALIZER]
+    return dcd
 
 
 def discovery_access(graph: Object) -> list[Object]:
@@ -67,70 +77,84 @@ def discovery_access(graph: Object) -> list[Object]:
     ]
 
 
-def service(graph: Object, component: Object) -> Object:
-    selector = _identity(graph, component)
-    name, port = ("system", 9090) if is_worker(component) else ("http", 8000)
-    spec = {"selector": selector, "ports": [{"name": name, "port": port, "targetPort": name}]}
-    return _owned(graph, "v1", "Service", child_name(graph, component), selector | _DISCOVERY_LABELS) | {"spec": spec}
-
-
-def deployment(graph: Object, component: Object, replicas: int) -> Object:
-    name = child_name(graph, component)
-    selector = {"nvidia.com/selector": name}
-    labels = {
-        **graph["spec"].get("labels", {}),
-        **component["podTemplate"].get("metadata", {}).get("labels", {}),
-        **_identity(graph, component),
-        **_DISCOVERY_LABELS,
-        **selector,
-        GRAPH_LABEL: graph["metadata"]["name"],
-        "nvidia.com/metrics-enabled": "true",
-    }
-    if is_worker(component):
-        labels["nvidia.com/dynamo-worker-hash"] = worker_hash(graph)
-    spec = {
-        "replicas": replicas,
-        "selector": {"matchLabels": selector},
-        "strategy": {"type": "Recreate" if recreates(graph, component) else "RollingUpdate"},
-        "template": {
-            "metadata": {"labels": labels, "annotations": pod_annotations(graph, component)},
-            "spec": _pod(graph, component),
+def planner_access(graph: Object) -> list[Object]:
+    """These have no owner, and so stay after the graph is deleted."""
+    namespace, name = graph["metadata"]["namespace"], "planner-serviceaccount"
+    return [
+        {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": name, "namespace": namespace}},
+        {
+            "apiVersion": f"{_RBAC}/v1",
+            "kind": "RoleBinding",
+            "metadata": {"name": f"{name}-binding", "namespace": namespace},
+            "roleRef": {"apiGroup": _RBAC, "kind": "ClusterRole", "name": "dynamo-operator-planner"},
+            "subjects": [{"kind": "ServiceAccount", "name": name, "namespace": namespace}],
         },
+    ]
+
+
+def service(dcd: Object) -> Object:
+    selector = _identity(dcd)
+    name, port = ("http", 8000) if dcd["spec"]["type"] == "frontend" else ("system", 9090)
+    spec = {"selector": selector, "ports": [{"name": name, "port": port, "targetPort": name}]}
+    return _owned(dcd, "v1", "Service", dcd["metadata"]["name"], selector | _DISCOVERY_LABELS) | {"spec": spec}
+
+
+def deployment(dcd: Object) -> Object:
+    name, component = dcd["metadata"]["name"], dcd["spec"]
+    given = component["podTemplate"]["metadata"]
+    selector = {"nvidia.com/selector": name}
+    labels = given["labels"] | dcd["metadata"]["labels"] | _identity(dcd) | _DISCOVERY_LABELS | selector
+    labels["nvidia.com/metrics-enabled"] = "true"
+    if component["type"] in ("prefill", "decode"):
+        labels["nvidia.com/dynamo-sub-component-type"] = component["type"]
+    spec = {
+        "replicas": component["replicas"],
+        "selector": {"matchLabels": selector},
+        "strategy": {"type": "Recreate" if recreates(component) else "RollingUpdate"},
+        "template": {"metadata": {"labels": labels, "annotations": given["annotations"]}, "spec": _pod(dcd)},
     }
-    return _owned(graph, "apps/v1", "Deployment", name, labels) | {"spec": spec}
+    return _owned(dcd, "apps/v1", "Deployment", name, labels) | {"spec": spec}
 
 
-def _pod(graph: Object, component: Object) -> Object:
-    given = component["podTemplate"].get("spec", {})
-    containers = {container["name"]: container for container in given.get("containers", [])}
-    own = containers.pop("main", {})
-    if "image" not in own:
-        raise ValueError(f"component {component['name']} needs a container named main, with an image")
-    defaults = _worker_defaults(graph) if is_worker(component) else _frontend_defaults(graph)
-    env = [*_common_env(graph, component), *defaults["env"], *graph["spec"].get("env", []), *own.get("env", [])]
-    main = defaults | own | {"env": list({variable["name"]: variable for variable in env}.values())}
-    pod: Object = {
+def _pod(dcd: Object) -> Object:
+    component = dcd["spec"]
+    given = component["podTemplate"]["spec"]
+    own, *sidecars = given["containers"]
+    defaults: Object = {"command": ["/bin/sh", "-c"], "env": []}
+    if is_worker(component):
+        defaults |= _worker_defaults(dcd)
+    elif component["type"] == "frontend":
+        defaults = _frontend_defaults(dcd)
+    main = defaults | {key: value for key, value in own.items() if value}
+    main["env"] = versions.merged_env(_common_env(dcd), defaults["env"], own["env"])
+    mounts, volumes = list(main.get("volumeMounts", [])), list(given.get("volumes", []))
+    if cache := component.get("compilationCache"):
+        mount = {"name": cache["pvcName"], "mountPath": cache.get("mountPath") or "/root/.cache/vllm"}
+        mounts += [mount] * (mount not in mounts)
+    if (size := str(component.get("sharedMemorySize", "8Gi"))) != "0":
+        mounts = [mount for mount in mounts if mount["mountPath"] != "/dev/shm"]
+        mounts.append({"name": "shared-memory", "mountPath": "/dev/shm"})
+        volumes = [volume for volume in volumes if volume["name"] != "shared-memory"]
+        volumes.append({"name": "shared-memory", "emptyDir": {"medium": "Memory", "sizeLimit": size}})
+    # A mount with no volume means the PVC of that name.
+    missing = sorted({mount["name"] for mount in mounts} - {volume["name"] for volume in volumes})
+    return {
         "terminationGracePeriodSeconds": 60,
         "securityContext": {"fsGroup": 1000},
-        "serviceAccountName": _account(graph),
+        "serviceAccountName": _account(dcd),
         **given,
-        "containers": [main, *containers.values()],
+        "containers": [main | {"volumeMounts": mounts}, *sidecars],
+        "volumes": [*volumes, *({"name": name, "persistentVolumeClaim": {"claimName": name}} for name in missing)],
     }
-    if (size := str(component.get("sharedMemorySize", "8Gi"))) != "0":
-        others = [mount for mount in main.get("volumeMounts", []) if mount["mountPath"] != "/dev/shm"]
-        main["volumeMounts"] = [*others, {"name": "shared-memory", "mountPath": "/dev/shm"}]
-        memory = {"name": "shared-memory", "emptyDir": {"medium": "Memory", "sizeLimit": size}}
-        pod["volumes"] = [*pod.get("volumes", []), memory]
-    return pod
 
 
-def _common_env(graph: Object, component: Object) -> list[Object]:
+def _common_env(dcd: Object) -> list[Object]:
     return [
         *_env(
-            DYN_NAMESPACE=dynamo_namespace(graph),
-            DYN_COMPONENT=component["type"],
-            DYN_PARENT_DGD_K8S_NAME=graph["metadata"]["name"],
-            DYN_PARENT_DGD_K8S_NAMESPACE=graph["metadata"]["namespace"],
+            DYN_NAMESPACE=_dynamo_namespace(dcd),
+            DYN_COMPONENT=dcd["spec"]["type"],
+            DYN_PARENT_DGD_K8S_NAME=_graph_name(dcd),
+            DYN_PARENT_DGD_K8S_NAMESPACE=dcd["metadata"]["namespace"],
             DYN_DISCOVERY_BACKEND="kubernetes",
         ),
         *(
@@ -140,34 +164,34 @@ def _common_env(graph: Object, component: Object) -> list[Object]:
     ]
 
 
-def _frontend_defaults(graph: Object) -> Object:
+def _frontend_defaults(dcd: Object) -> Object:
     return {
         "command": ["python3"],
         "args": ["-m", "dynamo.frontend"],
         "ports": [{"name": "http", "containerPort": 8000}],
-        "env": _env(DYNAMO_PORT="8000", DYN_HTTP_PORT="8000", DYN_NAMESPACE_PREFIX=dynamo_namespace(graph)),
+        "env": _env(DYNAMO_PORT="8000", DYN_HTTP_PORT="8000", DYN_NAMESPACE_PREFIX=_dynamo_namespace(dcd)),
         "livenessProbe": _probe("/live", "http", delay=15, period=10, timeout=1, failures=3),
         "readinessProbe": _probe("/health", "http", delay=10, period=10, timeout=3, failures=3),
     }
 
 
-def _worker_defaults(graph: Object) -> Object:
+def _worker_defaults(dcd: Object) -> Object:
+    has_canary = (runtime_version(dcd["spec"]) or ()) >= (1, 5)
     return {
-        "command": ["/bin/sh", "-c"],
         "ports": [{"name": "system", "containerPort": 9090}, {"name": "nixl", "containerPort": 19090}],
         "env": _env(
-            DYN_NAMESPACE_WORKER_SUFFIX=worker_hash(graph),
+            DYN_NAMESPACE_WORKER_SUFFIX=dcd["metadata"]["labels"][HASH_LABEL],
             DYN_SYSTEM_ENABLED="true",
             DYN_SYSTEM_PORT="9090",
             DYN_SYSTEM_USE_ENDPOINT_HEALTH_STATUS='["generate"]',
-            DYN_HEALTH_CHECK_ENABLED="false",
+            DYN_HEALTH_CHECK_ENABLED=str(has_canary).lower(),
             DYN_FORWARDPASS_METRIC_PORT="20380",
             NIXL_TELEMETRY_ENABLE="n",
             NIXL_TELEMETRY_EXPORTER="prometheus",
             NIXL_TELEMETRY_PROMETHEUS_PORT="19090",
         ),
         "startupProbe": _probe("/live", "system", period=10, timeout=5, failures=720),
-        "livenessProbe": _probe("/live", "system", period=5, timeout=4, failures=3),
+        "livenessProbe": _probe("/live", "system", period=5, timeout=4, failures=1),
         "readinessProbe": _probe("/health", "system", period=10, timeout=4, failures=3),
     }
 
@@ -186,30 +210,34 @@ def _env(**values: str) -> list[Object]:
     return [{"name": name, "value": value} for name, value in values.items()]
 
 
-def _suffix(graph: Object, component: Object) -> str:
-    return f"-{worker_hash(graph)}" if is_worker(component) else ""
+def _graph_name(owner: Object) -> str:
+    metadata = owner["metadata"]
+    return str(metadata["name"] if owner["kind"] == GRAPH else metadata["labels"][GRAPH_LABEL])
 
 
-def _account(graph: Object) -> str:
-    return f"{graph['metadata']['name']}-k8s-service-discovery"
+def _dynamo_namespace(dcd: Object) -> str:
+    return f"{dcd['metadata']['namespace']}-{_graph_name(dcd)}"
 
 
-def _identity(graph: Object, component: Object) -> dict[str, str]:
+def _account(owner: Object) -> str:
+    return f"{_graph_name(owner)}-k8s-service-discovery"
+
+
+def _identity(dcd: Object) -> dict[str, str]:
     return {
-        COMPONENT_LABEL: component["name"],
-        "nvidia.com/dynamo-component-type": component["type"],
-        "nvidia.com/dynamo-namespace": dynamo_namespace(graph),
+        COMPONENT_LABEL: dcd["spec"]["name"],
+        "nvidia.com/dynamo-component-type": dcd["spec"]["type"],
+        "nvidia.com/dynamo-namespace": _dynamo_namespace(dcd),
     }
 
 
-def _owned(graph: Object, api_version: str, kind: str, name: str, labels: dict[str, str]) -> Object:
-    owner = {key: graph[key] for key in ("apiVersion", "kind")} | {
-        key: graph["metadata"][key] for key in ("name", "uid")
-    }
+def _owned(owner: Object, api_version: str, kind: str, name: str, labels: dict[str, str]) -> Object:
+    reference = {key: owner[key] for key in ("apiVersion", "kind")}
+    reference |= {key: owner["metadata"][key] for key in ("name", "uid")}
     metadata = {
         "name": name,
-        "namespace": graph["metadata"]["namespace"],
-        "labels": labels | {GRAPH_LABEL: graph["metadata"]["name"]},
-        "ownerReferences": [owner | {"controller": True, "blockOwnerDeletion": True}],
+        "namespace": owner["metadata"]["namespace"],
+        "labels": labels | {GRAPH_LABEL: _graph_name(owner)},
+        "ownerReferences": [reference | {"controller": True, "blockOwnerDeletion": True}],
     }
     return {"apiVersion": api_version, "kind": kind, "metadata": metadata}

@@ -1,4 +1,4 @@
-"""Keeps each graph's objects and status up to date."""
+"""Keeps each graph's objects and status up to date, with the real operator's faults."""
 
 import threading
 from datetime import UTC, datetime
@@ -7,10 +7,12 @@ from pathlib import Path
 import yaml
 
 from dynorig.sandbox.cluster import Cluster, Object, RefusedError
-from dynorig.sandbox.operator import objects, rollout
+from dynorig.sandbox.operator import objects, rollout, versions
+from dynorig.sandbox.operator.objects import DCD, FINALIZER, GRAPH
 
-GRAPH = "DynamoGraphDeployment"
-FINALIZER = "nvidia.com/finalizer"
+_COMPLETED_HASH = "nvidia.com/current-worker-hash-v2"
+"""Of the last workers whose rollout completed."""
+_COUNTS = ("replicas", "updatedReplicas", "readyReplicas", "availableReplicas")
 
 
 def definitions() -> list[Object]:
@@ -20,131 +22,176 @@ def definitions() -> list[Object]:
 class Operator:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        self._paused = False
-        self._busy = threading.Lock()
         self._applied: dict[str, int] = {}
-        """The generation of each graph whose objects are all in place."""
-        self._nudge = cluster.control([GRAPH, "Deployment"], self._reconcile_all)
-
-    def pause(self) -> None:
-        with self._busy:
-            self._paused = True
-
-    def resume(self) -> None:
-        self._paused = False
-        self._nudge()
+        """By uid, the generation of each graph and DCD whose objects were last applied."""
+        self._nudge = cluster.control([GRAPH, DCD, "Deployment"], self._reconcile_all)
 
     def _reconcile_all(self) -> None:
-        with self._busy:
-            if self._paused:
-                return
-            deployments = self._cluster.all("Deployment", objects.GRAPH_LABEL)
-            for graph in self._cluster.all(GRAPH):
-                uid = graph["metadata"]["uid"]
-                owned = [
-                    deployment
-                    for deployment in deployments
-                    if any(owner["uid"] == uid for owner in deployment["metadata"].get("ownerReferences", []))
-                ]
-                self._reconcile(graph, owned)
+        deployments = self._cluster.all("Deployment", objects.GRAPH_LABEL)
+        dcds = self._cluster.all(DCD)
+        for dcd in dcds:
+            if not self._finalize(dcd):
+                self._reconcile_component(dcd, next(iter(_owned_by(dcd, deployments)), None))
+        for graph in self._cluster.all(GRAPH):
+            if not self._finalize(graph):
+                self._reconcile_graph(graph, _owned_by(graph, dcds))
 
-    def _reconcile(self, graph: Object, deployments: list[Object]) -> None:
-        metadata = graph["metadata"]
-        finalizers = metadata.get("finalizers", [])
-        if "deletionTimestamp" in metadata:
-            # The garbage collector removes what the graph owns.
-            if FINALIZER in finalizers:
-                self._edit(graph, finalizers=[name for name in finalizers if name != FINALIZER])
-            return
-        annotations = {"nvidia.com/current-worker-hash-v2": objects.worker_hash(graph)}
-        if FINALIZER not in finalizers or not annotations.items() <= metadata.get("annotations", {}).items():
-            self._edit(graph, finalizers=sorted({*finalizers, FINALIZER}), annotations=annotations)
+    def _finalize(self, resource: Object) -> bool:
+        """Returns whether it is being deleted. The garbage collector then removes what it owns."""
+        metadata = resource["metadata"]
+        if "deletionTimestamp" in metadata and FINALIZER in metadata.get("finalizers", []):
+            self._update(resource, {"finalizers": [name for name in metadata["finalizers"] if name != FINALIZER]})
+        return "deletionTimestamp" in metadata
+
+    def _update(self, resource: Object, changes: Object) -> Object:
+        """The real operator writes the whole object back from its Go types, and so takes over what they rewrite."""
+        metadata = changes | {"resourceVersion": resource["metadata"]["resourceVersion"]}
+        body = {"metadata": metadata, "spec": versions.normalized(resource["spec"])}
+        return self._cluster.patch(resource["kind"], resource["metadata"], body)
+
+    def _set_status(self, resource: Object, status: Object) -> None:
+        if any(resource.get("status", {}).get(key) != value for key, value in status.items()):
+            self._cluster.patch(resource["kind"], resource["metadata"], {"status": status})
+
+    def _is_new(self, resource: Object) -> bool:
+        return bool(self._applied.get(resource["metadata"]["uid"]) != resource["metadata"]["generation"])
+
+    def _reconcile_component(self, dcd: Object, deployment: Object | None) -> None:
+        metadata = dcd["metadata"]
         try:
-            status = self._converge(graph, deployments)
-        except (RefusedError, ValueError, KeyError) as error:
-            status = {"state": "failed", "conditions": [_ready(graph, False, "failed_to_reconcile", str(error))]}
+            if deployment is None or self._is_new(dcd):
+                deployment = self._cluster.apply(objects.deployment(dcd))
+                self._cluster.apply(objects.service(dcd))
+                self._applied[metadata["uid"]] = metadata["generation"]
+        except RefusedError as error:
+            message = f"Failed to reconcile {DCD}: failed to reconcile the resources: {error}"
+            self._set_status(dcd, {"conditions": [_condition(dcd, "Available", False, "Reconciling", message)]})
             threading.Timer(2, self._nudge).start()
-        if any(graph.get("status", {}).get(key) != value for key, value in status.items()):
-            self._cluster.patch(GRAPH, metadata, {"status": status})
+            return
+        settled = rollout.is_settled(deployment)
+        reason, message = ("DeploymentReady", "is ready") if settled else ("DeploymentNotReady", "is not ready")
+        status = {
+            "observedGeneration": metadata["generation"],
+            "component": {key: deployment.get("status", {}).get(key, 0) for key in _COUNTS},
+            "conditions": [_condition(dcd, "Available", settled, reason, f"Deployment {message}")],
+        }
+        self._set_status(dcd, status)
 
-    def _edit(self, graph: Object, **changes: object) -> None:
-        unchanged_since = {"resourceVersion": graph["metadata"]["resourceVersion"]}
-        self._cluster.patch(GRAPH, graph["metadata"], {"metadata": changes | unchanged_since})
+    def _reconcile_graph(self, graph: Object, dcds: list[Object]) -> None:
+        components = versions.components(graph["spec"])
+        workers = objects.worker_hash(components)
+        if FINALIZER not in (finalizers := graph["metadata"].get("finalizers", [])):
+            graph = self._update(
+                graph, {"finalizers": [*finalizers, FINALIZER], "annotations": {_COMPLETED_HASH: workers}}
+            )
+        try:
+            if self._is_new(graph):
+                self._prepare(graph, components)
+            current, old = self._converge(graph, components, workers, dcds)
+        except (RefusedError, ValueError) as error:
+            failed = _condition(graph, "Ready", False, "failed_to_reconcile", str(error))
+            self._set_status(graph, {"state": "failed", "conditions": [failed]})
+            threading.Timer(2, self._nudge).start()
+            return
+        self._applied[graph["metadata"]["uid"]] = graph["metadata"]["generation"]
+        rolling = _is_rolling(graph, workers)
+        workers_ready = not any(_awaited(dcd) for dcd in current if objects.is_worker(dcd["spec"]))
+        wanted = sum(each["replicas"] for each in components)
+        if rolling and workers_ready and sum(dcd["spec"]["replicas"] for dcd in current) == wanted:
+            for dcd in old:
+                self._cluster.delete(DCD, dcd["metadata"])
+            self._update(graph, {"annotations": {_COMPLETED_HASH: workers}})
+            return
+        self._set_status(graph, _status(graph, current, rolling=rolling or bool(old)))
 
-    def _converge(self, graph: Object, deployments: list[Object]) -> Object:
-        uid, generation = graph["metadata"]["uid"], graph["metadata"]["generation"]
-        changed = self._applied.get(uid) != generation
-        for manifest in objects.discovery_access(graph) if changed else []:
+    def _prepare(self, graph: Object, components: list[Object]) -> None:
+        if any("multinode" in component for component in components):
+            raise ValueError("no multinode orchestrator available")
+        for claim in graph["spec"].get("pvcs", []):
+            self._cluster.get("PersistentVolumeClaim", name=claim["name"], namespace=graph["metadata"]["namespace"])
+        for manifest in [*objects.discovery_access(graph), *objects.planner_access(graph)]:
             self._cluster.apply(manifest)
-        components, waiting, rolling = {}, [], False
-        for component in graph["spec"]["components"]:
-            name = component["name"]
-            own = [found for found in deployments if found["metadata"]["labels"][objects.COMPONENT_LABEL] == name]
-            current, old = self._converge_component(graph, component, own, changed=changed)
-            components[name] = _component_status(graph, component, current, old)
-            rolling |= bool(old)
-            if not rollout.is_settled(current):
-                waiting.append(name)
-        self._applied[uid] = generation
 
-        status: Object = {"observedGeneration": generation, "components": components, "state": "pending"}
-        was_rolling = graph.get("status", {}).get("rollingUpdate", {}).get("phase") == "InProgress"
-        if rolling or (was_rolling and waiting):
-            status["rollingUpdate"] = {"phase": "InProgress"}
-            return status | {"conditions": [_ready(graph, False, "rolling_update_in_progress", "Workers are changing")]}
-        if was_rolling:
-            status["rollingUpdate"] = {"phase": "Completed"}
-        if waiting:
-            message = f"Not ready: {', '.join(waiting)}"
-            return status | {"conditions": [_ready(graph, False, "some_resources_are_not_ready", message)]}
-        ready = _ready(graph, True, "all_resources_are_ready", "All resources are ready")
-        return status | {"state": "successful", "conditions": [ready]}
+    def _converge(
+        self, graph: Object, components: list[Object], workers: str, dcds: list[Object]
+    ) -> tuple[list[Object], list[Object]]:
+        """Returns the DCDs of the current spec, and the others."""
+        every_current, every_old = [], []
+        for component in components:
+            wanted = objects.component_deployment(graph, component, workers)
+            own = [dcd for dcd in dcds if dcd["spec"]["name"] == component["name"]]
+            current = next((dcd for dcd in own if dcd["metadata"]["name"] == wanted["metadata"]["name"]), None)
+            old = [dcd for dcd in own if dcd is not current]
+            replicas, recreate = component["replicas"], objects.recreates(component)
+            # The real operator's fault: back at the last completed spec it sees no rollout, so the workers of an
+            # unfinished one keep their replicas for good.
+            if old and (_is_rolling(graph, workers) or not recreate):
+                replicas, kept = rollout.next_step(
+                    replicas, current, old, recreate=recreate, drained=self._are_drained(old)
+                )
+                for dcd, keep in zip(old, kept, strict=True):
+                    if keep != dcd["spec"]["replicas"]:
+                        self._cluster.patch(DCD, dcd["metadata"], {"spec": {"replicas": keep}})
+                    elif not keep and not _is_rolling(graph, workers):
+                        self._cluster.delete(DCD, dcd["metadata"])
+            if self._is_new(graph) or not current or current["spec"]["replicas"] != replicas:
+                current = self._cluster.apply(wanted | {"spec": component | {"replicas": replicas}})
+            every_current.append(current)
+            every_old += old
+        return every_current, every_old
 
-    def _converge_component(
-        self, graph: Object, component: Object, deployments: list[Object], *, changed: bool
-    ) -> tuple[Object, list[Object]]:
-        name = objects.child_name(graph, component)
-        current = next((found for found in deployments if found["metadata"]["name"] == name), None)
-        old = [found for found in deployments if found is not current]
-        recreate = objects.recreates(graph, component)
-        replicas, kept = rollout.next_step(component.get("replicas", 1), current, old, recreate=recreate)
-        if changed or not current or current["spec"]["replicas"] != replicas:
-            self._cluster.apply(objects.service(graph, component))
-            current = self._cluster.apply(objects.deployment(graph, component, replicas))
-        for deployment, keep in zip(old, kept, strict=True):
-            metadata = deployment["metadata"]
-            if "deletionTimestamp" in metadata:
-                continue
-            if not keep:
-                self._cluster.delete("Service", metadata)
-                self._cluster.delete("Deployment", metadata)
-            elif keep != deployment["spec"]["replicas"]:
-                self._cluster.patch("Deployment", metadata, {"spec": {"replicas": keep}})
-        return current, old
+    def _are_drained(self, dcds: list[Object]) -> bool:
+        names = {(dcd["metadata"]["namespace"], dcd["metadata"]["name"]) for dcd in dcds}
+        pods = [pod["metadata"] for pod in self._cluster.all("Pod", objects.HASH_LABEL)]
+        if any((pod["namespace"], pod["labels"]["nvidia.com/selector"]) in names for pod in pods):
+            threading.Timer(0.5, self._nudge).start()  # Pods are not watched.
+            return False
+        return not any(dcd["spec"]["replicas"] for dcd in dcds)
 
 
-def _component_status(graph: Object, component: Object, current: Object, old: list[Object]) -> Object:
-    every = [current, *old]
-    return {
-        "componentKind": "Deployment",
-        "componentNames": [deployment["metadata"]["name"] for deployment in every],
-        "runtimeNamespace": objects.runtime_namespace(graph, component),
-        "updatedReplicas": current.get("status", {}).get("updatedReplicas", 0),
-        **{
-            key: sum(deployment.get("status", {}).get(key, 0) for deployment in every)
-            for key in ("replicas", "readyReplicas", "availableReplicas")
-        },
+def _owned_by(owner: Object, resources: list[Object]) -> list[Object]:
+    uid = owner["metadata"]["uid"]
+    return [each for each in resources if any(ref["uid"] == uid for ref in each["metadata"].get("ownerReferences", []))]
+
+
+def _is_rolling(graph: Object, workers: str) -> bool:
+    return bool(graph["metadata"].get("annotations", {}).get(_COMPLETED_HASH) != workers)
+
+
+def _awaited(dcd: Object) -> str | None:
+    status = dcd.get("status", {})
+    if status.get("observedGeneration") != dcd["metadata"]["generation"]:
+        return "spec not yet processed"
+    return None if status["conditions"][0]["status"] == "True" else "not ready"
+
+
+def _status(graph: Object, current: list[Object], *, rolling: bool) -> Object:
+    components = {
+        dcd["spec"]["name"]: {"componentKind": "Deployment", "componentNames": [dcd["metadata"]["name"]]}
+        | dcd.get("status", {}).get("component", {})
+        for dcd in current
     }
+    status: Object = {"observedGeneration": graph["metadata"]["generation"], "components": components}
+    if rolling or "rollingUpdate" in graph.get("status", {}):
+        status["rollingUpdate"] = {"phase": "InProgress" if rolling else "Completed"}
+    waiting = [f"{dcd['metadata']['name']}: {why}" for dcd in current if (why := _awaited(dcd))]
+    if rolling:
+        ready = _condition(graph, "Ready", False, "rolling_update_in_progress", "Rolling update in progress")
+    elif waiting:
+        ready = _condition(graph, "Ready", False, "some_resources_are_not_ready", f"Not ready: {'; '.join(waiting)}")
+    else:
+        ready = _condition(graph, "Ready", True, "all_resources_are_ready", "All resources are ready")
+    return status | {"state": "pending" if rolling or waiting else "successful", "conditions": [ready]}
 
 
-def _ready(graph: Object, ready: bool, reason: str, message: str) -> Object:
-    before = graph.get("status", {}).get("conditions", [{}])[0]
+def _condition(resource: Object, kind: str, holds: bool, reason: str, message: str) -> Object:
+    before = resource.get("status", {}).get("conditions", [{}])[0]
     now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
     return {
-        "type": "Ready",
-        "status": str(ready),
+        "type": kind,
+        "status": str(holds),
         "reason": reason,
         "message": message,
-        "observedGeneration": graph["metadata"]["generation"],
-        "lastTransitionTime": before["lastTransitionTime"] if before.get("status") == str(ready) else now,
+        "observedGeneration": resource["metadata"]["generation"],
+        "lastTransitionTime": before["lastTransitionTime"] if before.get("status") == str(holds) else now,
     }
