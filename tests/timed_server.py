@@ -45,6 +45,9 @@ class TimedServer:
         """The text of each token. Override this to script the answers."""
         return [WORD] * (body.get("max_completion_tokens") or body.get("max_tokens") or self.default_tokens)
 
+    def finish_reason(self, body, tokens):
+        return "length"
+
     def __enter__(self):
         self._lock, self._busy, self._waiting = threading.Lock(), 0, deque()
         self._http = _Http(("127.0.0.1", 0), _Handler)
@@ -133,13 +136,13 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_header("Transfer-Encoding", "chunked")
         self.end_headers()
         with owner.slot():
-            began = time.monotonic()
+            began, ending = time.monotonic(), owner.finish_reason(body, tokens)
             for first in range(0, len(tokens), owner.tokens_per_chunk):
                 end = min(first + owner.tokens_per_chunk, len(tokens))
                 # Each deadline counts from the start, so that one late wake-up does not delay the rest.
                 time.sleep(max(0, began + owner.request_seconds(end) - time.monotonic()))
                 delta = {"content": "".join(tokens[first:end])} | ({} if first else {"role": "assistant"})
-                choice = {"index": 0, "delta": delta, "finish_reason": "length" if end == len(tokens) else None}
+                choice = {"index": 0, "delta": delta, "finish_reason": ending if end == len(tokens) else None}
                 self._event(json.dumps(self._envelope("chat.completion.chunk", choices=[choice])))
         owner.count(len(tokens))
         if owner.usage and (body.get("stream_options") or {}).get("include_usage"):

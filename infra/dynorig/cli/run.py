@@ -51,7 +51,7 @@ def ladder(
     """Run several stacks in turn on one GPU pool and one model cache, and compare them."""
     from dynorig.cli.report import report
     from dynorig.cli.signals import attend
-    from dynorig.lifecycle.results import require_writable
+    from dynorig.lifecycle.folders import require_writable
     from dynorig.lifecycle.run import ladder
 
     if output:

@@ -44,6 +44,11 @@ def validate(settings: Tree, recipe: Tree, problems: list[Problem]) -> Plan | No
         return None
 
 
+def problems_of(invalid: ValidationError, settings: Tree) -> list[Problem]:
+    """For a model that holds only some sections of a plan."""
+    return [_problem(".".join(_path(error)), error, settings) for error in invalid.errors()]
+
+
 def unknown_instance(instance: str) -> Problem:
     return Problem(
         "hardware.instanceType",

@@ -12,8 +12,9 @@ from dynorig.automation.state import Deployed
 from dynorig.automation.updates import LockedError
 from dynorig.clusters import NotOwnerError, kind_of
 from dynorig.lifecycle import teardown
+from dynorig.lifecycle.folders import prepare_out
 from dynorig.lifecycle.interrupts import Interrupts
-from dynorig.lifecycle.results import INTERRUPTED, PATIENCE_SECONDS, Ending, prepare_out, save_result
+from dynorig.lifecycle.results import INTERRUPTED, PATIENCE_SECONDS, Ending, save_result
 from dynorig.lifecycle.stacks import OpenStack, StackRef, find_stack, open_existing
 from dynorig_components.kube.api import KubeApi
 from dynorig_components.kube.volume import CopyError

@@ -1,7 +1,5 @@
-"""Prepares the folder for a result, and saves the result once the workers have ended."""
+"""Saves the result once the workers have ended."""
 
-import shutil
-import tempfile
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -11,7 +9,6 @@ from dynorig_components.kube.api import KubeApi
 from dynorig_components.kube.results import collect, with_gpu_time
 from dynorig_components.kube.volume import CopyError
 from dynorig_perf import store
-from dynorig_perf.errors import InputError
 from dynorig_perf.result import Result
 
 INTERRUPTED = "The run was interrupted before it finished."
@@ -29,27 +26,6 @@ class Ending:
     """Why dynorig stopped the run, if it did: INTERRUPTED, or the update's error."""
     held_since: datetime | None = None
     """When this deployment took over a GPU pool from the one before it."""
-
-
-def require_writable(folder: Path, remedy: str) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        link = next((path for path in (folder, *folder.parents) if path.is_symlink() and not path.exists()), None)
-        reason = f"{link} is a link to {link.readlink()}, which does not exist" if link else error.strerror
-        raise InputError(f"Results cannot be written to {folder}: {reason}. {remedy}") from None
-
-
-def prepare_out(out: Path) -> None:
-    """Moves an earlier result into `earlier/`, so that it is neither lost nor mistaken for the new one."""
-    require_writable(out, "Give --out another folder.")
-    if (out / store.FILE_NAME).exists():
-        aside = out / "earlier" / str(len(list(out.glob("earlier/*"))) + 1)
-        require_writable(aside, "Give --out another folder.")
-        for name in (store.FILE_NAME, "points", "warmups"):
-            if (out / name).exists():
-                shutil.move(out / name, aside)
 
 
 def save_result(deployed: Deployed, ending: Ending, *, out: Path | None = None) -> Path | None:

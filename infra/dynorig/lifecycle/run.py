@@ -7,8 +7,8 @@ from pathlib import Path
 from dynorig.automation.progress import Progress
 from dynorig.checks.findings import check
 from dynorig.config.ladder import ladder_plans
+from dynorig.lifecycle.folders import prepare_out, require_writable
 from dynorig.lifecycle.interrupts import Interrupts
-from dynorig.lifecycle.results import prepare_out, require_writable
 from dynorig.lifecycle.runner import RunRequest, Summary, running
 from dynorig.lifecycle.stacks import StackRef, find_stack, open_for_deploying
 from dynorig_perf.errors import InputError

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+from dynorig.tools.aiperf import generated_tokenizer
 from dynorig.tools.cache import Progress, installed, run
 from dynorig.tools.installers import conda_install, conda_tool, pins_file, pip_install, venv_tool
 
@@ -54,7 +55,7 @@ def toolbox(progress: Progress) -> Toolbox:
         slim_python = pool.submit(_slim_python, progress)
         dynamo = pool.submit(venv_tool, "dynamo", python, progress, what="Dynamo 1.6.1")
         aiperf = venv_tool("aiperf", python, progress, what="AIPerf 0.11.0")
-        return Toolbox(node, slim_python.result(), dynamo.result(), aiperf, _tokenizer(aiperf, progress))
+        return Toolbox(node, slim_python.result(), dynamo.result(), aiperf, generated_tokenizer(aiperf, progress, 4096))
 
 
 def _slim_python(progress: Progress) -> Path:
@@ -66,15 +67,6 @@ def _slim_python(progress: Progress) -> Path:
         _compile_standard_library(folder)
 
     return installed("python", [*specs, pins.read_text()], build, progress, what="Python 3.10 and the hf command")
-
-
-def _tokenizer(aiperf: Path, progress: Progress) -> Path:
-    script = HOST_SCRIPTS / "train_tokenizer.py"
-
-    def build(folder: Path) -> None:
-        run([aiperf / "bin/python", "-I", script, folder / "tokenizer.json"])
-
-    return installed("tokenizer", [aiperf.name, script.read_text()], build, progress, what="a generated tokenizer")
 
 
 def _compile_standard_library(prefix: Path) -> None:

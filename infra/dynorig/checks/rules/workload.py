@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from dynorig.checks.rules.load import workload_problems
 from dynorig.config.errors import shown
 from dynorig.config.facts import published_workload
 from dynorig.config.plan import Plan
@@ -16,8 +17,6 @@ from dynorig_perf.workloads import survey
 from dynorig_perf.workloads.sharegpt import DEFAULT_OUTPUT_TOKENS
 
 _KEY = "benchmark.workload"
-_NEEDED = {"trace": ["source"], "sharegpt": ["source"], "fixed": ["requests", "inputTokens", "outputTokens"]}
-_UNUSED = {"trace": ["inputTokens", "outputTokens"], "sharegpt": ["inputTokens"], "fixed": ["source", "sha256"]}
 
 
 @dataclass(frozen=True)
@@ -27,11 +26,12 @@ class Totals:
     requests: int
     output_tokens: int
     too_long: int = 0
+    scheduled_seconds: float | None = None
 
 
 def examine(plan: Plan) -> tuple[Totals | None, list[Problem]]:
     spec, context = plan.benchmark.workload, plan.serving.context_length
-    if problems := list(_keys(spec)):
+    if problems := list(workload_problems(spec)):
         return None, problems
     problems = list(_lengths(spec, context))
     if not spec.source:
@@ -47,17 +47,6 @@ def examine(plan: Plan) -> tuple[Totals | None, list[Problem]]:
         message = "is not read offline. Staging checks it before any GPU starts."
         problems.append(Problem(f"{_KEY}.source", message, "To check it now, give a local copy.", warning=True))
     return _by_ceiling(spec), problems
-
-
-def _keys(spec: WorkloadSpec) -> Iterator[Problem]:
-    given = spec.model_dump(exclude_none=True)
-    for name in _NEEDED[spec.kind]:
-        if not given.get(name):
-            yield Problem(f"{_KEY}.{name}", f"is not set, and a {spec.kind} workload needs it.", "Set it.")
-    for name in _UNUSED[spec.kind]:
-        if name in given:
-            message = f"is set, but a {spec.kind} workload would not use it."
-            yield Problem(f"{_KEY}.{name}", message, f"Remove it, or change {_KEY}.kind.")
 
 
 def _lengths(spec: WorkloadSpec, context: int) -> Iterator[Problem]:
@@ -87,7 +76,8 @@ def _local(spec: WorkloadSpec, path: Path, context: int, problems: list[Problem]
     if found.too_long:
         share = f"{found.too_long:,} of {found.rows:,} rows ({found.too_long / found.rows:.0%})"
         problems.append(_too_long(share, context, mostly=found.mostly_refused))
-    return Totals(found.rows, found.output_tokens, found.too_long)
+    problems += [Problem(f"{_KEY}.source", warning, "", warning=True) for warning in found.warnings]
+    return Totals(found.rows, found.output_tokens, found.too_long, found.scheduled_seconds)
 
 
 def _published(spec: WorkloadSpec, known: dict[str, Any], context: int, problems: list[Problem]) -> Totals | None:

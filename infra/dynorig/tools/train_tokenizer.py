@@ -10,7 +10,7 @@ tokenizer = Tokenizer(models.BPE())
 tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
 tokenizer.decoder = decoders.ByteLevel()
 trainer = trainers.BpeTrainer(
-    vocab_size=4096,
+    vocab_size=int(sys.argv[2]),
     special_tokens=["<pad>", "<bos>", "<eos>"],
     initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
     show_progress=False,

@@ -1,0 +1,64 @@
+"""`dynorig measure`: benchmarks a server that is already running."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dynorig.cli.options import Sets, complete_stack
+from dynorig_perf.errors import InputError
+
+
+def measure(
+    url: Annotated[str, typer.Argument(metavar="URL", help="An OpenAI-compatible server, with or without /v1.")],
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The served model. Defaults to the one in /v1/models.")
+    ] = None,
+    tokenizer: Annotated[
+        str | None, typer.Option(metavar="NAME", help="A Hugging Face repository or a folder. Defaults to the model's.")
+    ] = None,
+    gpus: Annotated[int | None, typer.Option(min=0, metavar="N", help="How many GPUs serve, for tok/s/GPU.")] = None,
+    hourly_usd: Annotated[
+        float | None, typer.Option(metavar="USD", help="The hourly price of all of them, for the cost per token.")
+    ] = None,
+    like: Annotated[
+        str | None,
+        typer.Option(
+            metavar="STACK", help="Use this recipe's benchmark and published rows.", autocompletion=complete_stack
+        ),
+    ] = None,
+    sets: Sets = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Where result.json goes, in place of results/NAME/RUN-ID.")
+    ] = None,
+) -> None:
+    """Benchmark a running server, with no cluster and no Pulumi. The key comes from OPENAI_API_KEY."""
+    import signal
+
+    from rich.console import Console
+
+    from dynorig.cli.progress import Progress
+    from dynorig.measure import run
+    from dynorig_perf import events
+    from dynorig_perf.errors import redact
+    from dynorig_perf.report.terminal import show
+
+    if hourly_usd is not None and not 0 <= hourly_usd < 1e9:
+        raise InputError(f"--hourly-usd is {hourly_usd}. Give dollars an hour, such as 113.93.")
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
+    progress = Progress()
+
+    def log(line: str) -> None:
+        event = events.parse(line)
+        if not event or event.kind not in (events.Kind.SERVING, events.Kind.GPUS_IDLE):
+            progress(redact(events.plain(line)))
+
+    measured = run.measure(run.MeasureRequest(url, model, tokenizer, gpus, hourly_usd, like, sets or (), out), log)
+    show([measured.result], Console())
+    progress(f"The result is in {measured.folder / 'result.json'}")
+    if measured.failure and isinstance(measured.failure.__cause__, KeyboardInterrupt):
+        raise KeyboardInterrupt("The finished points are kept.")
+    if measured.failure:
+        raise measured.failure

@@ -1,0 +1,192 @@
+"""Measures a URL, and saves the result."""
+
+import os
+import re
+import tempfile
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from pathlib import Path
+
+from dynorig.lifecycle.folders import prepare_out, require_writable
+from dynorig.measure import tokenizer
+from dynorig.measure.discovery import Discovered, base_url, discover
+from dynorig.measure.settings import Settings, read_settings
+from dynorig.tools import aiperf
+from dynorig.tools.cache import Progress, cache_folder
+from dynorig_perf import costs, store
+from dynorig_perf.endpoint import Endpoint
+from dynorig_perf.errors import InputError, RunError
+from dynorig_perf.job.inputs import BenchmarkInput, StagedWorkload, StagingInput
+from dynorig_perf.job.stage import stage_questions, stage_workload
+from dynorig_perf.result import Result
+from dynorig_perf.runner.benchmark import Benchmark
+from dynorig_perf.runner.result_writer import ResultWriter, new_run_id
+from dynorig_perf.runner.server import ServerStart
+from dynorig_perf.specs import WorkloadSpec
+
+
+@dataclass(frozen=True)
+class MeasureRequest:
+    url: str
+    model: str | None = None
+    tokenizer: str | None = None
+    gpus: int | None = None
+    hourly_usd: float | None = None
+    like: str | None = None
+    sets: Sequence[str] = ()
+    out: Path | None = None
+    cwd: Path = field(default_factory=Path.cwd)
+
+
+@dataclass(frozen=True)
+class Measured:
+    result: Result
+    folder: Path
+    failure: RunError | None
+    """Why the result is not valid. Its `__cause__` is a KeyboardInterrupt if the run was stopped."""
+
+
+@dataclass
+class _UnwatchedServer:
+    """Someone else runs it, so it cannot be watched or restarted."""
+
+    simulated: bool
+    restart_lag_seconds: float = 0
+
+    def wait_until_serving(self, tick: Callable[[], None]) -> ServerStart:
+        return ServerStart(simulated=self.simulated)
+
+    def verify(self) -> bool:
+        return True
+
+    def reserve_cold_cache(self, before_restart: Callable[[], None]) -> None:
+        return None
+
+
+def measure(request: MeasureRequest, log: Progress) -> Measured:
+    """Raises for whatever goes wrong before the first point. Sets HF_HUB_CACHE for the AIPerf that it starts."""
+    url, settings = base_url(request.url), read_settings(request.like, request.sets, request.cwd)
+    for warning in settings.warnings:
+        log(f"warning: {warning}")
+    server = discover(url, request.model)
+    context = settings.context_length or server.context_length
+    log(f"{url} serves {server.model}" + (f", with a context of {context:,} tokens" if context else ""))
+    name = settings.like.stack if settings.like else _folder_name(server.model)
+    require_writable(request.out or request.cwd / "results" / name, "Fix that, or pass another --out DIR.")
+    workload = _stage(settings.benchmark.workload, context, log)
+    accuracy = settings.benchmark.accuracy
+    questions = stage_questions(accuracy, _staging_folder(), log) if accuracy else None
+    tools = aiperf.aiperf_environment(log)
+    with tempfile.TemporaryDirectory(prefix="dynorig-") as scratch:
+        own = (
+            tokenizer.chosen_tokenizer(request.tokenizer, tools)
+            if request.tokenizer
+            else tokenizer.models_tokenizer(server.repository, tools)
+        )
+        if not own and not server.abilities.usage:
+            raise InputError(
+                "The server does not count tokens, and its model's tokenizer was not found. "
+                "Pass --tokenizer with a Hugging Face repository or a folder."
+            )
+        files = own or tokenizer.generic_tokenizer(tools, Path(scratch, "generic"), log)
+        os.environ["HF_HUB_CACHE"] = str(tokenizer.as_hub_cache(files, Path(scratch, "hub")))
+        endpoint = Endpoint(
+            url=url,
+            model=server.model,
+            tokenizer=tokenizer.NAME,
+            trust_tokenizer_code=bool(request.tokenizer),
+            context_length=context,
+            gpus=request.gpus,
+            abilities=server.abilities,
+            api_key=server.api_key,
+        )
+        job = BenchmarkInput(
+            stack=name, benchmark=settings.benchmark, endpoint=endpoint, workload=workload, questions=questions
+        )
+        run_id = new_run_id(uuid.uuid4().hex)
+        folder = (request.out or request.cwd / "results" / name / run_id).absolute()
+        prepare_out(folder)
+        python = str(tools / "bin/python")
+        benchmark = Benchmark(
+            job, _UnwatchedServer(server.simulated), folder, log=log, aiperf_python=python, run_id=run_id
+        )
+        _describe(
+            benchmark.writer, request, settings, endpoint, (request.tokenizer or server.repository) if own else None
+        )
+        notes = [*benchmark.writer.result.notes, *_unknowns(request, settings, server, has_tokenizer=bool(own))]
+        benchmark.writer.update(notes=notes)
+        return _run(benchmark, folder)
+
+
+def _run(benchmark: Benchmark, folder: Path) -> Measured:
+    failure = None
+    try:
+        benchmark.run()
+    except RunError as error:
+        failure = error
+    result = benchmark.writer.result
+    # This run holds no GPUs of its own, so its time and cost are final.
+    result = result.model_copy(update={"timeline": result.timeline.model_copy(update={"gpus_released": True})})
+    store.save(result := costs.priced(result), folder)
+    return Measured(result, folder, failure)
+
+
+def _folder_name(model: str) -> str:
+    return re.sub(r"[^a-z0-9.]+", "-", model.rstrip("/").rpartition("/")[2].lower()).strip("-.")[:60] or "endpoint"
+
+
+def _staging_folder() -> Path:
+    folder = cache_folder() / "workloads"
+    folder.mkdir(parents=True, exist_ok=True, mode=0o700)  # Prompts may be private.
+    return folder
+
+
+def _stage(workload: WorkloadSpec, context: int | None, log: Progress) -> StagedWorkload | None:
+    if workload.source:
+        return stage_workload(StagingInput(workload=workload, context_length=context), _staging_folder(), log)
+    if context and (length := (workload.input_tokens or 0) + (workload.output_tokens or 0)) > context:
+        raise InputError(
+            f"A request has {length:,} tokens, but the server's context is {context:,}. "
+            "Lower benchmark.workload.inputTokens or outputTokens with --set."
+        )
+    return None
+
+
+def _describe(
+    writer: ResultWriter, request: MeasureRequest, settings: Settings, endpoint: Endpoint, tokenizer_name: str | None
+) -> None:
+    serving = endpoint.model_dump(mode="json", include={"url", "model", "context_length"})
+    provenance = {
+        "recipe": settings.like.recipe if settings.like else "",
+        "config": {
+            "serving": serving | {"tokenizer": tokenizer_name},
+            "benchmark": settings.benchmark.model_dump(mode="json", exclude={"enabled", "name", "image", "rerun"}),
+        },
+        "overrides": settings.overrides,
+        "tools": {"aiperf": aiperf.VERSION, "dynorig": version("dynorig")},
+        "hourly_cost_usd": request.hourly_usd,
+    }
+    writer.update(provenance=writer.result.provenance.model_copy(update=provenance))
+    if settings.like:
+        writer.update(published=settings.like.published)
+
+
+def _unknowns(request: MeasureRequest, settings: Settings, server: Discovered, *, has_tokenizer: bool) -> Iterator[str]:
+    spec, like = settings.benchmark, settings.like
+    yield "dynorig did not run this server, so it cannot see restarts or other traffic."
+    if request.gpus is None:
+        yield "The per-GPU rate is unknown. Pass --gpus to get it."
+    if spec.workload.kind == "sharegpt":
+        several = spec.search or spec.repeats > 1 or len(spec.listed_loads) > 1
+        later = " Every point after the first sends the same prompts again." if several else ""
+        yield f"The server's cache may not be cold for these real prompts.{later} Restart it for a cold point."
+    elif not has_tokenizer:
+        yield "Prompt lengths are approximate, because the model's tokenizer was not found. Pass --tokenizer."
+    if spec.workload.kind != "sharegpt" and not server.abilities.ignore_eos:
+        yield "The server does not obey `ignore_eos`, so answers may be shorter than the workload asks."
+    if not server.abilities.usage:
+        yield "The server does not count tokens, so the client did, and a stream that was cut short may go unnoticed."
+    if like and like.published.points and like.deployment.model not in (server.model, server.repository):
+        yield f"The published rows are for {like.deployment.model}, and this server calls its model {server.model}."

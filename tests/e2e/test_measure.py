@@ -1,0 +1,106 @@
+"""`dynorig measure` with the real AIPerf, against a mock server whose timing is known."""
+
+import json
+import shlex
+import signal
+import sys
+
+import psutil
+import pytest
+
+from tests.e2e.harness import ROOT, Project, eventually, leaks
+from tests.perf.test_conversations import AGENT
+from tests.perf.test_workloads import lines
+from tests.timed_server import TimedServer
+
+KEY = "sk-" + "Marker" * 4
+
+
+@pytest.fixture
+def project(tmp_path):
+    project = Project(tmp_path)
+    project.env |= {"HF_HUB_OFFLINE": "1", "OPENAI_API_KEY": ""}
+    return project
+
+
+def command(server, options="", **benchmark):
+    settings = json.dumps({"warmup": {"requests": 0}} | benchmark)
+    return f"dynorig measure {server.url}/v1 {options} --set benchmark={shlex.quote(settings)}"
+
+
+def measured(project, server, **benchmark):
+    """The one point, and the requests that AIPerf sent for it."""
+    project.sh(command(server, **benchmark))
+    (result,) = project.results("model")
+    (point,) = result["points"]
+    return point, server.requests[-point["requests"]["planned"] :]
+
+
+def test_from_a_wheel_in_an_empty_folder_it_counts_goodput_hides_the_key_and_keeps_a_point_on_ctrl_c(project, tmp_path):
+    project.sh(f"cd {ROOT} && {sys.executable} -m hatchling build -t wheel -d {tmp_path}")
+    project.sh(f"{sys.executable} -m zipfile -e {tmp_path}/*.whl {tmp_path}/site")
+    project.folder = tmp_path / "empty"
+    project.folder.mkdir()
+    settings = {"concurrency": [8, 1], "goodput": {"ttftMs": 1500}, "workload": {"requests": 12, "outputTokens": 100}}
+
+    with TimedServer(slots=4, api_key=KEY) as server:
+        run = project.start(
+            command(server, "--gpus 2 --hourly-usd 3.6", **settings), OPENAI_API_KEY=KEY, PYTHONPATH=f"{tmp_path}/site"
+        )
+        run.until("Point at concurrency 8")
+        run.until("Measuring concurrency 1")
+        listed = [process.info["cmdline"] for process in psutil.process_iter(["cmdline"])]
+        run.process.send_signal(signal.SIGINT)
+        output = run.ends(130)
+
+    (result,) = project.results("model")
+    stopped, point = result["points"]
+    assert (result["valid"], stopped["valid"], point["valid"]) == (False, False, True)
+    # A request holds its slot for 2.08 s, so only the first four get their first token in time.
+    assert point["goodputRequestsPerSecond"] * point["durationSeconds"] == pytest.approx(4)
+    assert point["outputTokens"] == 1200
+    assert 100 < point["outputTokensPerSecond"] == 2 * point["outputTokensPerSecondPerGpu"] < 4 * 100 / 2.08
+    assert point["usdPerMillionOutputTokens"] == pytest.approx(1000 / point["outputTokensPerSecond"])
+    assert "cannot see restarts or other traffic" in result["notes"][0]
+    assert leaks(KEY, output + str(listed), project.folder, project.home) == []
+    assert eventually(lambda: not project.processes(), 10), project.processes()
+
+
+def test_a_request_rate_sends_prompts_that_share_a_prefix(project):
+    workload = {"requests": 30, "inputTokens": 200, "sharedPrefixTokens": 150, "outputTokens": 4}
+    with TimedServer() as server:
+        point, sent = measured(project, server, requestRate=7.5, workload=workload)
+
+    prompts = [request["messages"][0]["content"] for request in sent]
+    assert (point["concurrency"], point["requestRate"], point["overloaded"]) == (None, 7.5, False)
+    assert (len({prompt[:300] for prompt in prompts}), len(set(prompts))) == (1, 30)
+
+
+def test_a_trace_in_blocks_of_16_replays_its_conversations_on_its_timestamps(project):
+    first = {"input_length": 48, "output_length": 3}
+    rows = [first | {"timestamp": 9000 + 4000 * at, "session_id": at, "hash_ids": [1, 2, 3 + at]} for at in range(3)]
+    rows += [{"input_length": 10, "output_length": 3, "session_id": at, "delay": 200} for at in range(3)]
+    (project.folder / "trace.jsonl").write_text(lines(rows))
+    workload = {"kind": "trace", "source": "trace.jsonl", "schedule": "timestamps", "speedup": 2, "blockTokens": 16}
+
+    with TimedServer() as server:
+        point, sent = measured(project, server, workload=workload)
+
+    assert (point["conversations"], point["requestRate"]) == (3, 1.5)
+    assert 3.5 < point["durationSeconds"] < 8
+    assert sorted(len(request["messages"]) for request in sent) == [1, 1, 1, 3, 3, 3]
+    assert len({request["messages"][0]["content"][:40] for request in sent}) == 1
+
+
+def test_whole_chats_are_sent_once_each_with_their_system_prompts_and_tools(project):
+    short = {"messages": [{"role": "user", "content": "Hello"}]}
+    (project.folder / "chats.jsonl").write_text(lines([short, AGENT]))
+
+    with TimedServer() as server:
+        workload = {"kind": "sharegpt", "source": "chats.jsonl", "turns": "all", "outputTokens": 3}
+        point, sent = measured(project, server, concurrency=2, workload=workload)
+
+    agent = [request for request in sent if "tools" in request]
+    assert [request["messages"] for request in agent] == [AGENT["messages"][:end] for end in (2, 4, 6)]
+    assert (point["requests"]["complete"], point["coldStart"], agent[0]["tools"]) == (4, None, AGENT["tools"])
+    assert "may not be cold" in " ".join(project.results("model")[0]["notes"])

@@ -1,0 +1,80 @@
+import socket
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dynorig.measure.discovery import base_url, discover
+from dynorig_perf.errors import InputError, RunError
+from tests.timed_server import WORD, TimedServer
+
+FAST = {"tokens_per_second": 10_000, "ttft_seconds": 0}
+
+
+@pytest.fixture(autouse=True)
+def no_key(monkeypatch):
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+
+
+@pytest.mark.parametrize("ending", ["", "/", "/v1", "/v1/", "/v1/models", "/v1/chat/completions", " "])
+@pytest.mark.parametrize("base", ["http://localhost:8000", "https://example.com/team/v1x", "http://[::1]:81"])
+def test_a_url_may_end_in_v1_or_not(base, ending):
+    assert base_url(base + ending) == base
+    assert base_url(base.removeprefix("http://") + ending) == base
+
+
+@given(st.text(alphabet="htps:/[]v1.@?#% \n\u00e9", max_size=20))
+def test_any_text_is_a_url_or_a_clear_error(text):
+    try:
+        assert base_url(text).startswith("http")
+    except InputError as error:
+        assert "URL" in str(error)  # noqa: PT017
+
+
+def test_the_model_and_its_context_come_from_the_server():
+    with TimedServer(**FAST) as server:
+        found = discover(server.url, None)
+
+    assert (found.model, found.context_length, found.simulated) == ("timed/model", 32768, False)
+    assert all(found.abilities.model_dump().values())
+
+
+def test_a_server_that_ignores_newer_fields_is_measured_with_the_older_ones():
+    class Older(TimedServer):
+        def answer(self, body):
+            wanted = 100 if "Count" in body["messages"][0]["content"] else 1
+            return [WORD] * min(wanted, body.get("max_tokens", wanted))
+
+        def finish_reason(self, body, tokens):
+            return "length" if len(tokens) == body.get("max_tokens") else "stop"
+
+    with Older(usage=False, **FAST) as server:
+        assert not any(discover(server.url, None).abilities.model_dump().values())
+
+
+def test_a_wrong_model_path_or_key_fails_in_the_servers_own_words(monkeypatch):
+    with TimedServer(api_key="right", **FAST) as server:
+        with pytest.raises(InputError, match=r"HTTP 401: Incorrect API key provided\. Set OPENAI_API_KEY"):
+            discover(server.url, None)
+        monkeypatch.setenv("OPENAI_API_KEY", "right\n")
+        with pytest.raises(InputError, match=r"The model `other` does not exist.* one of: timed/model"):
+            discover(server.url, "other")
+        with pytest.raises(InputError, match="HTTP 404: There is no route /api/v1/models"):
+            discover(f"{server.url}/api", None)
+
+
+def test_a_key_that_cannot_be_sent_is_rejected_unseen(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "Bearer sk-secret")
+
+    with pytest.raises(InputError, match="Set it to the key alone") as rejection:
+        discover("http://127.0.0.1:1", None)
+
+    assert "sk-secret" not in str(rejection.value)
+
+
+def test_a_port_that_nothing_listens_on_is_named():
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{reserved.getsockname()[1]}"
+        with pytest.raises(RunError, match=f"{url} does not answer .*refused"):
+            discover(url, None)
