@@ -1,8 +1,11 @@
 """What a result records about the model's answers: the probes' outcomes and the accuracy."""
 
+import math
 from typing import Literal
 
 from dynorig_perf.model import Record
+
+_Z_95 = 1.959964
 
 
 class ProbeResult(Record):
@@ -40,3 +43,10 @@ class Accuracy(Record):
     """Whether the score reaches `min`. Null without one, and on mock workers."""
     folder: str | None = None
     """AIPerf's files, relative to the result."""
+
+
+def wilson_interval(correct: int, total: int) -> tuple[float, float]:
+    """The 95% interval of a proportion. Unlike the normal approximation, it holds near 0 and 1."""
+    centre = (correct + _Z_95**2 / 2) / (total + _Z_95**2)
+    margin = _Z_95 * math.sqrt(correct * (total - correct) / total + _Z_95**2 / 4) / (total + _Z_95**2)
+    return round(centre - margin, 6) or 0.0, round(centre + margin, 6)

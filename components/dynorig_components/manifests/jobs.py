@@ -58,7 +58,9 @@ def benchmark_job(
     name: str, spec: BenchmarkSpec, serving: ModelDeployment, job_input: Input, setup: PodSetup
 ) -> JobManifest:
     points = spec.search.size if spec.search else len(spec.listed_loads)
-    minutes = serving.start_timeout_minutes + min(points, 64) * spec.repeats * spec.timeout_minutes
+    minutes = (
+        serving.start_timeout_minutes + (min(points, 64) * spec.repeats + bool(spec.accuracy)) * spec.timeout_minutes
+    )
     resources = {
         "requests": {"cpu": f"{spec.cpus:g}", "memory": f"{spec.memory_gi}Gi"},
         "limits": {"cpu": f"{4 * spec.cpus:g}", "memory": f"{8 * spec.memory_gi}Gi"},

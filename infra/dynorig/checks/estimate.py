@@ -13,11 +13,14 @@ from dynorig.config.plan import Plan
 from dynorig_components.engines import engine_for
 from dynorig_perf.errors import Problem
 from dynorig_perf.search import next_concurrency
+from dynorig_perf.workloads.questions import GSM8K_ROWS
 
 # Assumed, not measured.
 NODE_START_MINUTES = 10
 _LOAD_MINUTES = 15
 _POINT_START_MINUTES = 2
+_ANSWER_TOKENS = 300
+_USER_TOKENS_PER_SECOND = 20
 _INCLUDED_WARMUP_MINUTES = 1
 _USER_TOKENS_PER_SECOND = 50
 
@@ -44,7 +47,7 @@ class _Step:
     times: int = 1
 
 
-def estimate(plan: Plan, totals: Totals | None) -> tuple[Estimate, list[Problem]]:
+def estimate(plan: Plan, totals: Totals | None, questions: int | None = None) -> tuple[Estimate, list[Problem]]:
     """Also the time limits that it passes."""
     kind = kind_of(plan)
     if kind.simulated:
@@ -57,6 +60,7 @@ def estimate(plan: Plan, totals: Totals | None) -> tuple[Estimate, list[Problem]
     steps = list(_start(plan))
     replays = _replays(plan, totals) if plan.benchmark.enabled else []
     steps += [*_between_points(plan), *replays] if replays else []
+    steps += _accuracy(plan, questions)
     least = sum(step.minutes * step.times for step in steps)
     problems = [*_published(plan), *_point_timeout(plan, replays), *_deadline(plan, least, steps)]
     lines = [f"{step.minutes * step.times:.1f} min: {step.text}" for step in steps]
@@ -156,6 +160,16 @@ def _replays(plan: Plan, totals: Totals | None) -> list[_Step]:
         count = f"{times} x " if times > 1 else ""
         steps.append(_Step(seconds / 60, f"{count}{text} at concurrency {concurrency}", True, times))
     return steps
+
+
+def _accuracy(plan: Plan, questions: int | None) -> Iterator[_Step]:
+    if not (spec := plan.benchmark.accuracy) or not plan.benchmark.enabled:
+        return
+    questions = questions or GSM8K_ROWS
+    concurrency, tokens = min(spec.concurrency, questions), min(spec.output_tokens or _ANSWER_TOKENS, _ANSWER_TOKENS)
+    rate = _rate(plan, concurrency) or concurrency * _USER_TOKENS_PER_SECOND
+    text = f"{questions:,} accuracy questions x {tokens} tokens (assumed) / {rate:,.0f} tok/s"
+    yield _Step(questions * tokens / rate / 60, text, is_replay=True)
 
 
 def _rate(plan: Plan, concurrency: int) -> float | None:

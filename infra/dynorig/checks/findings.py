@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from dynorig.checks.estimate import Estimate, estimate
-from dynorig.checks.rules import benchmark, fit, names
+from dynorig.checks.rules import benchmark, fit, names, quality
 from dynorig.checks.rules.workload import Totals, examine
 from dynorig.clusters import kind_of
 from dynorig.config.errors import ConfigError, one_of, presentable, shown
@@ -28,8 +28,11 @@ class Findings:
 def check(plan: Plan) -> Findings:
     serving = plan.serving
     problems = [*names.problems(plan), *kind_of(plan).problems(plan)]
-    totals = None
+    problems += quality.problems(plan)
+    totals = questions = None
     if plan.benchmark.enabled:
+        questions, found = quality.examine(plan.benchmark, plan.serving.context_length)
+        problems += found
         totals, found = examine(plan)
         problems += [*found, *benchmark.problems(plan, totals.requests if totals else None)]
     if serving.engine not in ENGINES:
@@ -37,6 +40,6 @@ def check(plan: Plan) -> Findings:
             "serving.engine", f"{shown(serving.engine)} is not an engine.", one_of(serving.engine, ENGINES)
         )
         return Findings(presentable([unknown, *problems]), Estimate(), totals)
-    expected, too_short = estimate(plan, totals)
+    expected, too_short = estimate(plan, totals, questions)
     engine = engine_for(serving).problems(serving, plan.hardware.gpu_product)
     return Findings(presentable([*fit.problems(plan), *engine, *problems, *too_short]), expected, totals)

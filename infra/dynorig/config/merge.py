@@ -24,6 +24,7 @@ _DROPS = {
     "serving.model": ["published"],
     "benchmark.workload.kind": ["benchmark.workload"],
     "benchmark.workload.source": ["benchmark.workload.sha256"],
+    "benchmark.accuracy.source": ["benchmark.accuracy.sha256"],
 }
 _MERGED_AGAIN = ("serving", "prefill", "engineConfig")
 """A null here is kept, because it also removes the key that the prefill workers inherit."""

@@ -12,6 +12,8 @@ from dynorig.config.plan import Recipe
 from dynorig.config.yaml_text import Unquoted, read_yaml
 from dynorig_perf.errors import InputError, Problem
 
+SOURCED_SECTIONS = ("workload", "accuracy")
+"""The sections of `benchmark` whose `source` is a path or a URL."""
 BUNDLED = Path(__file__).parents[1] / "recipes"
 LIMIT_EXTENDS = 16
 
@@ -62,10 +64,11 @@ def read_recipe(name: str, root: Path, problems: list[Problem]) -> Tree:
 
 
 def anchor_source(layer: Tree, folder: Path) -> None:
-    """Makes a local workload's path absolute."""
-    source = get(layer, "benchmark.workload.source")
-    if source and not is_url(source):
-        layer["benchmark"]["workload"]["source"] = str(absolute(source, folder))
+    """Makes the paths of a local workload and of local questions absolute."""
+    for section in SOURCED_SECTIONS:
+        source = get(layer, f"benchmark.{section}.source")
+        if source and not is_url(source):
+            layer["benchmark"][section]["source"] = str(absolute(source, folder))
 
 
 def _layer(path: Path, problems: list[Problem]) -> Tree:

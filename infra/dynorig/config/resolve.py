@@ -12,7 +12,7 @@ from dynorig.config.errors import ConfigError, config_error, one_of
 from dynorig.config.layers import LayerReader
 from dynorig.config.merge import Tree, at, get, leaves, merge, remove, replaces
 from dynorig.config.plan import Plan
-from dynorig.config.recipes import BUNDLED, anchor_source, bundled_names, find_recipe, read_recipe
+from dynorig.config.recipes import BUNDLED, SOURCED_SECTIONS, anchor_source, bundled_names, find_recipe, read_recipe
 from dynorig.config.stack_config import REGION, config_layer, set_layers
 from dynorig.config.validation import validate
 from dynorig.sandbox.overlay import overlay
@@ -117,7 +117,7 @@ def _overrides(recipe: Tree, original: Plan | None, settings: Tree, plan: Plan, 
         if path[0] != "tune" and at(recipe, path) != at(settings, path) and at(before, path) != at(after, path)
     }
     # Use a relative path, so that two checkouts of one commit publish the same overrides.
-    source = overrides.get("benchmark.workload.source")
-    if source and Path(source).is_relative_to(root.absolute()):
-        overrides["benchmark.workload.source"] = Path(source).relative_to(root.absolute()).as_posix()
+    for key in (f"benchmark.{section}.source" for section in SOURCED_SECTIONS):
+        if (source := overrides.get(key)) and Path(source).is_relative_to(root.absolute()):
+            overrides[key] = Path(source).relative_to(root.absolute()).as_posix()
     return overrides

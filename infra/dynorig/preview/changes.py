@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from dynorig.config.recipes import SOURCED_SECTIONS
+
 OPERATIONS = ("delete", "replace", "update", "create")
 
 
@@ -48,9 +50,13 @@ def _following_workload(declared: list[Change]) -> list[Change]:
     benchmark = find(declared, "Benchmark", "Job")
     if not restaged or not benchmark or benchmark.operation != "same":
         return declared
-    workloads = (input_of(inputs).get("workload", {}) for inputs in (restaged.old, restaged.new))
-    old, new = ({"workload": each.get("sha256") or each.get("source")} for each in workloads)
+    old, new = (_staged_files(input_of(inputs)) for inputs in (restaged.old, restaged.new))
     return declared if old == new else [*declared, replace(benchmark, operation="replace", old=old, new=new)]
+
+
+def _staged_files(staging: dict[str, Any]) -> dict[str, Any]:
+    sections = {name: staging.get(name) or {} for name in SOURCED_SECTIONS}
+    return {name: section.get("sha256") or section.get("source") for name, section in sections.items()}
 
 
 def _is_declared(step: dict[str, Any]) -> bool:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from dynorig import tools
+from dynorig.config.recipes import SOURCED_SECTIONS
 from dynorig.preview.changes import Change
 from dynorig.preview.checkout import Checkout, check_out
 from dynorig.preview.fields import Field, differences
@@ -76,9 +77,10 @@ def open_comparison(
 
 def _brought_up(checkout: Checkout, stack: str, cwd: Path, head: Revision, rehearsal: Rehearsal) -> Base:
     assert head.file
-    source = head.settings["benchmark"]["workload"].get("source")
-    if source and Path(source).is_absolute():
-        checkout.borrow(Path(source))
+    for section in SOURCED_SECTIONS:
+        source = (head.settings["benchmark"].get(section) or {}).get("source")
+        if source and Path(source).is_absolute():
+            checkout.borrow(Path(source))
     if head.file.path:
         stack = head.file.name
     elif Path(stack).is_absolute() and Path(stack).is_relative_to(checkout.repository):

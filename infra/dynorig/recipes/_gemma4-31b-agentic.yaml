@@ -36,6 +36,10 @@ serving:
     TRTLLM_ENABLE_PDL: "1"
 benchmark:
   name: gemma4-31b-bench
+  probes: [chat, responses, tools, reasoning, image, json]
+  onProbeFailure: warn # No probe has run against this engine yet.
+  # The worker accepts images only by public URL. Dynamo's documentation uses this one.
+  probeImageUrl: https://vllm-public-assets.s3.us-west-2.amazonaws.com/vision_model_images/2560px-Gfp-wisconsin-madison-the-nature-boardwalk.jpg
   warmup: {requests: 5, inputTokens: 8000, outputTokens: 400}
   workload:
     kind: trace

@@ -13,11 +13,14 @@ def overlay(settings: dict[str, Any], *, keep_workload: bool = False) -> dict[st
     """Returns the sandbox's config layer. `settings` are merged but not yet validated."""
     benchmark = settings.get("benchmark", {})
     layer: dict[str, Any] = {"processes": _at_most(benchmark.get("processes"), 2)}
-    if not keep_workload:
-        # With no GPUs the engine is real, and its workload is already sized for a small machine.
-        real_engine = settings.get("serving", {}).get("gpusPerWorker") in (0, "0")
-        if workload := _workload(benchmark, real_engine):
-            layer["workload"] = workload
+    # With no GPUs the engine is real, and its workload is already sized for a small machine.
+    real_engine = settings.get("serving", {}).get("gpusPerWorker") in (0, "0")
+    if "probeImageUrl" in benchmark:
+        layer["probeImageUrl"] = None  # Pods have no egress.
+    if "accuracy" in benchmark:
+        layer["accuracy"] = _accuracy(benchmark["accuracy"], real_engine)
+    if not keep_workload and (workload := _workload(benchmark, real_engine)):
+        layer["workload"] = workload
     return {"download": {"endpoint": HUB}, "benchmark": layer}
 
 
@@ -33,6 +36,16 @@ def _workload(benchmark: dict[str, Any], real_engine: bool) -> dict[str, Any]:
         scaled = {"requests": _at_most(workload.get("requests"), max(_FIXED_REQUESTS, _top_concurrency(benchmark)))}
     if scaled and kind != "trace":
         scaled["outputTokens"] = _at_most(workload.get("outputTokens"), _OUTPUT_TOKENS)
+    return scaled
+
+
+def _accuracy(accuracy: dict[str, Any], real_engine: bool) -> dict[str, Any]:
+    scaled: dict[str, Any] = {}
+    if "://" in accuracy.get("source", "://"):
+        scaled = {"source": f"{HUB}/workloads/questions.jsonl", "sha256": None}
+        scaled["requests"] = _at_most(accuracy.get("requests"), _FIXED_REQUESTS)
+    if not real_engine:  # A mock worker never stops before its limit.
+        scaled["outputTokens"] = _at_most(accuracy.get("outputTokens"), _OUTPUT_TOKENS)
     return scaled
 
 

@@ -1,7 +1,6 @@
 """Asks the staged questions through AIPerf's accuracy mode, and scores them from its per-request records."""
 
 import json
-import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -9,7 +8,7 @@ from typing import NamedTuple
 from dynorig_perf.errors import InputError, RunError
 from dynorig_perf.export import RECORDS, read_requests
 from dynorig_perf.job.inputs import BenchmarkInput, StagedQuestions
-from dynorig_perf.quality import Accuracy
+from dynorig_perf.quality import Accuracy, wilson_interval
 from dynorig_perf.records import Outcome
 from dynorig_perf.runner.aiperf_command import AiperfCommand, aiperf_command
 from dynorig_perf.runner.aiperf_hooks import QUESTIONS_VARIABLE
@@ -18,7 +17,6 @@ from dynorig_perf.specs import AccuracySpec
 from dynorig_perf.workloads.questions import GSM8K_SHA256, MARK, output_tokens
 
 _INSTRUCTION = f"Work out the answer. End your reply with a line that has only `{MARK} ` and the final answer."
-_Z_95 = 1.959964
 
 
 class _Grade(NamedTuple):
@@ -71,9 +69,10 @@ class AccuracyCheck:
             )
         correct = sum(grade.correct for grade in grades)
         low, high = wilson_interval(correct, total)
+        is_gsm8k = self.questions.source_sha256 == GSM8K_SHA256 or (self.spec.task and writer.result.simulated)
         is_judged = self.spec.min is not None and not writer.result.simulated
         accuracy = Accuracy(
-            task="gsm8k" if self.spec.task or self.questions.source_sha256 == GSM8K_SHA256 else "custom",
+            task="gsm8k" if is_gsm8k else "custom",
             sha256=self.questions.sha256,
             score=correct / total,
             low=low,
@@ -90,8 +89,8 @@ class AccuracyCheck:
         writer.update(accuracy=accuracy)
         if writer.result.simulated:
             return f"Accuracy: not judged, because mock workers produce random text. {total:,} questions were asked."
-        if self.spec.task and self.questions.source_sha256 != GSM8K_SHA256:
-            writer.add_note("benchmark.accuracy.source is not the published GSM8K test file.")
+        if self.spec.task and not is_gsm8k:
+            writer.add_note("benchmark.accuracy.source is not the published GSM8K file, so the task is called custom.")
         if accuracy.truncated:
             writer.add_note(
                 f"{accuracy.truncated:,} of {total:,} answers reached the limit of {self._output_tokens:,} tokens, "
@@ -129,10 +128,3 @@ class AccuracyCheck:
                 truncated = request.output_tokens >= self._output_tokens
                 grades.append(_Grade(bool(values["accuracy.correct"]), bool(values["accuracy.unparsed"]), truncated))
         return grades, errors
-
-
-def wilson_interval(correct: int, total: int) -> tuple[float, float]:
-    """The 95% interval of a proportion. Unlike the normal approximation, it holds near 0 and 1."""
-    centre = (correct + _Z_95**2 / 2) / (total + _Z_95**2)
-    margin = _Z_95 * math.sqrt(correct * (total - correct) / total + _Z_95**2 / 4) / (total + _Z_95**2)
-    return round(centre - margin, 6) or 0.0, round(centre + margin, 6)

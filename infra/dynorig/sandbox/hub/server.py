@@ -115,7 +115,9 @@ def _workload(path: str, query: Mapping[str, str]) -> Response:
         return Response(workloads.trace(int(rows), shape))
     if path == "/workloads/sharegpt.json":
         return Response(workloads.sharegpt(int(rows)))
-    return error(404, "The workloads are trace.jsonl and sharegpt.json")
+    if path == "/workloads/questions.jsonl":
+        return Response(workloads.questions())
+    return error(404, "The workloads are trace.jsonl, sharegpt.json and questions.jsonl")
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -43,6 +43,16 @@ def _real_lengths(chance: random.Random, row: int) -> tuple[int, int]:
     return min(225_000, max(1024, round(chance.lognormvariate(math.log(62_000), 0.6)))), output_length
 
 
+def questions(rows: int = 1319) -> bytes:
+    """Sums in GSM8K's format, and as many as it has."""
+    chance, lines = random.Random(0), []
+    for _ in range(rows):
+        running, added = chance.randint(2, 60), chance.randint(2, 40)
+        question = f"A cluster has {running} nodes, and {added} more join it. How many nodes does it have now?"
+        lines.append(json.dumps({"question": question, "answer": f"{running} + {added}\n#### {running + added}"}))
+    return ("\n".join(lines) + "\n").encode()
+
+
 def sharegpt(rows: int = ROWS) -> bytes:
     chance = random.Random(0)
 
