@@ -23,6 +23,8 @@ class Kind(Enum):
     """A point's verdict is saved in `result.json`. Data: `valid` and `folder`."""
     GPUS_IDLE = "gpus-idle"
     """Nothing that the benchmark still has to do needs the server, so its GPUs can be released."""
+    NO_CAPACITY = "no-capacity"
+    """The GPU nodes did not come. The cluster is kept, so that another attempt need not build it again."""
     GPU_STATE = "gpu-state"
     """The text says whether GPUs are still on. It is out of date once they have been released."""
 

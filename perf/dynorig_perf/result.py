@@ -192,6 +192,12 @@ class Provenance(Record):
     workload_sha256: str | None = None
     tools: dict[str, str] = {}
     node_type: str | None = None
+    zones: list[str] = []
+    """The Availability Zones of the GPU nodes, on EKS."""
+    ami: str | None = None
+    ami_release: str | None = None
+    """The value of `cluster.amiRelease` that gives the same image."""
+    gpu_driver: str | None = None
     gpus: int | None = None
     git_commit: str | None = None
     hourly_cost_usd: float | None = None

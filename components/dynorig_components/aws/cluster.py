@@ -55,7 +55,8 @@ class EksCluster(pulumi.ComponentResource):
         """
         Args:
             name: The Pulumi name, which prefixes the names of the children.
-            spec: The Kubernetes version, the API's allow-list, the administrators and the root volume's size.
+            spec: The Kubernetes version, the API's allow-list, the administrators, the root volume's size and the
+                roles' permissions boundary. `spec.admins` must not name the caller, whom EKS admits by itself.
             cluster_name: The cluster's name in EKS.
             account: The account and region, and the profile with which the kubeconfig gets its tokens.
             subnet_ids: The control plane's subnets, in at least two zones. EKS never lets their zones change.
@@ -67,6 +68,7 @@ class EksCluster(pulumi.ComponentResource):
         """
         super().__init__("dynorig:aws:EksCluster", name, None, opts)
         self._prefix, self._account, self._tags = name, account, tags
+        self._boundary = spec.permissions_boundary
         role = self._role("control-plane", "eks.amazonaws.com", ["AmazonEKSClusterPolicy"])
         self.control_plane = aws.eks.Cluster(
             f"{name}-control-plane",
@@ -144,6 +146,7 @@ class EksCluster(pulumi.ComponentResource):
             service=service,
             policies=policies,
             actions=actions,
+            permissions_boundary=self._boundary,
             partition=self._account.partition,
             tags=self._tags,
             opts=self._after(),

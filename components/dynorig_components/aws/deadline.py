@@ -10,11 +10,11 @@ import pulumi_aws as aws
 from dynorig_components.aws.cluster import Account
 from dynorig_components.aws.roles import policy_document
 
-_BACKSTOP_DELAY = timedelta(minutes=30)
+BACKSTOP_DELAY = timedelta(minutes=30)
 
 
 class Deadline(pulumi.ComponentResource):
-    """Scales a pool to zero at `expires_at`, and again every five minutes, as EKS refuses while the pool is busy.
+    """Scales a pool to zero at `expires_at`, and again every five minutes, as EKS rejects that while the pool is busy.
 
     EKS never scales a pool whose creation failed, though some of its nodes may run, so a backstop deletes the pool
     half an hour later. Both name the pool in advance: make the pool depend on this component.
@@ -29,6 +29,7 @@ class Deadline(pulumi.ComponentResource):
         expires_at: pulumi.Input[str],
         account: Account,
         tags: Mapping[str, str],
+        permissions_boundary: str | None = None,
         opts: pulumi.ResourceOptions | None = None,
     ) -> None:
         """
@@ -39,6 +40,7 @@ class Deadline(pulumi.ComponentResource):
             expires_at: When to turn it off, in RFC 3339 and UTC.
             account: The cluster's account and region.
             tags: Tags for every AWS resource.
+            permissions_boundary: The ARN of the policy that bounds the role, if the account requires one.
             opts: Pulumi's resource options.
         """
         super().__init__("dynorig:aws:Deadline", name, None, opts)
@@ -49,7 +51,13 @@ class Deadline(pulumi.ComponentResource):
             "Action": "sts:AssumeRole",
             "Condition": {"StringEquals": {"aws:SourceAccount": account.id}},
         }
-        role = aws.iam.Role(f"dynorig-{name}", assume_role_policy=policy_document(trust), tags=tags, opts=child)
+        role = aws.iam.Role(
+            f"dynorig-{name}",
+            assume_role_policy=policy_document(trust),
+            permissions_boundary=permissions_boundary,
+            tags=tags,
+            opts=child,
+        )
         pool_arn = f"arn:{account.partition}:eks:{account.region}:{account.id}:nodegroup/{cluster_name}/{pool_name}/*"
         rights = {
             "Effect": "Allow",
@@ -82,5 +90,5 @@ class Deadline(pulumi.ComponentResource):
 
         zero = {"MinSize": 0, "DesiredSize": 0, "MaxSize": 1}
         schedule("deadline", "updateNodegroupConfig", timedelta(), ScalingConfig=zero)
-        schedule("backstop", "deleteNodegroup", _BACKSTOP_DELAY)
+        schedule("backstop", "deleteNodegroup", BACKSTOP_DELAY)
         self.register_outputs({})

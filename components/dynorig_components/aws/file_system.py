@@ -22,7 +22,7 @@ class SharedFileSystem(pulumi.ComponentResource):
         name: str,
         *,
         vpc_id: pulumi.Input[str],
-        client_range: pulumi.Input[str],
+        client_range: pulumi.Input[str] | list[str],
         subnet_ids: Mapping[str, pulumi.Input[str]],
         tags: Mapping[str, str],
         opts: pulumi.ResourceOptions | None = None,
@@ -31,7 +31,7 @@ class SharedFileSystem(pulumi.ComponentResource):
         Args:
             name: The Pulumi name, which prefixes the names of the children.
             vpc_id: The VPC of the nodes.
-            client_range: The CIDR range that may mount the file system.
+            client_range: The CIDR range, or a list of ranges, that may mount the file system.
             subnet_ids: By zone id, the subnets that get a mount target.
             tags: Tags for every AWS resource.
             opts: Pulumi's resource options.
@@ -40,11 +40,12 @@ class SharedFileSystem(pulumi.ComponentResource):
         child = pulumi.ResourceOptions(parent=self)
         # The default mode scales with the bytes stored, which is far too slow for a checkpoint.
         files = aws.efs.FileSystem(f"{name}-files", encrypted=True, throughput_mode="elastic", tags=tags, opts=child)
+        ranges = [*client_range] if isinstance(client_range, list) else [client_range]
         group = aws.ec2.SecurityGroup(
             f"dynorig-{name}",
             description="NFS from the nodes of the cluster",
             vpc_id=vpc_id,
-            ingress=[{"protocol": "tcp", "from_port": _NFS_PORT, "to_port": _NFS_PORT, "cidr_blocks": [client_range]}],
+            ingress=[{"protocol": "tcp", "from_port": _NFS_PORT, "to_port": _NFS_PORT, "cidr_blocks": ranges}],
             tags=tags,
             opts=child,
         )

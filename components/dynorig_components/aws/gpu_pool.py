@@ -19,7 +19,7 @@ _CAPACITY_TYPES = {
 
 
 class GpuPool(pulumi.ComponentResource):
-    """A managed node group, labelled and tainted as Dynamo's recipes expect. It bills from its creation."""
+    """A managed node group, labelled and tainted as Dynamo's recipes expect. It bills once it has nodes."""
 
     group: aws.eks.NodeGroup
 
@@ -36,12 +36,13 @@ class GpuPool(pulumi.ComponentResource):
         tags: Mapping[str, str],
         pool_tags: Mapping[str, pulumi.Input[str]] | None = None,
         after: Sequence[pulumi.Resource] = (),
+        empty: bool = False,
         opts: pulumi.ResourceOptions | None = None,
     ) -> None:
         """
         Args:
             name: The Pulumi name, which prefixes the names of the children.
-            spec: The reservation's id and the root volume's size.
+            spec: The reservation's id, the AMI's release and the root volume's size.
             hardware: The instance type, the number of nodes and their GPUs.
             purchase: How the nodes are bought.
             pool_name: The node group's name in EKS.
@@ -50,6 +51,7 @@ class GpuPool(pulumi.ComponentResource):
             tags: Tags for every AWS resource.
             pool_tags: More tags for the node group. A change to them replaces the nodes.
             after: Resources that must exist before the nodes start.
+            empty: Create the pool with no nodes, and leave its size to the caller from then on.
             opts: Pulumi's resource options.
         """
         super().__init__("dynorig:aws:GpuPool", name, None, opts)
@@ -68,6 +70,7 @@ class GpuPool(pulumi.ComponentResource):
         # The device plugin selects by the first label, and workers by the second.
         labels = {"nvidia.com/gpu.present": "true", "nvidia.com/gpu.product": hardware.gpu_product}
         gpus = hardware.gpus_per_node > 0
+        resized = ["scalingConfig.maxSize"] if empty else []
         self.group = aws.eks.NodeGroup(
             f"{name}-nodes",
             cluster_name=cluster.control_plane.name,
@@ -76,10 +79,11 @@ class GpuPool(pulumi.ComponentResource):
             node_role_arn=cluster.node_role_arn,
             subnet_ids=subnet_ids,
             ami_type=ami_type(hardware.arch, "NVIDIA" if gpus else "STANDARD"),
+            release_version=spec.ami_release,
             capacity_type=_CAPACITY_TYPES[purchase],
             instance_types=None if block else [hardware.instance_type],
             launch_template={"id": template.id, "version": template.latest_version.apply(lambda n: str(int(n)))},
-            scaling_config={"min_size": 0, "desired_size": hardware.nodes, "max_size": hardware.nodes},
+            scaling_config={"min_size": 0, "desired_size": 0 if empty else hardware.nodes, "max_size": hardware.nodes},
             labels={key: value for key, value in labels.items() if value} if gpus else None,
             taints=[{"key": "nvidia.com/gpu", "value": "true", "effect": "NO_SCHEDULE"}] if gpus else None,
             tags={**tags, **(pool_tags or {})},
@@ -87,7 +91,8 @@ class GpuPool(pulumi.ComponentResource):
                 parent=self,
                 depends_on=[cluster, *after],
                 # A rolling update would rent a second set of nodes beside the first.
-                replace_on_changes=["launchTemplate", "version", "tags"],
+                replace_on_changes=["launchTemplate", "version", "releaseVersion", "tags", *resized],
+                ignore_changes=["scalingConfig.desiredSize"] if empty else None,
                 delete_before_replace=True,
                 custom_timeouts=pulumi.CustomTimeouts(create="30m"),
             ),

@@ -6,8 +6,6 @@ from ipaddress import IPv4Network
 import pulumi
 import pulumi_aws as aws
 
-_VPC = IPv4Network("10.42.0.0/16")
-_BLOCKS = [str(block) for block in _VPC.subnets(new_prefix=20)]
 _FIRST_LOCAL_BLOCK = 10
 
 
@@ -19,7 +17,7 @@ class Network(pulumi.ComponentResource):
     """
 
     vpc_id: pulumi.Output[str]
-    address_range = str(_VPC)
+    address_range = "10.42.0.0/16"
     subnet_ids: dict[str, pulumi.Output[str]]
     """By zone id."""
 
@@ -30,6 +28,7 @@ class Network(pulumi.ComponentResource):
         zones: Sequence[str],
         local_zones: Sequence[str] = (),
         tags: Mapping[str, str],
+        address_range: str | None = None,
         opts: pulumi.ResourceOptions | None = None,
     ) -> None:
         """
@@ -38,13 +37,16 @@ class Network(pulumi.ComponentResource):
             zones: The ids of the Availability Zones that get a subnet.
             local_zones: The ids of the Local Zones that get one.
             tags: Tags for every AWS resource.
+            address_range: The VPC's CIDR range, of which each subnet gets a sixteenth. Unset, 10.42.0.0/16.
             opts: Pulumi's resource options.
         """
         super().__init__("dynorig:aws:Network", name, None, opts)
         child = pulumi.ResourceOptions(parent=self)
+        self.address_range = address_range or self.address_range
+        sixteenths = [str(block) for block in IPv4Network(self.address_range).subnets(prefixlen_diff=4)]
         vpc = aws.ec2.Vpc(
             f"{name}-vpc",
-            cidr_block=str(_VPC),
+            cidr_block=self.address_range,
             enable_dns_support=True,
             enable_dns_hostnames=True,
             tags=tags,
@@ -59,8 +61,8 @@ class Network(pulumi.ComponentResource):
             opts=child,
         )
         # By the zone's own number, so that a zone that AWS adds later moves no other subnet.
-        blocks = {zone: _BLOCKS[int(zone.rpartition("-az")[2])] for zone in zones}
-        blocks.update(zip(local_zones, _BLOCKS[_FIRST_LOCAL_BLOCK:], strict=False))
+        blocks = {zone: sixteenths[int(zone.rpartition("-az")[2])] for zone in zones}
+        blocks.update(zip(local_zones, sixteenths[_FIRST_LOCAL_BLOCK:], strict=False))
         self.vpc_id = vpc.id
         self.subnet_ids = {}
         for zone, block in blocks.items():

@@ -21,6 +21,7 @@ class ServiceRole(pulumi.ComponentResource):
         partition: str,
         tags: Mapping[str, str],
         actions: Sequence[str] = ("sts:AssumeRole",),
+        permissions_boundary: str | None = None,
         opts: pulumi.ResourceOptions | None = None,
     ) -> None:
         """
@@ -31,12 +32,19 @@ class ServiceRole(pulumi.ComponentResource):
             partition: The AWS partition, usually `aws`.
             tags: Tags for every AWS resource.
             actions: The actions that the trust policy allows.
+            permissions_boundary: The ARN of the policy that bounds the role, if the account requires one.
             opts: Pulumi's resource options.
         """
         super().__init__("dynorig:aws:ServiceRole", name, None, opts)
         child = pulumi.ResourceOptions(parent=self)
         trust = {"Effect": "Allow", "Principal": {"Service": service}, "Action": list(actions)}
-        role = aws.iam.Role(f"dynorig-{name}", assume_role_policy=policy_document(trust), tags=tags, opts=child)
+        role = aws.iam.Role(
+            f"dynorig-{name}",
+            assume_role_policy=policy_document(trust),
+            permissions_boundary=permissions_boundary,
+            tags=tags,
+            opts=child,
+        )
         for policy in policies:
             aws.iam.RolePolicyAttachment(
                 f"{name}-{policy.rpartition('/')[2]}",

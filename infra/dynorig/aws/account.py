@@ -1,7 +1,8 @@
 """What the account holds now, read through the AWS provider before anything is created."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 
 import pulumi
 import pulumi_aws as aws
@@ -34,6 +35,8 @@ class Live:
 
     owner: str | None = None
     """Who created it; None if there is no such cluster."""
+    tags: Mapping[str, str] = field(default_factory=dict)
+    vpc_id: str | None = None
     pool_nodes: int = 0
     """Nodes that a working pool asks for."""
     pool_generation: str | None = None
@@ -53,16 +56,19 @@ def caller() -> tuple[Account, str]:
     return Account(identity.account_id, identity.arn.split(":")[1], region, profile), names.owner(identity.arn)
 
 
-def zones(plan: Plan) -> Zones:
+def zones(plan: Plan, existing: Collection[str] | None = None) -> Zones:
+    """`existing` are the zones in which an existing VPC has subnets."""
     found = aws.get_availability_zones(filters=[{"name": "zone-type", "values": ["availability-zone"]}]).zone_ids
-    regional = sorted(set(found) - _ZONES_WITHOUT_EKS)
+    regional = sorted(zone for zone in set(found) - _ZONES_WITHOUT_EKS if existing is None or zone in existing)
     offered = sorted(_offering(plan.hardware.instance_type or "") - _ZONES_WITHOUT_EKS)
     wanted = names.eks_spec(plan).zones or ([] if set(offered) & set(regional) else offered)
     return Zones(
         regional=regional,
         system=sorted(_offering(names.system_instance_type(plan)) & set(regional)),
         offered=offered,
-        local=[zone for zone in offered if zone in wanted and zone not in regional],
+        local=[
+            zone for zone in offered if zone in wanted and zone not in found and (existing is None or zone in existing)
+        ],
     )
 
 
@@ -70,12 +76,26 @@ def live(plan: Plan) -> Live:
     name = names.cluster_name(plan)
     if name not in (aws.eks.get_clusters().names or ()):
         return Live()
-    owner = (aws.eks.get_cluster(name=name).tags or {}).get(names.OWNER_TAG, "someone else")
+    found = aws.eks.get_cluster(name=name)
+    tags = found.tags or {}
+    cluster = Live(
+        tags.get(names.OWNER_TAG, "someone else"), tags, found.vpc_config.vpc_id if found.vpc_config else None
+    )
     if names.GPU_POOL not in (aws.eks.get_node_groups(cluster_name=name).names or ()):
-        return Live(owner)
+        return cluster
     pool = aws.eks.get_node_group(cluster_name=name, node_group_name=names.GPU_POOL)
     nodes = 0 if pool.status in _DEAD_STATES else int(pool.scaling_configs[0].desired_size)
-    return Live(owner, nodes, (pool.tags or {}).get(names.GENERATION_TAG))
+    return replace(cluster, pool_nodes=nodes, pool_generation=(pool.tags or {}).get(names.GENERATION_TAG))
+
+
+def instances(filters: dict[str, list[str]]) -> set[str]:
+    """The ids of the running instances that match EC2's filters."""
+    every = {"instance-state-name": ["pending", "running"], **filters}
+    found = aws.ec2.get_instances(
+        instance_state_names=["pending", "running"],
+        filters=[aws.ec2.GetInstancesFilterArgs(name=name, values=values) for name, values in every.items()],
+    )
+    return set(found.ids or ())
 
 
 def reason(error: Exception) -> str:

@@ -25,6 +25,8 @@ class Billing:
     """The deadline that AWS holds."""
     price: Price | None = None
     """Of the nodes that run or are starting."""
+    standing_usd: float = 0
+    """The hourly price of the control plane and the system node."""
     prepaid: bool = False
     """The nodes come from a reservation or a Capacity Block."""
 
@@ -40,8 +42,8 @@ class Billing:
             lines.append("A reservation or a Capacity Block costs the same whether or not its nodes run.")
         if self.cluster_since:
             lines.append(
-                f"Cluster: {self.cluster} in {self.region}, since {stamp(self.cluster_since)}. Its control plane, "
-                f"system node and EFS bill about $2/h until `dynorig down {self.stack}`."
+                f"Cluster: {self.cluster} in {self.region}, since {stamp(self.cluster_since)}. Its control plane and "
+                f"system node bill about ${self.standing_usd * 24:,.0f} a day until `dynorig down {self.stack}`."
             )
         return lines
 

@@ -35,7 +35,7 @@ def overdue(stack: str, since: datetime, deadline: timedelta | None, *, now: dat
     state = "The GPUs are still on, under the deadline that AWS holds" if on else "No GPU was started"
     return (
         f"The deadline {'passed' if end <= now else 'is too near,'} at {stamp(end)}. {state}.\n"
-        f"It counts from the first attempt to start the pool, at {stamp(since)}. To go on, raise it "
+        f"It counts from {stamp(since)}. To go on, raise it "
         f"(`pulumi config set -s {stack} deadline {hours}h`), or run `dynorig park {stack}`, after which "
         f"`dynorig run {stack}` starts a new clock."
     )

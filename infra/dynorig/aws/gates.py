@@ -1,9 +1,15 @@
 """Steps that stop an `up` before the resources that depend on them."""
 
 import shutil
+import time
 from typing import Any
 
+from dynorig_components.kube.api import Connection, KubeApi
+from dynorig_components.kube.interrupt import pause
 from dynorig_perf.errors import RunError
+
+_API_SECONDS = 300
+_API_POLL_SECONDS = 5
 
 
 def claim_name(args: dict[str, Any]) -> dict[str, Any]:
@@ -24,6 +30,23 @@ def require_prerequisites(args: dict[str, Any]) -> dict[str, Any]:
     if missing:
         raise RunError("\n".join(missing))
     return {}
+
+
+def await_api(args: dict[str, Any]) -> dict[str, Any]:
+    """If the Kubernetes provider's first request fails, it treats the cluster as unreachable for the whole update."""
+    api = KubeApi(Connection.model_validate(args["connection"]), patience_seconds=0)
+    give_up = time.monotonic() + _API_SECONDS
+    while True:
+        try:
+            api.read("/api/v1/namespaces/kube-system")  # It also waits for the caller's access entry to take effect.
+            return {}
+        except RunError as failure:
+            if time.monotonic() > give_up:
+                raise RunError(
+                    f"The cluster's API has not answered in {_API_SECONDS // 60} minutes. {failure}\n"
+                    "If cluster.apiAllowList is set, it must include this machine's public address."
+                ) from None
+        pause(_API_POLL_SECONDS)
 
 
 def refuse(args: dict[str, Any]) -> dict[str, Any]:

@@ -12,8 +12,10 @@ CLUSTER_TAG = "dynorig:cluster"
 OWNER_TAG = "dynorig:owner"
 STACK_TAG = "dynorig:stack"
 CREATOR_TAG = "dynorig:creator"
-CLOCK_TAG = "dynorig:clock"
-"""Set on the cluster when a start gives up. A new value starts the deadline's clock again."""
+GAVE_UP_TAG = "dynorig:gave-up"
+"""When a wait for nodes last failed. A new value on the cluster starts the deadline's clock again."""
+STARTED_TAG = "dynorig:started"
+"""When a wait for nodes last ended with all of them. The deadline counts from then."""
 GENERATION_TAG = "dynorig:generation"
 
 
@@ -47,6 +49,19 @@ def general_purpose_vcpus(instance_type: str) -> int | None:
 
 def tags(plan: Plan) -> dict[str, str]:
     return {**eks_spec(plan).tags, CLUSTER_TAG: cluster_name(plan), STACK_TAG: plan.stack}
+
+
+def schedules(cluster: str) -> tuple[str, str]:
+    """The schedule that scales the pool to zero, and the one that deletes it."""
+    return f"{cluster}-deadline", f"{cluster}-backstop"
+
+
+def is_principal(caller: str, principal_arn: str, account_id: str) -> bool:
+    """Whether an IAM user's or role's ARN names a caller, as `owner` writes one. A session's ARN has no role path."""
+    kind, *_, name = owner(principal_arn).split("/")
+    caller_kind, *parts = caller.split("/")
+    found = ("role", parts[0]) if caller_kind == "assumed-role" and parts else (caller_kind, *parts[-1:])
+    return principal_arn.split(":")[4] == account_id and found == (kind, name)
 
 
 def owner(caller_arn: str) -> str:

@@ -7,55 +7,103 @@ from datetime import UTC, datetime, timedelta
 import pulumi
 import pulumi_aws as aws
 
-from dynorig.aws import account, names
+from dynorig.aws import account, names, quotas, vpc
 from dynorig.aws.account import Live, Zones
 from dynorig.aws.clock import SHORTEST_USEFUL_RUN, stamp
 from dynorig.config.plan import Plan
 from dynorig_perf.errors import Problem, RunError
 
-_STANDARD_QUOTA = "L-1216C47A"
+# Only the AWS provider would follow these. The kubeconfig and boto3 would act as someone else.
+_OTHER_IDENTITY = (
+    *("accessKey", "secretKey", "token", "assumeRole", "assumeRoles", "assumeRoleWithWebIdentity"),
+    *("sharedConfigFiles", "sharedCredentialsFiles"),
+)
 
 
 @dataclass(frozen=True)
 class Placement:
     """Where the nodes go."""
 
+    zones: Zones
+    vpc: vpc.ExistingVpc | None
     system_arch: str
+    system_zones: list[str]
     gpu_zones: list[str]
     latest_end: datetime | None
     """When the nodes must leave their Capacity Block."""
 
 
-def preflight(plan: Plan, region: str, zones: Zones, live: Live) -> Placement:
-    """Raises RunError with every refusal."""
-    system_type = names.system_instance_type(plan)
-    if not zones.system:
-        raise RunError(f"No zone of {region} offers {system_type}. Set cluster.systemInstanceType to another type.")
+def require_one_identity(plan: Plan) -> None:
+    """A parked stack passes, because parking is how a stack with these settings turns its GPUs off."""
+    config = pulumi.Config("aws")
+    given = [key for key in _OTHER_IDENTITY if config.get_secret(key) is not None]
+    message = "is followed by Pulumi alone. Kubernetes and the release of the GPUs would use another identity."
+    remedy = "Put it in a profile in ~/.aws/config (`role_arn` and `source_profile` for a role), and set aws:profile."
+    _reject([Problem(f"aws:{key}", message, remedy) for key in given if not plan.parked])
+
+
+def preflight(plan: Plan, region: str, live: Live) -> Placement:
+    """Raises RunError with every problem that it finds."""
+    spec, system_type = names.eks_spec(plan), names.system_instance_type(plan)
+    existing, problems = vpc.examine(spec.vpc, region, is_new=live.owner is None) if spec.vpc else (None, [])
+    problems += vpc.moved(plan, live.vpc_id) if live.vpc_id else []
+    zones = account.zones(plan, existing.subnet_ids if existing else None)
+    if existing and len(zones.regional) < 2:
+        message = f"EKS needs subnets in two Availability Zones that it supports, and these have {len(zones.regional)}."
+        problems.append(Problem("cluster.vpc.subnets", message, "Add a subnet in another zone."))
+    elif not zones.system:
+        message = f"no usable zone of {region} offers {system_type}."
+        problems.append(Problem("cluster.systemInstanceType", message, "Set it to another type."))
+    if len(zones.regional) < 2 or not zones.system:
+        _reject(problems)
     system = aws.ec2.get_instance_type(instance_type=system_type)
-    problems: list[Problem] = []
     if live.owner is None:
-        problems += _quota(plan, region, _STANDARD_QUOTA, system_type, int(system.default_vcpus), rivals=system_type)
-    wanted = names.eks_spec(plan).zones or [zone for zone in zones.offered if zone in zones.regional + zones.local]
+        problems += _version(spec.version)
+        problems += quotas.quota(plan, region, quotas.STANDARD_QUOTA, system_type, int(system.default_vcpus))
+    wanted = spec.zones or [zone for zone in zones.offered if zone in zones.regional + zones.local]
+    # A parked stack looks its block up too, so that its system node stays in the block's zone.
+    block = _find_block(plan, region, [] if plan.parked else problems)
+    wanted = [block.availability_zone_id] if block else wanted
     latest_end = None
     if not plan.parked:
-        if block := _find_block(plan, region, problems):
-            wanted = [block.availability_zone_id]
+        if block:
             latest_end = datetime.fromisoformat(block.end_date) - timedelta(minutes=plan.hardware.block_margin_minutes)
             problems += _block(plan, block, latest_end, live)
         problems += _zones(plan, region, zones, wanted)
         if live.pool_nodes < plan.hardware.nodes:
-            problems += _gpu_quota(plan, region)
+            problems += quotas.gpu_quota(plan, region)
+    _reject(problems)
+    # Every token passes from a worker through the system node, so another zone would add to each latency.
+    beside_gpus = [zone for zone in zones.system if zone in wanted] if block or spec.zones else []
+    arch = "arm64" if "arm64" in system.supported_architectures else "amd64"
+    return Placement(zones, existing, arch, (beside_gpus or zones.system)[:2], wanted, latest_end)
+
+
+def _reject(problems: Sequence[Problem]) -> None:
     if problems:
         raise RunError("\n".join(["The AWS account is not ready, and nothing was changed:", *map(str, problems)]))
-    return Placement("arm64" if "arm64" in system.supported_architectures else "amd64", wanted, latest_end)
+
+
+def _version(version: str) -> Iterator[Problem]:
+    try:
+        found = aws.eks.get_cluster_versions(version_status="STANDARD_SUPPORT").cluster_versions
+    except Exception as error:  # The SDK raises nothing narrower.
+        pulumi.log.warn(f"EKS's versions cannot be read, so cluster.version is not checked: {account.reason(error)}")
+        return
+    if version not in (supported := sorted(each.cluster_version for each in found)):
+        yield Problem("cluster.version", f"{version} is not in standard support.", f"Use {' or '.join(supported)}.")
 
 
 def _zones(plan: Plan, region: str, zones: Zones, wanted: Sequence[str]) -> Iterator[Problem]:
     hardware = plan.hardware
     if zones.offered:
+        offered = ", ".join(zones.offered)
         if strays := [zone for zone in wanted if zone not in zones.offered]:
             message = f"{hardware.instance_type} is not offered in {', '.join(strays)}."
-            yield Problem("cluster.zones", message, f"Choose from {', '.join(zones.offered)}.")
+            yield Problem("cluster.zones", message, f"Choose from {offered}.")
+        elif not wanted or not set(wanted) <= {*zones.regional, *zones.local}:
+            message = f"the {hardware.instance_type} nodes would start in {', '.join(wanted) or offered}."
+            yield Problem("cluster.vpc.subnets", message, "Add a subnet there, or change cluster.zones.")
         return
     others = ", ".join(name for name in hardware.regions if name != region)
     remedy = f"Use another region{f': {others}' if others else ''}."
@@ -101,55 +149,6 @@ def _block(
         yield Problem(key, message, "Stop what else runs in it, or lower hardware.nodes.")
 
 
-def _gpu_quota(plan: Plan, region: str) -> Iterator[Problem]:
-    """A reservation or a block counted against its quota when it was bought."""
-    hardware, purchase = plan.hardware, names.purchase(plan)
-    code = {"on-demand": hardware.on_demand_quota, "spot": hardware.spot_quota}.get(purchase)
-    if code and (kind := hardware.instance_type):
-        vcpus = hardware.cpus * hardware.nodes
-        yield from _quota(plan, region, code, kind, vcpus, rivals=f"{kind[0]}*", spot=purchase == "spot")
-
-
-def _quota(
-    plan: Plan, region: str, code: str, instance_type: str, vcpus: int, *, rivals: str, spot: bool = False
-) -> Iterator[Problem]:
-    try:
-        limit = int(aws.servicequotas.get_service_quota(service_code="ec2", quota_code=code).value)
-    except Exception as error:  # The SDK raises nothing narrower.
-        pulumi.log.warn(f"The EC2 quota {code} cannot be read, so it is not checked: {account.reason(error)}")
-        return
-    used = _vcpus_of_others(plan, rivals, spot=spot)
-    if used + vcpus > limit:
-        yield Problem(
-            f"EC2 quota {code}",
-            f"allows {limit} vCPUs in {region}, other instances use {used}, and {instance_type} needs {vcpus}.",
-            f"Ask for more: `aws service-quotas request-service-quota-increase --region {region} "
-            f"--service-code ec2 --quota-code {code} --desired-value {used + vcpus}`.",
-        )
-
-
-def _vcpus_of_others(plan: Plan, pattern: str, *, spot: bool) -> int:
-    counted = _instances({"instance-type": [pattern], **({"instance-lifecycle": ["spot"]} if spot else {})})
-    if counted and not spot:
-        counted -= _instances({"instance-type": [pattern], "instance-lifecycle": ["spot", "capacity-block"]})
-    if counted:
-        counted -= _instances({f"tag:{names.CLUSTER_TAG}": [names.cluster_name(plan)]})
-    if not counted:
-        return 0
-    # The provider lists instances by id alone, so they are counted type by type.
-    kinds = aws.ec2.get_instance_types(filters=[{"name": "instance-type", "values": [pattern]}]).instance_types
-    counts = {kind: len(counted & _instances({"instance-type": [kind]})) for kind in kinds}
-    return sum(n * int(aws.ec2.get_instance_type(instance_type=kind).default_vcpus) for kind, n in counts.items() if n)
-
-
 def _own_nodes(plan: Plan) -> set[str]:
     ours = {f"tag:{names.CLUSTER_TAG}": [names.cluster_name(plan)]}
-    return _instances({**ours, "instance-type": [plan.hardware.instance_type or ""]})
-
-
-def _instances(filters: dict[str, list[str]]) -> set[str]:
-    found = aws.ec2.get_instances(
-        instance_state_names=["pending", "running"],
-        filters=[aws.ec2.GetInstancesFilterArgs(name=name, values=values) for name, values in filters.items()],
-    )
-    return set(found.ids or ())
+    return account.instances({**ours, "instance-type": [plan.hardware.instance_type or ""]})

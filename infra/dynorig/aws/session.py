@@ -1,7 +1,7 @@
 """boto3, as the commands use it."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,6 +18,7 @@ _CONFIG = Config(retries={"mode": "standard", "total_max_attempts": 4}, connect_
 _REJECTED = {"AuthFailure", "ExpiredToken", "InvalidClientTokenId", "InvalidSignature", "RequestExpired"}
 _REJECTED |= {"SignatureDoesNotMatch", "UnrecognizedClient"}
 _DENIED = {"AccessDenied", "UnauthorizedOperation"}
+_LIVE_STATES = ("pending", "running", "stopping", "stopped")
 _LOG_IN = "Log in (`aws sso login`) or set aws:profile, and check with `aws sts get-caller-identity`."
 
 
@@ -29,9 +30,12 @@ class Aws:
         region = address.region or os.environ.get("AWS_REGION")
         self._session = boto3.Session(profile_name=address.profile, region_name=region)
         self._clients: dict[str, Any] = {}
-        self._address = address
-        self.cluster = address.cluster
+        self.address = address
         self.region = self._session.region_name
+
+    @property
+    def cluster(self) -> str:
+        return self.address.cluster
 
     def client(self, service: str) -> Any:
         if service not in self._clients:
@@ -63,14 +67,18 @@ class Aws:
             return None
         cluster: dict[str, Any] = reply["cluster"]
         identity = self.client("sts").get_caller_identity
-        require_owner(self._address, cluster.get("tags", {}), lambda: names.owner(identity()["Arn"]))
+        require_owner(self.address, cluster.get("tags", {}), lambda: names.owner(identity()["Arn"]))
         return cluster
 
-    def instances(self, pool: str | None = None) -> list[dict[str, Any]]:
-        """The cluster's instances that have not begun to shut down."""
+    def tag_cluster(self, key: str, value: str) -> None:
+        eks = self.client("eks")
+        eks.tag_resource(resourceArn=eks.describe_cluster(name=self.cluster)["cluster"]["arn"], tags={key: value})
+
+    def instances(self, pool: str | None = None, states: Sequence[str] = _LIVE_STATES) -> list[dict[str, Any]]:
+        """The cluster's instances. By default, those that have not begun to shut down."""
         wanted = {f"tag:{names.CLUSTER_TAG}": self.cluster, "tag:eks:nodegroup-name": pool}
         filters = [{"Name": name, "Values": [value]} for name, value in wanted.items() if value]
-        filters.append({"Name": "instance-state-name", "Values": ["pending", "running", "stopping", "stopped"]})
+        filters.append({"Name": "instance-state-name", "Values": list(states)})
         return self.every("ec2", "describe_instances", "Reservations[].Instances[]", Filters=filters)
 
 
@@ -89,7 +97,7 @@ def connect(address: Address, failing: str) -> Iterator[Aws]:
         advice = "Ask for that permission; docs/aws.md lists them all." if code in _DENIED else advice
         raise RunError(f"{failing}: {error}\n{advice}") from None
     except exceptions.NoRegionError:
-        raise RunError(f"{failing}: no region is set. Set aws:region in the stack, or AWS_REGION.") from None
+        raise RunError(f"{failing}: no region is set. Set aws:region in the stack, or export AWS_REGION.") from None
     except (exceptions.ConnectionError, exceptions.HTTPClientError) as error:
         raise RunError(f"{failing}: {error}\nCheck the network and try again.") from None
     except exceptions.BotoCoreError as error:

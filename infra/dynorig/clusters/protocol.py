@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from typing import TYPE_CHECKING, Any, Protocol
 
 from dynorig.aws.prices import Price
@@ -55,17 +56,26 @@ class Cluster(Protocol):
     def disposable(self) -> bool:
         """Whether the stack destroys the cluster too, so that Pulumi may forget objects that it cannot reach."""
 
-    def check_owner(self) -> None:
-        """Raises NotOwnerError if the cluster is someone else's. Call it before anything is changed."""
+    def check_owner(self, *, deploying: bool = False) -> None:
+        """Raises NotOwnerError if the cluster is someone else's. Call it before anything is changed.
 
-    def release(self, progress: Progress) -> None:
-        """Turns the GPUs off without Pulumi. It is safe to call again."""
+        With `deploying`, it also rejects a cluster that the stack would create but that exists outside its state.
+        """
+
+    def release(self, progress: Progress) -> datetime | None:
+        """Turns the GPUs off without Pulumi. It is safe to call again. Returns when billing stopped, if known."""
 
     def status(self) -> list[str]:
         """Lines that say what is on, what it costs and until when."""
 
     def leftovers(self) -> list[str]:
         """What still exists outside Kubernetes, one line each, with the highest cost first."""
+
+    def remove_orphans(self, progress: Progress) -> bool:
+        """Deletes what is the stack's but is missing from its state, as after a killed update. True if any was."""
+
+    def remove_without_state(self, progress: Progress) -> None:
+        """Deletes everything that carries the stack's tag, whatever a state elsewhere may say."""
 
     def explain_failure(self, text: str) -> str | None:
         """The cause and the next step for a failed update or destroy whose error is `text`, if they are known."""

@@ -18,6 +18,8 @@ class Gpus:
     """Workers are created after these, and deleted before them."""
     since: pulumi.Input[str] | None = None
     """When billing began, in RFC 3339."""
+    nodes: pulumi.Input[Mapping[str, Any]] | None = None
+    """When the nodes were launched and ready, their zones and their image."""
     notice: pulumi.Input[str] = ""
     """What is billing, until when, and the command that stops it. It ends a successful `up` and every failure."""
     outputs: Mapping[str, Any] = field(default_factory=dict)

@@ -107,6 +107,8 @@ _STEP_RESULTS: dict[str, Callable[[Properties, str], Properties]] = {
     "refuse": lambda args, now: gates.refuse(args),
     "start_clock": lambda args, now: {"since": now},
     "require_prerequisites": _nothing,
+    "await_api": _nothing,
+    "await_nodes": lambda args, now: {"launchedAt": now, "readyAt": now, "zones": []},
     "check_cluster": _nothing,
     "await_serving": _nothing,
     "await_job": _job,

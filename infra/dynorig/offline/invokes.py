@@ -7,6 +7,7 @@ from dynorig.offline.answers import ACCOUNT, Properties
 
 _DEFAULT_REGION = "us-east-2"
 _ZONE_COUNTS = {"us-east-1": 6, "us-west-2": 4, "ap-northeast-1": 4, "ap-northeast-2": 4, "ca-central-1": 4}
+_SUBNETS: dict[str, dict[str, int]] = {}
 _LOCAL_ZONE_TYPES = {"p6e-gb200.36xlarge": "use1-dfw2-az1"}
 
 
@@ -17,6 +18,8 @@ def invoke(token: str, args: Properties, region: str | None) -> Properties:
     instance_type = args.get("instanceType") or filters.get("instance-type", [""])[0]
     regional = [f"{_zone_prefix(region)}-az{number}" for number in range(1, _ZONE_COUNTS.get(region, 3) + 1)]
     offered = [_LOCAL_ZONE_TYPES[instance_type]] if instance_type in _LOCAL_ZONE_TYPES else regional
+    if token.endswith(":getSubnet"):
+        return _subnet(args["id"], args["vpcId"], regional)
     answers: dict[str, Properties] = {
         "getCallerIdentity": {"accountId": ACCOUNT, "arn": f"arn:aws:iam::{ACCOUNT}:user/offline"},
         "getRegion": {"region": region},
@@ -28,6 +31,10 @@ def invoke(token: str, args: Properties, region: str | None) -> Properties:
         },
         "getInstances": {"ids": []},
         "getServiceQuota": {"value": 1_000_000},
+        "getClusterVersions": {"clusterVersions": [{"clusterVersion": f"1.{minor}"} for minor in range(35, 45)]},
+        "getVpc": {"enableDnsSupport": True, "enableDnsHostnames": True, "mainRouteTableId": "rtb-main"},
+        "getRouteTables": {"ids": []},
+        "getRouteTable": {"routes": [{"cidrBlock": "0.0.0.0/0", "natGatewayId": "nat-offline"}]},
         "getClusters": {"names": []},
         "getCapacityBlockReservation": {
             "state": "active",
@@ -41,6 +48,14 @@ def invoke(token: str, args: Properties, region: str | None) -> Properties:
         return answers[token.rpartition(":")[2]]
     except KeyError:
         raise LookupError(f"the mock AWS provider has no answer for {token}") from None
+
+
+def _subnet(subnet: str, vpc: str, zones: list[str]) -> Properties:
+    """Each subnet of an existing VPC is taken to be in the next zone."""
+    seen = _SUBNETS.setdefault(vpc, {})
+    index = seen.setdefault(subnet, len(seen))
+    where = {"availabilityZoneId": zones[index % len(zones)], "cidrBlock": f"10.0.{index}.0/24"}
+    return {"id": subnet, "availableIpAddressCount": 251, **where}
 
 
 def _zone_prefix(region: str) -> str:

@@ -46,12 +46,8 @@ def _model(changes: Sequence[Change]) -> str | None:
 
 def _nodes(changes: Sequence[Change]) -> str | None:
     pool = find(changes, "GpuPool", "NodeGroup")
-    if not pool:
-        return None
-    before, after = (inputs.get("scalingConfig", {}).get("desiredSize") for inputs in (pool.old, pool.new))
-    resized = f"GPU nodes go from {before} to {after}" if before != after else None
     clauses = {"create": "GPU nodes start", "delete": "GPU nodes stop", "replace": "GPU nodes are replaced"}
-    return clauses.get(pool.operation, resized)
+    return clauses.get(pool.operation) if pool else None
 
 
 def _workers(changes: Sequence[Change]) -> str | None:

@@ -1,6 +1,7 @@
 """What a result records of the program that made it."""
 
 import subprocess
+from collections.abc import Mapping
 from datetime import datetime
 from importlib.metadata import version
 from pathlib import Path
@@ -12,7 +13,8 @@ from dynorig_perf.job.inputs import Context
 from dynorig_perf.result import Phase, Provenance
 
 
-def run_context(plan: Plan, root: Path, download: dict[str, Any]) -> Context:
+def run_context(plan: Plan, root: Path, download: dict[str, Any], nodes: Mapping[str, Any] | None = None) -> Context:
+    """`nodes` describes the GPU nodes that the stack started, if it starts any."""
     kind = kind_of(plan)
     price = kind.price(plan)
     provenance = Provenance(
@@ -26,11 +28,16 @@ def run_context(plan: Plan, root: Path, download: dict[str, Any]) -> Context:
         git_commit=_git_commit(root),
         hourly_cost_usd=price.usd if price else None,
     )
-    started, finished = (datetime.fromisoformat(download[key]) for key in ("startedAt", "finishedAt"))
-    phase = Phase(
-        name="model download", started_at=started, seconds=(finished - started).total_seconds(), gpu_held=False
-    )
-    return Context(published=plan.published, provenance=provenance, phases=[phase])
+    phases = [_phase("model download", download["startedAt"], download["finishedAt"], gpu_held=False)]
+    if nodes:
+        phases.append(_phase("node start", nodes["launchedAt"], nodes["readyAt"], gpu_held=True))
+        provenance = Provenance.model_validate(provenance.model_dump() | dict(nodes))
+    return Context(published=plan.published, provenance=provenance, phases=phases)
+
+
+def _phase(name: str, start: str, end: str, *, gpu_held: bool) -> Phase:
+    started, ended = datetime.fromisoformat(start), datetime.fromisoformat(end)
+    return Phase(name=name, started_at=started, seconds=(ended - started).total_seconds(), gpu_held=gpu_held)
 
 
 def _git_commit(root: Path) -> str | None:

@@ -149,7 +149,9 @@ def deploy(
             results=results,
             run_folders=run_folders,
             title=title,
-            context=download.summary.apply(lambda summary: run_context(plan, root, summary)),
+            context=pulumi.Output.all(download.summary, gpus.nodes).apply(
+                lambda found: run_context(plan, root, *found)
+            ),
             gpus_since=gpus.since,
             job=plan.object_name(plan.benchmark.name),
             opts=with_gpus,

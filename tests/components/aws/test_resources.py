@@ -101,7 +101,7 @@ def test_gb200_runs_on_arm_in_a_local_zone_that_the_control_plane_and_efs_stay_o
     pool = resources.named("gpus-nodes")
     dallas = resources.named("network-use1-dfw2-az1-routes")["subnetId"]
 
-    assert (pool["amiType"], pool["subnetIds"], pool["scalingConfig"]["desiredSize"]) == (
+    assert (pool["amiType"], pool["subnetIds"], pool["scalingConfig"]["maxSize"]) == (
         "AL2023_ARM_64_NVIDIA",
         [dallas],
         2,
@@ -114,12 +114,19 @@ def test_gb200_runs_on_arm_in_a_local_zone_that_the_control_plane_and_efs_stay_o
     assert len({IPv4Network(subnet["cidrBlock"]) for subnet in subnets}) == len(subnets)
 
 
-def test_parking_or_another_gpu_zone_changes_nothing_but_the_gpus():
+def test_parking_changes_nothing_but_the_gpus_and_the_system_node_follows_their_zone():
     def lasting(*sets):
         resources = declare_site(plan_of("b200", *sets), Scenario())
         return {(each.type, each.name): each.inputs for each in resources if "gpu" not in each.name}
 
-    assert lasting() == lasting("parked=true") == lasting("cluster.zones=[use2-az3]")
+    usual, moved = lasting(), lasting("cluster.zones=[use2-az3]")
+    system = ("aws:eks/nodeGroup:NodeGroup", "eks-system")
+
+    assert usual == lasting("parked=true")
+    assert lasting(*PURCHASES["capacity-block"]) == lasting("parked=true", *PURCHASES["capacity-block"])
+    assert [key for key in usual if usual[key] != moved[key]] == [system]
+    association = ("aws:ec2/routeTableAssociation:RouteTableAssociation", "network-use2-az3-routes")
+    assert moved[system]["subnetIds"] == [moved[association]["subnetId"]]
 
 
 def test_the_kubeconfig_fetches_fresh_tokens_with_the_stacks_profile():

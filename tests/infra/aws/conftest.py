@@ -7,7 +7,7 @@ from botocore.loaders import create_loader
 
 from dynorig import tools
 from dynorig.automation.workspace import scratch_variables
-from dynorig.aws import names, operations
+from dynorig.aws import leftovers, names, pool
 from tests.e2e.harness import Project
 from tests.infra.aws.faults import faulty_plugins
 
@@ -76,8 +76,8 @@ class Cloud:
         ec2.tags.clear()
 
     def pool_size(self, cluster="dynorig-b200"):
-        pool = self["eks"].describe_nodegroup(clusterName=cluster, nodegroupName="gpus")["nodegroup"]
-        return pool["scalingConfig"]["desiredSize"]
+        group = self["eks"].describe_nodegroup(clusterName=cluster, nodegroupName="gpus")["nodegroup"]
+        return group["scalingConfig"]["desiredSize"]
 
 
 @pytest.fixture(scope="session")
@@ -99,7 +99,8 @@ def cloud(moto_url, _clients, monkeypatch):
         "NO_PROXY": "127.0.0.1",
     }.items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr(operations, "_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(pool, "_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(leftovers, "_POLL_SECONDS", 0)
     # Loading EC2's model takes each new session most of a second.
     monkeypatch.setattr("botocore.session.create_loader", lambda _: _LOADER)
     account = Cloud(boto3.Session(region_name="us-east-2"), _clients)

@@ -39,6 +39,6 @@ class EksKind:
 
         plan = stack.plan if stack.plan and stack.plan.cluster.kind == "eks" else None
         if deployed:
-            return LiveEksCluster(state.address(stack, deployed.resources, plan), plan)
+            return LiveEksCluster(state.address(stack, deployed.resources, plan), plan, deployed.resources)
         assert plan
         return LiveEksCluster(Address.of(plan, stack.profile), plan)

@@ -2,28 +2,24 @@
 
 import shlex
 from collections.abc import Mapping, Sequence
-from datetime import UTC, datetime
 from typing import Any
 
 import pulumi
 import pulumi_kubernetes as k8s
 
-from dynorig.aws import account, clock, gates, names
-from dynorig.aws.preflight import preflight
-from dynorig.aws.prices import hourly_cost
+from dynorig.aws import account, gates, names
+from dynorig.aws.preflight import preflight, require_one_identity
 from dynorig.clusters.eks import rules
+from dynorig.clusters.eks.gpus import EksGpus
 from dynorig.clusters.site import Gpus
 from dynorig.config.plan import Plan
 from dynorig_components.aws.cluster import EksCluster, SystemNode
-from dynorig_components.aws.deadline import Deadline
 from dynorig_components.aws.file_system import SharedFileSystem
-from dynorig_components.aws.gpu_pool import GpuPool
 from dynorig_components.aws.network import Network
 from dynorig_components.aws.platform import Platform
 from dynorig_components.specs.cluster import ExistingSpec
 from dynorig_components.steps import Step
 
-_FIRST_GENERATION = "first"
 # More than any PVC asks for, so that a change of `storage.sizeGi` leaves the volume alone.
 _VOLUME_GI = 1024 * 1024
 
@@ -38,14 +34,15 @@ class EksSite:
     volume: pulumi.Input[str] | None
     conventions = ExistingSpec(kind="existing")
     outputs: Mapping[str, Any]
+    _subnet_ids: Mapping[str, pulumi.Input[str]]
 
     def __init__(self, plan: Plan) -> None:
         self._plan, self._spec = plan, names.eks_spec(plan)
         self._name, self._tags = names.cluster_name(plan), names.tags(plan)
+        require_one_identity(plan)
         self._account, caller = account.caller()
-        zones = account.zones(plan)
         self._live = account.live(plan)
-        self._placement = preflight(plan, self._account.region, zones, self._live)
+        self._placement = preflight(plan, self._account.region, self._live)
 
         claim = Step(
             "cluster-name",
@@ -57,19 +54,16 @@ class EksSite:
         prerequisites = Step("prerequisites", gates.require_prerequisites, {"missing": missing}, key=missing)
         checked = pulumi.ResourceOptions(depends_on=[claim, prerequisites])
 
-        self._network = Network("network", zones=zones.regional, local_zones=zones.local, tags=self._tags, opts=checked)
-        subnets = self._network.subnet_ids
-        files = SharedFileSystem(
-            "cache",
-            vpc_id=self._network.vpc_id,
-            client_range=self._network.address_range,
-            subnet_ids={zone: subnets[zone] for zone in zones.regional},
-            tags=self._tags,
-            opts=checked,
-        )
+        network, files = self._declare_network(checked)
+        zones, subnets = self._placement.zones, self._subnet_ids
+        # A wait for nodes sets these two outside Pulumi, which would otherwise remove them after a refresh.
+        clock_tags = {
+            key: value for key, value in self._live.tags.items() if key in (names.GAVE_UP_TAG, names.STARTED_TAG)
+        }
+        creator = claim.result["owner"]
         self._cluster = EksCluster(
             "eks",
-            spec=self._spec,
+            spec=self._spec.model_copy(update={"admins": self._other_admins(caller)}),
             cluster_name=self._name,
             account=self._account,
             # A cluster's zones can never change, so they are the two that a region has had longest.
@@ -78,18 +72,27 @@ class EksSite:
                 names.SYSTEM_POOL,
                 names.system_instance_type(plan),
                 self._placement.system_arch,
-                [subnets[zone] for zone in zones.system[:2]],
+                [subnets[zone] for zone in self._placement.system_zones],
             ),
             tags=self._tags,
-            cluster_tags={names.OWNER_TAG: self._spec.owner or claim.result["owner"]},
-            nodes_after=[self._network, files],
+            cluster_tags={names.OWNER_TAG: self._spec.owner or creator, names.CREATOR_TAG: creator, **clock_tags},
+            nodes_after=network,
             opts=checked,
         )
         control_plane = self._cluster.control_plane
         self.kubeconfig = self._cluster.kubeconfig
-        # With an identifier, an edit of the kubeconfig does not replace every object. A new cluster has a new endpoint.
-        self.provider = k8s.Provider("eks", kubeconfig=self.kubeconfig, cluster_identifier=control_plane.endpoint)
         in_cluster = pulumi.ResourceOptions(depends_on=[self._cluster])
+        connection = {"namespace": "default", "kubeconfig": self.kubeconfig}
+        answers = Step(
+            "eks-api-wait", gates.await_api, {"connection": connection}, key=control_plane.endpoint, opts=in_cluster
+        )
+        # With an identifier, an edit of the kubeconfig does not replace every object. A new cluster has a new endpoint.
+        self.provider = k8s.Provider(
+            "eks",
+            kubeconfig=self.kubeconfig,
+            cluster_identifier=control_plane.endpoint,
+            opts=pulumi.ResourceOptions(depends_on=[answers]),
+        )
         platform = Platform(
             "platform",
             spec=self._spec,
@@ -105,7 +108,7 @@ class EksSite:
             by_address=bool(zones.local),
             opts=in_cluster.merge(pulumi.ResourceOptions(provider=self.provider, deleted_with=control_plane)),
         )
-        self.ready = [self._network, files, self._cluster, platform, volume]
+        self.ready = [*network, self._cluster, platform, volume]
         self.outputs = {"kubeconfig": self.kubeconfig, **({"hourlyCostUsd": 0} if plan.parked else {})}
 
     def port_forward_prefix(self) -> pulumi.Input[str]:
@@ -114,83 +117,44 @@ class EksSite:
         return f"{shlex.join(['aws', 'eks', 'update-kubeconfig', *where])} && kubectl --context {self._name}"
 
     def start_gpus(self, after: Sequence[pulumi.Resource]) -> Gpus:
-        """Clock, deadline and pool, in that order and after all else. Pulumi deletes them in the reverse order."""
-        plan, placement = self._plan, self._placement
-        started = Step(
-            "gpu-clock",
-            clock.start_clock,
-            {},
-            key=self._name,
-            opts=pulumi.ResourceOptions(depends_on=[*self.ready, *after]),
-        )
-        since: pulumi.Output[str] = started.result["since"]
-        start = since.apply(datetime.fromisoformat)
-        expires_at = start.apply(lambda time: clock.expiry(time, plan.deadline, placement.latest_end))
-        overdue = start.apply(self._overdue)
-        in_time = Step("gpu-deadline-check", gates.refuse, {"reason": overdue}, key=overdue)
-        before_pool: list[pulumi.Resource] = [*self.ready, *after, in_time]
-        if plan.deadline is not None or placement.latest_end is not None:
-            deadline = Deadline(
-                "gpus-off",
-                cluster_name=self._name,
-                pool_name=names.GPU_POOL,
-                expires_at=expires_at.apply(str),
-                account=self._account,
+        gpus = EksGpus(self._plan, self._account, self._live, self._placement, self._cluster, self._subnet_ids)
+        return gpus.start(self.ready, after)
+
+    def _declare_network(self, checked: pulumi.ResourceOptions) -> tuple[list[pulumi.Resource], SharedFileSystem]:
+        """Returns what the nodes depend on, and the file system among it."""
+        zones, existing = self._placement.zones, self._placement.vpc
+        own: list[pulumi.Resource] = []
+        vpc_id: pulumi.Input[str]
+        if existing:
+            vpc_id, self._subnet_ids, ranges = existing.id, existing.subnet_ids, existing.address_ranges
+        else:
+            network = Network(
+                "network",
+                zones=zones.regional,
+                local_zones=zones.local,
+                address_range=self._spec.vpc_cidr,
                 tags=self._tags,
-                opts=pulumi.ResourceOptions(depends_on=[in_time]),
+                opts=checked,
             )
-            before_pool.append(deadline)
-        generation = self._generation()
-        pool = GpuPool(
-            "gpus",
-            spec=self._spec,
-            hardware=plan.hardware,
-            purchase=names.purchase(plan),
-            pool_name=names.GPU_POOL,
-            cluster=self._cluster,
-            subnet_ids=[self._network.subnet_ids[zone] for zone in placement.gpu_zones],
+            vpc_id, self._subnet_ids, ranges = network.vpc_id, network.subnet_ids, [network.address_range]
+            own.append(network)
+        files = SharedFileSystem(
+            "cache",
+            vpc_id=vpc_id,
+            client_range=ranges,
+            subnet_ids={zone: self._subnet_ids[zone] for zone in zones.regional},
             tags=self._tags,
-            pool_tags={names.GENERATION_TAG: generation},
-            after=before_pool,
-            opts=pulumi.ResourceOptions(depends_on=self.ready),
+            opts=checked,
         )
-        price = hourly_cost(plan)
-        return Gpus(
-            resources=[pool],
-            since=since if generation == _FIRST_GENERATION else since.apply(lambda time: max(time, generation)),
-            notice=expires_at.apply(self._notice),
-            outputs={"hourlyCostUsd": price.usd if price else None, "expiresAt": expires_at},
-        )
+        return [*own, files], files
+
+    def _other_admins(self, caller: str) -> list[str]:
+        """EKS makes an access entry for the cluster's creator, and rejects a second one."""
+        creator = self._live.tags.get(names.CREATOR_TAG) or self._live.owner or caller
+        return [arn for arn in self._spec.admins if not names.is_principal(creator, arn, self._account.id)]
 
     def _missing(self) -> list[str]:
         reserved = names.purchase(self._plan) in ("reservation", "capacity-block")
         if reserved and not self._spec.reservation_id and not self._plan.parked:
             return [str(rules.missing_reservation(self._plan, warning=False))]
         return []
-
-    def _generation(self) -> str:
-        """A tag that changes, and so replaces the pool, once AWS has emptied it, deleted it or failed to fill it.
-
-        The stack's state knows of none of these, and would have an `up` wait for workers that have no node.
-        """
-        if self._live.owner is None:
-            return _FIRST_GENERATION
-        if self._live.pool_nodes:
-            return self._live.pool_generation or _FIRST_GENERATION
-        return clock.stamp(datetime.now(UTC))
-
-    def _overdue(self, since: datetime) -> str:
-        plan = self._plan
-        reason = clock.overdue(plan.stack, since, plan.deadline, now=datetime.now(UTC), on=self._live.pool_nodes > 0)
-        if reason and pulumi.runtime.is_dry_run():
-            pulumi.log.warn(f"An `up` will stop before the GPUs. {reason}")
-        return reason
-
-    def _notice(self, expires_at: str | None) -> str:
-        plan = self._plan
-        price = hourly_cost(plan)
-        return (
-            f"GPUs are on: {plan.hardware.nodes} x {plan.hardware.instance_type} at {price or 'an unknown price'}, "
-            f"{f'until AWS turns them off at {expires_at}' if expires_at else 'with no deadline'}. "
-            f"Stop them with `dynorig park {plan.stack}`, or everything with `dynorig down {plan.stack}`."
-        )

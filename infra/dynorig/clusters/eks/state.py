@@ -30,6 +30,13 @@ def address(stack: Stack, resources: Resources, plan: Plan | None) -> Address:
     return Address(stack.name, name, region, stack.profile or provider.get("profile"), owner)
 
 
+def known(resources: Resources) -> set[str]:
+    """The ids, names and ARNs of the AWS resources that Pulumi will delete. An unfinished creation has no id."""
+    made = [each for each in resources if each["type"].startswith("aws:") and each.get("id")]
+    keys = ("name", "nodeGroupName", "arn")
+    return {value for each in made for value in (each["id"], *map(each.get("outputs", {}).get, keys)) if value}
+
+
 def _configured_owner(resources: Resources) -> str | None:
     """The owner tag came from `cluster.owner` if it differs from the caller that claimed the name."""
     tag = _last(resources, "aws:eks/cluster:Cluster").get("inputs", {}).get("tags", {}).get(names.OWNER_TAG)

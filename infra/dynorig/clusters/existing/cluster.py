@@ -6,6 +6,7 @@ from dynorig.aws.prices import Price
 from dynorig.clusters.protocol import Deployed, Progress
 from dynorig_components.kube.api import KubeApi
 from dynorig_components.kube.release import release_workers, workers_of
+from dynorig_perf.errors import InputError
 
 _PATIENCE_SECONDS = 20
 
@@ -18,7 +19,7 @@ class ExistingCluster:
     simulated: bool
     disposable: bool = False
 
-    def check_owner(self) -> None:
+    def check_owner(self, *, deploying: bool = False) -> None:
         """The stack changes only the objects in its own state."""
 
     def release(self, progress: Progress) -> None:
@@ -44,6 +45,12 @@ class ExistingCluster:
 
     def leftovers(self) -> list[str]:
         return []
+
+    def remove_orphans(self, progress: Progress) -> bool:
+        return False
+
+    def remove_without_state(self, progress: Progress) -> None:
+        raise InputError("--without-state is for EKS. On this cluster, delete the stack's objects with kubectl.")
 
     def explain_failure(self, text: str) -> str | None:
         return None

@@ -1,0 +1,218 @@
+"""Fills the GPU pool, which Pulumi creates empty.
+
+EKS reports that a new pool has no nodes only after half an hour, and then keeps trying to start them. So this step
+asks for the nodes itself, shows each refusal as it happens, and deletes the pool if it gives up.
+"""
+
+import re
+import time
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from botocore.exceptions import BotoCoreError, ClientError
+
+from dynorig.aws import clock, names, pool
+from dynorig.aws.address import Address
+from dynorig.aws.failures import SHORTAGE
+from dynorig.aws.session import Aws, connect
+from dynorig_components.aws.deadline import BACKSTOP_DELAY
+from dynorig_components.kube.api import OUTAGE_SECONDS, Connection, KubeApi
+from dynorig_components.kube.interrupt import pause
+from dynorig_perf.errors import RunError
+from dynorig_perf.events import Event, Kind
+from dynorig_perf.model import Spec
+
+DEFAULT_WAIT = timedelta(minutes=5)
+"""Long enough for the Auto Scaling group to try each zone."""
+
+_POLL_SECONDS = 10
+_JOIN_SECONDS = 20 * 60
+
+Instance = dict[str, Any]
+
+
+class NodeRequest(Spec):
+    address: Address
+    instance_type: str
+    nodes: int
+    needs_gpus: bool
+    zones: list[str]
+    wait_seconds: float
+    standing_usd_per_day: float
+    """What the cluster costs with no GPU node."""
+    deadline_seconds: float | None = None
+    """If set, the deadline moves to this long after the launch of the last node."""
+
+
+def await_nodes(args: dict[str, Any]) -> dict[str, Any]:
+    """Returns once every node has joined the cluster. However it fails, no pool is left."""
+    request = NodeRequest.model_validate_json(args["request"])
+    try:
+        with connect(request.address, "The GPU nodes could not be started") as aws:
+            return _fill(aws, request, KubeApi(Connection.model_validate(args["connection"])))
+    except Exception as failure:
+        outcome = _give_up(request)
+        if isinstance(failure, RunError):
+            raise RunError(f"{failure}\n{outcome}") from None
+        raise
+
+
+def _fill(aws: Aws, request: NodeRequest, api: KubeApi) -> dict[str, Any]:
+    group = aws.pool()
+    if group is None or group["status"] == "DELETING":
+        raise RunError("The GPU pool was deleted before its nodes could start. Run the update again.")
+    refusals = _Refusals(aws, group)
+    if group["scalingConfig"]["desiredSize"] != request.nodes and (error := pool.scale(aws, request.nodes)):
+        raise RunError(f"EKS would not start the GPU nodes. {error}")
+    print(f"Asking EC2 for {request.nodes} x {request.instance_type} in {', '.join(request.zones)}")
+    began, launched, seen, clock_start = time.monotonic(), None, set[str](), None
+    while True:
+        nodes = _poll(aws, refusals)
+        for node in (node for node in nodes if node["InstanceId"] not in seen):
+            print(f"{node['InstanceId']} started in {node['Placement']['AvailabilityZone']}, and is billing.")
+            seen.add(node["InstanceId"])
+        if len(nodes) < request.nodes:
+            if time.monotonic() - began > refusals.patience(request.wait_seconds):
+                raise _no_capacity(request, len(nodes), time.monotonic() - began, refusals.messages)
+        else:
+            if launched is None:
+                launched, clock_start = time.monotonic(), _move_deadline(aws, request, nodes)
+            if joined := _joined(api, request, nodes):
+                return _summary(group, nodes, joined) | {"clockStart": clock_start}
+            if time.monotonic() - launched > _JOIN_SECONDS:
+                raise _not_joined(aws, request, nodes)
+        pause(_POLL_SECONDS)
+
+
+class _Refusals:
+    """The failed launches of the pool's Auto Scaling group, which moves on to the next zone by itself."""
+
+    def __init__(self, aws: Aws, group: dict[str, Any]) -> None:
+        self.messages: list[str] = []
+        self._aws, self._groups = aws, pool.scaling_groups(group)
+        self._seen = {activity["ActivityId"] for activity in self._failed()}
+
+    def print_new(self) -> None:
+        for activity in reversed(self._failed()):
+            if activity["ActivityId"] not in self._seen:
+                self._seen.add(activity["ActivityId"])
+                self.messages.append(activity.get("StatusMessage") or activity["Description"])
+                print(f"AWS at {clock.stamp(activity['StartTime'])}: {self.messages[-1]}")
+
+    def patience(self, wait_seconds: float) -> float:
+        """Waiting does not help against a quota or a missing permission."""
+        hopeless = self.messages and not any(map(SHORTAGE.search, self.messages))
+        return min(wait_seconds, DEFAULT_WAIT.total_seconds()) if hopeless else wait_seconds
+
+    def _failed(self) -> list[dict[str, Any]]:
+        describe = self._aws.client("autoscaling").describe_scaling_activities
+        activities = (each for name in self._groups for each in describe(AutoScalingGroupName=name)["Activities"])
+        return [activity for activity in activities if activity["StatusCode"] in ("Failed", "Cancelled")]
+
+
+def _poll(aws: Aws, refusals: _Refusals) -> list[Instance]:
+    """Prints new refusals and returns the pool's instances. A long wait must survive a brief loss of the network."""
+    give_up = time.monotonic() + OUTAGE_SECONDS
+    while True:
+        try:
+            refusals.print_new()
+            return aws.instances(names.GPU_POOL, states=("pending", "running"))
+        except (BotoCoreError, ClientError):
+            if time.monotonic() > give_up:
+                raise
+        pause(_POLL_SECONDS)
+
+
+def _joined(api: KubeApi, request: NodeRequest, instances: list[Instance]) -> list[dict[str, Any]]:
+    """The instances' Node objects once all of them can run a worker, and until then none."""
+    ids = {instance["InstanceId"] for instance in instances}
+    ready = [
+        node
+        for node in (api.read("/api/v1/nodes") or {}).get("items") or []
+        if node["spec"].get("providerID", "").rpartition("/")[2] in ids
+        and any((each["type"], each["status"]) == ("Ready", "True") for each in node["status"].get("conditions", []))
+        and (not request.needs_gpus or node["status"].get("allocatable", {}).get("nvidia.com/gpu", "0") != "0")
+    ]
+    return ready if len(ready) >= request.nodes else []
+
+
+def _summary(group: dict[str, Any], instances: list[Instance], nodes: list[dict[str, Any]]) -> dict[str, Any]:
+    return {
+        "launchedAt": clock.stamp(min(instance["LaunchTime"] for instance in instances)),
+        "readyAt": clock.stamp(datetime.now(UTC)),
+        "zones": sorted({instance["Placement"]["AvailabilityZone"] for instance in instances}),
+        "ami": instances[0]["ImageId"],
+        "amiRelease": group.get("releaseVersion"),
+        # Only GPU Feature Discovery sets this label.
+        "gpuDriver": nodes[0]["metadata"].get("labels", {}).get("nvidia.com/cuda.driver-version.full"),
+    }
+
+
+def _move_deadline(aws: Aws, request: NodeRequest, instances: list[Instance]) -> str | None:
+    """The schedules allowed for the whole wait. The tag tells later updates where the clock really started."""
+    if request.deadline_seconds is None:
+        return None
+    start = max(instance["LaunchTime"] for instance in instances)
+    # Scheduler rejects a start in the past.
+    end = max(start + timedelta(seconds=request.deadline_seconds), datetime.now(UTC) + timedelta(minutes=1))
+    aws.tag_cluster(names.STARTED_TAG, clock.stamp(start))
+    for name, due in zip(names.schedules(aws.cluster), (end, end + BACKSTOP_DELAY), strict=True):
+        schedule = aws.client("scheduler").get_schedule(Name=name)
+        if due < schedule["StartDate"]:
+            fields = aws.client("scheduler").meta.service_model.operation_model("UpdateSchedule").input_shape.members
+            kept = {key: value for key, value in schedule.items() if key in fields}
+            aws.client("scheduler").update_schedule(**kept | {"StartDate": due.replace(microsecond=0)})
+    return clock.stamp(start)
+
+
+def _no_capacity(request: NodeRequest, started: int, seconds: float, refusals: list[str]) -> RunError:
+    verdict = (
+        f"AWS started {started} of {request.nodes} x {request.instance_type} in {seconds / 60:.0f} minutes, "
+        f"in {', '.join(request.zones)}."
+    )
+    if not refusals:
+        advice = "It gave no reason. Look at the Auto Scaling group's activities in the EC2 console, then try again."
+    elif any(map(SHORTAGE.search, refusals)):
+        advice = (
+            "Try again later, wait longer with cluster.waitForCapacity, choose another type or region, or get a "
+            "Capacity Block and set cluster.purchase and cluster.reservationId."
+        )
+    elif re.search("LimitExceeded|MaxSpotInstanceCountExceeded", refusals[-1]):
+        advice = "An EC2 vCPU quota is too low. Raise it in the Service Quotas console, then try again."
+    else:
+        advice = "Waiting does not help against that, so fix it before you try again."
+    last = [f"Its last answer was: {refusals[-1]}"] if refusals else []
+    return RunError("\n".join([str(Event(Kind.NO_CAPACITY, verdict)), *last, advice, _kept(request)]))
+
+
+def _kept(request: NodeRequest) -> str:
+    stack = request.address.stack
+    return (
+        f"The cluster and the downloaded model are kept, and bill about ${request.standing_usd_per_day:.0f} a day. "
+        f"`dynorig run {stack}` or `pulumi up` tries again without building them again, and `dynorig down {stack}` "
+        "removes them."
+    )
+
+
+def _not_joined(aws: Aws, request: NodeRequest, instances: list[Instance]) -> RunError:
+    issues = (aws.pool() or {}).get("health", {}).get("issues", [])
+    return RunError(
+        f"{', '.join(instance['InstanceId'] for instance in instances)} started, but Kubernetes shows no ready node"
+        f"{' with GPUs' * request.needs_gpus} after {_JOIN_SECONDS // 60} minutes. "
+        + "".join(f"EKS reports {issue['code']}: {issue['message']} " for issue in issues)
+        + "Check the subnets' route to the internet, or pin an earlier AMI with cluster.amiRelease."
+    )
+
+
+def _give_up(request: NodeRequest) -> str:
+    try:
+        with connect(request.address, "GPUs may still start, as the pool could not be deleted") as aws:
+            pool.stop(aws, print, delete=True)
+    except RunError as failure:
+        return f"{failure}\nRun `dynorig park {request.address.stack}`. Otherwise the deadline stops them."
+    try:
+        with connect(request.address, "The deadline's clock could not be reset") as aws:
+            aws.tag_cluster(names.GAVE_UP_TAG, clock.stamp(datetime.now(UTC)))
+    except RunError as failure:
+        print(failure)
+    return "The GPU pool is deleted, so no GPU node is billing and none can start later."

@@ -1,0 +1,150 @@
+"""Finds what exists of a stack by its tag, and removes what the stack's state does not know."""
+
+import time
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from dynorig.aws import names
+from dynorig.aws.session import Aws
+from dynorig_perf.errors import RunError
+
+_POLL_SECONDS = 10
+_PATIENCE_SECONDS = 1800
+
+
+@dataclass(frozen=True)
+class Leftover:
+    kind: str
+    id: str
+    remove: Callable[[], object] | None = None
+    """None for what is in use, goes with another resource, or was not created for the stack."""
+    detail: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.id}{self.detail}"
+
+
+def find_leftovers(aws: Aws) -> Iterator[Leftover]:
+    """In the order of deletion, which puts the highest cost first. Each kind is listed only when it is reached."""
+    for instance in aws.instances():
+        detail = f" ({instance['InstanceType']}, {instance['State']['Name']})"
+        yield Leftover("instance", instance["InstanceId"], detail=detail)
+    yield from _eks(aws)
+    yield from _file_systems(aws)
+    for schedule in names.schedules(aws.cluster):
+        if aws.find("scheduler", "get_schedule", Name=schedule):
+            yield Leftover("schedule", schedule, partial(aws.client("scheduler").delete_schedule, Name=schedule))
+    yield from _ec2(aws)
+
+
+def remove_leftovers(aws: Aws, known: Collection[str], progress: Callable[[str], None]) -> bool:
+    """Removes those whose id is not in `known`. Returns whether there was any."""
+    removed = False
+    for leftover in find_leftovers(aws):
+        if leftover.remove and leftover.id not in known:
+            progress(f"Deleting {leftover}, which is not in the stack's state")
+            leftover.remove()
+            removed = True
+    return removed
+
+
+def _eks(aws: Aws) -> Iterator[Leftover]:
+    eks, cluster = aws.client("eks"), aws.cluster
+
+    def pools() -> list[str]:
+        return aws.every("eks", "list_nodegroups", "nodegroups", clusterName=cluster)
+
+    def remove_pool(pool: str) -> None:
+        eks.delete_nodegroup(clusterName=cluster, nodegroupName=pool)
+        _wait_until(lambda: pool not in pools(), f"the node group {pool}")
+
+    def status() -> str | None:
+        reply = aws.find("eks", "describe_cluster", name=cluster)
+        return reply["cluster"]["status"] if reply else None
+
+    def remove_cluster() -> None:
+        _wait_until(lambda: status() != "CREATING", f"the cluster {cluster}")  # EKS deletes none that is half made.
+        eks.delete_cluster(name=cluster)
+        _wait_until(lambda: status() is None, f"the cluster {cluster}")
+
+    if status():
+        yield from (Leftover("EKS node group", pool, partial(remove_pool, pool)) for pool in pools())
+        yield Leftover("EKS cluster", cluster, remove_cluster)
+
+
+def _file_systems(aws: Aws) -> Iterator[Leftover]:
+    efs = aws.client("efs")
+
+    def targets(files: str) -> list[str]:
+        return aws.every("efs", "describe_mount_targets", "MountTargets[].MountTargetId", FileSystemId=files)
+
+    def remove_target(files: str, target: str) -> None:
+        efs.delete_mount_target(MountTargetId=target)
+        _wait_until(lambda: target not in targets(files), f"the mount target {target}")
+
+    for files in aws.every("efs", "describe_file_systems", "FileSystems"):
+        is_ours = {"Key": names.CLUSTER_TAG, "Value": aws.cluster} in files.get("Tags", [])
+        if is_ours and files["LifeCycleState"] not in ("deleting", "deleted"):
+            id_ = files["FileSystemId"]
+            for target in targets(id_) if files["NumberOfMountTargets"] else ():
+                yield Leftover("EFS mount target", target, partial(remove_target, id_, target))
+            yield Leftover("EFS file system", id_, partial(efs.delete_file_system, FileSystemId=id_))
+
+
+def _ec2(aws: Aws) -> Iterator[Leftover]:
+    """EC2's own calls are used because the tagging API also lists deleted resources."""
+    ec2 = aws.client("ec2")
+    tagged = {"Name": f"tag:{names.CLUSTER_TAG}", "Values": [aws.cluster]}
+    vpcs = aws.every("ec2", "describe_vpcs", "Vpcs[].VpcId", Filters=[tagged])
+    # What EKS and Kubernetes create carries none of the stack's tags, and keeps its VPC from being deleted.
+    scopes = [tagged, *([{"Name": "vpc-id", "Values": vpcs}] if vpcs else [])]
+
+    def found(call: str, path: str, key: str, filters: list[Any]) -> list[dict[str, Any]]:
+        listed = (each for scope in filters for each in aws.every("ec2", call, path, Filters=[scope]))
+        return list({each[key]: each for each in listed}.values())
+
+    def leftover(kind: str, delete: Callable[..., object], key: str, each: dict[str, Any], free: bool) -> Leftover:
+        return Leftover(kind, each[key], partial(delete, **{key: each[key]}) if free else None)
+
+    def is_ours(each: dict[str, Any]) -> bool:
+        return {"Key": names.CLUSTER_TAG, "Value": aws.cluster} in each.get("Tags", each.get("TagSet", []))
+
+    for each in found("describe_volumes", "Volumes[?!starts_with(State, 'delet')][]", "VolumeId", [tagged]):
+        yield leftover("volume", ec2.delete_volume, "VolumeId", each, each["State"] == "available")
+    for each in found("describe_launch_templates", "LaunchTemplates[]", "LaunchTemplateId", [tagged]):
+        yield leftover("launch template", ec2.delete_launch_template, "LaunchTemplateId", each, True)
+    for scope in scopes[1:]:
+        path = "NatGateways[?State != 'deleted'][].NatGatewayId"
+        yield from (
+            Leftover("NAT gateway", id_) for id_ in aws.every("ec2", "describe_nat_gateways", path, Filter=[scope])
+        )
+    for each in found("describe_network_interfaces", "NetworkInterfaces[]", "NetworkInterfaceId", scopes):
+        leaked = each["Status"] == "available" and (is_ours(each) or each.get("Description", "").startswith("aws-K8S-"))
+        yield leftover("network interface", ec2.delete_network_interface, "NetworkInterfaceId", each, leaked)
+    has_cluster = aws.find("eks", "describe_cluster", name=aws.cluster) is not None
+    for each in found("describe_security_groups", "SecurityGroups[?GroupName != 'default'][]", "GroupId", scopes):
+        leaked = each["GroupName"].startswith(f"eks-cluster-sg-{aws.cluster}-") and not has_cluster
+        yield leftover("security group", ec2.delete_security_group, "GroupId", each, leaked or is_ours(each))
+    for each in found("describe_subnets", "Subnets[]", "SubnetId", scopes):
+        yield leftover("subnet", ec2.delete_subnet, "SubnetId", each, is_ours(each))
+    for each in found("describe_route_tables", "RouteTables[]", "RouteTableId", [tagged]):
+        yield leftover("route table", ec2.delete_route_table, "RouteTableId", each, True)
+    for each in found("describe_internet_gateways", "InternetGateways[]", "InternetGatewayId", [tagged]):
+        yield Leftover("internet gateway", each["InternetGatewayId"], partial(_remove_gateway, ec2, each))
+    yield from (Leftover("VPC", vpc, partial(ec2.delete_vpc, VpcId=vpc)) for vpc in vpcs)
+
+
+def _remove_gateway(ec2: Any, gateway: dict[str, Any]) -> None:
+    for attachment in gateway.get("Attachments", []):
+        ec2.detach_internet_gateway(InternetGatewayId=gateway["InternetGatewayId"], VpcId=attachment["VpcId"])
+    ec2.delete_internet_gateway(InternetGatewayId=gateway["InternetGatewayId"])
+
+
+def _wait_until(done: Callable[[], bool], what: str) -> None:
+    give_up = time.monotonic() + _PATIENCE_SECONDS
+    while not done():
+        if time.monotonic() > give_up:
+            raise RunError(f"AWS is still busy with {what} after {_PATIENCE_SECONDS // 60} minutes. Try again later.")
+        time.sleep(_POLL_SECONDS)

@@ -1,0 +1,104 @@
+"""Starts and stops the GPU nodes through AWS's own APIs."""
+
+import re
+import time
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import Any
+
+from botocore.exceptions import ClientError
+
+from dynorig.aws import names
+from dynorig.aws.session import Aws, error_code
+from dynorig_perf.errors import RunError
+
+Progress = Callable[[str], None]
+
+_PAUSE_SECONDS = 5
+_SCALE_ATTEMPTS = 12
+_DELETE_ATTEMPTS = 120
+_TRANSIENT_ERRORS = {"ResourceInUse", "Throttling", "TooManyRequests", "ServiceUnavailable", "Server"}
+
+
+def scale(aws: Aws, nodes: int) -> ClientError | None:
+    """Returns EKS's error if it does not accept the new size."""
+    size = {"minSize": 0, "desiredSize": nodes}
+    return _request(aws, "update_nodegroup_config", _SCALE_ATTEMPTS, scalingConfig=size)
+
+
+def stop(aws: Aws, progress: Progress, *, delete: bool = False) -> datetime | None:
+    """Scales the pool to zero or deletes it, then terminates its instances. Returns when EC2 ended the last one."""
+    pool = aws.pool()
+    if pool and pool["status"] != "DELETING" and (delete or not _emptied(aws, pool, progress)):
+        progress(f"Deleting the GPU pool of {aws.cluster}")
+        if error := _request(aws, "delete_nodegroup", _DELETE_ATTEMPTS):
+            raise RunError(
+                f"The GPUs may still be on: EKS would not release the pool. {error}\n"
+                f"Try again, or run `{delete_command(aws.cluster, aws.region)}`."
+            )
+    try:
+        return _terminate(aws, pool or {}, progress)
+    except ClientError as error:
+        progress(f"The nodes cannot be terminated at once, so they bill for up to 15 minutes as they drain. {error}")
+        return None
+
+
+def scaling_groups(pool: dict[str, Any]) -> list[str]:
+    return [group["name"] for group in pool.get("resources", {}).get("autoScalingGroups", [])]
+
+
+def delete_command(cluster: str, region: str | None) -> str:
+    where = f" --region {region}" if region else ""
+    return f"aws eks delete-nodegroup --cluster-name {cluster} --nodegroup-name {names.GPU_POOL}{where}"
+
+
+def _emptied(aws: Aws, pool: dict[str, Any], progress: Progress) -> bool:
+    """EKS does not scale a pool that it is still creating, or that has failed."""
+    if pool["scalingConfig"]["desiredSize"] == 0:
+        return True
+    if pool["status"] in ("CREATING", "CREATE_FAILED", "DELETE_FAILED"):
+        return False
+    progress(f"Scaling the GPU pool of {aws.cluster} to zero")
+    return scale(aws, 0) is None
+
+
+def _terminate(aws: Aws, pool: dict[str, Any], progress: Progress) -> datetime | None:
+    """EKS would drain the nodes first, and they would bill meanwhile."""
+    for group in scaling_groups(pool):
+        try:
+            # EKS passes the new size on only later, and until then the group would replace a terminated instance.
+            aws.client("autoscaling").update_auto_scaling_group(
+                AutoScalingGroupName=group, MinSize=0, DesiredCapacity=0
+            )
+        except ClientError as error:
+            if error_code(error) != "ValidationError":  # That is the code for a group that is gone.
+                raise
+    if ids := [node["InstanceId"] for node in aws.instances(names.GPU_POOL)]:
+        progress(f"Terminating {', '.join(ids)}")
+        aws.client("ec2").terminate_instances(InstanceIds=ids)
+    ended = aws.instances(names.GPU_POOL, states=("shutting-down", "terminated"))
+    times = {node["InstanceId"]: time for node in ended if (time := _ended_at(node))}
+    # EC2's replies are eventually consistent, and may not show the termination yet.
+    return max(times.values(), default=None) if times.keys() >= set(ids) else None
+
+
+def _ended_at(instance: dict[str, Any]) -> datetime | None:
+    """Billing stops when an instance starts to shut down. EC2 gives that time only in this text."""
+    found = re.search(r"\((\d{4}-\d\d-\d\d \d\d:\d\d:\d\d) (?:GMT|UTC)\)", instance.get("StateTransitionReason", ""))
+    return datetime.fromisoformat(found[1]).replace(tzinfo=UTC) if found else None
+
+
+def _request(aws: Aws, call: str, attempts: int, **request: object) -> ClientError | None:
+    """Repeats a call while EKS is busy. Returns None once it is accepted or the pool is gone."""
+    for remaining in reversed(range(attempts)):
+        try:
+            getattr(aws.client("eks"), call)(clusterName=aws.cluster, nodegroupName=names.GPU_POOL, **request)
+        except ClientError as error:
+            if error_code(error) == "ResourceNotFound":
+                break
+            if error_code(error) not in _TRANSIENT_ERRORS or not remaining:
+                return error
+            time.sleep(_PAUSE_SECONDS)
+        else:
+            break
+    return None

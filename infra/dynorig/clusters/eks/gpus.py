@@ -1,0 +1,150 @@
+"""The GPU pool of an EKS stack, with the clock and the deadline that bound it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+
+import pulumi
+
+from dynorig.aws import capacity, clock, gates, names
+from dynorig.aws.account import Live
+from dynorig.aws.address import Address
+from dynorig.aws.preflight import Placement
+from dynorig.aws.prices import hourly_cost, standing_usd
+from dynorig.clusters.site import Gpus
+from dynorig.config.duration import parse_deadline
+from dynorig.config.plan import Plan
+from dynorig_components.aws.cluster import Account, EksCluster
+from dynorig_components.aws.deadline import Deadline
+from dynorig_components.aws.gpu_pool import GpuPool
+from dynorig_components.steps import Step
+
+_FIRST_GENERATION = "first"
+
+
+@dataclass(frozen=True)
+class EksGpus:
+    plan: Plan
+    account: Account
+    live: Live
+    placement: Placement
+    cluster: EksCluster
+    subnet_ids: Mapping[str, pulumi.Input[str]]
+
+    def start(self, ready: Sequence[pulumi.Resource], after: Sequence[pulumi.Resource]) -> Gpus:
+        """Declares the clock, the deadline, the empty pool and its nodes. Pulumi deletes them in the reverse order."""
+        plan, name, tags = self.plan, names.cluster_name(self.plan), names.tags(self.plan)
+        spec, gave_up = names.eks_spec(plan), self.live.tags.get(names.GAVE_UP_TAG)
+        first_attempt = Step(
+            "gpu-clock",
+            clock.start_clock,
+            {},
+            key=[name, gave_up] if gave_up else name,
+            opts=pulumi.ResourceOptions(depends_on=[*ready, *after]),
+        ).result.apply(lambda found: datetime.fromisoformat(found["since"]))
+        start = first_attempt.apply(lambda time: self._started(time) or time + (self._wait or timedelta()))
+        overdue = start.apply(self._overdue)
+        in_time = Step("gpu-deadline-check", gates.refuse, {"reason": overdue}, key=overdue)
+        before_pool: list[pulumi.Resource] = [*ready, *after, in_time]
+        if plan.deadline is not None or self.placement.latest_end is not None:
+            deadline = Deadline(
+                "gpus-off",
+                cluster_name=name,
+                pool_name=names.GPU_POOL,
+                expires_at=start.apply(self._expiry).apply(str),
+                account=self.account,
+                tags=tags,
+                permissions_boundary=spec.permissions_boundary,
+                opts=pulumi.ResourceOptions(depends_on=[in_time]),
+            )
+            before_pool.append(deadline)
+        pool = GpuPool(
+            "gpus",
+            spec=spec,
+            hardware=plan.hardware,
+            purchase=names.purchase(plan),
+            pool_name=names.GPU_POOL,
+            cluster=self.cluster,
+            subnet_ids=[self.subnet_ids[zone] for zone in self.placement.gpu_zones],
+            tags=tags,
+            pool_tags={names.GENERATION_TAG: self._generation()},
+            after=before_pool,
+            empty=True,
+            opts=pulumi.ResourceOptions(depends_on=ready),
+        )
+        nodes = Step(
+            "gpu-capacity-wait",
+            capacity.await_nodes,
+            {
+                "request": first_attempt.apply(self._request),
+                "connection": {"namespace": "default", "kubeconfig": self.cluster.kubeconfig},
+            },
+            # Unlike its id, a node group's ARN is new each time that it is created.
+            key=[pool.group.arn, self._wait is not None],
+            opts=pulumi.ResourceOptions(depends_on=[pool]),
+        )
+        moved_start = nodes.result.apply(lambda found: found.get("clockStart"))
+        expires_at = pulumi.Output.all(start, moved_start).apply(
+            lambda times: self._expiry(min(times[0], datetime.fromisoformat(times[1])) if times[1] else times[0])
+        )
+        price = hourly_cost(plan)
+        return Gpus(
+            resources=[pool, nodes],
+            since=nodes.result["launchedAt"],
+            nodes=nodes.result,
+            notice=expires_at.apply(self._notice),
+            outputs={"hourlyCostUsd": price.usd if price else None, "expiresAt": expires_at},
+        )
+
+    @property
+    def _wait(self) -> timedelta | None:
+        return parse_deadline(names.eks_spec(self.plan).wait_for_capacity)
+
+    def _started(self, first_attempt: datetime) -> datetime | None:
+        """When the nodes came, if this clock has had a wait that ended well."""
+        started = self.live.tags.get(names.STARTED_TAG, "")
+        return datetime.fromisoformat(started) if started >= clock.stamp(first_attempt) else None
+
+    def _expiry(self, start: datetime) -> str | None:
+        return clock.expiry(start, self.plan.deadline, self.placement.latest_end)
+
+    def _request(self, first_attempt: datetime) -> str:
+        plan, account = self.plan, self.account
+        deadline = plan.deadline if self._wait and not self._started(first_attempt) else None
+        return capacity.NodeRequest(
+            address=Address(plan.stack, names.cluster_name(plan), account.region, account.profile),
+            instance_type=plan.hardware.instance_type or "",
+            nodes=plan.hardware.nodes,
+            needs_gpus=plan.hardware.gpus_per_node > 0,
+            zones=self.placement.gpu_zones,
+            wait_seconds=(self._wait or capacity.DEFAULT_WAIT).total_seconds(),
+            standing_usd_per_day=24 * standing_usd(names.system_instance_type(plan)),
+            deadline_seconds=deadline.total_seconds() if deadline else None,
+        ).model_dump_json()
+
+    def _generation(self) -> str:
+        """A tag that changes, and so replaces the pool, once the pool has been emptied or deleted outside Pulumi.
+
+        The stack's state knows of neither, so an `up` would wait for workers that have no node.
+        """
+        if self.live.owner is None:
+            return _FIRST_GENERATION
+        if self.live.pool_nodes:
+            return self.live.pool_generation or _FIRST_GENERATION
+        return clock.stamp(datetime.now(UTC))
+
+    def _overdue(self, since: datetime) -> str:
+        plan = self.plan
+        reason = clock.overdue(plan.stack, since, plan.deadline, now=datetime.now(UTC), on=self.live.pool_nodes > 0)
+        if reason and pulumi.runtime.is_dry_run():
+            pulumi.log.warn(f"An `up` will stop before the GPUs. {reason}")
+        return reason
+
+    def _notice(self, expires_at: str | None) -> str:
+        plan = self.plan
+        price = hourly_cost(plan)
+        return (
+            f"GPUs are on: {plan.hardware.nodes} x {plan.hardware.instance_type} at {price or 'an unknown price'}, "
+            f"{f'until AWS turns them off at {expires_at}' if expires_at else 'with no deadline'}. "
+            f"Stop them with `dynorig park {plan.stack}`, or everything with `dynorig down {plan.stack}`."
+        )
