@@ -1,6 +1,7 @@
 """Results on disk."""
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -12,6 +13,7 @@ from dynorig_perf.result import Point, Result
 FILE_NAME = "result.json"
 FORMAT = 1
 MAX_BYTES = 16 * 2**20
+MAX_NUMBER = 1e15
 
 
 def save(result: Result, folder: Path) -> Path:
@@ -31,10 +33,23 @@ def load(file_or_folder: Path) -> Result:
     if version > FORMAT:
         raise InputError(f"{path} is in format {version}, and this dynorig reads format {FORMAT}. Upgrade dynorig.")
     try:
-        return Result.model_validate(document)
+        result = Result.model_validate(document)
     except ValidationError as invalid:
         faults = "; ".join(f"{'.'.join(map(str, error['loc']))}: {error['msg']}" for error in invalid.errors()[:3])
         raise InputError(f"{path} is damaged ({faults}). Copy it again from the run's folder.") from None
+    settings = {"config", "overrides", "sandbox_overrides"}
+    if key := next(_out_of_range(result.model_dump(exclude={"provenance": settings})), None):
+        raise InputError(f"{path} is damaged ({key} is out of range). Copy it again from the run's folder.")
+    return result
+
+
+def _out_of_range(value: object, key: str = "") -> Iterator[str]:
+    """The keys of numbers that no run gives, and on which a sum or a plot would overflow."""
+    if isinstance(value, dict | list):
+        for name, child in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _out_of_range(child, f"{key}.{name}".lstrip("."))
+    elif isinstance(value, int | float) and value and not 1 / MAX_NUMBER**2 <= abs(value) <= MAX_NUMBER:
+        yield key
 
 
 def find(path: Path) -> list[Path]:
@@ -51,11 +66,19 @@ def find(path: Path) -> list[Path]:
 def owner_of(export: Path) -> tuple[Result | None, Point | None]:
     """The nearest result beside or above an export's folder, and its point for that folder if it has one."""
     export = export.resolve()
-    for folder in (export, *export.parents):
+    for depth, folder in enumerate((export, *export.parents)):
+        path = folder / FILE_NAME
+        if not path.is_file():
+            continue
         try:
-            result = load(folder / FILE_NAME)
-        except InputError:
+            document = _read(path)
+        except InputError as error:
+            if depth > 2:  # A run keeps its exports two folders down.
+                continue
+            raise InputError(f"{error} It may say that this export is simulated or not valid.") from None
+        if not isinstance(document, dict) or not isinstance(document.get("format"), int | float):
             continue  # Other tools write files of this name too.
+        result = load(path)
         points = (point for point in result.points if point.folder and folder / point.folder == export)
         return result, next(points, None)
     return None, None

@@ -130,7 +130,7 @@ def test_a_simulated_run_is_marked_on_every_table_and_plot_and_never_scored():
     html, text = page.render(name_runs(runs)), markdown.render(name_runs(runs))
 
     panels = [part for part in re.split("<section|<figure", html) if "<table" in part or "<svg" in part]
-    assert len(panels) == 7
+    assert len(panels) == 8
     assert all("simulated" in panel.partition("</h2>")[0] for panel in panels)
     assert html.count("SIMULATED</text>") == html.count("<svg") == 4
     assert all("simulated" in line for line in text.splitlines() if line.startswith("##"))

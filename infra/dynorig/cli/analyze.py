@@ -5,40 +5,67 @@ from typing import Annotated
 
 import typer
 
+from dynorig.cli.limits import Goodput, Slo, parse_limits
 from dynorig_perf.errors import InputError, RunError
+
+_MAX_GPUS = _MAX_HOURLY_USD = 1_000_000
 
 
 def analyze(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="AIPerf's artifact folder, or its records file.")],
-    gpus: Annotated[int, typer.Option("--gpus", min=1, metavar="N", help="How many GPUs served the requests.")],
-    as_json: Annotated[bool, typer.Option("--json", help="Print the point as JSON.")] = False,
+    folders: Annotated[
+        list[Path], typer.Argument(metavar="DIR...", help="AIPerf's artifact folder or records file, for each point.")
+    ],
+    gpus: Annotated[
+        int | None, typer.Option("--gpus", min=1, max=_MAX_GPUS, metavar="N", help="How many GPUs served the requests.")
+    ] = None,
+    slo: Slo = None,
+    goodput: Goodput = None,
+    hourly_usd: Annotated[
+        float | None, typer.Option(min=0, max=_MAX_HOURLY_USD, metavar="D", help="The hourly price of all those GPUs.")
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write a result.json for `report`. The run is named after DIR.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the point as JSON, or a list of several.")] = False,
     max_failed_percent: Annotated[
         float,
         typer.Option(min=0, max=100, metavar="PERCENT", help="The share of requests that may fail or be cut short."),
     ] = 1,
 ) -> None:
-    """Judge an AIPerf export from its per-request records. Exits 1 if it is not valid."""
+    """Judge AIPerf exports from their per-request records. Exits 1 if one is not valid."""
     import json
     import math
 
     from rich.console import Console
 
-    from dynorig_perf import export, store, verdict
+    from dynorig_perf import analysis
     from dynorig_perf.report import terminal, words
+    from dynorig_perf.report.runs import name_runs
+    from dynorig_perf.specs import GoodputSpec, SloSpec
 
-    if math.isnan(max_failed_percent):
-        raise InputError("--max-failed-percent is not a number. Give a percentage, such as 1.")
-    records = export.find_records(folder)
-    result, stored = store.owner_of(records.parent)
-    simulated = result is not None and result.simulated
-    point = verdict.judge(records, gpus=gpus, max_failed_percent=max_failed_percent)
-    if stored is not None and not stored.valid and point.valid:
-        # The run saw what the records cannot show, such as a worker's restart.
-        problems = [f"The run found this point not valid. {' '.join(stored.problems)}".strip()]
-        point = verdict.judge(records, gpus=gpus, max_failed_percent=max_failed_percent, problems=problems)
+    for option, value in {"--max-failed-percent": max_failed_percent, "--hourly-usd": hourly_usd or 0}.items():
+        if math.isnan(value):
+            raise InputError(f"{option} is not a number. Give one, such as 1.")
+    limits, good = parse_limits(SloSpec, "--slo", slo), parse_limits(GoodputSpec, "--goodput", goodput)
+    if limits and limits.good_percent and not good:
+        raise InputError("--slo goodPercent needs limits for each request. Add --goodput, such as ttftMs=2000.")
+    terms = analysis.Terms(gpus, max_failed_percent, limits, good, hourly_usd)
+    exports = list(
+        {each.records.resolve(): each for each in (analysis.analyze(path, terms) for path in folders)}.values()
+    )
+    result = analysis.as_result(exports, terms, (out or exports[0].records.parent).resolve().name)
+    if out:
+        typer.echo(f"Wrote {analysis.save(result, exports, out)}", err=True)
     if as_json:
-        typer.echo(json.dumps(point.model_dump(mode="json") | {"simulated": result and result.simulated}, indent=2))
+        points = [
+            point.model_dump(mode="json") | {"simulated": each.owner and each.owner.simulated}
+            for point, each in zip(result.points, exports, strict=True)
+        ]
+        typer.echo(json.dumps(points if len(folders) > 1 else points[0], indent=2))
+    elif len(exports) == 1:
+        terminal.show_point(name_runs([result])[0], str(exports[0].records.parent), Console())
     else:
-        terminal.show_point(point, str(records.parent), Console(), simulated=simulated)
-    if not point.valid:
-        raise RunError(words.plain(f"{records.parent} is not valid. {' '.join(point.problems)}"))
+        terminal.show([result], Console())
+    if broken := [each for each in exports if not each.point.valid]:
+        lines = (f"{each.records.parent} is not valid. {' '.join(each.point.problems)}" for each in broken)
+        raise RunError("\n".join(map(words.plain, lines)))

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from dynorig.cli.limits import Slo, parse_limits
 from dynorig_perf.errors import InputError, RunError
 
 DEFAULT_TOLERANCE_PERCENT = 5
@@ -30,14 +31,16 @@ def report(
             help="How much worse than the baseline a metric may be.",
         ),
     ] = None,
+    slo: Slo = None,
 ) -> None:
-    """Compare results: as a table, or as an HTML page, Markdown or CSV."""
+    """Say which result is best within the SLO, and compare them: as a table, or as an HTML page, Markdown or CSV."""
     from rich.console import Console
 
     from dynorig_perf import store
     from dynorig_perf.report import files, terminal
     from dynorig_perf.report.baseline import compare
     from dynorig_perf.report.runs import name_runs
+    from dynorig_perf.specs import SloSpec
 
     if tolerance is not None and baseline is None:
         raise InputError("--tolerance has nothing to apply to. Add --baseline RESULT.")
@@ -45,7 +48,8 @@ def report(
         raise InputError(f"--tolerance is {tolerance}. Give a percentage, such as {DEFAULT_TOLERANCE_PERCENT}.")
     paths = list({path.resolve(): path for given in results for path in store.find(given)}.values())
     loaded = [store.load(path) for path in paths]
-    runs = name_runs(loaded, [path.parent for path in paths])
+    limits = parse_limits(SloSpec, "--slo", slo)
+    runs = name_runs(loaded, [path.parent for path in paths], limits)
     comparison = None
     if baseline is not None:
         found = store.find(baseline)
@@ -54,7 +58,7 @@ def report(
         percent = DEFAULT_TOLERANCE_PERCENT if tolerance is None else tolerance
         comparison = compare(runs, name_runs([store.load(found[0])])[0], percent)
     if output is None:
-        terminal.show(loaded, Console())
+        terminal.show(loaded, Console(), limits)
     else:
         files.write(output, runs, comparison.table if comparison else None)
         typer.echo(f"Wrote {output}", err=True)

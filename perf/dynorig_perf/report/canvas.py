@@ -6,14 +6,19 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import matplotlib
+from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
+from dynorig_perf.report.runs import Run
+
 INK, MUTED, RULE, CAUTION = "#1b2430", "#5d6877", "#e4e8ee", "#9a5b00"
-_COLORS = ("#1f6fd0", "#e0711c", "#16936c", "#b04aa5", "#c9a100", "#31a8c9", "#c8404b", "#6d5bd0")
+OUTSIDE_SLO, NOT_DRAWN = "#b3261e", "#c3cad4"
+COLORS = ("#1f6fd0", "#e0711c", "#16936c", "#b04aa5", "#c9a100", "#31a8c9", "#c8404b", "#6d5bd0")
 
 
 @dataclass(frozen=True)
@@ -26,8 +31,16 @@ class Plot:
     """Colours and names. The page sets them, where a long name can wrap."""
 
 
-def color(run: int) -> str:
-    return _COLORS[run % len(_COLORS)]
+class Series(NamedTuple):
+    run: Run
+    color: str
+
+
+def slo_line(axes: Axes, limit: float, *, vertical: bool, label: str = "SLO") -> None:
+    (axes.axvline if vertical else axes.axhline)(limit, color=OUTSIDE_SLO, lw=1, ls=(0, (4, 3)), zorder=1)
+    place, frame = ((limit, 1), ("data", "axes fraction")) if vertical else ((0, limit), ("axes fraction", "data"))
+    look: dict[str, Any] = {"ha": "center" if vertical else "left", "color": OUTSIDE_SLO, "fontsize": 8}
+    axes.annotate(f"{label} {limit:,.6g}", place, (3, 3), xycoords=frame, textcoords="offset points", **look)
 
 
 def shorten(name: str, width: int = 30) -> str:

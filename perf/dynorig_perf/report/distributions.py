@@ -9,10 +9,10 @@ from matplotlib.figure import Figure
 from dynorig_perf.errors import InputError
 from dynorig_perf.export import RECORDS, read_requests, read_summary
 from dynorig_perf.metrics import PERCENTILES, Answers, percentile
-from dynorig_perf.report import canvas
-from dynorig_perf.report.canvas import INK, Plot
+from dynorig_perf.report import canvas, words
+from dynorig_perf.report.canvas import INK, Plot, Series
 from dynorig_perf.report.runs import Run, mean, simulated_mark
-from dynorig_perf.result import Point
+from dynorig_perf.result import Load, Point
 
 _PANELS = {"ttft_ms": "Time to first token, ms", "tpot_ms": "Time per output token, ms", "e2e_ms": "End to end, ms"}
 _MAX_STROKES = 150
@@ -27,32 +27,39 @@ class _Row:
     strokes: dict[str, list[float]]
 
 
-def distributions(runs: Sequence[Run]) -> Plot | None:
+def distributions(drawn: Sequence[Series]) -> Plot | None:
+    runs = [run for run, _ in drawn]
     rows = [
-        _Row(_label(run, concurrency, alone=len(runs) == 1), canvas.color(index), group, _strokes(run, group))
-        for index, run in enumerate(runs)
-        for concurrency, group in run.measured.items()
+        _Row(_label(run, load, alone=len(runs) == 1), color, group, _strokes(run, group))
+        for run, color in drawn
+        for load, group in run.measured.items()
     ]
-    rows.sort(key=lambda row: row.points[0].concurrency or 0)
+    rows.sort(key=lambda row: row.points[0].load.order)
     panels = [name for name in _PANELS if any(_percentiles(row, name) for row in rows)]
     if not panels:
         return None
     figure = Figure(figsize=(11.6, 0.95 + 0.32 * len(rows)), layout="constrained")
     for axes, name in zip(figure.subplots(1, len(panels), sharey=True, squeeze=False)[0], panels, strict=True):
-        _panel(axes, rows, name)
+        limits = {
+            (metric[-3:].upper(), limit)
+            for run in runs
+            for metric, limit in run.limits.items()
+            if metric.startswith(name)
+        }
+        _panel(axes, rows, name, limits)
     caption = "The dot is P50, and the ticks are P95 and P99."
-    drawn = sum(bool(row.strokes) for row in rows)
-    if drawn:
+    with_records = sum(bool(row.strokes) for row in rows)
+    if with_records:
         caption += " The strokes behind them are the complete requests, dense where most lie."
-    if drawn < len(rows):
+    if with_records < len(rows):
         caption += " Where the per-request records are not beside a result, only its percentiles are shown."
     mark = simulated_mark(runs)
-    legend = [(canvas.color(index), run.label) for index, run in enumerate(runs) if run.measured]
+    legend = [(color, run.label) for run, color in drawn if run.measured]
     return Plot("Latency distributions", mark, canvas.svg(figure, mark), caption, legend)
 
 
-def _label(run: Run, concurrency: int | None, *, alone: bool) -> str:
-    return f"concurrency {concurrency or '-'}" if alone else f"{canvas.shorten(run.name)} at {concurrency or '-'}"
+def _label(run: Run, load: Load, *, alone: bool) -> str:
+    return str(load) if alone else f"{canvas.shorten(run.name)} at {words.load(load)}"
 
 
 def _strokes(run: Run, points: Sequence[Point]) -> dict[str, list[float]]:
@@ -84,8 +91,10 @@ def _percentiles(row: _Row, name: str) -> list[float]:
     return [value for value in values if value is not None]
 
 
-def _panel(axes: Axes, rows: Sequence[_Row], name: str) -> None:
-    drawn: list[float] = []
+def _panel(axes: Axes, rows: Sequence[_Row], name: str, limits: set[tuple[str, float]]) -> None:
+    drawn = [limit for _, limit in limits]
+    for rank, limit in sorted(limits):
+        canvas.slo_line(axes, limit, vertical=True, label=f"SLO {rank}")
     for place, row in enumerate(rows):
         strokes, marks = row.strokes.get(name, []), _percentiles(row, name)
         drawn += strokes + marks

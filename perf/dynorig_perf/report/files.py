@@ -10,14 +10,15 @@ from dynorig_perf.report.runs import Run
 from dynorig_perf.report.tables import Table
 
 
-def write(path: Path, runs: Sequence[Run], baseline: Table | None = None) -> None:
+def write(path: Path, runs: Sequence[Run], extra: Table | None = None) -> None:
+    """`extra` is a table of the caller's own, which a page or Markdown shows right after the answer."""
     match path.suffix.lower():
         case ".html" | ".htm":
             from dynorig_perf.report import page  # matplotlib takes a second to load
 
-            text = page.render(runs, baseline)
+            text = page.render(runs, extra)
         case ".md" | ".markdown":
-            text = markdown.render(runs, baseline)
+            text = markdown.render(runs, extra)
         case ".csv":
             text = spreadsheet.render(runs)
         case _:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 
 from dynorig_perf.report import tables
+from dynorig_perf.report.answer import answer
 from dynorig_perf.report.notes import SIMULATED, notes
 from dynorig_perf.report.runs import Run, simulated_mark
 from dynorig_perf.report.tables import Table
@@ -13,17 +14,18 @@ from dynorig_perf.report.words import plain
 _MARKUP = re.compile(r"[\\`*_\[\]|~$#!@]")
 
 
-def render(runs: Sequence[Run], baseline: Table | None = None) -> str:
-    blocks = ["# Benchmark report"]
+def render(runs: Sequence[Run], extra: Table | None = None) -> str:
+    opening = answer(runs)
+    blocks = ["# Benchmark report", f"**{_text(opening.sentence).strip()}**"]
+    blocks += [f"> Caution: {_text(text)}" for text in opening.cautions]
     if simulated_mark(runs):
         blocks.append(f"> {SIMULATED}")
-    blocks.append(_table(tables.headline(runs)))
+    blocks += [_table(table) for table in (opening.table, extra, tables.headline(runs)) if table]
     for run in runs:
         if found := notes(run):
             blocks.append(f"### {_text(run.label)}, run {_text(run.result.run_id)}")
             blocks.append("\n".join(f"- **{note.topic}:** {_text(note.text)}" for note in found))
     rest = [
-        baseline,
         tables.against_first(runs),
         *map(tables.other_published, runs),
         tables.all_metrics(runs),

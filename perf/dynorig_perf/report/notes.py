@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from dynorig_perf.report import words
+from dynorig_perf.report import quality, words
 from dynorig_perf.report.runs import Run, mean, rate
 from dynorig_perf.report.tables import published_notes
 from dynorig_perf.result import Point
+from dynorig_perf.verdict import missed_limits
 
 SIMULATED = "Mock workers served the requests, so simulated metrics say nothing about GPUs."
 
@@ -18,10 +19,13 @@ class Note(NamedTuple):
 
 
 def notes(run: Run) -> list[Note]:
-    found = [*_problems(run), *_measurement(run), *_gpu_time(run)]
+    provenance = run.result.provenance
+    found = [*_problems(run), *(Note("Warning", text, alarming=True) for text in provenance.warnings)]
+    found += [*_quality(run), *_slo(run), *_measurement(run), *_gpu_time(run)]
     found += [Note("Note", text) for text in run.result.notes]
-    if overrides := run.result.provenance.overrides:
-        found.append(Note("Overrides", ", ".join(f"{key}={words.setting(value)}" for key, value in overrides.items())))
+    if provenance.overrides:
+        found.append(Note("Overrides", ", ".join(f"{k}={words.setting(v)}" for k, v in provenance.overrides.items())))
+    found += [Note("Manifest", text) for text in provenance.manifest_changes]
     if published := published_notes(run):
         found += [Note("Published", text) for text in published]
     elif run.result.published.points:
@@ -29,20 +33,51 @@ def notes(run: Run) -> list[Note]:
     return [note._replace(text=words.plain(note.text)) for note in found]
 
 
-def bunching(point: Point) -> Iterator[Note]:
-    """A few short answers always come in one piece."""
-    if point.valid and point.answers_in_one_piece * 20 > point.requests.complete:
+def _cautions(run: Run, point: Point) -> Iterator[Note]:
+    place = f"At {_place(run, point)},"
+    if point.answers_in_one_piece * 20 > point.requests.complete:  # A few short answers always come in one piece.
         share = f"{point.answers_in_one_piece:,} of {point.requests.complete:,} answers"
         text = (
-            f"At concurrency {point.concurrency}, {share} arrived in one piece, so TPOT and user tok/s leave them out."
+            f"{place} {share} arrived in one piece, so TPOT and user tok/s leave them out."
             " Unless they are very short, AIPerf or the frontend lacked CPU time, and TTFT is too high."
         )
         yield Note("Caution", text, alarming=True)
+    if point.tokens_per_chunk:
+        text = (
+            f"{place} the stream had about {point.tokens_per_chunk:,.0f} tokens to a chunk, which inflates AIPerf's own"
+            " user tok/s. TPOT and user tok/s here assume a full first chunk. For exact values, stream every token."
+        )
+        yield Note("Caution", text, alarming=True)
+    if point.overloaded:
+        text = f"{place} the server's queue kept growing, so the latencies depend on how long the point ran."
+        yield Note("Overloaded", text, alarming=True)
 
 
 def _place(run: Run, point: Point) -> str:
     repeated = any(other.repeat > 1 for other in run.result.points)
-    return f"concurrency {point.concurrency}" + (f", repeat {point.repeat}" if repeated else "")
+    return str(point.load) + (f", repeat {point.repeat}" if repeated else "")
+
+
+def _quality(run: Run) -> Iterator[Note]:
+    for probe in run.result.probes:
+        if probe.status == "failed":
+            yield Note("Probes", f"{probe.name} failed: {probe.detail}", alarming=True)
+    for status in ("passed", "not judged"):
+        if names := [probe.name for probe in run.result.probes if probe.status == status]:
+            yield Note("Probes", f"{status.capitalize()}: {', '.join(names)}.")
+    if accuracy := run.result.accuracy:
+        yield Note("Accuracy", quality.accuracy_text(run, accuracy), alarming=accuracy.met is False)
+
+
+def _slo(run: Run) -> Iterator[Note]:
+    """Says why the lightest load that misses the SLO does, because the table may not have that metric."""
+    point = next((point for point in run.points if point.valid and point.slo_met is False), None)
+    if point and run.slo and (missed := missed_limits(point, run.slo)):
+        reasons = []
+        for name, limit in missed.items():
+            value = "missing" if getattr(point, name) is None else run.cell([point], name)
+            reasons.append(f"{words.LABELS[name]} is {value}, against {limit:,.10g}")
+        yield Note("SLO missed", f"At {_place(run, point)}: {'; '.join(reasons)}.")
 
 
 def _problems(run: Run) -> Iterator[Note]:
@@ -58,16 +93,17 @@ def _problems(run: Run) -> Iterator[Note]:
 
 def _measurement(run: Run) -> Iterator[Note]:
     if search := run.result.search:
-        tried = f"Tried {', '.join(map(str, search.tried))}."
-        if search.best_concurrency is None:
-            yield Note("Search", f"No concurrency in the range meets the SLO. {tried}", alarming=True)
+        tried = f"Tried {', '.join(f'{load:g}' for load in search.tried_rates or search.tried)}."
+        if search.best is None:
+            kind = "request rate" if search.tried_rates else "concurrency"
+            yield Note("Search", f"No {kind} in the range meets the SLO. {tried}", alarming=True)
         else:
             metric = rate([run])
-            value = words.number(mean(run.measured.get(search.best_concurrency, []), metric))
-            best = f"Concurrency {search.best_concurrency} is the best that meets the SLO"
-            yield Note("Search", f"{best}, at {value} {words.LABELS[metric]}. {tried}")
+            value = words.number(mean(run.measured.get(search.best, []), metric))
+            best = f"{str(search.best).capitalize()} is the best that meets the SLO"
+            yield Note("Search", f"{best}, at {value} {words.unit(metric)}. {tried}")
     for point in run.points:
-        yield from bunching(point)
+        yield from _cautions(run, point) if point.valid else ()
     if run.setup.get("cluster.kind") == "sandbox" and run.measured and not run.result.simulated:
         yield Note("Sandbox", "The engine is real. The image digests and model commits are those of local mocks.")
     if reused := [_place(run, point) for point in run.points if point.reused]:
@@ -86,9 +122,8 @@ def _gpu_time(run: Run) -> Iterator[Note]:
         else:
             yield Note("GPU time", held + ("" if timeline.gpus_released else " The GPUs were still on at that point."))
     if provenance.cost_usd is not None and provenance.hourly_cost_usd is not None:
-        cost = f"${provenance.cost_usd:,.2f}{so_far}, at ${provenance.hourly_cost_usd:,.2f} an hour."
-        prices = [mean(group, "usd_per_million_output_tokens") for group in run.measured.values()]
-        if known := [price for price in prices if price is not None]:
-            lowest, qualifier = min(known), " at best" if len(known) > 1 else ""
-            cost += f" ${lowest:,.{2 if lowest >= 0.1 else 4}f} per million output tokens{qualifier}."
+        spent = f"${provenance.cost_usd:,.2f}{so_far}, at " if timeline.gpu_held_seconds else ""
+        cost = f"{spent}${provenance.hourly_cost_usd:,.2f} an hour."
+        if price := mean(run.best, "usd_per_million_output_tokens"):
+            cost += f" {words.dollars(price)} per million output tokens at {run.best[0].load}."
         yield Note("Cost", cost)

@@ -2,12 +2,17 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from dynorig_perf.report.words import plain, setting
-from dynorig_perf.result import Metrics, Point, PublishedPoint, Result
+from pydantic import ValidationError
+
+from dynorig_perf.report.words import is_within_limits, number, plain, setting
+from dynorig_perf.result import Load, Metrics, Point, PublishedPoint, Result
+from dynorig_perf.specs import SloSpec
+from dynorig_perf.verdict import meets, missed_limits
 
 
 @dataclass(frozen=True)
@@ -16,46 +21,107 @@ class Run:
     result: Result
     folder: Path | None = None
     """The folder of `result.json`, if it came from disk."""
+    report_slo: SloSpec | None = None
+    """An SLO by which to judge the points again, in place of the run's own."""
 
-    @property
+    @cached_property
     def label(self) -> str:
         return f"{self.name} (simulated)" if self.result.simulated else self.name
 
-    @property
+    @cached_property
     def valid(self) -> bool:
         return self.result.valid and all(point.valid for point in self.result.points)
 
-    @property
+    @cached_property
     def points(self) -> list[Point]:
-        """In order of concurrency. One that is not valid has no metrics, whatever its file says."""
-        blank = dict.fromkeys(Metrics.model_fields)
-        points = (point if point.valid else point.model_copy(update=blank) for point in self.result.points)
-        return sorted(points, key=lambda point: (point.concurrency or 0, point.repeat))
+        """In order of load. One that is not valid has no metrics, whatever its file says."""
+        return sorted(map(self._as_shown, self.result.points), key=lambda point: (point.load.order, point.repeat))
 
-    @property
-    def measured(self) -> dict[int | None, list[Point]]:
-        """The valid points, by concurrency."""
-        groups: dict[int | None, list[Point]] = {}
+    @cached_property
+    def measured(self) -> dict[Load, list[Point]]:
+        """The valid points, by load."""
+        groups: dict[Load, list[Point]] = {}
         for point in self.points:
             if point.valid:
-                groups.setdefault(point.concurrency, []).append(point)
+                groups.setdefault(point.load, []).append(point)
         return groups
 
+    @cached_property
+    def best(self) -> list[Point]:
+        """The repeats with the most throughput within the SLO, or else those closest to it. Empty if not valid."""
+        groups = list(self.measured.values()) if self.valid else []
+        if within := [group for group in groups if all(map(is_within_limits, group))]:
+            return max(within, key=lambda group: mean(group, "output_tokens_per_second") or 0)
+        return min(groups, key=self._distance_from_slo, default=[])
+
     @property
-    def published(self) -> dict[int, list[PublishedPoint]]:
-        """The rows to compare with, by concurrency. A simulated run has none."""
-        groups: dict[int, list[PublishedPoint]] = {}
+    def qualifies(self) -> bool:
+        """Whether the run is valid and has a load at which it meets its SLO."""
+        return bool(self.best) and all(map(is_within_limits, self.best))
+
+    @cached_property
+    def slo(self) -> SloSpec | None:
+        if self.report_slo:
+            return self.report_slo
+        try:
+            return SloSpec.model_validate(self._benchmark("slo"))
+        except ValidationError:  # There is none, or it has a later release's keys. The stored verdicts still stand.
+            return None
+
+    @cached_property
+    def limits(self) -> dict[str, float]:
+        """The SLO's limits, by metric."""
+        return {name: limit for name, limit in self.slo or () if limit is not None}
+
+    @property
+    def has_slo(self) -> bool:
+        return any(point.slo_met is not None for point in self.points)
+
+    @property
+    def workload(self) -> str:
+        """Equal for runs that sent the same kind of requests."""
+        settings = self._benchmark("workload")
+        lengths = [settings.get(key) for key in ("inputTokens", "outputTokens")] if isinstance(settings, dict) else []
+        return setting([self.result.provenance.workload_sha256, *filter(None, lengths)])
+
+    @property
+    def model(self) -> str | None:
+        return self.setup.get("serving.model") or next(map(plain, self.result.provenance.models), None)
+
+    def cell(self, rows: Sequence[Metrics], metric: str) -> str:
+        """The rows' mean, with the digits that show on which side of the SLO it is."""
+        return number(mean(rows, metric), self.limits.get(metric))
+
+    @cached_property
+    def published(self) -> dict[Load, list[PublishedPoint]]:
+        """The rows to compare with, by load. A simulated run has none."""
+        groups: dict[Load, list[PublishedPoint]] = {}
         if not self.result.simulated:
             for row in sorted(self.result.published.points, key=lambda row: row.concurrency):
-                groups.setdefault(row.concurrency, []).append(self._per_gpu(row))
+                groups.setdefault(Load(row.concurrency), []).append(self._per_gpu(row))
         return groups
 
-    @property
+    @cached_property
     def setup(self) -> dict[str, str]:
         """What was run, by dotted key: settings, images, commits and versions."""
         provenance = self.result.provenance
-        stored = provenance.model_dump(exclude={"config", "overrides", "sandbox_overrides", "cost_usd"})
+        stored = provenance.model_dump(
+            exclude={"config", "overrides", "sandbox_overrides", "manifest_changes", "warnings", "cost_usd"}
+        )
         return dict(_flatten(stored | provenance.overrides | provenance.config))
+
+    def _benchmark(self, key: str) -> Any:
+        section = self.result.provenance.config.get("benchmark")
+        return section.get(key) if isinstance(section, dict) else None
+
+    def _as_shown(self, point: Point) -> Point:
+        if not point.valid:
+            return point.model_copy(update=dict.fromkeys(Metrics.model_fields))
+        return point.model_copy(update={"slo_met": meets(point, self.report_slo)}) if self.report_slo else point
+
+    def _distance_from_slo(self, group: Sequence[Point]) -> float:
+        missed = missed_limits(group[0], self.slo).items() if self.slo else ()
+        return sum(abs((getattr(group[0], name) or 0) / limit - 1) for name, limit in missed)
 
     def _per_gpu(self, row: PublishedPoint) -> PublishedPoint:
         """A row that gives only the total is of the recipe's GPUs, whose number is known unless it was overridden."""
@@ -67,11 +133,18 @@ class Run:
         return row.model_copy(update={"output_tokens_per_second_per_gpu": per_gpu})
 
 
-def name_runs(results: Sequence[Result], folders: Sequence[Path] = ()) -> list[Run]:
-    """Names each run after its stack. Runs of one stack add an override that tells them apart, or else a number."""
-    runs = [Run(plain(result.stack), result, folders[i] if folders else None) for i, result in enumerate(results)]
-    for stack in {run.name for run in runs}:
-        places = [index for index, run in enumerate(runs) if run.name == stack]
+def name_runs(results: Sequence[Result], folders: Sequence[Path] = (), slo: SloSpec | None = None) -> list[Run]:
+    """Names each run after its stack. Runs of one stack add an override that tells them apart, or else a number.
+
+    `slo` replaces every run's own. Without it, runs that have none take the one that all the others share.
+    """
+    runs = [Run(plain(result.stack), result, folders[i] if folders else None, slo) for i, result in enumerate(results)]
+    if len(shared := {run.slo for run in runs if run.slo}) == 1:
+        runs = [run if run.has_slo else replace(run, report_slo=next(iter(shared))) for run in runs]
+    stacks: dict[str, list[int]] = {}
+    for index, run in enumerate(runs):
+        stacks.setdefault(run.name, []).append(index)
+    for stack, places in stacks.items():
         if len(places) > 1:
             for index, suffix in zip(places, _suffixes([runs[index] for index in places]), strict=True):
                 runs[index] = replace(runs[index], name=f"{stack} {suffix}")

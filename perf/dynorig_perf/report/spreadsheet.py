@@ -11,8 +11,11 @@ from dynorig_perf.report.words import LABELS, plain, setting
 COLUMNS = [
     *("stack", "runId", "simulated", "concurrency", "repeat", "valid", "sloMet", "capped", "reused"),
     *("planned", "complete", "tooLong", "failed", "cutShort"),
-    *map(stored_name, LABELS),
+    *(stored_name(metric) for metric in LABELS if not metric.startswith("good")),
     *("outputTokens", "durationSeconds", "model", "gpus", "runValid", "overrides", "problems"),
+    # New columns go last, so that a sheet that counts columns keeps working.
+    *("requestRate", "achievedRequestRate", "overloaded", "goodputRequestsPerSecond", "goodPercent"),
+    *("hung", "conversations", "tokensPerChunk", "accuracy", "failedProbes", "warnings"),
 ]
 
 
@@ -27,8 +30,11 @@ def render(runs: Sequence[Run]) -> str:
             "stack": result.stack,
             "runId": result.run_id,
             "simulated": result.simulated if result.simulated or result.points else None,
-            "model": run.setup.get("serving.model"),
+            "model": run.model,
             "gpus": result.provenance.gpus,
+            "accuracy": result.accuracy.score if result.accuracy and not result.simulated else None,
+            "failedProbes": " ".join(probe.name for probe in result.probes if probe.status == "failed"),
+            "warnings": " ".join(result.provenance.warnings),
             "runValid": run.valid,
             "overrides": " ".join(f"{key}={setting(value)}" for key, value in result.provenance.overrides.items()),
         }

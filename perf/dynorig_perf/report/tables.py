@@ -2,20 +2,21 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Literal
 
 from dynorig_perf.repeats import stored_name, summarize
 from dynorig_perf.report import words
 from dynorig_perf.report.runs import Run, headline_metrics, mean, simulated_mark
 from dynorig_perf.report.words import LABELS, MISSING
-from dynorig_perf.result import Metrics, Point, PublishedPoint
+from dynorig_perf.result import Load, Metrics, Point, PublishedPoint
 
 
 @dataclass(frozen=True)
 class Row:
     cells: list[str]
     """A cell may hold several lines."""
-    kind: Literal["plain", "invalid", "mean", "published", "difference"] = "plain"
+    kind: Literal["plain", "winner", "invalid", "mean", "published", "difference"] = "plain"
     run: int | None = None
     """In a run's first row, its place in the report."""
 
@@ -36,40 +37,46 @@ class Table:
         return f"{self.title} ({self.mark})" if self.mark else self.title
 
 
+def load_column(runs: Sequence[Run]) -> str:
+    return "Load" if any(point.request_rate for run in runs for point in run.points) else "Conc."
+
+
 def headline(runs: Sequence[Run], more: Sequence[str] = ()) -> Table:
     """Every point, then the mean of its repeats and the published row. The first column names the run."""
-    metrics, rows = [*headline_metrics(runs), *more], []
+    points = [point for run in runs for point in run.points]
+    goodput = ["goodput_requests_per_second", "good_percent"] if mean(points, "good_percent") is not None else []
+    metrics, rows = [*headline_metrics(runs), *goodput, *more], []
     for index, run in enumerate(runs):
         own = list(_headline_rows(run, metrics))
         for position, row in enumerate(own):
             first = position == 0
             rows.append(Row([run.label if first else "", *row.cells], row.kind, index if first else None))
-    columns = ["Run", "Conc.", *(LABELS[metric] for metric in metrics), "Requests", "Verdict"]
+    columns = ["Run", load_column(runs), *(LABELS[metric] for metric in metrics), "Requests", "Verdict"]
     return Table("Results", simulated_mark(runs), columns, rows, range(1, 2 + len(metrics)))
 
 
 def _headline_rows(run: Run, metrics: Sequence[str]) -> Iterator[Row]:
     points, measured, published = run.points, run.measured, run.published
-    summaries = {summary.concurrency: summary for summary in summarize(points)}
+    summaries = {Load(summary.concurrency or None, summary.request_rate): summary for summary in summarize(points)}
     if not points:
         yield Row([MISSING, *(MISSING for _ in metrics), "none", "NOT VALID" if not run.valid else ""], "invalid")
-    for concurrency in dict.fromkeys(point.concurrency for point in points):
-        for point in (point for point in points if point.concurrency == concurrency):
-            values = [words.number(getattr(point, metric)) for metric in metrics]
-            cells = [str(concurrency or MISSING), *values, words.requests(point), words.verdict(point)]
+    for load, repeats in groupby(points, lambda point: point.load):
+        for point in repeats:
+            values = [run.cell([point], metric) for metric in metrics]
+            cells = [words.load(load), *values, words.requests(point), words.verdict(point)]
             yield Row(cells, "plain" if point.valid else "invalid")
-        if concurrency in summaries:
-            summary = summaries[concurrency]
+        if load in summaries:
+            summary = summaries[load]
             spreads = [summary.figures.get(stored_name(metric)) for metric in metrics]
             values = [f"{words.number(s.mean)}\n± {words.number(s.stdev)}" if s else MISSING for s in spreads]
-            yield Row([str(concurrency), *values, f"mean of {summary.repeats}\n± std. dev.", ""], "mean")
-        if concurrency in published:
-            yield _published_row(published[concurrency], metrics)
-            if concurrency in measured:
-                changes = [_change(measured[concurrency], published[concurrency], metric) for metric in metrics]
+            yield Row([words.load(load), *values, f"mean of {summary.repeats}\n± std. dev.", ""], "mean")
+        if load in published:
+            yield _published_row(run, published[load], metrics)
+            if load in measured:
+                changes = [_change(measured[load], published[load], metric) for metric in metrics]
                 yield Row(["", *changes, "", "difference"], "difference")
-    if points and not any(point.concurrency in published for point in points):
-        yield from (_published_row(group, metrics) for group in published.values())
+    if points and not any(point.load in published for point in points):
+        yield from (_published_row(run, group, metrics) for group in published.values())
 
 
 def _change(ours: Sequence[Metrics], theirs: Sequence[Metrics], metric: str) -> str:
@@ -79,53 +86,55 @@ def _change(ours: Sequence[Metrics], theirs: Sequence[Metrics], metric: str) -> 
     return words.change(new, old)
 
 
-def _published_row(group: Sequence[PublishedPoint], metrics: Sequence[str]) -> Row:
+def _published_row(run: Run, group: Sequence[PublishedPoint], metrics: Sequence[str]) -> Row:
     first, counts = group[0], ""
     if len(group) > 1:
         counts = f"mean of {len(group)}"
     elif first.complete is not None and first.planned is not None:
         counts = words.progress(first.complete, first.planned, capped=False)
-    values = [words.number(mean(group, metric)) for metric in metrics]
+    values = [run.cell(group, metric) for metric in metrics]
     return Row([str(first.concurrency), *values, counts, "published"], "published")
 
 
 def all_metrics(runs: Sequence[Run]) -> Table | None:
-    """Every metric of each concurrency, as the mean of its valid repeats."""
+    """Every metric of each load, as the mean of its valid repeats."""
     groups = [(index, run, group) for index, run in enumerate(runs) for group in run.measured.values()]
     metrics = [metric for metric in LABELS if any(mean(group, metric) is not None for _, _, group in groups)]
     rows, previous = [], None
     for index, run, group in groups:
-        values = [words.number(mean(group, metric)) for metric in metrics]
+        values = [run.cell(group, metric) for metric in metrics]
         first, previous = index != previous, index
-        cells = [run.label if first else "", str(group[0].concurrency or MISSING), *values]
+        cells = [run.label if first else "", words.load(group[0].load), *values]
         rows.append(Row(cells, run=index if first else None))
-    columns = ["Run", "Conc.", *(LABELS[metric] for metric in metrics)]
+    columns = ["Run", load_column(runs), *(LABELS[metric] for metric in metrics)]
     repeated = any(len(group) > 1 for _, _, group in groups)
     notes = ["Each row is the mean of its valid repeats."] if repeated else []
     return Table("All metrics", simulated_mark(runs), columns, rows, range(1, len(columns)), notes) if rows else None
 
 
-def point_metrics(point: Point, *, simulated: bool) -> Table:
+def point_metrics(run: Run, point: Point) -> Table:
     """One point's metrics, a line each."""
-    values = {label: getattr(point, metric) for metric, label in LABELS.items()}
-    rows = [Row([label, words.number(value)]) for label, value in values.items() if value is not None]
-    return Table("Metrics", "simulated" if simulated else "", ["Metric", "Value"], rows, range(1, 2))
+    known = [metric for metric in LABELS if getattr(point, metric) is not None]
+    rows = [Row([LABELS[metric], run.cell([point], metric)]) for metric in known]
+    return Table("Metrics", simulated_mark([run]), ["Metric", "Value"], rows, range(1, 2))
 
 
 def other_published(run: Run, shown: Sequence[str] = ()) -> Table | None:
     """The published metrics, less the headline and others already shown, beside ours. None for a simulated run."""
     rows, measured, shown = [], run.measured, [*headline_metrics([run]), *shown]
-    for concurrency, group in run.published.items():
+    for load, group in run.published.items():
         for metric, label in LABELS.items():
             theirs = mean(group, metric)
             repeated = metric == "output_tokens_per_second" and run.result.provenance.gpus == 1
-            if theirs is not None and concurrency in measured and metric not in shown and not repeated:
-                ours = mean(measured[concurrency], metric)
-                cells = [label, str(concurrency), words.number(ours), words.number(theirs), words.change(ours, theirs)]
+            if theirs is not None and load in measured and metric not in shown and not repeated:
+                ours = mean(measured[load], metric)
+                cells = [label, words.load(load), words.number(ours), words.number(theirs), words.change(ours, theirs)]
                 rows.append(Row(cells))
-    loaded, load = run.result.timeline.worker_start_seconds, run.result.published.load_seconds
-    if run.published and loaded and load:
-        rows.append(Row(["Worker start s", "", words.number(loaded), words.number(load), words.change(loaded, load)]))
+    loaded, expected = run.result.timeline.worker_start_seconds, run.result.published.load_seconds
+    if run.published and loaded and expected:
+        rows.append(
+            Row(["Worker start s", "", words.number(loaded), words.number(expected), words.change(loaded, expected)])
+        )
     columns = ["Metric", "Conc.", "Measured", "Published", "Difference"]
     return Table(f"{run.name}: other published metrics", "", columns, rows, range(1, 5)) if rows else None
 
@@ -144,17 +153,23 @@ def published_notes(run: Run) -> list[str]:
 
 
 def against_first(runs: Sequence[Run], more: Sequence[str] = ()) -> Table | None:
-    """How later runs differ from the first, at each concurrency they share. Real and simulated never meet."""
+    """How later runs differ from the first, at each shared load or else at their best. Real never meets simulated."""
     metrics = [*headline_metrics(runs), *more]
     first, rows = runs[0], []
-    base = first.measured
     for index, run in enumerate(runs[1:], 1):
-        shared = [(c, group) for c, group in run.measured.items() if c in base]
-        for position, (c, group) in enumerate(shared if run.result.simulated == first.result.simulated else []):
-            changes = [_change(group, base[c], metric) for metric in metrics]
-            cells = [run.label if position == 0 else "", str(c or MISSING), *changes]
+        pairs = [
+            (words.load(load), group, first.measured[load])
+            for load, group in run.measured.items()
+            if load in first.measured
+        ]
+        if not pairs and run.best and first.best:
+            pairs = [("best", run.best, first.best)]
+        for position, (place, ours, theirs) in enumerate(
+            pairs if run.result.simulated == first.result.simulated else []
+        ):
+            cells = [run.label if position == 0 else "", place, *(_change(ours, theirs, metric) for metric in metrics)]
             rows.append(Row(cells, run=index if position == 0 else None))
-    columns = ["Run", "Conc.", *(LABELS[metric] for metric in metrics)]
+    columns = ["Run", load_column(runs), *(LABELS[metric] for metric in metrics)]
     title = f"Change from {first.name}"
     return Table(title, simulated_mark([first]), columns, rows, range(1, len(columns))) if rows else None
 

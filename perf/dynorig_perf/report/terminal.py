@@ -9,17 +9,24 @@ from rich.console import Console
 from rich.text import Text
 
 from dynorig_perf.report import tables, words
-from dynorig_perf.report.notes import SIMULATED, Note, bunching, notes
-from dynorig_perf.report.runs import name_runs, simulated_mark
+from dynorig_perf.report.answer import answer
+from dynorig_perf.report.notes import SIMULATED, Note, notes
+from dynorig_perf.report.runs import Run, name_runs, simulated_mark
 from dynorig_perf.report.tables import Table
-from dynorig_perf.result import Point, Result
+from dynorig_perf.result import Result
+from dynorig_perf.specs import SloSpec
 
-_STYLES = {"plain": "", "invalid": "red", "mean": "bold", "published": "cyan", "difference": "cyan"}
+_STYLES = {"plain": "", "winner": "bold", "invalid": "red", "mean": "bold", "published": "cyan", "difference": "cyan"}
 
 
-def show(results: Sequence[Result], console: Console) -> None:
-    """A table for each result, with what must be read beside it, and then how the later ones differ from the first."""
-    runs = name_runs(results)
+def show(results: Sequence[Result], console: Console, slo: SloSpec | None = None) -> None:
+    """The answer, a table for each result with what must be read beside it, and how the later ones differ."""
+    runs = name_runs(results, slo=slo)
+    if sum(len(run.points) for run in runs) > 1:  # One point's own table is the whole answer.
+        found = answer(runs)
+        console.print(Text(found.sentence, "bold"), *(Text(text, "red") for text in found.cautions), "", sep="\n")
+        if len(runs) > 1:
+            show_table(found.table, console)
     for run in runs:
         title = f"{run.name}, run {words.plain(run.result.run_id)}"
         show_table(_without_first_column(replace(tables.headline([run]), title=title)), console)
@@ -32,24 +39,28 @@ def show(results: Sequence[Result], console: Console) -> None:
         console.print(Text(SIMULATED, "yellow"))
 
 
-def show_point(point: Point, title: str, console: Console, *, simulated: bool) -> None:
-    """One point in full: its verdict, counts and every metric."""
+def show_point(run: Run, title: str, console: Console) -> None:
+    """A run's only point in full: its verdict, counts and every metric."""
+    (point,) = run.points
     counts = point.requests
     tally = f"{counts.too_long:,} too long, {counts.failed:,} failed, {counts.cut_short:,} cut short"
+    load = Note("Concurrency", str(point.concurrency or "not recorded"))
+    if point.achieved_request_rate:
+        offered = f"{point.load} offered, " if point.request_rate else ""
+        load = Note("Request rate", f"{offered}{words.number(point.achieved_request_rate)} req/s sent")
     lines = [
         Note("Verdict", words.verdict(point), alarming=not point.valid),
         Note("Complete", words.progress(counts.complete, counts.planned, capped=point.capped)),
         Note("Others", tally),
-        Note("Concurrency", str(point.concurrency or "not recorded")),
+        load,
         Note("Output", f"{point.output_tokens or 0:,} tokens in {words.duration(point.duration_seconds or 0)}"),
-        *(Note("Problem", words.plain(text), alarming=True) for text in point.problems),
-        *bunching(point),
+        *notes(run),
     ]
-    console.print(Text(words.plain(title) + (" (simulated)" if simulated else ""), "bold"), soft_wrap=True)
+    console.print(Text(words.plain(title) + (" (simulated)" if run.result.simulated else ""), "bold"), soft_wrap=True)
     _show_notes(lines, console)
     if point.valid:
-        show_table(tables.point_metrics(point, simulated=simulated), console)
-    if simulated:
+        show_table(tables.point_metrics(run, point), console)
+    if run.result.simulated:
         console.print(Text(SIMULATED, "yellow"))
 
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from matplotlib.figure import Figure
 
 from dynorig_perf.report import canvas, words
-from dynorig_perf.report.canvas import MUTED, Plot
-from dynorig_perf.report.runs import Run, simulated_mark
+from dynorig_perf.report.canvas import MUTED, Plot, Series
+from dynorig_perf.report.runs import simulated_mark
 from dynorig_perf.result import Timeline
 
 _NO_GPU = "#c3cad4"
@@ -19,8 +19,8 @@ class _Bar(NamedTuple):
     gpu_held: bool
 
 
-def timeline(runs: Sequence[Run]) -> Plot | None:
-    shown = [(index, run, lanes) for index, run in enumerate(runs) if (lanes := _lanes(run.result.timeline))]
+def timeline(drawn: Sequence[Series]) -> Plot | None:
+    shown = [(color, run, lanes) for run, color in drawn if (lanes := _lanes(run.result.timeline))]
     if not shown:
         return None
     end = max(bar.start + bar.seconds for _, _, lanes in shown for bars in lanes.values() for bar in bars)
@@ -28,10 +28,10 @@ def timeline(runs: Sequence[Run]) -> Plot | None:
     heights = [len(lanes) + 0.4 for _, _, lanes in shown]
     figure = Figure(figsize=(11.6, 0.7 + 0.2 * sum(heights) + 0.3 * len(shown)), layout="constrained")
     panels = figure.subplots(len(shown), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
-    for axes, (index, run, lanes) in zip(panels, shown, strict=True):
+    for axes, (color, run, lanes) in zip(panels, shown, strict=True):
         for place, bars in enumerate(lanes.values()):
             spans = [(bar.start / unit, max(bar.seconds, end / 500) / unit) for bar in bars]
-            colors = [canvas.color(index) if bar.gpu_held else _NO_GPU for bar in bars]
+            colors = [color if bar.gpu_held else _NO_GPU for bar in bars]
             axes.broken_barh(spans, (place - 0.34, 0.68), facecolors=colors)
             total = words.duration(sum(bar.seconds for bar in bars))
             last = (max(map(sum, spans)), place)
@@ -42,7 +42,7 @@ def timeline(runs: Sequence[Run]) -> Plot | None:
         axes.grid(axis="y", visible=False)
         canvas.plain_ticks(axes.xaxis)
     panels[-1].set_xlabel(f"{unit_name} from the start of the run")
-    mark = simulated_mark(runs)
+    mark = simulated_mark([run for run, _ in drawn])
     return Plot("Timeline", mark, canvas.svg(figure, mark), "GPUs were held in the coloured phases, not in the grey.")
 
 

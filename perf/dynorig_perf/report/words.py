@@ -2,9 +2,10 @@
 
 import json
 import re
+from collections.abc import Mapping
 from typing import Any
 
-from dynorig_perf.result import Point, Timeline
+from dynorig_perf.result import Load, Point, Timeline, higher_is_better
 
 LABELS = {
     "output_tokens_per_second_per_gpu": "tok/s/GPU",
@@ -21,6 +22,8 @@ LABELS = {
         }.items()
         for percent in (50, 95, 99)
     },
+    "goodput_requests_per_second": "Goodput req/s",
+    "good_percent": "Good %",
     "cache_hit_percent": "Cache hit %",
     "usd_per_million_output_tokens": "USD per M tokens",
 }
@@ -35,17 +38,45 @@ def plain(text: str) -> str:
     return _UNPRINTABLE.sub(" ", text)
 
 
-def number(value: float | None) -> str:
+def number(value: float | None, limit: float | None = None) -> str:
+    """A value that differs from `limit` gets the digits that show on which side of it it is."""
     if value is None:
         return MISSING
     size = abs(value)
-    return f"{value:,.{0 if size >= 10_000 else 1 if size >= 10 else 2 if size >= 0.1 or not size else 3}f}"
+    usual = 0 if size >= 10_000 else 1 if size >= 10 else 2 if size >= 0.1 or not size else 3
+    return f"{value:,.{_digits(value, limit, usual)}f}"
 
 
-def change(ours: float | None, theirs: float | None) -> str:
+def change(ours: float | None, theirs: float | None, limit_percent: float | None = None) -> str:
     if ours is None or not theirs:
         return MISSING
-    return f"{round((ours / theirs - 1) * 100, 1) + 0.0:+,.1f}%"
+    percent = round((ours / theirs - 1) * 100, 7)
+    digits = _digits(abs(percent), limit_percent or None, 1)
+    return f"{round(percent, digits) + 0.0:+,.{digits}f}%"
+
+
+def _digits(value: float, limit: float | None, digits: int) -> int:
+    while limit is not None and value != limit and (round(value, digits) - limit) * (value - limit) <= 0 and digits < 9:
+        digits += 1
+    return digits
+
+
+def dollars(value: float) -> str:
+    return f"${value:,.{2 if value >= 0.1 else 4}f}"
+
+
+def unit(metric: str) -> str:
+    """A throughput's label as it reads after a number."""
+    return LABELS[metric].replace("Output", "output")
+
+
+def load(value: Load) -> str:
+    return str(value) if value.request_rate else str(value.concurrency or MISSING)
+
+
+def limits(slo: Mapping[str, float]) -> str:
+    bounds = {True: "at least", False: "at most"}
+    return ", ".join(f"{LABELS[name]} {bounds[higher_is_better(name)]} {limit:,.10g}" for name, limit in slo.items())
 
 
 def duration(seconds: float) -> str:
@@ -75,12 +106,31 @@ def progress(complete: int, planned: int, *, capped: bool) -> str:
 def requests(point: Point) -> str:
     """How many completed and, a line each, what became of the rest."""
     counts = point.requests
-    rest = {"too long": counts.too_long, "failed": counts.failed, "cut short": counts.cut_short}
+    rest = {
+        "too long": counts.too_long,
+        "failed": counts.failed - point.hung,
+        "hung": point.hung,
+        "cut short": counts.cut_short,
+    }
     done = progress(counts.complete, counts.planned, capped=point.capped)
-    return "\n".join([done, *(f"{count:,} {fate}" for fate, count in rest.items() if count)])
+    lines = [done, *(f"{count:,} {fate}" for fate, count in rest.items() if count)]
+    if point.conversations:
+        lines.append(f"{point.conversations:,} conversation{'s' * (point.conversations > 1)}")
+    if point.achieved_request_rate:
+        lines.append(f"sent {number(point.achieved_request_rate)} req/s")
+    return "\n".join(lines)
 
 
-def verdict(point: Point) -> str:
-    if not point.valid:
+def verdict(*repeats: Point) -> str:
+    """The worst of the repeats' verdicts."""
+    if not all(point.valid for point in repeats):
         return "NOT VALID"
-    return {None: "valid", True: "SLO met", False: "SLO missed"}[point.slo_met]
+    if any(point.overloaded for point in repeats):
+        return "overloaded"
+    if any(point.slo_met is False for point in repeats):
+        return "SLO missed"
+    return "SLO met" if all(point.slo_met for point in repeats) else "valid"
+
+
+def is_within_limits(point: Point) -> bool:
+    return point.slo_met is not False and not point.overloaded

@@ -1,0 +1,121 @@
+"""Makes a result from AIPerf exports that dynorig did not run."""
+
+import shutil
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+from dynorig_perf import export, store
+from dynorig_perf.costs import priced
+from dynorig_perf.errors import InputError
+from dynorig_perf.records import Summary
+from dynorig_perf.repeats import summarize
+from dynorig_perf.result import Load, Point, Provenance, Result
+from dynorig_perf.specs import GoodputSpec, SloSpec
+from dynorig_perf.verdict import judge, meets
+
+_TOOL = "dynorig analyze"
+_UNKNOWN = "An export does not show what served it, whether a worker restarted, or whether the cache was cold."
+_CLIENT_COUNTS = (
+    "AIPerf ran without --use-server-token-count, so token counts may be several percent off,"
+    " and a stream that ended early without an error may have been counted as complete."
+)
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What the exports are judged by."""
+
+    gpus: int | None = None
+    max_failed_percent: float = 1
+    slo: SloSpec | None = None
+    goodput: GoodputSpec | None = None
+    hourly_usd: float | None = None
+
+
+@dataclass(frozen=True)
+class Analyzed:
+    records: Path
+    point: Point
+    summary: Summary
+    owner: Result | None
+    """The result of the dynorig run that wrote this export."""
+
+
+def analyze(path: Path, terms: Terms) -> Analyzed:
+    records = export.find_records(path)
+    owner, stored = store.owner_of(records.parent)
+
+    def judged(*problems: str) -> Point:
+        limit, goodput = terms.max_failed_percent, terms.goodput
+        return judge(records, gpus=terms.gpus or 0, max_failed_percent=limit, problems=problems, goodput=goodput)
+
+    point = judged()
+    if owner and _TOOL in owner.provenance.tools:
+        owner = owner if owner.simulated else None  # An earlier analysis knows nothing that this one does not.
+    elif stored is not None and not stored.valid and point.valid:
+        # The run saw what the records cannot show, such as a worker's restart.
+        point = judged(f"The run found this point not valid. {' '.join(stored.problems)}".strip())
+    if terms.slo and point.valid:
+        point = point.model_copy(update={"slo_met": meets(point, terms.slo)})
+    return Analyzed(records, point, export.read_summary(records) or Summary(), owner)
+
+
+def as_result(exports: Sequence[Analyzed], terms: Terms, name: str) -> Result:
+    """One point for each export, in their order. Exports at the same load are repeats."""
+    seen: Counter[Load] = Counter()
+    points = []
+    for each in exports:
+        seen[each.point.load] += 1
+        points.append(each.point.model_copy(update={"repeat": seen[each.point.load]}))
+    if len(models := sorted({each.summary.model for each in exports if each.summary.model})) > 1:
+        raise InputError(f"The exports are of different models: {', '.join(models)}. Analyze each model on its own.")
+    limits = {"slo": terms.slo, "goodput": terms.goodput}
+    releases = ", ".join(sorted({each.summary.release or "unknown" for each in exports}))
+    provenance = Provenance(
+        config={
+            "serving": {"model": next(iter(models), None)},
+            "benchmark": {key: spec.model_dump(exclude_none=True) for key, spec in limits.items() if spec},
+        },
+        tools={_TOOL: version("dynorig"), "aiperf": releases},
+        gpus=terms.gpus,
+        hourly_cost_usd=terms.hourly_usd,
+        warnings=list(dict.fromkeys(text for each in exports if each.owner for text in each.owner.provenance.warnings)),
+    )
+    notes = {
+        _UNKNOWN: any(each.owner is None for each in exports),
+        _CLIENT_COUNTS: any(each.summary.records and not each.summary.server_counts for each in exports),
+    }
+    started = min(point.started_at for point in points if point.started_at)
+    result = Result(
+        stack=name,
+        run_id=f"{started:%Y%m%d-%H%M%S}",
+        simulated=any(each.owner and each.owner.simulated for each in exports),
+        valid=all(point.valid for point in points),
+        notes=[text for text, applies in notes.items() if applies],
+        points=points,
+        repeats=summarize(points),
+        provenance=provenance,
+    )
+    return priced(result)
+
+
+def save(result: Result, exports: Sequence[Analyzed], folder: Path) -> Path:
+    """Writes the result with a copy of each export's records, from which a report draws the distributions."""
+    if (folder / store.FILE_NAME).exists() and _TOOL not in store.load(folder).provenance.tools:
+        raise InputError(f"--out: {folder} holds the result of a run, which would be lost. Choose another folder.")
+    points = []
+    try:
+        for number, (point, each) in enumerate(zip(result.points, exports, strict=True), 1):
+            if each.records.name == export.RECORDS and each.records.resolve().is_relative_to(folder.resolve()):
+                place = each.records.resolve().parent.relative_to(folder.resolve())
+            else:
+                place = Path("points", f"export-{number}")
+                (folder / place).mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(each.records, folder / place / export.RECORDS)
+            points.append(point.model_copy(update={"folder": place.as_posix()}))
+        return store.save(result.model_copy(update={"points": points}), folder)
+    except OSError as error:
+        raise InputError(f"--out: cannot write to {folder}: {error.strerror}. Choose another folder.") from None

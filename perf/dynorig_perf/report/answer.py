@@ -1,0 +1,102 @@
+"""What a report opens with: which run is best within the SLO, and what its tokens cost beside the others'."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from dynorig_perf.report import quality, words
+from dynorig_perf.report.runs import Run, headline_metrics, mean, rate, simulated_mark
+from dynorig_perf.report.tables import Row, Table, load_column
+from dynorig_perf.report.words import LABELS, MISSING
+
+PRICE = "usd_per_million_output_tokens"
+
+
+@dataclass(frozen=True)
+class Answer:
+    sentence: str
+    cautions: list[str]
+    """What must be read before the sentence is quoted."""
+    table: Table
+    order: list[int]
+    """The runs' places in the report, best first."""
+
+
+def answer(runs: Sequence[Run]) -> Answer:
+    # Simulated runs are ranked only when no real one was measured.
+    has_real = any(run.measured and not run.result.simulated for run in runs)
+    ranked = [index for index, run in enumerate(runs) if run.qualifies and not (has_real and run.result.simulated)]
+    priced = all(_best(runs[index], PRICE) for index in ranked)
+    metric = PRICE if priced else rate([runs[index] for index in ranked])
+    ranked.sort(key=lambda index: (_best(runs[index], metric) or 0) * (1 if priced else -1))
+    order = list(dict.fromkeys([*ranked, *sorted(range(len(runs)), key=lambda index: not runs[index].valid)]))
+    leaders = [runs[index] for index in ranked]
+    table = _table(runs, order, len(ranked), metric)
+    return Answer(_sentence(runs, leaders, metric), list(_cautions(runs, leaders)), table, order)
+
+
+def _best(run: Run, metric: str) -> float | None:
+    return mean(run.best, metric)
+
+
+def _sentence(runs: Sequence[Run], leaders: Sequence[Run], metric: str) -> str:
+    if not leaders:
+        if not any(run.valid and run.measured for run in runs):
+            return f"{runs[0].label} is not valid." if len(runs) == 1 else "No run is valid."
+        limit = "meets the SLO" if any(run.has_slo for run in runs) else "keeps up with its load"
+        return f"No point of {runs[0].label} {limit}." if len(runs) == 1 else f"No run {limit}."
+    winner, within = leaders[0], " within the SLO" if leaders[0].has_slo else ""
+    throughput = metric if metric != PRICE else rate([winner])
+    speed = f"{words.number(_best(winner, throughput))} {words.unit(throughput)}"
+    speed += f" at {winner.best[0].load}" if any(winner.best[0].load) else ""
+    price = _best(winner, PRICE)
+    cost = f"{words.dollars(price)} per million output tokens" if price else ""
+    if len(runs) == 1:
+        return f"{winner.label} reaches {speed}{within}{f', for {cost}' if cost else ''}."
+    if len(leaders) == 1:
+        others_simulated = not winner.result.simulated and any(run.result.simulated for run in runs)
+        kind = f"{'' if within else 'valid '}{'real ' if others_simulated else ''}run"
+        return f"{winner.label} is the only {kind}{within}: {speed}{f', for {cost}' if cost else ''}."
+    second = leaders[1]
+    if metric == PRICE:
+        against = f"{words.dollars(_best(second, PRICE) or 0)} for {second.name}"
+        return f"{winner.label} is the cheapest{within}: {cost} at {winner.best[0].load}, against {against}."
+    against = f"{words.number(_best(second, metric))} for {second.name}"
+    return f"{winner.label} is the fastest{within}: {speed}, against {against}."
+
+
+def _cautions(runs: Sequence[Run], leaders: Sequence[Run]) -> Iterator[str]:
+    for run in leaders[:1]:
+        yield from (f"{run.name}: {words.plain(warning)}" for warning in run.result.provenance.warnings)
+        if failed := [words.plain(probe.name) for probe in run.result.probes if probe.status == "failed"]:
+            yield f"{run.name} failed {'these probes' if failed[1:] else 'a probe'}: {', '.join(failed)}."
+    if len({run.slo for run in leaders}) > 1:
+        yield "The runs have different SLOs, and each is judged by its own. Give one for all with --slo."
+    if len({run.workload for run in leaders}) > 1:
+        yield "The runs have different workloads, so their metrics may differ for that reason alone."
+    if len({run.result.simulated for run in runs if run.measured}) > 1:
+        yield "Simulated runs are listed, but not ranked with real ones."
+
+
+def _table(runs: Sequence[Run], order: Sequence[int], ranked: int, deciding: str) -> Table:
+    limited = [name for run in runs for name in run.limits]
+    wanted = dict.fromkeys([PRICE, *([deciding] if ranked else []), *headline_metrics(runs), *limited])
+    metrics = [metric for metric in wanted if any(_best(run, metric) is not None for run in runs)]
+    checks = quality.short_columns(runs)
+    rows = []
+    for place, index in enumerate(order):
+        run = runs[index]
+        cells = {metric: run.cell(run.best, metric) for metric in metrics}
+        if 0 < place < ranked and deciding in cells:
+            cells[deciding] += "\n" + words.change(_best(run, deciding), _best(runs[order[0]], deciding))
+        load = words.load(run.best[0].load) if run.best else MISSING
+        verdict = words.verdict(*run.best) if run.best else "NOT VALID"
+        values = [run.label, load, *cells.values(), *(cell(run) for cell in checks.values()), verdict]
+        rows.append(Row(values, "winner" if ranked > 1 and place == 0 else "plain" if run.best else "invalid", index))
+    columns = ["Run", load_column(runs), *(LABELS[metric] for metric in metrics), *checks, "Verdict"]
+    notes = [f"SLO: {words.limits(limits)}." for limits in {run.slo: run.limits for run in runs if run.limits}.values()]
+    if ranked and not any(run.has_slo for run in runs):
+        notes.append("No SLO is set, so each run is shown at its highest throughput. Set one with --slo.")
+    if ranked > 1 and deciding != PRICE:
+        notes.append(f"Ranked by {words.unit(deciding)}, because not every run has a price.")
+    title = "Each run at its best point" if len(runs) > 1 else "The best point"
+    return Table(title, simulated_mark(runs), columns, rows, range(1, 2 + len(metrics)), notes)
