@@ -10,13 +10,15 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from bench import commands, gpu_time
+from bench import commands, endpoint, gpu_time
 from bench.pair import Pair
 
 _SUITES = {
     "check": commands.check_start,
     "preview": commands.preview,
     "scale": commands.scale,
+    "measure": endpoint.sweep,
+    "capacity": endpoint.capacity,
     "point": gpu_time.one_point,
     "sweep": gpu_time.sweep,
 }

@@ -12,7 +12,7 @@ from dynorig.config.duration import format_deadline
 from dynorig.config.plan import Plan
 from dynorig_components.engines import engine_for
 from dynorig_perf.errors import Problem
-from dynorig_perf.search import next_concurrency
+from dynorig_perf.search import next_load
 from dynorig_perf.workloads.questions import GSM8K_ROWS
 
 # Assumed, not measured.
@@ -121,19 +121,19 @@ def _start(plan: Plan) -> Iterator[_Step]:
     yield _Step(minutes, f"the workers load ({basis})")
 
 
-def _concurrencies(plan: Plan) -> dict[int, int]:
-    """How often each is measured. A search is played through as if the SLO held up to the middle of its range."""
+def _loads(plan: Plan) -> dict[float, int]:
+    """How often each load is measured. A search is played through as if the SLO held up to the middle of its range."""
     benchmark = plan.benchmark
     if not (search := benchmark.search):
-        return dict.fromkeys(benchmark.concurrency, benchmark.repeats)
-    tried: dict[int, float | None] = {}
-    while concurrency := next_concurrency(search, tried):
-        tried[concurrency] = concurrency if concurrency * 2 <= search.min + search.max else None
+        return dict.fromkeys(benchmark.listed_loads, benchmark.repeats)
+    tried: dict[float, float | None] = {}
+    while load := next_load(benchmark, tried):
+        tried[load] = load if load * 2 <= search.min + search.max else None
     return dict.fromkeys(tried, benchmark.repeats)
 
 
 def _between_points(plan: Plan) -> Iterator[_Step]:
-    points = sum(_concurrencies(plan).values())
+    points = sum(_loads(plan).values())
     text = f"{points} x {_POINT_START_MINUTES} min for AIPerf's start and the warm-up (assumed)"
     yield _Step(_POINT_START_MINUTES, text, times=points)
     yield from _long_warmup(plan, points)
@@ -146,11 +146,10 @@ def _between_points(plan: Plan) -> Iterator[_Step]:
 def _replays(plan: Plan, totals: Totals | None) -> list[_Step]:
     cap = plan.benchmark.workload.time_cap_seconds
     steps = []
-    for concurrency, times in _concurrencies(plan).items():
-        rate = _rate(plan, concurrency)
-        if totals and rate:
-            seconds = totals.output_tokens / rate
-            text = f"{totals.output_tokens:,} output tokens / {rate:,.0f} tok/s"
+    for load, times in _loads(plan).items():
+        name, spans = _spans(plan, totals, load)
+        if spans:
+            seconds, text = max(spans)
             if cap and cap < seconds:
                 seconds, text = cap, f"{text}, capped at {cap:,} s,"
         elif cap:
@@ -158,8 +157,22 @@ def _replays(plan: Plan, totals: Totals | None) -> list[_Step]:
         else:
             return []
         count = f"{times} x " if times > 1 else ""
-        steps.append(_Step(seconds / 60, f"{count}{text} at concurrency {concurrency}", True, times))
+        steps.append(_Step(seconds / 60, f"{count}{text} {name}", True, times))
     return steps
+
+
+def _spans(plan: Plan, totals: Totals | None, load: float) -> tuple[str, list[tuple[float, str]]]:
+    """The point's name, and the known lower bounds of its length in seconds, each with its arithmetic."""
+    pace, spans = plan.benchmark.pace, []
+    if totals and (rate := _rate(plan, load if pace == "concurrency" else math.inf)):
+        spans.append((totals.output_tokens / rate, f"{totals.output_tokens:,} output tokens / {rate:,.0f} tok/s"))
+    if pace == "concurrency":
+        return f"at concurrency {load:.0f}", spans
+    if pace == "requestRate":
+        requests = totals.requests if totals else plan.benchmark.workload.requests
+        return f"at {load:g} req/s", [*spans, (requests / load, f"{requests:,} requests")] if requests else []
+    span = totals.scheduled_seconds if totals else None
+    return "on the trace's timestamps", [*spans, (span, f"{span:,.0f} s of arrivals")] if span else []
 
 
 def _accuracy(plan: Plan, questions: int | None) -> Iterator[_Step]:
@@ -172,7 +185,7 @@ def _accuracy(plan: Plan, questions: int | None) -> Iterator[_Step]:
     yield _Step(questions * tokens / rate / 60, text, is_replay=True)
 
 
-def _rate(plan: Plan, concurrency: int) -> float | None:
+def _rate(plan: Plan, concurrency: float) -> float | None:
     """Output tok/s: straight lines from zero through the published points, level after the last, scaled by GPUs."""
     published_gpus = plan.recipe_gpus or plan.gpus or 1
     scale = (plan.gpus or 1) / published_gpus
@@ -197,7 +210,9 @@ def _caveats(plan: Plan) -> Iterator[str]:
     if not plan.published.points:
         return
     published = {point.concurrency for point in plan.published.points}
-    if plan.gpus != plan.recipe_gpus or not published.issuperset(_concurrencies(plan)):
+    if plan.benchmark.pace != "concurrency":
+        yield "An open loop lasts as long as its arrivals, or longer if they exceed the highest published tok/s."
+    elif plan.gpus != plan.recipe_gpus or not published.issuperset(_loads(plan)):
         yield "Rates are scaled from the published ones, in proportion to concurrency and GPUs."
     if any(key.startswith(_CHANGES_THE_RATE) for key in plan.overrides):
         yield "The rate was published for other settings, so this is a rough guide."
