@@ -30,6 +30,15 @@ class Launch:
     """A plain server answers 200 here once its model is loaded."""
 
 
+@dataclass(frozen=True)
+class Batching:
+    """The most that one step of the engine takes on."""
+
+    max_requests: int
+    max_tokens: int
+    draft_tokens: int = 0
+
+
 class Engine(Protocol):
     """Each public module of this package is one. No function raises on a spec, however wrong its `engineConfig`.
 
@@ -60,3 +69,6 @@ class Engine(Protocol):
 
     def kv_cache(self, serving: ServingSpec) -> KvCacheSettings:
         """The settings that decide how many tokens the KV cache holds."""
+
+    def batching(self, serving: ServingSpec) -> Batching:
+        """The batch limits, with the engine's defaults for those that are not set."""

@@ -71,3 +71,9 @@ def model_location(serving: ServingSpec) -> str:
     if serving.model_path:
         return str(VOLUME / serving.model_path)
     return serving.model if serving.revision == "main" else str(pinned_path(serving.model, serving.revision))
+
+
+def count(settings: Settings, dotted_key: str, default: int) -> int:
+    """A positive whole number, or the default."""
+    value = int(number(lookup(settings, dotted_key)) or 0)
+    return value if value > 0 else default

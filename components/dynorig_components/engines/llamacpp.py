@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator
 
 from dynorig_components.engines import _rules as rules
-from dynorig_components.engines._contract import Launch
+from dynorig_components.engines._contract import Batching, Launch
 from dynorig_components.engines._flags import args_problems, as_flags, flag_settings, settings_in
 from dynorig_components.engines._options import known_options, option_problems, shown
-from dynorig_components.engines._settings import Settings, number, size_in_bytes
+from dynorig_components.engines._settings import Settings, count, number, size_in_bytes
 from dynorig_components.specs.deployment import KvCacheSettings
 from dynorig_components.specs.serving import ServingSpec
 from dynorig_perf.errors import Problem
@@ -108,3 +108,8 @@ def kv_cache(serving: ServingSpec) -> KvCacheSettings:
     keys, values = (str(settings.get(f"cache-type-{part}", "f16")) for part in "kv")
     on_gpu = settings.get("kv-offload") is not False
     return KvCacheSettings(dtype=keys if keys == values and on_gpu else None, needs_full_context=True)
+
+
+def batching(serving: ServingSpec) -> Batching:
+    settings = _given(serving)
+    return Batching(count(settings, "parallel", 4), count(settings, "batch-size", 2048))

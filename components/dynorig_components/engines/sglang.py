@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from dynorig_components.engines import _rules as rules
-from dynorig_components.engines._contract import DYNAMO_COMMAND, DYNAMO_WORKING_DIR, Launch
+from dynorig_components.engines._contract import DYNAMO_COMMAND, DYNAMO_WORKING_DIR, Batching, Launch
 from dynorig_components.engines._flags import args_problems, as_flags, flag_settings, settings_in
 from dynorig_components.engines._options import Options, config_key, known_options, option_problems, shown
-from dynorig_components.engines._settings import Settings, model_location, number, repositories, size_in_bytes
+from dynorig_components.engines._settings import Settings, count, model_location, number, repositories, size_in_bytes
 from dynorig_components.specs.deployment import KvCacheSettings
 from dynorig_components.specs.serving import ServingSpec
 from dynorig_perf.errors import Problem
@@ -145,3 +145,12 @@ def offloads_weights(serving: ServingSpec) -> bool:
 
 def kv_cache(serving: ServingSpec) -> KvCacheSettings:
     return KvCacheSettings(dtype=str(_effective(serving).get("kv-cache-dtype", "auto")))
+
+
+def batching(serving: ServingSpec) -> Batching:
+    settings = _effective(serving)
+    return Batching(
+        count(settings, "max-running-requests", 256),
+        count(settings, "chunked-prefill-size", 8192),
+        count(settings, "speculative-num-steps", 0),
+    )

@@ -8,12 +8,13 @@ from collections.abc import Iterator
 import yaml
 
 from dynorig_components.engines import _rules as rules
-from dynorig_components.engines._contract import CONFIG_DIR, DYNAMO_COMMAND, DYNAMO_WORKING_DIR, Launch
+from dynorig_components.engines._contract import CONFIG_DIR, DYNAMO_COMMAND, DYNAMO_WORKING_DIR, Batching, Launch
 from dynorig_components.engines._flags import args_problems, flag_settings, settings_in
 from dynorig_components.engines._options import config_key, known_options, option_problems
 from dynorig_components.engines._settings import (
     Settings,
     cleaned,
+    count,
     lookup,
     merged,
     model_location,
@@ -202,4 +203,13 @@ def kv_cache(serving: ServingSpec) -> KvCacheSettings:
     fraction = number(lookup(settings, "kv_cache_config.free_gpu_memory_fraction")) or _DEFAULT_FREE_MEMORY_FRACTION
     return KvCacheSettings(
         dtype=str(lookup(settings, "kv_cache_config.dtype") or "auto"), free_memory_fraction=fraction
+    )
+
+
+def batching(serving: ServingSpec) -> Batching:
+    settings = _effective(serving)
+    return Batching(
+        count(settings, "max_batch_size", 2048),
+        count(settings, "max_num_tokens", 8192),
+        count(settings, "speculative_config.max_draft_len", 0),
     )

@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 
 from dynorig_components.engines import _rules as rules
-from dynorig_components.engines._contract import DYNAMO_COMMAND, DYNAMO_WORKING_DIR, Launch
+from dynorig_components.engines._contract import DYNAMO_COMMAND, DYNAMO_WORKING_DIR, Batching, Launch
 from dynorig_components.engines._flags import args_problems, as_flags, flag_settings, settings_in
 from dynorig_components.engines._options import Options, config_key, known_options, option_problems
 from dynorig_components.engines._settings import (
     Settings,
+    count,
     lookup,
     merged,
     model_location,
@@ -154,3 +155,12 @@ def offloads_weights(serving: ServingSpec) -> bool:
 
 def kv_cache(serving: ServingSpec) -> KvCacheSettings:
     return KvCacheSettings(dtype=str(_effective(serving).get("kv-cache-dtype", "auto")), needs_full_context=True)
+
+
+def batching(serving: ServingSpec) -> Batching:
+    settings = _effective(serving)
+    return Batching(
+        count(settings, "max-num-seqs", 256),
+        count(settings, "max-num-batched-tokens", 8192),
+        count(settings, "speculative-config.num_speculative_tokens", 0),
+    )

@@ -47,13 +47,17 @@ def llama_cpp(progress: Progress) -> Path:
     return conda_tool("llama-cpp", ["llama.cpp ==9222 cpu*"], progress, what="llama.cpp")
 
 
+def dynamo_environment(progress: Progress) -> Path:
+    return venv_tool("dynamo", node_tools(progress) / "bin/python3", progress, what="Dynamo 1.6.1")
+
+
 def toolbox(progress: Progress) -> Toolbox:
     """Installs whatever is missing."""
     node = node_tools(progress)
     python = node / "bin/python3"
     with ThreadPoolExecutor() as pool:
         slim_python = pool.submit(_slim_python, progress)
-        dynamo = pool.submit(venv_tool, "dynamo", python, progress, what="Dynamo 1.6.1")
+        dynamo = pool.submit(dynamo_environment, progress)
         aiperf = venv_tool("aiperf", python, progress, what="AIPerf 0.11.0")
         return Toolbox(node, slim_python.result(), dynamo.result(), aiperf, generated_tokenizer(aiperf, progress, 4096))
 

@@ -1,0 +1,148 @@
+"""Predicts a plan's metrics on a CPU, by replaying its workload in virtual time with Dynamo's replay and router."""
+
+import functools
+import json
+import math
+import os
+import re
+import tempfile
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from dynorig.config.plan import Plan
+from dynorig.sandbox.toolbox import dynamo_environment
+from dynorig.tools.cache import Progress, run
+from dynorig.tune.prediction import UnpredictableError, replay
+from dynorig.tune.prediction.traces import Trace, trace_of
+from dynorig.tune.prediction.workers import draft_tokens, replay_arguments
+from dynorig_perf.errors import RunError
+from dynorig_perf.metrics import PERCENTILES, percentile
+from dynorig_perf.result import Metrics
+from dynorig_perf.search import best, next_load
+from dynorig_perf.specs import BenchmarkSpec
+from dynorig_perf.verdict import missed_limits
+
+_SEEN = re.compile(
+    r"serving\.(model|router|kvEvents|contextLength|prefill|(prefill\.)?(workers|gpusPerWorker))"
+    r"|serving\.(prefill\.)?engineConfig\.("
+    r"max.batch.size|max.num.(seqs|tokens|batched.tokens)|max.running.requests|chunked.prefill.size"
+    r"|kv.cache.(dtype|config\.(dtype|free_gpu_memory_fraction|enable_block_reuse))"
+    r"|gpu.memory.utilization|mem.fraction.static|enable.prefix.caching|disable.radix.cache)"
+    r"|benchmark\.(concurrency|requestRate|(workload|search|slo|goodput)(\..*)?)"
+)
+
+
+class Prediction(Metrics):
+    """Metrics from a model, not from a server. They are for ranking variants."""
+
+    concurrency: int | None = None
+    request_rate: float | None = None
+    slo_met: bool | None = None
+    generated_trace: bool = False
+    """A generated trace of the published shape replaced the workload's file."""
+
+
+def unseen(keys: Iterable[str]) -> list[str]:
+    """The settings among `keys` whose effect a prediction does not include."""
+    return [key for key in keys if not _SEEN.fullmatch(key)]
+
+
+def predict(plans: Sequence[Plan], progress: Progress) -> list[Prediction | None]:
+    """One for each plan, at its best load within the SLO. None where there is no model; `progress` is told why."""
+    outcomes = predict_or_explain(plans, progress)
+    for reason in dict.fromkeys(each for each in outcomes if isinstance(each, str)):
+        progress(f"There is no prediction, because {reason}.")
+    return [each if isinstance(each, Prediction) else None for each in outcomes]
+
+
+def predict_or_explain(plans: Sequence[Plan], progress: Progress) -> list[Prediction | str]:
+    """A text is the reason why a plan has no prediction."""
+    traces = functools.cache(trace_of)
+    drafts: dict[str, int] = {}
+    replays: dict[str, Callable[[], Prediction | str]] = {}
+    keys = []
+    for plan in plans:
+        try:
+            trace = traces(plan.benchmark.workload)
+            # What speculation gains depends on the text. So it is not varied: a stack's first plan sets it for all.
+            arguments = replay_arguments(plan, trace, drafts.setdefault(plan.stack, draft_tokens(plan)))
+        except UnpredictableError as reason:
+            keys.append(str(reason))
+            continue
+        keys.append(json.dumps([arguments, plan.gpus, plan.benchmark.model_dump(mode="json")]))
+        replays[keys[-1]] = functools.partial(_Replay(trace, arguments, plan.benchmark, plan.gpus).best, progress)
+    outcomes: dict[str, Prediction | str] = {}
+    if replays:
+        dynamo_environment(progress)
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            for key, outcome in zip(replays, pool.map(lambda call: call(), replays.values()), strict=True):
+                outcomes[key] = outcome
+                progress(f"Predicted {len(outcomes)} of {len(replays)}")
+    return [outcomes.get(key, key) for key in keys]
+
+
+class _Replay:
+    def __init__(self, trace: Trace, arguments: dict[str, Any], benchmark: BenchmarkSpec, gpus: int) -> None:
+        self._trace, self._arguments, self._benchmark, self._gpus = trace, arguments, benchmark, gpus
+
+    def best(self, progress: Progress) -> Prediction | str:
+        """If no load meets the SLO, the lowest comes nearest to it."""
+        spec, python = self._benchmark, dynamo_environment(progress) / "bin/python"
+        points: dict[float, Prediction] = {}
+        scores: dict[float, float | None] = {}
+        listed = iter(spec.listed_loads)
+        try:
+            while (load := next_load(spec, scores) if spec.search else next(listed, None)) is not None:
+                point = points[load] = self._point(python, load)
+                scores[load] = None if point.slo_met is False else point.output_tokens_per_second
+        except UnpredictableError as reason:
+            return str(reason)
+        return points[best(scores) or min(points)]
+
+    def _point(self, python: Path, load: float) -> Prediction:
+        spec = self._benchmark
+        concurrency = int(load) if spec.pace == "concurrency" else None
+        rate = load if spec.pace == "requestRate" else None
+        with tempfile.TemporaryDirectory(prefix="dynorig-predict-") as name:
+            folder = Path(name)
+            self._trace.write(folder / "trace.jsonl", rate)
+            (folder / "arguments.json").write_text(json.dumps(self._arguments | {"replay_concurrency": concurrency}))
+            try:
+                run([python, "-I", replay.__file__, folder], env={"DYN_LOG": "error"})
+            except RunError as failure:
+                raise UnpredictableError(f"Dynamo's replay failed: {str(failure).splitlines()[-1]}") from None
+            outcome = json.loads((folder / "outcome.json").read_text())
+        if not outcome["requests"]:
+            raise UnpredictableError("no request completed in the replay")
+        point = Prediction(
+            concurrency=concurrency,
+            request_rate=rate,
+            generated_trace=self._trace.generated,
+            **self._metrics(outcome["summary"], outcome["requests"]),
+        )
+        return point.model_copy(update={"slo_met": not missed_limits(point, spec.slo)}) if spec.slo else point
+
+    def _metrics(self, summary: dict[str, float], requests: list[list[float | None]]) -> dict[str, Any]:
+        metrics = {
+            "output_tokens_per_second": summary["output_throughput_tok_s"],
+            "output_tokens_per_second_per_gpu": summary["output_throughput_tok_s"] / self._gpus,
+            "requests_per_second": summary["request_throughput_rps"],
+            "cache_hit_percent": 100 * summary["prefix_cache_reused_ratio"],
+        }
+        # Percentiles are over requests, as in a measurement. The replay's own user rate is over tokens.
+        ttft, tpot, e2e = ([value for value in column if value] for column in zip(*requests, strict=True))
+        series = {"ttft_ms": ttft, "tpot_ms": tpot, "e2e_ms": e2e, "user_tokens_per_second": [1000 / t for t in tpot]}
+        for name, values in series.items():
+            for percent in PERCENTILES if values else ():
+                metrics[f"{name}_p{percent}"] = percentile(sorted(values), percent)
+        if goodput := self._benchmark.goodput:
+            limits = (goodput.ttft_ms, goodput.tpot_ms, goodput.e2e_ms)
+            within = [
+                all((value or 0) <= (limit or math.inf) for value, limit in zip(request, limits, strict=True))
+                for request in requests
+            ]
+            metrics["good_percent"] = 100 * sum(within) / len(within)
+            metrics["goodput_requests_per_second"] = summary["request_throughput_rps"] * sum(within) / len(within)
+        return metrics

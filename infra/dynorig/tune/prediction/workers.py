@@ -1,0 +1,100 @@
+"""A plan's worker groups and router, as the arguments of Dynamo's replay."""
+
+from typing import Any
+
+from dynorig.config.facts import gpu_rates
+from dynorig.config.plan import Plan
+from dynorig.tune.prediction import UnpredictableError
+from dynorig.tune.prediction.timing import Roofline
+from dynorig.tune.prediction.traces import Trace
+from dynorig_components.engines import engine_for
+from dynorig_components.kv_cache import kv_pool_bytes, kv_size
+from dynorig_components.specs.deployment import WorkerGroup
+from dynorig_components.specs.serving import ServingSpec
+
+_DRAFT_ACCEPTANCE = 0.8
+"""The assumed chance that a draft token is accepted, if the one before it was."""
+_MOST_DRAFT_TOKENS = 5
+_KV_TRANSFER_GB_PER_SECOND = 50
+_ARGUMENTS = {
+    "aggregated": ("extra_engine_args", "num_workers"),
+    "prefill": ("prefill_engine_args", "num_prefill_workers"),
+    "decode": ("decode_engine_args", "num_decode_workers"),
+}
+
+
+def draft_tokens(plan: Plan) -> int:
+    serving = _recipe_keys(plan.deployment.groups[-1])
+    return min(engine_for(serving).batching(serving).draft_tokens, _MOST_DRAFT_TOKENS)
+
+
+def replay_arguments(plan: Plan, trace: Trace, drafts: int) -> dict[str, Any]:
+    """Everything but the trace file and the load. `drafts` is the number of draft tokens in a step."""
+    groups = plan.deployment.groups
+    serving = _recipe_keys(groups[-1])
+    arguments: dict[str, Any] = {"trace_block_size": trace.block_tokens}
+    for group in groups:
+        engine, workers = _ARGUMENTS[group.role]
+        arguments |= {engine: _engine(plan, group, trace, drafts * (group.role != "prefill")), workers: group.replicas}
+    if serving.dynamo and serving.router == "kv":
+        # Without events, the router gives no credit for what a worker has cached, and so routes by load.
+        arguments |= {"router_mode": "kv_router", "router_config": {"overlap_score_credit": float(serving.kv_events)}}
+    if cap := plan.benchmark.workload.time_cap_seconds:
+        arguments["max_sim_time_ms"] = 1000 * cap
+    return arguments
+
+
+def _recipe_keys(group: WorkerGroup) -> ServingSpec:
+    if group.serving is None:
+        raise UnpredictableError("the batch settings of a manifest are not modelled")
+    return group.serving
+
+
+def _engine(plan: Plan, group: WorkerGroup, trace: Trace, drafts: int) -> dict[str, Any]:
+    serving = _recipe_keys(group)
+    if not group.gpus or serving.model_file or group.offloads_weights:
+        raise UnpredictableError("only models that vLLM, SGLang or TensorRT-LLM hold wholly in GPU memory are modelled")
+    rates = gpu_rates(plan.hardware.gpu_product or "")
+    if not rates or not plan.hardware.gpu_memory_gi:
+        raise UnpredictableError(f"the peak rates of {plan.hardware.gpu_product or 'its GPU'} are not known")
+    model = plan.model_facts(serving.model)
+    kv = model and kv_size(model, group.kv_cache.dtype, group.gpus)
+    if not model or not kv or not model.parameters_billion or not (weights := model.weight_bytes()):
+        raise UnpredictableError(f"the shape of {serving.model} is not known. `dynorig init` adds it to a recipe")
+    batching = engine_for(serving).batching(serving)
+    # The replay has one pool, so a sliding window's share is spread over a typical request's tokens.
+    typical = max(1, sum(min(row["input_length"], serving.context_length) for row in trace.rows) // len(trace.rows))
+    token_bytes = kv.of(typical) / typical
+    loaded = sum(filter(None, plan.weight_bytes().values()))
+    pool_tokens = int(kv_pool_bytes(group, plan.hardware.gpu_memory_gi * 2**30, loaded) / token_bytes)
+    if pool_tokens < typical:
+        raise UnpredictableError("a worker has no room for a typical request")
+    roofline = Roofline(
+        model=model,
+        weight_bytes=weights,
+        kv=kv,
+        gpus=group.gpus,
+        memory_gb_per_second=rates["memoryGbPerSecond"],
+        teraflops=rates["teraflops"],
+        draft_tokens=drafts,
+    )
+    engine: dict[str, Any] = {
+        "backend": serving.engine,
+        "worker_type": group.role,
+        "block_size": trace.block_tokens,
+        "num_gpu_blocks": max(1, pool_tokens // trace.block_tokens),
+        "max_model_len": serving.context_length,
+        "max_num_seqs": batching.max_requests,
+        "max_num_batched_tokens": batching.max_tokens,
+        "enable_prefix_caching": engine_for(serving).prefix_caching(serving),
+        "timing_model": roofline.table(
+            prefill_context=trace.prefill_context(serving.context_length),
+            context_length=serving.context_length,
+            pool_tokens=pool_tokens,
+        ),
+    }
+    if drafts:
+        engine |= {"aic_nextn": drafts, "aic_nextn_accept_rates": ",".join([str(_DRAFT_ACCEPTANCE)] * drafts)}
+    if group.role != "aggregated":
+        engine |= {"kv_transfer_bytes_per_token": int(token_bytes), "kv_transfer_bandwidth": _KV_TRANSFER_GB_PER_SECOND}
+    return engine

@@ -1,0 +1,151 @@
+"""What `dynorig predict` shows: variants ranked by their predictions, beside the published rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from dynorig.clusters import kind_of
+from dynorig.tools.cache import Progress
+from dynorig.tune.predict import Prediction, predict_or_explain, unseen
+from dynorig.tune.variants import Space, Variant, describe
+from dynorig_perf.errors import InputError
+from dynorig_perf.report.tables import Row, Table
+from dynorig_perf.result import PublishedPoint
+
+TIE_PERCENT = 5
+_CHANGES_THE_RESULT = ("serving.", "hardware.", "benchmark.workload.")
+_SHOWN = {
+    "output_tokens_per_second_per_gpu": "tok/s/GPU",
+    "user_tokens_per_second_p50": "User tok/s P50",
+    "ttft_ms_p50": "TTFT P50 ms",
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    variant: Variant
+    prediction: Prediction
+    rank: int = 0
+    """Entries within `TIE_PERCENT` of the best of a rank share it."""
+
+    @property
+    def throughput(self) -> float:
+        return self.prediction.output_tokens_per_second_per_gpu or 0
+
+    @property
+    def published(self) -> PublishedPoint | None:
+        """The row for these very settings, if there is one."""
+        plan = self.variant.plan
+        if kind_of(plan).simulated or any(key.startswith(_CHANGES_THE_RESULT) for key in plan.overrides):
+            return None
+        return next((row for row in plan.published.points if row.concurrency == self.prediction.concurrency), None)
+
+    @property
+    def errors_percent(self) -> dict[str, float]:
+        """How far each predicted metric is from the published one, by field name."""
+        pairs = {name: (getattr(self.prediction, name), getattr(self.published, name, None)) for name in _SHOWN}
+        return {name: 100 * (own / theirs - 1) for name, (own, theirs) in pairs.items() if own and theirs}
+
+
+@dataclass(frozen=True)
+class Shortlist:
+    entries: list[Entry]
+    """Best first. Those that meet their SLO come before those that miss it."""
+    unseen: list[str]
+    left_out: list[dict[str, Any]]
+    """The `stack`, `overrides` and `reason` of each variant that has no prediction."""
+
+    def as_json(self) -> dict[str, Any]:
+        predictions = [
+            {
+                "stack": entry.variant.plan.stack,
+                "overrides": entry.variant.overrides,
+                "baseline": not entry.variant.changed,
+                "rank": entry.rank,
+                "predicted": True,
+                **entry.prediction.model_dump(exclude_none=True),
+                "published": entry.published and entry.published.model_dump(exclude_none=True),
+                "errorPercent": {Prediction.model_fields[k].alias: v for k, v in entry.errors_percent.items()},
+            }
+            for entry in self.entries
+        ]
+        return {"predictions": predictions, "unseen": self.unseen, "leftOut": self.left_out, "notes": self._notes()}
+
+    def as_table(self) -> Table:
+        rows = []
+        for entry in self.entries:
+            point, variant = entry.prediction, entry.variant
+            load = f"{point.request_rate:g}/s" if point.request_rate else str(point.concurrency or "timestamps")
+            slo = {None: "", True: "met", False: "missed"}[point.slo_met]
+            rows.append(Row([str(entry.rank), f"{variant.plan.stack}: {variant.label}", load, *_cells(point), slo]))
+            if errors := entry.errors_percent:
+                rows.append(Row(["", "published", "", *_cells(entry.published), ""], "published"))
+                percents = [f"{errors[name]:+.0f}%" if name in errors else "" for name in _SHOWN]
+                rows.append(Row(["", "error of the prediction", "", *percents, ""], "difference"))
+        columns = ["Rank", "Variant", "Load", *_SHOWN.values(), "SLO"]
+        if all(entry.prediction.slo_met is None for entry in self.entries):
+            columns, rows = columns[:-1], [replace(row, cells=row.cells[:-1]) for row in rows]
+        left_out = [
+            f"Left out: {each['stack']}, {describe(each['overrides'])}: {each['reason']}" for each in self.left_out
+        ]
+        return Table("Ranking", "predicted", columns, rows, range(2, 6), [*self._notes(), *left_out])
+
+    def _notes(self) -> list[str]:
+        notes = [
+            f"These are predictions, for ranking only. A difference under {TIE_PERCENT}% is a tie. "
+            "`dynorig tune` measures the promising variants."
+        ]
+        if any(entry.prediction.generated_trace for entry in self.entries):
+            notes.append(
+                "The published trace is not read offline, so a generated trace of its size and lengths was replayed. "
+                "Set benchmark.workload.source to a local copy to replay the real one."
+            )
+        if self.unseen:
+            notes.append(f"The prediction cannot see {', '.join(self.unseen)}. Only a measurement shows their effect.")
+        return notes
+
+
+def shortlist(spaces: Sequence[Space], progress: Progress) -> Shortlist:
+    """Predicts every variant of each space. Raises InputError if none has a prediction."""
+    variants = [variant for space in spaces for variant in _with_baseline(space)]
+    outcomes = predict_or_explain([variant.plan for variant in variants], progress)
+    left_out = [
+        {"stack": space.baseline.plan.stack, "overrides": each.overrides, "reason": each.reason}
+        for space in spaces
+        for each in space.dropped
+    ]
+    entries = []
+    for variant, outcome in zip(variants, outcomes, strict=True):
+        if isinstance(outcome, Prediction):
+            entries.append(Entry(variant, outcome))
+        else:
+            left_out.append({"stack": variant.plan.stack, "overrides": variant.overrides, "reason": f"{outcome}."})
+    if not entries:
+        raise InputError(
+            f"{variants[0].plan.stack} has no prediction, because {outcomes[0]}. `dynorig tune` can still measure it."
+        )
+    return Shortlist(ranked(entries), unseen(dict.fromkeys(key for space in spaces for key in space.keys)), left_out)
+
+
+def ranked(entries: Sequence[Entry]) -> list[Entry]:
+    ordered: list[Entry] = []
+    leader = None
+    for entry in sorted(entries, key=lambda entry: (entry.prediction.slo_met is False, -entry.throughput)):
+        if (
+            leader is None
+            or entry.throughput * (1 + TIE_PERCENT / 100) <= leader.throughput
+            or (entry.prediction.slo_met is False) != (leader.prediction.slo_met is False)
+        ):
+            leader = replace(entry, rank=len(ordered) + 1)
+        ordered.append(replace(entry, rank=leader.rank))
+    return ordered
+
+
+def _with_baseline(space: Space) -> list[Variant]:
+    """The baseline first, with its values of the varied keys if it is one of the variants."""
+    return [next((each for each in space.variants if not each.changed), space.baseline), *space.challengers]
+
+
+def _cells(metrics: object) -> list[str]:
+    values = (getattr(metrics, name) for name in _SHOWN)
+    return ["" if value is None else f"{value:,.0f}" for value in values]
