@@ -23,6 +23,7 @@ from dynorig.cli.report import report
 from dynorig.cli.run import ladder, run
 from dynorig.cli.smoke import smoke
 from dynorig.cli.status import logs, status
+from dynorig.cli.tune import tune
 from dynorig_perf.errors import InputError, RunError
 
 
@@ -46,7 +47,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,  # They print local variables, which may hold a token.
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (run, measure, check, render, preview, smoke, status, logs, park, down, ladder, analyze, report):
+for _command in (run, measure, check, render, preview, smoke, status, logs, park, down, ladder, tune, analyze, report):
     app.command()(_saying_interrupts(_command))
 app.command("list")(list_)
 app.add_typer(sandbox.app, name="sandbox")

@@ -27,3 +27,7 @@ Sets = Annotated[
     typer.Option("--set", metavar="KEY=VALUE", help="Override a setting for this command only. The value is YAML."),
 ]
 Sandbox = Annotated[bool, typer.Option("--sandbox", help="Use the local sandbox, with state of its own.")]
+Vary = Annotated[
+    list[str] | None,
+    typer.Option(metavar="KEY=LIST", help="A setting and its values, in place of tune.vary. It can be repeated."),
+]

@@ -38,7 +38,7 @@ class World:
         self.on_up = lambda emit: None
         self.on_destroy = lambda: None
         self.job_result = {"valid": True}
-        self.fetch_error = self.gpus_since = None
+        self.fetch_error = self.gpus_since = self.out = None
         self.stopped = threading.Event()
         self._ups = 0
         pulumi = SimpleNamespace(workspace=SimpleNamespace(env_vars={}), outputs=dict)
@@ -75,8 +75,8 @@ class World:
             job="bench",
             uid=f"job-{self._ups}",
             access="access",
-            folder=self.folder / "results",
-            run_folders=True,
+            folder=self.out or self.folder / "results",
+            run_folders=not self.out,
             context=Context(),
             gpus_since=self.gpus_since,
         )

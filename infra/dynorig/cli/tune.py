@@ -1,0 +1,65 @@
+"""`dynorig tune`."""
+
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dynorig.cli.options import Sandbox, Sets, Stack, Vary, down_command
+from dynorig_perf.errors import RunError
+
+
+def tune(
+    stack: Stack,
+    vary: Vary = None,
+    budget: Annotated[
+        str | None, typer.Option(metavar="AMOUNT", help="The most to spend on GPUs, such as 300usd or 90m.")
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the order, the minutes and the dollars.")] = False,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Where the files go, in place of results/STACK/tune.")
+    ] = None,
+    sets: Sets = None,
+    sandbox: Sandbox = False,
+) -> None:
+    """Find the best variant of a stack on one GPU pool, within a budget. The same command resumes a search."""
+    from rich.console import Console
+
+    from dynorig.cli.signals import attend
+    from dynorig.lifecycle.folders import require_writable
+    from dynorig.lifecycle.stacks import find_stack
+    from dynorig.tune import outputs, tuner
+    from dynorig.tune.prepare import costs_after, prepare, require_enough
+    from dynorig.tune.variants import describe
+    from dynorig_perf.report.terminal import show_table
+
+    ref = find_stack(stack, sets=sets or (), sandbox=sandbox)
+    ref.require_plan()
+    folder = out or ref.root / "results" / ref.name / ("tune-sandbox" if sandbox else "tune")
+    progress, interrupts = attend(down_command(stack, sandbox))
+    if not dry_run:
+        require_writable(folder, "Give --out another folder.")
+    with tempfile.TemporaryDirectory() as scratch:
+        files = Path(scratch) if dry_run else folder
+        prepared = prepare(
+            stack, files, progress, sandbox=sandbox, budget=budget, offline=dry_run, sets=sets or (), vary=vary or ()
+        )
+    if dry_run:
+        earlier = tuner.earlier_trials(prepared, folder)
+        costs = costs_after(prepared, sum(trial.gpu_held_seconds for trial in earlier))
+        show_table(outputs.schedule_table(prepared, costs, earlier), Console())
+        if not earlier:
+            require_enough(prepared, costs)
+        return
+    for dropped in prepared.space.dropped:
+        progress(f"Rejected, {describe(dropped.overrides)}: {dropped.reason}", "yellow")
+    tuned = tuner.tune(prepared, folder, progress, interrupts)
+    show_table(outputs.trials_table(prepared, tuned.tuning), Console())
+    if tuned.tuning.finished:
+        progress(f"The report is {folder / 'report.html'}. To run the best variant: dynorig run {folder / 'best.yaml'}")
+    else:
+        progress(f"The trials are in {folder / tuner.FILE_NAME}. The same command resumes the search.", "yellow")
+    tuned.summary.raise_failures()
+    if not tuned.tuning.finished:
+        raise RunError("\n".join(filter(None, [tuned.tuning.conclusion, tuned.summary.remains])))

@@ -1,0 +1,166 @@
+"""What a search shows and leaves: the dry run's schedule, the table of trials, `best.yaml` and `report.html`."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from dynorig.config.plan import Recipe
+from dynorig.tune.costs import Costs
+from dynorig.tune.prepare import Prepared
+from dynorig.tune.ranking import Candidate, rank
+from dynorig.tune.trials import Measured, Trial, Tuning
+from dynorig.tune.variants import Overrides, describe
+from dynorig_perf import store
+from dynorig_perf.atomic import write_atomically
+from dynorig_perf.errors import InputError
+from dynorig_perf.report import files
+from dynorig_perf.report.runs import Run
+from dynorig_perf.report.tables import Row, Table
+
+_MISSING = "-"
+
+
+def write(prepared: Prepared, tuning: Tuning, folder: Path) -> None:
+    if tuning.finished:
+        write_atomically(folder / "best.yaml", best_recipe(prepared, tuning, folder))
+    else:
+        (folder / "best.yaml").unlink(missing_ok=True)  # An earlier conclusion no longer matches the trials.
+    runs = []
+    for number, trial in enumerate(tuning.trials, start=1):
+        if trial.folder:
+            with suppress(InputError):  # The table still has the trial.
+                name = f"{number}. {_name(prepared, trial.overrides)} ({trial.stage})"
+                runs.append(Run(name, store.load(folder / trial.folder), folder / trial.folder))
+    if runs:
+        files.write(folder / "report.html", runs, trials_table(prepared, tuning))
+
+
+def best_recipe(prepared: Prepared, tuning: Tuning, folder: Path) -> str:
+    """A recipe that extends nothing, so that a later change of the original cannot change it."""
+    plan = prepared.plan_with(tuning.best.overrides, prepared.load_overrides(tuning.best.load))
+    recipe = plan.model_dump(mode="json", include=set(Recipe.model_fields) - {"tune", "parked"}, exclude_unset=True)
+    for section, key in ((recipe["benchmark"]["workload"], "source"), (recipe["serving"], "manifest")):
+        if Path(section.get(key) or "").is_absolute():
+            section[key] = os.path.relpath(section[key], folder.absolute())
+    if (published := recipe.get("published", {})).get("points") and (plan.overrides or tuning.best.overrides):
+        published["note"] = f"These rows were published for the untuned recipe. {published.get('note', '')}".strip()
+    header = [
+        f"Tuned from {plan.stack}{' on mock workers (simulated)' if tuning.simulated else ''}.",
+        tuning.conclusion,
+    ]
+    if plan.region and plan.cluster.kind == "eks":
+        header.append(f"A recipe names no region. To run it where it was measured, add --set aws:region={plan.region}.")
+    comment = "".join(f"# {line}\n" for line in "\n".join(header).splitlines())
+    return comment + yaml.dump(recipe, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
+
+
+class _Dumper(yaml.SafeDumper):
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        """Quotes text such as `1e3`, which PyYAML would leave for dynorig to reject as an ambiguous number."""
+        return self.represent_scalar("tag:yaml.org,2002:str", data, "'" if data.lstrip("+-.")[:1].isdigit() else None)
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)
+
+
+def outcome(trial: Trial) -> str:
+    if not (measured := trial.measured):
+        return f"{trial.status}. {_first_line(trial.reason)}"
+    unit = "tok/s/GPU" if measured.output_tokens_per_second_per_gpu else "tok/s"
+    marks = [" (simulated)" * measured.simulated, ", SLO missed" * (not measured.slo_met)]
+    return f"{measured.score:,.1f} {unit}{''.join(marks)}"
+
+
+def trials_table(prepared: Prepared, tuning: Tuning) -> Table:
+    unit = "tok/s/GPU" if prepared.plan.gpus else "tok/s"
+    rows, reasons = [], []
+    for number, trial in enumerate(tuning.trials, start=1):
+        measured, predicted = trial.measured, trial.predicted
+        status = trial.status if not measured else f"{trial.stage}{'' if measured.slo_met else ', SLO missed'}"
+        cells = [
+            f"{number}. {_name(prepared, trial.overrides)}",
+            status,
+            _number(predicted and predicted.calibrated_tokens_per_second_per_gpu),
+            _number(measured.score if measured else None),
+            ", ".join(f"{value:g}" for value in measured.load.values()) if measured else _MISSING,
+            _number(trial.gpu_held_seconds / 60 if trial.stage else None),
+        ]
+        rows.append(Row(cells, "plain" if measured or not trial.stage else "invalid"))
+        if trial.reason:
+            reasons.append(f"{number}: {_first_line(trial.reason)}")
+    cost = f", ${tuning.cost_usd:,.2f}" if tuning.cost_usd else ""
+    notes = [*reasons, *tuning.notes]
+    if any(trial.predicted for trial in tuning.trials):
+        notes.append("Predicted values are a ranking for the screening workload, scaled to the baseline's measurement.")
+    notes.append(f"The trials took {tuning.gpu_held_seconds / 60:,.1f} min of GPU time{cost}.")
+    columns = ["Variant", "Trial", f"Predicted {unit}", f"Measured {unit}", "Load", "Minutes"]
+    mark = "simulated" if tuning.simulated else ""
+    return Table("Trials", mark, columns, rows, range(2, 6), [*notes, tuning.conclusion])
+
+
+def schedule_table(prepared: Prepared, costs: Costs, earlier: list[Trial]) -> Table:
+    """The order before any new measurement, and the most that the search can spend."""
+    hourly, rows = prepared.hourly_usd, []
+    total: float | None = sum(trial.gpu_held_seconds for trial in earlier)
+    steps = list(_steps(prepared, costs, earlier))
+    for step, candidate, seconds in steps:
+        total = None if total is None or seconds is None else total + seconds
+        rate = candidate.predicted.output_tokens_per_second_per_gpu if candidate and candidate.predicted else None
+        name = _name(prepared, candidate.overrides) if candidate else ""
+        minutes, usd = (seconds / 60, seconds / 3600 * hourly if hourly else None) if seconds else (None, None)
+        rows.append(Row([step, name, _number(rate), _number(minutes), _dollars(usd)]))
+    notes = [f"Rejected, {describe(each.overrides)}: {each.reason}" for each in prepared.space.dropped]
+    notes += [*prepared.notes, "Each measurement can reorder the variants that follow, or make their trials needless."]
+    if total is None:
+        notes.append("The minutes and dollars are not known until the baseline has run.")
+    else:
+        rows.append(Row(["At most", "", "", _number(total / 60), _dollars(total / 3600 * hourly if hourly else None)]))
+    if costs.limit:
+        usd_text = f" ({_dollars(costs.limit / 3600 * hourly)})" if hourly else ""
+        notes.append(f"The budget and the deadline allow {costs.limit / 60:,.1f} min{usd_text} of trials.")
+    columns = ["Step", "Variant", "Predicted tok/s/GPU", "Minutes", "Dollars"]
+    return Table("Schedule", "", columns, rows, range(2, 5), notes)
+
+
+def _steps(
+    prepared: Prepared, costs: Costs, earlier: list[Trial]
+) -> Iterator[tuple[str, Candidate | None, float | None]]:
+    baseline, *challengers = prepared.candidates
+    done = [trial.overrides for trial in earlier if trial.stage == "screening" and trial.status != "interrupted"]
+    has_run = any(trial.measured and not trial.overrides for trial in earlier)
+    screening = costs.of_screening(earlier) if has_run else costs.screening
+    confirmation = costs.of_confirmation(earlier) or None
+    spent = sum(trial.gpu_held_seconds for trial in earlier) + costs.pool_start + 2 * (confirmation or 0)
+    if costs.pool_start:
+        yield "Start the pool", None, costs.pool_start
+    if not has_run:
+        spent += costs.baseline or 0
+        yield "Screen", baseline, costs.baseline
+    waiting = [candidate for candidate in challengers if candidate.overrides not in done]
+    for outlook in rank(waiting, [(baseline, Measured(output_tokens_per_second=1))]):
+        spent += screening or 0
+        fits = not costs.limit or spent < costs.limit
+        yield "Screen" if fits else "Over budget", outlook.candidate, screening if fits else 0
+    yield "Confirm the leader", None, confirmation
+    yield "Confirm", baseline, confirmation
+
+
+def _name(prepared: Prepared, overrides: Overrides) -> str:
+    variant = next((each for each in prepared.space.variants if each.overrides == overrides), None)
+    return variant.label if variant else describe(overrides)
+
+
+def _first_line(text: str) -> str:
+    return text.partition("\n")[0]
+
+
+def _number(value: Any) -> str:
+    return _MISSING if value is None else f"{value:,.1f}"
+
+
+def _dollars(value: float | None) -> str:
+    return _MISSING if value is None else f"${value:,.2f}"

@@ -1,0 +1,221 @@
+"""Everything that a search can work out before a GPU starts: variants, screening, predictions and costs."""
+
+import hashlib
+import json
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import timedelta
+from pathlib import Path
+
+from dynorig.checks.estimate import NODE_START_MINUTES
+from dynorig.checks.findings import check
+from dynorig.clusters import kind_of
+from dynorig.config.duration import format_deadline
+from dynorig.config.errors import config_error, shown
+from dynorig.config.load import load_plan
+from dynorig.config.plan import Plan
+from dynorig.config.tune import Budget, parse_budget
+from dynorig.sandbox.hub.workloads import ROWS
+from dynorig.tune import predict
+from dynorig.tune.costs import BASELINE_REPEATS, Costs
+from dynorig.tune.ranking import Candidate
+from dynorig.tune.screening import Screening, plan_screening, trace_rows
+from dynorig.tune.trials import LoadSetting, Predicted
+from dynorig.tune.variants import Overrides, Space, Variant, as_sets, expand
+from dynorig_perf.errors import InputError
+
+_FOR_RELEASE = 0.03
+"""The share of the budget that is kept for turning the GPUs off."""
+
+
+@dataclass(frozen=True)
+class Prepared:
+    stack: str
+    sets: Sequence[str]
+    sandbox: bool
+    space: Space
+    screening: Screening
+    hourly_usd: float | None
+    budget_seconds: float | None
+    costs: Costs = field(default_factory=Costs)
+    candidates: Sequence[Candidate] = ()
+    """The baseline comes first."""
+    notes: Sequence[str] = ()
+
+    @property
+    def plan(self) -> Plan:
+        return self.space.baseline.plan
+
+    @property
+    def fingerprint(self) -> str:
+        """Covers what a measurement depends on, so the budget, the deadline and the space may change on resuming."""
+        settings = self.plan.model_dump(mode="json", include={"hardware", "serving", "benchmark", "manifest_objects"})
+        source = Path(self.plan.benchmark.workload.source or "")
+        digest = hashlib.sha256(json.dumps([settings, self.plan.cluster.kind], sort_keys=True).encode())
+        if source.is_absolute():
+            with source.open("rb") as file:
+                digest = hashlib.file_digest(file, lambda: digest)
+        return digest.hexdigest()[:16]
+
+    def plan_with(self, *overrides: Overrides) -> Plan:
+        return load_plan(self.stack, sets=self.sets_with(*overrides), sandbox=self.sandbox)
+
+    def sets_with(self, *overrides: Overrides) -> list[str]:
+        return [*self.sets, *as_sets({key: value for each in overrides for key, value in each.items()})]
+
+    def screening_overrides(self, overrides: Overrides) -> Overrides:
+        repeats = 1 if overrides else BASELINE_REPEATS
+        return self.screening.overrides | overrides | {"benchmark.repeats": repeats, "benchmark.accuracy": None}
+
+    def load_overrides(self, load: LoadSetting) -> Overrides:
+        if not load or self.plan.benchmark.pace == "timestamps":
+            return {}
+        return {"benchmark.search": None, **{f"benchmark.{key}": value for key, value in load.items()}}
+
+
+def prepare(
+    stack: str,
+    folder: Path,
+    progress: Callable[[str], None],
+    *,
+    sets: Sequence[str] = (),
+    sandbox: bool = False,
+    vary: Sequence[str] = (),
+    budget: str | None = None,
+    offline: bool = False,
+) -> Prepared:
+    """`folder` receives the screening workload. Unless `offline` is set, a trace's URL is fetched to choose that."""
+    space = expand(stack, sets=sets, sandbox=sandbox, vary=vary)
+    plan = space.baseline.plan
+    if not plan.benchmark.enabled:
+        raise config_error("benchmark.enabled", "is false, so there is nothing to compare.", "Set it to true.")
+    if not space.challengers:
+        remedy = "Set tune.vary, or pass an option such as --vary 'serving.workers=[4,8]'."
+        raise config_error("tune.vary", "names no variant other than the baseline.", remedy)
+    kind = kind_of(plan)
+    price = kind.price(plan)
+    seconds = _budget_seconds(plan, budget, price.usd if price else None)
+    prepared = Prepared(stack, sets, sandbox, space, Screening(), price.usd if price else None, seconds)
+
+    rows = trace_rows(plan, folder, may_download=not offline and not kind.simulated)
+    totals = check(plan).workload
+    requests = len(rows) if rows else totals.requests if totals else plan.benchmark.workload.requests
+    requests = requests or (ROWS if kind.simulated else None)
+    one_load = prepared.load_overrides(_middle_load(plan))
+    one_point = one_load | {"benchmark.repeats": 1}
+    full, empty = (_seconds(prepared, one_point | cap) for cap in ({}, {"benchmark.workload.timeCapSeconds": 1}))
+    replay = full - empty if full and empty else None
+    screening = plan_screening(plan, folder, requests=requests, replay_seconds=replay, rows=rows)
+    prepared = replace(prepared, screening=screening)
+
+    costs = Costs(
+        pool_start=60 * NODE_START_MINUTES if kind.rents_nodes else 0,
+        baseline=_seconds(prepared, prepared.screening_overrides({})),
+        screening=_seconds(prepared, prepared.screening_overrides({}) | {"benchmark.repeats": 1}),
+        confirmation=_seconds(prepared, one_load),
+        full_requests=requests,
+        full_time_cap=plan.benchmark.workload.time_cap_seconds,
+        full_repeats=plan.benchmark.repeats,
+        screening_is_capped=screening.is_capped,
+    )
+    prepared = replace(prepared, costs=costs)
+    return replace(prepared, candidates=_candidates(prepared, progress), notes=_notes(prepared))
+
+
+def costs_after(prepared: Prepared, spent_seconds: float) -> Costs:
+    """Adds the limit. The budget covers all attempts together, but each attempt's pool has a new deadline."""
+    plan, limits = prepared.plan, [prepared.budget_seconds]
+    if plan.deadline and kind_of(plan).rents_nodes:
+        limits.append(spent_seconds + plan.deadline.total_seconds())
+    limit = min(filter(None, limits), default=None)
+    return replace(prepared.costs, limit=limit and limit * (1 - _FOR_RELEASE))
+
+
+def require_enough(prepared: Prepared, costs: Costs) -> None:
+    """Rejects a search that could not confirm anything, before it spends money."""
+    if costs.limit and costs.baseline and costs.screening and costs.confirmation:
+        least = costs.pool_start + costs.baseline + costs.screening + 2 * costs.confirmation
+        if least > costs.limit:
+            minutes = math.ceil(least / (1 - _FOR_RELEASE) / 60)
+            usd = f" (${math.ceil(minutes / 60 * prepared.hourly_usd):,})" if prepared.hourly_usd else ""
+            by_budget = prepared.budget_seconds and prepared.budget_seconds < minutes * 60
+            raise config_error(
+                "tune.budget" if by_budget else "deadline",
+                f"is too small: the baseline, one variant and their confirmation take about {minutes:,} min{usd}.",
+                "Raise it, or shorten the workload.",
+            )
+
+
+def backstop(prepared: Prepared) -> Overrides:
+    """Makes AWS end the pool when the budget is spent, even if this process is killed."""
+    plan, seconds = prepared.plan, prepared.budget_seconds
+    if not seconds or not kind_of(plan).rents_nodes or (plan.deadline and plan.deadline.total_seconds() <= seconds):
+        return {}
+    return {"deadline": format_deadline(timedelta(seconds=min(max(60, seconds), 366 * 24 * 3600)))}
+
+
+def _budget_seconds(plan: Plan, flag: str | None, hourly_usd: float | None) -> float | None:
+    text = plan.tune.budget if flag is None else flag
+    try:
+        budget = Budget() if text is None else parse_budget(text)
+    except ValueError as error:
+        raise InputError(f"--budget: {shown(text)} is not a budget: {error}.") from None
+    if not budget.usd:
+        return budget.seconds
+    if kind_of(plan).simulated:  # A rehearsal spends the budget as the real hardware would.
+        hardware = plan.hardware
+        hourly_usd = hardware.nodes * (hardware.hourly_usd or hardware.on_demand_usd or hardware.block_usd or 0)
+    if not hourly_usd:
+        remedy = "Set hardware.hourlyUsd, or give a time such as 90m."
+        raise config_error("tune.budget", f"is {text}, but this hardware has no known price.", remedy)
+    return 3600 * budget.usd / hourly_usd
+
+
+def _middle_load(plan: Plan) -> LoadSetting:
+    benchmark = plan.benchmark
+    if search := benchmark.search:
+        load = search.min + search.step * (search.size // 2)
+    else:
+        load = sorted(benchmark.listed_loads)[len(benchmark.listed_loads) // 2]
+    return {benchmark.pace: round(load, 3)}
+
+
+def _seconds(prepared: Prepared, overrides: Overrides) -> float | None:
+    """The offline estimate of one trial, without the start of the pool."""
+    plan = prepared.plan_with(overrides)
+    minutes = check(plan).estimate.gpu_minutes
+    return 60 * (minutes - (NODE_START_MINUTES if kind_of(plan).rents_nodes else 0)) if minutes else None
+
+
+def _candidates(prepared: Prepared, progress: Callable[[str], None]) -> list[Candidate]:
+    variants: list[Variant] = [prepared.space.baseline, *prepared.space.challengers]
+    plans = [prepared.plan_with(prepared.screening_overrides(variant.overrides)) for variant in variants]
+    unseen = predict.unseen(prepared.space.keys)
+    return [
+        Candidate(
+            variant.overrides,
+            variant.changed,
+            tuple(key for key in variant.changed if key in unseen),
+            Predicted(
+                output_tokens_per_second_per_gpu=prediction.output_tokens_per_second_per_gpu,
+                user_tokens_per_second_p50=prediction.user_tokens_per_second_p50,
+                ttft_ms_p50=prediction.ttft_ms_p50,
+            )
+            if prediction and prediction.output_tokens_per_second_per_gpu
+            else None,
+        )
+        for variant, prediction in zip(variants, predict.predict(plans, progress), strict=True)
+    ]
+
+
+def _notes(prepared: Prepared) -> list[str]:
+    benchmark = prepared.plan.benchmark
+    notes = [f"Screening uses {prepared.screening.description}."]
+    if unseen := predict.unseen(prepared.space.keys):
+        notes.append(f"The prediction cannot see {', '.join(unseen)}, so each such setting is measured.")
+    if not benchmark.slo:
+        notes.append("No benchmark.slo is set, so throughput alone decides, whatever the latency.")
+    if not benchmark.search and len(benchmark.listed_loads) == 1 and benchmark.pace != "timestamps":
+        notes.append(f"Every variant runs at one {benchmark.pace}. With benchmark.search, each finds its own best.")
+    return notes

@@ -1,0 +1,102 @@
+"""Corrects the predictions with every measurement so far, and says how much each variant may still achieve.
+
+The logarithm of measured over predicted is modelled as the baseline's, plus one unknown error for each changed
+setting, plus a small one for the variant itself. This is Bayesian linear regression. Once a variant shows that the
+model is wrong about one setting, every other variant with that setting moves too.
+"""
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dynorig.tune.trials import Measured, Predicted
+from dynorig_perf.specs import SloSpec
+
+# Standard deviations of the logarithm. They are assumptions, and were not fitted to any run.
+_ERROR_OF_SEEN_SETTING = 0.10
+_ERROR_OF_UNSEEN_SETTING = 0.30
+_ERROR_OF_VARIANT = 0.02
+
+
+@dataclass(frozen=True)
+class Candidate:
+    overrides: dict[str, Any]
+    changed: tuple[str, ...] = ()
+    """The keys in which it differs from the baseline."""
+    unseen: tuple[str, ...] = ()
+    """Those of `changed` that the prediction cannot see."""
+    predicted: Predicted | None = None
+
+    def settings(self, keys: Sequence[str]) -> frozenset[tuple[str, str]]:
+        return frozenset((key, json.dumps(self.overrides[key], sort_keys=True)) for key in keys)
+
+
+@dataclass(frozen=True)
+class Outlook:
+    candidate: Candidate
+    expected: float
+    """Its score, in the baseline's unit."""
+    optimistic: float
+    """Two standard deviations above `expected`."""
+    likely_meets_slo: bool
+    needs_measuring: bool
+    """No prediction covers it, or it has unseen settings that no measured variant has."""
+
+
+def rank(
+    waiting: Sequence[Candidate], measured: Sequence[tuple[Candidate, Measured]], slo: SloSpec | None = None
+) -> list[Outlook]:
+    """Returns the most promising first. `measured` starts with the baseline."""
+    (baseline, reference), *others = measured
+    if baseline.predicted:
+        others = [(candidate, result) for candidate, result in others if candidate.predicted]
+
+    def prior(candidate: Candidate) -> float:
+        if not baseline.predicted or not candidate.predicted:
+            return reference.score
+        rate = "output_tokens_per_second_per_gpu"
+        return reference.score * float(getattr(candidate.predicted, rate) / getattr(baseline.predicted, rate))
+
+    known = [candidate for candidate, _ in others]
+    errors = np.array([math.log(result.score / prior(candidate)) for candidate, result in others])
+
+    def matrix(doubt: float) -> Any:
+        return np.array([[_covariance(a, b, doubt) for b in known] for a in known]).reshape(len(known), len(known))
+
+    # Errors that are larger than assumed show a worse model, so no setting's effect is then taken as known.
+    doubt = max(1, errors @ np.linalg.solve(matrix(1), errors) / max(1, len(known)))
+    covariances = matrix(doubt)
+    measured_unseen = {candidate.settings(candidate.unseen) for candidate in [baseline, *known]}
+    outlooks = []
+    for candidate in waiting:
+        shared = np.array([_covariance(candidate, other, doubt) for other in known])
+        weights = np.linalg.solve(covariances, shared)
+        expected = prior(candidate) * math.exp(weights @ errors)
+        spread = math.sqrt(_covariance(candidate, candidate, doubt) - weights @ shared)
+        covered = baseline.predicted and candidate.predicted and candidate.settings(candidate.unseen) in measured_unseen
+        meets = _likely_meets(slo, candidate.predicted, baseline.predicted, reference)
+        outlooks.append(Outlook(candidate, expected, expected * math.exp(2 * spread), meets, not covered))
+    return sorted(outlooks, key=lambda outlook: (not outlook.likely_meets_slo, -outlook.optimistic))
+
+
+def _covariance(one: Candidate, other: Candidate, doubt: float) -> float:
+    shared = one.settings(one.changed) & other.settings(other.changed)
+    errors = [_ERROR_OF_UNSEEN_SETTING if key in one.unseen else _ERROR_OF_SEEN_SETTING for key, _ in shared]
+    return doubt * sum(error**2 for error in errors) + (_ERROR_OF_VARIANT**2 if one is other else 0)
+
+
+def _likely_meets(slo: SloSpec | None, own: Predicted | None, baseline: Predicted | None, measured: Measured) -> bool:
+    """Uses the two medians that the model predicts, calibrated to the baseline. It only changes the order."""
+
+    def calibrated(name: str) -> float | None:
+        value, predicted, actual = (getattr(source, name, None) for source in (own, baseline, measured))
+        return value * actual / predicted if value and predicted and actual else None
+
+    rate, ttft = calibrated("user_tokens_per_second_p50"), calibrated("ttft_ms_p50")
+    too_slow = slo and slo.user_tokens_per_second_p50 and rate and rate < slo.user_tokens_per_second_p50
+    too_late = slo and slo.ttft_ms_p50 and ttft and ttft > slo.ttft_ms_p50
+    return not (too_slow or too_late)

@@ -1,0 +1,122 @@
+"""Chooses the short part of a workload on which variants are screened."""
+
+import json
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+from dynorig.config.plan import Plan
+from dynorig.config.recipes import is_url
+from dynorig.tune.variants import Overrides
+from dynorig_perf.atomic import write_atomically
+from dynorig_perf.errors import InputError
+from dynorig_perf.workloads import survey
+from dynorig_perf.workloads.rows import FILE_LIMIT_BYTES
+
+_SHARE = 1 / 8
+_REQUESTS_PER_SLOT = 8
+_LEAST_REQUESTS = 32
+_LEAST_SECONDS = 60
+_KEPT_REUSE = 0.9
+# With a time cap, a variant that is up to 1 / 0.6 times as fast as the baseline does not run out of requests.
+_CAPPED_SHARE = 0.6
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Screening:
+    overrides: Overrides = field(default_factory=dict)
+    description: str = "the full workload, which is already short"
+
+    @property
+    def is_capped(self) -> bool:
+        return "benchmark.workload.timeCapSeconds" in self.overrides
+
+
+def plan_screening(
+    plan: Plan, folder: Path, *, requests: int | None, replay_seconds: float | None, rows: list[Row] | None
+) -> Screening:
+    """The last three describe the full workload, where they are known. A sample of `rows` is written to `folder`."""
+    benchmark, overrides, parts = plan.benchmark, {}, []
+    loads = [benchmark.search.max] if benchmark.search else benchmark.listed_loads
+    slots = max(loads) if benchmark.pace == "concurrency" else 1
+    size = requests and math.ceil(max(requests * _SHARE, slots * _REQUESTS_PER_SLOT, _LEAST_REQUESTS))
+    own_cap = benchmark.workload.time_cap_seconds
+    if requests and size and size < requests:
+        overrides["benchmark.workload.requests"] = size
+        parts.append(f"the first {size:,} of {requests:,} requests")
+        if rows:
+            sample, whole = (rows[:size] if benchmark.pace == "timestamps" else sample_of(rows, size)), reuse(rows)
+            if sample != rows[:size]:
+                write_atomically(folder / "screening.jsonl", "".join(f"{json.dumps(row)}\n" for row in sample))
+                overrides["benchmark.workload.source"] = str(folder.absolute() / "screening.jsonl")
+                parts = [f"{size:,} of {requests:,} requests, in whole conversations"]
+            parts.append(f"in which {reuse(sample):.0%} of the blocks repeat ({whole:.0%} in the full workload)")
+    # A short run that ends by itself mostly measures its last few long answers. A time cap leaves them out.
+    share = size / requests if requests and size else _SHARE
+    seconds = own_cap or replay_seconds
+    if seconds and share < 1 and (cap := max(_LEAST_SECONDS, round(seconds * share * _CAPPED_SHARE))) < seconds:
+        overrides["benchmark.workload.timeCapSeconds"] = cap
+    elif not requests and not seconds:
+        overrides["benchmark.workload.timeCapSeconds"] = cap = 4 * _LEAST_SECONDS
+    else:
+        return Screening(overrides, ", ".join(parts)) if parts else Screening()
+    return Screening(
+        overrides, ", ".join([*(parts or ["the start of the workload"]), f"for at most {cap:,} s a point"])
+    )
+
+
+def sample_of(rows: list[Row], size: int) -> list[Row]:
+    """The first rows if they keep most of the trace's cache reuse, and otherwise whole conversations, in order."""
+    if any("session_id" in row for row in rows) or reuse(rows[:size]) >= _KEPT_REUSE * reuse(rows):
+        return rows[:size]
+    # With blocks numbered by first use, sorting puts rows that share a prefix together, and early ones first.
+    numbers: dict[int, int] = {}
+    paths = [[numbers.setdefault(block, len(numbers)) for block in row.get("hash_ids", ())] for row in rows]
+    chosen = sorted(sorted(range(len(rows)), key=paths.__getitem__)[:size])
+    return min(rows[:size], [rows[index] for index in chosen], key=lambda sample: abs(reuse(sample) - reuse(rows)))
+
+
+def reuse(rows: list[Row]) -> float:
+    """The share of prompt blocks that an unlimited cache would already hold."""
+    blocks = [block for row in rows for block in row.get("hash_ids", ())]
+    return 1 - len(set(blocks)) / len(blocks) if blocks else 0
+
+
+def trace_rows(plan: Plan, folder: Path, *, may_download: bool) -> list[Row] | None:
+    """The rows of a trace. None for another kind of workload, or for a URL that is not fetched."""
+    workload = plan.benchmark.workload
+    if workload.kind != "trace" or not workload.source:
+        return None
+    path = Path(workload.source)
+    if is_url(workload.source):
+        path = folder / "trace.source"
+        if not path.exists() and not (may_download and _downloaded(workload.source, path)):
+            return None
+    rows: list[Row] = []
+    try:
+        found = survey(workload, path, None, keep=rows.append)
+    except InputError:
+        return None  # Staging reports it, before any GPU starts.
+    return rows if (workload.sha256 or found.sha256).lower() == found.sha256 else None
+
+
+def _downloaded(url: str, path: Path) -> bool:
+    """A failure is no error, because the URL may be one that only the cluster can reach."""
+    draft = path.with_suffix(".part")
+    try:
+        with httpx.stream("GET", url, follow_redirects=True, timeout=15) as response, draft.open("wb") as file:
+            for chunk in response.raise_for_status().iter_bytes():
+                file.write(chunk)
+                if file.tell() > FILE_LIMIT_BYTES:
+                    return False
+        draft.replace(path)
+    except httpx.HTTPError:
+        return False
+    finally:
+        draft.unlink(missing_ok=True)
+    return True

@@ -1,0 +1,183 @@
+"""Decides which trial comes next, and what the trials show. It does no I/O: the caller measures."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+from dynorig.tune.costs import Costs
+from dynorig.tune.ranking import Candidate, Outlook, rank
+from dynorig.tune.trials import Best, LoadSetting, Measured, Stage, Trial
+from dynorig.tune.variants import describe
+from dynorig_perf.errors import RunError
+from dynorig_perf.specs import SloSpec
+
+WORTH_A_TRIAL = 1.03
+"""A variant is measured only if it may beat the leader by this factor."""
+LEAST_NOISE_PERCENT = 1.0
+"""Three repeats can agree by chance, so no smaller gain is ever claimed."""
+
+
+@dataclass(frozen=True)
+class TrialRequest:
+    candidate: Candidate
+    stage: Stage
+    load: LoadSetting = field(default_factory=dict)
+    limit_seconds: float | None = None
+    """The trial must be stopped after this much GPU time."""
+    expected_seconds: float = 0
+    last: bool = False
+    """No trial can follow, so the GPUs can be released as soon as they are idle."""
+
+
+@dataclass(frozen=True)
+class Conclusion:
+    best: Best
+    text: str
+    noise_percent: float
+    skipped: list[Trial]
+
+
+class _OutOfBudgetError(Exception):
+    pass
+
+
+class Search:
+    """`trials` holds the trials of earlier attempts, none of which is repeated unless it was interrupted."""
+
+    def __init__(
+        self,
+        baseline: Candidate,
+        challengers: Sequence[Candidate],
+        measure: Callable[[TrialRequest], Trial],
+        *,
+        costs: Costs,
+        slo: SloSpec | None = None,
+        trials: Sequence[Trial] = (),
+    ) -> None:
+        self.trials = list(trials)
+        self._baseline, self._challengers, self._measure = baseline, challengers, measure
+        self._costs, self._slo = costs, slo
+        self._pool_start = costs.pool_start
+
+    def run(self) -> Conclusion:
+        reference = self._screen_baseline()
+        skipped = self._screen_challengers()
+        noise = max(LEAST_NOISE_PERCENT, reference.noise_percent or 0)
+        best, text = self._confirm(reference, noise)
+        if unpaid := sum(trial.reason.startswith("The budget") for trial in skipped):
+            text += f" The budget ended the search with {unpaid} of {len(self._challengers)} variants unmeasured."
+        return Conclusion(best, text, noise, skipped)
+
+    def _screen_baseline(self) -> Measured:
+        trial = self._finished(self._baseline, "screening")
+        if not trial or not trial.measured:  # Nothing can go on without it, so a failed baseline is tried again.
+            try:
+                trial = self._try(TrialRequest(self._baseline, "screening"), self._costs.of_screening(self.trials), 0)
+            except _OutOfBudgetError:
+                raise RunError("The budget does not cover the baseline. Raise --budget, and run this again.") from None
+        if not trial.measured:
+            raise RunError(f"The baseline failed, so there is nothing to compare with. {trial.reason}")
+        return trial.measured
+
+    def _screen_challengers(self) -> list[Trial]:
+        """Returns a record of each variant that got no trial."""
+        while True:
+            screened = self._screened()
+            leader = max((measured.score for _, measured in screened if measured.slo_met), default=0)
+            waiting = [each for each in self._challengers if not self._finished(each, "screening")]
+            outlooks = rank(waiting, screened, self._slo)
+            worthy = [each for each in outlooks if each.needs_measuring or each.optimistic > leader * WORTH_A_TRIAL]
+            try:
+                if worthy:
+                    cost, reserve = self._costs.of_screening(self.trials), 2 * self._costs.of_confirmation(self.trials)
+                    self._try(TrialRequest(worthy[0].candidate, "screening"), cost, reserve)
+                    continue
+            except _OutOfBudgetError:
+                pass
+            return [_skipped(outlook, leader, unpaid=outlook in worthy) for outlook in outlooks]
+
+    def _confirm(self, reference: Measured, noise: float) -> tuple[Best, str]:
+        stays = Best(load=reference.load, slo_met=reference.slo_met)
+        to_beat = reference.score * (1 + noise / 100) if reference.slo_met else 0
+        leaders = [pair for pair in self._screened()[1:] if pair[1].slo_met and pair[1].score > to_beat]
+        if not leaders and not reference.slo_met:
+            return stays, "Neither the baseline nor any measured variant meets the SLO."
+        why = f"No variant beat it in the screening by more than the noise of {noise:.1f}%."
+        for candidate, screening in sorted(leaders, key=lambda pair: -pair[1].score):
+            name = describe({key: candidate.overrides[key] for key in candidate.changed})
+            try:
+                winner = self._confirmed(candidate, screening)
+                if not winner or not winner.slo_met:
+                    why = "The variants that led the screening failed or missed the SLO on the full workload."
+                    continue
+                baseline = self._confirmed(self._baseline, reference)
+            except _OutOfBudgetError:
+                return stays, (
+                    f"No gain is confirmed: {name} leads the screening, but the budget does not cover its"
+                    " confirmation. Raise --budget, and run this again."
+                )
+            if baseline is None:
+                raise RunError(f"The baseline failed on the full workload, so {name} cannot be compared with it.")
+            gain = 100 * (winner.score / baseline.score - 1)
+            noise = max(noise, winner.noise_percent or 0, baseline.noise_percent or 0)
+            best = Best(overrides=candidate.overrides, gain_percent=round(gain, 2), load=winner.load)
+            if not baseline.slo_met:
+                return best, f"{name} meets the SLO, which the baseline misses. Its throughput differs by {gain:+.1f}%."
+            if gain > noise:
+                return (
+                    best,
+                    f"{name} beats the baseline by {gain:.1f}% on the full workload; the noise is {noise:.1f}%.",
+                )
+            stays = Best(load=baseline.load)
+            why = f"On the full workload, {name} differs by {gain:+.1f}%, and the noise is {noise:.1f}%."
+            break
+        return stays, f"The baseline is still the best. {why}"
+
+    def _confirmed(self, candidate: Candidate, screening: Measured) -> Measured | None:
+        """Measures the full workload at the screening's best load and, if that misses the SLO, at the next lower."""
+        is_baseline = candidate is self._baseline
+        loads = [screening.load, *filter(None, [screening.fallback_load])]
+        measured = None
+        for load in loads:
+            trial = self._finished(candidate, "confirmation", load)
+            if trial is None or (is_baseline and not trial.measured):
+                cost = self._costs.of_confirmation(self.trials)
+                request = TrialRequest(candidate, "confirmation", load, last=is_baseline and load is loads[-1])
+                trial = self._try(request, cost, 0 if is_baseline else cost)
+            measured = trial.measured
+            if not measured or measured.slo_met:
+                break
+        return measured
+
+    def _try(self, request: TrialRequest, cost: float, reserve: float) -> Trial:
+        spent = self._pool_start + sum(trial.gpu_held_seconds for trial in self.trials)
+        available = math.inf if self._costs.limit is None else self._costs.limit - spent - reserve
+        if cost >= available:
+            raise _OutOfBudgetError
+        limit = None if self._costs.limit is None else available
+        trial = self._measure(replace(request, limit_seconds=limit, expected_seconds=cost))
+        self.trials.append(trial)
+        self._pool_start = 0
+        if trial.status == "interrupted":
+            raise _OutOfBudgetError
+        return trial
+
+    def _finished(self, candidate: Candidate, stage: Stage, load: LoadSetting | None = None) -> Trial | None:
+        for trial in reversed(self.trials):
+            same = (trial.overrides, trial.stage, trial.load) == (candidate.overrides, stage, load or {})
+            if same and trial.status in ("measured", "failed"):
+                return trial
+        return None
+
+    def _screened(self) -> list[tuple[Candidate, Measured]]:
+        """The baseline comes first."""
+        trials = [(each, self._finished(each, "screening")) for each in [self._baseline, *self._challengers]]
+        return [(candidate, trial.measured) for candidate, trial in trials if trial and trial.measured]
+
+
+def _skipped(outlook: Outlook, leader: float, *, unpaid: bool) -> Trial:
+    reason = "The budget does not cover it."
+    if not unpaid:
+        reason = f"Predicted {outlook.expected / leader - 1:+.0%} against the leader, after correction by the trials."
+    candidate = outlook.candidate
+    return Trial(overrides=candidate.overrides, status="skipped", reason=reason, predicted=candidate.predicted)

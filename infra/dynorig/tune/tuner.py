@@ -1,0 +1,213 @@
+"""Runs a prepared search on one cluster and one GPU pool, and keeps `tune.json` current after every trial."""
+
+import math
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from dynorig.automation.progress import Progress
+from dynorig.lifecycle.interrupts import Interrupts
+from dynorig.lifecycle.run import UNPARKED
+from dynorig.lifecycle.runner import Outcome, Runner, RunRequest, Summary, running
+from dynorig.lifecycle.stacks import find_stack, open_for_deploying
+from dynorig.tune import outputs
+from dynorig.tune.costs import SLOWEST_SCREENING
+from dynorig.tune.prepare import Prepared, backstop, costs_after, require_enough
+from dynorig.tune.search import Search, TrialRequest
+from dynorig.tune.trials import Measured, Trial, Tuning, measured_of
+from dynorig.tune.variants import Overrides, describe
+from dynorig_perf import store
+from dynorig_perf.atomic import write_atomically
+from dynorig_perf.errors import InputError, RunError
+
+FILE_NAME = "tune.json"
+
+
+@dataclass(frozen=True)
+class Tuned:
+    tuning: Tuning
+    summary: Summary
+    """The teardown's outcome. A variant's failure is in its trial, and is no failure of the search."""
+
+
+def earlier_trials(prepared: Prepared, folder: Path) -> list[Trial]:
+    """The trials that an earlier attempt ran."""
+    try:
+        earlier = Tuning.model_validate_json((folder / FILE_NAME).read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except ValidationError:
+        raise InputError(f"{folder / FILE_NAME} is damaged. Remove it, or pass another --out.") from None
+    trials = [trial for trial in earlier.trials if trial.stage]
+    if earlier.fingerprint == prepared.fingerprint:
+        return trials
+    if any(trial.measured for trial in trials):
+        raise InputError(
+            f"{folder / FILE_NAME} holds a search with other settings or another workload, so it cannot be resumed."
+            " Pass another --out, or remove that folder."
+        )
+    return []
+
+
+def tune(prepared: Prepared, folder: Path, progress: Progress, interrupts: Interrupts) -> Tuned:
+    """The GPUs start with the first trial that is needed, so a finished search only writes its files again."""
+    trials = earlier_trials(prepared, folder)
+    costs = costs_after(prepared, sum(trial.gpu_held_seconds for trial in trials))
+    if trials:
+        progress(f"Resuming the search in {folder}, after {len(trials)} trials")
+    else:
+        require_enough(prepared, costs)
+    baseline, *challengers = prepared.candidates
+    with ExitStack() as held:
+        recorder = _Recorder(prepared, folder, trials, held, progress, interrupts)
+        slo = prepared.plan.benchmark.slo
+        try:
+            found = Search(baseline, challengers, recorder.measure, costs=costs, slo=slo, trials=trials).run()
+            facts = {"best": found.best, "conclusion": found.text, "noise_percent": round(found.noise_percent, 2)}
+            recorder.save(found.skipped, finished=True, **facts)
+        except RunError as error:
+            if recorder.is_measuring:  # It comes from the stack itself, such as its lock.
+                raise
+            recorder.save(conclusion=str(error))
+    outputs.write(prepared, recorder.tuning, folder)
+    return Tuned(recorder.tuning, recorder.summary())
+
+
+class _Recorder:
+    """Turns the search's requests into deployments, and their results into trials."""
+
+    def __init__(
+        self,
+        prepared: Prepared,
+        folder: Path,
+        earlier: list[Trial],
+        held: ExitStack,
+        progress: Progress,
+        interrupts: Interrupts,
+    ) -> None:
+        self._prepared, self._folder, self._trials = prepared, folder, list(earlier)
+        self._held, self._progress, self._interrupts = held, progress, interrupts
+        self._runner: Runner | None = None
+        self._fingerprint = prepared.fingerprint
+        self.is_measuring = False
+        self.tuning = Tuning(stack=prepared.plan.stack, fingerprint=self._fingerprint)
+
+    def summary(self) -> Summary:
+        if not self._runner:
+            return Summary()
+        whole = self._runner.summary
+        # An unfinished search that was not interrupted ended with its last deployment's failure.
+        outcomes = whole.outcomes[-1:] if self.is_measuring and not whole.interrupted else []
+        return Summary(outcomes, whole.teardown_failure, whole.interrupted, whole.remains)
+
+    def measure(self, request: TrialRequest) -> Trial:
+        prepared, candidate = self._prepared, request.candidate
+        self.is_measuring = True
+        pool_is_up = self._runner is not None
+        runner = self._runner or self._start()
+        overrides = self._overrides(request) | backstop(prepared) | {"parked": False}
+        out = self._new_folder()
+        name = describe({key: candidate.overrides[key] for key in candidate.changed})
+        title = f"trial {len(self._trials) + 1} ({request.stage}): {name}"
+        trial = Trial(
+            overrides=candidate.overrides,
+            stage=request.stage,
+            status="interrupted",
+            reason="The search was interrupted during this trial.",
+            load=request.load,
+            predicted=candidate.predicted if request.stage == "screening" else None,
+            # If this process is killed, a resumed search counts the trial at its expected cost.
+            gpu_held_seconds=request.expected_seconds,
+        )
+        self._trials.append(trial)
+        self.save()
+        began, outcome = time.monotonic(), None
+        try:
+            plan, sets = prepared.plan_with(overrides), prepared.sets_with(overrides)
+            run = RunRequest(plan, sets, out.absolute(), title=title, limit_seconds=request.limit_seconds)
+            outcome = runner.measure(run, last=request.last)
+        finally:
+            # A first deployment with no result may have failed long before any GPU started.
+            seconds = (
+                time.monotonic() - began if pool_is_up else min(request.expected_seconds, time.monotonic() - began)
+            )
+            self._trials[-1] = trial = self._completed(trial, outcome, out, seconds)
+            self.save()
+        self._progress(f"{title[0].upper()}{title[1:]}: {outputs.outcome(trial)}", "bold")
+        self.is_measuring = False
+        return trial
+
+    def save(self, skipped: list[Trial] | None = None, **facts: object) -> None:
+        prepared = self._prepared
+        rejected = [
+            Trial(overrides=each.overrides, status="rejected", reason=each.reason) for each in prepared.space.dropped
+        ]
+        seconds = round(sum(trial.gpu_held_seconds for trial in self._trials), 1)
+        facts |= {
+            "trials": [self._calibrated(trial) for trial in [*self._trials, *(skipped or []), *rejected]],
+            "simulated": any(trial.measured.simulated for trial in self._trials if trial.measured),
+            "gpu_held_seconds": seconds,
+            "cost_usd": round(seconds / 3600 * prepared.hourly_usd, 2) if prepared.hourly_usd else None,
+            "notes": list(prepared.notes),
+        }
+        self.tuning = self.tuning.model_copy(update=facts)
+        write_atomically(self._folder / FILE_NAME, self.tuning.model_dump_json(indent=2) + "\n")
+
+    def _start(self) -> Runner:
+        prepared = self._prepared
+        ref = find_stack(prepared.stack, sets=[*prepared.sets, UNPARKED], sandbox=prepared.sandbox)
+        stack = self._held.enter_context(open_for_deploying(ref, self._progress, keep=False))
+        self._runner = self._held.enter_context(running(stack, self._interrupts))
+        return self._runner
+
+    def _overrides(self, request: TrialRequest) -> Overrides:
+        prepared, overrides = self._prepared, request.candidate.overrides
+        if request.stage == "confirmation":
+            return overrides | prepared.load_overrides(request.load)
+        baseline, cap = self._baseline(), {}
+        benchmark = prepared.plan.benchmark
+        one_concurrency = benchmark.pace == "concurrency" and not benchmark.search and len(benchmark.listed_loads) == 1
+        if baseline and overrides and one_concurrency and not benchmark.workload.time_cap_seconds:
+            # A variant that needs this long has lost. At other loads the baseline's time would say nothing.
+            cap = {"benchmark.workload.timeCapSeconds": math.ceil(SLOWEST_SCREENING * baseline.point_seconds) + 1}
+        return cap | prepared.screening_overrides(overrides)
+
+    def _completed(self, trial: Trial, outcome: Outcome | None, out: Path, seconds: float) -> Trial:
+        result = store.load(out) if (out / store.FILE_NAME).exists() else None
+        measured = measured_of(result) if result else None
+        changes: dict[str, object] = {
+            "gpu_held_seconds": result.timeline.gpu_held_seconds if result else round(seconds, 1),
+            "folder": out.relative_to(self._folder).as_posix() if result else None,
+        }
+        baseline = self._baseline()
+        if measured and baseline and (broken := set(measured.failed_probes) - set(baseline.failed_probes)):
+            reason = f"It fails probes that the baseline passes: {', '.join(sorted(broken))}."
+            changes |= {"status": "failed", "reason": reason}
+        elif measured:
+            changes |= {"status": "measured", "reason": "", "measured": measured}
+        elif outcome and outcome.ran_out_of_time:
+            changes["reason"] = "It was stopped to stay within the budget."
+        elif outcome:
+            changes |= {"status": "failed", "reason": str(outcome.failure or "The run left no valid result.")}
+        return trial.model_copy(update=changes)
+
+    def _baseline(self) -> Measured | None:
+        screened = (trial for trial in self._trials if trial.stage == "screening" and not trial.overrides)
+        return next((trial.measured for trial in screened if trial.measured), None)
+
+    def _calibrated(self, trial: Trial) -> Trial:
+        measured, predicted = self._baseline(), self._prepared.candidates[0].predicted
+        if not (trial.predicted and measured and predicted):
+            return trial
+        scale = measured.score / predicted.output_tokens_per_second_per_gpu
+        calibrated = {"calibrated_tokens_per_second_per_gpu": scale * trial.predicted.output_tokens_per_second_per_gpu}
+        return trial.model_copy(update={"predicted": trial.predicted.model_copy(update=calibrated)})
+
+    def _new_folder(self) -> Path:
+        number = len(self._trials) + 1
+        while (folder := self._folder / "trials" / f"{number:02}").exists():
+            number += 1
+        return folder

@@ -1,0 +1,137 @@
+"""`dynorig tune` from its arguments to its files, on a fake stack whose results follow the deployed settings."""
+
+import contextlib
+import json
+from types import SimpleNamespace
+
+import pytest
+from typer.testing import CliRunner
+
+from dynorig.cli.main import app
+from dynorig.config.invocation import INVOCATION_VARIABLE, Invocation
+from dynorig.config.load import load_plan
+from dynorig.lifecycle.interrupts import Interrupts
+from dynorig.tune import predict
+from dynorig_perf.errors import InputError, RunError
+from tests.infra.lifecycle.fakes import Lines, World
+
+BATCH = "serving.engineConfig.max_batch_size"
+SPACE = ["--vary", "serving.kvEvents=[false,true]", "--vary", f"{BATCH}=[24,32]"]
+
+
+def rate(plan):
+    return 100 * (1.3 if plan.serving.kv_events else 1) * plan.serving.engine_config["max_batch_size"] / 24
+
+
+@pytest.fixture
+def world(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    world = World(tmp_path, monkeypatch.setattr)
+    world.plans, world.before_result = [], lambda plan: None
+
+    def up(emit):
+        invocation = Invocation.model_validate_json(world.stack.pulumi.workspace.env_vars[INVOCATION_VARIABLE])
+        world.plans.append(plan := load_plan("b200", sets=invocation.sets))
+        world.out, world.job_result = invocation.out, {"valid": False, "problems": ["The run has not finished."]}
+        world.before_result(plan)
+        requests = plan.benchmark.workload.requests or 3541
+        point = {
+            "concurrency": 192,
+            "valid": True,
+            "outputTokensPerSecond": 8 * rate(plan),
+            "outputTokensPerSecondPerGpu": rate(plan),
+            "durationSeconds": requests / 10,
+            "requests": {"planned": requests, "complete": requests, "tooLong": 0, "failed": 0, "cutShort": 0},
+        }
+        world.job_result = {"valid": True, "points": [point | {"repeat": n + 1} for n in range(plan.benchmark.repeats)]}
+
+    def predictions(plans, progress):
+        values = {"user_tokens_per_second_p50": 50, "ttft_ms_p50": 900, "concurrency": 192}
+        return [SimpleNamespace(output_tokens_per_second_per_gpu=7 * rate(plan), **values) for plan in plans]
+
+    world.on_up = up
+    monkeypatch.setattr(predict, "predict", predictions)
+    monkeypatch.setattr("dynorig.tune.screening._downloaded", lambda *_: False)
+    monkeypatch.setattr("dynorig.cli.signals.attend", lambda _: (Lines(), Interrupts()))
+    monkeypatch.setattr("dynorig.tune.tuner.open_for_deploying", lambda *_, **__: contextlib.nullcontext(world.stack))
+    return world
+
+
+def tune(*arguments):
+    return CliRunner().invoke(app, ["tune", "b200", "--out", "out", *arguments], env={"COLUMNS": "200"})
+
+
+def record(world):
+    return json.loads((world.folder / "out/tune.json").read_text())
+
+
+def test_a_search_survives_a_crash_keeps_one_pool_and_writes_a_recipe_that_resolves_to_the_winner(world):
+    def crash_with_both(plan):
+        if rate(plan) > 170:
+            raise RunError("The worker ran out of memory.")
+
+    world.before_result = crash_with_both
+
+    done = tune(*SPACE, "--budget", "300usd")
+
+    assert done.exit_code == 0, done.exception
+    found = record(world)
+    assert [trial["status"] for trial in found["trials"]] == ["measured", "failed", *["measured"] * 4]
+    assert "out of memory" in found["trials"][1]["reason"]
+    assert found["best"]["overrides"] == {"serving.kvEvents": False, BATCH: 32}
+    assert found["best"]["gainPercent"] == 33.33
+    assert found["trials"][2]["predicted"]["calibratedTokensPerSecondPerGpu"] == pytest.approx(133.33, abs=0.01)
+    assert (world.calls.count("release"), world.calls[-2:]) == (1, ["release", "destroy"])
+    assert {plan.deadline.seconds // 60 for plan in world.plans} == {157}  # What $300 buy.
+    best, confirmed = load_plan("out/best.yaml"), world.plans[-2]
+    for section in ("hardware", "serving", "benchmark", "cluster", "storage", "download"):
+        assert getattr(best, section) == getattr(confirmed, section)
+    assert world.plans[0].benchmark.workload.requests < 3541
+    assert confirmed.benchmark.workload == world.plan.benchmark.workload
+    assert "out of memory" in (world.folder / "out/report.html").read_text()
+
+
+def test_an_interrupted_search_turns_the_gpus_off_and_resumes_without_repeating_a_trial(world):
+    def interrupt_the_second(plan):
+        if len(world.plans) == 2:
+            raise KeyboardInterrupt
+
+    world.before_result = interrupt_the_second
+
+    assert tune(*SPACE).exit_code == 130
+    assert world.calls[-2:] == ["release", "destroy"]
+    assert [trial["status"] for trial in record(world)["trials"]] == ["measured", "interrupted"]
+    assert not (world.folder / "out/best.yaml").exists()
+
+    assert tune(*SPACE).exit_code == 0
+    assert [round(rate(plan)) for plan in world.plans] == [100, 173, 173, 173, 100]
+    assert record(world)["gpuHeldSeconds"] == pytest.approx(5 * 300, abs=30)
+
+    assert tune(*SPACE).exit_code == 0
+    assert len(world.plans) == 5
+    assert "cannot be resumed" in str(tune(*SPACE, "--set", "serving.workers=4").exception)
+
+
+def test_a_dry_run_prints_the_order_the_minutes_and_the_dollars_and_starts_nothing(world):
+    shown = tune(*SPACE, "--dry-run").stdout
+
+    assert shown.index("baseline") < shown.index("kvEvents=true, max_batch_size=32") < shown.index("Confirm")
+    assert "$" in next(line for line in shown.splitlines() if line.startswith("At most"))
+    assert world.calls == list(world.folder.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        (["--budget", "50usd"], "tune.budget: is too small"),
+        (["--set", "deadline=1h"], "deadline: is too small"),
+        (["--budget", "300"], "such as 300usd"),
+        (["--vary", "serving.kvEvents=false"], "no variant other than the baseline"),
+    ],
+)
+def test_a_search_that_cannot_reach_an_answer_is_rejected_before_any_gpu(world, arguments, said):
+    error = tune(*arguments).exception
+
+    assert isinstance(error, InputError)
+    assert said in str(error)
+    assert world.calls == []

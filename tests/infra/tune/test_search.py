@@ -1,0 +1,180 @@
+"""The search's decisions, with a table of true scores in place of GPUs."""
+
+import itertools
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dynorig.tune.costs import Costs
+from dynorig.tune.ranking import Candidate
+from dynorig.tune.search import Search
+from dynorig.tune.trials import Measured, Predicted, Trial
+from dynorig_perf.errors import RunError
+
+BASE = {"events": False, "batch": 24, "tp": 1}
+SPACE = [dict(zip(BASE, values, strict=True)) for values in itertools.product([False, True], [16, 24, 32], [1, 2])]
+
+
+def model(events=1.3, tp=1.25):
+    batch = {16: 0.85, 24: 1, 32: 1.1}
+    return lambda each: 100 * events ** each["events"] * batch[each["batch"]] * tp ** (each["tp"] - 1)
+
+
+class Rig:
+    """Loading takes 10 s, a screening point 10 s, and the full workload 80 s."""
+
+    def __init__(self, truth, predicted=None, *, unseen=(), limit=None, noise=2):
+        self.truth, self.noise, self.limit, self.asked = truth, noise, limit, []
+        self.full = self.fails = self.misses_slo = lambda *_: None
+        predicted = model() if predicted is None else predicted
+
+        def candidate(settings):
+            changed = tuple(key for key in BASE if settings[key] != BASE[key])
+            prediction = Predicted(output_tokens_per_second_per_gpu=predicted(settings)) if predicted else None
+            return Candidate(settings if changed else {}, changed, tuple(set(changed) & set(unseen)), prediction)
+
+        self.baseline, self.challengers = candidate(BASE), [candidate(each) for each in SPACE if each != BASE]
+
+    def search(self, trials=()):
+        costs = Costs(limit=self.limit, full_requests=800)
+        return Search(self.baseline, self.challengers, self.measure, costs=costs, trials=trials)
+
+    def measure(self, request):
+        settings, screening = BASE | request.candidate.overrides, request.stage == "screening"
+        self.asked.append((request.stage, settings))
+        trial = {"overrides": request.candidate.overrides, "stage": request.stage, "load": request.load}
+        if self.fails(settings):
+            return Trial(**trial, status="failed", reason="Out of memory.", gpu_held_seconds=10)
+        replay = (30 if settings == BASE else 10) if screening else 80
+        if request.limit_seconds and 10 + replay > request.limit_seconds:
+            return Trial(**trial, status="interrupted", gpu_held_seconds=request.limit_seconds)
+        measured = Measured(
+            output_tokens_per_second=(not screening and self.full(settings)) or self.truth(settings),
+            slo_met=not self.misses_slo(settings, request),
+            load=request.load or {"concurrency": 64},
+            fallback_load={"concurrency": 32},
+            noise_percent=self.noise if screening and settings == BASE else None,
+            point_seconds=10 if screening else 80,
+            point_requests=100 if screening else 800,
+            replay_seconds=replay,
+        )
+        return Trial(**trial, status="measured", measured=measured, gpu_held_seconds=10 + replay)
+
+    def screened(self):
+        return [settings for stage, settings in self.asked if stage == "screening"]
+
+
+def test_it_measures_the_baseline_then_the_favourite_and_confirms_the_winner_against_the_baseline():
+    rig, best = Rig(model()), {"events": True, "batch": 32, "tp": 2}
+
+    found = rig.search().run()
+
+    assert rig.asked[:2] == [("screening", BASE), ("screening", best)]
+    assert rig.asked[-2:] == [("confirmation", best), ("confirmation", BASE)]
+    assert (found.best.overrides, found.best.gain_percent) == (best, pytest.approx(78.75))
+    assert len(rig.screened()) <= 4
+    assert len(found.skipped) == 12 - len(rig.screened())
+
+
+def test_a_wrong_favourite_is_found_out_without_measuring_everything():
+    rig = Rig(model(tp=0.6))
+
+    found = rig.search().run()
+
+    assert rig.screened()[1]["tp"] == 2
+    assert found.best.overrides == {"events": True, "batch": 32, "tp": 1}
+    assert len(rig.screened()) <= 6
+
+
+def test_a_setting_that_the_model_cannot_see_is_measured_and_with_no_model_everything_is():
+    blind = Rig(model(tp=0.5), model(tp=0.5), unseen=["tp"])
+    blind.search().run()
+    assert any(settings["tp"] == 2 for settings in blind.screened())
+
+    unpredicted = Rig(model(), False)
+    assert unpredicted.search().run().best.overrides == {"events": True, "batch": 32, "tp": 2}
+    assert len(unpredicted.screened()) == 12
+
+
+def test_a_gain_within_the_noise_is_not_claimed_and_costs_no_confirmation():
+    rig = Rig(lambda each: 100 + 4 * each["events"], noise=5)
+
+    found = rig.search().run()
+
+    assert (found.best.overrides, found.best.gain_percent) == ({}, 0)
+    assert found.text.startswith("The baseline is still the best.")
+    assert all(stage == "screening" for stage, _ in rig.asked)
+
+
+def test_a_gain_that_the_full_workload_does_not_show_is_not_claimed():
+    rig = Rig(model())
+    rig.full = lambda each: 100 + each["events"]
+
+    found = rig.search().run()
+
+    assert found.best.overrides == {}
+    assert "differs by +1.0%" in found.text
+
+
+def test_a_crashing_variant_is_a_recorded_trial_and_the_search_goes_on():
+    rig = Rig(model())
+    rig.fails = lambda each: each["batch"] == 32 and each["tp"] == 2
+    search = rig.search()
+
+    found = search.run()
+
+    assert (search.trials[1].status, search.trials[1].reason) == ("failed", "Out of memory.")
+    assert found.best.overrides == {"events": True, "batch": 24, "tp": 2}
+
+
+def test_a_failed_baseline_ends_the_search_and_is_tried_again_on_resuming():
+    rig = Rig(model())
+    rig.fails = lambda each: True
+    first = rig.search()
+    with pytest.raises(RunError, match=r"baseline failed.*Out of memory"):
+        first.run()
+
+    assert len(rig.asked) == 1
+    assert Rig(model()).search(first.trials).run().best.overrides
+
+
+def test_the_winner_meets_the_slo_on_the_full_workload_if_need_be_at_a_lower_load():
+    rig = Rig(model())
+    rig.misses_slo = lambda each, request: each["tp"] == 2 or (each != BASE and request.load == {"concurrency": 64})
+
+    best = rig.search().run().best
+
+    assert (best.overrides, best.load) == ({"events": True, "batch": 32, "tp": 1}, {"concurrency": 32})
+
+
+def test_a_budget_ends_the_screening_early_enough_to_confirm_the_leader():
+    rig = Rig(model(), False, limit=310)
+
+    found = rig.search().run()
+
+    assert 1 < len(rig.screened()) < 12
+    assert [stage for stage, _ in rig.asked[-2:]] == ["confirmation"] * 2
+    assert "The budget ended the search" in found.text
+
+
+@given(st.integers(41, 700), st.sampled_from([0.5, 1, 1.4]))
+def test_no_budget_is_exceeded_and_no_gain_is_claimed_without_both_confirmations(limit, tp):
+    search = Rig(model(tp=tp), limit=limit).search()
+
+    found = search.run()
+
+    assert sum(trial.gpu_held_seconds for trial in search.trials) <= limit
+    confirmed = [trial.overrides for trial in search.trials if trial.stage == "confirmation" and trial.measured]
+    assert not found.best.overrides or confirmed == [found.best.overrides, {}]
+
+
+def test_a_search_resumed_after_any_trial_repeats_none_and_ends_the_same():
+    whole = Rig(model(tp=0.6))
+    search = whole.search()
+    expected = search.run()
+
+    for done in range(len(search.trials) + 1):
+        rest = Rig(model(tp=0.6))
+        assert rest.search(search.trials[:done]).run() == expected
+        assert rest.asked == whole.asked[done:]

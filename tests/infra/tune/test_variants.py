@@ -1,0 +1,86 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dynorig.config.load import load_plan
+from dynorig.config.tune import Budget, parse_budget
+from dynorig.tune.variants import expand
+from dynorig_perf.errors import InputError
+
+BATCH = "serving.engineConfig.max_batch_size"
+
+
+@pytest.fixture(autouse=True)
+def _empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("stack", ["b200", "gb200", "h200"])
+def test_each_cloud_recipe_has_twelve_variants_that_pass_check_and_one_is_the_baseline(stack):
+    space = expand(stack)
+
+    assert (len(space.variants), len(space.challengers), space.dropped) == (12, 11, [])
+    assert {variant.plan.gpus for variant in space.variants} == {8}
+
+
+@pytest.mark.parametrize("typed", ["serving.kvEvents=[false, true]", " serving.kvEvents = False,TRUE,true"])
+def test_vary_replaces_the_recipes_space_and_a_repeated_value_counts_once(typed):
+    assert [variant.label for variant in expand("b200", vary=[typed]).variants] == ["baseline", "kvEvents=true"]
+
+
+@pytest.mark.parametrize("vary", ["{serving.kvEvents: [true]}", "{serving: {kvEvents: [true]}}"])
+def test_a_later_layers_space_replaces_the_recipes_and_is_no_override(vary):
+    space = expand("b200", sets=[f"tune.vary={vary}"])
+
+    assert [variant.overrides for variant in space.variants] == [{"serving.kvEvents": True}]
+    assert space.baseline.plan.overrides == load_plan("b200").overrides
+
+
+def test_a_group_changes_keys_together_and_a_variant_that_does_not_fit_is_dropped_with_the_reason():
+    layouts = "layout=[{serving.workers: 4, serving.gpusPerWorker: 2}, {serving: {workers: 8, gpusPerWorker: 2}}]"
+
+    space = expand("b200", vary=[layouts])
+
+    assert [variant.label for variant in space.variants] == ["workers=4, gpusPerWorker=2"]
+    assert "8 workers x 2 GPU" in space.dropped[0].reason
+
+
+@pytest.mark.parametrize(
+    ("vary", "said"),
+    [
+        (["serving.kvEvents"], "has no values"),
+        (["serving.kvEvents=[]"], "no list of values"),
+        (["serving.kvEvnts=[true]"], "Did you mean serving.kvEvents"),
+        (["hardware.nodes=[1,2]"], "cannot be varied"),
+        (["g=[{cluster.kind: existing}]"], "cannot be varied"),
+        (["serving.workers=[4]", "serving.workers=[2]"], "given twice"),
+        (["serving.workers=[4]", "g=[{serving.workers: 2}]"], "varied in two places"),
+        ([f"serving.env.K{n}=[a,b,c,d]" for n in range(20)], "1,099,511,627,776 variants, and the limit is 256"),
+    ],
+)
+def test_a_bad_space_is_rejected_with_its_cause(vary, said):
+    with pytest.raises(InputError, match=said):
+        expand("b200", vary=vary)
+
+
+@pytest.mark.parametrize(
+    ("text", "budget"),
+    [
+        ("300usd", Budget(usd=300)),
+        (" 12.5 USD", Budget(usd=12.5)),
+        ("$7", Budget(usd=7)),
+        ("1H30m", Budget(seconds=5400)),
+    ],
+)
+def test_a_budget_is_dollars_or_time(text, budget):
+    assert parse_budget(text) == budget
+
+
+@given(st.from_regex(r"-?[0-9]{0,9}(\.[0-9])? ?(usd|m|h|eur|none)?", fullmatch=True) | st.text())
+def test_any_text_is_a_positive_budget_or_a_value_error(text):
+    try:
+        budget = parse_budget(text)
+    except ValueError:
+        return
+    assert (budget.usd or budget.seconds) > 0
+    assert not text.strip().isdigit()
