@@ -11,8 +11,8 @@ from dynorig.aws.prices import known_hardware, pool_price, standing_usd
 from dynorig.aws.session import connect
 
 
-def describe_region(region: str | None, profile: str | None, now: datetime) -> list[str]:
-    everything = Address(stack="", cluster="", region=region, profile=profile)
+def describe_region(region: str | None, now: datetime) -> list[str]:
+    everything = Address(stack="", cluster="", region=region)
     with connect(everything, "The clusters cannot be listed") as aws:
         region = aws.region
         replies = [

@@ -4,16 +4,34 @@ from typing import Annotated
 
 import typer
 
-from dynorig.cli.options import Sandbox, Sets, Stack
+from dynorig.cli.options import Sandbox, Sets, Stack, complete_stack
+from dynorig_perf.errors import InputError
 
 
-def status(stack: Stack, sets: Sets = None, sandbox: Sandbox = False) -> None:
+def status(
+    stack: Annotated[
+        str | None,
+        typer.Argument(help="A stack. Without one, list every cluster in the region.", autocompletion=complete_stack),
+    ] = None,
+    region: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The AWS region to list. Defaults to the one of your profile.")
+    ] = None,
+    sets: Sets = None,
+    sandbox: Sandbox = False,
+) -> None:
     """Say what is on, what it costs and until when."""
     from dynorig.cli.progress import Progress
     from dynorig.lifecycle.stacks import find_stack
-    from dynorig.lifecycle.status import status
+    from dynorig.lifecycle.status import region_status, status
 
-    print("\n".join(status(find_stack(stack, sets=sets or (), sandbox=sandbox), Progress())))
+    if stack is None:
+        if sets or sandbox:
+            raise InputError("--set and --sandbox need a stack. `dynorig list stacks` names them.")
+        print("\n".join(region_status(region)))
+    elif region:
+        raise InputError(f"--region is for listing clusters. The stack {stack} has its own aws:region.")
+    else:
+        print("\n".join(status(find_stack(stack, sets=sets or (), sandbox=sandbox), Progress())))
 
 
 def logs(

@@ -5,6 +5,6 @@ from datetime import UTC, datetime
 from dynorig.aws.inventory import describe_region
 
 
-def describe_clusters(region: str | None, profile: str | None) -> list[str]:
+def describe_clusters(region: str | None) -> list[str]:
     """Lines that give each cluster's owner, age and cost."""
-    return describe_region(region, profile, datetime.now(UTC))
+    return describe_region(region, datetime.now(UTC))

@@ -40,6 +40,19 @@ def down(
                 teardown.destroy(stack, deployed, released=released)
 
 
+def down_without_state(name: str, progress: Progress, *, sets: Sequence[str] = (), sandbox: bool = False) -> None:
+    """Deletes by tag the cluster that the config names, for a stack whose state is lost. No result is saved."""
+    ref = find_stack(name, sets=sets, sandbox=sandbox)
+    ref.require_plan()
+    cluster = ref.cluster(None)
+    assert cluster
+    cluster.release(progress)
+    cluster.remove_without_state(progress)
+    if left := cluster.leftovers():
+        raise RunError("\n".join(["These are left in AWS. Run this again, or remove them yourself:", *left]))
+    progress("Everything that bills is removed. The stack's IAM roles, which cost nothing, are left.", "bold")
+
+
 def park(
     name: str, progress: Progress, interrupts: Interrupts, *, sets: Sequence[str] = (), sandbox: bool = False
 ) -> None:
@@ -93,7 +106,10 @@ def _taken_over(ref: StackRef, progress: Progress) -> Iterator[tuple[OpenStack, 
     if rented:
         rented.release(progress)
         if left := rented.leftovers():
-            advice = "The GPUs are released. For the rest, log in to the backend that made it, and run this again."
+            advice = (
+                "The GPUs are released. For the rest, log in to the backend that made it, and run this again."
+                f" If that state is lost, `dynorig down {ref.name} --without-state` deletes these."
+            )
             raise RunError("\n".join(["AWS has these resources of a stack of that name:", *left, advice]))
     yield None
 
@@ -102,8 +118,7 @@ def _release_and_save(stack: OpenStack, deployed: Deployed, out: Path | None) ->
     """Returns whether the GPUs are released. Raises only if going on would destroy the one copy of a result."""
     progress, began, released_at = stack.progress, datetime.now(UTC), None
     try:
-        teardown.release_gpus(stack, deployed)
-        released_at = datetime.now(UTC)
+        released_at = teardown.release_gpus(stack, deployed)
     except RunError as failure:  # Destroying the stack releases the GPUs too.
         progress(f"The GPUs could not be released ahead of the rest. {failure}", "yellow")
     for warning in deployed.warnings:

@@ -43,6 +43,8 @@ def save_result(deployed: Deployed, ending: Ending, *, out: Path | None = None) 
         return folder
     if collection.gpus_since and ending.held_since:
         collection = collection.model_copy(update={"gpus_since": ending.held_since})
+        phases = [each for each in result.timeline.phases if each.name != "node start"]  # The first run paid for it.
+        result = result.model_copy(update={"timeline": result.timeline.model_copy(update={"phases": phases})})
     elif not collection.gpus_since and not any(phase.gpu_held for phase in result.timeline.phases):
         # The Job records no phase until the workers serve, but they hold their GPUs from the start.
         collection = collection.model_copy(update={"gpus_since": deployed.server_created_at})

@@ -5,7 +5,7 @@ import tempfile
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from datetime import datetime
 from pathlib import Path
 
 from dynorig.automation.state import Deployed
@@ -72,7 +72,7 @@ class Summary:
 
 
 class _CannotContinueError(Exception):
-    """Another deployment would make the stack forget a result that has not been saved."""
+    """Another deployment would find no GPUs, or would make the stack forget a result that has not been saved."""
 
 
 @contextlib.contextmanager
@@ -101,11 +101,12 @@ class Runner:
     def __init__(self, stack: OpenStack, interrupts: Interrupts, *, keep: bool) -> None:
         self.summary = Summary()
         self._stack, self._interrupts, self._keep = stack, interrupts, keep
-        self._deployed = stack.take_over()
+        self._deployed = stack.take_over(deploying=True)
         self._plan: Plan | None = None
         self._unsaved: str | None = None
         self._one_stop_at_a_time = threading.Lock()
         self._released = False
+        self._no_capacity = False
         self._stopped_at: datetime | None = None
 
     def measure(self, request: RunRequest, *, last: bool) -> Outcome:
@@ -130,6 +131,8 @@ class Runner:
         except KeyboardInterrupt:
             self._interrupts.requested = True
         except (InputError, RunError) as error:
+            reported = filter(None, map(events.parse, str(error).splitlines()))
+            self._no_capacity = any(event.kind is events.Kind.NO_CAPACITY for event in reported)
             failure = None if self._interrupts.requested else self._explained(error)
         finally:
             watcher.close()
@@ -150,7 +153,7 @@ class Runner:
             stack.progress("The benchmark never reported the GPUs idle, so they were held to the end.", "yellow")
         if self._interrupts.requested:
             raise KeyboardInterrupt
-        if self._unsaved:
+        if self._unsaved or self._no_capacity:
             raise _CannotContinueError
         return outcome
 
@@ -167,11 +170,11 @@ class Runner:
             if self._released or (self._stopped_at and not release):
                 return
             try:
-                (teardown.release_gpus if release else teardown.end_workers)(self._stack, deployed)
+                stopped_at = (teardown.release_gpus if release else teardown.end_workers)(self._stack, deployed)
             except RunError as failure:  # Destroying the stack releases the GPUs too.
                 self._stack.progress(f"The GPUs could not be released ahead of the rest. {failure}", "yellow")
             else:
-                self._stopped_at, self._released = datetime.now(UTC), release
+                self._stopped_at, self._released = stopped_at, release
 
     def finish(self, *, interrupted: bool) -> None:
         stack, summary = self._stack, self.summary
@@ -181,6 +184,9 @@ class Runner:
                 summary.remains = f"The stack is still up{billing}. `{stack.command('down')}` removes it."
                 if port_forward := stack.pulumi.outputs().get("portForward"):
                     summary.port_forward = port_forward.value
+            elif self._no_capacity and not self._interrupts.requested:
+                # The error says that the cluster is kept for the next attempt, and what that costs.
+                self.stop(self._deployed, release=True)
             elif self._plan:
                 self._tear_down()
         summary.interrupted = interrupted or self._interrupts.requested

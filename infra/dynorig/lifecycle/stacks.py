@@ -96,11 +96,11 @@ class OpenStack:
         """Reads the state again. `plan` is the one that was deployed last, if that is not the stack's own."""
         return read_deployed(self.updates.export(), plan or self.ref.plan)
 
-    def take_over(self) -> Deployed:
+    def take_over(self, *, deploying: bool = False) -> Deployed:
         """Like `deployed`, but first makes sure that the cluster is this user's and no other update is running."""
         deployed = self.deployed()
         if cluster := self.ref.cluster(deployed):
-            cluster.check_owner()
+            cluster.check_owner(deploying=deploying)
         if not deployed.is_empty:
             self.updates.recover()
         return deployed

@@ -4,8 +4,10 @@ Each needs only the stack's state.
 """
 
 import contextlib
+from datetime import UTC, datetime
 
 from dynorig.automation.state import Deployed
+from dynorig.automation.updates import LockedError
 from dynorig.clusters import Cluster
 from dynorig.lifecycle.results import PATIENCE_SECONDS
 from dynorig.lifecycle.stacks import HELD, OpenStack
@@ -14,17 +16,18 @@ from dynorig_components.kube.release import blocker, release_workers
 from dynorig_perf.errors import RunError
 
 
-def end_workers(stack: OpenStack, deployed: Deployed) -> None:
+def end_workers(stack: OpenStack, deployed: Deployed) -> datetime:
     """Frees the GPUs for the next deployment. Nodes that the stack rents keep running."""
     if deployed.connection and deployed.server:
         api = KubeApi(deployed.connection, patience_seconds=PATIENCE_SECONDS)
         release_workers(api, deployed.server, dynamo=deployed.dynamo, progress=stack.progress)
+    return datetime.now(UTC)
 
 
-def release_gpus(stack: OpenStack, deployed: Deployed) -> None:
-    """Stops what is billed or held for the GPUs, without waiting for Pulumi."""
-    if cluster := stack.ref.cluster(deployed):
-        cluster.release(stack.progress)
+def release_gpus(stack: OpenStack, deployed: Deployed) -> datetime:
+    """Stops what is billed or held for the GPUs, without waiting for Pulumi. Returns when that happened."""
+    cluster = stack.ref.cluster(deployed)
+    return (cluster.release(stack.progress) if cluster else None) or datetime.now(UTC)
 
 
 def gpu_state(*, released: bool) -> str:
@@ -38,7 +41,7 @@ def destroy(stack: OpenStack, deployed: Deployed, *, released: bool) -> None:
         stack.set_variable("PULUMI_K8S_DELETE_UNREACHABLE", "true")
     try:
         if not deployed.is_empty:
-            stack.updates.destroy()
+            _destroy_with_orphans(stack, deployed)
     except RunError as failure:
         retry = f"{gpu_state(released=released)} Run `{stack.command('down')}` again."
         raise RunError("\n".join([str(failure), *_obstacles(cluster, deployed, str(failure)), retry])) from None
@@ -47,6 +50,29 @@ def destroy(stack: OpenStack, deployed: Deployed, *, released: bool) -> None:
     if stack.sandbox and not (stack.sandbox.folder / HELD).exists():
         stack.sandbox.stop()
     stack.progress("Everything is removed. No GPU is on.", "bold")
+
+
+def _destroy_with_orphans(stack: OpenStack, deployed: Deployed) -> None:
+    """A resource that a killed update left out of the state blocks the deletion of those that it uses."""
+    _remove_orphans(stack, deployed)
+    try:
+        stack.updates.destroy()
+    except LockedError:
+        raise
+    except RunError:
+        # The network interfaces that the nodes leak show up only once the nodes are gone.
+        if not _remove_orphans(stack, stack.deployed()):
+            raise
+        stack.updates.destroy()
+
+
+def _remove_orphans(stack: OpenStack, deployed: Deployed) -> bool:
+    cluster = stack.ref.cluster(deployed)
+    try:
+        return cluster.remove_orphans(stack.progress) if cluster else False
+    except RunError as failure:  # The destroy may succeed all the same.
+        stack.progress(str(failure), "yellow")
+        return False
 
 
 def _obstacles(cluster: Cluster | None, deployed: Deployed, failure: str) -> list[str]:

@@ -93,7 +93,10 @@ class World:
             "resources": [provider, graph, {"urn": "urn::b", "type": "dynorig:index:Benchmark", "outputs": outputs}]
         }
 
-    def check_owner(self):
+    def remove_orphans(self, progress):
+        return False
+
+    def check_owner(self, deploying):
         pass
 
     def release(self, progress):

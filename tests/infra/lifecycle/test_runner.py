@@ -33,7 +33,7 @@ def measure(world, times=1, *, keep=False, interrupts=None):
 
 
 def raising(error):
-    def step(*_):
+    def step(*_, **__):
         raise error
 
     return step
@@ -188,3 +188,38 @@ def test_a_deployment_that_hangs_is_stopped_at_its_time_limit(world):
 
     assert outcome.ran_out_of_time
     assert "time limit" in str(outcome.failure)
+
+
+def test_after_a_shortage_no_other_deployment_is_tried_and_the_cluster_is_kept(world):
+    world.on_up = raising(RunError(str(Event(Kind.NO_CAPACITY, "Any words at all."))))
+
+    summary = measure(world, 3)
+
+    assert (world.calls.count("up"), world.calls[-1]) == (1, "release")
+    with pytest.raises(RunError, match=r"^Any words at all\.$"):
+        summary.raise_failures()
+
+
+def test_gpu_time_ends_when_the_cloud_says_that_billing_stopped(world):
+    world.gpus_since = datetime(2026, 12, 1, 12, tzinfo=UTC)
+    world.release = lambda progress: world.gpus_since + timedelta(minutes=44)
+
+    [folder] = measure(world).folders
+
+    assert world.saved(folder)["timeline"]["gpuHeldSeconds"] == 44 * 60
+
+
+def test_a_destroy_that_an_orphan_blocks_is_tried_again_once_it_is_removed(world):
+    def remove_orphans(progress):
+        was_blocked = "blocked" in world.calls
+        world.on_destroy = (lambda: None) if was_blocked else blocked
+        return was_blocked
+
+    def blocked():
+        world.calls.append("blocked")
+        raise RunError("DependencyViolation")
+
+    world.remove_orphans = remove_orphans
+
+    assert measure(world).teardown_failure is None
+    assert world.calls[-2:] == ["blocked", "destroy"]
