@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import PositiveInt, ValidationError
 
-from dynorig.checks.rules import load
+from dynorig.checks.rules import load, quality
 from dynorig.config.errors import ConfigError
 from dynorig.config.load import load_plan
 from dynorig.config.merge import Tree, at, get, leaves, merge
@@ -75,6 +75,7 @@ def read_settings(like: str | None, sets: Sequence[str], cwd: Path) -> Settings:
         spec = _sized(spec, own_workload=any(get(layer, "benchmark.workload") for layer in layers))
     problems += [*load.workload_problems(spec.workload), *load.problems(spec, spec.workload.requests)]
     problems += _source_problems(spec.workload)
+    problems += quality.examine(spec, keys.serving.context_length)[1]
     if errors := [problem for problem in problems if not problem.warning]:
         raise ConfigError(errors)
     return Settings(spec, keys.serving.context_length, plan, overrides, problems)

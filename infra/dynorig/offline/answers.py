@@ -98,7 +98,8 @@ def _job(args: Properties, now: str) -> Properties:
 
 
 def _staging(args: Properties, now: str) -> Properties:
-    return {"path": "/known-once-staged", "sha256": "0" * 64, "rows": 0}
+    staged = {"path": "/known-once-staged", "sha256": "0" * 64, "rows": 0}
+    return staged | {"questions": staged | {"sourceSha256": "0" * 64}}
 
 
 _STEP_RESULTS: dict[str, Callable[[Properties, str], Properties]] = {
