@@ -17,6 +17,7 @@ from dynorig.cli.check import check
 from dynorig.cli.down import down, park
 from dynorig.cli.listing import list_
 from dynorig.cli.measure import measure
+from dynorig.cli.predict import predict
 from dynorig.cli.preview import preview
 from dynorig.cli.render import render
 from dynorig.cli.report import report
@@ -47,7 +48,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,  # They print local variables, which may hold a token.
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (run, measure, check, render, preview, smoke, status, logs, park, down, ladder, tune, analyze, report):
+_STACK_COMMANDS = (run, check, render, preview, smoke, status, logs, park, down)
+for _command in (*_STACK_COMMANDS, measure, ladder, predict, tune, analyze, report):
     app.command()(_saying_interrupts(_command))
 app.command("list")(list_)
 app.add_typer(sandbox.app, name="sandbox")
