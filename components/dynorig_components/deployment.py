@@ -1,8 +1,10 @@
 """Resolves a recipe's `serving` keys into a `ModelDeployment`."""
 
+import json
 from dataclasses import dataclass
 
 from dynorig_components.engines import checkpoints, engine_for
+from dynorig_components.faked_acceptance import faked_acceptance
 from dynorig_components.manifests import serving as manifests
 from dynorig_components.specs.deployment import ModelDeployment, WorkerGroup, WorkerRole
 from dynorig_components.specs.serving import ServingSpec
@@ -30,6 +32,7 @@ def resolve_deployment(serving: ServingSpec) -> ModelDeployment:
     return ModelDeployment(
         name=serving.name,
         model=serving.model,
+        engine=serving.engine,
         tokenizer=tokenizer,
         tokenizer_revision=serving.revision if tokenizer == serving.model else "main",
         context_length=min(spec.context_length for spec in specs),
@@ -43,7 +46,12 @@ def resolve_deployment(serving: ServingSpec) -> ModelDeployment:
         frontend=manifests.FRONTEND if serving.dynamo else None,
         model_folders=(serving.model_path.rstrip("/"),) if serving.model_path else (),
         config_maps={name: data for name, data in files.items() if data},
+        faked_acceptance=tuple(dict.fromkeys(name for spec in specs for name in _faked_acceptance(spec))),
     )
+
+
+def _faked_acceptance(serving: ServingSpec) -> list[str]:
+    return faked_acceptance(serving.env, json.dumps([serving.engine_config, serving.args]))
 
 
 def _group_settings(serving: ServingSpec) -> list[_GroupSettings]:

@@ -1,5 +1,6 @@
 """Serves a model as a DynamoGraphDeployment, or as a plain Deployment and Service."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any, cast
 
@@ -8,6 +9,7 @@ import pulumi_kubernetes as k8s
 
 from dynorig_components._component import KubeComponent, assigned
 from dynorig_components.deployment import resolve_deployment
+from dynorig_components.graphs.components import components_of
 from dynorig_components.kube.serving import ServingWait, await_serving
 from dynorig_components.kube_target import SKIP_AWAIT, KubeTarget
 from dynorig_components.manifests.binding import Bound, bind, service_spec
@@ -43,6 +45,8 @@ class ModelServer(KubeComponent):
     """What a benchmark needs to know. Resolves before the model is ready."""
     spec_hashes: Mapping[str, pulumi.Output[str]]
     """The label of each component's up-to-date pods, by component name."""
+    graph: pulumi.Output[dict[str, Any]] | None = None
+    """The DynamoGraphDeployment as it is applied. Resolves before the model is ready."""
     uid: pulumi.Output[str]
     """Of the DynamoGraphDeployment or the Deployment. Resolves as soon as that is accepted."""
 
@@ -102,11 +106,13 @@ class ModelServer(KubeComponent):
         graph = bound.manifest
         labels = graph["metadata"].get("labels", {}) | {STACK_LABEL: pulumi.get_stack()}
         annotations = graph["metadata"].get("annotations", {}) | SKIP_AWAIT
+        metadata = self._target.metadata(self.deployment.name, labels=labels, annotations=annotations)
+        self.graph = pulumi.Output.from_input(graph | {"metadata": vars(metadata)})
         return k8s.apiextensions.CustomResource(
             f"{self._prefix}-graph",
             api_version=graph["apiVersion"],
             kind=graph["kind"],
-            metadata=self._target.metadata(self.deployment.name, labels=labels, annotations=annotations),
+            metadata=metadata,
             spec=graph["spec"],
             opts=self._child(
                 *needs,
@@ -140,7 +146,13 @@ def _spec_hashes(
     pods = {name: template["spec"] for name, template in bound.templates.items()}
     extras: dict[str, Any] = {name: [] for name in pods}
     extras |= {group.name: [files, group.shared_memory_gi] for group in deployment.groups}
-    if len(deployment.groups) > 1:
+    if deployment.manifest:
+        # A manifest also sets variables and resources outside the pod spec. A new replica count restarts nothing.
+        written = copy.deepcopy(dict(deployment.graph or {}))
+        for component in components_of(written):
+            component.fields.pop("replicas", None)
+        extras = {name: [name, written["spec"], dict(deployment.config_maps)] for name in pods}
+    elif len(deployment.groups) > 1:
         # The operator replaces every worker when any group changes.
         every = [dict(deployment.config_maps), [[pods[g.name], g.shared_memory_gi] for g in deployment.groups]]
         extras |= {group.name: [group.name, every] for group in deployment.groups}
@@ -158,7 +170,14 @@ def _endpoint(deployment: ModelDeployment, hashes: Mapping[str, str]) -> Endpoin
         for group in deployment.groups
     ]
     if deployment.frontend:
-        groups.append(PodGroup(name="frontend", role="frontend", replicas=1, spec_hash=hashes[deployment.frontend]))
+        groups.append(
+            PodGroup(
+                name="frontend",
+                role="frontend",
+                replicas=deployment.frontend_replicas,
+                spec_hash=hashes[deployment.frontend],
+            )
+        )
     return Endpoint(
         url=f"http://{deployment.service}:{HTTP_PORT}",
         model=deployment.model,

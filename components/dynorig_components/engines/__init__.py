@@ -17,7 +17,7 @@ ENGINES = tuple(sorted(module.name for module in pkgutil.iter_modules(__path__) 
 
 # The first file of a split GGUF model stands for all of them.
 _SHARD = re.compile(r"-00001(-of-\d{5}\.gguf)$")
-_TOKENIZER_FILES = [
+TOKENIZER_FILES = [
     "config.json",
     "tokenizer*",
     "tokenization*.py",
@@ -40,7 +40,7 @@ def checkpoints(serving: ServingSpec) -> list[Checkpoint]:
     """What must be on the volume: the model first, then draft models, then the tokenizer."""
     include = [_SHARD.sub(r"-*\1", glob.escape(serving.model_file))] if serving.model_file else []
     if include and serving.tokenizer == serving.model:
-        include += _TOKENIZER_FILES
+        include += TOKENIZER_FILES
     model = Checkpoint(repository=serving.model, revision=serving.revision, include=include)
     wanted = [] if serving.model_path else [model]
     wanted += [
@@ -49,5 +49,5 @@ def checkpoints(serving: ServingSpec) -> list[Checkpoint]:
         if (draft := Checkpoint(repository=name)) not in wanted
     ]
     if serving.tokenizer and all(serving.tokenizer != checkpoint.repository for checkpoint in wanted):
-        wanted.append(Checkpoint(repository=serving.tokenizer, include=_TOKENIZER_FILES))
+        wanted.append(Checkpoint(repository=serving.tokenizer, include=TOKENIZER_FILES))
     return wanted

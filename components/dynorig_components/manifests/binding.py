@@ -4,8 +4,10 @@ import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from dynorig_components.graphs.binding import bind_graph
 from dynorig_components.manifests.pods import (
     GPU,
+    GPU_TOLERATION,
     HTTP_PORT,
     ROLE_LABEL,
     SERVING_LABEL,
@@ -16,8 +18,6 @@ from dynorig_components.manifests.pods import (
 )
 from dynorig_components.specs.deployment import ModelDeployment, WorkerGroup
 from dynorig_components.specs.placement import WorkerPlacement
-
-_GPU_TOLERATION = {"key": GPU, "operator": "Equal", "value": "true", "effect": "NoSchedule"}
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,12 @@ class Bound:
 
 
 def bind(deployment: ModelDeployment, setup: PodSetup, placement: WorkerPlacement) -> Bound:
+    if deployment.manifest:
+        graph, components = bind_graph(deployment, setup, placement)
+        for each in components:
+            role = "worker" if each.is_worker else "frontend"
+            each.metadata.setdefault("labels", {}).update(_labels(deployment, role))
+        return Bound(graph, {each.name: {"metadata": each.metadata, "spec": each.pod} for each in components})
     if deployment.graph is None:
         (only,) = deployment.groups
         templates = {only.name: {"spec": copy.deepcopy(dict(only.pod))}}
@@ -95,7 +101,7 @@ def _place(pod: Manifest, group: WorkerGroup, placement: WorkerPlacement) -> Non
     requests = pod["containers"][0].setdefault("resources", {}).setdefault("requests", {})
     requests["memory"] = f"{placement.group_memory_gi.get(group.name, placement.memory_gi)}Gi"
     if group.gpus:
-        pod.setdefault("tolerations", []).append(dict(_GPU_TOLERATION))
+        pod.setdefault("tolerations", []).append(dict(GPU_TOLERATION))
     if placement.gpu_product:
         term = {"matchExpressions": [{"key": f"{GPU}.product", "operator": "In", "values": [placement.gpu_product]}]}
         required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}

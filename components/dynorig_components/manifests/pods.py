@@ -19,6 +19,7 @@ SERVING_LABEL = "dynorig.io/serving"
 ROLE_LABEL = readiness.ROLE_LABEL
 SPEC_LABEL = readiness.SPEC_LABEL
 GPU = "nvidia.com/gpu"
+GPU_TOLERATION = {"key": GPU, "operator": "Equal", "value": "true", "effect": "NoSchedule"}
 HTTP_PORT = 8000
 
 UNPRIVILEGED = {

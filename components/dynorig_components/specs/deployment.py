@@ -7,6 +7,7 @@ from typing import Any
 from dynorig_components.specs.download import Checkpoint
 from dynorig_components.specs.serving import ServingSpec
 from dynorig_components.specs.serving import WorkerRole as WorkerRole
+from dynorig_perf.errors import Problem
 
 CLAIM = "shared-model-cache"
 """The PVC name in a recipe's pod templates. It is replaced with the stack's own."""
@@ -59,6 +60,17 @@ class WorkerGroup:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ManifestReading:
+    """What reading `serving.manifest` found beside the deployment."""
+
+    problems: tuple[Problem, ...]
+    foreign_folders: tuple[str, ...]
+    """Folders of weights that are not on the stack's volume, as the container sees them."""
+    complete: bool
+    """The model, and each worker's role and GPUs, could be told."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelDeployment:
     """Everything that is known offline about what is served."""
 
@@ -66,10 +78,11 @@ class ModelDeployment:
     """Of the DynamoGraphDeployment or the Deployment."""
     model: str
     """The served model name. It need not be a repository."""
+    engine: str
     tokenizer: str
     tokenizer_revision: str = "main"
-    context_length: int
-    """The smallest context of any group."""
+    context_length: int | None
+    """The smallest context of any group. None if a manifest leaves it to the checkpoint."""
     groups: tuple[WorkerGroup, ...]
     checkpoints: tuple[Checkpoint, ...]
     """What must be on the volume: the model first, then draft models, then the tokenizer."""
@@ -83,6 +96,7 @@ class ModelDeployment:
     """The DynamoGraphDeployment before it is bound to a stack. None serves the one group as a plain Deployment."""
     frontend: str | None = None
     """The name of the graph's frontend component."""
+    frontend_replicas: int = 1
     model_folders: tuple[str, ...] = ()
     """Folders of weights that must already be on the volume, from its root."""
     config_maps: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
@@ -91,6 +105,15 @@ class ModelDeployment:
     """PVC names in the pod templates that mean the stack's volume."""
     token_secrets: frozenset[str] = frozenset({TOKEN_SECRET})
     """Secret names in the pod templates that mean the stack's Hugging Face token."""
+    faked_acceptance: tuple[str, ...] = ()
+    """The settings that accept draft tokens without verifying them."""
+    manifest: ManifestReading | None = None
+    """None for a recipe's `serving` keys."""
+
+    @property
+    def max_request_tokens(self) -> int:
+        """The context, or a number that no request reaches if it is unknown."""
+        return self.context_length or 2**31 - 1
 
     @property
     def dynamo(self) -> bool:

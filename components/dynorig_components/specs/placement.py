@@ -13,5 +13,9 @@ class WorkerPlacement(Spec):
     gpu_product: str | None = None
     """The nodes' `nvidia.com/gpu.product` label."""
     runtime_class: str | None = None
+    own_cluster: bool = False
+    """dynorig made the cluster, so it has no runtime class, priority class or scheduler that a manifest may name."""
+    own_namespace: bool = False
+    """The stack made the namespace, so it has no other PVC that a manifest may name."""
     nodes_are_joining: bool = False
     """The GPU nodes are new, so workers may wait for them to report their GPUs."""

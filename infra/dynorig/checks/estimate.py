@@ -10,7 +10,6 @@ from dynorig.checks.rules.workload import Totals
 from dynorig.clusters import kind_of
 from dynorig.config.duration import format_deadline
 from dynorig.config.plan import Plan
-from dynorig_components.engines import engine_for
 from dynorig_perf.errors import Problem
 from dynorig_perf.search import next_load
 from dynorig_perf.workloads.questions import GSM8K_ROWS
@@ -138,7 +137,7 @@ def _between_points(plan: Plan) -> Iterator[_Step]:
     yield _Step(_POINT_START_MINUTES, text, times=points)
     yield from _long_warmup(plan, points)
     same_prompts = plan.benchmark.workload.kind == "sharegpt"
-    if points > 1 and same_prompts and engine_for(plan.serving).prefix_caching(plan.serving):
+    if points > 1 and same_prompts and plan.deployment.prefix_caching:
         minutes, _ = _load(plan)
         yield _Step(minutes, f"{points - 1} x {minutes:.1f} min to restart workers, for cold caches", times=points - 1)
 

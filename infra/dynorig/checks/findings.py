@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 
 from dynorig.checks.estimate import Estimate, estimate
-from dynorig.checks.rules import benchmark, fit, names, quality
+from dynorig.checks.rules import benchmark, fit, manifest, names, quality
 from dynorig.checks.rules.workload import Totals, examine
 from dynorig.clusters import kind_of
 from dynorig.config.errors import ConfigError, one_of, presentable, shown
 from dynorig.config.plan import Plan
 from dynorig_components.engines import ENGINES, engine_for
+from dynorig_components.specs.serving import ServingSpec
 from dynorig_perf.errors import Problem
 
 
@@ -27,19 +28,28 @@ class Findings:
 
 def check(plan: Plan) -> Findings:
     serving = plan.serving
+    if isinstance(serving, ServingSpec) and serving.engine not in ENGINES:
+        unknown = f"{shown(serving.engine)} is not an engine.", one_of(serving.engine, ENGINES)
+        return Findings(presentable([Problem("serving.engine", *unknown), *names.problems(plan)]), Estimate())
     problems = [*names.problems(plan), *kind_of(plan).problems(plan)]
     problems += quality.problems(plan)
     totals = questions = None
     if plan.benchmark.enabled:
-        questions, found = quality.examine(plan.benchmark, plan.serving.context_length)
+        questions, found = quality.examine(plan.benchmark, plan.deployment.context_length)
         problems += found
         totals, found = examine(plan)
         problems += [*found, *benchmark.problems(plan, totals.requests if totals else None)]
-    if serving.engine not in ENGINES:
-        unknown = Problem(
-            "serving.engine", f"{shown(serving.engine)} is not an engine.", one_of(serving.engine, ENGINES)
-        )
-        return Findings(presentable([unknown, *problems]), Estimate(), totals)
     expected, too_short = estimate(plan, totals, questions)
-    engine = engine_for(serving).problems(serving, plan.hardware.gpu_product)
-    return Findings(presentable([*fit.problems(plan), *engine, *problems, *too_short]), expected, totals)
+    if isinstance(serving, ServingSpec):
+        problems = [*fit.problems(plan), *engine_for(serving).problems(serving, plan.hardware.gpu_product), *problems]
+    else:
+        problems = [
+            *manifest.problems(plan),
+            *(fit.problems(plan) if manifest.fit_can_be_checked(plan) else ()),
+            *problems,
+        ]
+    if faked := plan.deployment.faked_acceptance:
+        key = plan.deployment.groups[0].key
+        remedy = "The result is marked, because real traffic would be slower and the answers are not the model's."
+        problems.append(Problem(key, f"fakes draft acceptance with {' and '.join(faked)}.", remedy, warning=True))
+    return Findings(presentable([*problems, *too_short]), expected, totals)

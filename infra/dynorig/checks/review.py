@@ -4,12 +4,16 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import get_args
 
 from dynorig.checks.estimate import Estimate
 from dynorig.checks.findings import Findings, check
 from dynorig.config.errors import ConfigError, presentable
 from dynorig.config.load import load_plan
 from dynorig.config.plan import Plan
+from dynorig_components.engines import ENGINES
+from dynorig_components.specs.deployment import WorkerGroup, WorkerRole
+from dynorig_components.specs.serving import ServingSpec
 from dynorig_perf.errors import InputError, Problem
 
 
@@ -33,6 +37,7 @@ class Review:
         document = {
             "ok": self.ok,
             "problems": [asdict(problem) for problem in self.findings.problems],
+            "deployment": self.plan and _deployment(self.plan),
             "workload": workload,
             "estimate": {"gpuMinutes": estimate.gpu_minutes, "usd": estimate.usd, "arithmetic": estimate.arithmetic},
             "plan": self.plan and self.plan.model_dump(mode="json"),
@@ -43,10 +48,14 @@ class Review:
         return "\n".join(self._lines(self.plan)) if self.plan else ""
 
     def _lines(self, plan: Plan) -> Iterator[str]:
-        serving, estimate, totals = plan.serving, self.findings.estimate, self.findings.workload
-        workers = f"{serving.workers} x {serving.gpus_per_worker} GPU" if plan.gpus else f"{serving.workers} on CPUs"
+        deployment, estimate, totals = plan.deployment, self.findings.estimate, self.findings.workload
+        workers = " + ".join(map(_workers, deployment.groups))
         yield f"{plan.stack} passes the offline checks."
-        yield f"Serving    {serving.model} on {serving.engine}; workers: {workers}; cluster: {plan.cluster.kind}"
+        yield f"Serving    {deployment.model} on {deployment.engine}; workers: {workers}; cluster: {plan.cluster.kind}"
+        if deployment.manifest:
+            context = f"{deployment.context_length:,} tokens" if deployment.context_length else "the checkpoint's own"
+            downloads = ", ".join(each.repository for each in deployment.checkpoints) or "nothing"
+            yield f"Manifest   {deployment.name}; context: {context}; downloads: {downloads}"
         if totals:
             rejected = (
                 f", of which {totals.too_long:,} exceed the context and will be rejected" if totals.too_long else ""
@@ -61,6 +70,29 @@ class Review:
             lines = [f"GPUs held for about {estimate.gpu_minutes:,.0f} min{cost}", *(f"  {line}" for line in lines)]
         for index, line in enumerate(lines):
             yield f"{'' if index else 'Estimate':<11}{line}"
+
+
+def _workers(group: WorkerGroup) -> str:
+    count = f"{group.replicas}" if group.role == "aggregated" else f"{group.replicas} {group.role}"
+    return f"{count} x {group.gpus} GPU" if group.gpus else f"{count} on CPUs"
+
+
+def _deployment(plan: Plan) -> dict[str, object] | None:
+    """Returns None where a part of the answer would be a guess."""
+    if isinstance(plan.serving, ServingSpec) and plan.serving.engine not in ENGINES:
+        return None
+    deployment = plan.deployment
+    if deployment.manifest and not deployment.manifest.complete:
+        return None
+    roles = get_args(WorkerRole)
+    return {
+        "model": deployment.model,
+        "engine": deployment.engine,
+        "checkpoints": list(dict.fromkeys(each.repository for each in deployment.checkpoints)),
+        "contextLength": deployment.context_length,
+        "gpus": deployment.gpus,
+        "workers": {role: sum(each.replicas for each in deployment.groups if each.role == role) for role in roles},
+    }
 
 
 def review(stack: str, *, sets: Sequence[str] = (), sandbox: bool = False, cwd: Path | None = None) -> Review:

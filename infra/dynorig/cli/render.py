@@ -19,6 +19,7 @@ def render(stack: Stack, sets: Sets = None, sandbox: Sandbox = False) -> None:
     check(plan).refuse()
 
     from dynorig.offline.mocks import manifests
+    from dynorig.program.manifest_changes import manifest_changes
     from dynorig.program.stack import deploy
 
     class Dumper(yaml.SafeDumper):
@@ -31,4 +32,7 @@ def render(stack: Stack, sets: Sets = None, sandbox: Sandbox = False) -> None:
     logging.disable()  # The program would warn that GPUs are on.
     os.environ.setdefault(SANDBOX_VARIABLE, "sandbox")
     objects = manifests(lambda: deploy(plan, results=Path("results")), plan.stack, {})
+    graph = next((each for each in objects if each["kind"] == "DynamoGraphDeployment"), None)
+    if changes := manifest_changes(plan, graph):
+        print("# dynorig makes these changes to serving.manifest:", *changes, sep="\n#   ")
     print(yaml.dump_all(objects, Dumper=Dumper, sort_keys=False, explicit_start=True, width=120), end="")

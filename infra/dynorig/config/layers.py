@@ -33,7 +33,7 @@ def section_keys(*types: Any) -> Keys:
     keys: Keys = {}
     for model in types:
         for info in getattr(model, "model_fields", {}).values():
-            keys.setdefault(info.alias, []).extend(_alternatives(info.annotation))
+            keys[info.alias] = list(dict.fromkeys([*keys.get(info.alias, []), *_alternatives(info.annotation)]))
     return keys
 
 
@@ -102,12 +102,12 @@ class LayerReader:
             return self.read(value, keys or dict.fromkeys(value, values), key, depth)
         if isinstance(value, list) and items:
             return [self._value(item, items, key, depth + 1) for item in value]
-        if value is not None and (keys or (values and JsonValue not in types)):
+        if value is not None and (keys or (values and JsonValue not in types and str not in types)):
             example = f"kind: {value}" if "kind" in keys and isinstance(value, str) else "key: value"
             raise _BadValueError(f"is {shown(value)}, not a map.", f"Write a map such as {{{example}}}.")
         if isinstance(value, dict | list):
             raise _BadValueError(f"is {shown(value)}.", "Give one value, in quotes if it has a colon or brackets.")
-        return None if value is None else self._scalar(value, items or types, key)
+        return None if value is None else self._scalar(value, [str] if str in types else items or types, key)
 
     def _scalar(self, value: Any, types: list[Any], key: str) -> Any:
         choices = {choice.lower(): choice for t in types if get_origin(t) is Literal for choice in get_args(t)}

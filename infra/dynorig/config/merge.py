@@ -41,6 +41,10 @@ _LOADS = {
 def merge(base: Tree, layer: Tree) -> Tree:
     """Maps merge, lists replace, and null removes a key. Neither argument is changed."""
     base = copy.deepcopy(base)
+    if (manifest := get(layer, "serving.manifest")) and manifest != get(base, "serving.manifest"):
+        remove(base, ["serving", "engine"])
+        if get(base, "serving.image") or get(base, "serving.manifest"):  # The file replaces another deployment.
+            base = {key: value for key, value in base.items() if key not in ("serving", "published", "tune")}
     for key, dependents in _DROPS.items():
         if replaces(base, layer, key):
             for dependent in dependents:

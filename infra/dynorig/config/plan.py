@@ -1,19 +1,23 @@
 """A recipe and a stack, merged."""
 
+import functools
+import json
 from datetime import timedelta
 from typing import Annotated, Any
 
-from pydantic import Field, PlainSerializer, PlainValidator
+from pydantic import Discriminator, Field, PlainSerializer, PlainValidator, Tag
 
 from dynorig.config.duration import format_deadline, parse_deadline
 from dynorig.config.facts import bundled_model
 from dynorig.config.tune import TuneSpec
 from dynorig_components.deployment import resolve_deployment
+from dynorig_components.graphs.reading import read_deployment
 from dynorig_components.specs.cluster import ExistingSpec
 from dynorig_components.specs.deployment import ModelDeployment, WorkerGroup
 from dynorig_components.specs.download import DownloadSpec, StorageSpec
 from dynorig_components.specs.eks import EksSpec
 from dynorig_components.specs.hardware import HardwareSpec
+from dynorig_components.specs.manifest import ManifestSpec
 from dynorig_components.specs.model import ModelFacts
 from dynorig_components.specs.serving import ServingSpec
 from dynorig_perf.model import Spec
@@ -27,13 +31,29 @@ Deadline = Annotated[
 ]
 
 
+def _serving_form(serving: object) -> str:
+    is_manifest = "manifest" in serving if isinstance(serving, dict) else isinstance(serving, ManifestSpec)
+    return "manifest" if is_manifest else "keys"
+
+
+Serving = Annotated[
+    Annotated[ServingSpec, Tag("keys")] | Annotated[ManifestSpec, Tag("manifest")], Discriminator(_serving_form)
+]
+
+
+@functools.lru_cache(maxsize=32)
+def _read_deployment(objects: str, spec: str) -> ModelDeployment:
+    return read_deployment(json.loads(objects), ManifestSpec.model_validate_json(spec))
+
+
 class Recipe(Spec):
     """What is served on which hardware, how it is measured, and what was published for it."""
 
     description: str = ""
     """One line on what the recipe serves."""
     hardware: HardwareSpec
-    serving: ServingSpec
+    serving: Serving
+    """The model and how it is served: by these keys, or by a `manifest`."""
     models: list[ModelFacts] = []
     """Sizes and layer shapes of checkpoints that dynorig does not know, for the offline checks. `init` writes them."""
     download: DownloadSpec = DownloadSpec()
@@ -61,10 +81,14 @@ class Plan(Recipe):
     """By dotted key, the settings that the sandbox changed. They are not in `overrides`."""
     recipe_gpus: int | None = None
     """The GPUs that the recipe itself uses, and so those behind its published figures."""
+    manifest_objects: list[dict[str, Any]] = Field(default_factory=list, exclude_if=lambda objects: not objects)
+    """The content of `serving.manifest`, with its placeholders filled."""
 
     @property
     def deployment(self) -> ModelDeployment:
         """What is served: worker groups, checkpoints and the objects to apply."""
+        if isinstance(self.serving, ManifestSpec):
+            return _read_deployment(json.dumps(self.manifest_objects), self.serving.model_dump_json())
         return resolve_deployment(self.serving)
 
     @property
@@ -85,7 +109,7 @@ class Plan(Recipe):
 
     def memory_gi_of(self, group: WorkerGroup) -> int:
         """One worker's memory request."""
-        return group.memory_gi or self.hardware.worker_memory_gi(group.gpus)
+        return group.memory_gi or (self.hardware.worker_memory_gi(group.gpus) if group.serving else 0)
 
     @property
     def shared_namespace(self) -> str | None:

@@ -63,8 +63,10 @@ def read_recipe(name: str, root: Path, problems: list[Problem]) -> Tree:
     return recipe
 
 
-def anchor_source(layer: Tree, folder: Path) -> None:
-    """Makes the paths of a local workload and of local questions absolute."""
+def anchor_paths(layer: Tree, folder: Path) -> None:
+    """Makes the paths of a manifest, a local workload and local questions absolute."""
+    if manifest := get(layer, "serving.manifest"):
+        layer["serving"]["manifest"] = str(absolute(manifest, folder))
     for section in SOURCED_SECTIONS:
         source = get(layer, f"benchmark.{section}.source")
         if source and not is_url(source):
@@ -89,5 +91,5 @@ def _layer(path: Path, problems: list[Problem]) -> Tree:
     problems += reader.problems
     if all(problem.remedy != secrets.TOKEN_REMEDY for problem in reader.problems):
         problems += secrets.in_lines(str(path), text)
-    anchor_source(layer, path.parent)
+    anchor_paths(layer, path.parent)
     return layer

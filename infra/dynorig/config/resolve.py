@@ -10,12 +10,15 @@ from pydantic import ValidationError
 
 from dynorig.config.errors import ConfigError, config_error, one_of
 from dynorig.config.layers import LayerReader
+from dynorig.config.manifest_file import read_objects
 from dynorig.config.merge import Tree, at, get, leaves, merge, remove, replaces
 from dynorig.config.plan import Plan
-from dynorig.config.recipes import BUNDLED, SOURCED_SECTIONS, anchor_source, bundled_names, find_recipe, read_recipe
+from dynorig.config.recipes import BUNDLED, SOURCED_SECTIONS, anchor_paths, bundled_names, find_recipe, read_recipe
 from dynorig.config.stack_config import REGION, config_layer, set_layers
 from dynorig.config.validation import validate
 from dynorig.sandbox.overlay import overlay
+from dynorig_components.graphs.components import KIND
+from dynorig_components.specs.manifest import ManifestSpec
 from dynorig_components.specs.serving import ServingSpec
 from dynorig_perf.errors import Problem
 
@@ -30,7 +33,7 @@ def resolve(
     layers = [config_layer(config, LayerReader(problems=problems)), *set_layers(sets, problems)]
     name, region = _take(layers, "recipe"), _take(layers, REGION)
     for layer in layers:
-        anchor_source(layer, root)
+        anchor_paths(layer, root)
     try:
         name = _recipe_name(name, stack, root)
         recipe = _with_defaults(read_recipe(name, root, problems))
@@ -44,6 +47,10 @@ def resolve(
     plan = validate(settings | identity, recipe, problems)
     if plan is None:
         raise ConfigError(problems)
+    try:
+        plan = _with_manifest(plan, problems)
+    except ConfigError as error:
+        raise ConfigError([*problems, *error.problems]) from None
     original = _plan_if_complete(recipe | identity)
     overrides = _overrides(recipe, original, settings, plan, root)
     # What differs from the recipe although the user did not change it is the sandbox's doing.
@@ -55,6 +62,14 @@ def resolve(
     if problems:
         raise ConfigError(problems, plan)
     return plan
+
+
+def _with_manifest(plan: Plan, problems: list[Problem]) -> Plan:
+    if not isinstance(spec := plan.serving, ManifestSpec):
+        return plan
+    objects = read_objects(Path(spec.manifest), spec.manifest_values, problems)
+    name = spec.name or next(each["metadata"]["name"] for each in objects if each["kind"] == KIND)
+    return plan.model_copy(update={"serving": spec.model_copy(update={"name": name}), "manifest_objects": objects})
 
 
 def _take(layers: list[Tree], key: str) -> str | None:
@@ -74,7 +89,7 @@ def _with_defaults(recipe: Tree) -> Tree:
     """Fills in the two defaults that drop other keys when they change."""
     defaults = {
         "cluster": {"kind": "eks" if get(recipe, "hardware.instanceType") else "existing"},
-        "serving": {"engine": ServingSpec.model_fields["engine"].default},
+        "serving": {} if get(recipe, "serving.manifest") else {"engine": ServingSpec.model_fields["engine"].default},
     }
     return recipe | {section: values | recipe.get(section, {}) for section, values in defaults.items()}
 
@@ -100,24 +115,26 @@ def _on_sandbox(recipe: Tree, layers: list[Tree], wanted: Tree, problems: list[P
 def _plan_if_complete(recipe: Tree) -> Plan | None:
     """A recipe may leave required settings to its stacks."""
     try:
-        return Plan.model_validate(recipe)
-    except ValidationError:
+        return _with_manifest(Plan.model_validate(recipe), [])
+    except (ValidationError, ConfigError):
         return None
 
 
 def _overrides(recipe: Tree, original: Plan | None, settings: Tree, plan: Plan, root: Path) -> dict[str, Any]:
     before = original.model_dump(mode="json") if original else recipe
     after = plan.model_dump(mode="json")
-    # Keys that were dropped with the recipe's kind of cluster are not overrides.
-    other_cluster = replaces(recipe, settings, "cluster.kind")
-    paths = {*leaves(settings), *(path for path in leaves(recipe) if not (other_cluster and path[0] == "cluster"))}
+    # Keys that were dropped with the recipe's kind of cluster, or gave way to a manifest, are not overrides.
+    dropped = ["cluster"] if replaces(recipe, settings, "cluster.kind") else []
+    if get(recipe, "serving.manifest") != get(settings, "serving.manifest"):
+        dropped += ["serving", "published"]
+    paths = {*leaves(settings), *(path for path in leaves(recipe) if path[0] not in dropped)}
     overrides = {
         ".".join(path): at(after, path)
         for path in sorted(paths)
         if path[0] != "tune" and at(recipe, path) != at(settings, path) and at(before, path) != at(after, path)
     }
     # Use a relative path, so that two checkouts of one commit publish the same overrides.
-    for key in (f"benchmark.{section}.source" for section in SOURCED_SECTIONS):
+    for key in ("serving.manifest", *(f"benchmark.{section}.source" for section in SOURCED_SECTIONS)):
         if (source := overrides.get(key)) and Path(source).is_relative_to(root.absolute()):
             overrides[key] = Path(source).relative_to(root.absolute()).as_posix()
     return overrides

@@ -70,7 +70,9 @@ def _partial(schema: Schema, definitions: dict[str, Schema]) -> Schema:
         return _partial(definitions[schema["$ref"].rpartition("/")[2]], definitions)
     if options := schema.get("anyOf") or schema.get("oneOf"):
         parts = [_partial(option, definitions) for option in options if option.get("type") != "null"]
-        return parts[0] if len(parts) == 1 else _kinds(parts)
+        if "kind" in parts[0].get("properties", {}) and len(parts) > 1:
+            return _kinds(parts)
+        return parts[0] if len(parts) == 1 else _forms(parts)
     if "properties" in schema:
         properties = {}
         for key, field in schema["properties"].items():
@@ -90,6 +92,19 @@ def _partial(schema: Schema, definitions: dict[str, Schema]) -> Schema:
     if "items" in schema:
         result["items"] = _partial(schema["items"], definitions)
     return result
+
+
+def _forms(parts: list[Schema]) -> Schema:
+    """Joins the forms of one setting. Where two sections share a key, the first one describes it."""
+    if "properties" not in parts[0]:
+        return {"type": list(dict.fromkeys(name for part in parts for name in part["type"]))}
+    keys = parts[0]["properties"]
+    others = {key: field for part in parts[1:] for key, field in part["properties"].items() if key not in keys}
+    return parts[0] | {"properties": keys | {key: _optional(field) for key, field in others.items()}}
+
+
+def _optional(field: Schema) -> Schema:
+    return {name: value for name, value in field.items() if name != "x-required"}
 
 
 def _kinds(parts: list[Schema]) -> Schema:

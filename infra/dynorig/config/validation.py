@@ -70,12 +70,12 @@ def _known_instances(instance: str) -> str:
 
 
 def _path(error: ErrorDetails) -> list[str]:
-    """Returns the error's key up to the first list index, without the cluster kind that pydantic inserts."""
+    """Returns the error's key up to the first list index, without the union tag that pydantic inserts."""
     path: list[str] = []
     for index, name in enumerate(error["loc"]):
         if isinstance(name, int):
             break
-        if index != 1 or path != ["cluster"]:
+        if index != 1 or path not in (["cluster"], ["serving"]):
             path.append(name)
     return path
 
@@ -91,6 +91,11 @@ def _problem(key: str, error: ErrorDetails, settings: Tree) -> Problem:
         return Problem(key, message, "Set it in the recipe or the stack.")
     if kind == "union_tag_not_found":
         return Problem("cluster.kind", "is not set.", "Set it to eks, existing or sandbox.")
+    if kind == "extra_forbidden" and get(settings, "serving.manifest") and key.startswith("serving."):
+        message = "has no effect beside serving.manifest, which is deployed as written."
+        return Problem(key, message, "Remove it, and change the file.")
+    if kind == "extra_forbidden" and key == "serving.manifestValues":
+        return Problem(key, "is set without serving.manifest.", "Set that too, or remove this key.")
     if kind == "extra_forbidden" and key.startswith("cluster."):
         message = f"is not a setting for a cluster of kind {get(settings, 'cluster.kind')}."
         return Problem(key, message, "Remove it, or change cluster.kind.")

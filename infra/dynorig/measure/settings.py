@@ -14,7 +14,7 @@ from dynorig.config.errors import ConfigError
 from dynorig.config.load import load_plan
 from dynorig.config.merge import Tree, at, get, leaves, merge
 from dynorig.config.plan import Plan
-from dynorig.config.recipes import anchor_source, is_url
+from dynorig.config.recipes import anchor_paths, is_url
 from dynorig.config.stack_config import set_layers
 from dynorig.config.validation import problems_of
 from dynorig_perf.errors import Problem
@@ -57,7 +57,7 @@ def read_settings(like: str | None, sets: Sequence[str], cwd: Path) -> Settings:
     problems: list[Problem] = []
     layers = set_layers(sets, problems)
     for layer in layers:
-        anchor_source(layer, cwd)
+        anchor_paths(layer, cwd)
     overrides = {".".join(path): at(layer, path) for layer in layers for path in leaves(layer)}
     if unused := [key for key in overrides if not _applies(key)]:
         remedy = "It takes serving.contextLength and the benchmark's settings."

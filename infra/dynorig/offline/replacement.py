@@ -4,8 +4,8 @@ import json
 import re
 from dataclasses import dataclass
 
+from dynorig.diffs.trees import Keys, diff
 from dynorig.offline.answers import AUTONAMED, HELM_RELEASE, STEP, Properties
-from dynorig.offline.diff import Keys, diff
 
 _KUBERNETES = {
     "ConfigMap": ["data", "binaryData"],

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from dynorig import tools
 from dynorig.config.recipes import SOURCED_SECTIONS
+from dynorig.diffs.fields import Field, differences
 from dynorig.preview.changes import Change
 from dynorig.preview.checkout import Checkout, check_out
-from dynorig.preview.fields import Field, differences
 from dynorig.preview.rehearsal import Rehearsal, without_credentials
 from dynorig.preview.side import Revision, examine
 from dynorig_perf.errors import InputError, RunError

@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from dynorig.diffs.fields import Field, changed_lines, changed_words, differences
 from dynorig.preview.changes import OPERATIONS, Change
 from dynorig.preview.comparison import Outcome
 from dynorig.preview.effects import effects, only_measures_again, unaffected
-from dynorig.preview.fields import Field, changed_lines, changed_words, differences
 from dynorig.preview.side import Revision
 from dynorig_perf.report.words import plain
 

@@ -9,12 +9,19 @@ from typing import Any
 
 from dynorig.clusters import kind_of
 from dynorig.config.plan import Plan
+from dynorig.program.manifest_changes import manifest_changes
 from dynorig_perf.job.inputs import Context
 from dynorig_perf.result import Phase, Provenance
 
 
-def run_context(plan: Plan, root: Path, download: dict[str, Any], nodes: Mapping[str, Any] | None = None) -> Context:
-    """`nodes` describes the GPU nodes that the stack started, if it starts any."""
+def run_context(
+    plan: Plan,
+    root: Path,
+    download: dict[str, Any],
+    nodes: Mapping[str, Any] | None = None,
+    graph: Mapping[str, Any] | None = None,
+) -> Context:
+    """`nodes` describes the GPU nodes that the stack started, if it starts any. `graph` is as it was applied."""
     kind = kind_of(plan)
     price = kind.price(plan)
     provenance = Provenance(
@@ -22,6 +29,8 @@ def run_context(plan: Plan, root: Path, download: dict[str, Any], nodes: Mapping
         config=plan.model_dump(mode="json", exclude={"published", "overrides", "sandbox_overrides"}),
         overrides=plan.overrides,
         sandbox_overrides=plan.sandbox_overrides,
+        manifest_changes=manifest_changes(plan, graph),
+        warnings=[f"Draft acceptance is faked by {name}." for name in plan.deployment.faked_acceptance],
         models=download["commits"],
         tools={name: version(name) for name in ("dynorig", "pulumi", "pulumi-kubernetes")},
         node_type="sandbox" if kind.simulated else plan.hardware.instance_type or plan.hardware.gpu_product,

@@ -7,6 +7,7 @@ from typing import Any
 import pulumi
 import pulumi_kubernetes as k8s
 
+from dynorig.checks.rules.manifest import own_cluster
 from dynorig.clusters import kind_of
 from dynorig.clusters.site import Site
 from dynorig.config.plan import Plan
@@ -101,7 +102,7 @@ def deploy(
             target=target,
             pods=pods,
             spec=plan.benchmark,
-            context_length=deployment.context_length,
+            context_length=deployment.max_request_tokens,
             access=access.deployment,
             job=plan.object_name("workload-staging"),
             opts=_after(download),
@@ -114,10 +115,12 @@ def deploy(
     gpus = site.start_gpus(prepared)
     target = replace(target, notice=gpus.notice)
     placement = WorkerPlacement(
-        memory_gi=plan.memory_gi_of(deployment.groups[0]),
-        group_memory_gi={group.name: plan.memory_gi_of(group) for group in deployment.groups},
+        memory_gi=plan.memory_gi_of(deployment.groups[0]) or 1,
+        group_memory_gi={group.name: plan.memory_gi_of(group) for group in deployment.groups if group.serving},
         gpu_product=plan.hardware.gpu_product,
         runtime_class=cluster.runtime_class,
+        own_cluster=own_cluster(plan),
+        own_namespace=not plan.shared_namespace,
         nodes_are_joining=bool(gpus.resources),
     )
     with_gpus = _after(*prepared, *gpus.resources)
@@ -145,11 +148,12 @@ def deploy(
             spec=plan.benchmark,
             server=server,
             workload=staging.workload,
+            questions=staging.questions,
             access=access.deployment,
             results=results,
             run_folders=run_folders,
             title=title,
-            context=pulumi.Output.all(download.summary, gpus.nodes).apply(
+            context=pulumi.Output.all(download.summary, gpus.nodes, server.graph).apply(
                 lambda found: run_context(plan, root, *found)
             ),
             gpus_since=gpus.since,

@@ -8,15 +8,18 @@ from dynorig.tools.cache import Progress, installed, run
 from dynorig.tools.installers import venv_tool
 from dynorig_components.engines import checkpoints
 from dynorig_components.specs.download import Checkpoint
+from dynorig_components.specs.manifest import ManifestSpec
 from dynorig_components.specs.serving import ServingSpec
 
 SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _GGUF = "model-Q4_K_M.gguf"
 
 
-def real_models_for(serving: ServingSpec) -> list[Checkpoint]:
+def real_models_for(serving: ServingSpec | ManifestSpec) -> list[Checkpoint]:
     """The checkpoints to serve for real: none, unless llama.cpp runs the small model in Q4_K_M on CPUs."""
     wanted = f"{SOURCE.partition('/')[2]}-Q4_K_M.gguf"
+    if isinstance(serving, ManifestSpec):
+        return []
     if serving.engine == "llamacpp" and (serving.model_file or "").lower() == wanted.lower():
         return [] if serving.gpus_per_worker else checkpoints(serving)
     return []

@@ -102,6 +102,21 @@ class Snapshot:
             with suppress(FileNotFoundError):
                 _make_readable(path)
 
+    def link(self, folder: str) -> None:
+        """Points a folder of the volume at the files, for workers that load a path."""
+        link = on_volume(VOLUME / folder)
+        if link.is_dir() and not link.is_symlink() and not any(link.iterdir()):
+            link.rmdir()
+        if link.exists() and not (link.is_symlink() and link.resolve().parent.name == "snapshots"):
+            raise RunError(
+                f"{folder} is already on the volume, and dynorig did not put it there, so it is left alone. "
+                f"Set serving.modelPath to {folder} to serve those weights, or remove it."
+            )
+        if link.resolve() != self.folder.resolve():
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.unlink(missing_ok=True)
+            link.symlink_to(os.path.relpath(self.folder, link.parent))
+
     def _stamp(self, file: HubFile) -> list[object]:
         status = (self.folder / file.path).stat()
         return [file.digest, status.st_size, status.st_mtime_ns]

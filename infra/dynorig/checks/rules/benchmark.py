@@ -9,7 +9,7 @@ from dynorig_perf.errors import Problem
 
 def problems(plan: Plan, requests: int | None) -> Iterator[Problem]:
     """`requests` is how many a point sends, if that is known."""
-    benchmark, context = plan.benchmark, plan.serving.context_length
+    benchmark, context = plan.benchmark, plan.deployment.max_request_tokens
     warmup = benchmark.warmup
     if warmup.requests and (length := warmup.input_tokens + warmup.output_tokens) > context:
         yield Problem(

@@ -30,7 +30,7 @@ class Totals:
 
 
 def examine(plan: Plan) -> tuple[Totals | None, list[Problem]]:
-    spec, context = plan.benchmark.workload, plan.serving.context_length
+    spec, context = plan.benchmark.workload, plan.deployment.max_request_tokens
     if problems := list(workload_problems(spec)):
         return None, problems
     problems = list(_lengths(spec, context))

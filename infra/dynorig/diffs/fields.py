@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from dynorig.offline.diff import Keys, are_maps, diff
+from dynorig.diffs.trees import Keys, are_maps, diff
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Reads a DynamoGraphDeployment that a user wrote, and ties it to a stack."""

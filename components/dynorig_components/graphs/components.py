@@ -1,0 +1,130 @@
+"""One view of a component for both API versions. It points into the manifest, so a change to it changes the graph."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import Any
+
+from dynorig_components.manifests.pods import GPU, Manifest
+
+KIND = "DynamoGraphDeployment"
+ALPHA = "nvidia.com/v1alpha1"
+_NOT_WORKERS = ("frontend", "epp", "planner")
+
+
+@dataclass(frozen=True)
+class Mount:
+    path: PurePosixPath
+    volume: Manifest
+    sub_path: str = ""
+
+    @property
+    def claim(self) -> str | None:
+        return self.volume.get("persistentVolumeClaim", {}).get("claimName")  # type: ignore[no-any-return]
+
+
+class Component:
+    """A service of v1alpha1 or a component of v1beta1."""
+
+    def __init__(self, name: str, fields: Manifest, graph: Mapping[str, Any]) -> None:
+        self.name, self.fields, self.alpha = name, fields, graph["apiVersion"] == ALPHA
+        self._graph_env: list[Manifest] = graph["spec"].get("envs" if self.alpha else "env", [])
+        self.type: str = fields.get("componentType" if self.alpha else "type", "")
+        if self.type == "worker" and fields.get("subComponentType") in ("prefill", "decode"):
+            self.type = fields["subComponentType"]
+        self.replicas: int = fields.get("replicas", 1)
+        self.nodes: int = fields["multinode"].get("nodeCount", 2) if "multinode" in fields else 1
+        self.pod: Manifest = fields.setdefault("extraPodSpec", {}) if self.alpha else fields["podTemplate"]["spec"]
+        mains = (each for each in self.pod.get("containers", []) if each.get("name") == "main")
+        self.main: Manifest = self.pod.setdefault("mainContainer", {}) if self.alpha else next(mains, {})
+
+    @property
+    def is_worker(self) -> bool:
+        return self.type not in _NOT_WORKERS
+
+    @property
+    def metadata(self) -> Manifest:
+        owner, key = (self.fields, "extraPodMetadata") if self.alpha else (self.fields["podTemplate"], "metadata")
+        return owner.setdefault(key, {})  # type: ignore[no-any-return]
+
+    @property
+    def containers(self) -> list[Manifest]:
+        others = [*self.pod.get("initContainers", []), *self.pod.get("containers", [])]
+        return [self.main, *(each for each in others if each is not self.main)]
+
+    @property
+    def env(self) -> dict[str, Manifest]:
+        """The main container's variables by name. The operator sorts them, which decides what `$(NAME)` can see."""
+        entries = [*self._graph_env, *self.fields.get("envs", []), *self.main.get("env", [])]
+        return dict(sorted({entry["name"]: entry for entry in entries}.items()))
+
+    @property
+    def mounts(self) -> list[Mount]:
+        """The main container's mounts. The operator gives a mount with no volume the PVC of the same name."""
+        volumes = {volume["name"]: volume for volume in self.pod.get("volumes", [])}
+        entries = [*self.fields.get("volumeMounts", []), *self.main.get("volumeMounts", [])]
+        return [
+            Mount(
+                PurePosixPath(entry.get("mountPath") or entry.get("mountPoint", "")),
+                volumes.get(entry["name"], {"persistentVolumeClaim": {"claimName": entry["name"]}}),
+                entry.get("subPath", ""),
+            )
+            for entry in entries
+        ]
+
+    def mount_of(self, path: str) -> Mount | None:
+        """Returns the innermost mount that contains `path`."""
+        containing = (mount for mount in self.mounts if PurePosixPath(path).is_relative_to(mount.path))
+        return max(containing, key=lambda mount: len(mount.path.parts), default=None)
+
+    def resources(self, kind: str) -> dict[str, Any]:
+        """Returns the main container's `requests` or `limits`."""
+        short = dict(self.fields.get("resources", {}).get(kind, {})) if self.alpha else {}
+        gpu_name, custom = short.pop("gpuType", GPU), short.pop("custom", {})
+        named = {gpu_name if name == "gpu" else name: value for name, value in short.items()}
+        return {**named, **custom, **self.main.get("resources", {}).get(kind, {})}
+
+    @property
+    def node_requirements(self) -> list[Manifest]:
+        """The expressions of the pod's required node affinity."""
+        affinity = self.pod.get("affinity", {}).get("nodeAffinity", {})
+        terms = affinity.get("requiredDuringSchedulingIgnoredDuringExecution", {}).get("nodeSelectorTerms", [])
+        return [expression for term in terms for expression in term.get("matchExpressions", [])]
+
+    def node_labels(self) -> dict[str, list[str]]:
+        """The labels that a node must have, each with the values that are accepted; none means any value."""
+        labels: dict[str, list[str]] = {}
+        for each in self.node_requirements:
+            if each["operator"] in ("In", "Exists"):
+                labels.setdefault(each["key"], []).extend(each.get("values", []))
+        return labels | {key: [value] for key, value in self.pod.get("nodeSelector", {}).items()}
+
+
+def components_of(graph: Mapping[str, Any]) -> list[Component]:
+    spec = graph["spec"]
+    if graph["apiVersion"] == ALPHA:
+        return [Component(name, fields, graph) for name, fields in spec["services"].items()]
+    return [Component(fields["name"], fields, graph) for fields in spec["components"]]
+
+
+def maps_in(tree: Any) -> Iterator[Manifest]:
+    """Yields every map in `tree`, at any depth."""
+    if isinstance(tree, dict):
+        yield tree
+    if isinstance(tree, dict | list):
+        for child in tree.values() if isinstance(tree, dict) else tree:
+            yield from maps_in(child)
+
+
+def references(tree: Any, kind: str) -> Iterator[tuple[Manifest, str]]:
+    """Yields each map in `tree` that names a `ConfigMap` or a `Secret`, with the key that holds the name."""
+    fields = {
+        "ConfigMap": {"configMap": "name", "configMapRef": "name", "configMapKeyRef": "name"},
+        "Secret": {"secret": "secretName", "secretRef": "name", "secretKeyRef": "name"},
+    }[kind]
+    for each in maps_in(tree):
+        for field, key in fields.items():
+            if isinstance(each.get(field), dict) and isinstance(each[field].get(key), str):
+                yield each[field], key
+        if kind == "Secret" and isinstance(each.get("envFromSecret"), str):
+            yield each, "envFromSecret"

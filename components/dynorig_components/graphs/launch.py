@@ -1,0 +1,115 @@
+"""Finds the command that starts a component's engine, as Kubernetes and the shell would expand it."""
+
+import posixpath
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from dynorig_components.graphs import shell
+from dynorig_components.graphs.components import Component
+from dynorig_components.graphs.shell import UNKNOWN, Command, ScriptError
+
+ConfigMaps = Mapping[str, Mapping[str, str]]
+
+_MODULES = {"dynamo.vllm": "vllm", "dynamo.trtllm": "trtllm", "dynamo.sglang": "sglang"}
+_SHELLS = ("sh", "bash", "dash", "ash")
+_ONLY_PRINT = ("echo", "printf", ":", "pgrep", "pkill")
+_LIMIT_SCRIPTS = 16
+
+
+@dataclass(frozen=True)
+class Launch:
+    engine: str
+    arguments: Sequence[str]
+    env: Mapping[str, str]
+
+
+class Container:
+    """The environment and the ConfigMap files that a component's main container sees."""
+
+    def __init__(self, component: Component, config_maps: ConfigMaps) -> None:
+        self._main = component.main
+        self.env = _environment(component, config_maps)
+        self._files = dict(_files(component, config_maps))
+        self._scripts = 0
+
+    def read(self, path: str) -> str | None:
+        """Returns the text of a file that a ConfigMap in the manifest supplies."""
+        return self._files.get(posixpath.normpath(posixpath.join(self._main.get("workingDir", ""), path)))
+
+    def launches(self) -> list[Launch]:
+        """Returns every command that starts a Dynamo worker. Raises ScriptError for a script that cannot be read."""
+        # With no command, the operator runs the arguments as a script.
+        words = [*(self._main.get("command") or ["/bin/sh", "-c"]), *self._main.get("args", [])]
+        return list(self._search(Command([_expand(word, self.env) for word in words], self.env)))
+
+    def _search(self, command: Command) -> Iterator[Launch]:
+        words, env = command.words, dict(command.env)
+        for index, word in enumerate(words):
+            rest = words[index + 1 :]
+            if word in _ONLY_PRINT:
+                return
+            if word == "-m" and rest and (engine := _MODULES.get(rest[0].removesuffix(".main"))):
+                yield Launch(engine, rest[1:], env)
+                return
+            if script := self._script(word, rest, first=index == 0 or words[index - 1] == "exec"):
+                self._scripts += 1
+                if self._scripts > _LIMIT_SCRIPTS:
+                    raise ScriptError(f"it runs more than {_LIMIT_SCRIPTS} nested scripts")
+                for inner in shell.commands(script[0], env, script[1]):
+                    yield from self._search(inner)
+                return
+            if assignment := re.fullmatch(r"(\w+)=(.*)", word, re.DOTALL):  # As in `env NAME=value python3`.
+                env[assignment[1]] = assignment[2]
+
+    def _script(self, word: str, rest: Sequence[str], *, first: bool) -> tuple[str, Sequence[str]] | None:
+        """Returns the script that `word` runs and its arguments, if `word` is a shell or a mounted script."""
+        if posixpath.basename(word) not in _SHELLS:
+            text = self.read(word) if first else None
+            return (text, [word, *rest]) if text and re.match(r"#!.*sh\b", text) else None
+        inline = False
+        for index, option in enumerate(rest):
+            if option.startswith(("-", "+")):
+                inline |= bool(re.fullmatch(r"-\w*c\w*", option))
+            elif not (index and re.fullmatch(r"[-+]\w*o", rest[index - 1])):
+                if inline:
+                    return option.replace(UNKNOWN, "$(:)"), rest[index + 1 :]
+                return (text, rest[index:]) if (text := self.read(option)) else None
+        return None
+
+
+def _expand(text: str, env: Mapping[str, str]) -> str:
+    """Expands `$(NAME)` as Kubernetes does. It leaves an undefined name as it is."""
+    budget = shell.LIMIT_CHARACTERS
+
+    def replace(match: re.Match[str]) -> str:
+        nonlocal budget
+        value = env.get(match[1], match[0]) if match[1] else "$"
+        budget -= len(value)
+        return value if budget > 0 else UNKNOWN
+
+    return re.sub(r"\$(?:\$|\(([\w.-]+)\))", replace, text)
+
+
+def _environment(component: Component, config_maps: ConfigMaps) -> dict[str, str]:
+    env: dict[str, str] = {}
+    for source in component.main.get("envFrom", []):
+        data = config_maps.get(source.get("configMapRef", {}).get("name"), {})
+        env |= {source.get("prefix", "") + name: value for name, value in data.items()}
+    for name, entry in component.env.items():
+        if "valueFrom" in entry:
+            reference = entry["valueFrom"].get("configMapKeyRef", {})
+            env[name] = config_maps.get(reference.get("name"), {}).get(reference.get("key"), UNKNOWN)
+        else:
+            env[name] = _expand(entry.get("value", ""), env)
+    return env
+
+
+def _files(component: Component, config_maps: ConfigMaps) -> Iterator[tuple[str, str]]:
+    for mount in component.mounts:
+        source = mount.volume.get("configMap", {})
+        data = config_maps.get(source.get("name"), {})
+        keys = {item["path"]: item["key"] for item in source.get("items", [])} or {key: key for key in data}
+        for path, key in keys.items():
+            if key in data and mount.sub_path in ("", path):
+                yield str(mount.path if mount.sub_path else mount.path / path), data[key]

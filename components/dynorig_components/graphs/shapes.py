@@ -1,0 +1,209 @@
+"""The fields of a manifest that dynorig reads or changes. They are validated once, so other code can rely on them.
+
+Unknown fields pass through: the API server validates the rest.
+"""
+
+from typing import Annotated, Literal
+
+from pydantic import ConfigDict, Field
+
+from dynorig_perf.model import Record
+
+Count = Annotated[int, Field(ge=0, le=100_000)]
+Quantities = dict[str, str | int | float]
+
+
+class _Shape(Record):
+    model_config = ConfigDict(strict=True, validate_by_name=False)
+
+
+class _Named(_Shape):
+    name: str
+
+
+class _KeyReference(_Named):
+    key: str
+
+
+class _ValueSource(_Shape):
+    config_map_key_ref: _KeyReference | None = None
+    secret_key_ref: _KeyReference | None = None
+
+
+class _Variable(_Named):
+    value: str = ""
+    value_from: _ValueSource | None = None
+
+
+class _EnvSource(_Shape):
+    prefix: str = ""
+    config_map_ref: _Named | None = None
+    secret_ref: _Named | None = None
+
+
+class _Mount(_Named):
+    mount_path: str
+    sub_path: str = ""
+
+
+class _Resources(_Shape):
+    requests: Quantities = {}
+    limits: Quantities = {}
+
+
+class _Container(_Shape):
+    name: str = ""
+    image: str = ""
+    command: list[str] = []
+    args: list[str] = []
+    working_dir: str = ""
+    env: list[_Variable] = []
+    env_from: list[_EnvSource] = []
+    volume_mounts: list[_Mount] = []
+    resources: _Resources | None = None
+
+
+class _Item(_Shape):
+    key: str
+    path: str
+
+
+class _ConfigMapVolume(_Named):
+    items: list[_Item] = []
+
+
+class _ClaimVolume(_Shape):
+    claim_name: str
+
+
+class _SecretVolume(_Shape):
+    secret_name: str
+
+
+class _Volume(_Named):
+    config_map: _ConfigMapVolume | None = None
+    persistent_volume_claim: _ClaimVolume | None = None
+    secret: _SecretVolume | None = None
+
+
+class _Requirement(_Shape):
+    key: str
+    operator: str
+    values: list[str] = []
+
+
+class _Term(_Shape):
+    match_expressions: list[_Requirement] = []
+
+
+class _Terms(_Shape):
+    node_selector_terms: list[_Term]
+
+
+class _NodeAffinity(_Shape):
+    required_during_scheduling_ignored_during_execution: _Terms | None = None
+
+
+class _Affinity(_Shape):
+    node_affinity: _NodeAffinity | None = None
+
+
+class _Pod(_Shape):
+    main_container: _Container | None = None
+    containers: list[_Container] = []
+    init_containers: list[_Container] = []
+    volumes: list[_Volume] = []
+    node_selector: dict[str, str] = {}
+    affinity: _Affinity | None = None
+    tolerations: list[dict[str, str | int]] = []
+    image_pull_secrets: list[_Named] = []
+    service_account_name: str = ""
+
+
+class _Metadata(_Shape):
+    labels: dict[str, str] = {}
+    annotations: dict[str, str] = {}
+
+
+class _ObjectMetadata(_Metadata, _Named):
+    pass
+
+
+class _Multinode(_Shape):
+    node_count: Count = 2
+
+
+class _Switch(_Shape):
+    enabled: bool = False
+
+
+class _Shared(_Shape):
+    replicas: Count = 1
+    multinode: _Multinode | None = None
+    scaling_adapter: _Switch | None = None
+
+
+class _ServiceQuantities(_Shape):
+    gpu: str | int = 0
+    gpu_type: str = ""
+    memory: str | int = 0
+    custom: Quantities = {}
+
+
+class _ServiceResources(_Shape):
+    requests: _ServiceQuantities | None = None
+    limits: _ServiceQuantities | None = None
+
+
+class _ServiceMount(_Named):
+    mount_point: str = ""
+
+
+class _Service(_Shared):
+    component_type: str = ""
+    sub_component_type: str = ""
+    envs: list[_Variable] = []
+    env_from_secret: str = ""
+    resources: _ServiceResources | None = None
+    volume_mounts: list[_ServiceMount] = []
+    extra_pod_spec: _Pod | None = None
+    extra_pod_metadata: _Metadata | None = None
+
+
+class _PodTemplate(_Shape):
+    metadata: _Metadata | None = None
+    spec: _Pod
+
+
+class _Component(_Shared, _Named):
+    type: str = ""
+    pod_template: _PodTemplate
+
+
+class _AlphaSpec(_Shape):
+    backend_framework: str = ""
+    services: dict[str, _Service] = Field(min_length=1, max_length=25)
+    envs: list[_Variable] = []
+    pvcs: list[_Named] = []
+
+
+class _BetaSpec(_Shape):
+    backend_framework: str = ""
+    components: list[_Component] = Field(min_length=1, max_length=25)
+    env: list[_Variable] = []
+
+
+class AlphaGraph(_Shape):
+    metadata: _ObjectMetadata
+    spec: _AlphaSpec
+
+
+class BetaGraph(_Shape):
+    api_version: Literal["nvidia.com/v1beta1", "nvidia.com/v1alpha1"]
+    metadata: _ObjectMetadata
+    spec: _BetaSpec
+
+
+class ConfigMap(_Shape):
+    metadata: _ObjectMetadata
+    data: dict[str, str] = {}

@@ -1,0 +1,176 @@
+"""Decides which checkpoints a manifest's workers need, and where on the volume they expect them."""
+
+import posixpath
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import PurePosixPath
+
+from dynorig_components.engines import TOKENIZER_FILES
+from dynorig_components.graphs.components import Component
+from dynorig_components.graphs.workers import Worker, known
+from dynorig_components.specs.download import Checkpoint
+from dynorig_components.specs.manifest import ManifestSpec
+from dynorig_components.specs.serving import REPOSITORY_PATTERN
+from dynorig_perf.errors import Problem
+
+KEY = "serving.manifest"
+_SNAPSHOT = re.compile(r"hub/models--([^/]+?)--([^/]+)/snapshots/([0-9a-f]{40})")
+
+
+@dataclass
+class Weights:
+    model: Checkpoint | None = None
+    """None if the workers load a folder that dynorig does not fill."""
+    drafts: list[Checkpoint] = field(default_factory=list)
+    tokenizer: Checkpoint | None = None
+    foreign_folders: list[str] = field(default_factory=list)
+    """Folders that must exist outside the stack's volume, as the container sees them."""
+    volume_folders: list[str] = field(default_factory=list)
+    """Folders that must exist on the stack's volume, from its root."""
+    problems: list[Problem] = field(default_factory=list)
+
+    @property
+    def checkpoints(self) -> list[Checkpoint]:
+        loaded = [*filter(None, [self.model]), *self.drafts]
+        tokenizer = self.tokenizer
+        if tokenizer and all((c.repository, c.revision) != (tokenizer.repository, tokenizer.revision) for c in loaded):
+            loaded.append(tokenizer)
+        return loaded
+
+
+def is_repository(name: str | None) -> bool:
+    return bool(name and len(name) <= 193 and re.fullmatch(REPOSITORY_PATTERN, name, re.ASCII))
+
+
+def hub_cache(component: Component) -> str:
+    """Returns the folder in which the container looks for Hugging Face repositories, or '' for the image's default."""
+    values = {name: entry.get("value", "") for name, entry in component.env.items()}
+    home = values.get("HF_HOME") and f"{values['HF_HOME']}/hub"
+    return posixpath.normpath(cache) if (cache := values.get("HF_HUB_CACHE") or home) else ""
+
+
+def model_claims(workers: Sequence[Worker]) -> frozenset[str]:
+    """Returns the PVCs that hold the workers' models. They become the stack's volume."""
+    mounts = [
+        each.component.mount_of(path) for each in workers for path in (each.model or "", hub_cache(each.component))
+    ]
+    mounts += [m for each in workers for m in each.component.mounts if m.path.match(".cache/huggingface")]
+    return frozenset(mount.claim for mount in mounts if mount and mount.claim)
+
+
+def read_weights(workers: Sequence[Worker], spec: ManifestSpec) -> Weights:
+    weights = Weights()
+    places = {(_place(each), known(each.options.get("revision"))): each for each in workers}
+    if len(places) > 1:
+        loads = "; ".join(f"{each.component.name} loads {each.model or 'an unknown model'}" for each in places.values())
+        message = f"has workers with different models or revisions: {loads}."
+        weights.problems.append(Problem(KEY, message, "A run measures one model. Give every worker the same."))
+    _read_model(workers[0], spec, weights)
+    for worker in workers:
+        _read_draft(worker, weights)
+    _read_tokenizer(workers[0], spec, weights)
+    return weights
+
+
+def _place(worker: Worker) -> str | None:
+    return _on_volume(worker, worker.model or "") or worker.model
+
+
+def _on_volume(worker: Worker, path: str) -> str | None:
+    """Returns the path from the root of its PVC, or None if it is on none."""
+    path = posixpath.normpath(path)
+    mount = worker.component.mount_of(path)
+    return str(mount.sub_path / PurePosixPath(path).relative_to(mount.path)) if mount and mount.claim else None
+
+
+def _revision(worker: Worker, fact: str, weights: Weights) -> str:
+    revision = worker.options.get(fact) or "main"
+    if not re.fullmatch(r"\w[\w./-]*", revision):
+        message = f"cannot tell the {fact.replace('_', ' ')} of {worker.component.name}."
+        weights.problems.append(Problem(KEY, message, "Write it in the file, or fill it with serving.manifestValues."))
+        return "main"
+    return revision
+
+
+def _read_model(worker: Worker, spec: ManifestSpec, weights: Weights) -> None:
+    name, model = worker.component.name, worker.model
+    folder = _on_volume(worker, model or "")
+    if spec.model_path and (not folder or folder != posixpath.normpath(spec.model_path)):
+        loads = f"{folder} on the volume" if folder else "no folder on a PVC"
+        message = f"is {spec.model_path}, but {name} loads {loads}."
+        weights.problems.append(Problem("serving.modelPath", message, "Make the two agree."))
+    if model is None and not spec.model:
+        reason = worker.unreadable or "its command has no model that the manifest defines"
+        message = f"is not set, and dynorig cannot tell which model {name} loads: {reason}."
+        weights.problems.append(Problem("serving.model", message, "Set it to the repository, as owner/name."))
+    elif model is None or is_repository(model):
+        revision = _revision(worker, "revision", weights) if model else spec.revision or "main"
+        weights.model = Checkpoint(repository=model or spec.model or "", revision=revision)
+        _require_agreement(spec, weights.model, name, weights)
+    elif folder is None:
+        weights.foreign_folders.append(model)
+    elif spec.model_path:
+        weights.volume_folders.append(folder)
+    elif (snapshot := _SNAPSHOT.fullmatch(folder)) and is_repository(f"{snapshot[1]}/{snapshot[2]}"):
+        weights.model = Checkpoint(repository=f"{snapshot[1]}/{snapshot[2]}", revision=snapshot[3])
+        _require_agreement(spec, weights.model, name, weights)
+    else:
+        _read_folder(worker, folder, spec, weights)
+
+
+def _read_folder(worker: Worker, folder: str, spec: ManifestSpec, weights: Weights) -> None:
+    loads = f"{worker.component.name} loads the folder {worker.model}"
+    remedy = f"Set it to the repository to download there, or set serving.modelPath to {folder} if the weights exist."
+    repository, served = spec.model, worker.served_name or ""
+    if not repository and is_repository(served) and served.partition("/")[2] == posixpath.basename(folder):
+        repository = served
+        message = f"is not set. {loads}, which is named after the served model, so {served} is downloaded there."
+        weights.problems.append(Problem("serving.model", message, remedy, warning=True))
+    if folder == "." or folder.startswith(("..", "/")):
+        message = f"{loads}, which is the whole volume, so dynorig cannot download to it."
+        weights.problems.append(Problem(KEY, message, "Load a folder inside the volume."))
+    elif repository:
+        weights.model = Checkpoint(repository=repository, revision=spec.revision or "main", folder=folder)
+    else:
+        weights.problems.append(Problem("serving.model", f"is not set, and {loads}, not a repository.", remedy))
+
+
+def _require_agreement(spec: ManifestSpec, model: Checkpoint, name: str, weights: Weights) -> None:
+    for key, given, read in (("model", spec.model, model.repository), ("revision", spec.revision, model.revision)):
+        if given and given != read:
+            remedy = f"The file is deployed as written: change its --{key}, or remove this key."
+            weights.problems.append(Problem(f"serving.{key}", f"is {given}, but {name} loads {read}.", remedy))
+
+
+def _read_draft(worker: Worker, weights: Weights) -> None:
+    stated = worker.options.get("draft")
+    draft = known(stated)
+    if stated and draft is None:
+        message = f"cannot tell the draft model of {worker.component.name}."
+        weights.problems.append(Problem(KEY, message, "Write it in the file, or fill it with serving.manifestValues."))
+    elif draft and draft != worker.model and is_repository(draft):
+        checkpoint = Checkpoint(repository=draft, revision=_revision(worker, "draft_revision", weights))
+        weights.drafts += [] if checkpoint in weights.drafts else [checkpoint]
+    elif draft and draft != worker.model and "/" in draft:  # A bare word, such as `ngram`, names a method.
+        folder, mount = _on_volume(worker, draft), worker.component.mount_of(draft)
+        if folder and mount and mount.claim in model_claims([worker]):
+            weights.volume_folders.append(folder)
+        else:
+            weights.foreign_folders.append(draft)
+
+
+def _read_tokenizer(worker: Worker, spec: ManifestSpec, weights: Weights) -> None:
+    own, model = known(worker.options.get("tokenizer")), weights.model
+    if own and is_repository(own):
+        revision = _revision(worker, "tokenizer_revision", weights)
+        weights.tokenizer = Checkpoint(repository=own, revision=revision, include=TOKENIZER_FILES)
+        if spec.tokenizer not in (None, own):
+            message = f"is {spec.tokenizer}, but {worker.component.name} uses {own}."
+            weights.problems.append(Problem("serving.tokenizer", message, "Remove it."))
+    elif repository := spec.tokenizer or (model.repository if model else None if spec.model_path else spec.model):
+        revision = model.revision if model and model.repository == repository else "main"
+        weights.tokenizer = Checkpoint(repository=repository, revision=revision, include=TOKENIZER_FILES)
+    elif worker.model in weights.foreign_folders:
+        message = f"is not set, and {worker.component.name} loads the folder {worker.model}, which names none."
+        weights.problems.append(Problem("serving.tokenizer", message, "Set it to a repository with the tokenizer."))

@@ -1,0 +1,170 @@
+"""Checks a user's DynamoGraphDeployment against what the stack and its cluster provide."""
+
+import copy
+import re
+from collections.abc import Iterator
+
+from dynorig.clusters import kind_of
+from dynorig.config.plan import Plan
+from dynorig_components.graphs.binding import PRODUCT_LABEL
+from dynorig_components.graphs.components import KIND, Component, components_of, references
+from dynorig_components.graphs.reading import image_version
+from dynorig_components.graphs.weights import KEY
+from dynorig_components.graphs.workers import quantity
+from dynorig_components.manifests.pods import GPU
+from dynorig_perf.errors import Problem
+
+_NOT_YET = "dynorig cannot provide that yet."
+_RESOURCES = ("cpu", "memory", "ephemeral-storage", GPU)
+_RDMA = re.compile(r"rdma|/efa$|infiniband|roce|hostdev", re.IGNORECASE)
+_NODE_LABELS = (PRODUCT_LABEL, f"{GPU}.present", "kubernetes.io/arch", "kubernetes.io/os")
+_WORKER_TYPES = ("worker", "prefill", "decode")
+_OWN_NAMESPACE = "Set cluster.namespace to a namespace that has it, or remove it from the file."
+
+
+def problems(plan: Plan) -> Iterator[Problem]:
+    deployment = plan.deployment
+    if not deployment.manifest:
+        return
+    yield from deployment.manifest.problems
+    components = components_of(copy.deepcopy(dict(deployment.graph or {})))
+    yield from _objects(plan)
+    yield from _graph(components)
+    for component in components:
+        yield from _unsupported(component)
+        yield from _container(component)
+        yield from _placement(plan, component)
+    if not plan.shared_namespace:
+        yield from _references(plan, components)
+    yield from _foreign_folders(plan, components, deployment.manifest.foreign_folders)
+
+
+def fit_can_be_checked(plan: Plan) -> bool:
+    """The rules of fit take each worker to run on one node, with GPUs that can be counted."""
+    deployment = plan.deployment
+    if not deployment.manifest:
+        return True
+    components = components_of(copy.deepcopy(dict(deployment.graph or {})))
+    return deployment.manifest.complete and all(each.nodes == 1 for each in components)
+
+
+def own_cluster(plan: Plan) -> bool:
+    """Whether dynorig made the cluster, and so knows everything that it offers."""
+    kind = kind_of(plan)
+    return kind.rents_nodes or kind.simulated
+
+
+def _objects(plan: Plan) -> Iterator[Problem]:
+    objects = plan.manifest_objects
+    for kind in sorted({each["kind"] for each in objects} - {KIND, "ConfigMap"}):
+        remedy = _NOT_YET if kind in ("ComputeDomain", "ResourceClaimTemplate") else "Remove it from the file."
+        what = "a compute domain (ComputeDomain)" if kind == "ComputeDomain" else f"a {kind}"
+        yield Problem(KEY, f"holds {what}, and only a {KIND} and ConfigMaps are deployed.", remedy)
+    names = [each["metadata"]["name"] for each in objects if each["kind"] == "ConfigMap"]
+    for name in {name for name in names if names.count(name) > 1}:
+        yield Problem(KEY, f"holds two ConfigMaps named {name}.", "Remove one.")
+    if any("binaryData" in each for each in objects):
+        yield Problem(KEY, "holds a ConfigMap with binaryData.", _NOT_YET)
+
+
+def _graph(components: list[Component]) -> Iterator[Problem]:
+    frontends = [each for each in components if each.type == "frontend"]
+    if len(frontends) != 1 or not frontends[0].replicas:
+        message = f"has {sum(bool(each.replicas) for each in frontends)} frontend components with replicas."
+        yield Problem(KEY, message, "The benchmark needs exactly one to send its requests to.")
+    names = [each.name.lower() for each in components]
+    for name in {name for name in names if names.count(name) > 1}:
+        yield Problem(KEY, f"has two components named {name}.", "Rename one.")
+
+
+def _unsupported(component: Component) -> Iterator[Problem]:
+    name, fields = component.name, component.fields
+    if component.nodes > 1:
+        yield Problem(KEY, f"{name} is a multi-node worker (multinode.nodeCount is {component.nodes}).", _NOT_YET)
+    if component.pod.get("resourceClaims"):
+        yield Problem(KEY, f"{name} has resourceClaims: a compute domain or other DRA devices.", _NOT_YET)
+    if component.type == "epp":
+        yield Problem(KEY, f"{name} is an endpoint picker (EPP), which needs an inference gateway.", _NOT_YET)
+    adapter = fields.get("scalingAdapter")
+    if component.type == "planner" or (adapter is not None and (adapter.get("enabled") or not component.alpha)):
+        message = (
+            f"{name} lets a planner or autoscaler change the replicas, so tok/s/GPU would have no fixed GPU count."
+        )
+        yield Problem(KEY, message, "Remove the planner and scalingAdapter.")
+    if component.is_worker and component.type not in _WORKER_TYPES:
+        message = (
+            f"{name} has the type {component.type!r}, so the operator may not give it a worker's ports and probes."
+        )
+        yield Problem(KEY, message, "Use the type worker.", warning=True)
+
+
+def _container(component: Component) -> Iterator[Problem]:
+    name, image = component.name, component.main.get("image", "")
+    if not image:
+        yield Problem(KEY, f"{name} has no image for its main container.", "Name the container `main`, and set one.")
+    elif not image_version(component) and not re.search(r"[<$]|:my-tag", image):
+        message = f"is not set, and the operator rejects {name}, because the tag of {image} is not a version."
+        yield Problem("serving.runtimeVersion", message, "Set it to the image's Dynamo release, such as 1.5.0.")
+    gpus = component.resources("limits").get(GPU, 0)
+    if (count := quantity(gpus)) is None or count != int(count):
+        yield Problem(KEY, f"{name} has the GPU limit {gpus!r}.", "Use a whole number.")
+    elif component.is_worker and not count and not component.pod.get("resourceClaims"):
+        yield Problem(KEY, f"{name} has no {GPU} limit, so its GPUs cannot be counted.", "Set one.")
+    elsewhere = [each for each in component.containers[1:] if GPU in each.get("resources", {}).get("limits", {})]
+    if elsewhere or (count and not component.is_worker):
+        yield Problem(
+            KEY, f"{name} takes GPUs outside a worker's main container, where they are not counted.", _NOT_YET
+        )
+
+
+def _placement(plan: Plan, component: Component) -> Iterator[Problem]:
+    name, hardware, labels = component.name, plan.hardware, component.node_labels()
+    if hardware.gpu_product and hardware.gpu_product not in (
+        products := labels.get(PRODUCT_LABEL) or [hardware.gpu_product]
+    ):
+        message = f"is {hardware.gpu_product}, but the manifest is written for {' or '.join(products)}."
+        remedy = "The pods are placed on this hardware, with settings that may not suit it."
+        yield Problem("hardware.gpuProduct", message, remedy, warning=True)
+    if not own_cluster(plan):
+        return
+    for resource in sorted(
+        {*component.resources("limits"), *component.resources("requests")} - {*_RESOURCES, "claims"}
+    ):
+        what = f"the RDMA resource {resource}" if _RDMA.search(resource) else resource
+        message = f"{name} requests {what}, which the nodes that dynorig creates do not have."
+        yield Problem(KEY, message, "Use an existing cluster that offers it, or remove it from the file.")
+    labels_set = {"kubernetes.io/arch": hardware.arch, "node.kubernetes.io/instance-type": hardware.instance_type}
+    for label, values in labels.items():
+        if label not in (*_NODE_LABELS, *labels_set) or (values and labels_set.get(label, values[0]) not in values):
+            message = f"{name} needs a node with the label {label}={' or '.join(values)}, and the stack creates none."
+            yield Problem(KEY, message, "Choose other hardware or an existing cluster, or remove it from the file.")
+
+
+def _references(plan: Plan, components: list[Component]) -> Iterator[Problem]:
+    """The stack's own namespace holds only what the stack creates."""
+    deployment = plan.deployment
+    for kind, present in (("ConfigMap", deployment.config_maps), ("Secret", deployment.token_secrets)):
+        for reference, key in references(dict(deployment.graph or {}), kind):
+            if reference[key] not in present and not reference.get("optional"):
+                message = f"uses the {kind} {reference[key]}, which a new namespace does not have."
+                yield Problem(KEY, message, _OWN_NAMESPACE)
+    for component in components:
+        if (account := component.pod.get("serviceAccountName", "default")) != "default":
+            yield Problem(
+                KEY, f"uses the service account {account}, which a new namespace does not have.", _OWN_NAMESPACE
+            )
+        for claim in sorted({mount.claim for mount in component.mounts if mount.claim} - deployment.claims):
+            message = f"uses the PVC {claim}, which a new namespace does not have, so pods get an empty folder there."
+            yield Problem(KEY, message, "If they need its files, set cluster.namespace.", warning=True)
+
+
+def _foreign_folders(plan: Plan, components: list[Component], folders: tuple[str, ...]) -> Iterator[Problem]:
+    for folder in folders:
+        mount = next(filter(None, (each.mount_of(folder) for each in components if each.is_worker)), None)
+        claim = mount and mount.claim
+        if claim and not plan.shared_namespace:
+            message = f"loads the folder {folder} from the PVC {claim}, which a new namespace does not have."
+            yield Problem(KEY, message, _OWN_NAMESPACE)
+        elif mount and "hostPath" in mount.volume and own_cluster(plan):
+            message = f"loads the folder {folder} from a hostPath, which new nodes do not have."
+            yield Problem(KEY, message, "Use the existing cluster that has it, or load a repository.")

@@ -1,0 +1,1 @@
+"""Compares two trees of JSON values."""

@@ -1,0 +1,22 @@
+"""Lists how the applied DynamoGraphDeployment differs from the user's file. It compares the two, so it misses none."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from dynorig.config.plan import Plan
+from dynorig.diffs.fields import differences
+from dynorig_components.graphs.components import KIND
+
+
+def manifest_changes(plan: Plan, applied: Mapping[str, Any] | None) -> list[str]:
+    """Returns one line for each changed field; none if the plan has no manifest."""
+    written = next((each for each in plan.manifest_objects if each["kind"] == KIND), None)
+    if not (written and applied):
+        return []
+    lines = []
+    for field in differences(*({key: graph[key] for key in ("metadata", "spec")} for graph in (written, applied))):
+        old, new = json.dumps(field.old), json.dumps(field.new)
+        change = f"added {new}" if field.old is None else f"removed {old}" if field.new is None else f"{old} -> {new}"
+        lines.append(f"{field.path}: {change}")
+    return lines
