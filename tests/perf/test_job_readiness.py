@@ -1,7 +1,15 @@
 import pytest
 
 from dynorig_perf.endpoint import PodGroup, WatchedPods
-from dynorig_perf.job.readiness import completion_text, is_simulated, pods_pending, serving_pending
+from dynorig_perf.job.readiness import (
+    completion_request,
+    completion_text,
+    is_simulated,
+    own_health,
+    pods_pending,
+    route_pending,
+    serving_pending,
+)
 from tests.perf.standin_cluster import HASHES, pod
 
 SERVING = [pod("frontend"), pod("worker"), pod("worker")]
@@ -73,3 +81,35 @@ def test_a_plain_server_needs_no_list_of_workers_and_is_real():
 )
 def test_only_a_real_answer_counts(body, text):
     assert completion_text(body) == text
+
+
+def test_a_neighbours_workers_neither_count_nor_make_a_run_simulated():
+    worker = pod("worker")
+    env = {"DYN_NAMESPACE": "team-gemma", "DYN_NAMESPACE_WORKER_SUFFIX": "0a"}
+    worker["spec"]["containers"][0]["env"] = [{"name": name, "value": value} for name, value in env.items()]
+    listed = {"team-gemma-0a": "backend", "team-other-1b": "mocker", "team-gemma-0a-1b": "mocker"}
+    instances = [
+        {"endpoint": "generate", "instance_id": namespace, "namespace": namespace, "component": component}
+        for namespace, component in listed.items()
+    ]
+
+    own = own_health({"instances": instances}, [pod("frontend"), worker])
+
+    assert serving_pending(own, MODELS, "m", watched(1)) is None
+    assert not is_simulated(own)
+
+
+@pytest.mark.parametrize(
+    ("workers", "both"),
+    [
+        ({"prefill_worker_id": 1, "decode_worker_id": 2}, True),
+        ({"prefill_worker_id": 2, "decode_worker_id": 2}, False),
+        (None, True),
+    ],
+)
+def test_with_prefill_workers_a_request_must_go_through_both_roles(workers, both):
+    groups = [PodGroup(name=role, role=role, replicas=1, spec_hash=role) for role in ("prefill", "decode")]
+
+    assert completion_request("m", groups)["nvext"] == {"extra_fields": ["worker_id"]}
+    assert (route_pending({"nvext": {"worker_id": workers}}, groups) is None) == both
+    assert route_pending({"nvext": {"worker_id": workers}}, watched(1).groups) is None

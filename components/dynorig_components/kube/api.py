@@ -17,7 +17,13 @@ Object = dict[str, Any]
 T = TypeVar("T")
 
 OUTAGE_SECONDS = 90
-_GROUPS = {"jobs": "apis/batch/v1", "deployments": "apis/apps/v1", "dynamographdeployments": "apis/nvidia.com/v1beta1"}
+_GROUPS = {
+    "jobs": "apis/batch/v1",
+    "deployments": "apis/apps/v1",
+    "replicasets": "apis/apps/v1",
+    "dynamographdeployments": "apis/nvidia.com/v1beta1",
+    "dynamocomponentdeployments": "apis/nvidia.com/v1beta1",
+}
 
 
 class Connection(Spec):

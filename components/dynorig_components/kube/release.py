@@ -4,46 +4,83 @@ import time
 from collections.abc import Callable
 
 from dynorig_components.kube.api import KubeApi, Object
+from dynorig_components.kube.operator import COMPONENTS, GRAPH_LABEL, components_of
 from dynorig_components.manifests.pods import ROLE_LABEL, SERVING_LABEL
 from dynorig_perf.errors import RunError
 from dynorig_perf.job.readiness import live_pods
 
 _PATIENCE_SECONDS = 120
+_WEBHOOK_KINDS = ("validatingwebhookconfigurations", "mutatingwebhookconfigurations")
 
 
 def workers_of(api: KubeApi, name: str) -> list[Object]:
-    return live_pods(api.list("pods", labelSelector=f"{SERVING_LABEL}={name},{ROLE_LABEL}=worker"))
+    return live_pods(api.list("pods", labelSelector=_workers(name)))
 
 
 def release_workers(api: KubeApi, name: str, *, dynamo: bool, progress: Callable[[str], None]) -> None:
-    """Returns once no worker runs."""
+    """Returns once no worker runs, and nothing is left that would start one. It works without the operator."""
     api.delete("dynamographdeployments" if dynamo else "deployments", name)
     give_up = time.monotonic() + _PATIENCE_SECONDS
-    while workers := [pod for pod in workers_of(api, name) if not _has_ended(pod)]:
-        # The graph keeps its pods for as long as a dead operator leaves its finalizer on.
-        staying = [pod for pod in workers if "deletionTimestamp" not in pod["metadata"]]
-        for deployment in {pod["metadata"]["labels"].get("nvidia.com/selector", name) for pod in staying}:
-            api.delete("deployments", deployment)
-        for pod in staying:
-            api.delete("pods", pod["metadata"]["name"])
+    while left := _delete_next(api, name, dynamo=dynamo):
         if time.monotonic() > give_up:
-            names = ", ".join(pod["metadata"]["name"] for pod in workers)
-            raise RunError(f"These workers have not ended after {_PATIENCE_SECONDS} s: {names}. Check their nodes.")
+            raise RunError(f"These have not ended after {_PATIENCE_SECONDS} s: {', '.join(left)}. Check their nodes.")
         time.sleep(0.2)
     progress(f"No worker of {name} is running.")
 
 
+def _delete_next(api: KubeApi, name: str, *, dynamo: bool) -> list[str]:
+    """Deletes from the top down, because each owner would recreate what is below it. Returns what it found."""
+    found = []
+    if dynamo:
+        # A deleted one may stay for its finalizer, but the operator no longer acts on it.
+        found += _delete(api, COMPONENTS, components_of(api, name))
+        found += _delete(api, "deployments", api.list("deployments", labelSelector=f"{GRAPH_LABEL}={name}"))
+    found += _delete(api, "replicasets", api.list("replicasets", labelSelector=_workers(name)))
+    workers = [pod for pod in workers_of(api, name) if not _has_ended(pod)]
+    if not found:
+        _delete(api, "pods", workers)
+    return [*found, *(f"pods/{pod['metadata']['name']}" for pod in workers)]
+
+
+def _delete(api: KubeApi, plural: str, resources: list[Object]) -> list[str]:
+    names = [each["metadata"]["name"] for each in resources if "deletionTimestamp" not in each["metadata"]]
+    for name in names:
+        api.delete(plural, name)
+    return [f"{plural}/{name}" for name in names]
+
+
 def blocker(api: KubeApi, name: str) -> str | None:
-    """Why a deleted graph is still there."""
+    """Why a deleted graph is still there, and what removes it."""
     metadata = (api.get("dynamographdeployments", name) or {}).get("metadata", {})
     if "deletionTimestamp" not in metadata or not metadata.get("finalizers"):
         return None
+    held = [f"dgd/{name}", *(f"dcd/{each['metadata']['name']}" for each in components_of(api, name))]
     patch = """'{"metadata":{"finalizers":null}}'"""
+    webhooks = " ".join(_operator_webhooks(api)) or "WEBHOOK_CONFIGURATIONS_OF_THE_OPERATOR"
     return (
-        f"The graph {name} is held by the finalizer {', '.join(metadata['finalizers'])}, which the Dynamo operator has"
-        " not cleared. Repair the operator, or run:"
-        f" kubectl -n {api.namespace} patch dgd {name} --type merge -p {patch}"
+        f"The DynamoGraphDeployment {name} is held by the finalizer {', '.join(metadata['finalizers'])}, which the"
+        " Dynamo operator has not cleared. Get the operator running again, and it removes the graph within a minute."
+        " While the operator is down, its webhooks reject any change to a finalizer. Only if it is gone for good,"
+        " remove them, which affects the whole cluster, and then the finalizers:\n"
+        f"  kubectl delete {webhooks}\n"
+        f"  kubectl -n {api.namespace} patch {' '.join(held)} --type merge -p {patch}"
     )
+
+
+def _operator_webhooks(api: KubeApi) -> list[str]:
+    """Empty for a user who may not list them."""
+    names = []
+    for kind in _WEBHOOK_KINDS:
+        response = api.request("GET", f"/apis/admissionregistration.k8s.io/v1/{kind}")
+        for each in response.json()["items"] if response.is_success else []:
+            rules = [rule for webhook in each.get("webhooks", []) for rule in webhook.get("rules", [])]
+            if any("dynamographdeployments" in rule.get("resources", []) for rule in rules):
+                names.append(f"{kind}/{each['metadata']['name']}")
+    return names
+
+
+def _workers(name: str) -> str:
+    return f"{SERVING_LABEL}={name},{ROLE_LABEL}=worker"
 
 
 def _has_ended(pod: Object) -> bool:

@@ -10,7 +10,8 @@ import httpx2
 from dynorig_components.kube.api import KubeApi, Object
 from dynorig_components.kube.failures import cluster_of
 from dynorig_components.kube.interrupt import pause
-from dynorig_components.kube.triage import GRACE_SECONDS, PROVISIONING_SECONDS, Triage
+from dynorig_components.kube.operator import GraphWatch
+from dynorig_components.kube.triage import GRACE_SECONDS, PROVISIONING_SECONDS, Timers, Triage, unready_container
 from dynorig_components.manifests.pods import GPU, HTTP_PORT
 from dynorig_perf.endpoint import Endpoint
 from dynorig_perf.errors import RunError
@@ -22,6 +23,7 @@ from dynorig_perf.probes.client import CHAT, TIMEOUT_SECONDS, Reply
 _COLOURS_AND_TIMES = re.compile(r"\x1b\[[\d;]*m|\d{4}-\d\d-\d\dT[\d:.]+Z")
 _REMINDER_SECONDS = 15
 _FAILING_COMPLETION_SECONDS = 20
+_READ_LOGS = "Read the logs of the frontend and the workers."
 
 
 class ServingWait(Spec):
@@ -43,14 +45,19 @@ def await_serving(args: dict[str, Any]) -> dict[str, Any]:
 
 def complete_chat(api: KubeApi, service: str, model: str, **fields: object) -> str:
     """Sends one real request, and returns the answer's text. `fields` replace those of a short greeting."""
+    return readiness.completion_text(_completion(api, service, readiness.completion_request(model) | fields)) or ""
+
+
+def _completion(api: KubeApi, service: str, request: Object) -> Object:
+    """A response that has an answer."""
     try:
-        reply = post_to_service(api, service, CHAT, readiness.completion_request(model) | fields)
-        text = readiness.completion_text(json.loads(reply.text)) if reply.status == 200 else None
+        reply = post_to_service(api, service, CHAT, request)
+        body: Object = json.loads(reply.text) if reply.status == 200 else {}
     except (ConnectionError, ValueError) as error:
         raise RunError(f"A chat completion got no answer ({error}).") from None
-    if text is None:
+    if readiness.completion_text(body) is None:
         raise RunError(f"A chat completion failed with HTTP {reply.status}: {reply.text[:300].strip()}")
-    return text
+    return body
 
 
 def post_to_service(api: KubeApi, service: str, path: str, body: Object) -> Reply:
@@ -82,7 +89,8 @@ class _Wait:
         self._model, self._watched = deployment.endpoint.model, deployment.endpoint.pods
         self._triage = Triage(api, deployment.name)
         self._started = time.monotonic()
-        self._fault_since: dict[str, float] = {}
+        self._graph = GraphWatch(api, deployment.name, self._watched.groups) if self._watched.dynamo else None
+        self._timers = Timers()
 
     def run(self) -> None:
         said, said_at = "", 0.0
@@ -112,22 +120,39 @@ class _Wait:
             expected=sum(group.replicas for group in watched.groups),
             room_is_coming=len(current) < len(pods) or self._nodes_are_joining(current),
         )
-        graph_pending = self._graph_pending(has_pods=bool(pods)) if watched.dynamo else None
-        if pending := readiness.pods_pending(pods, watched.groups) or graph_pending:
-            return pending
+        pending = readiness.pods_pending(pods, watched.groups)
+        graph_pending = self._graph and self._graph.pending(has_pods=bool(pods), pods_ready=not pending)
+        self._require_old_workers_to_end([pod for pod in pods if pod not in current])
+        if pending or graph_pending:
+            return pending or graph_pending
         health, models = (read_service(self._api, wanted.service, path) for path in ("health", "v1/models"))
-        unlisted = readiness.serving_pending(health, models, self._model, watched)
-        self._fail_if_lasting("unlisted", unlisted and f"Every pod is ready, but: {unlisted}.", 2 * GRACE_SECONDS)
-        if unlisted:
-            return unlisted
+        unlisted = readiness.serving_pending(readiness.own_health(health, pods), models, self._model, watched)
+        problem = unlisted and f"Every pod is ready, but {unlisted}.\n{_READ_LOGS}"
+        self._timers.fail_if_lasting("unlisted", problem, 2 * GRACE_SECONDS)
+        return unlisted or self._completion_pending()
+
+    def _completion_pending(self) -> str | None:
+        request = readiness.completion_request(self._model, self._watched.groups)
         try:
-            complete_chat(self._api, wanted.service, self._model)
-        except RunError as failure:
-            self._fail_if_lasting(
-                "completion", f"{self._model} is listed but does not serve. {failure}", _FAILING_COMPLETION_SECONDS
+            pending = readiness.route_pending(
+                _completion(self._api, self._wanted.service, request), self._watched.groups
             )
-            return str(failure)
-        return None
+        except RunError as failure:
+            pending = str(failure)
+        problem = pending and f"{self._model} is listed but does not serve. {pending}\n{_READ_LOGS}"
+        self._timers.fail_if_lasting("completion", problem, _FAILING_COMPLETION_SECONDS)
+        return pending
+
+    def _require_old_workers_to_end(self, old: list[Object]) -> None:
+        """They hold the GPUs, so the new workers would wait until the timeout."""
+        for pod in old:
+            name, grace = pod["metadata"]["name"], pod["metadata"].get("deletionGracePeriodSeconds", 0)
+            problem = (
+                f"The worker pod {name} of an earlier spec does not end, and holds its GPUs.\n"
+                "Check its node and the Dynamo operator, or run `dynorig park` and start again."
+            )
+            if readiness.role_of(pod) == "worker":
+                self._timers.fail_if_lasting(name, problem, 2 * GRACE_SECONDS + grace)
 
     def _nodes_are_joining(self, pods: list[Object]) -> bool:
         if not self._wanted.nodes_are_joining or time.monotonic() - self._started > PROVISIONING_SECONDS:
@@ -139,34 +164,14 @@ class _Wait:
             self._wanted.endpoint.gpus or 0
         )
 
-    def _graph_pending(self, *, has_pods: bool) -> str | None:
-        graph = self._api.get("dynamographdeployments", self._wanted.name)
-        if graph is None:
-            raise RunError(f"The graph {self._wanted.name} is gone. `pulumi up --refresh` creates it again.")
-        status = graph.get("status", {})
-        ready: Object = next((c for c in status.get("conditions", []) if c["type"] == "Ready"), {})
-        is_seen = ready.get("observedGeneration") == graph["metadata"]["generation"]
-        fault = None
-        if status.get("state") == "failed":
-            fault = f"The Dynamo operator cannot make the graph: {ready.get('message')}."
-        elif not is_seen or not (has_pods or ready.get("status") == "True"):
-            fault = "The Dynamo operator has made no pods for the graph's current spec."
-        self._fail_if_lasting("operator", fault, 2 * GRACE_SECONDS)
-        return None if is_seen and ready.get("status") == "True" else "waiting for the Dynamo operator"
-
-    def _fail_if_lasting(self, kind: str, fault: str | None, seconds: float) -> None:
-        if not fault:
-            self._fault_since.pop(kind, None)
-        elif time.monotonic() - self._fault_since.setdefault(kind, time.monotonic()) > seconds:
-            whose = "the operator's log" if kind == "operator" else "the logs of the frontend and the workers"
-            raise RunError(f"{fault}\nRead {whose}.")
-
     def _activity(self, pods: list[Object]) -> str:
         """What one unready worker is doing."""
         for pod in pods:
-            container: Object = next(iter(pod["status"].get("containerStatuses", [])), {})
-            if readiness.role_of(pod) == "worker" and not container.get("ready"):
-                line = _COLOURS_AND_TIMES.sub("", self._api.log(pod["metadata"]["name"], tailLines="1")).strip()
+            container = unready_container(pod)
+            is_current = readiness.group_of(pod, self._watched.groups)
+            if is_current and readiness.role_of(pod) == "worker" and not readiness.is_ready(pod):
+                log = self._api.log(pod["metadata"]["name"], container=container.get("name", "main"), tailLines="1")
+                line = _COLOURS_AND_TIMES.sub("", log).strip()
                 state = container.get("state", {}).get("waiting", {}).get("reason") or pod["status"].get("phase")
                 return f" (a worker: {line[:120] or state})"
         return ""

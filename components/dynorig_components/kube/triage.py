@@ -3,7 +3,7 @@
 import re
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dynorig_components.kube.api import KubeApi, Object
 from dynorig_perf.errors import RunError
@@ -24,13 +24,43 @@ class Trouble:
     cause: str
     remedy: str
     grace_seconds: float = 0
+    container: str = ""
+    """Whose log explains it."""
+
+
+class Timers:
+    """Measures how long each of several conditions has held without a break."""
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._since: dict[str, float] = {}
+
+    def has_lasted(self, name: str, holds: bool, seconds: float) -> bool:
+        if not holds:
+            self._since.pop(name, None)
+        return holds and self._clock() - self._since.setdefault(name, self._clock()) > seconds
+
+    def fail_if_lasting(self, name: str, problem: str | None, seconds: float) -> None:
+        if self.has_lasted(name, bool(problem), seconds):
+            raise RunError(problem)
+
+
+def containers_of(pod: Object) -> list[Object]:
+    """The statuses of the containers in the order they start, without the init containers that have finished."""
+    status = pod.get("status", {})
+    starting = [each for each in status.get("initContainerStatuses", []) if not each.get("ready")]
+    return [*starting, *status.get("containerStatuses", [])]
+
+
+def unready_container(pod: Object) -> Object:
+    return next((each for each in containers_of(pod) if not each.get("ready")), {})
 
 
 def trouble_of(pod: Object, events: list[Object], *, restarts_before: int = 0) -> Trouble | None:
     status = pod.get("status", {})
-    for container in status.get("containerStatuses", []):
+    for container in containers_of(pod):
         if found := _container_trouble(container, restarts_before):
-            return found
+            return replace(found, container=container.get("name", "main")) if found.kind == "crash" else found
     if status.get("phase") == "Failed":
         return Trouble("failed", f"failed ({status.get('reason')}): {status.get('message')}", "Check its node.")
     reasons = {e.get("reason"): e for e in events if e["involvedObject"].get("uid") == pod["metadata"]["uid"]}
@@ -99,7 +129,7 @@ class Triage:
             self._events, self._events_read = self._api.list("events"), self._clock()
         found: dict[str, Trouble] = {}
         for pod in pods:
-            restarts = sum(c.get("restartCount", 0) for c in pod.get("status", {}).get("containerStatuses", []))
+            restarts = sum(c.get("restartCount", 0) for c in containers_of(pod))
             before = self._restarts.setdefault(pod["metadata"]["uid"], restarts)
             trouble = trouble_of(pod, self._events, restarts_before=before)
             if trouble and not (room_is_coming and trouble.kind == "scheduling"):
@@ -110,7 +140,7 @@ class Triage:
         self._since = {(name, t.kind): self._since.get((name, t.kind), now) for name, t in found.items()}
         for name, trouble in found.items():
             if now - self._since[name, trouble.kind] >= trouble.grace_seconds:
-                log = self._last_lines(name) if trouble.kind == "crash" else ""
+                log = self._last_lines(name, trouble.container) if trouble.container else ""
                 raise RunError(f"Pod {name} {trouble.cause.rstrip('.')}.\n{log}{trouble.remedy}")
 
     def _creation_error(self) -> Trouble | None:
@@ -120,8 +150,9 @@ class Triage:
                 return Trouble("refused", f"cannot be created: {event.get('message')}", remedy, GRACE_SECONDS)
         return None
 
-    def _last_lines(self, pod: str) -> str:
+    def _last_lines(self, pod: str, container: str) -> str:
         # Once the kubelet has removed the previous container, it returns an error text in place of its log.
-        earlier = self._api.log(pod, tailLines="15", previous="true")
-        log = self._api.log(pod, tailLines="15") if not earlier or earlier.startswith("unable to") else earlier
+        tail = {"container": container, "tailLines": "15"}
+        earlier = self._api.log(pod, previous="true", **tail)
+        log = self._api.log(pod, **tail) if not earlier or earlier.startswith("unable to") else earlier
         return "Its last log lines:\n" + "".join(f"  | {line[:400]}\n" for line in log.splitlines()) if log else ""

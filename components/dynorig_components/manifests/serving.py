@@ -20,6 +20,17 @@ FRONTEND = "Frontend"
 
 _SYSTEM_PORT = 9090
 _POD_UID = {"POD_UID": "metadata.uid"}
+OFFLINE = {"HF_HUB_OFFLINE": "1"}
+"""Without it, an engine would fetch a newer commit than the verified one, on GPU time."""
+NO_CANARY = {"DYN_HEALTH_CHECK_ENABLED": "false"}
+"""From 1.5, the operator turns on canary requests, which fail while a worker is busy with long prompts."""
+LIVENESS = {
+    "httpGet": {"path": "/live", "port": _SYSTEM_PORT},
+    "periodSeconds": 5,
+    "timeoutSeconds": 4,
+    "failureThreshold": 12,
+}
+"""The operator's default can restart a loaded worker after one slow answer."""
 _UNBOUND = PodSetup(claim=CLAIM, token_secret=TOKEN_SECRET)
 
 
@@ -65,7 +76,7 @@ def _frontend_pod(serving: ServingSpec) -> Manifest:
         serving.image,
         DYNAMO_COMMAND,
         args=["-m", "dynamo.frontend", "--router-mode", serving.router, "--http-port", str(HTTP_PORT)],
-        # Without it, a worker's error arrives inside a stream that began with HTTP 200.
+        # Without it, a worker's error arrives inside a stream that began with HTTP 200. Older images ignore it.
         env={"DYN_HTTP_PRE_COMMIT_ERROR_PEEK_MS": "500"},
         fields=_POD_UID,
     )
@@ -86,6 +97,7 @@ def worker_pod(serving: ServingSpec, config_map: str) -> Manifest:
     if serving.dynamo:
         started, ready, port = "/live", "/health", _SYSTEM_PORT
         own: Manifest = {"securityContext": {"runAsUser": 0, "capabilities": {"add": ["IPC_LOCK", "SYS_RESOURCE"]}}}
+        own["livenessProbe"] = LIVENESS
     else:
         started, ready, port = launch.health_path, launch.health_path, launch.port
         own = {"ports": [{"name": "http", "containerPort": port}]}
@@ -98,7 +110,7 @@ def worker_pod(serving: ServingSpec, config_map: str) -> Manifest:
         serving.image,
         launch.command,
         args=launch.args,
-        env={**launch.env, **serving.env},
+        env={**OFFLINE, **(NO_CANARY if serving.dynamo else {}), **launch.env, **serving.env},
         fields=_POD_UID,
         mounts=mounts,
         token=True,

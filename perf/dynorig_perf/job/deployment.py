@@ -17,9 +17,12 @@ from dynorig_perf.job.readiness import (
     completion_text,
     group_of,
     is_simulated,
+    lists_model,
     live_pods,
+    own_health,
     pods_pending,
     role_of,
+    route_pending,
     serving_pending,
     worker_instances,
 )
@@ -57,8 +60,12 @@ class Deployment:
         self._retired: frozenset[str] = frozenset()
 
     def answers(self) -> bool:
-        """A cheap sign that `look` is worth the API server's while."""
-        return self._listing_pending(self._get("/health") or {}) is None
+        """A cheap sign that `look` is worth a call to the API server."""
+        # Without the pods, a neighbour's workers cannot be told from ours, so only too few count.
+        listed = len(worker_instances(self._get("/health") or {}) - self._retired)
+        if self._watched.dynamo and listed < self._watched.workers:
+            return False
+        return lists_model(self._get("/v1/models") or {}, self._endpoint.model)
 
     def look(self) -> Serving | str:
         """What serves, or what is still awaited."""
@@ -68,7 +75,7 @@ class Deployment:
             return str(error)
         if pending := pods_pending(pods, self._watched.groups):
             return pending
-        health = self._get("/health") or {}
+        health = own_health(self._get("/health") or {}, live_pods(pods))
         return self._listing_pending(health) or self._completion_pending() or Serving(live_pods(pods), health)
 
     def disturbance(self, serving: Serving) -> str | None:
@@ -80,7 +87,7 @@ class Deployment:
             if change := _change(before, now.get(before["metadata"]["uid"])):
                 group = group_of(before, self._watched.groups)
                 return f"The {group.name if group else role_of(before)} pod {before['metadata']['name']} {change}"
-        if health and worker_instances(health) != worker_instances(serving.health):
+        if health and worker_instances(own_health(health, serving.pods)) != worker_instances(serving.health):
             return "A worker left or joined the frontend's list"
         return None
 
@@ -107,16 +114,20 @@ class Deployment:
         return serving_pending(health, self._get("/v1/models") or {}, self._endpoint.model, self._watched)
 
     def _completion_pending(self) -> str | None:
-        body = json.dumps(completion_request(self._endpoint.model)).encode()
+        body = json.dumps(completion_request(self._endpoint.model, self._watched.groups)).encode()
         request = Request(f"{self._endpoint.url}/v1/chat/completions", body, {"Content-Type": "application/json"})
         try:
             with _DIRECT.open(request, timeout=60) as response:
-                answer = completion_text(json.load(response))
+                answer = json.load(response)
         except HTTPError as error:
             return f"a chat completion fails with HTTP {error.code}"
         except (OSError, HTTPException, ValueError) as error:
             return f"a chat completion fails with {type(error).__name__}"
-        return None if answer else "a chat completion comes back empty"
+        return (
+            route_pending(answer, self._watched.groups)
+            if completion_text(answer)
+            else "a chat completion comes back empty"
+        )
 
     def _get(self, path: str) -> Json | None:
         try:

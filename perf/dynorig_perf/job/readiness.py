@@ -20,7 +20,7 @@ def pods_pending(pods: list[Json], groups: Sequence[PodGroup]) -> str | None:
     for group in groups:
         own = [pod for pod in current if group_of(pod, groups) is group]
         role, wanted = group.name, group.replicas
-        ready = sum(map(_is_ready, own))
+        ready = sum(map(is_ready, own))
         if ready < wanted:
             return f"{ready} of {wanted} {role} pods are ready"
         if len(own) > wanted:
@@ -34,13 +34,51 @@ def serving_pending(health: Json, models: Json, model: str, watched: WatchedPods
     """What `/health` and `/v1/models` are still missing. Dynamo reports "healthy" even with no worker."""
     if watched.dynamo and (listed := len(worker_instances(health))) != watched.workers:
         return f"the frontend lists {listed} workers, not {watched.workers}"
-    if model not in [entry.get("id") for entry in _objects(models, "data")]:
-        return f"the server does not list {model} yet"
+    return None if lists_model(models, model) else f"the server does not list {model} yet"
+
+
+def lists_model(models: Json, model: str) -> bool:
+    return model in [entry.get("id") for entry in _objects(models, "data")]
+
+
+def own_health(health: Json, pods: list[Json]) -> Json:
+    """`/health` with only the instances of these pods. A frontend lists every graph in its Kubernetes namespace."""
+    namespaces = {_dynamo_namespace(pod) for pod in pods if role_of(pod) == "worker"}
+    if not namespaces or None in namespaces or "instances" not in health:
+        return health
+    return health | {
+        "instances": [each for each in _objects(health, "instances") if each.get("namespace") in namespaces]
+    }
+
+
+def _dynamo_namespace(pod: Json) -> str | None:
+    """Where a worker registers, from the variables that the operator gives it."""
+    main = next((each for each in _objects(pod.get("spec"), "containers") if each.get("name") == "main"), None)
+    env = {each["name"]: each.get("value") for each in _objects(main, "env")}
+    namespace, suffix = env.get("DYN_NAMESPACE"), env.get("DYN_NAMESPACE_WORKER_SUFFIX")
+    return f"{namespace}-{suffix}" if namespace and suffix else namespace
+
+
+def completion_request(model: str, groups: Sequence[PodGroup] = ()) -> Json:
+    """With prefill workers, it also asks Dynamo which workers served it."""
+    request = {"model": model, "messages": [{"role": "user", "content": "Say hello."}], "max_tokens": 16}
+    return request | {"stream": False} | ({"nvext": {"extra_fields": ["worker_id"]}} if _has_prefill(groups) else {})
+
+
+def route_pending(body: Json, groups: Sequence[PodGroup]) -> str | None:
+    """Whether the answer to `completion_request` skipped the prefill workers, as older frontends allow.
+
+    Some releases name the workers only with the `kv` router. An answer that names none is accepted.
+    """
+    workers = (body.get("nvext") or {}).get("worker_id") or {}
+    prefill = workers.get("prefill_worker_id")
+    if _has_prefill(groups) and prefill is not None and prefill == workers.get("decode_worker_id"):
+        return "A chat completion was served by one worker, not by a prefill and a decode worker."
     return None
 
 
-def completion_request(model: str) -> Json:
-    return {"model": model, "messages": [{"role": "user", "content": "Say hello."}], "max_tokens": 16, "stream": False}
+def _has_prefill(groups: Sequence[PodGroup]) -> bool:
+    return any(group.role == "prefill" for group in groups)
 
 
 def completion_text(body: Json) -> str | None:
@@ -80,7 +118,7 @@ def group_of(pod: Json, groups: Sequence[PodGroup]) -> PodGroup | None:
     return next((group for group in groups if group.spec_hash == label), None)
 
 
-def _is_ready(pod: Json) -> bool:
+def is_ready(pod: Json) -> bool:
     conditions = _objects(pod.get("status"), "conditions")
     return any(each.get("type") == "Ready" and each.get("status") == "True" for each in conditions)
 

@@ -115,3 +115,13 @@ def test_a_fault_that_passes_starts_its_grace_anew():
 
     with pytest.raises(RunError, match="busy"):
         cluster.watch([unschedulable("busy")], GRACE_SECONDS)
+
+
+def test_an_init_container_that_fails_is_reported_with_its_log():
+    failing = waiting("PodInitializing")
+    failing["status"]["initContainerStatuses"] = [{"name": "local-copy", "state": {"terminated": {"exitCode": 123}}}]
+    cluster = Cluster()
+    cluster.log = lambda pod, container, **_: f"{container}: No space left on device"
+
+    with pytest.raises(RunError, match=r"(?s)exit code 123.*local-copy: No space left"):
+        cluster.watch([failing], 0)

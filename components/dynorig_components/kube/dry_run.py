@@ -1,0 +1,48 @@
+"""Asks the API server whether it would accept a deployment, before a GPU is started for it."""
+
+import json
+from typing import Any
+
+from dynorig_components.kube.api import KubeApi, Object, reason
+from dynorig_components.kube.failures import cluster_of
+from dynorig_components.manifests.pods import STACK_LABEL
+from dynorig_perf.errors import RunError
+
+
+def dry_run_serving(args: dict[str, Any]) -> dict[str, Any]:
+    manifest, stack = json.loads(args["manifest"]), args["stack"]
+    kind, name = manifest["kind"], manifest["metadata"]["name"]
+    with cluster_of(args) as api:
+        path = f"/apis/{manifest['apiVersion']}/namespaces/{api.namespace}/{kind.lower()}s"
+        # Pulumi's server-side apply would take over an object of the same name, and delete it with the stack.
+        found = [api.read(f"{path}/{name}"), *(api.get("configmaps", each) for each in args.get("configMaps", []))]
+        if foreign := [each for each in found if each and not _belongs_to(stack, each, name)]:
+            listed = " and ".join(f"the {each['kind']} {each['metadata']['name']}" for each in foreign)
+            raise RunError(
+                f"The namespace {api.namespace} already has {listed}, which this stack did not create and will not"
+                " take over. Use another namespace or another name."
+            )
+        _create(api, path, manifest)
+    return {}
+
+
+def _belongs_to(stack: str, resource: Object, serving: str) -> bool:
+    metadata = resource["metadata"]
+    if owner := metadata.get("labels", {}).get(STACK_LABEL):
+        return bool(owner == stack)
+    # Earlier releases did not label their Deployment and their ConfigMap.
+    by_pulumi = any(each["manager"].startswith("pulumi-kubernetes") for each in metadata.get("managedFields", []))
+    return by_pulumi and (resource["kind"], metadata["name"]) in {
+        ("Deployment", serving),
+        ("ConfigMap", f"{serving}-config"),
+    }
+
+
+def _create(api: KubeApi, path: str, manifest: Object) -> None:
+    response = api.request("POST", path, params={"dryRun": "All", "fieldValidation": "Strict"}, body=manifest)
+    # A conflict with the running version is only reported after admission and validation have passed.
+    if not response.is_success and response.status_code != 409:
+        raise RunError(
+            f"The cluster would reject the {manifest['kind']} {manifest['metadata']['name']}: {reason(response)}\n"
+            "Correct the setting that it names. `dynorig render` prints the manifest."
+        )

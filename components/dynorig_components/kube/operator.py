@@ -1,0 +1,95 @@
+"""Reads what the Dynamo operator has made of a DynamoGraphDeployment, and frees a rollout that it cannot finish."""
+
+import contextlib
+import time
+from collections.abc import Callable, Sequence
+
+from dynorig_components.kube.api import KubeApi, Object
+from dynorig_components.kube.triage import GRACE_SECONDS, Timers
+from dynorig_components.manifests.pods import ROLE_LABEL, SPEC_LABEL
+from dynorig_perf.endpoint import PodGroup
+from dynorig_perf.errors import RunError
+
+GRAPH_LABEL = "nvidia.com/dynamo-graph-deployment-name"
+COMPONENTS = "dynamocomponentdeployments"
+
+_SETTLE_SECONDS = 5
+"""A healthy operator acts on a change within this time."""
+_READ_LOG = "Read the operator's log."
+
+
+def components_of(api: KubeApi, graph: str) -> list[Object]:
+    """The graph's DynamoComponentDeployments. Empty for a user who may not list them."""
+    response = api.request("GET", api.path(COMPONENTS), params={"labelSelector": f"{GRAPH_LABEL}={graph}"})
+    return response.json()["items"] if response.is_success else []
+
+
+class GraphWatch:
+    """Follows one graph through one wait."""
+
+    def __init__(
+        self, api: KubeApi, name: str, groups: Sequence[PodGroup], *, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._api, self._name, self._timers = api, name, Timers(clock)
+        self._hashes = {group.spec_hash for group in groups}
+
+    def pending(self, *, has_pods: bool, pods_ready: bool) -> str | None:
+        """None once the operator reports the current spec as ready. Raises RunError if it never will."""
+        graph = self._api.get("dynamographdeployments", self._name)
+        if graph is None:
+            raise RunError(f"The DynamoGraphDeployment {self._name} is gone. `pulumi up --refresh` creates it again.")
+        status = graph.get("status", {})
+        ready = _condition(graph, "Ready")
+        # Before 1.5, the operator sets no observedGeneration on the condition.
+        is_seen = status.get("observedGeneration") == graph["metadata"]["generation"]
+        if is_seen and ready.get("status") == "True":
+            return None
+        components = components_of(self._api, self._name)
+        rejected = next(filter(None, map(_reconcile_error, filter(self._is_current, components))), None)
+        self._timers.fail_if_lasting("component", rejected, 2 * _SETTLE_SECONDS)
+        if is_seen:
+            self._remove_abandoned(components, pods_ready=pods_ready)
+        problem = None
+        if status.get("state") == "failed":
+            problem = f"The Dynamo operator cannot create the graph: {ready.get('message')}."
+        elif not is_seen or not has_pods:
+            problem = "The Dynamo operator has created no pods for the graph's current spec."
+        elif pods_ready:
+            problem = f"Every pod is ready, but the Dynamo operator reports: {ready.get('message')}."
+        self._timers.fail_if_lasting("operator", problem and f"{problem}\n{_READ_LOG}", 2 * GRACE_SECONDS)
+        return "waiting for the Dynamo operator"
+
+    def _is_current(self, component: Object) -> bool:
+        return _pod_labels(component).get(SPEC_LABEL) in self._hashes
+
+    def _remove_abandoned(self, components: list[Object], *, pods_ready: bool) -> None:
+        """After spec A, an unfinished rollout to B and A again, the operator never removes the workers of B."""
+        for component in components:
+            name = component["metadata"]["name"]
+            is_old = _pod_labels(component).get(ROLE_LABEL) == "worker" and not self._is_current(component)
+            in_the_way = is_old and (component["spec"].get("replicas") or pods_ready)
+            abandoned = in_the_way and "deletionTimestamp" not in component["metadata"]
+            if self._timers.has_lasted(name, bool(abandoned), _SETTLE_SECONDS):
+                # If this is not allowed, the wait fails on the old pods and names them.
+                with contextlib.suppress(RunError):
+                    self._api.delete(COMPONENTS, name)
+                    print(f"Removed the DynamoComponentDeployment {name}, which an unfinished rollout left behind.")
+
+
+def _pod_labels(component: Object) -> Object:
+    return component["spec"].get("podTemplate", {}).get("metadata", {}).get("labels") or {}
+
+
+def _condition(resource: Object, kind: str) -> Object:
+    return next((each for each in resource.get("status", {}).get("conditions", []) if each["type"] == kind), {})
+
+
+def _reconcile_error(component: Object) -> str | None:
+    """The graph itself only says "pending" when the API rejects one of its Deployments."""
+    available = _condition(component, "Available")
+    if (available.get("status"), available.get("reason")) != ("False", "Reconciling"):
+        return None
+    return (
+        f"The Dynamo operator cannot create {component['metadata']['name']}: {available.get('message')}\n"
+        "Correct the setting that it names."
+    )
