@@ -11,6 +11,7 @@ from dynorig.aws import leftovers, names, pool
 from tests.e2e.harness import Project
 from tests.infra.aws.faults import faulty_plugins
 
+ROLE = "arn:aws:iam::123456789012:role/any"
 _LOADER = create_loader()
 
 
@@ -38,20 +39,50 @@ class Cloud:
             self.clients[service] = self.session.client(service)
         return self.clients[service]
 
-    def cluster(self, name="dynorig-b200", owner=None, pool_nodes=1):
+    def backend(self, service):
+        from moto.backends import get_backend
+
+        return get_backend(service)["123456789012"]["us-east-2"]
+
+    def cluster(self, name="dynorig-b200", owner=None, pool_nodes=1, vpc=None):
         owner = owner or names.owner(self["sts"].get_caller_identity()["Arn"])
-        role = "arn:aws:iam::123456789012:role/any"
-        tags = {names.CLUSTER_TAG: name, names.OWNER_TAG: owner}
-        self["eks"].create_cluster(name=name, roleArn=role, resourcesVpcConfig={}, tags=tags)
+        tags = {names.CLUSTER_TAG: name, names.OWNER_TAG: owner, names.STACK_TAG: name.removeprefix("dynorig-")}
+        self["eks"].create_cluster(name=name, roleArn=ROLE, resourcesVpcConfig={}, tags=tags)
+        if vpc:
+            self.backend("eks").clusters[name].resources_vpc_config["vpcId"] = vpc
         if pool_nodes is not None:
-            self["eks"].create_nodegroup(
-                clusterName=name,
-                nodegroupName="gpus",
-                nodeRole=role,
-                subnets=["subnet-1"],
-                scalingConfig={"minSize": 0, "desiredSize": pool_nodes, "maxSize": max(1, pool_nodes)},
-                tags={names.GENERATION_TAG: "first"},
-            )
+            self.pool("gpus", name, pool_nodes)
+
+    def pool(self, name, cluster="dynorig-b200", nodes=1):
+        self["eks"].create_nodegroup(
+            clusterName=cluster,
+            nodegroupName=name,
+            nodeRole=ROLE,
+            subnets=["subnet-1"],
+            scalingConfig={"minSize": 0, "desiredSize": nodes, "maxSize": 2},
+            tags={names.GENERATION_TAG: "first"},
+        )
+
+    def company_vpc(self, *, dns=True, way_out="nat", zones="ab", prefix=24):
+        """Its id and its private subnets. The first subnet has a route table of its own."""
+        ec2 = self["ec2"]
+        vpc = ec2.create_vpc(CidrBlock="10.9.0.0/16")["Vpc"]["VpcId"]
+        ec2.modify_vpc_attribute(VpcId=vpc, EnableDnsHostnames={"Value": dns})
+        places = [
+            {"CidrBlock": f"10.9.{n}.0/{prefix}", "AvailabilityZone": f"us-east-2{zone}"}
+            for n, zone in enumerate(zones)
+        ]
+        subnets = [ec2.create_subnet(VpcId=vpc, **place)["Subnet"]["SubnetId"] for place in places]
+        own = ec2.create_route_table(VpcId=vpc)["RouteTable"]["RouteTableId"]
+        ec2.associate_route_table(RouteTableId=own, SubnetId=subnets[0])
+        if way_out == "nat":
+            target = {"NatGatewayId": ec2.create_nat_gateway(SubnetId=subnets[0])["NatGateway"]["NatGatewayId"]}
+        else:
+            target = {"GatewayId": ec2.create_internet_gateway()["InternetGateway"]["InternetGatewayId"]}
+        tables = ec2.describe_route_tables(Filters=[{"Name": "vpc-id", "Values": [vpc]}])["RouteTables"]
+        for table in tables if way_out else ():
+            ec2.create_route(RouteTableId=table["RouteTableId"], DestinationCidrBlock="0.0.0.0/0", **target)
+        return vpc, subnets
 
     def node(self, instance_type="p6-b200.48xlarge", cluster="dynorig-b200", pool="gpus", **more):
         tags = [{"Key": names.CLUSTER_TAG, "Value": cluster}, {"Key": "eks:nodegroup-name", "Value": pool}]
@@ -71,7 +102,7 @@ class Cloud:
 
         for service in ("eks", "efs", "scheduler"):
             get_backend(service).clear()
-        ec2 = get_backend("ec2")["123456789012"]["us-east-2"]
+        ec2 = self.backend("ec2")
         ec2.reservations.clear()
         ec2.tags.clear()
 
@@ -106,6 +137,16 @@ def cloud(moto_url, _clients, monkeypatch):
     account = Cloud(boto3.Session(region_name="us-east-2"), _clients)
     yield account
     account.empty()
+
+
+@pytest.fixture
+def stock(cloud, monkeypatch):
+    from tests.infra.aws.stock import Stock
+
+    stock = Stock(cloud, monkeypatch)
+    yield stock
+    stock.server.shutdown()
+    stock.server.server_close()
 
 
 @pytest.fixture

@@ -99,7 +99,8 @@ class OfflineStack:
         """What AWS would tell the pre-flight about this stack."""
         state = self.state()
         cluster, pool = state["eks-control-plane"]["outputs"], state.get(POOL, {}).get("outputs")
-        found = pool and {"status": "ACTIVE", "tags": pool["tags"], "scalingConfigs": [pool["scalingConfig"]]}
+        filled = pool and {**pool["scalingConfig"], "desiredSize": pool["scalingConfig"]["maxSize"]}
+        found = pool and {"status": "ACTIVE", "tags": pool["tags"], "scalingConfigs": [filled]}
         return {
             "getClusters": {"names": [cluster["name"]]},
             "getCluster": {"tags": cluster["tags"]},

@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.upgrade.test_eks import released_state
+
 
 @pytest.fixture
 def project(project_on_mocks):
@@ -11,7 +13,7 @@ def project(project_on_mocks):
 def test_park_and_down_release_the_gpus_first_with_kubernetes_dead_and_down_lists_what_is_left(cloud, project):
     project.sh("pulumi stack select --create b200 && pulumi up --yes --skip-preview")
     cloud.cluster()
-    node = cloud.node()
+    cloud.node()
     assert "GPUs: ON, 1 x p6-b200.48xlarge running" in project.sh("dynorig status b200").stdout
 
     park = project.sh("dynorig park b200").stderr
@@ -28,9 +30,24 @@ def test_park_and_down_release_the_gpus_first_with_kubernetes_dead_and_down_list
 
     assert cloud.pool_size() == 0
     assert down.index("Scaling the GPU pool") < down.index("deleted ")
-    assert f"these are left in AWS. Remove them:\ninstance {node}" in down
+    assert "these are left in AWS. Remove them:\nEKS node group gpus" in down
     assert not project.json("pulumi stack export -s b200")["deployment"].get("resources")
     assert "Traceback" not in project.transcript
+
+
+def test_a_colleagues_cluster_in_a_shared_state_is_untouched_by_run_park_and_down(cloud, project):
+    project.sh("pulumi stack select --create b200")
+    project.sh(f"pulumi stack import --file {released_state(project.folder / 'stacks/Pulumi.b200.yaml')}")
+    cloud.cluster(owner="user/offline")
+    node = cloud.node()
+    before = project.json("pulumi stack export")["deployment"]["resources"]
+
+    for command in ("run", "park", "down"):
+        assert "belongs to user/offline" in project.sh(f"dynorig {command} b200", code=1).stderr
+
+    assert project.json("pulumi stack export")["deployment"]["resources"] == before
+    assert cloud.pool_size() == 1
+    assert cloud.backend("ec2").get_instance(node).state == "running"
 
 
 @pytest.mark.parametrize(("lacks", "code"), [("the stack", 1), ("the passphrase", 2)])

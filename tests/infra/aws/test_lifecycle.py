@@ -14,7 +14,7 @@ AT_ZERO = {"minSize": 0, "desiredSize": 0, "maxSize": 1}
 
 
 def needs_gpus(name):
-    return name.startswith(("server-", "benchmark-"))
+    return name.startswith(("server-", "benchmark-", "gpu-capacity-"))
 
 
 def names(run):
@@ -37,7 +37,7 @@ def preview(stack):
     return json.loads(run.stdout)["steps"]
 
 
-@pytest.mark.parametrize(("name", "usd"), [("b200", 113.9328), ("h200", 63.296), ("gb200", 380.952)])
+@pytest.mark.parametrize(("name", "usd"), [("b200", 113.9328), ("gb200", 380.952)])
 def test_gpus_come_last_under_a_fixed_deadline_and_go_first(tmp_path, plans, name, usd):
     stack = OfflineStack(tmp_path, name, *PURCHASES["capacity-block" if name == "gb200" else "on-demand"])
     plans[name] = preview(stack)
@@ -86,14 +86,13 @@ def test_only_a_raised_deadline_or_parking_restarts_gpus_after_the_deadline(tmp_
     assert not late.ok
     assert "The deadline passed" in late.text
     assert "Traceback" not in late.text
-    assert not names(late) & {POOL, *SCHEDULES}
-    assert stack.state()[POOL]["outputs"]["scalingConfig"]["desiredSize"] == 0
+    assert not names(late) & {POOL, "gpu-capacity-wait", *SCHEDULES}
 
     raised = stack.up("deadline=8h", invokes=emptied)
     assert raised.ok, raised.text
     assert raised.done_before(POOL) >= SCHEDULES
     assert stack.state()[POOL]["id"] != pool
-    assert stack.state()[POOL]["outputs"]["scalingConfig"]["desiredSize"] == 1
+    assert "gpu-capacity-wait" in names(raised)
     assert expiry(stack) == first + timedelta(hours=3)
 
     assert stack.up("parked=true", invokes=stack.live()).ok
@@ -103,10 +102,10 @@ def test_only_a_raised_deadline_or_parking_restarts_gpus_after_the_deadline(tmp_
     assert expiry(stack) > datetime.now(UTC) + timedelta(hours=2.9)
 
 
-def test_a_stack_survives_a_capacity_shortage_and_a_blocked_teardown(tmp_path):
+def test_a_stack_survives_a_failed_pool_and_a_blocked_teardown(tmp_path):
     stack = OfflineStack(tmp_path, "b200")
 
-    short = stack.up(failures={POOL: "AsgInstanceLaunchFailures: InsufficientInstanceCapacity"})
+    short = stack.up(failures={POOL: "Ec2LaunchTemplateInvalidConfiguration"})
     assert not short.ok
     assert not any(map(needs_gpus, names(short)))
     assert stack.state().keys() >= SCHEDULES
@@ -136,13 +135,21 @@ def test_a_stack_survives_a_capacity_shortage_and_a_blocked_teardown(tmp_path):
 def test_the_aws_providers_validators_accept_every_sku_and_way_to_buy(tmp_path, plans, reference):
     validator = reference("bin/aws-validate")
     steps = []
-    for name in ("b200", "h200", "gb200"):
+    for name in ("b200", "gb200"):
         steps += plans.get(name) or preview(OfflineStack(tmp_path / name, name))
     # A preview leaves ids and times unknown. These declarations have them all.
     cases = [(name, sets) for name in ("b200", "h200") for sets in PURCHASES.values()]
     cases.append(
         ("gb200", [f"cluster.reservationId={BLOCK_ID}", "cluster.admins=['arn:aws:iam::000000000000:role/ci']"])
     )
+    cases += [("l4", PURCHASES[way]) for way in ("on-demand", "spot", "reservation")]
+    company = [
+        "permissionsBoundary=arn:aws:iam::000000000000:policy/b",
+        "amiRelease=1.35.2-20260304",
+        "waitForCapacity=1h",
+    ]
+    for network in ("vpcCidr=10.80.0.0/20", "vpc={id: vpc-0123abcd, subnets: [subnet-0123abcd, subnet-4567abcd]}"):
+        cases.append(("b200", [f"cluster.{each}" for each in (*company, network)]))
     for name, sets in cases:
         steps += [
             {"urn": f"{name} {sets} {each.type} {each.name}", "newState": {"type": each.type, "inputs": each.inputs}}

@@ -6,22 +6,23 @@ import pytest
 from botocore import xform_name
 from botocore.stub import Stubber
 from botocore.validate import validate_parameters
+from typer.testing import CliRunner
 
 from dynorig.aws import names
 from dynorig.aws.address import Address
-from dynorig.aws.operations import explain_failure, leftovers, release_gpus, status
+from dynorig.aws.failures import explain_failure
+from dynorig.aws.inventory import describe_region
+from dynorig.aws.operations import check_owner, leftovers, release_gpus, remove_orphans, status
 from dynorig.aws.session import Aws
+from dynorig.cli.main import app
+from dynorig.clusters import NotOwnerError, cluster_of
+from dynorig.lifecycle.down import down_without_state
 from dynorig_perf.errors import RunError
-from tests.infra.aws.stacks import declare_site, plan_of
+from tests.infra.aws.conftest import ROLE
+from tests.infra.aws.stacks import ROOT, declare_site, plan_of
 
 TARGET = {"clusterName": "dynorig-b200", "nodegroupName": "gpus"}
 OURS = [{"Key": names.CLUSTER_TAG, "Value": "dynorig-b200"}]
-SHORTAGE = (
-    "waiting for EKS Node Group (dynorig-b200:gpus) create: unexpected state 'CREATE_FAILED', wanted target 'ACTIVE'. "
-    "AsgInstanceLaunchFailures: Could not launch On-Demand Instances. InsufficientInstanceCapacity - We currently do "
-    "not have sufficient p6-b200.48xlarge capacity in the Availability Zone you requested (us-east-2a). You can "
-    "currently get p6-b200.48xlarge capacity by choosing us-east-2b, us-east-2c."
-)
 
 
 def address(stack="b200", *sets):
@@ -59,15 +60,15 @@ def test_gpus_are_released_with_no_kubernetes_api_and_no_state(cloud):
     cloud.cluster()
     cloud.cluster("dynorig-h200")
 
-    assert release_gpus(address(), print)
+    release_gpus(address(), print)
 
     assert (cloud.pool_size(), cloud.pool_size("dynorig-h200")) == (0, 1)
 
 
 def test_there_is_nothing_to_release_without_a_cluster_or_a_pool(cloud):
-    assert not release_gpus(address(), print)
+    assert release_gpus(address(), print) is None
     cloud.cluster(pool_nodes=None)
-    assert not release_gpus(address(), print)
+    assert release_gpus(address(), print) is None
 
 
 def test_a_colleagues_pool_of_the_same_name_is_released_only_on_request(cloud):
@@ -77,7 +78,7 @@ def test_a_colleagues_pool_of_the_same_name_is_released_only_on_request(cloud):
         release_gpus(address(), print)
     assert cloud.pool_size() == 1
 
-    assert release_gpus(address("b200", "cluster.owner=user/alice"), print)
+    release_gpus(address("b200", "cluster.owner=user/alice"), print)
     assert cloud.pool_size() == 0
 
 
@@ -94,7 +95,7 @@ def test_a_busy_or_throttled_eks_is_asked_again(stub):
         eks.add_client_error("update_nodegroup_config", code)
     eks.add_response("update_nodegroup_config", {}, {**TARGET, "scalingConfig": {"minSize": 0, "desiredSize": 0}})
 
-    assert release_gpus(address("b200", "cluster.owner=team"), print)
+    release_gpus(address("b200", "cluster.owner=team"), print)
 
 
 @pytest.mark.parametrize(("state", "refusals"), [("CREATE_FAILED", 0), ("CREATING", 0), ("UPDATING", 12)])
@@ -104,7 +105,7 @@ def test_a_pool_that_eks_will_not_scale_is_deleted(stub, state, refusals):
         eks.add_client_error("update_nodegroup_config", "ResourceInUseException")
     eks.add_response("delete_nodegroup", {}, TARGET)
 
-    assert release_gpus(address("b200", "cluster.owner=team"), print)
+    release_gpus(address("b200", "cluster.owner=team"), print)
 
 
 def test_a_release_that_fails_says_that_gpus_may_be_on(stub):
@@ -208,16 +209,76 @@ def test_a_throttled_leak_check_fails_and_never_reports_a_clean_account(stub):
         leftovers(address())
 
 
-def test_a_capacity_shortage_names_type_zone_started_nodes_and_the_way_out(cloud):
-    node = cloud.node()
+def test_a_shortage_of_the_system_node_is_explained_and_one_of_gpus_is_left_to_their_wait():
+    shortage = "AsgInstanceLaunchFailures: InsufficientInstanceCapacity"
 
-    text = explain_failure(address(), plan_of("b200", "hardware.nodes=2"), SHORTAGE)
+    assert "cluster.systemInstanceType" in explain_failure(address(), f"eks-system: 1 error occurred:\n\t* {shortage}")
+    assert explain_failure(address(), f"Its last answer was: {shortage}") is None
 
-    for part in ("no p6-b200.48xlarge free in us-east-2a", "1 of 2 nodes did start", node, "us-east-2b, us-east-2c"):
-        assert part in text
-    assert "cluster.zones" in text
-    assert "Capacity Block" in text
-    assert explain_failure(address(), plan_of(), "the Job failed") is None
+
+def tagged_network(ec2):
+    def tags(kind):
+        return {"TagSpecifications": [{"ResourceType": kind, "Tags": OURS}]}
+
+    vpc = ec2.create_vpc(CidrBlock="10.42.0.0/16", **tags("vpc"))["Vpc"]["VpcId"]
+    subnet = ec2.create_subnet(VpcId=vpc, CidrBlock="10.42.0.0/20", **tags("subnet"))["Subnet"]["SubnetId"]
+    gateway = ec2.create_internet_gateway(**tags("internet-gateway"))["InternetGateway"]["InternetGatewayId"]
+    ec2.attach_internet_gateway(InternetGatewayId=gateway, VpcId=vpc)
+    return vpc, subnet, gateway
+
+
+def test_what_a_killed_update_left_is_removed_and_what_the_state_knows_is_not(cloud):
+    vpc, subnet, gateway = known = tagged_network(cloud["ec2"])
+    cloud["ec2"].create_network_interface(SubnetId=subnet, Description="aws-K8S-i-1")
+    foreign = cloud["ec2"].create_network_interface(SubnetId=subnet)["NetworkInterface"]["NetworkInterfaceId"]
+    cloud["efs"].create_file_system(Tags=OURS)
+    cloud.cluster()
+    cloud.cluster("dynorig-h200")
+
+    assert not remove_orphans(address(), known, print), "a cluster on another role is another stack's"
+    assert remove_orphans(address(), [*known, ROLE], print)
+
+    kept = [f"network interface {foreign}", f"subnet {subnet}", f"internet gateway {gateway}", f"VPC {vpc}"]
+    assert leftovers(address()) == kept
+    assert cloud.pool_size("dynorig-h200") == 1
+
+
+def test_a_cluster_whose_state_is_lost_is_listed_and_can_be_removed(cloud, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    monkeypatch.setenv("AWS_REGION", "us-east-2")
+    assert "There is no dynorig cluster in us-east-2" in CliRunner().invoke(app, ["status"]).stdout
+    company, _ = cloud.company_vpc()
+    tagged_network(cloud["ec2"])
+    cloud["eks"].create_cluster(name="prod", roleArn=ROLE, resourcesVpcConfig={})
+    cloud.cluster()
+    cloud.node()
+    cloud.cluster("dynorig-h200", owner="user/alice", pool_nodes=None)
+    cloud.node("m7i.8xlarge", cluster="dynorig-h200", pool="system")
+
+    _, mine, node, parked, *_ = lines = describe_region(None, datetime.now(UTC) + timedelta(days=10))
+
+    assert mine.endswith("GPUs: ON.")
+    assert "240.0 hours: about $27,344 more" in node
+    assert (
+        parked
+        == "dynorig-h200: stack h200, owner user/alice, 10.0 days old, about $411 so far at $41 a day. GPUs: off."
+    )
+    assert "prod" not in "".join(lines)
+
+    with pytest.raises(NotOwnerError):
+        down_without_state("h200", lambda *_: None)
+    down_without_state("b200", lambda *_: None)
+    assert sorted(cloud["eks"].list_clusters()["clusters"]) == ["dynorig-h200", "prod"]
+    assert leftovers(address()) == []
+    assert cloud["ec2"].describe_vpcs(VpcIds=[company])["Vpcs"]
+
+
+def test_a_run_leaves_ones_own_cluster_alone_if_another_state_has_it(cloud):
+    cloud.cluster()
+
+    check_owner(address())
+    with pytest.raises(NotOwnerError, match="is not in this stack's state"):
+        cluster_of("b200", None, plan_of()).check_owner(deploying=True)
 
 
 def test_the_deadlines_requests_are_valid_eks_calls_that_empty_and_then_delete_the_pool(cloud):

@@ -1,0 +1,121 @@
+"""The wait for GPU nodes and their release, against moto."""
+
+import json
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from dynorig.aws import capacity, gates, names
+from dynorig.aws.address import Address
+from dynorig.aws.operations import release_gpus
+from dynorig.program.provenance import run_context
+from dynorig_components.kube.interrupt import INTERRUPTED
+from dynorig_perf import events
+from dynorig_perf.errors import RunError
+from tests.infra.aws.stacks import ROOT, plan_of
+
+
+@pytest.fixture
+def wait(cloud, stock, monkeypatch):
+    monkeypatch.setattr(capacity, "_POLL_SECONDS", 0.01)
+    cloud.cluster(pool_nodes=0)
+    address = {"stack": "b200", "cluster": "dynorig-b200", "region": "us-east-2"}
+    request = {"address": address, "instanceType": "p6-b200.48xlarge", "nodes": 1, "needsGpus": True}
+    request |= {"zones": ["use2-az1"], "waitSeconds": 300, "standingUsdPerDay": 41.1}
+    return lambda **changes: capacity.await_nodes(
+        {"request": json.dumps(request | changes), "connection": stock.connection}
+    )
+
+
+def is_gone(cloud, stock):
+    return cloud["eks"].list_nodegroups(clusterName="dynorig-b200")["nodegroups"] == [] == stock.running()
+
+
+def test_each_refusal_is_shown_once_and_the_result_records_the_nodes_that_came(wait, stock, capsys):
+    stock.refusals = 3
+
+    nodes = wait()
+
+    shown = [line for line in capsys.readouterr().out.splitlines() if "InsufficientInstanceCapacity" in line]
+    assert [line.partition("requested (")[2][:10] for line in shown] == ["us-east-2a", "us-east-2b", "us-east-2c"]
+    [instance] = stock.running()
+    download = {"commits": {}, "startedAt": nodes["readyAt"], "finishedAt": nodes["readyAt"]}
+    context = run_context(plan_of(), ROOT, download, nodes)
+    assert (context.provenance.zones, context.provenance.ami) == (["us-east-2c"], instance["ImageId"])
+    assert context.provenance.ami_release == nodes["amiRelease"] != ""
+    assert [phase.started_at for phase in context.phases if phase.gpu_held] == [instance["LaunchTime"]]
+
+
+def test_giving_up_ends_the_nodes_that_did_start_and_says_what_still_bills(wait, cloud, stock):
+    stock.available = 1
+
+    with pytest.raises(RunError) as failure:
+        wait(nodes=2, waitSeconds=1)
+
+    text = str(failure.value)
+    assert events.parse(text).kind is events.Kind.NO_CAPACITY
+    for part in ("1 of 2 x p6-b200.48xlarge", "InsufficientInstanceCapacity", "$41 a day", "`dynorig run b200`"):
+        assert part in text
+    assert is_gone(cloud, stock)
+    assert names.GAVE_UP_TAG in cloud["eks"].describe_cluster(name="dynorig-b200")["cluster"]["tags"]
+
+
+def test_a_quota_is_not_waited_for_as_a_shortage_is(wait, cloud, stock, monkeypatch):
+    monkeypatch.setattr(capacity, "DEFAULT_WAIT", timedelta())
+    stock.available, stock.message = 0, "VcpuLimitExceeded - You have requested more vCPU capacity"
+
+    with pytest.raises(RunError, match="quota is too low"):
+        wait(waitSeconds=3600)
+
+    assert is_gone(cloud, stock)
+
+
+def test_a_node_whose_gpus_never_show_up_is_not_left_to_bill(wait, cloud, stock, monkeypatch):
+    monkeypatch.setattr(capacity, "_JOIN_SECONDS", 0)
+    stock.gpus = "0"
+
+    with pytest.raises(RunError, match=r"(?s)no ready node with GPUs.*cluster.amiRelease.*pool is deleted"):
+        wait()
+
+    assert is_gone(cloud, stock)
+
+
+def test_the_first_ctrl_c_ends_the_wait_and_the_pool(wait, cloud, stock):
+    stock.available = 0
+    INTERRUPTED.set()
+    try:
+        with pytest.raises(RunError, match="Interrupted"):
+            wait(waitSeconds=3600)
+    finally:
+        INTERRUPTED.clear()
+
+    assert is_gone(cloud, stock)
+
+
+def test_a_release_terminates_the_nodes_at_once_and_gives_ec2s_own_time(cloud, stock):
+    cloud.cluster()
+    cloud.node()
+    system = cloud.node("m7i.8xlarge", pool="system")
+    address = Address.of(plan_of())
+
+    ended = release_gpus(address, print)
+
+    assert stock.resized == [(0, 2)], "the group must be at zero first, or it replaces the instance"
+    assert [each["InstanceId"] for each in stock.running()] == [system]
+    assert abs(ended - datetime.now(UTC)) < timedelta(minutes=1)
+    for instance in cloud.backend("ec2").all_instances():
+        instance._reason = "User initiated (2026-12-01 12:44:00 GMT)"
+    assert release_gpus(address, print) == datetime(2026, 12, 1, 12, 44, tzinfo=UTC)
+
+
+def test_kubernetes_is_waited_for_through_errors_until_it_admits_the_caller(stock, monkeypatch):
+    monkeypatch.setattr(gates, "_API_POLL_SECONDS", 0)
+    stock.api_errors = [503, 401, 403]
+
+    gates.await_api({"connection": stock.connection})
+
+    assert stock.api_errors == []
+    monkeypatch.setattr(gates, "_API_SECONDS", 0)
+    stock.api_errors = [503]
+    with pytest.raises(RunError, match=r"cluster\.apiAllowList"):
+        gates.await_api({"connection": stock.connection})
