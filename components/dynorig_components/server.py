@@ -20,6 +20,18 @@ from dynorig_components.specs.serving import ServingSpec
 from dynorig_components.steps import FAILURE
 from dynorig_perf.endpoint import Endpoint, PodGroup, WatchedPods
 
+_API_VERSIONS = {"nvidia.com/v1alpha1", "nvidia.com/v1beta1"}
+_GRAPH_ANNOTATIONS = {
+    # On a cluster with Grove, the operator would create PodCliques, which the waits and the release do not know.
+    "nvidia.com/enable-grove": "false",
+    # The operator rewrites some values, such as 1024Gi as 1Ti, and then owns them. The next apply would conflict.
+    "pulumi.com/patchForce": "true",
+}
+_SHAPE = "dynorig.io/components"
+"""The operator rejects adding, removing or renaming a component, so a change to this replaces the graph."""
+_FIRST_SHAPE = ["nvidia.com/v1beta1", "Frontend", "agg"]
+"""Earlier releases made only this shape, and did not annotate it."""
+
 
 class ModelServer(KubeComponent):
     """Ready when every worker runs the current spec and a real chat completion has succeeded.
@@ -99,15 +111,18 @@ class ModelServer(KubeComponent):
 
     def _config_map(self, name: str, data: Mapping[str, str]) -> pulumi.Resource:
         suffix = "config" if name == f"{self.deployment.name}-config" else f"config-{name}"
-        metadata = self._target.metadata(name)
+        metadata = self._target.metadata(name, labels={STACK_LABEL: pulumi.get_stack()})
         return k8s.core.v1.ConfigMap(f"{self._prefix}-{suffix}", metadata=metadata, data=data, opts=self._child())
 
     def _graph(self, bound: Bound, needs: list[pulumi.Resource]) -> pulumi.CustomResource:
         graph = bound.manifest
         labels = graph["metadata"].get("labels", {}) | {STACK_LABEL: pulumi.get_stack()}
-        annotations = graph["metadata"].get("annotations", {}) | SKIP_AWAIT
+        annotations = graph["metadata"].get("annotations", {}) | SKIP_AWAIT | _GRAPH_ANNOTATIONS
+        if (shape := [graph["apiVersion"], *sorted(bound.templates)]) != _FIRST_SHAPE:
+            annotations[_SHAPE] = digest(shape)
         metadata = self._target.metadata(self.deployment.name, labels=labels, annotations=annotations)
         self.graph = pulumi.Output.from_input(graph | {"metadata": vars(metadata)})
+        other_versions = sorted(_API_VERSIONS - {graph["apiVersion"]})
         return k8s.apiextensions.CustomResource(
             f"{self._prefix}-graph",
             api_version=graph["apiVersion"],
@@ -117,13 +132,15 @@ class ModelServer(KubeComponent):
             opts=self._child(
                 *needs,
                 delete_before_replace=True,
-                replace_on_changes=["spec.backendFramework"],
+                replace_on_changes=["spec.backendFramework", f'metadata.annotations["{_SHAPE}"]'],
+                aliases=[pulumi.Alias(type_=f"kubernetes:{version}:{graph['kind']}") for version in other_versions],
                 delete_within="45s",  # Only the operator's finalizer is awaited, and the GPU pool is waiting too.
             ),
         )
 
     def _deployment(self, bound: Bound, needs: list[pulumi.Resource]) -> pulumi.CustomResource:
-        metadata = self._target.metadata(self.deployment.name, annotations=SKIP_AWAIT)
+        labels = {STACK_LABEL: pulumi.get_stack()}
+        metadata = self._target.metadata(self.deployment.name, labels=labels, annotations=SKIP_AWAIT)
         service = k8s.core.v1.Service(
             f"{self._prefix}-service",
             metadata=metadata,

@@ -6,7 +6,9 @@ from pathlib import PurePosixPath
 
 from dynorig_components.graphs.components import Component, components_of, references
 from dynorig_components.graphs.weights import hub_cache
+from dynorig_components.manifests.local_copy import use_local_copy
 from dynorig_components.manifests.pods import GPU, GPU_TOLERATION, Manifest, PodSetup
+from dynorig_components.manifests.serving import LIVENESS, NO_CANARY, OFFLINE
 from dynorig_components.specs.deployment import ModelDeployment
 from dynorig_components.specs.placement import WorkerPlacement
 
@@ -33,6 +35,8 @@ def bind_graph(
         _use_volume(component, deployment.claims, setup)
         _place(component, setup, placement)
         _keep_safe(component)
+        if component.is_worker and placement.local_disk and deployment.checkpoints:
+            _use_local_copy(component, deployment, placement.local_disk)
     if "pvcs" in graph["spec"] or any(each.fields.get("volumeMounts") for each in components):
         others = [each for each in graph["spec"].get("pvcs", []) if each["name"] not in deployment.claims]
         graph["spec"]["pvcs"] = [{"create": False, "name": setup.claim}, *([] if placement.own_namespace else others)]
@@ -96,6 +100,15 @@ def _use_volume(component: Component, claims: frozenset[str], setup: PodSetup) -
         _set_env(component, "HF_ENDPOINT", setup.hub_endpoint)
 
 
+def _use_local_copy(component: Component, deployment: ModelDeployment, folder: str) -> None:
+    cache = PurePosixPath(hub_cache(component) or "").parent
+    for entry in [*component.fields.get("volumeMounts", []), *component.main.get("volumeMounts", [])]:
+        if PurePosixPath(entry.get("mountPath") or entry.get("mountPoint", "")) == cache:
+            pod, main = component.pod, component.main
+            use_local_copy(pod, main, deployment.checkpoints, volume=entry["name"], cache=cache, folder=folder)
+            return
+
+
 def _set_env(component: Component, name: str, value: str) -> None:
     others = [entry for entry in component.main.get("env", []) if entry["name"] != name]
     component.main["env"] = [*others, {"name": name, "value": value}]
@@ -129,6 +142,11 @@ def _keep_safe(component: Component) -> None:
     if component.is_worker:
         # A rolling update stalls when the old workers hold every GPU.
         component.metadata.setdefault("annotations", {})["nvidia.com/deployment-strategy"] = "Recreate"
+        for name, value in (OFFLINE | NO_CANARY).items():
+            if name not in component.env:
+                _set_env(component, name, value)
+        if component.type in ("worker", "prefill", "decode") and "livenessProbe" not in component.fields:
+            component.main.setdefault("livenessProbe", copy.deepcopy(LIVENESS))
     elif "DYN_HTTP_PRE_COMMIT_ERROR_PEEK_MS" not in component.env:
         # Without it, a worker's error arrives inside a stream that began with HTTP 200.
         _set_env(component, "DYN_HTTP_PRE_COMMIT_ERROR_PEEK_MS", "500")

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from dynorig_components.graphs.binding import bind_graph
+from dynorig_components.manifests.local_copy import use_local_copy
 from dynorig_components.manifests.pods import (
     GPU,
     GPU_TOLERATION,
@@ -18,6 +19,7 @@ from dynorig_components.manifests.pods import (
 )
 from dynorig_components.specs.deployment import ModelDeployment, WorkerGroup
 from dynorig_components.specs.placement import WorkerPlacement
+from dynorig_perf.job.layout import VOLUME
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,9 @@ def bind(deployment: ModelDeployment, setup: PodSetup, placement: WorkerPlacemen
         metadata.setdefault("labels", {}).update(_labels(deployment, "worker" if group else "frontend"))
         if group:
             _place(pod, group, placement)
+        if group and placement.local_disk and deployment.checkpoints:
+            main, folder = pod["containers"][0], placement.local_disk
+            use_local_copy(pod, main, deployment.checkpoints, volume="model-cache", cache=VOLUME, folder=folder)
         if group and deployment.dynamo:
             # A rolling update stalls when the old workers hold every GPU.
             metadata.setdefault("annotations", {})["nvidia.com/deployment-strategy"] = "Recreate"

@@ -25,7 +25,7 @@ OFFLINE = {"HF_HUB_OFFLINE": "1"}
 NO_CANARY = {"DYN_HEALTH_CHECK_ENABLED": "false"}
 """From 1.5, the operator turns on canary requests, which fail while a worker is busy with long prompts."""
 LIVENESS = {
-    "httpGet": {"path": "/live", "port": _SYSTEM_PORT},
+    "httpGet": {"path": "/live", "port": "system"},
     "periodSeconds": 5,
     "timeoutSeconds": 4,
     "failureThreshold": 12,

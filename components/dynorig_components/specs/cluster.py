@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from pydantic import Field
+
 from dynorig_perf.model import Spec
 
 
@@ -23,5 +25,7 @@ class ExistingSpec(Spec):
     """An image pull Secret in `namespace`."""
     runtime_class: str | None = None
     """The workers' RuntimeClass, such as `nvidia` on k3s."""
+    local_disk: str | None = Field(default=None, pattern=r"^(/[\w-][\w.-]*)+$")
+    """A folder on each GPU node's local disk. Each node copies the checkpoints there once, and `down` leaves them."""
     tolerations: list[dict[str, str]] = []
     """Tolerations for every pod."""

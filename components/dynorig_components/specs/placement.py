@@ -4,6 +4,9 @@ from pydantic import PositiveInt
 
 from dynorig_perf.model import Spec
 
+NVME_FOLDER = "/mnt/k8s-disks/0/dynorig"
+"""On the array that EKS makes of a node's local disks."""
+
 
 class WorkerPlacement(Spec):
     memory_gi: PositiveInt
@@ -13,9 +16,12 @@ class WorkerPlacement(Spec):
     gpu_product: str | None = None
     """The nodes' `nvidia.com/gpu.product` label."""
     runtime_class: str | None = None
+    """The workers' runtime class."""
     own_cluster: bool = False
     """dynorig made the cluster, so it has no runtime class, priority class or scheduler that a manifest may name."""
     own_namespace: bool = False
     """The stack made the namespace, so it has no other PVC that a manifest may name."""
+    local_disk: str | None = None
+    """A folder on each node in which its workers share a copy of the checkpoints. None reads them from the PVC."""
     nodes_are_joining: bool = False
     """The GPU nodes are new, so workers may wait for them to report their GPUs."""

@@ -19,7 +19,8 @@ from dynorig_components.kube_target import KubeTarget
 from dynorig_components.manifests.pods import HTTP_PORT, PodSetup
 from dynorig_components.model_download import ModelDownload
 from dynorig_components.server import ModelServer
-from dynorig_components.specs.placement import WorkerPlacement
+from dynorig_components.serving_check import ServingCheck
+from dynorig_components.specs.placement import NVME_FOLDER, WorkerPlacement
 from dynorig_components.storage import SharedStorage, VolumeAccess
 from dynorig_components.workload_staging import WorkloadStaging
 
@@ -112,8 +113,7 @@ def deploy(
     if plan.parked:
         return outputs
 
-    gpus = site.start_gpus(prepared)
-    target = replace(target, notice=gpus.notice)
+    disk = cluster.local_disk or (NVME_FOLDER if own_cluster(plan) and plan.hardware.local_nvme else None)
     placement = WorkerPlacement(
         memory_gi=plan.memory_gi_of(deployment.groups[0]) or 1,
         group_memory_gi={group.name: plan.memory_gi_of(group) for group in deployment.groups if group.serving},
@@ -121,8 +121,16 @@ def deploy(
         runtime_class=cluster.runtime_class,
         own_cluster=own_cluster(plan),
         own_namespace=not plan.shared_namespace,
-        nodes_are_joining=bool(gpus.resources),
+        local_disk=disk and f"{disk}/{plan.namespace}/{plan.object_name('hub')}",
     )
+    prepared.append(
+        ServingCheck(
+            "serving-check", target=target, pods=pods, spec=deployment, placement=placement, opts=_after(*base)
+        )
+    )
+    gpus = site.start_gpus(prepared)
+    target = replace(target, notice=gpus.notice)
+    placement = placement.model_copy(update={"nodes_are_joining": bool(gpus.resources)})
     with_gpus = _after(*prepared, *gpus.resources)
     server = ModelServer(
         "server",
