@@ -10,7 +10,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from bench import commands, endpoint, gpu_time
+from bench import commands, endpoint, gpu_time, tune
 from bench.pair import Pair
 
 _SUITES = {
@@ -21,6 +21,8 @@ _SUITES = {
     "capacity": endpoint.capacity,
     "point": gpu_time.one_point,
     "sweep": gpu_time.sweep,
+    "tune": tune.against_all,
+    "tune-cpu": tune.on_cpus,
 }
 
 

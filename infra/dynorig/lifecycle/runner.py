@@ -100,6 +100,7 @@ def running(stack: OpenStack, interrupts: Interrupts, *, keep: bool = False) -> 
 class Runner:
     def __init__(self, stack: OpenStack, interrupts: Interrupts, *, keep: bool) -> None:
         self.summary = Summary()
+        self.has_started_workers = False
         self._stack, self._interrupts, self._keep = stack, interrupts, keep
         self._deployed = stack.take_over(deploying=True)
         self._plan: Plan | None = None
@@ -136,6 +137,7 @@ class Runner:
             failure = None if self._interrupts.requested else self._explained(error)
         finally:
             watcher.close()
+            self.has_started_workers |= watcher.workers_started
         if failure and watcher.ran_out_of_time:
             failure = RunError(f"The run was stopped at its time limit of {request.limit_seconds:,.0f} s.")
         interrupted = self._interrupts.requested

@@ -17,14 +17,15 @@ class Watcher:
     def __init__(
         self, read_state: Callable[[], Deployed], stop: Callable[[Deployed], None], limit_seconds: float | None
     ) -> None:
-        self.heard_idle = self.ran_out_of_time = False
+        self.workers_started = self.heard_idle = self.ran_out_of_time = False
         self._read_state, self._stop = read_state, stop
         self._decided = threading.Event()
         self._thread = threading.Thread(target=self._stop_when_idle, daemon=True)
         self._timer = None if limit_seconds is None else threading.Timer(limit_seconds, self._expire)
 
     def hear(self, event: Event) -> None:
-        if self._timer and self._timer.ident is None:
+        self.workers_started |= event.kind in (Kind.WAITING, Kind.SERVING)
+        if self.workers_started and self._timer and self._timer.ident is None:
             self._timer.daemon = True
             self._timer.start()
         if event.kind in (Kind.SERVING, Kind.GPUS_IDLE) and self._thread.ident is None:

@@ -115,6 +115,10 @@ def schedule_table(prepared: Prepared, costs: Costs, earlier: list[Trial]) -> Ta
         rows.append(Row([step, name, _number(rate), _number(minutes), _dollars(usd)]))
     notes = [f"Rejected, {describe(each.overrides)}: {each.reason}" for each in prepared.space.dropped]
     notes += [*prepared.notes, "Each measurement can reorder the variants that follow, or make their trials needless."]
+    if prepared.candidates[0].predicted:
+        notes.append(
+            "Predicted values are a ranking for the screening workload. `dynorig predict` covers the full one."
+        )
     if total is None:
         notes.append("The minutes and dollars are not known until the baseline has run.")
     else:

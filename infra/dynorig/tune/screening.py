@@ -41,7 +41,8 @@ def plan_screening(
     plan: Plan, folder: Path, *, requests: int | None, replay_seconds: float | None, rows: list[Row] | None
 ) -> Screening:
     """The last three describe the full workload, where they are known. A sample of `rows` is written to `folder`."""
-    benchmark, overrides, parts = plan.benchmark, {}, []
+    benchmark, parts = plan.benchmark, []
+    overrides: Overrides = {}
     loads = [benchmark.search.max] if benchmark.search else benchmark.listed_loads
     slots = max(loads) if benchmark.pace == "concurrency" else 1
     size = requests and math.ceil(max(requests * _SHARE, slots * _REQUESTS_PER_SLOT, _LEAST_REQUESTS))

@@ -130,10 +130,9 @@ class _Recorder:
             run = RunRequest(plan, sets, out.absolute(), title=title, limit_seconds=request.limit_seconds)
             outcome = runner.measure(run, last=request.last)
         finally:
-            # A first deployment with no result may have failed long before any GPU started.
-            seconds = (
-                time.monotonic() - began if pool_is_up else min(request.expected_seconds, time.monotonic() - began)
-            )
+            seconds = time.monotonic() - began
+            if not pool_is_up:  # Most of a first deployment's time passes before any GPU starts.
+                seconds = min(seconds, request.expected_seconds or seconds) if runner.has_started_workers else 0
             self._trials[-1] = trial = self._completed(trial, outcome, out, seconds)
             self.save()
         self._progress(f"{title[0].upper()}{title[1:]}: {outputs.outcome(trial)}", "bold")
