@@ -15,6 +15,7 @@ from dynorig_perf.specs import BenchmarkSpec
 _MOST_AHEAD = 8
 _MEMORY_SHARE = 0.75
 _CPUS_TO_SPARE_ONE = 8
+_LONGEST_TEMPORARY_FOLDER = 16
 
 
 class PreparedRuns:
@@ -25,7 +26,9 @@ class PreparedRuns:
         cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         self._memory_bytes = _MEMORY_SHARE * min(spec.memory_gi * 8 << 30, psutil.virtual_memory().available)
         self._can_overlap = min(cpus, spec.cpus * 4) >= _CPUS_TO_SPARE_ONE
-        self._scratch = Path(tempfile.mkdtemp(prefix="aiperf-"))
+        # AIPerf makes Unix sockets in this folder, and their paths are limited to about 100 bytes.
+        is_short = len(tempfile.gettempdir()) <= _LONGEST_TEMPORARY_FOLDER
+        self._scratch = Path(tempfile.mkdtemp(prefix="aiperf-", dir=None if is_short else "/tmp"))
         self._expected: dict[Path, AiperfCommand] = {}
         self._runs: dict[Path, AiperfRun] = {}
         self._failed_once: set[Path] = set()
