@@ -9,7 +9,7 @@ import pulumi_kubernetes as k8s
 
 from dynorig_components._component import KubeComponent, assigned
 from dynorig_components.deployment import resolve_deployment
-from dynorig_components.graphs.components import components_of
+from dynorig_components.graphs.components import components_of, references
 from dynorig_components.kube.serving import ServingWait, await_serving
 from dynorig_components.kube_target import SKIP_AWAIT, KubeTarget
 from dynorig_components.manifests.binding import Bound, bind, service_spec
@@ -166,9 +166,15 @@ def _spec_hashes(
     if deployment.manifest:
         # A manifest also sets variables and resources outside the pod spec. A new replica count restarts nothing.
         written = copy.deepcopy(dict(deployment.graph or {}))
-        for component in components_of(written):
+        components = components_of(written)
+        for component in components:
             component.fields.pop("replicas", None)
-        extras = {name: [name, written["spec"], dict(deployment.config_maps)] for name in pods}
+        shared = {key: value for key, value in written["spec"].items() if key not in ("services", "components")}
+        for component in components:
+            # The operator replaces every worker when any group changes.
+            fields = [each.fields for each in components if each.is_worker == component.is_worker]
+            used = [deployment.config_maps.get(each[key]) for each, key in references([shared, fields], "ConfigMap")]
+            extras[component.name] = [component.name, shared, fields, used]
     elif len(deployment.groups) > 1:
         # The operator replaces every worker when any group changes.
         every = [dict(deployment.config_maps), [[pods[g.name], g.shared_memory_gi] for g in deployment.groups]]

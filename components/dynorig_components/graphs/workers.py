@@ -55,7 +55,7 @@ class Worker:
     def context_is_hidden(self) -> bool:
         """Whether something that cannot be read may set the context."""
         stated = self.options.get("context")
-        return bool(self.unreadable or UNKNOWN in (stated or "") or (not stated and self.options.unread_file))
+        return bool(self.unreadable or (stated and not known(stated)) or (not stated and self.options.unread_file))
 
     @property
     def prefix_caching(self) -> bool:

@@ -88,8 +88,15 @@ def _pods(changes: Sequence[Change], role: str) -> tuple[dict[str, Any], dict[st
     def described(inputs: dict[str, Any]) -> dict[str, Any]:
         spec = inputs.get("spec", {})
         if "template" in spec:
-            return {key: spec.get(key) for key in ("replicas", "template")} if role == "worker" else {}
-        return next((dict(each) for each in spec.get("components", []) if each.get("type") == role), {})
+            return {"replicas": str(spec.get("replicas")), "pods": spec["template"]} if role == "worker" else {}
+        components = spec.get("services") or {each["name"]: each for each in spec.get("components", [])}
+        pods = {
+            name: dict(each)
+            for name, each in components.items()
+            if (each.get("type", each.get("componentType")) == "frontend") == (role == "frontend")
+        }
+        replicas = " + ".join(str(each.pop("replicas", 1)) for each in pods.values())
+        return {"replicas": replicas, "pods": pods} if pods else {}
 
     servers = _servers(changes)
     before = next(filter(None, (described(change.old) for change in servers)), None)

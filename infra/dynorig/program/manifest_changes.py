@@ -1,6 +1,7 @@
 """Lists how the applied DynamoGraphDeployment differs from the user's file. It compares the two, so it misses none."""
 
 import json
+import textwrap
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,7 +17,7 @@ def manifest_changes(plan: Plan, applied: Mapping[str, Any] | None) -> list[str]
         return []
     lines = []
     for field in differences(*({key: graph[key] for key in ("metadata", "spec")} for graph in (written, applied))):
-        old, new = json.dumps(field.old), json.dumps(field.new)
+        old, new = json.dumps(field.old), textwrap.shorten(json.dumps(field.new), 400, placeholder=" ...")
         change = f"added {new}" if field.old is None else f"removed {old}" if field.new is None else f"{old} -> {new}"
         lines.append(f"{field.path}: {change}")
     return lines

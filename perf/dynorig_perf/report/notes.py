@@ -25,7 +25,8 @@ def notes(run: Run) -> list[Note]:
     found += [Note("Note", text) for text in run.result.notes]
     if provenance.overrides:
         found.append(Note("Overrides", ", ".join(f"{k}={words.setting(v)}" for k, v in provenance.overrides.items())))
-    found += [Note("Manifest", text) for text in provenance.manifest_changes]
+    if changes := len(provenance.manifest_changes):
+        found.append(Note("Manifest", f"dynorig changed {changes} fields. See manifestChanges in result.json."))
     if published := published_notes(run):
         found += [Note("Published", text) for text in published]
     elif run.result.published.points:
