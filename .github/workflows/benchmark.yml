@@ -59,7 +59,7 @@ jobs:
       - name: Tear down
         id: down
         if: always() && steps.run.outcome != 'skipped'
-        run: exec bash .github/scripts/dynorig.sh down
+        run: exec bash .github/scripts/down.sh
       - name: Report
         if: always() && hashFiles('results/result.json') != ''
         run: |
@@ -96,4 +96,4 @@ jobs:
         run: pulumi cancel --yes --stack="$STACK"
       - name: Tear down
         if: always()
-        run: exec bash .github/scripts/dynorig.sh down
+        run: exec bash .github/scripts/down.sh

@@ -32,9 +32,10 @@ jobs:
           overwrite: true
           retention-days: 1
 
+  # It reads the state with its read-only AWS role. A Pulumi Cloud token could write, so it gets none.
   live:
     if: >-
-      vars.DYNORIG_PREVIEW_ROLE != ''
+      vars.DYNORIG_PREVIEW_ROLE != '' && vars.PULUMI_BACKEND_URL != ''
       && github.event.pull_request.head.repo.full_name == github.repository
       && github.actor != 'dependabot[bot]'
     runs-on: ubuntu-24.04
@@ -54,7 +55,6 @@ jobs:
       - run: bash .github/scripts/live-preview.sh "$RUNNER_TEMP/live.md"
         env:
           PULUMI_BACKEND_URL: ${{ vars.PULUMI_BACKEND_URL }}
-          PULUMI_ACCESS_TOKEN: ${{ secrets.PULUMI_ACCESS_TOKEN }}
           PULUMI_CONFIG_PASSPHRASE: ${{ secrets.PULUMI_CONFIG_PASSPHRASE }}
           HF_TOKEN: ${{ secrets.HF_TOKEN }}
       - uses: actions/upload-artifact@v4

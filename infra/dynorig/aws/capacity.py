@@ -14,7 +14,7 @@ from botocore.exceptions import BotoCoreError, ClientError
 from dynorig.aws import clock, names, pool
 from dynorig.aws.address import Address
 from dynorig.aws.failures import SHORTAGE
-from dynorig.aws.session import Aws, connect
+from dynorig.aws.session import Aws, connect, error_code
 from dynorig_components.aws.deadline import BACKSTOP_DELAY
 from dynorig_components.kube.api import OUTAGE_SECONDS, Connection, KubeApi
 from dynorig_components.kube.interrupt import pause
@@ -107,7 +107,14 @@ class _Refusals:
     def _failed(self) -> list[dict[str, Any]]:
         describe = self._aws.client("autoscaling").describe_scaling_activities
         activities = (each for name in self._groups for each in describe(AutoScalingGroupName=name)["Activities"])
-        return [activity for activity in activities if activity["StatusCode"] in ("Failed", "Cancelled")]
+        try:
+            return [activity for activity in activities if activity["StatusCode"] in ("Failed", "Cancelled")]
+        except ClientError as error:
+            if error_code(error) != "AccessDenied":
+                raise
+            print(f"AWS's refusals cannot be shown. {error}")
+            self._groups = []
+            return []
 
 
 def _poll(aws: Aws, refusals: _Refusals) -> list[Instance]:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 
 import pytest
@@ -41,7 +42,7 @@ def test_the_workflows_pass_actionlint():
 
 def test_the_benchmark_always_tears_down():
     jobs = yaml.safe_load((ROOT / ".github/workflows/benchmark.yml").read_text())["jobs"]
-    downs = [step for job in jobs.values() for step in job["steps"] if step.get("run", "").endswith(" down")]
+    downs = [step for job in jobs.values() for step in job["steps"] if step.get("run", "").endswith("/down.sh")]
 
     assert [step["if"].startswith("always()") for step in [*downs, jobs["tear-down"]]] == [True] * 3
 
@@ -55,6 +56,26 @@ def test_a_refused_stack_fails_the_job_and_the_others_are_still_previewed(script
 
     assert done.returncode == 1
     assert "    error: 9 GPUs\n\n### h200: no changes" in (tmp_path / "s").read_text()
+
+
+@pytest.mark.parametrize(
+    ("export", "tears_down"),
+    [
+        ("""echo '{"deployment": {}}'""", False),
+        ("""echo '{"deployment": {"resources": [1]}}'""", True),
+        ("exit 1", True),
+    ],
+)
+def test_the_teardown_is_skipped_only_when_the_state_is_known_to_be_empty(script, export, tears_down):
+    done = script("down.sh", programs={"pulumi": export, "dynorig": 'echo "$*"'}, STACK="b200")
+
+    assert (done.returncode, done.stdout == "down -- b200\n") == (0, tears_down)
+
+
+def test_a_pull_requests_code_gets_no_token_that_can_write():
+    workflow = (ROOT / ".github/workflows/preview.yml").read_text()
+
+    assert set(re.findall(r"secrets\.(\w+)", workflow)) == {"PULUMI_CONFIG_PASSPHRASE", "HF_TOKEN"}
 
 
 def test_overrides_reach_dynorig_as_text(script):
