@@ -11,6 +11,7 @@ from dynorig_components.kube_target import KubeTarget
 from dynorig_components.manifests.jobs import download_job
 from dynorig_components.manifests.pods import PodSetup
 from dynorig_components.specs.download import Checkpoint, DownloadSpec
+from dynorig_components.specs.model import ModelLimits
 
 
 class ModelDownload(KubeComponent):
@@ -25,6 +26,8 @@ class ModelDownload(KubeComponent):
         spec: The Job's image and timeout, and when to resolve branches again.
         checkpoints: What to download, the model first.
         job: The Job's name.
+        folders: Folders of weights that must already be on the PVC, from its root. The first is the model.
+        limits: The size and context to check the model against, before anything is downloaded.
         opts: Pulumi resource options.
     """
 
@@ -42,11 +45,19 @@ class ModelDownload(KubeComponent):
         spec: DownloadSpec,
         checkpoints: Sequence[Checkpoint],
         job: str = "model-download",
+        folders: Sequence[str] = (),
+        limits: ModelLimits | None = None,
         opts: pulumi.ResourceOptions | None = None,
     ) -> None:
         super().__init__("ModelDownload", name, target, opts)
         job_input = as_job_input(
-            {"checkpoints": [checkpoint.model_dump() for checkpoint in checkpoints], "refresh": spec.refresh}
+            {
+                "checkpoints": [checkpoint.model_dump() for checkpoint in checkpoints],
+                "refresh": spec.refresh,
+                "commits": spec.commits,
+                "folders": list(folders),
+                "limits": limits.model_dump() if limits else {},
+            }
         )
         uid = self._job(download_job(job, spec, job_input, pods))
         self.summary = self._wait(await_job, {"job": job, "uid": uid}, key=uid)

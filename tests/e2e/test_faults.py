@@ -120,9 +120,9 @@ def test_a_cache_that_is_closed_to_the_jobs_is_reported_by_path_and_user(newcome
 
 
 def test_an_image_that_does_not_exist_is_found_before_any_worker(newcomer):
-    newcomer.configure(serving={"image": "nvcr.io/nvidia/ai-dynamo/tensorrtllm-runtime:9.9.9"}, enabled=False)
+    newcomer.configure(serving={"image": "nvcr.io/nvidia/ai-dynamo/tensorrt-runtime:1.5.0"}, enabled=False)
 
-    assert "cannot pull nvcr.io/nvidia/ai-dynamo/tensorrtllm-runtime:9.9.9" in newcomer.failed_up()
+    assert "cannot pull nvcr.io/nvidia/ai-dynamo/tensorrt-runtime:1.5.0" in newcomer.failed_up()
     assert newcomer.names("dynamographdeployments") == []
 
 

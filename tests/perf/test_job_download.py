@@ -40,10 +40,10 @@ def volume(tmp_path):
 
 @pytest.fixture
 def download(hub, volume, tmp_path):
-    def run(*checkpoints, token="", refresh=0):
+    def run(*checkpoints, token="", refresh=0, **more):
         order = [each if isinstance(each, dict) else {"repository": each} for each in checkpoints]
         env = {
-            "DYNORIG_INPUT": json.dumps({"checkpoints": order, "refresh": refresh}),
+            "DYNORIG_INPUT": json.dumps({"checkpoints": order, "refresh": refresh} | more),
             "HF_HOME": str(volume),
             "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_address[1]}",
             "HF_TOKEN": token,
@@ -148,3 +148,29 @@ def test_a_branch_keeps_its_verified_commit_until_refresh_is_raised(download, hu
     assert download(MODEL, refresh=1)["commits"][MODEL] == newer
     repository.__dict__["commit"] = "f" * 40
     assert download(MODEL, refresh=1)["commits"][MODEL] == newer
+
+
+def test_a_model_that_is_too_large_or_too_short_is_rejected_before_its_weights_are_fetched(download, hub):
+    hub.set_rules({MODEL: HubRule(claimed_bytes=405 * 10**9)})
+    error = download(MODEL, limits={"checkpoints": [MODEL], "weightBytes": 70 * 10**9, "contextLength": 2**22})["error"]
+
+    assert "take 810.0 GB, but one worker's GPUs have room for 70.0 GB" in error
+    assert "allows 2,097,152" in error
+    assert fetched(hub) == ["config.json"]
+
+
+def test_a_model_folder_must_be_on_the_volume(download, volume):
+    assert "ours does not exist" in download(folders=["ours"])["error"]
+    (volume / "ours").mkdir()
+    (volume / "ours/config.json").write_text('{"max_position_embeddings": 100}')
+    assert "has no weights" in download(folders=["ours"])["error"]
+    (volume / "ours/model.safetensors").write_text("weights")
+    assert "allows 100" in download(folders=["ours"], limits={"contextLength": 101})["error"]
+    assert "error" not in download(folders=["ours"], limits={"contextLength": 100})
+
+
+def test_a_pinned_commit_is_what_the_branch_name_loads(download, volume):
+    commit = "ab" * 20
+
+    assert download(DRAFT, commits={DRAFT: commit})["commits"] == {DRAFT: commit}
+    assert (volume / "hub/models--org--draft/refs/main").read_text() == commit

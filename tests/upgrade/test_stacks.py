@@ -17,6 +17,11 @@ PLANS = json.loads((RELEASED / "plans.json").read_text())
 PROSE = {"description", "published.note"}
 CORRECTED = {}
 """By stack, the keys that its bundled recipe has corrected since. A user's copy of the recipe keeps them."""
+# The sandbox's own settings moved from `overrides` to `sandboxOverrides`.
+CORRECTED["sandbox"] = CORRECTED.get("sandbox", set()) | {
+    f"overrides.{key}"
+    for key in ("benchmark.processes", "benchmark.workload.sha256", "benchmark.workload.source", "download.endpoint")
+}
 
 
 def flatten(tree, prefix=""):

@@ -11,7 +11,7 @@ from dynorig_components.specs.download import Checkpoint
 from dynorig_components.specs.serving import ServingSpec
 from dynorig_perf.errors import InputError
 
-__all__ = ["DYNAMO_COMMAND", "ENGINES", "Engine", "Launch", "checkpoints", "engine_for"]
+__all__ = ["DYNAMO_COMMAND", "ENGINES", "Engine", "Launch", "checkpoints", "engine_for", "rejects_long_answers"]
 
 ENGINES = tuple(sorted(module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_")))
 
@@ -34,6 +34,11 @@ def engine_for(serving: ServingSpec) -> Engine:
     if serving.engine not in ENGINES:
         raise InputError(f"serving.engine: {serving.engine!r} is not an engine. Use one of {', '.join(ENGINES)}.")
     return cast(Engine, importlib.import_module(f"{__name__}.{serving.engine}"))
+
+
+def rejects_long_answers(engine: str) -> bool:
+    """Whether an engine rejects a request whose answer may not fit in the context. The others cut the answer short."""
+    return engine in ENGINES and getattr(importlib.import_module(f"{__name__}.{engine}"), "REJECTS_LONG_ANSWERS", False)
 
 
 def checkpoints(serving: ServingSpec) -> list[Checkpoint]:

@@ -11,6 +11,7 @@ from dynorig_components.specs.deployment import KvCacheSettings
 from dynorig_components.specs.serving import ServingSpec
 from dynorig_perf.errors import Problem
 
+REJECTS_LONG_ANSWERS = True
 _PORT = 8000
 _IMAGES_WITH_KNOWN_OPTIONS = {("sglang", "v0.5.18"), ("sglang-runtime", "1.5.0")}
 _DRAFT = "speculative-draft-model-path"

@@ -20,6 +20,7 @@ from dynorig_components.specs.deployment import KvCacheSettings
 from dynorig_components.specs.serving import ServingSpec
 from dynorig_perf.errors import Problem
 
+REJECTS_LONG_ANSWERS = True
 _PORT = 8000
 _DEFAULT_MEMORY_FRACTION = 0.92
 _IMAGES_WITH_KNOWN_OPTIONS = {("vllm-openai", "v0.28.0"), ("vllm-runtime", "1.5.1")}

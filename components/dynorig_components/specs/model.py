@@ -41,3 +41,14 @@ class ModelFacts(Spec):
     def weight_bytes(self, file: str | None = None) -> int | None:
         gigabytes = self.files_gb.get(file) if file else self.weights_gb
         return None if gigabytes is None else round(gigabytes * 1e9)
+
+
+class ModelLimits(Spec):
+    """What the download Job checks a model against, before any GPU starts."""
+
+    checkpoints: list[str] = []
+    """The repositories that a worker loads, the model first."""
+    weight_bytes: int | None = None
+    """The most that their weights may take together."""
+    context_length: int | None = None
+    """The model's config.json must allow this context."""

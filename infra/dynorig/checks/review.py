@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import get_args
 
+from dynorig.checks import kv_report
 from dynorig.checks.estimate import Estimate
 from dynorig.checks.findings import Findings, check
 from dynorig.config.errors import ConfigError, presentable
@@ -38,6 +39,7 @@ class Review:
             "ok": self.ok,
             "problems": [asdict(problem) for problem in self.findings.problems],
             "deployment": self.plan and _deployment(self.plan),
+            "kvCache": kv_report.as_json(self.findings.kv_cache),
             "workload": workload,
             "estimate": {"gpuMinutes": estimate.gpu_minutes, "usd": estimate.usd, "arithmetic": estimate.arithmetic},
             "plan": self.plan and self.plan.model_dump(mode="json"),
@@ -61,6 +63,8 @@ class Review:
                 f", of which {totals.too_long:,} exceed the context and will be rejected" if totals.too_long else ""
             )
             yield f"Workload   {plan.benchmark.workload.kind}: {totals.requests:,} requests per point{rejected}"
+        for index, line in enumerate(kv_report.as_lines(self.findings.kv_cache)):
+            yield f"{'' if index else 'KV cache':<11}{line}"
         for title, overrides in (("Overrides", plan.overrides), ("Sandbox", plan.sandbox_overrides)):
             for index, (key, value) in enumerate(overrides.items()):
                 yield f"{'' if index else title:<11}{key}: {json.dumps(value)}"

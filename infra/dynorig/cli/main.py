@@ -15,6 +15,7 @@ from dynorig.cli import sandbox
 from dynorig.cli.analyze import analyze
 from dynorig.cli.check import check
 from dynorig.cli.down import down, park
+from dynorig.cli.init import init
 from dynorig.cli.listing import list_
 from dynorig.cli.measure import measure
 from dynorig.cli.predict import predict
@@ -49,7 +50,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 _STACK_COMMANDS = (run, check, render, preview, smoke, status, logs, park, down)
-for _command in (*_STACK_COMMANDS, measure, ladder, predict, tune, analyze, report):
+for _command in (init, *_STACK_COMMANDS, measure, ladder, predict, tune, analyze, report):
     app.command()(_saying_interrupts(_command))
 app.command("list")(list_)
 app.add_typer(sandbox.app, name="sandbox")

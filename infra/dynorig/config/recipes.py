@@ -7,7 +7,7 @@ from pathlib import Path
 from dynorig.config import secrets
 from dynorig.config.errors import ConfigError, config_error, one_of, shown
 from dynorig.config.layers import LayerReader, section_keys
-from dynorig.config.merge import Tree, get, merge, replaces
+from dynorig.config.merge import Tree, get, merge
 from dynorig.config.plan import Recipe
 from dynorig.config.yaml_text import Unquoted, read_yaml
 from dynorig_perf.errors import InputError, Problem
@@ -57,8 +57,6 @@ def read_recipe(name: str, root: Path, problems: list[Problem]) -> Tree:
         key, folder = f"extends (in {path.name})", path.parent
     recipe: Tree = {}
     for layer in reversed(chain.values()):
-        if replaces(recipe, layer, "serving.model") and get(recipe, "published.points"):
-            del recipe["published"]  # They are another model's results.
         recipe = merge(recipe, layer)
     return recipe
 

@@ -35,6 +35,13 @@ bartowski/SmolLM2-135M-Instruct-GGUF:
   weightsGb: null
   filesGb: {SmolLM2-135M-Instruct-Q4_K_M.gguf: 0.105}
 
+Qwen/Qwen3-0.6B:
+  weightsGb: 1.5
+  parametersBillion: 0.6
+  maxContextLength: 40960
+  layers:
+    - {count: 28, kind: full, attentionHeads: 16, kvHeads: 8, headSize: 128}
+
 # Draft models.
 google/gemma-4-31B-it-assistant: {weightsGb: 0.94}
 google/gemma-4-26B-A4B-it-assistant: {weightsGb: 0.84}

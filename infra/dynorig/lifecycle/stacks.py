@@ -143,7 +143,12 @@ def open_for_deploying(ref: StackRef, progress: Progress, *, keep: bool) -> Iter
                 api.install(progress)
                 real_models = api.real_models_for(plan.serving)
                 sandbox = api.start(
-                    folder, hardware=plan.hardware, progress=progress, detach=keep, real_models=real_models
+                    folder,
+                    hardware=plan.hardware,
+                    progress=progress,
+                    detach=keep,
+                    real_models=real_models,
+                    deployment=plan.deployment,
                 )
                 if is_temporary:
                     held.enter_context(sandbox)

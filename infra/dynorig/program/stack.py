@@ -8,6 +8,7 @@ import pulumi
 import pulumi_kubernetes as k8s
 
 from dynorig.checks.rules.manifest import own_cluster
+from dynorig.checks.rules.model import download_limits
 from dynorig.clusters import kind_of
 from dynorig.clusters.site import Site
 from dynorig.config.plan import Plan
@@ -77,6 +78,8 @@ def deploy(
         spec=plan.download,
         checkpoints=deployment.checkpoints,
         job=plan.object_name("model-download"),
+        folders=deployment.model_folders,
+        limits=download_limits(plan),
         opts=_after(*base),
     )
     image_check = ImageCheck(

@@ -1,19 +1,11 @@
-"""The images and GGUF files that the bundled recipes use."""
+"""The GGUF files that the bundled recipes use."""
 
 from collections.abc import Iterator
 from pathlib import Path
 
 import yaml
 
-from dynorig_components.specs.download import DownloadSpec
-from dynorig_perf.specs import BenchmarkSpec
-
 RECIPES = Path(__file__).parents[1] / "recipes"
-
-
-def images() -> list[str]:
-    defaults = {spec.model_fields["image"].default for spec in (DownloadSpec, BenchmarkSpec)}
-    return sorted(defaults | _values("image"))
 
 
 def gguf_files() -> list[str]:

@@ -28,6 +28,7 @@ _API_VERSIONS = {
     "EndpointSlice": "discovery.k8s.io/v1",
     "Role": "rbac.authorization.k8s.io/v1",
     "RoleBinding": "rbac.authorization.k8s.io/v1",
+    "RuntimeClass": "node.k8s.io/v1",
     "StorageClass": "storage.k8s.io/v1",
     "ValidatingWebhookConfiguration": "admissionregistration.k8s.io/v1",
 }
@@ -36,6 +37,7 @@ _CLUSTER_SCOPED = (
     "Namespace",
     "Node",
     "PersistentVolume",
+    "RuntimeClass",
     "StorageClass",
     "ValidatingWebhookConfiguration",
 )

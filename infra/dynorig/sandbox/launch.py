@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import select
 import socket
 import subprocess
@@ -18,6 +19,7 @@ from dynorig.sandbox.settings import NodeSettings
 from dynorig.sandbox.support import INSTEAD, program, require_support, search_path
 from dynorig.sandbox.toolbox import llama_cpp, toolbox
 from dynorig.tools import Progress, kubernetes_plugin_bin, pulumi_bin
+from dynorig_components.specs.deployment import ModelDeployment
 from dynorig_components.specs.download import Checkpoint
 from dynorig_components.specs.hardware import HardwareSpec
 from dynorig_perf.errors import RunError
@@ -39,10 +41,12 @@ def start(
     progress: Progress,
     detach: bool = False,
     real_models: Sequence[Checkpoint] = (),
+    deployment: ModelDeployment | None = None,
     node_program: Sequence[str] = ("-m", "dynorig.sandbox.node"),
 ) -> Sandbox:
     """Starts a cluster with one node as large as the pool. Unless it is detached, it ends when this process does.
 
+    With `deployment`, the hub and new volumes also have its GGUF file and its model folders.
     `node_program` is the Python program that runs inside the namespaces.
     """
     require_support()
@@ -66,8 +70,8 @@ def start(
             cpus=hardware.nodes * hardware.cpus,
             memory_gi=hardware.nodes * hardware.memory_gi,
             gpu_product=hardware.gpu_product,
-            images=bundled.images(),
-            gguf_files=bundled.gguf_files(),
+            gguf_files=[*bundled.gguf_files(), *filter(None, deployment.weights.values() if deployment else ())],
+            model_folders=_model_folders(deployment) if deployment else {},
             tools=tools,
             real_repositories=repositories,
         )
@@ -80,6 +84,12 @@ def start(
         sandbox.halt()
         raise
     return sandbox
+
+
+def _model_folders(deployment: ModelDeployment) -> dict[str, list[str]]:
+    """Start scripts also look for parser plugins beside the weights, so each Python file that they name is there."""
+    plugins = re.findall(r"/([\w-]+\.py)\b", json.dumps([dict(group.pod) for group in deployment.groups]))
+    return {folder: sorted(set(plugins)) for folder in deployment.model_folders}
 
 
 def _spawn(folder: Path, node: Path, node_program: Sequence[str], api: socket.socket) -> subprocess.Popen[str]:

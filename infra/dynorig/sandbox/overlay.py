@@ -21,7 +21,12 @@ def overlay(settings: dict[str, Any], *, keep_workload: bool = False) -> dict[st
         layer["accuracy"] = _accuracy(benchmark["accuracy"], real_engine)
     if not keep_workload and (workload := _workload(benchmark, real_engine)):
         layer["workload"] = workload
-    return {"download": {"endpoint": HUB}, "benchmark": layer}
+    sections: dict[str, Any] = {"download": {"endpoint": HUB}, "benchmark": layer}
+    for section in ("serving", "download", "benchmark"):
+        # No mock has the digest of a real image.
+        if "@" in (image := settings.get(section, {}).get("image", "")):
+            sections.setdefault(section, {})["image"] = image.partition("@")[0]
+    return sections
 
 
 def _workload(benchmark: dict[str, Any], real_engine: bool) -> dict[str, Any]:

@@ -28,8 +28,9 @@ class NodeSettings:
     cpus: int
     memory_gi: int
     gpu_product: str | None
-    images: list[str]
     gguf_files: list[str]
+    model_folders: dict[str, list[str]]
+    """Folders that each new volume has mock weights in, each with the names of further, empty files."""
     tools: dict[str, str]
     real_repositories: dict[str, dict[str, str]]
     """For each repository id, its file names and the path of each file."""

@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from dynorig_perf.errors import RunError
-from dynorig_perf.job.hub import Listing, prepare_client, probe
+from dynorig_perf.job.hub import Listing, fetch_config, prepare_client, probe
 from dynorig_perf.job.layout import PERF, POINTS, RUNS, UPLOADS, VOLUME, WORKLOADS
+from dynorig_perf.job.model_limits import folder_weight_bytes, read_config, require_fit, weight_bytes
 from dynorig_perf.job.runtime import TransientError, on_volume, run_job, say, size_text
 from dynorig_perf.job.snapshot import Snapshot, kept_commit
 
@@ -28,25 +29,30 @@ def download(job_input: str) -> dict[str, object]:
     prepare_client()
     wanted = json.loads(job_input)
     refresh = wanted.get("refresh", 0)
-    snapshots = [Snapshot(listing) for listing in _probe_all(wanted["checkpoints"], refresh)]
+    listings = _probe_all(wanted["checkpoints"], refresh, wanted.get("commits", {}))
+    _check_model(listings, wanted.get("folders", []), wanted.get("limits", {}))
+    snapshots = [Snapshot(listing) for listing in listings]
     _prepare_volume()
     for snapshot in snapshots:
         snapshot.remove_abandoned_parts()
     _require_room(snapshots)
     downloaded = sum(_complete(snapshot, refresh) for snapshot in snapshots)
+    for checkpoint, snapshot in zip(wanted["checkpoints"], snapshots, strict=True):
+        if folder := checkpoint.get("folder"):
+            snapshot.link(folder)
     # The first checkpoint is the model, so its commit wins if a repository is named twice.
     commits = {snapshot.listing.repository: snapshot.listing.commit for snapshot in reversed(snapshots)}
     return {"commits": commits, "downloadedBytes": downloaded}
 
 
-def _probe_all(checkpoints: list[dict[str, Any]], refresh: int) -> list[Listing]:
+def _probe_all(checkpoints: list[dict[str, Any]], refresh: int, commits: dict[str, str]) -> list[Listing]:
     listings, errors = [], []
     for checkpoint in checkpoints:
         repository, revision = checkpoint["repository"], checkpoint.get("revision", "main")
         say(f"Checking access to {repository}")
         try:
             # This Job runs again whenever its code changes, and an upgrade must not change the model.
-            kept = kept_commit(repository, revision, refresh)
+            kept = commits.get(repository) or kept_commit(repository, revision, refresh)
             listings.append(probe(repository, revision, checkpoint.get("include", []), kept))
         except TransientError:
             raise
@@ -55,6 +61,18 @@ def _probe_all(checkpoints: list[dict[str, Any]], refresh: int) -> list[Listing]
     if errors:
         raise RunError("\n".join(errors))
     return listings
+
+
+def _check_model(listings: list[Listing], folders: list[str], limits: dict[str, Any]) -> None:
+    size = sum(map(folder_weight_bytes, folders))
+    loaded = [listing for listing in listings if listing.repository in limits.get("checkpoints", [])]
+    size += sum(weight_bytes({file.path: file.size for file in listing.files}) for listing in loaded)
+    if folders:
+        require_fit(folders[0], size, read_config(on_volume(VOLUME / folders[0] / "config.json")), limits)
+    elif loaded:
+        with tempfile.TemporaryDirectory() as scratch:
+            config = fetch_config(loaded[0], Path(scratch)) if limits.get("contextLength") else {}
+        require_fit(loaded[0].repository, size, config, limits)
 
 
 def _prepare_volume() -> None:

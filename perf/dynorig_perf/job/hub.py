@@ -8,8 +8,11 @@ import tempfile
 from dataclasses import dataclass
 from importlib import invalidate_caches
 from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
 
 from dynorig_perf.errors import RunError
+from dynorig_perf.job.model_limits import read_config
 from dynorig_perf.job.runtime import TransientError, say, with_retries
 
 CLIENT = "huggingface_hub==1.16.4"
@@ -31,6 +34,7 @@ class Listing:
     include: list[str]
     commit: str
     files: list[HubFile]
+    parameters: int | None = None
 
 
 def prepare_client() -> None:
@@ -59,6 +63,26 @@ def probe(repository: str, revision: str, include: list[str], kept: str | None =
     return with_retries(lambda: _probe(repository, revision, include, kept))
 
 
+def fetch_config(listing: Listing, scratch: Path) -> dict[str, Any]:
+    """Downloads only config.json, into `scratch`. Returns no settings if the checkpoint has none."""
+    from huggingface_hub import constants, hf_hub_download
+
+    def fetch() -> Path:
+        token = os.environ.get("HF_TOKEN") or False
+        try:
+            return Path(
+                hf_hub_download(
+                    listing.repository, "config.json", revision=listing.commit, cache_dir=scratch, token=token
+                )
+            )
+        except Exception as error:
+            raise _diagnosis(
+                error, listing.repository, listing.commit, constants.ENDPOINT, has_token=bool(token)
+            ) from None
+
+    return read_config(with_retries(fetch)) if any(file.path == "config.json" for file in listing.files) else {}
+
+
 def _install_client() -> None:
     folder = tempfile.mkdtemp()
     pip = subprocess.run([sys.executable, "-m", "pip", "install", "--target", folder, CLIENT], capture_output=True)
@@ -77,11 +101,12 @@ def _probe(repository: str, revision: str, include: list[str], kept: str | None)
     token = os.environ.get("HF_TOKEN") or False
     api, asked = HfApi(token=token), revision
     try:
-        commit = str(api.model_info(repository, revision=revision, timeout=20).sha)
+        info = api.model_info(repository, revision=revision, timeout=20)
+        commit = str(info.sha)
         if kept and kept != commit:
             say(
                 f"Keeping {repository} at commit {kept[:12]}, although {revision} has moved to {commit[:12]}. "
-                "Raise download.refresh to follow it."
+                "To follow it, raise download.refresh, or remove its pin from download.commits."
             )
             commit = asked = kept
         files = [
@@ -104,7 +129,7 @@ def _probe(repository: str, revision: str, include: list[str], kept: str | None)
         raise RunError(f"{repository} has no file that matches {next(iter(include), '*')}. It holds: {held}.")
     if any(".." in name.split("/") or name.startswith("/") for name in [commit, *(file.path for file in wanted)]):
         raise RunError(f"{repository} lists a path outside itself. Check download.endpoint.")
-    return Listing(repository, revision, include, commit, wanted)
+    return Listing(repository, revision, include, commit, wanted, info.safetensors.total if info.safetensors else None)
 
 
 def _diagnosis(error: Exception, repository: str, revision: str, endpoint: str, *, has_token: bool) -> RunError:

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from array import array
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -16,6 +17,8 @@ from dynorig_perf.workloads.sharegpt import ChatReader
 from dynorig_perf.workloads.trace import TraceReader
 
 _MOST_CHANGES = 20
+TEMPLATE_TOKENS = 8
+"""The fewest tokens that a chat template adds to a prompt."""
 
 
 @dataclass
@@ -29,6 +32,10 @@ class Survey:
     conversations: int = 0
     too_long: int = 0
     """Requests whose prompt leaves no room in the context, which the server will reject."""
+    overflowing: int = 0
+    """Requests whose prompt fits in the context, but not with its answer. Engines reject them or cut them short."""
+    lengths: "array[int]" = field(default_factory=lambda: array("q"))
+    """The prompt, template and answer together, for each request that is not too long."""
     input_tokens: int = 0
     """The total of the requests that fit."""
     output_tokens: int = 0
@@ -82,9 +89,12 @@ def survey(
         found.rows += 1
         found.conversations += request.opens_conversation
         found.changes.update(request.changes)
-        if context_length and request.input_tokens >= context_length:
+        if context_length and request.input_tokens + TEMPLATE_TOKENS >= context_length:
             found.too_long += 1
         else:
+            length = request.input_tokens + TEMPLATE_TOKENS + request.output_tokens
+            found.lengths.append(length)
+            found.overflowing += length > (context_length or length)
             found.input_tokens += request.input_tokens
             found.output_tokens += request.output_tokens
         if spec.kind == "sharegpt":

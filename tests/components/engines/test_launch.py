@@ -125,7 +125,7 @@ def test_each_llamacpp_slot_can_hold_the_whole_context(config, total):
 def test_args_and_env_reach_the_worker_as_written(engine):
     started = launch(serving(engine, args=["--extra", "a b"], env={"A": "1"}))
 
-    assert (started.args[-2:], started.env) == (["--extra", "a b"], {"A": "1"})
+    assert (started.args[-2:], started.env["A"]) == (["--extra", "a b"], "1")
 
 
 def test_the_login_shell_passes_arguments_as_text(tmp_path):

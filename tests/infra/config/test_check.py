@@ -48,7 +48,7 @@ def test_every_bundled_stack_passes_with_all_its_sizes_known(path, sandbox):
         ("b200", f"{SOURCE}=s3://bucket/t.jsonl", SOURCE, "cannot be fetched"),
         ("b200", f"{SOURCE}=missing.jsonl", SOURCE, "is not a file"),
         ("rtx5090", "benchmark.workload.inputTokens=9000", "benchmark.workload.inputTokens", "9,256 tokens"),
-        ("cpu", "benchmark.warmup=null", "benchmark.warmup.inputTokens", "8,400 tokens"),
+        ("cpu", "benchmark.warmup.inputTokens=8000", "benchmark.warmup.inputTokens", "8,002 tokens"),
         ("b200", "benchmark.search={min: 64, max: 256}", "benchmark.search", "no SLO"),
         ("b200", "benchmark.concurrency=[192, 192]", "benchmark.concurrency", "benchmark.repeats"),
         ("b200", "cluster.zones=[us-east-2a]", "cluster.zones", "zone ids such as use2-az1"),

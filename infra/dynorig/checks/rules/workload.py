@@ -1,5 +1,6 @@
 """Checks the workload: every row of a local file, and request lengths against the context."""
 
+import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,12 +12,15 @@ from dynorig.config.facts import published_workload
 from dynorig.config.plan import Plan
 from dynorig.config.recipes import is_url
 from dynorig.sandbox.overlay import HUB
+from dynorig_components.engines import rejects_long_answers
 from dynorig_perf.errors import InputError, Problem
 from dynorig_perf.specs import WorkloadSpec
-from dynorig_perf.workloads import survey
+from dynorig_perf.workloads import TEMPLATE_TOKENS, Survey, survey
 from dynorig_perf.workloads.sharegpt import DEFAULT_OUTPUT_TOKENS
 
 _KEY = "benchmark.workload"
+_LONG_TEMPLATE_TOKENS = 64
+"""Some chat templates add a default system prompt."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,9 @@ class Totals:
     output_tokens: int
     too_long: int = 0
     scheduled_seconds: float | None = None
+    typical_tokens: int | None = None
+    """The median of a request's prompt and answer together."""
+    longest_tokens: int | None = None
 
 
 def examine(plan: Plan) -> tuple[Totals | None, list[Problem]]:
@@ -35,9 +42,11 @@ def examine(plan: Plan) -> tuple[Totals | None, list[Problem]]:
         return None, problems
     problems = list(_lengths(spec, context))
     if not spec.source:
-        return Totals(spec.requests or 0, (spec.requests or 0) * (spec.output_tokens or 0)), problems
+        requests, answer = spec.requests or 0, spec.output_tokens or 0
+        length = (spec.input_tokens or 0) + answer
+        return Totals(requests, requests * answer, typical_tokens=length, longest_tokens=length), problems
     if not is_url(spec.source):
-        return _local(spec, Path(spec.source), context, problems), problems
+        return _local(plan, Path(spec.source), context, problems), problems
     if not spec.source.startswith(("http://", "https://")):
         remedy = "Use an http:// or https:// address, or the path of a local file."
         return None, [*problems, Problem(f"{_KEY}.source", f"{shown(spec.source)} cannot be fetched.", remedy)]
@@ -53,15 +62,30 @@ def _lengths(spec: WorkloadSpec, context: int) -> Iterator[Problem]:
     if spec.kind == "trace":
         return
     prompt, answer = spec.input_tokens or 1, spec.output_tokens or DEFAULT_OUTPUT_TOKENS
-    if prompt + answer > context:
+    if (spare := context - prompt - answer) < _LONG_TEMPLATE_TOKENS:
         yield Problem(
             f"{_KEY}.{'inputTokens' if prompt > answer else 'outputTokens'}",
-            f"{prompt:,} in + {answer:,} out = {prompt + answer:,} tokens, but serving.contextLength is {context:,}.",
-            "Shorten the requests, or raise the context.",
+            f"{prompt:,} in + {answer:,} out = {prompt + answer:,} tokens, and the chat template adds "
+            f"{TEMPLATE_TOKENS} to {_LONG_TEMPLATE_TOKENS}, but serving.contextLength is {context:,}.",
+            f"Shorten the requests, or raise the context, by {_LONG_TEMPLATE_TOKENS - spare:,} tokens.",
+            warning=spare >= TEMPLATE_TOKENS,
         )
 
 
-def _local(spec: WorkloadSpec, path: Path, context: int, problems: list[Problem]) -> Totals | None:
+def _cut_short(plan: Plan, found: Survey, context: int) -> Problem:
+    percent = 100 * found.overflowing / found.rows
+    return Problem(
+        "serving.contextLength",
+        f"is {context:,}: {found.overflowing:,} of {found.rows:,} rows ({percent:.0f}%) leave no room for their whole "
+        "answer, and the engine will cut them short. "
+        f"A point is not valid with over {plan.benchmark.max_failed_percent:g}%.",
+        f"Raise it to {max(found.lengths) + _LONG_TEMPLATE_TOKENS}, or use a workload with shorter requests.",
+        warning=percent <= plan.benchmark.max_failed_percent,
+    )
+
+
+def _local(plan: Plan, path: Path, context: int, problems: list[Problem]) -> Totals | None:
+    spec = plan.benchmark.workload
     try:
         if not path.is_file():
             remedy = "A relative path starts at the recipe file that names it, or else at the project's root."
@@ -73,11 +97,16 @@ def _local(spec: WorkloadSpec, path: Path, context: int, problems: list[Problem]
         return None
     if spec.sha256 and spec.sha256 != found.sha256:
         problems.append(_other_hash(spec.sha256, f"{path} has", found.sha256))
-    if found.too_long:
-        share = f"{found.too_long:,} of {found.rows:,} rows ({found.too_long / found.rows:.0%})"
-        problems.append(_too_long(share, context, mostly=found.mostly_refused))
+    rejects = rejects_long_answers(plan.deployment.engine)
+    if too_long := found.too_long + rejects * found.overflowing:
+        share = f"{too_long:,} of {found.rows:,} rows ({too_long / found.rows:.0%})"
+        problems.append(_too_long(share, context, mostly=too_long * 2 > found.rows))
+    # Only a trace forces the length of its answers.
+    if found.overflowing and not rejects and spec.kind == "trace":
+        problems.append(_cut_short(plan, found, context))
     problems += [Problem(f"{_KEY}.source", warning, "", warning=True) for warning in found.warnings]
-    return Totals(found.rows, found.output_tokens, found.too_long, found.scheduled_seconds)
+    typical, longest = (statistics.median_high(found.lengths), max(found.lengths)) if found.lengths else (None, None)
+    return Totals(found.rows, found.output_tokens, too_long, found.scheduled_seconds, typical, longest)
 
 
 def _published(spec: WorkloadSpec, known: dict[str, Any], context: int, problems: list[Problem]) -> Totals | None:
@@ -100,7 +129,9 @@ def _published(spec: WorkloadSpec, known: dict[str, Any], context: int, problems
     elif context < measured["contextLength"]:
         problems.append(_too_long(f"at least {measured['rows']} of {rows:,} rows", context, mostly=False))
     too_long = measured["rows"] if (context, requests) == (measured["contextLength"], rows) else 0
-    return Totals(requests, round(known["outputTokens"] * requests / rows), too_long)
+    return Totals(
+        requests, round(known["outputTokens"] * requests / rows), too_long, typical_tokens=known["medianInputTokens"]
+    )
 
 
 def _by_ceiling(spec: WorkloadSpec) -> Totals | None:

@@ -7,21 +7,29 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
 from dynorig.sandbox.cluster import CONNECTION_ERRORS, Cluster, Object, RefusedError
 from dynorig.sandbox.hub.repositories import Repositories
 from dynorig.sandbox.hub.server import Hub
-from dynorig.sandbox.node import credentials, daemons, images, machine, runtime
+from dynorig.sandbox.node import credentials, daemons, machine, runtime
+from dynorig.sandbox.node.registry import Registry
 from dynorig.sandbox.operator.admission import serve_webhook
 from dynorig.sandbox.operator.reconcile import Operator, definitions
-from dynorig.sandbox.settings import API_PORT, LOGS, NODE_IP, NODE_NAME, STATE, NodeSettings
+from dynorig.sandbox.settings import API_PORT, LOGS, NODE_IP, NODE_NAME, NodeSettings
 from dynorig.sandbox.storage import serve_storage
 from dynorig.sandbox.support import program
 
 Fail = Callable[[str], object]
+_NVIDIA_RUNTIME = {
+    "apiVersion": "node.k8s.io/v1",
+    "kind": "RuntimeClass",
+    "metadata": {"name": "nvidia"},
+    "handler": "runc",
+}
+_OTHER_RESOURCES = {"ephemeral-storage": "30Ti", "rdma/ib": "1k", "rdma/shared_ib": "1k"}
+"""What the workers of published manifests request besides GPUs."""
 
 
 def boot(settings: NodeSettings, fail: Fail) -> None:
@@ -35,12 +43,6 @@ def boot(settings: NodeSettings, fail: Fail) -> None:
         path = program(name) if name == "containerd" else str(node / "bin" / name)
         _supervise(name, [*(wrapper or []), path, *command[1:]], fail)
 
-    def start_runtime() -> None:
-        start(runtime.containerd(node, ["/usr", *settings.tools.values()]))
-        images.write_archive(STATE / "images.tar", settings.images, settings.tools)
-        _until("containerd", runtime.SOCKET.exists)
-        runtime.import_images(STATE / "images.tar")
-
     machine.prepare(settings)
     start(daemons.etcd())
     token = credentials.issue(node / "bin/openssl")
@@ -49,26 +51,23 @@ def boot(settings: NodeSettings, fail: Fail) -> None:
     _until("etcd", lambda: _listens("127.0.0.1", 2379))
     start(daemons.api_server())
     cluster = Cluster(daemons.KUBECONFIG)
-    with ThreadPoolExecutor() as pool:
-        runtime_started = pool.submit(start_runtime)
-        enlarged = machine.as_large_as(settings)
-        hub = Hub(
-            (NODE_IP, 80),
-            Repositories(Path(settings.tools["tokenizer"]), settings.gguf_files, settings.real_repositories),
-        )
-        runtime_started.result()
+    start(runtime.containerd(node, settings.tools.values()))
+    enlarged = machine.as_large_as(settings)
+    repositories = Repositories(Path(settings.tools["tokenizer"]), settings.gguf_files, settings.real_repositories)
+    for service in (Hub((NODE_IP, 80), repositories), Registry(settings.tools)):
+        threading.Thread(target=service.serve_forever, args=[None], daemon=True).start()
+    _until("containerd", runtime.SOCKET.exists)
     _until("the API server", lambda: cluster.get("Service", namespace="default", name="kubernetes"))
 
     start(daemons.kubelet(), enlarged)
     webhook = serve_webhook(NODE_IP, credentials.CERTIFICATE, credentials.KEY, credentials.AUTHORITY)
-    for manifest in [*definitions(), webhook, *_hub_service()]:
+    for manifest in [*definitions(), webhook, *_hub_service(), _NVIDIA_RUNTIME]:
         cluster.apply(manifest)
     # The garbage collector looks for new kinds only twice a minute, so it starts after them.
     _until("the CRDs", lambda: all(_has(crd, "Established") for crd in cluster.all("CustomResourceDefinition")))
     for command in (daemons.controller_manager(), daemons.scheduler(), daemons.dns()):
         start(command)
-    threading.Thread(target=hub.serve_forever, args=[None], daemon=True).start()
-    serve_storage(cluster)
+    serve_storage(cluster, _model_files(repositories, settings))
     Operator(cluster)
 
     _until("the kubelet", lambda: cluster.get("Node", name=NODE_NAME))
@@ -124,9 +123,17 @@ def _add_gpus(cluster: Cluster, settings: NodeSettings) -> None:
     node = {"name": NODE_NAME}
     if settings.gpu_product:
         cluster.patch("Node", node, {"metadata": {"labels": {"nvidia.com/gpu.product": settings.gpu_product}}})
-    if settings.gpus:
-        gpus = {"nvidia.com/gpu": str(settings.gpus)}
-        cluster.patch("Node", node, {"status": {"capacity": gpus, "allocatable": gpus}})
+    resources = _OTHER_RESOURCES | ({"nvidia.com/gpu": str(settings.gpus)} if settings.gpus else {})
+    cluster.patch("Node", node, {"status": {"capacity": resources, "allocatable": resources}})
+
+
+def _model_files(repositories: Repositories, settings: NodeSettings) -> dict[str, bytes]:
+    """Mock weights for each folder that the stack expects to find on its volume."""
+    files = {}
+    for folder, plugins in settings.model_folders.items():
+        files |= {f"{folder}/{name}": file.content for name, file in repositories["mock/weights"].files.items()}
+        files |= {f"{folder}/{name}": b"" for name in plugins}
+    return files
 
 
 def _hub_service() -> list[Object]:

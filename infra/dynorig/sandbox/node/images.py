@@ -1,10 +1,10 @@
-"""Nearly empty images under the real names. Their programs come from the host's /usr and the tool folders."""
+"""Nearly empty mocks of the images that recipes use. Their programs come from the host's /usr and the tool folders."""
 
-import hashlib
 import io
 import json
 import platform
 import shlex
+import shutil
 import tarfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -24,6 +24,11 @@ _ENGINE_PACKAGE = """import sysconfig
 __version__ = "mock"
 __path__.append(sysconfig.get_path("purelib") + "/" + __name__.replace(".", "/"))
 """
+_ENGINE_IMAGES = {"tensorrtllm-runtime": "trtllm", "vllm-runtime": "vllm", "sglang-runtime": "sglang"}
+# All pods share the host's few CPUs.
+_ENV = ("PYTHONPATH=/opt/python", "PYTHONUNBUFFERED=1", "OPENBLAS_NUM_THREADS=1", "DYN_TOKENIZER=fastokens")
+# Start scripts raise their limits, which nothing in a user namespace may do. bash imports this function.
+_ULIMIT = 'BASH_FUNC_ulimit%%=() { builtin ulimit "$@" 2>/dev/null || true; }'
 
 
 @dataclass(frozen=True)
@@ -37,57 +42,56 @@ class Image:
     entrypoint: tuple[str, ...] = ()
 
 
-def mock_image(name: str, tools: Mapping[str, str]) -> Image:
-    repository, _, tag = name.rpartition("/")[2].partition(":")
-    if repository == "python":
+def mock_image(name: str, tag: str, tools: Mapping[str, str]) -> Image | None:
+    """Returns the mock for the last part of a repository's name, or None if it is not a known image."""
+    if name == "pause":
+        # A pod's first container gets no mounts, so its program is a static one.
+        pause = {"opt/bin/pause": Path(program("catatonit")).read_bytes()}
+        return Image(None, files=pause, entrypoint=("/opt/bin/pause", "-P"))
+    if name == "python":
         return Image(tools["slim_python"])
-    if repository == "aiperf":
+    if name == "aiperf":
         return Image(tools["aiperf"], _USER, "/app")
-    files = {f"opt/python/mocks/{path.name}": path.read_bytes() for path in _MOCKS.glob("*.*")}
+    if name == "llama.cpp" and "cuda" not in tag and "llama_cpp" in tools:
+        real = {"app/llama-server": _script(f"{tools['llama_cpp']}/bin/llama-server")}
+        return Image(None, 0, "/app", real, (), ("/app/llama-server",))
+    return _engine_image(name, tools)
+
+
+def _engine_image(name: str, tools: Mapping[str, str]) -> Image | None:
+    files = {f"opt/python/mocks/{path.name}": path.read_bytes() for path in sorted(_MOCKS.glob("*.py"))}
     files |= {f"opt/model/{file}": content for file, content in tokenizer_files(Path(tools["tokenizer"])).items()}
-    files |= {f"opt/options/{path.name}": path.read_bytes() for path in _OPTIONS.glob("*.txt")}
-    # All pods share the host's few CPUs.
-    env = ("PYTHONPATH=/opt/python", "PYTHONUNBUFFERED=1", "OPENBLAS_NUM_THREADS=1", "DYN_TOKENIZER=fastokens")
-    if engine := {"tensorrtllm-runtime": "trtllm", "vllm-runtime": "vllm"}.get(repository):
+    files |= {f"opt/options/{path.name}": path.read_bytes() for path in sorted(_OPTIONS.glob("*.txt"))}
+    files["opt/bin/nvidia-smi"] = _script("python3", "-m", "mocks.nvidia_smi")
+    if name in ("vllm-openai", "vllm-runtime"):
+        files["opt/bin/vllm"] = _script("python3", "-m", "mocks.vllm")
+    if name in ("sglang", "sglang-runtime"):
+        files["opt/bin/sglang"] = _script("python3", "-m", "mocks.sglang")
+        files["opt/python/sglang/launch_server.py"] = b"from mocks.sglang import server\nserver()\n"
+    if engine := _ENGINE_IMAGES.get(name):
         files[f"opt/python/dynamo/{engine}/__init__.py"] = _ENGINE_PACKAGE.encode()
         files[f"opt/python/dynamo/{engine}/__main__.py"] = f"from mocks.{engine} import worker\nworker()\n".encode()
         files["workspace/examples/chat_templates/gemma4_tool.jinja"] = CHAT_TEMPLATE.encode()
+    env = (*_ENV, _ULIMIT)
+    if engine or name == "dynamo-frontend":
         return Image(tools["dynamo"], _USER, "/workspace", files, env)
-    if repository == "vllm-openai":
-        files["opt/bin/vllm"] = _script("python3", "-m", "mocks.vllm")
+    if name == "vllm-openai":
         return Image(tools["dynamo"], 0, "/vllm-workspace", files, env, ("vllm", "serve"))
-    if repository == "llama.cpp":
-        if "cuda" not in tag and "llama_cpp" in tools:
-            real = {"app/llama-server": _script(f"{tools['llama_cpp']}/bin/llama-server")}
-            return Image(None, 0, "/app", real, (), ("/app/llama-server",))
+    if name == "sglang":
+        return Image(tools["dynamo"], 0, "/sgl-workspace", files, env)
+    if name == "llama.cpp":
         files["app/llama-server"] = _script("python3", "-m", "mocks.llamacpp")
         return Image(tools["dynamo"], 0, "/app", files, env, ("/app/llama-server",))
-    raise ValueError(f"A bundled recipe names the image {name}, for which the sandbox has no mock.")
-
-
-def write_archive(path: Path, names: list[str], tools: Mapping[str, str]) -> None:
-    """Writes the images in the format of `docker save`."""
-    images = {name: mock_image(name, tools) for name in names}
-    # A pod's first container gets no mounts, so its program is a static one.
-    pause = {"opt/bin/pause": Path(program("catatonit")).read_bytes()}
-    images[PAUSE_IMAGE] = Image(None, files=pause, entrypoint=("/opt/bin/pause", "-P"))
-    manifest = []
-    with tarfile.open(path, "w") as archive:
-        for number, (name, image) in enumerate(images.items()):
-            layer = _layer(image)
-            _add(archive, f"{number}.tar", layer)
-            _add(archive, f"{number}.json", _config(name, image, layer))
-            manifest.append({"Config": f"{number}.json", "RepoTags": [name], "Layers": [f"{number}.tar"]})
-        _add(archive, "manifest.json", json.dumps(manifest).encode())
+    return None
 
 
 def _script(*command: str) -> bytes:
     return f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n'.encode()
 
 
-def _config(name: str, image: Image, layer: bytes) -> bytes:
+def config(image: Image, layer_digest: str) -> bytes:
     path = ["/opt/bin", *([f"{image.programs}/bin"] if image.programs else []), "/usr/bin"]
-    config = {
+    document = {
         "architecture": {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()],
         "os": "linux",
         "config": {
@@ -95,14 +99,13 @@ def _config(name: str, image: Image, layer: bytes) -> bytes:
             "WorkingDir": image.working_dir,
             "Entrypoint": image.entrypoint,
             "Env": [f"PATH={':'.join(path)}", "LANG=C.UTF-8", *image.env],
-            "Labels": {"dynorig.io/mock-of": name},
         },
-        "rootfs": {"type": "layers", "diff_ids": [f"sha256:{hashlib.sha256(layer).hexdigest()}"]},
+        "rootfs": {"type": "layers", "diff_ids": [layer_digest]},
     }
-    return json.dumps(config).encode()
+    return json.dumps(document).encode()
 
 
-def _layer(image: Image) -> bytes:
+def layer(image: Image) -> bytes:
     # With no /etc/profile, a login shell keeps the image's PATH.
     files = {
         "etc/passwd": f"root:x:0:0::/root:/bin/sh\napp:x:{_USER}:{_USER}::/home/app:/bin/sh\n".encode(),
@@ -110,21 +113,27 @@ def _layer(image: Image) -> bytes:
         **image.files,
     }
     owners = {"home/app": _USER, image.working_dir.lstrip("/"): image.user}
-    folders = {"tmp", "usr", "var", "run", "root", "home", *owners}
+    folders = {"tmp", "usr", "var", "run", "root", "home", "etc/alternatives", *owners}
     folders |= {str(parent) for name in files for parent in Path(name).parents}
     links = {name: f"usr/{name}" for name in ("bin", "sbin", "lib", "lib64")} | {"var/run": "../run"}
+    # Debian's /usr/bin/awk is a link into /etc.
+    links |= {
+        f"etc/alternatives/{name}": str(Path(path).resolve())
+        for name in ("awk", "which")
+        if (path := shutil.which(name))
+    }
     content = io.BytesIO()
-    with tarfile.open(fileobj=content, mode="w") as layer:
+    with tarfile.open(fileobj=content, mode="w") as archive:
         for name in sorted(folders - {"", "."}):
             entry = tarfile.TarInfo(name)
             entry.type, entry.mode, entry.uid = tarfile.DIRTYPE, 0o1777 if name == "tmp" else 0o755, owners.get(name, 0)
-            layer.addfile(entry)
+            archive.addfile(entry)
         for name, target in links.items():
             entry = tarfile.TarInfo(name)
             entry.type, entry.linkname = tarfile.SYMTYPE, target
-            layer.addfile(entry)
+            archive.addfile(entry)
         for name, data in files.items():
-            _add(layer, name, data)
+            _add(archive, name, data)
     return content.getvalue()
 
 

@@ -7,10 +7,12 @@ from pathlib import Path
 
 from dynorig.sandbox.node.images import PAUSE_IMAGE
 from dynorig.sandbox.node.machine import call
+from dynorig.sandbox.node.registry import ADDRESS
 from dynorig.sandbox.settings import POD_NETWORK, STATE
 from dynorig.sandbox.support import containerd_version
 
 SOCKET = Path("/run/containerd/containerd.sock")
+_MIRROR = "http://{}:{}".format(*ADDRESS)
 _DROP_LIMITS = """import json, sys
 path = sys.argv[sys.argv.index("--bundle") + 1] + "/config.json"
 spec = json.load(open(path))
@@ -36,14 +38,23 @@ def containerd(node: Path, shown_to_pods: Iterable[str]) -> list[str]:
 
     spec = json.loads(call("ctr", "oci", "spec"))
     spec["mounts"] += [
-        {"destination": path, "source": path, "type": "bind", "options": ["rbind", "ro"]} for path in shown_to_pods
+        _read_only("/usr"),
+        # Manifests mount volumes below /usr/local, so their mount points must be creatable.
+        {"destination": "/usr/local", "source": "tmpfs", "type": "tmpfs", "options": ["mode=755"]},
+        *map(_read_only, shown_to_pods),
     ]
     for part, key in (("process", "rlimits"), ("linux", "cgroupsPath"), ("linux", "resources")):
         spec[part].pop(key, None)
     (STATE / "spec.json").write_text(json.dumps(spec))
 
+    (STATE / "hosts/_default").mkdir(parents=True)
+    (STATE / "hosts/_default/hosts.toml").write_text(f'[host."{_MIRROR}"]\ncapabilities = ["pull", "resolve"]\n')
     (STATE / "containerd.toml").write_text(containerd_config(version, node))
     return ["containerd", "--config", "containerd.toml"]
+
+
+def _read_only(path: str) -> dict[str, object]:
+    return {"destination": path, "source": path, "type": "bind", "options": ["rbind", "ro"]}
 
 
 def runc_wrapper(version: tuple[int, int], node: Path) -> str:
@@ -63,12 +74,15 @@ def containerd_config(version: tuple[int, int], node: Path) -> str:
 [plugins."io.containerd.cri.v1.images"]
 snapshotter = "native"
 pinned_images.sandbox = "{PAUSE_IMAGE}"
+registry.config_path = "{STATE}/hosts"
+use_local_image_pull = true
 [plugins."io.containerd.cri.v1.runtime"]"""
     else:
         head = f"""version = 2
 [plugins."io.containerd.grpc.v1.cri"]
 containerd.snapshotter = "native"
 sandbox_image = "{PAUSE_IMAGE}"
+registry.mirrors."*".endpoint = ["{_MIRROR}"]
 disable_cgroup = true"""
     return f"""disabled_plugins = ["io.containerd.internal.v1.opt"]
 {head}
@@ -80,7 +94,3 @@ containerd.runtimes.runc.runtime_type = "io.containerd.runc.v2"
 containerd.runtimes.runc.base_runtime_spec = "{STATE}/spec.json"
 containerd.runtimes.runc.options.BinaryName = "{STATE}/runc"
 """
-
-
-def import_images(archive: Path) -> None:
-    call("ctr", "--namespace", "k8s.io", "images", "import", "--snapshotter", "native", archive)

@@ -1,0 +1,141 @@
+"""The model against its settings: the context, the attention heads, and room for the KV cache."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from dynorig.config.plan import Plan
+from dynorig_components.kv_cache import WORKING_BYTES, KvSize, kv_pool_bytes, kv_size
+from dynorig_components.specs.deployment import WorkerGroup
+from dynorig_components.specs.model import ModelFacts, ModelLimits
+from dynorig_perf.errors import Problem
+
+_GIB = 2**30
+_EXTENDS_CONTEXT = re.compile(r"ALLOW_LONG_MAX_MODEL_LEN|ALLOW_OVERWRITE_LONGER|hf.overrides|model.override|rope.scal")
+_QUANTIZES = re.compile(r"quantization|\"-q\"|quant.algo")
+_DATA_PARALLEL = re.compile(r"dp.attention|attention.dp")
+
+
+@dataclass(frozen=True)
+class KvFit:
+    """How many requests one worker's KV cache holds. The counts are upper bounds."""
+
+    group: WorkerGroup
+    size: KvSize
+    pool_bytes: int | None
+    """None if the GPU's memory or the size of the weights is unknown."""
+    typical_tokens: int | None
+    longest_tokens: int | None
+
+    def requests(self, tokens: int | None) -> int | None:
+        return self.pool_bytes // self.size.of(tokens) if tokens and self.pool_bytes is not None else None
+
+
+def model_facts(plan: Plan) -> ModelFacts | None:
+    """A manifest does not say which repository a folder of weights came from."""
+    deployment = plan.deployment
+    unnamed = deployment.manifest and deployment.model_folders
+    return None if unnamed else plan.model_facts(next(iter(deployment.weights), ""))
+
+
+def kv_fits(plan: Plan, typical_tokens: int | None, longest_tokens: int | None) -> list[KvFit]:
+    """Returns one fit for each worker group, or none if the cache cannot be sized."""
+    facts, context, fits = model_facts(plan), plan.deployment.context_length, []
+    if facts is None:
+        return []
+    context = context or facts.max_context_length
+    typical, longest = (
+        min(tokens, context) if tokens and context else tokens for tokens in (typical_tokens, longest_tokens or context)
+    )
+    for group in plan.deployment.groups:
+        if (size := kv_size(facts, group.kv_cache.dtype, group.gpus)) is None:
+            return []
+        fits.append(KvFit(group, size, _pool_bytes(plan, group, WORKING_BYTES), typical, longest))
+    return fits
+
+
+def problems(plan: Plan, fits: list[KvFit]) -> Iterator[Problem]:
+    if facts := model_facts(plan):
+        yield from _context(plan, facts)
+        yield from _heads(plan, facts)
+    for fit in fits:
+        yield from _room(plan, fit)
+
+
+def download_limits(plan: Plan) -> ModelLimits:
+    """Returns what the download Job must check, because the offline checks lacked the facts for it."""
+    facts, groups = model_facts(plan), plan.deployment.groups
+    gpu_bytes = plan.hardware.gpu_memory_gi * _GIB
+    rooms = [group.gpus * (gpu_bytes * (group.memory_fraction or 1) - WORKING_BYTES) for group in groups]
+    # Weights that are quantized as they load, or partly offloaded, take less room than their files.
+    whole = not _mentions(plan, _QUANTIZES) and not any(group.offloads_weights for group in groups)
+    check_size = whole and min(rooms, default=0) > 0 and (None in plan.weight_bytes().values() or not facts)
+    check_context = not (facts and facts.max_context_length) and not _mentions(plan, _EXTENDS_CONTEXT)
+    return ModelLimits(
+        checkpoints=list(plan.deployment.weights),
+        weight_bytes=int(min(rooms)) if check_size else None,
+        context_length=plan.deployment.context_length if check_context else None,
+    )
+
+
+def _mentions(plan: Plan, setting: re.Pattern[str]) -> bool:
+    """Searches the workers' commands, variables and files, so it finds a setting in a recipe or in a manifest."""
+    deployment = plan.deployment
+    texts = [
+        json.dumps(dict(each))
+        for each in (*(group.pod for group in deployment.groups), *deployment.config_maps.values())
+    ]
+    return any(map(setting.search, texts))
+
+
+def _context(plan: Plan, facts: ModelFacts) -> Iterator[Problem]:
+    context, most = plan.deployment.context_length, facts.max_context_length
+    if context and most and context > most:
+        extended = _mentions(plan, _EXTENDS_CONTEXT)
+        yield Problem(
+            plan.deployment.groups[-1].setting("contextLength"),
+            f"the context is {context:,} tokens, but {facts.repository} supports {most:,}.",
+            "Check that your RoPE settings cover it." if extended else f"Use {most} or less.",
+            warning=extended,
+        )
+
+
+def _heads(plan: Plan, facts: ModelFacts) -> Iterator[Problem]:
+    """Only a recipe's GPUs are certain to form one tensor-parallel group, and llama.cpp splits by layer."""
+    heads = {layers.attention_heads for layers in facts.layers if layers.kind in ("full", "sliding")} - {1}
+    for group in plan.deployment.groups:
+        splits_heads = group.serving and group.serving.engine != "llamacpp" and not _mentions(plan, _DATA_PARALLEL)
+        if splits_heads and (uneven := [count for count in heads if count % max(1, group.gpus)]):
+            message = f"is {group.gpus}, which does not divide the model's {min(uneven)} attention heads."
+            choices = [str(gpus) for gpus in range(1, 9) if not any(count % gpus for count in heads)]
+            yield Problem(group.setting("gpusPerWorker"), message, f"Use one of {', '.join(choices)}.")
+
+
+def _pool_bytes(plan: Plan, group: WorkerGroup, working_bytes: int) -> int | None:
+    model, *drafts = plan.weight_bytes().values()
+    if not (model and group.gpus and plan.hardware.gpu_memory_gi) or group.offloads_weights:
+        return None
+    weights = model + sum(filter(None, drafts))
+    return kv_pool_bytes(group, plan.hardware.gpu_memory_gi * _GIB, weights, working_bytes)
+
+
+def _room(plan: Plan, fit: KvFit) -> Iterator[Problem]:
+    """It is an error only if one request would not fit even with no memory for activations."""
+    group = fit.group
+    at_start = group.kv_cache.needs_full_context and plan.deployment.context_length
+    tokens = at_start or fit.longest_tokens
+    # With no pool at all the weights do not fit, which another rule reports.
+    if not tokens or not fit.pool_bytes or fit.requests(tokens):
+        return
+    why = "The engine does not start without room for one full context" if at_start else "That is the longest request"
+    impossible = fit.size.of(tokens) > (_pool_bytes(plan, group, 0) or 0) and not _mentions(plan, _QUANTIZES)
+    yield Problem(
+        "serving.contextLength" if group.serving else group.key,
+        f"{tokens:,} tokens need {fit.size.of(tokens) / _GIB:,.1f} GiB of KV cache, but the weights leave "
+        f"{'a worker' if group.role == 'aggregated' else f'a {group.role} worker'} about "
+        f"{fit.pool_bytes / _GIB:,.1f} GiB. {why}.",
+        "Lower the context, use an FP8 KV cache, or give each worker more GPUs.",
+        # A manifest may split the cache in ways that are not modelled.
+        warning=not (impossible and group.serving),
+    )

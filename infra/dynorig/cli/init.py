@@ -1,0 +1,53 @@
+"""`dynorig init`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dynorig_perf.errors import InputError
+
+
+def init(
+    name: Annotated[str, typer.Argument(help="The name of the new recipe and stack.")],
+    model: Annotated[
+        str | None, typer.Option(metavar="REPO", help="A Hugging Face model, as owner/name or owner/name@revision.")
+    ] = None,
+    manifest: Annotated[Path | None, typer.Option(metavar="FILE", help="A DynamoGraphDeployment file.")] = None,
+    result: Annotated[Path | None, typer.Option(metavar="FILE", help="A result.json to reproduce.")] = None,
+    instance: Annotated[
+        str | None, typer.Option(metavar="TYPE", help="The EC2 instance type. Defaults to the cheapest that fits.")
+    ] = None,
+) -> None:
+    """Write a recipe and a stack for your own model, your manifest or a published result."""
+    from dynorig.checks.review import review
+    from dynorig.config.stack_file import find_root
+    from dynorig.scaffold import draft
+    from dynorig.scaffold.from_manifest import from_manifest
+    from dynorig.scaffold.from_model import from_model
+    from dynorig.scaffold.from_result import from_result
+
+    if [model, manifest, result].count(None) != 2:
+        raise InputError("Give exactly one of --model, --manifest and --result.")
+    project = find_root(Path.cwd())
+    # Outside a project, commands take the recipe's file in place of a stack's name.
+    root, stack = (project, name) if project else (Path.cwd(), f"recipes/{name}.yaml")
+    draft.require_free_name(root, name)
+    instance = instance and draft.known_instance(instance)
+    if manifest:
+        drafted = from_manifest(root, manifest, instance)
+    elif result:
+        drafted = from_result(name, result, instance)
+    else:
+        drafted = from_model(name, model or "", instance)
+    for path in draft.write(root, name, drafted):
+        typer.echo(f"Wrote {path.relative_to(root)}")
+    for note in drafted.notes:
+        typer.echo(note)
+    found = review(stack)
+    for problem in found.findings.problems:
+        typer.echo(f"{'warning' if problem.warning else 'to fix'}: {problem}", err=True)
+    if found.ok:
+        typer.echo(f"\n{found.as_text()}\n\nTry it with `dynorig run {stack} --sandbox`.")
+    else:
+        typer.echo(f"Edit recipes/{name}.yaml, and then run `dynorig check {stack}`.")

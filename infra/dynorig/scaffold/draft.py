@@ -1,0 +1,105 @@
+"""The files that `init` writes."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from dynorig.config.errors import one_of
+from dynorig.config.facts import instances
+from dynorig.config.merge import Tree
+from dynorig_perf.errors import InputError
+
+_DEFAULT_REGION = "us-east-2"
+_CONCURRENCY_PER_WORKER = (1, 8, 32)
+
+
+@dataclass
+class Draft:
+    recipe: Tree
+    region: str | None = None
+    extra_files: dict[str, str] = field(default_factory=dict)
+    """By their names in `recipes/`."""
+    notes: list[str] = field(default_factory=list)
+    """What the user should know or do next."""
+
+
+def require_free_name(root: Path, name: str) -> None:
+    if not re.fullmatch(r"[a-z]([a-z0-9-]{0,25}[a-z0-9])?", name):
+        raise InputError(
+            f"{name[:60]!r} cannot name a stack and its Kubernetes objects. "
+            "Use up to 27 lowercase letters, digits and dashes, and start with a letter."
+        )
+    stacks = [path for path in (root / "stacks").glob("Pulumi.*") if path.stem.lower() == f"pulumi.{name}"]
+    _require_absent([*stacks, root / "recipes" / f"{name}.yaml"])
+
+
+def _require_absent(paths: list[Path]) -> None:
+    for path in paths:
+        if path.exists() or path.is_symlink():
+            raise InputError(f"{path} exists, and init overwrites nothing. Choose another name, or remove the file.")
+
+
+def write(root: Path, name: str, draft: Draft) -> list[Path]:
+    config = ({"aws:region": draft.region} if draft.region else {}) | {"dynorig:recipe": f"recipes/{name}.yaml"}
+    files = {
+        root / "recipes" / f"{name}.yaml": as_yaml(draft.recipe),
+        root / "stacks" / f"Pulumi.{name}.yaml": yaml.safe_dump({"config": config}),
+        **{root / "recipes" / file: text for file, text in draft.extra_files.items()},
+    }
+    _require_absent(list(files))
+    for path in files:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    for path, text in files.items():
+        with path.open("x", encoding="utf-8") as file:
+            file.write(text)
+    return list(files)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes every string that the recipe reader might take for a number, and writes no aliases."""
+
+    def ignore_aliases(self, data: object) -> bool:
+        return True
+
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        style = "|" if "\n" in data else '"' if re.match(r"[-+]?\.?\d", data) else None
+        return self.represent_scalar("tag:yaml.org,2002:str", data, style)
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)
+
+
+def as_yaml(*documents: Any) -> str:
+    return yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
+
+
+def known_instance(instance: str) -> str:
+    if instance.lower() not in instances():
+        raise InputError(f"--instance: {instance[:60]!r} is not a known type. {one_of(instance, instances())}")
+    return instance.lower()
+
+
+def instances_by_price() -> list[str]:
+    """The types that can be rented on demand, the cheapest first."""
+    prices = {name: facts["onDemandUsd"] for name, facts in instances().items() if "onDemandUsd" in facts}
+    return sorted(prices, key=prices.__getitem__)
+
+
+def region_of(instance: str) -> str:
+    regions = instances()[instance].get("regions") or [_DEFAULT_REGION]
+    return _DEFAULT_REGION if _DEFAULT_REGION in regions else str(regions[0])
+
+
+def first_benchmark(workers: int, context: int) -> Tree:
+    """A short sweep of generated prompts, which needs no file and fits any context."""
+    concurrency = [each * workers for each in _CONCURRENCY_PER_WORKER]
+    lengths = {"inputTokens": min(1024, context // 2), "outputTokens": min(256, context // 4)}
+    return {
+        "concurrency": concurrency,
+        "processes": min(16, 2 * workers),
+        "warmup": {"requests": 5, **lengths},
+        "workload": {"kind": "fixed", **lengths, "requests": 4 * concurrency[-1], "timeCapSeconds": 300},
+    }

@@ -1,0 +1,211 @@
+"""`dynorig init`, against the mock hub on loopback."""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+
+import pytest
+import yaml
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dynorig.checks.review import review
+from dynorig.config.load import load_plan
+from dynorig.sandbox.hub.repositories import Repositories
+from dynorig.scaffold.model_config import facts_from_config
+from dynorig_components.kv_cache import kv_size
+from dynorig_perf import store
+from tests.faults.hub import FaultyHub, HubRule
+from tests.perf.exports import point, result
+
+SMALL = {
+    "num_hidden_layers": 30,
+    "hidden_size": 576,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "max_position_embeddings": 8192,
+}
+DENSE = {"num_hidden_layers": 4, "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
+MANIFEST = """
+apiVersion: nvidia.com/v1beta1
+kind: DynamoGraphDeployment
+metadata: {name: ours}
+spec:
+  components:
+    - name: Frontend
+      type: frontend
+      podTemplate: {spec: {containers: [{name: main, image: "nvcr.io/nvidia/ai-dynamo/vllm-runtime:1.5.0"}]}}
+    - name: worker
+      type: worker
+      replicas: 4
+      podTemplate:
+        spec:
+          nodeSelector: {nvidia.com/gpu.product: NVIDIA-B200}
+          volumes: [{name: cache, persistentVolumeClaim: {claimName: model-cache}}]
+          containers:
+            - name: main
+              image: nvcr.io/nvidia/ai-dynamo/vllm-runtime:1.5.0
+              command: [python3, -m, dynamo.vllm, --model, acme/model, --max-model-len, "4096", -tp, "2"]
+              env: [{name: HF_HOME, value: /cache}]
+              volumeMounts: [{name: cache, mountPath: /cache}]
+              resources: {limits: {nvidia.com/gpu: "2"}}
+"""
+
+
+@pytest.fixture
+def hub(tmp_path):
+    files = {
+        "tokenizer.json": "{}",
+        "model.safetensors": "x" * 1000,
+        "small": json.dumps(SMALL),
+        "dense": json.dumps(DENSE),
+    }
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    real = {
+        f"acme/{name}": {"config.json": tmp_path / name, "model.safetensors": tmp_path / "model.safetensors"}
+        for name in ("small", "dense")
+    }
+    with FaultyHub(("127.0.0.1", 0), Repositories(tmp_path, [], real)) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def root(tmp_path):
+    (tmp_path / "project").mkdir()
+    (tmp_path / "project/Pulumi.yaml").write_text("name: dynorig\nruntime: python\nstackConfigDir: stacks\n")
+    return tmp_path / "project"
+
+
+@pytest.fixture
+def init(hub, root):
+    def run(*arguments, code=0):
+        env = os.environ | {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_address[1]}", "HF_TOKEN": ""}
+        command = [sys.executable, "-c", "from dynorig.cli.main import main; main()", "init", *arguments]
+        done = subprocess.run(command, cwd=root, env=env, capture_output=True, text=True)
+        assert done.returncode == code, done.stderr
+        assert "Traceback" not in done.stderr
+        return done.stdout + done.stderr
+
+    return run
+
+
+def passing(root, name):
+    found = review(name, cwd=root)
+    assert found.ok, found.findings.problems
+    return found
+
+
+def test_a_model_gives_a_stack_that_passes_offline_and_nothing_is_overwritten(init, root, hub):
+    init("small", "--model", "acme/small")
+    written = (root / "recipes/small.yaml").read_text()
+    hub.requests.clear()
+    found = passing(root, "small")
+
+    assert found.findings.problems == []
+    assert json.loads(found.as_json())["kvCache"]["bytesPerToken"] == 30 * 2 * 3 * 64 * 2
+    assert (found.plan.serving.context_length, len(found.plan.serving.revision)) == (8192, 40)
+    assert "overwrites nothing" in init("small", "--model", "acme/dense", code=2)
+    assert ((root / "recipes/small.yaml").read_text(), hub.requests) == (written, [])
+
+
+def test_a_large_model_gets_more_gpus_or_is_rejected_and_leaves_no_file(init, root, hub):
+    hub.set_rules({"acme/dense": HubRule(claimed_bytes=200 * 10**9), "acme/gone": HubRule(missing=True)})
+
+    assert "do not fit on one p5.4xlarge" in init("big", "--model", "acme/dense", "--instance", "p5.4xlarge", code=2)
+    assert "was not found" in init("big", "--model", "acme/gone", code=1)
+    assert list(root.iterdir()) == [root / "Pulumi.yaml"]
+    init("big", "--model", "acme/dense", "--instance", "p5en.48xlarge")
+    serving = passing(root, "big").plan.serving
+    assert (serving.workers, serving.gpus_per_worker) == (4, 2)
+
+
+def test_a_manifest_gets_the_instance_type_of_the_gpu_that_it_selects(init, root):
+    (root / "deploy.yaml").write_text(MANIFEST)
+    init("ours", "--manifest", "deploy.yaml")
+    plan = passing(root, "ours").plan
+
+    assert (plan.hardware.instance_type, plan.gpus) == ("p6-b200.48xlarge", 8)
+
+
+def test_a_result_is_reproduced_with_its_commits_and_digests_but_not_the_authors_mirror(init, root):
+    original = load_plan("b200", sets=["serving.workers=4", "download.endpoint=https://mirror.example.com"], cwd=root)
+    digest, commits = "sha256:" + "1" * 64, dict.fromkeys(original.deployment.weights, "1234567890" * 4)
+    provenance = {
+        "config": original.model_dump(mode="json"),
+        "models": commits,
+        "images": {original.serving.image: digest},
+    }
+    store.save(result(point(192), provenance=provenance), root)
+
+    assert "download.endpoint" in init("again", "--result", "result.json")
+    plan = passing(root, "again").plan
+    assert plan.serving == original.serving.model_copy(update={"image": f"{original.serving.image}@{digest}"})
+    assert (plan.download.commits, plan.download.endpoint) == (commits, None)
+    assert (plan.hardware, plan.benchmark) == (original.hardware, original.benchmark)
+    assert [row.concurrency for row in plan.published.points] == [192]
+    assert "@" not in load_plan("again", sandbox=True, cwd=root).serving.image
+    assert yaml.safe_load((root / "stacks/Pulumi.again.yaml").read_text())["config"]["aws:region"] == original.region
+
+
+GEMMA = {
+    "text_config": DENSE
+    | {
+        "num_hidden_layers": 60,
+        "num_key_value_heads": 16,
+        "head_dim": 256,
+        "sliding_window": 1024,
+        "global_head_dim": 512,
+        "num_global_key_value_heads": 4,
+        "layer_types": (["sliding_attention"] * 5 + ["full_attention"]) * 10,
+    },
+    "quantization_config": {"kv_cache_scheme": {"num_bits": 8}},
+}
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        (GEMMA, (40_960, 400 * 2**20)),
+        (DENSE | {"sliding_window": 4096, "use_sliding_window": False}, (16_384, 0)),
+        (DENSE | {"sliding_window": 100, "model_type": "mistral"}, (0, 1_638_400)),
+        (DENSE | {"kv_lora_rank": 512, "qk_rope_head_dim": 64}, (4 * 576 * 2, 0)),
+        (DENSE | {"layer_types": ["linear_attention", "full_attention"] * 2}, None),
+        (DENSE | {"hybrid_override_pattern": "M*M-"}, None),
+        (DENSE | {"sliding_window": 100}, None),
+    ],
+)
+def test_layer_shapes_are_read_from_the_config_or_called_unknown(config, expected):
+    size = kv_size(facts_from_config("acme/model", config, 1, None), "auto", 1)
+
+    assert (size and (size.bytes_per_token, size.bytes_per_sequence)) == expected
+
+
+KEYS = [
+    *GEMMA["text_config"],
+    "text_config",
+    "rope_scaling",
+    "factor",
+    "max_position_embeddings",
+    "kv_lora_rank",
+    "dtype",
+]
+VALUES = st.recursive(
+    st.none() | st.integers(-1, 70) | st.text(max_size=3),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(KEYS), inner, max_size=3),
+    max_leaves=4,
+)
+
+
+@settings(derandomize=True, max_examples=100, deadline=None)
+@given(st.dictionaries(st.sampled_from(KEYS), VALUES, max_size=5))
+def test_any_config_gives_facts_and_never_more_layers_than_it_has(odd):
+    config = DENSE | odd
+    facts = facts_from_config("acme/model", config, 10**9, 10**9)
+
+    assert sum(layers.count for layers in facts.layers) <= 70
+    assert (size := kv_size(facts, "auto", 2)) is None or size.of(10) > 0
