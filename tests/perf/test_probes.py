@@ -107,6 +107,13 @@ def test_requests_stay_within_the_limits_of_the_gemma_recipe_and_the_context():
     assert max(body.get("max_completion_tokens") or body["max_output_tokens"] for body in server.requests) == 512
 
 
+def test_an_older_server_gets_the_older_name_for_the_token_limit():
+    with scripted_model() as server:
+        probe(server, ["json"], legacy_max_tokens=True)
+
+    assert [key for key in server.requests[0] if "tokens" in key] == ["max_tokens"]
+
+
 def test_the_inline_image_is_a_png():
     with scripted_model() as server:
         probe(server, ["image"])

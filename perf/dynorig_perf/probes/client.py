@@ -74,7 +74,7 @@ class Exchange:
     def require_answer(self) -> str:
         """The message's text, which must not be empty."""
         if not self.message.text and self.completion.choices[0].finish_reason == "length":
-            self.fail(f"The model used all {self.body['max_completion_tokens']:,} tokens before it began its answer.")
+            self.fail("The model reached the token limit before it began its answer.")
         self.require(self.message.text, "The answer is empty.")
         return self.message.text
 
@@ -86,6 +86,8 @@ class Client:
     max_tokens: int
     """Room for a model that thinks before it answers."""
     image_url: str | None = None
+    legacy_max_tokens: bool = False
+    """The server knows `max_tokens` but not `max_completion_tokens`."""
 
     def send(self, path: str, **fields: Any) -> Exchange:
         """Sends no penalty or `min_tokens`, which multi-token prediction rejects."""
@@ -98,10 +100,11 @@ class Client:
         exchange.require(reply.status == 200, f"The server answered with HTTP {reply.status}.")
         return exchange
 
-    def chat(self, content: str | list[Json], *later: Json, **fields: Any) -> Exchange:
+    def chat(self, content: str | list[Json], *later: Json, max_tokens: int = 0, **fields: Any) -> Exchange:
         """Sends a user's message, followed by any `later` messages."""
         messages = [{"role": "user", "content": content}, *later]
-        return self.send(CHAT, **{"messages": messages, "max_completion_tokens": self.max_tokens, **fields})
+        fields["max_tokens" if self.legacy_max_tokens else "max_completion_tokens"] = max_tokens or self.max_tokens
+        return self.send(CHAT, messages=messages, **fields)
 
 
 def concurrently(work: Callable[[_In], _Out], items: Iterable[_In]) -> list[_Out]:

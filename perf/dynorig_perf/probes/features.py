@@ -40,7 +40,7 @@ class _City(Strict):
 def chat(client: Client) -> None:
     exchange = client.chat(
         "Greet me in a few words.",
-        max_completion_tokens=min(client.max_tokens, _GREETING_TOKENS),
+        max_tokens=min(client.max_tokens, _GREETING_TOKENS),
         stream=True,
         stream_options={"include_usage": True},
     )
@@ -53,6 +53,7 @@ def chat(client: Client) -> None:
     exchange.require(any(each.finish_reason for each in choices), "The stream ends without a finish_reason.")
     if not (usage := chunks[-1].usage):
         exchange.fail("The stream ends without usage, although stream_options.include_usage asked for it.")
+    exchange.require(usage.prompt_tokens > 0 and usage.completion_tokens > 0, "The usage counts no tokens.")
     adds_up = usage.total_tokens == usage.prompt_tokens + usage.completion_tokens
     exchange.require(adds_up, "The usage's total_tokens is not the sum of its prompt and completion tokens.")
     exchange.require(events[-1] == "[DONE]", "The stream does not end with `data: [DONE]`.")

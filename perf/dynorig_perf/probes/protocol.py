@@ -37,9 +37,9 @@ class Message(Strict):
 
 
 class Usage(Strict):
-    prompt_tokens: PositiveInt
-    completion_tokens: PositiveInt
-    total_tokens: PositiveInt
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
 
 
 class Choice(Strict):

@@ -21,9 +21,10 @@ def run_probes(
     simulated: bool,
     context_length: int | None = None,
     image_url: str | None = None,
+    legacy_max_tokens: bool = False,
 ) -> list[ProbeResult]:
     max_tokens = _MOCK_TOKENS if simulated else min(_MAX_TOKENS, (context_length or 2 * _MAX_TOKENS) // 2)
-    client = Client(post, model, max_tokens, image_url)
+    client = Client(post, model, max_tokens, image_url, legacy_max_tokens)
 
     def run(name: str) -> ProbeResult:
         began, result = time.monotonic(), ProbeResult(name=name, status="passed")

@@ -119,7 +119,7 @@ class AccuracyCheck:
             )
         grades, errors = [], []
         for request, row in zip(requests, rows, strict=True):
-            values = {name: metric["value"] for name, metric in row["metrics"].items()}
+            values = {name: metric["value"] for name, metric in (row.get("metrics") or {}).items()}
             if request.outcome is not Outcome.COMPLETE:
                 errors.append(request.error or "the stream was cut short")
             elif "accuracy.correct" not in values:

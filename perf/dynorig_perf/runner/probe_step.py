@@ -30,6 +30,7 @@ def probe_server(context: "RunContext") -> None:
         simulated=context.writer.result.simulated,
         context_length=endpoint.context_length,
         image_url=spec.probe_image_url,
+        legacy_max_tokens=not endpoint.abilities.max_completion_tokens,
     )
     context.writer.update(probes=results)
     context.writer.add_phase("probes", None, began, time.time())
