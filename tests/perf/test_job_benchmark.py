@@ -309,3 +309,22 @@ def test_a_hook_that_misses_is_named_in_the_log_and_the_result(run, capsys):
 )
 def test_a_point_kept_by_the_first_release_is_still_found(workload, key):
     assert point_key(job_input(workload=workload), points.PlannedPoint(4, 2)) == key
+
+
+def test_a_rate_search_finds_the_highest_rate_within_the_slo(run, cluster):
+    cluster.replay = lambda flags: cluster.record(flags | {"concurrency": 1}, ttft=10 * float(flags["request-rate"]))
+
+    result = run(search={"over": "requestRate", "min": 0.5, "max": 1.5, "step": 0.5}, slo={"ttftMsP50": 12})
+
+    assert (result.search.best_request_rate, result.search.tried_rates) == (1, [1, 1.5])
+    assert measured(cluster) == ["rate1-r1", "rate1.5-r1"]
+
+
+def test_a_key_that_the_server_quotes_in_an_error_is_in_no_file(run, cluster):
+    key = "sk-MarkerMarker"
+    cluster.replay = lambda flags: cluster.record(flags, error={"code": 401, "message": f"Expired key {key}"})
+
+    run(endpoint={"apiKey": key})
+
+    assert "Expired key [key]" in run.error
+    assert [file for file in run.folder.rglob("*.*") if key in file.read_text()] == []

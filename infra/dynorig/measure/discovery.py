@@ -107,7 +107,7 @@ def _model_entry(client: httpx.Client, model: str | None) -> Json:
     if entries and model not in entries:
         said = ""
         try:
-            _try(client, model, max_tokens=1)  # llama.cpp answers under any name, so success proves nothing.
+            _try(client, model, {"max_tokens": 1})  # llama.cpp answers under any name, so success proves nothing.
         except (InputError, RunError) as error:
             said = f"{error} "
         raise InputError(f"{said}The server does not list {model}. Pass --model with one of: {names}.")
@@ -116,12 +116,12 @@ def _model_entry(client: httpx.Client, model: str | None) -> Json:
 
 def _abilities(client: httpx.Client, model: str) -> Abilities:
     """Some servers reject a field that they do not know, and others ignore it. Both show in a short answer."""
-    usage = {"stream_options": {"include_usage": True}}
+    usage: Json = {"stream_options": {"include_usage": True}}
     rejection = None
     for extras in ({"ignore_eos": True, **usage}, usage, {}):
         for limit in ("max_completion_tokens", "max_tokens"):
             try:
-                trial = _try(client, model, **extras, **{limit: _TRIAL_TOKENS})
+                trial = _try(client, model, extras | {limit: _TRIAL_TOKENS})
             except _RejectedError as error:
                 rejection = error
                 continue
@@ -130,7 +130,7 @@ def _abilities(client: httpx.Client, model: str) -> Abilities:
             forced = "ignore_eos" in extras and was_cut
             if limit == "max_completion_tokens" and not forced:
                 # The answer was too short to show whether the limit holds.
-                trial = _try(client, model, "Count from 1 to 100.", **extras, **{limit: _TRIAL_TOKENS})
+                trial = _try(client, model, extras | {limit: _TRIAL_TOKENS}, "Count from 1 to 100.")
                 length = trial.counted or trial.chunks
             if length <= _TRIAL_TOKENS + 2 or limit == "max_tokens":
                 modern = limit == "max_completion_tokens"
@@ -138,7 +138,7 @@ def _abilities(client: httpx.Client, model: str) -> Abilities:
     raise rejection or RunError("The server ignores the limit on an answer's length.")
 
 
-def _try(client: httpx.Client, model: str, prompt: str = "Reply with only the word OK.", **fields: object) -> _Trial:
+def _try(client: httpx.Client, model: str, fields: Json, prompt: str = "Reply with only the word OK.") -> _Trial:
     body = {"model": model, "messages": [{"role": "user", "content": prompt}], "stream": True, **fields}
     chunks, counted, finish_reason, other = 0, None, None, ""
     with client.stream("POST", "/v1/chat/completions", json=body, timeout=_FIRST_ANSWER) as response:

@@ -110,7 +110,13 @@ def measure(request: MeasureRequest, log: Progress) -> Measured:
         prepare_out(folder)
         python = str(tools / "bin/python")
         benchmark = Benchmark(
-            job, _UnwatchedServer(server.simulated), folder, log=log, aiperf_python=python, run_id=run_id
+            job,
+            _UnwatchedServer(server.simulated),
+            folder,
+            log=log,
+            aiperf_python=python,
+            run_id=run_id,
+            grace_seconds=20,
         )
         _describe(
             benchmark.writer, request, settings, endpoint, (request.tokenizer or server.repository) if own else None

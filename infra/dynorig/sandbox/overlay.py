@@ -35,6 +35,10 @@ def _workload(benchmark: dict[str, Any], real_engine: bool) -> dict[str, Any]:
     scaled: dict[str, Any] = {}
     if kind in _MIRRORED and "://" in workload.get("source", ""):
         scaled = {"source": _MIRRORED[kind]}
+        if kind == "trace" and workload.get("schedule"):
+            scaled["source"] += "?shape=timed"
+        if "blockTokens" in workload:
+            scaled["blockTokens"] = None
         if "requests" in workload:
             scaled["requests"] = _at_most(workload["requests"], _MIRRORED_ROWS)
     elif kind == "fixed" and not real_engine:

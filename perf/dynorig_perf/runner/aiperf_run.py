@@ -12,7 +12,7 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
-from dynorig_perf.errors import SHORTEST_KEY, InputError
+from dynorig_perf.errors import SHORTEST_KEY, InputError, redact
 from dynorig_perf.export import RECORDS, Outcome, read_requests
 from dynorig_perf.runner import aiperf_hooks
 from dynorig_perf.runner.aiperf_command import AiperfCommand
@@ -141,7 +141,7 @@ class AiperfRun:
         text = re.sub(r"\x1b\[[\d;]*m|[\u2500-\u257f]", " ", (self.folder / _CONSOLE).read_text(errors="replace"))
         lines = [" ".join(line.split()) for line in text.splitlines() if line.strip()]
         causes = [line for line in lines if re.search(r"Reason:|\w*Error\b|ERROR", line)]
-        return f"AIPerf exited with code {self.exit_code}: {' '.join((causes or lines)[-3:])[:600]}"
+        return f"AIPerf exited with code {self.exit_code}: {redact(' '.join((causes or lines)[-3:]))[:600]}"
 
     def _remove_key(self) -> None:
         """Some servers quote the key in an error, which AIPerf then records."""

@@ -24,7 +24,6 @@ from dynorig_perf.workloads import repeats_warning
 
 _OPEN_FILES = 600_000
 _PATIENCE_SECONDS = 30
-_PATIENCE_WHEN_INTERRUPTED_SECONDS = 4
 
 
 class Benchmark:
@@ -39,8 +38,13 @@ class Benchmark:
         steps: Steps | None = None,
         aiperf_python: str = sys.executable,
         run_id: str | None = None,
+        grace_seconds: float = 4,
     ) -> None:
-        """Without `kept`, every point is measured. `steps` defaults to those that the spec asks for."""
+        """Without `kept`, every point is measured. `steps` defaults to those that the spec asks for.
+
+        `grace_seconds` is how long AIPerf has to write its records after an interrupt.
+        """
+        self._grace_seconds = grace_seconds
         self._job, self._folder, self._log, self._kept = job, folder, log, kept
         self.writer = ResultWriter(job, folder, log, run_id or new_run_id(folder.name))
         context = RunContext(job, folder, self.writer, log, aiperf_python)
@@ -68,7 +72,7 @@ class Benchmark:
 
     def _abandon(self, error: BaseException) -> RunError:
         reason = explain(error)
-        patience = _PATIENCE_WHEN_INTERRUPTED_SECONDS if isinstance(error, KeyboardInterrupt) else _PATIENCE_SECONDS
+        patience = self._grace_seconds if isinstance(error, KeyboardInterrupt) else _PATIENCE_SECONDS
         try:
             self._runner.abandon(reason, patience)
         finally:

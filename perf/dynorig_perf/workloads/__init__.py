@@ -120,7 +120,7 @@ def _requests(spec: WorkloadSpec, path: Path, name: str) -> Iterator[Request | N
     read = TraceReader(spec) if spec.kind == "trace" else ChatReader(spec)
     for place, row in read_rows(path, name):
         try:
-            requests = list(read(row))
+            requests: list[Request | None] = list(read(row))
         except RowError as error:
             raise InputError(f"{place}: {error}") from None
         yield from requests or [None]

@@ -5,6 +5,8 @@ import json
 import pytest
 
 from dynorig.checks.review import review
+from dynorig.sandbox.hub.workloads import trace
+from dynorig_perf.workloads import survey
 from tests.e2e.harness import ROOT
 
 FIXED = "benchmark.workload={kind: fixed, inputTokens: 1000, outputTokens: 100, requests: 1200}"
@@ -32,10 +34,10 @@ def test_a_rate_lasts_as_long_as_its_arrivals_unless_the_server_is_slower():
 def test_a_trace_whose_schedule_outlasts_the_deadline_is_rejected(tmp_path):
     rows = [{"timestamp": hours * 3_600_000, "input_length": 5, "output_length": 5} for hours in (0, 10)]
     (tmp_path / "trace").write_text(json.dumps(rows))
-    trace = [f"benchmark.workload.source={tmp_path}/trace", "benchmark.workload.schedule=timestamps"]
+    sets = [f"benchmark.workload.source={tmp_path}/trace", "benchmark.workload.schedule=timestamps"]
 
-    assert "deadline" in [problem.key for problem in checked(*trace).findings.problems]
-    faster = checked(*trace, "benchmark.workload.speedup=60")
+    assert "deadline" in [problem.key for problem in checked(*sets).findings.problems]
+    faster = checked(*sets, "benchmark.workload.speedup=60")
     assert faster.ok
     assert "10.0 min: 600 s of arrivals on the trace's timestamps" in faster.findings.estimate.arithmetic
 
@@ -56,3 +58,11 @@ def test_files_that_were_once_misread(reference, file, settings, requests, warni
     assert found.ok
     assert found.findings.workload.requests == (requests or len(path.read_text().splitlines()))
     assert [warning in problem.message for problem in found.findings.problems] == [True] * bool(warning)
+
+
+def test_the_sandbox_has_a_trace_with_timestamps(tmp_path):
+    found = review("b200", sets=["benchmark.workload.schedule=timestamps"], sandbox=True, cwd=ROOT)
+    workload = found.plan.benchmark.workload
+    (tmp_path / "trace").write_bytes(trace(shape=workload.source.partition("?shape=")[2]))
+
+    assert survey(workload, tmp_path / "trace", None).scheduled_seconds == 23.9

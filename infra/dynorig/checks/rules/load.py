@@ -13,7 +13,7 @@ _UNUSED = {
     "sharegpt": ["inputTokens", "sharedPrefixTokens", *_TRACE_ONLY],
     "fixed": ["source", "sha256", "turns", *_TRACE_ONLY],
 }
-_FEW_ARRIVALS = 50
+_FEW_ARRIVALS = 40
 
 
 def workload_problems(spec: WorkloadSpec) -> Iterator[Problem]:

@@ -13,8 +13,11 @@ _SENTENCE = "what would a king say of love and war when the night is long and hi
 
 def trace(rows: int = ROWS, shape: str = "small") -> bytes:
     """Agents' conversations in the Mooncake format: a row shares most of its blocks with the others of its agent."""
-    if shape not in ("small", "real"):
-        raise ValueError(f"shape is small or real, not {shape}")
+    if shape not in ("small", "timed", "real"):
+        raise ValueError(f"shape is small, timed or real, not {shape}")
+    if shape == "timed":  # The small trace, at 10 requests a second.
+        untimed = enumerate(map(json.loads, trace(rows).splitlines()))
+        return "".join(json.dumps({"timestamp": 100 * at, **row}) + "\n" for at, row in untimed).encode()
     chance, fresh = random.Random(0), count()
     # Few enough rows an agent that it matters whether they all reach the same worker.
     agents = max(1, rows // (6 if shape == "small" else 60))
