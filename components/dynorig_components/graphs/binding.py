@@ -134,6 +134,9 @@ def _place(component: Component, setup: PodSetup, placement: WorkerPlacement) ->
         for name in ("runtimeClassName", "priorityClassName", "schedulerName"):
             if pod.get(name) != "default-scheduler":
                 pod.pop(name, None)
+        # The offline check has compared these with the hardware. The sandbox's node cannot carry them.
+        for label in ("kubernetes.io/arch", "node.kubernetes.io/instance-type"):
+            pod.get("nodeSelector", {}).pop(label, None)
     if placement.runtime_class and component.is_worker:
         pod["runtimeClassName"] = placement.runtime_class
 

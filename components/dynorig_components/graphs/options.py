@@ -49,7 +49,15 @@ _OPTIONS: dict[str, dict[str, tuple[str, ...]]] = {
         "file": ("config", "disagg-config"),
     },
 }
-_VARIABLE_PREFIX = {"vllm": "DYN_VLLM_", "trtllm": "DYN_TRTLLM_", "sglang": "DYN_SGL_"}
+# The variables that give an option its default: their prefix, and the options that have one.
+_VARIABLES = {
+    "vllm": ("DYN_VLLM_", {"disaggregation-mode"}),
+    "sglang": ("DYN_SGL_", {"disagg-config", "disagg-config-key"}),
+    "trtllm": (
+        "DYN_TRTLLM_",
+        {"override-engine-args", *(name for names in _OPTIONS["trtllm"].values() for name in names)},
+    ),
+}
 _SHORTEST_ABBREVIATION = 8
 _LIMIT_OPTIONS = 20_000
 
@@ -82,11 +90,12 @@ class Options:
 
 
 def read_options(launch: Launch, read_file: Callable[[str], str | None]) -> Options:
-    engine, prefix = launch.engine, _VARIABLE_PREFIX[launch.engine]
+    engine = launch.engine
+    prefix, from_env = _VARIABLES[engine]
     known = {name for names in _OPTIONS[engine].values() for name in names if "." not in name}
     variables = {_dashed(name[len(prefix) :].lower()): v for name, v in launch.env.items() if name.startswith(prefix)}
     options = Options(engine)
-    flags = {name: value for name, value in variables.items() if name in {*known, "override-engine-args"}}
+    flags = {name: value for name, value in variables.items() if name in from_env}
     for name, values in _flags(launch.arguments):
         longer = [option for option in known if option.startswith(name) and len(name) >= _SHORTEST_ABBREVIATION]
         if name.startswith("no-"):

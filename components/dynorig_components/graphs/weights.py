@@ -103,11 +103,20 @@ def _read_model(worker: Worker, spec: ManifestSpec, weights: Weights) -> None:
     if model is None and not spec.model:
         reason = worker.unreadable or "its command has no model that the manifest defines"
         message = f"is not set, and dynorig cannot tell which model {name} loads: {reason}."
-        weights.problems.append(Problem("serving.model", message, "Set it to the repository, as owner/name."))
+        weights.problems.append(
+            Problem(
+                "serving.model",
+                message,
+                "Set it to that repository, or fill a ${VARIABLE} with serving.manifestValues.",
+            )
+        )
     elif model is None or is_repository(model):
         revision = _revision(worker, "revision", weights) if model else spec.revision or "main"
         weights.model = Checkpoint(repository=model or spec.model or "", revision=revision)
         _require_agreement(spec, weights.model, name, weights)
+    elif not model.startswith("/"):
+        message = f"gives {name} the model {model}, which is neither a repository nor an absolute path."
+        weights.problems.append(Problem(KEY, message, "Write it as owner/name."))
     elif folder is None:
         weights.foreign_folders.append(model)
     elif spec.model_path:

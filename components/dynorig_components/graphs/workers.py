@@ -111,7 +111,7 @@ def read_worker(component: Component, config_maps: ConfigMaps, backend: str) -> 
 
 def known(value: str | None) -> str | None:
     """Returns None for a value with a part that only a run could tell, or that Kubernetes could not expand."""
-    return None if value is None or UNKNOWN in value or "$(" in value else value
+    return None if value is None or UNKNOWN in value or "$(" in value or "${" in value else value
 
 
 def quantity(value: Any) -> float | None:

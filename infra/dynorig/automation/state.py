@@ -12,7 +12,8 @@ from dynorig.config.plan import Plan
 from dynorig_components.kube.api import Connection
 from dynorig_components.kube.results import Collection
 
-_GRAPH = "kubernetes:nvidia.com/v1beta1:DynamoGraphDeployment"
+_GRAPH = ":DynamoGraphDeployment"
+"""The end of the resource type, in either API version."""
 _SECRET_SIGNATURE = "4dabf18193072939515e22adb298388d"
 
 
@@ -29,6 +30,8 @@ class Deployed:
     collection: Collection | None = None
     """Where the benchmark's files are."""
     warnings: Sequence[str] = ()
+    frontend: str = "frontend"
+    """The name of the graph's frontend component."""
 
     @property
     def is_empty(self) -> bool:
@@ -36,7 +39,7 @@ class Deployed:
 
     @property
     def service(self) -> str:
-        return f"{self.server}-frontend" if self.dynamo else self.server
+        return f"{self.server}-{self.frontend.lower()}" if self.dynamo else self.server
 
     @property
     def owns_namespace(self) -> bool:
@@ -52,7 +55,7 @@ def read_deployed(state: Mapping[str, Any], plan: Plan | None) -> Deployed:
     server = next((each for each in objects if each["urn"].endswith(("::server-graph", "::server-deployment"))), None)
     if server:
         metadata = server["inputs"]["metadata"]
-        name, namespace, dynamo = metadata["name"], metadata["namespace"], server["type"] == _GRAPH
+        name, namespace, dynamo = metadata["name"], metadata["namespace"], server["type"].endswith(_GRAPH)
     elif plan:
         name, namespace, dynamo = plan.serving.name, _namespace(objects) or plan.namespace, plan.serving.dynamo
     else:
@@ -63,9 +66,15 @@ def read_deployed(state: Mapping[str, Any], plan: Plan | None) -> Deployed:
         connection = Connection(namespace=namespace, **access)
     created = (server or {}).get("outputs", {}).get("metadata", {}).get("creationTimestamp")
     collection, warnings = _collection(resources)
-    return Deployed(
-        resources, connection, name, dynamo, created and datetime.fromisoformat(created), collection, warnings
-    )
+    since = created and datetime.fromisoformat(created)
+    return Deployed(resources, connection, name, dynamo, since, collection, warnings, _frontend(server))
+
+
+def _frontend(server: Mapping[str, Any] | None) -> str:
+    spec = server["inputs"].get("spec", {}) if server else {}
+    components = spec.get("services") or {each["name"]: each for each in spec.get("components", [])}
+    types = {name: each.get("type", each.get("componentType")) for name, each in components.items()}
+    return next((name for name in types if types[name] == "frontend"), "frontend")
 
 
 def secrets_settings(state: Mapping[str, Any]) -> dict[str, str]:

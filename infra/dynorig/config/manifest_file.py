@@ -22,6 +22,7 @@ _VALUES = "serving.manifestValues"
 _CANDIDATE = re.compile(r"<[A-Za-z][\w-]*>|\$\{[A-Za-z_]\w*\}|(?<![\w-])(?:your|my)[-_][\w-]+")
 # Scripts and config files have variables of their own, and prompts have tags such as <think>.
 _FREE_TEXT = {"command", "args", "data", "annotations"}
+_NO_SHELL = "(no shell)"
 _STRUCTURED = ("replicas", "nodeCount", "nodeSelector", "tolerations", "affinity", "resources", "imagePullSecrets")
 
 
@@ -98,11 +99,13 @@ class _Filler:
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         self._values = values
+        self._added = 0
         self.seen: set[str] = set()
         self.unfilled: dict[str, None] = {}
 
     def fill(self, node: Any, keys: tuple[str, ...]) -> Any:
         if isinstance(node, dict):
+            keys = (*keys, _NO_SHELL) if _runs_no_shell(node) else keys
             return {
                 self._text(str(key), (*keys, "")): self.fill(value, (*keys, str(key)))
                 for key, value in node.items()
@@ -124,6 +127,9 @@ class _Filler:
             if _is_placeholder(match[0], keys) or name in self._values:
                 self.seen.add(name)
                 if isinstance(value := self._values.get(name), str):
+                    self._added += len(value)
+                    if self._added > LIMIT_BYTES:
+                        raise config_error(_VALUES, f"adds over {LIMIT_BYTES:,} characters.", "Use shorter values.")
                     return value
                 if value is not None:
                     raise config_error(f"{_VALUES}.{name}", f"is {shown(value)}, but it fills text.", "Give text.")
@@ -132,6 +138,12 @@ class _Filler:
             return match[0]
 
         return _CANDIDATE.sub(replace, text)
+
+
+def _runs_no_shell(container: Manifest) -> bool:
+    """Python gets a `${NAME}` in its arguments as it is, so that can only be a placeholder."""
+    command = container.get("command")
+    return isinstance(command, list) and bool(re.fullmatch(r"(.*/)?python[\d.]*", str(next(iter(command), ""))))
 
 
 def _plain(value: Any) -> Any:
@@ -145,7 +157,7 @@ def _plain(value: Any) -> Any:
 def _is_placeholder(token: str, keys: tuple[str, ...]) -> bool:
     free_text = not _FREE_TEXT.isdisjoint(keys)
     if token.startswith("$"):
-        return not free_text
+        return not free_text or keys[-2:] == (_NO_SHELL, "args")
     if token.startswith("<"):
         return not (free_text or keys[-1] == "value") or bool(re.fullmatch(r"<(your[-_].*|[A-Z]+(_[A-Z]+)+)>", token))
     return keys[-1] == "image" and token in ("my-tag", "my-registry") if token.startswith("my") else not free_text

@@ -6,6 +6,7 @@ import pytest
 import yaml
 from typer.testing import CliRunner
 
+from dynorig.automation.state import read_deployed
 from dynorig.cli.main import app
 from dynorig.offline.mocks import manifests
 from dynorig.preview.changes import Change
@@ -89,6 +90,17 @@ def test_under_another_name_a_graph_shares_no_config_map_with_the_original(graph
 
     assert (found["metadata"]["name"], "engine" in config_maps, "trial-engine" in config_maps) == ("trial", False, True)
     assert components_of(found)[1].mount_of("/etc/engine").volume["configMap"] == {"name": "trial-engine"}
+
+
+@pytest.mark.parametrize("sample", ["alpha", "beta"])
+def test_teardown_finds_the_graph_and_its_frontend_from_the_state_alone(graph, sample):
+    written = graph.use(sample, ("Frontend", "Api")).plan("team.yaml").deployment.graph
+    inputs = {"metadata": {"name": "team", "namespace": "ours"}, "spec": written["spec"]}
+    resource = {"type": f"kubernetes:{written['apiVersion']}:{KIND}", "urn": "urn::server-graph", "inputs": inputs}
+
+    deployed = read_deployed({"resources": [resource]}, None)
+
+    assert (deployed.dynamo, deployed.service) == (True, "team-api")
 
 
 def test_the_result_lists_the_changes_and_is_marked_if_acceptance_is_faked(graph):

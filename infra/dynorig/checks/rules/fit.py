@@ -35,7 +35,8 @@ def _pool(plan: Plan) -> Iterator[Problem]:
     wanted, key = f"{terms} = {_count(plan.gpus, 'GPU')}", groups[-1].setting("workers")
     if too_wide := [group for group in groups if group.gpus > per_node]:
         for group in too_wide:
-            message = f"is {group.gpus}, but a worker stays on one node, which has {_count(per_node, 'GPU')}."
+            asked = f"is {group.gpus}" if group.serving else f"gives {group.name} {group.gpus} GPUs"
+            message = f"{asked}, but a worker stays on one node, which has {_count(per_node, 'GPU')}."
             yield Problem(group.setting("gpusPerWorker"), message, f"Use {per_node} or fewer, or other hardware.")
     elif (needed := _nodes_needed(groups, per_node)) > nodes:
         packing, fewer = "", "Use fewer workers"

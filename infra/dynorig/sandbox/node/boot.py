@@ -122,7 +122,8 @@ def _add_gpus(cluster: Cluster, settings: NodeSettings) -> None:
     """To the scheduler a GPU is only a number."""
     node = {"name": NODE_NAME}
     if settings.gpu_product:
-        cluster.patch("Node", node, {"metadata": {"labels": {"nvidia.com/gpu.product": settings.gpu_product}}})
+        labels = {"nvidia.com/gpu.present": "true", "nvidia.com/gpu.product": settings.gpu_product}
+        cluster.patch("Node", node, {"metadata": {"labels": labels}})
     resources = _OTHER_RESOURCES | ({"nvidia.com/gpu": str(settings.gpus)} if settings.gpus else {})
     cluster.patch("Node", node, {"status": {"capacity": resources, "allocatable": resources}})
 
