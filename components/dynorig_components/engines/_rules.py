@@ -8,7 +8,7 @@ from pydantic.alias_generators import to_camel
 from dynorig_components.engines._flags import form_problems
 from dynorig_components.engines._options import config_key, shown
 from dynorig_components.engines._settings import Settings, lookup, number, repositories
-from dynorig_components.specs.serving import ServingSpec
+from dynorig_components.specs.serving import VERSION_TAG_PATTERN, ServingSpec
 from dynorig_perf.errors import Problem
 
 SET_MODEL = "Set serving.model and serving.revision instead."
@@ -36,7 +36,6 @@ _IMAGE_ENGINES = {
     "vllm-openai": "vllm",
     "llama.cpp": "llamacpp",
 }
-_SEMVER = re.compile(r"v?\d+\.\d+\.\d+(-[0-9A-Za-z-]+(\.[0-9A-Za-z-]+)*)?")
 
 
 def image_name_and_tag(image: str) -> tuple[str, str]:
@@ -70,11 +69,13 @@ def common_problems(serving: ServingSpec) -> Iterator[Problem]:
         if variable in serving.env:
             message = "would hide the downloaded model, so that each worker fetches it again with its GPUs on."
             yield Problem(f"serving.env.{variable}", message, "Remove it.")
+    if "POD_UID" in serving.env:
+        yield Problem("serving.env.POD_UID", "is already set to the pod's own uid.", "Remove it.")
 
 
 def dynamo_problems(serving: ServingSpec, *, prefix_caching: bool) -> Iterator[Problem]:
     _, tag = image_name_and_tag(serving.image)
-    if not serving.runtime_version and not _SEMVER.fullmatch(tag):
+    if not serving.runtime_version and not re.fullmatch(VERSION_TAG_PATTERN, tag):
         message = f"is not set, and Dynamo's operator can read no version from the tag of {serving.image}."
         yield Problem("serving.runtimeVersion", message, "Set it to the image's Dynamo version, such as 1.5.0.")
     if serving.kv_events and not prefix_caching:

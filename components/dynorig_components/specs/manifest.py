@@ -2,7 +2,7 @@
 
 from pydantic import Field, PositiveInt
 
-from dynorig_components.specs.serving import Repository
+from dynorig_components.specs.serving import RELEASE_PATTERN, Repository
 from dynorig_perf.model import Spec
 
 
@@ -19,7 +19,7 @@ class ManifestSpec(Spec):
     model_path: str | None = None
     tokenizer: Repository | None = None
     context_length: PositiveInt | None = None
-    runtime_version: str | None = Field(default=None, pattern=r"^(0|[1-9]\d*)\.(0|[1-9]\d*)\.(0|[1-9]\d*)$")
+    runtime_version: str | None = Field(default=None, pattern=f"^{RELEASE_PATTERN}$")
     start_timeout_minutes: PositiveInt = 90
 
     @property

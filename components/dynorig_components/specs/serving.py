@@ -8,6 +8,10 @@ from dynorig_perf.model import Spec
 
 REPOSITORY_PATTERN = r"^[A-Za-z0-9][\w.-]*/[A-Za-z0-9][\w.-]*$"
 MODEL_PATH_PATTERN = r"^\w[\w.+@=-]*(/\.?\w[\w.+@=-]*)*/?$"
+RELEASE_PATTERN = r"(0|[1-9][0-9]{0,3})\.(0|[1-9][0-9]{0,3})\.(0|[1-9][0-9]{0,3})"
+_PRERELEASE_PART = r"(?:0|[1-9][0-9]*|[0-9]*[A-Za-z-][0-9A-Za-z-]*)"
+VERSION_TAG_PATTERN = rf"v?{RELEASE_PATTERN}(?:-{_PRERELEASE_PART}(?:\.{_PRERELEASE_PART})*)?"
+"""The image tags from which Dynamo's operator reads a version: strict semantic versions, with no leading zeros."""
 Repository = Annotated[str, Field(pattern=REPOSITORY_PATTERN, max_length=193)]
 WorkerRole = Literal["aggregated", "prefill", "decode"]
 
@@ -59,7 +63,7 @@ class ServingSpec(Spec):
     """`true` creates a DynamoGraphDeployment; `false` creates a Deployment and a Service."""
     image: str
     """The engine's image. A Dynamo frontend runs in it too."""
-    runtime_version: str | None = Field(default=None, pattern=r"^\d+\.\d+\.\d+$")
+    runtime_version: str | None = Field(default=None, pattern=f"^{RELEASE_PATTERN}$")
     """The Dynamo version in `image`. The operator needs it when the tag is not a version."""
     workers: PositiveInt = 1
     """The number of worker replicas. With `prefill`, the number of decode workers."""

@@ -8,9 +8,10 @@ from dynorig.automation.progress import Progress
 from dynorig.lifecycle.stacks import StackRef
 from dynorig.lifecycle.status import PATIENCE_SECONDS, how_to_start, read_deployed
 from dynorig_components.kube.api import KubeApi
+from dynorig_components.kube.release import workers_of
 from dynorig_components.kube.serving import complete_chat, post_to_service, read_service
 from dynorig_perf.errors import RunError
-from dynorig_perf.job.readiness import is_simulated
+from dynorig_perf.job.readiness import is_simulated, own_health
 from dynorig_perf.probes.run import run_probes
 from dynorig_perf.quality import ProbeResult
 
@@ -56,7 +57,9 @@ def running_server(ref: StackRef, progress: Progress) -> RunningServer:
         api,
         deployed.service,
         model=listed[0] if listed else ref.require_plan().deployment.model,
-        simulated=is_simulated(read_service(api, deployed.service, "health")),
+        simulated=is_simulated(
+            own_health(read_service(api, deployed.service, "health"), workers_of(api, deployed.server))
+        ),
         context_length=ref.plan.deployment.context_length if ref.plan else None,
         image_url=ref.plan.benchmark.probe_image_url if ref.plan else None,
     )

@@ -1,9 +1,11 @@
 """Gets the file that a `source` setting names, and verifies its checksum."""
 
 import os
+import ssl
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.client import HTTPException
+from importlib import import_module
 from pathlib import Path
 from urllib.error import HTTPError
 from urllib.parse import urlsplit
@@ -53,10 +55,18 @@ def _fetch(url: str, name: str, key: str, target: Path) -> None:
                 raise InputError(f"{name} is larger than the limit of {FILE_LIMIT_BYTES:,} bytes. Use a smaller file.")
 
 
+def trusted_authorities() -> ssl.SSLContext:
+    """The system's, and certifi's, because AIPerf's distroless image may have no CA store."""
+    context = ssl.create_default_context()
+    with suppress(ImportError):
+        context.load_verify_locations(import_module("certifi").where())
+    return context
+
+
 def _body(url: str, name: str, key: str) -> Iterator[bytes]:
     remedy = f"Check {key}.source, or download the file and give its path there."
     try:
-        with urlopen(url, timeout=30) as response:
+        with urlopen(url, timeout=30, context=trusted_authorities()) as response:
             while chunk := response.read(1 << 20):
                 yield chunk
             if response.length:

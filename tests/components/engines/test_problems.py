@@ -57,6 +57,9 @@ def test_sound_settings_pass(spec):
         (serving("trtllm", args=["--max-batch-size=32"]), "args", "serving.engineConfig"),
         (serving("trtllm", args=["--port", "1"]), "args", "frontend serves HTTP"),
         (serving("trtllm", image="example.com/engine:latest"), "runtimeVersion", "1.5.0"),
+        (serving("trtllm", image="example.com/engine:25.08.1"), "runtimeVersion", "1.5.0"),
+        (serving("trtllm", image="example.com/engine:1.5.0-rc.01"), "runtimeVersion", "1.5.0"),
+        (serving("trtllm", env={"POD_UID": "1"}), "env.POD_UID", "already set"),
         (serving("trtllm", image="example.com:5000/engine"), "runtimeVersion", "1.5.0"),
         (serving("trtllm", image=f"example.com/engine@sha256:{'0' * 64}"), "runtimeVersion", "1.5.0"),
         (serving("trtllm", env={"HF_HOME": "/elsewhere"}), "env.HF_HOME", "fetches it again"),
@@ -184,3 +187,8 @@ def test_no_engine_config_crashes_an_engine(engine, config, args):
     assert checkpoints(spec)[0].repository == "acme/model"
     assert module.host_cache_bytes(spec) >= 0
     assert isinstance(module.memory_fraction(spec), float | None)
+
+
+def test_a_runtime_version_with_a_leading_zero_is_rejected_as_the_operator_would():
+    with pytest.raises(ValueError, match=r"runtime_?[vV]ersion"):
+        serving("trtllm", runtime_version="1.05.0")
