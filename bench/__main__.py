@@ -19,6 +19,7 @@ _SUITES = {
     "scale": commands.scale,
     "measure": endpoint.sweep,
     "capacity": endpoint.capacity,
+    "report": commands.report,
     "point": gpu_time.one_point,
     "sweep": gpu_time.sweep,
     "tune": tune.against_all,

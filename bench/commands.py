@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +15,8 @@ from dynorig.automation.workspace import scratch_stack
 from dynorig.config.stack_file import read_stack
 from dynorig.offline.plugin import plugins
 from dynorig.sandbox.hub.workloads import trace
+from dynorig_perf import store
+from dynorig_perf.result import Metrics, Phase, Point, Provenance, RequestCounts, Result, Timeline
 
 ROOT = Path(__file__).parent.parent
 DYNORIG = str(Path(sys.executable).with_name("dynorig"))
@@ -87,6 +90,39 @@ def scale(folder: Path) -> list[Pair]:
     return pairs
 
 
+def report(folder: Path) -> list[Pair]:
+    commands = []
+    for count in (200, 50):
+        for number in range(count):
+            store.save(_result(number), folder / str(count) / str(number))
+        commands.append(Command([DYNORIG, "report", str(folder / str(count)), "-o", str(folder / f"{count}.html")]))
+    many, few = _in_turn(*commands)
+    return [Pair("`report` of 200 results to HTML", many.seconds, "50 results", few.seconds, 4)]
+
+
+def _result(number: int) -> Result:
+    """A priced sweep of three points, with a timeline and an override of its own."""
+    counts = RequestCounts(planned=240, complete=240, too_long=0, failed=0, cut_short=0)
+    points = [
+        Point.model_validate(
+            dict.fromkeys(Metrics.model_fields, load + number)
+            | {"concurrency": load, "valid": True, "requests": counts}
+        )
+        for load in (8, 16, 32)
+    ]
+    began = datetime(2026, 1, 1, tzinfo=UTC)
+    phases = [Phase(name=name, started_at=began, seconds=60, gpu_held=True) for name in ("start", "warm-up", "replay")]
+    return Result(
+        stack="b200",
+        run_id=str(number),
+        simulated=True,
+        valid=True,
+        points=points,
+        timeline=Timeline(phases=phases),
+        provenance=Provenance(gpus=8, overrides={"serving.workers": number}),
+    )
+
+
 def _export(folder: Path, rows: int) -> Path:
     """Records of AIPerf's shape and size, for answers of 400 tokens."""
     folder.mkdir()
@@ -105,7 +141,10 @@ def _export(folder: Path, rows: int) -> Path:
             times = {"request_start_ns": 10**18 + row * 10**8, "request_end_ns": 10**18 + row * 10**8 + 7 * 10**9}
             metadata = {"session_num": row, "benchmark_phase": "profiling", **times}
             print(json.dumps({"metadata": metadata, "metrics": metrics}), file=file)
-    summary = {"input_config": {"phases": [{"name": "profiling", "requests": rows, "concurrency": 70}]}}
+    summary = {
+        "input_config": {"phases": [{"name": "profiling", "requests": rows, "concurrency": 70}]},
+        "request_count": {"avg": rows},
+    }
     (folder / "profile_export_aiperf.json").write_text(json.dumps(summary))
     return folder
 

@@ -17,5 +17,9 @@ def priced(result: Result) -> Result:
 def _priced(point: Point, hourly: float) -> Point:
     if not point.valid or not point.output_tokens_per_second:
         return point
-    millions_per_hour = point.output_tokens_per_second * 3600 / 1e6
-    return point.model_copy(update={"usd_per_million_output_tokens": hourly / millions_per_hour})
+    cost = usd_per_million(hourly, point.output_tokens_per_second)
+    return point.model_copy(update={"usd_per_million_output_tokens": cost})
+
+
+def usd_per_million(hourly_usd: float, tokens_per_second: float) -> float:
+    return hourly_usd / (tokens_per_second * 3600 / 1e6)

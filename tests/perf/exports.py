@@ -3,6 +3,7 @@
 import json
 from datetime import datetime, timedelta
 
+from dynorig_perf.quality import Accuracy
 from dynorig_perf.result import Point, Provenance, Published, PublishedPoint, RequestCounts, Result
 
 START_NS = 1_770_000_000 * 10**9
@@ -99,3 +100,10 @@ def result(*points, **fields):
     points = list(points) or [point()]
     usual = {"stack": "b200", "run_id": "r1", "simulated": False, "provenance": Provenance(gpus=1)}
     return Result(**usual | {"valid": all(each.valid for each in points), "points": points} | fields)
+
+
+def accuracy(correct, total=200, **fields):
+    score = correct / total
+    return Accuracy(
+        task="gsm8k", score=score, low=score - 0.1, high=score + 0.1, correct=correct, total=total, **fields
+    )

@@ -9,7 +9,8 @@ from dynorig_perf.verdict import judge
 from tests.perf.exports import counts
 from tests.perf.record_sandbox_exports import FIXTURES
 
-SANDBOX = FIXTURES / "sandbox"
+SANDBOX, TIMED = FIXTURES / "sandbox", FIXTURES / "timed"
+RELEASES = ["0.11.0"]
 
 
 def assert_verdict(folder, requests, tokens, rates):
@@ -63,3 +64,49 @@ def test_percentiles_and_cache_hits_agree_with_aiperf_on_a_clean_run():
     for name, key in TIMINGS.items():
         for rank in ("p50", "p95", "p99"):
             assert getattr(judged, f"{name}_{rank}") == pytest.approx(theirs[key][rank])
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_each_release_of_aiperf_measures_the_servers_known_speed(release):
+    judged = judge(TIMED / f"{release}-closed-loop", gpus=1)
+
+    assert (judged.valid, judged.concurrency, judged.requests) == (True, 4, counts(12, 11, too_long=1)), judged.problems
+    assert (judged.user_tokens_per_second_p50, judged.tpot_ms_p50) == pytest.approx((50, 20), rel=0.02)
+    # Eleven requests of 0.88 s, four at a time, take three rounds. The client needs a little time between them.
+    assert 0.9 < judged.output_tokens_per_second / (440 / (3 * 0.88)) < 1
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_each_release_of_aiperf_shows_a_rate_and_a_short_answer(release):
+    judged = judge(TIMED / f"{release}-open-loop", gpus=1, max_failed_percent=5)
+
+    assert (judged.valid, judged.request_rate, judged.overloaded) == (True, 8, False), judged.problems
+    assert (judged.concurrency, judged.requests) == (None, counts(20, 19, cut_short=1))
+
+
+def test_a_rate_beyond_the_servers_slots_is_overloaded():
+    judged = judge(TIMED / "0.11.0-overloaded", gpus=1)
+
+    assert (judged.valid, judged.overloaded) == (True, True)
+
+
+@pytest.mark.parametrize("source", ["ours", "reference"])
+def test_twenty_tokens_to_a_chunk_do_not_inflate_the_user_rate(reference, source):
+    judged = judge(TIMED / "0.11.0-chunked" if source == "ours" else reference("data/cases/chunked-stream"), gpus=1)
+
+    assert (judged.user_tokens_per_second_p50, judged.tpot_ms_p50) == pytest.approx((50, 20), rel=0.02)
+    assert judged.tokens_per_chunk == 20
+
+
+@pytest.mark.parametrize(("source", "hung"), [("ours", 2), ("reference", 5)])
+def test_requests_that_hung_until_the_cap_count_as_failed(reference, source, hung):
+    folder = TIMED / "0.11.0-hung" if source == "ours" else reference("data/cases/frozen-worker")
+
+    judged = judge(folder, gpus=2, max_failed_percent=2)
+
+    assert (judged.valid, judged.hung) == (False, hung)
+    assert f"{hung} hung" in judged.problems[0]
+
+
+def test_sglangs_rejections_count_as_too_long(reference):
+    assert judge(reference("data/cases/sglang-too-long"), gpus=1).requests == counts(12, 10, too_long=2)

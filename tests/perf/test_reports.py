@@ -134,7 +134,7 @@ def test_a_simulated_run_is_marked_on_every_table_and_plot_and_never_scored():
     assert all("simulated" in panel.partition("</h2>")[0] for panel in panels)
     assert html.count("SIMULATED</text>") == html.count("<svg") == 4
     assert all("simulated" in line for line in text.splitlines() if line.startswith("##"))
-    assert shown(*runs).count("(simulated)\n") == 3
+    assert shown(*runs).count("(simulated)\n") == 4
     assert [row["simulated"] for row in from_csv(*runs)] == ["true", "true"]
     for output in (html, text, shown(*runs)):
         assert "1,224.2" not in output

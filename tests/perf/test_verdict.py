@@ -70,6 +70,8 @@ def test_a_fault_that_the_records_cannot_show_voids_the_point(tmp_path):
         ("The decoder prompt (length 5951) is longer than the maximum model length of 4096.", True),
         ("max_tokens=8192 cannot be greater than max_model_len=max_total_tokens=4096.", True),
         ("request (69716 tokens) exceeds the available context size (65536 tokens), try increasing it", True),
+        ("The input (9000 tokens) is longer than the model's context length (4096 tokens).", True),
+        ("This model accepts at most 4096 combined input and output tokens, but the request has 9040.", True),
         ("The prompt length (5000.0) should not exceed max_num_tokens (4096)", False),
         ("Unsupported parameter(s): `context_length`", False),
         ("context deadline exceeded", False),
@@ -256,3 +258,29 @@ def test_an_slo_sets_floors_for_rates_and_ceilings_for_latencies(slo, met):
 
 def test_a_point_that_is_not_valid_meets_no_slo():
     assert not meets(broken_point(), SloSpec())
+
+
+@pytest.mark.parametrize(
+    "body",
+    ['{"error": {"message": "No\\nadapter"}}', '{"message": "No adapter"}', '{"detail": "No adapter"}', "No adapter"],
+)
+def test_a_failure_is_shown_with_the_servers_own_message(tmp_path, body):
+    folder = write_export(tmp_path, [record(), record(1, error={"code": 400, "message": body})])
+
+    assert judge(folder, gpus=1).problems[0].endswith("Errors: 1 HTTP 400 (No adapter).")
+
+
+@pytest.mark.parametrize(
+    ("chunks", "ttft", "flagged"),
+    [([20, 20], 480, True), ([20, 20, 10], 480, True), ([1, 20, 19], 100, False), ([1, *[3] * 133], 900, False)],
+    ids=["full first chunk", "short last chunk", "first token alone", "speculative steps"],
+)
+def test_a_stream_of_50_tokens_a_second_reads_as_50_however_it_is_chunked(tmp_path, chunks, ttft, flagged):
+    gaps, tokens = [20.0 * size for size in chunks[1:]], sum(chunks)
+    row = record(tokens=tokens, asked=tokens, ttft=ttft, tpot=sum(gaps) / (tokens - 1))
+    row["metrics"]["inter_chunk_latency"] = {"value": gaps}
+
+    judged = judge(write_export(tmp_path, [row]), gpus=1)
+
+    assert (judged.user_tokens_per_second_p50, judged.tpot_ms_p50) == pytest.approx((50, 20))
+    assert bool(judged.tokens_per_chunk) == flagged

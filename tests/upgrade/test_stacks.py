@@ -33,7 +33,9 @@ def flatten(tree, prefix=""):
 
 def changed(stack, plan):
     """The released keys that are gone or have another value. New keys are allowed."""
-    now = flatten(plan.model_dump(mode="json"))
+    settings = plan.model_dump(mode="json")
+    # The released commit listed the sandbox's own changes among the overrides.
+    now = flatten(settings | {"overrides": plan.overrides | plan.sandbox_overrides})
     return {key for key, value in flatten(PLANS[stack]).items() if now.get(key, "gone") != value} - PROSE
 
 
@@ -58,6 +60,6 @@ def test_a_users_copy_of_a_released_recipe_resolves_as_it_did(project, stack):
     assert changed(stack, load_plan(stack, cwd=project)) == {"recipe"}
 
 
-@pytest.mark.parametrize("stack", sorted(PLANS.keys() - {"gb200"}))  # gb200 always needed the user's reservation.
+@pytest.mark.parametrize("stack", PLANS)
 def test_a_released_stack_still_passes_the_checks(project, stack):
     assert [str(found) for found in check(load_plan(stack, cwd=project)).problems if not found.warning] == []

@@ -1,14 +1,18 @@
 """`dynorig check`."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from dynorig.cli.options import Sandbox, Sets, Stack
+from dynorig.cli.options import Sandbox, Sets
+from dynorig_perf.errors import InputError
+
+if TYPE_CHECKING:
+    from dynorig.checks.review import Review
 
 
 def check(
-    stack: Stack,
+    stacks: Annotated[list[str], typer.Argument(metavar="STACK...", help="One stack, or several to compare.")],
     sets: Sets = None,
     sandbox: Sandbox = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the findings and the resolved plan as JSON.")] = False,
@@ -16,7 +20,10 @@ def check(
     """Offline: will it fit, how long will it take, and what will it cost?"""
     from dynorig.checks.review import review
 
-    found = review(stack, sets=sets or (), sandbox=sandbox)
+    if len(stacks) > 1:
+        _compare({stack: review(stack, sets=sets or (), sandbox=sandbox) for stack in stacks}, as_json=as_json)
+        return
+    found = review(stacks[0], sets=sets or (), sandbox=sandbox)
     if as_json:
         typer.echo(found.as_json())
         if not found.ok:
@@ -27,3 +34,27 @@ def check(
             typer.echo(f"{typer.style('warning:', fg='yellow')} {problem}", err=True)
     found.findings.refuse()
     typer.echo(found.as_text())
+
+
+def _compare(reviews: dict[str, "Review"], *, as_json: bool) -> None:
+    import json
+
+    from rich.console import Console
+
+    from dynorig.checks.comparison import compare, published_cost
+    from dynorig_perf.report.terminal import show_table
+
+    if as_json:
+        documents = [
+            {"stack": name, **json.loads(found.as_json()), "published": published_cost(found.plan).as_json()}
+            for name, found in reviews.items()
+        ]
+        typer.echo(json.dumps(documents, indent=2))
+        raise typer.Exit(0 if all(found.ok for found in reviews.values()) else 2)
+    problems = [(name, problem) for name, found in reviews.items() for problem in found.findings.problems]
+    for name, problem in problems:
+        if problem.warning:
+            typer.echo(f"{typer.style('warning:', fg='yellow')} {name}: {problem}", err=True)
+    show_table(compare(reviews), Console())
+    if errors := [f"{name}: {problem}" for name, problem in problems if not problem.warning]:
+        raise InputError("\n".join(errors))

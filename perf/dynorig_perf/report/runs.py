@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from dynorig_perf.report.words import is_within_limits, number, plain, setting
+from dynorig_perf.report.words import dollars, is_within_limits, number, plain, setting
 from dynorig_perf.result import Load, Metrics, Point, PublishedPoint, Result
 from dynorig_perf.specs import SloSpec
 from dynorig_perf.verdict import meets, missed_limits
@@ -90,7 +90,10 @@ class Run:
 
     def cell(self, rows: Sequence[Metrics], metric: str) -> str:
         """The rows' mean, with the digits that show on which side of the SLO it is."""
-        return number(mean(rows, metric), self.limits.get(metric))
+        value = mean(rows, metric)
+        if value is not None and metric.startswith("usd_"):
+            return dollars(value).removeprefix("$")
+        return number(value, self.limits.get(metric))
 
     @cached_property
     def published(self) -> dict[Load, list[PublishedPoint]]:

@@ -7,6 +7,8 @@ from typer.testing import CliRunner
 from dynorig.cli.analyze import analyze
 from dynorig_perf import store
 from dynorig_perf.errors import InputError, RunError
+from dynorig_perf.report import page
+from dynorig_perf.report.runs import name_runs
 from tests.perf.exports import broken_point, in_a_row, record, result, write_export
 
 app = typer.Typer()
@@ -78,3 +80,61 @@ def test_answers_that_arrive_in_one_piece_flatter_no_metric_and_are_pointed_out(
 
     assert (printed["answersInOnePiece"], printed["tpotMsP50"], printed["userTokensPerSecondP50"]) == (6, 20, 50)
     assert "6 of 10 answers arrived in one piece" in " ".join(run(tmp_path, "--gpus", 8).stdout.split())
+
+
+def test_exports_become_a_priced_result_that_is_judged_by_the_slo_and_that_a_report_reads(tmp_path):
+    slow = write_export(tmp_path / "c16", in_a_row(10, tpot=25.0), concurrency=16)
+    fast = [write_export(tmp_path / name, in_a_row(10)) for name in ("c8", "again")]
+    limits = ["--slo", "userTokensPerSecondP50=50,goodPercent=99", "--goodput", "TPOTMS=20", "--hourly-usd", 3.6]
+
+    outcome = run(slow, *fast, "--gpus", 2, *limits, "--out", tmp_path / "mine")
+
+    saved = store.load(tmp_path / "mine")
+    rows = [(each.concurrency, each.repeat, each.slo_met, each.good_percent) for each in saved.points]
+    assert (outcome.exit_code, rows) == (0, [(16, 1, False, 0), (8, 1, True, 100), (8, 2, True, 100)])
+    html = page.render(name_runs([saved], [tmp_path / "mine"]))
+    assert "mine reaches 50.0 tok/s/GPU at concurrency 8 within the SLO, for $10.00 per million output tokens." in html
+    assert "only its percentiles" not in html
+    assert "does not show what served it" in html
+
+
+def test_an_analysis_replaces_an_earlier_one_but_never_the_result_of_a_run(tmp_path):
+    folder = write_export(tmp_path / "export", [*in_a_row(9), record(9, tokens=None)])
+    assert isinstance(run(folder, "--out", folder).exception, RunError)
+    assert run(folder, "--out", folder, "--max-failed-percent", 10).exit_code == 0
+    assert store.load(folder).valid
+
+    store.save(result(), tmp_path / "run")
+    assert "would be lost" in str(run(folder, "--out", tmp_path / "run").exception)
+    assert store.load(tmp_path / "run") == result()
+
+
+@pytest.mark.parametrize("below", [".", "points/c8"])
+@pytest.mark.parametrize("text", ['{"format": 1, "simul', '{"format": 1}', ""])
+def test_an_unreadable_result_beside_the_export_is_named(tmp_path, below, text):
+    folder = write_export(tmp_path / below, in_a_row(3))
+    (tmp_path / "result.json").write_text(text)
+
+    outcome = run(folder, "--gpus", 1)
+
+    assert isinstance(outcome.exception, InputError)
+    assert str(tmp_path / "result.json") in str(outcome.exception)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--gpus", "9" * 401], "--gpus"),
+        (["--hourly-usd", "1e308"], "--hourly-usd"),
+        (["--hourly-usd", "nan"], "--hourly-usd"),
+        (["--slo", "ttft=5"], "Use one of userTokensPerSecondP50"),
+        (["--slo", "ttftMsP50=fast"], "--slo ttftMsP50=fast"),
+        (["--slo", "ttftMsP50=1", "--slo", "ttftMsP50=2"], "twice"),
+        (["--slo", "goodPercent=99"], "Add --goodput"),
+    ],
+)
+def test_a_bad_option_gets_a_message(tmp_path, options, message):
+    outcome = run(write_export(tmp_path, in_a_row(3)), *options)
+
+    assert outcome.exit_code == 2 or isinstance(outcome.exception, InputError)
+    assert message in outcome.output + str(outcome.exception)

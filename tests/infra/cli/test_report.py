@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import typer
 from typer.testing import CliRunner
@@ -5,8 +7,9 @@ from typer.testing import CliRunner
 from dynorig.cli.report import report
 from dynorig_perf import store
 from dynorig_perf.errors import InputError, RunError
+from dynorig_perf.quality import ProbeResult
 from dynorig_perf.result import SearchOutcome
-from tests.perf.exports import broken_point, point, result
+from tests.perf.exports import accuracy, broken_point, point, result
 
 app = typer.Typer()
 app.command()(report)
@@ -117,3 +120,52 @@ def test_a_run_whose_workers_never_served_fails_the_baseline_and_is_not_called_r
 
     assert isinstance(outcome.exception, RunError)
     assert "b200 is not valid" in str(outcome.exception)
+
+
+@pytest.mark.parametrize(
+    ("now", "said", "fails"),
+    [
+        (accuracy(172), "-4.0 points ok", False),
+        (accuracy(160), "accuracy went from 90.0% to 80.0%, beyond the noise of 7.0 points", True),
+        (accuracy(100, sha256="other"), "asked other questions", False),
+        (None, "did not measure it", False),
+    ],
+)
+def test_only_an_accuracy_drop_beyond_the_noise_fails(tmp_path, now, said, fails):
+    outcome = against(tmp_path, result(accuracy=now), result(accuracy=accuracy(180)))
+
+    assert isinstance(outcome.exception, RunError) == fails
+    assert said in " ".join(f"{outcome.stdout} {outcome.exception}".split())
+
+
+def test_a_probe_that_passed_in_the_baseline_must_not_fail(tmp_path):
+    now, before = (result(probes=[ProbeResult(name="tools", status=status)]) for status in ("failed", "passed"))
+
+    assert "the tools probe passed in the baseline" in str(against(tmp_path, now, before).exception)
+    assert against(tmp_path, now, now).exit_code == 0
+
+
+def test_rate_points_are_compared_by_latency_and_a_rate_search_by_its_rate(tmp_path):
+    def offered(best, tokens=1000, **fields):
+        search = SearchOutcome(best_request_rate=best, tried_rates=[4, 8])
+        return result(*(point(None, tokens, request_rate=rate, **fields) for rate in (4, 8)), search=search)
+
+    assert against(tmp_path, offered(8, tokens=900), offered(8)).exit_code == 0
+    assert "TTFT P50 ms at 4 req/s" in str(against(tmp_path, offered(8, ttft_ms_p50=200), offered(8)).exception)
+    assert "best point went from 8.00 to 4.00" in str(against(tmp_path, offered(4), offered(8)).exception)
+
+
+def test_a_change_just_beyond_the_tolerance_shows_the_digits(tmp_path):
+    assert "(-5.02%)" in str(against(tmp_path, result(point(rate=949.8)), result()).exception)
+
+
+@pytest.mark.parametrize("value", ["1e308", "1e-320", "9" * 401])
+@pytest.mark.parametrize("key", ["ttftMsP50", "concurrency", "gpuHeldSeconds", "gpus", "hourlyCostUsd"])
+def test_an_absurd_number_in_a_result_gets_a_message(tmp_path, key, value):
+    path = store.save(result(), tmp_path)
+    path.write_text(re.sub(f'"{key}": [^,]+', f'"{key}": {value}', path.read_text()))
+
+    outcome = run(path, "-o", tmp_path / "report.html")
+
+    assert isinstance(outcome.exception, InputError)
+    assert key in str(outcome.exception)

@@ -1,0 +1,108 @@
+"""Several stacks in one table, with what their tokens cost at the published throughput."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from dynorig.checks.review import Review
+from dynorig.clusters import kind_of
+from dynorig.config.plan import Plan
+from dynorig_perf.costs import usd_per_million
+from dynorig_perf.report import words
+from dynorig_perf.report.tables import Row, Table
+from dynorig_perf.report.words import MISSING
+from dynorig_perf.result import PublishedPoint
+from dynorig_perf.verdict import missed_limits
+
+_COLUMNS = ["Stack", "GPUs", "tok/s/GPU", "User tok/s P50", "USD per hour", "USD per M tokens", "USD per run", "Checks"]
+
+
+@dataclass(frozen=True)
+class PublishedCost:
+    """A stack at the best of its published rows."""
+
+    row: PublishedPoint | None = None
+    tokens_per_second_per_gpu: float | None = None
+    hourly_usd: float | None = None
+    usd_per_million: float | None = None
+    pro_rata_share: float | None = None
+    """The stack's share of the nodes that it pays for, where a Capacity Block holds more than it uses."""
+
+    def as_json(self) -> dict[str, float | None]:
+        share, cost = self.pro_rata_share, self.usd_per_million
+        return {
+            "concurrency": self.row.concurrency if self.row else None,
+            "outputTokensPerSecondPerGpu": self.tokens_per_second_per_gpu,
+            "hourlyUsd": self.hourly_usd,
+            "usdPerMillionOutputTokens": cost,
+            "proRataUsdPerMillionOutputTokens": cost * share if cost and share else None,
+        }
+
+
+def published_cost(plan: Plan | None) -> PublishedCost:
+    if plan is None:
+        return PublishedCost()
+
+    def per_gpu(row: PublishedPoint) -> float:
+        return row.output_tokens_per_second_per_gpu or (row.output_tokens_per_second or 0) / (plan.recipe_gpus or 1)
+
+    row = max(plan.published.points, key=lambda row: (not _missed(plan, row), per_gpu(row)), default=None)
+    speed, price, hardware = (per_gpu(row) or None) if row else None, kind_of(plan).price(plan), plan.hardware
+    if price is None:
+        return PublishedCost(row, speed)
+    unused = -hardware.nodes % hardware.block_nodes if price.prepaid and not hardware.hourly_usd else 0
+    cost = usd_per_million(price.usd, speed * plan.gpus) if speed and plan.gpus else None
+    return PublishedCost(row, speed, price.usd, cost, hardware.nodes / (hardware.nodes + unused) if unused else None)
+
+
+def compare(reviews: Mapping[str, Review]) -> Table:
+    """`reviews` are by the name that the user gave."""
+    rows, notes = [], ["Speeds are the published ones, and nothing was measured. Prices are for the GPU nodes alone."]
+    for name, found in reviews.items():
+        plan, cost = found.plan, published_cost(found.plan)
+        user_speed = cost.row.user_tokens_per_second_p50 if cost.row else None
+        floor = plan.benchmark.slo.user_tokens_per_second_p50 if plan and plan.benchmark.slo else None
+        cells = [
+            words.plain(name),
+            f"{plan.gpus} {(plan.hardware.gpu_product or '').removeprefix('NVIDIA-')}".strip() if plan else MISSING,
+            words.number(cost.tokens_per_second_per_gpu),
+            MISSING
+            if user_speed is None
+            else f"{user_speed:,.2f}"
+            if floor is None
+            else words.number(user_speed, floor),
+            _dollars(cost.hourly_usd, cost.pro_rata_share),
+            _dollars(cost.usd_per_million, cost.pro_rata_share),
+            f"${found.findings.estimate.usd:,.0f}" if found.findings.estimate.usd else MISSING,
+            "pass" if found.ok else "FAIL",
+        ]
+        rows.append(Row(cells, "plain" if found.ok else "invalid"))
+        notes += [words.plain(f"{name}: {note}") for note in _notes(plan, cost)] if plan else []
+    return Table("Before spending", "", _COLUMNS, rows, range(2, 7), notes)
+
+
+def _missed(plan: Plan, row: PublishedPoint) -> dict[str, float]:
+    """The limits that the row misses, of the metrics that were published."""
+    missed = missed_limits(row, plan.benchmark.slo) if plan.benchmark.slo else {}
+    return {name: limit for name, limit in missed.items() if getattr(row, name) is not None}
+
+
+def _dollars(usd: float | None, pro_rata_share: float | None) -> str:
+    if usd is None:
+        return MISSING
+    return words.dollars(usd) + (f"\n({words.dollars(usd * pro_rata_share)})" if pro_rata_share else "")
+
+
+def _notes(plan: Plan, cost: PublishedCost) -> Iterator[str]:
+    if cost.pro_rata_share:
+        nodes = plan.hardware.nodes
+        yield (
+            f"the price is the whole Capacity Block's, of {round(nodes / cost.pro_rata_share)} nodes."
+            f" In brackets is the pro-rata price of the {nodes} that it uses."
+        )
+    if cost.row is None:
+        yield "its recipe has no published result."
+        return
+    if missed := _missed(plan, cost.row):
+        yield f"the published result misses the SLO of {words.limits(missed)}."
+    if changed := [key for key in plan.overrides if key.startswith(("serving.", "benchmark.workload."))]:
+        yield f"it changes {', '.join(changed)}, so the published speed may not apply."

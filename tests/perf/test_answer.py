@@ -1,0 +1,161 @@
+"""What a report says first."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dynorig_perf.costs import priced
+from dynorig_perf.quality import ProbeResult
+from dynorig_perf.report import markdown, page, words
+from dynorig_perf.report.answer import answer
+from dynorig_perf.report.runs import name_runs
+from dynorig_perf.result import Provenance, SearchOutcome
+from dynorig_perf.specs import SloSpec
+from dynorig_perf.verdict import meets
+from tests.perf.exports import accuracy, broken_point, point, result
+from tests.perf.test_reports import HOSTILE, Page, from_csv, from_markdown, shown, squeezed
+
+SLO = {"userTokensPerSecondP50": 50, "ttftMsP50": 5000}
+
+
+def node(stack, hourly, *rows, slo=SLO, provenance=None, **fields):
+    """Each row is a concurrency, tok/s/GPU and user tok/s, on 8 GPUs."""
+    points = [
+        point(load, 8 * speed, output_tokens_per_second_per_gpu=speed, user_tokens_per_second_p50=user)
+        for load, speed, user in rows
+    ]
+    if slo:
+        points = [each.model_copy(update={"slo_met": meets(each, SloSpec(**slo))}) for each in points]
+    origin = Provenance(gpus=8, hourly_cost_usd=hourly, config={"benchmark": {"slo": slo}}, **provenance or {})
+    return priced(result(*points, stack=stack, provenance=origin, **fields))
+
+
+B200 = node("b200", 113.9328, (128, 900, 70), (192, 1096.75, 57.22), (256, 1200, 45))
+GB200 = node("gb200", 84.656, (192, 1037.4, 49.98))
+H200 = node("h200", 63.296, (32, 153.02, 63.02))
+
+
+def opening(*results, slo=None):
+    return answer(name_runs(results, slo=slo and SloSpec(**slo)))
+
+
+def test_runs_that_share_no_concurrency_are_compared_at_their_best_point_within_the_slo():
+    found = opening(H200, GB200, B200)
+
+    assert found.sentence == (
+        "b200 is the cheapest within the SLO: $3.61 per million output tokens at concurrency 192,"
+        " against $14.36 for h200."
+    )
+    assert [row.cells for row in found.table.rows] == [
+        ["b200", "192", "3.61", "1,096.8", "57.2", "120.0", "SLO met"],
+        ["h200", "32", "14.36\n+298.2%", "153.0", "63.0", "120.0", "SLO met"],
+        ["gb200", "192", "2.83", "1,037.4", "49.98", "120.0", "SLO missed"],
+    ]
+    assert "| h200 | best | -86.0% |" in markdown.render(name_runs([B200, H200]))
+
+
+def test_every_format_opens_with_the_sentence_and_the_page_draws_the_slo_and_the_cost():
+    results, sentence = [B200, GB200, H200], opening(B200, GB200, H200).sentence
+    html = page.render(name_runs(results))
+
+    assert squeezed(shown(*results)).startswith(sentence)
+    assert from_markdown(*results).text.split("\n")[1] == sentence
+    assert html.index(f"<h1>{sentence}</h1>") < html.index("<table") < html.index("Cost against user speed")
+    assert (html.count(">SLO 50</text>"), html.count(">SLO P50 5,000</text>")) == (2, 1)
+
+
+@pytest.mark.parametrize(
+    ("results", "sentence"),
+    [
+        ([B200], "b200 reaches 1,096.8 tok/s/GPU at concurrency 192 within the SLO, for $3.61 per million"),
+        ([GB200], "No point of gb200 meets the SLO."),
+        ([GB200, H200], "h200 is the only run within the SLO"),
+        ([H200, node("own", None, (8, 500, 60))], "own is the fastest within the SLO: 500.0 tok/s/GPU"),
+        ([H200, node("bare", 1, (8, 500, 40), slo=None)], "h200 is the only run within the SLO"),
+        ([H200, node("mock", 1, (8, 9000, 99), simulated=True)], "h200 is the only real run within the SLO"),
+        ([H200, node("broken", 1, (8, 9000, 99), valid=False)], "h200 is the only run within the SLO"),
+        ([result(broken_point()), result(points=[], valid=False)], "No run is valid."),
+    ],
+)
+def test_only_a_valid_run_within_the_slo_can_win_and_never_a_simulated_one_over_a_real_one(results, sentence):
+    assert opening(*results).sentence.startswith(sentence)
+
+
+def test_another_slo_judges_the_points_again():
+    assert opening(B200, GB200, slo={"userTokensPerSecondP50": 40}).sentence.startswith("gb200 is the cheapest")
+
+
+def test_a_near_miss_shows_the_digits_and_the_limit():
+    text = squeezed(shown(GB200))
+
+    assert "49.98 120.0 48 of 48 SLO missed" in text
+    assert "User tok/s P50 is 49.98, against 50." in text
+
+
+@given(st.integers(1, 10**7), st.floats(-1, 1))
+def test_a_number_is_never_rounded_onto_or_across_its_limit(hundredths, offset):
+    limit = hundredths / 100
+    value = limit + round(offset, 6)
+
+    printed = float(words.number(value, limit).replace(",", ""))
+
+    assert value == limit or (printed > limit, printed < limit) == (value > limit, value < limit)
+
+
+def test_what_weakens_the_winner_stands_beside_the_sentence():
+    probes = [ProbeResult(name="tools", status="failed", detail="The call is in the text.", request=HOSTILE)]
+    provenance = {
+        "warnings": ["Acceptance is faked."],
+        "workload_sha256": "a",
+        "manifest_changes": ["Renamed the PVC."],
+    }
+    winner = node("w", 1, (8, 500, 60), slo={"ttftMsP50": 900}, probes=probes, provenance=provenance, notes=["Unseen."])
+
+    cautions = opening(H200, winner).cautions
+    html = Page(page.render(name_runs([winner])))
+
+    assert cautions[:2] == ["w: Acceptance is faked.", "w failed a probe: tools."]
+    assert ("different SLOs" in cautions[2], "different workloads" in cautions[3]) == (True, True)
+    for text in (squeezed(shown(winner)), from_markdown(winner).text, html.text):
+        assert all(part in text for part in ("faked", "The call is in the text.", "Renamed the PVC.", "Unseen."))
+    assert (HOSTILE in html.text, "img" in html.tags) == (True, False)
+
+
+@pytest.mark.parametrize(("simulated", "cell"), [(False, "70.0%\n60.0 to 80.0%"), (True, "not judged")])
+def test_probes_and_accuracy_stand_beside_speed(simulated, cell):
+    probes = [ProbeResult(name=name, status=status) for name, status in [("chat", "passed"), ("json", "failed")]]
+    run = result(accuracy=accuracy(140), probes=probes, simulated=simulated)
+
+    table = opening(run).table
+
+    assert dict(zip(table.columns[-3:-1], table.rows[0].cells[-3:-1], strict=True)) == {
+        "Accuracy": cell,
+        "Probes": "1 FAILED\n1 passed",
+    }
+    assert ("70.0%" in shown(run)) != simulated
+
+
+def test_rate_points_have_rows_of_their_own_and_an_overloaded_one_is_never_the_best():
+    def offered(rate, **fields):
+        good = {"goodput_requests_per_second": rate * 0.9, "good_percent": 90}
+        return point(None, rate * 100, request_rate=rate, achieved_request_rate=rate * 0.99, **good, **fields)
+
+    search = SearchOutcome(best_request_rate=4, tried_rates=[8, 4, 0.5])
+    run = result(offered(8, overloaded=True), offered(4), offered(4, repeat=2), offered(0.5), search=search)
+    text = markdown.render(name_runs([run]))
+
+    assert opening(run).sentence == "b200 reaches 400.0 tok/s/GPU at 4 req/s."
+    assert "| 8 req/s | 800.0 | 55.5 | 120.0 | 7.20 | 90.0 | 48 of 48, sent 7.92 req/s | overloaded |" in text
+    assert "| 4 req/s | 400.0 ± 0.00 |" in text
+    assert "4 req/s is the best that meets the SLO" in text
+    assert [row["requestRate"] for row in from_csv(run)] == ["0.5", "4.0", "4.0", "8.0"]
+    assert ">0.5/s</text>" in page.render(name_runs([run]))
+
+
+def test_the_plots_of_many_runs_show_the_best_eight_and_the_tables_all():
+    html = page.render(name_runs([node(f"s{n}-", 100, (8, 100 + n, 60)) for n in range(30)]))
+
+    legend = html[html.index('<ul class="legend">') :].partition("</ul>")[0]
+    assert Page(legend).text == "".join(f"s{n}-" for n in range(22, 30))
+    assert "the best 8 of the 30 runs" in html
+    assert "s0-" in html
