@@ -116,6 +116,8 @@ def test_sharegpt_speakers_become_roles(tmp_path):
     assert "before the first user turn are dropped from 1 row" in found.warnings[0]
     with pytest.raises(InputError, match="line 1: 'narrator' is not a role"):
         read(tmp_path, lines([chat(("narrator", "Once"))]), "sharegpt", turns="all")
+    with pytest.raises(InputError, match="line 1: a message from system has no text"):
+        read(tmp_path, lines([chat(("system", None), ("human", "Hi"))]), "sharegpt", turns="all")
 
 
 @pytest.mark.parametrize("turns", ["first", "all"])

@@ -67,6 +67,9 @@ class ChatReader:
             # The public file splits long chats. Many chat templates reject one that starts with an answer.
             changes.append("Answers that come before the first user turn are dropped from {}.")
             messages[:first] = [message for message in messages[:first] if message["role"] in ("system", "developer")]
+        for message in messages:
+            if not isinstance(message["content"], str | list) and "tool_calls" not in message:
+                raise RowError(f"a message from {message['role']} has no text. Give it `content`, or remove it.")
         self._conversations += 1
         common = {"session_id": f"s{self._conversations}", "output_length": self._output_tokens}
         common |= {"tools": tools} if tools else {}
