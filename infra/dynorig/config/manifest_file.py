@@ -7,6 +7,7 @@ from typing import Any
 
 import yaml
 from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
 
 from dynorig.config import secrets
 from dynorig.config.errors import ConfigError, config_error, one_of, shown
@@ -59,8 +60,8 @@ def read_objects(path: Path, values: Mapping[str, Any], problems: list[Problem])
         if _bare(name) not in filler.seen:
             remedy = one_of(name, sorted(filler.seen), "Its placeholders are") if filler.seen else "Remove it."
             found.append(Problem(f"{_VALUES}.{name}", f"is not a placeholder in {path.name}.", remedy))
-    if malformed := list(_malformed(objects, path.name, filler.unfilled)):
-        raise ConfigError([*found, *filter(None, malformed)])
+    if (malformed := _malformed(objects, path.name, filler.unfilled)) is not None:
+        raise ConfigError([*found, *malformed])
     problems += found
     return objects
 
@@ -184,30 +185,32 @@ def _secrets(objects: list[Manifest], name: str, text: str) -> Iterator[Problem]
         raise config_error(KEY, f"{name} holds a Secret, which results would publish.", remedy)
 
 
-def _malformed(objects: list[Manifest], name: str, unfilled: Mapping[str, None]) -> Iterator[Problem | None]:
-    """Yields None for a field that is wrong only because it holds a placeholder."""
+def _malformed(objects: list[Manifest], name: str, unfilled: Mapping[str, None]) -> list[Problem] | None:
+    """Returns None if the objects are usable. A field that is wrong only for holding a placeholder is not listed."""
     graphs = [each for each in objects if each["kind"] == KIND]
     if len(graphs) != 1:
-        yield Problem(KEY, f"{name} holds {len(graphs)} {KIND}s.", "Give a file with exactly one.")
-        return
+        return [Problem(KEY, f"{name} holds {len(graphs)} {KIND}s.", "Give a file with exactly one.")]
     models: dict[str, type[BaseModel]] = {
         KIND: shapes.AlphaGraph if graphs[0].get("apiVersion") == ALPHA else shapes.BetaGraph,
         "ConfigMap": shapes.ConfigMap,
     }
-    valid = True
+    errors = []
     for each in (each for each in objects if each["kind"] in models):
         try:
             models[each["kind"]].model_validate(each)
         except ValidationError as invalid:
-            valid = False
-            for error in invalid.errors():
-                field = ".".join(str(part) for part in error["loc"] if part not in ("str", "int", "float"))
-                found = "is missing" if error["type"] == "missing" else f"is {shown(error['input'])}"
-                wanted = re.sub(r" or instance of \w+", "", error["msg"]).replace("Input should", "It must")
-                quotes = " Put numbers and booleans in quotes." if error["type"] == "string_type" else ""
-                explained = isinstance(error["input"], str) and error["input"] in unfilled
-                yield (
-                    None if explained else Problem(f"{name}: {each['kind']} {field}", f"{found}.", f"{wanted}.{quotes}")
-                )
-    if valid and not any(each.is_worker and each.replicas for each in components_of(_plain(graphs[0]))):
-        yield Problem(KEY, f"{name} has no worker.", "Give a worker component 1 or more replicas.")
+            errors += [(each["kind"], error) for error in invalid.errors()]
+    if errors:
+        return [_field_problem(f"{name}: {kind}", error) for kind, error in errors if error["input"] not in [*unfilled]]
+    if not any(each.is_worker and each.replicas for each in components_of(_plain(graphs[0]))):
+        return [Problem(KEY, f"{name} has no worker.", "Give a worker component 1 or more replicas.")]
+    return None
+
+
+def _field_problem(where: str, error: ErrorDetails) -> Problem:
+    field = ".".join(str(part) for part in error["loc"] if part not in ("str", "int", "float"))
+    if error["type"] == "missing":
+        return Problem(f"{where} {field}", "is missing.", "Add it.")
+    wanted = re.sub(r" or instance of \w+", "", error["msg"]).replace("Input should", "It must")
+    quotes = " Put numbers and booleans in quotes." if error["type"] == "string_type" else ""
+    return Problem(f"{where} {field}", f"is {shown(error['input'])}.", f"{wanted}.{quotes}")

@@ -178,6 +178,7 @@ def test_a_filled_value_stays_text(graph):
         (("--model=lab/tiny", "--model=${MODEL}"), "has the placeholder ${MODEL}"),
         (("--model=lab/tiny", "--model=tiny"), "neither a repository nor an absolute path"),
         (('gpu: "1"', 'gpu: "16"'), "gives VllmDecodeWorker 16 GPUs"),
+        (("kind: ConfigMap", "kind: configmap"), "Did you mean ConfigMap?"),
         (("kind: ConfigMap", "kind: Secret"), "holds a Secret"),
         (("nvidia.com/v1beta1", "nvidia.com/v2"), "nvidia.com/v1beta1"),
         (("--max-model-len=4096", "--max-model-len=$(LENGTH)"), "serving.contextLength: is not set"),

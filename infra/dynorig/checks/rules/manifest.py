@@ -12,6 +12,7 @@ from dynorig_components.graphs.reading import image_version
 from dynorig_components.graphs.weights import KEY
 from dynorig_components.graphs.workers import quantity
 from dynorig_components.manifests.pods import GPU
+from dynorig_components.suggestions import TYPO, closest
 from dynorig_perf.errors import Problem
 
 _NOT_YET = "dynorig cannot provide that yet."
@@ -58,6 +59,7 @@ def _objects(plan: Plan) -> Iterator[Problem]:
     objects = plan.manifest_objects
     for kind in sorted({each["kind"] for each in objects} - {KIND, "ConfigMap"}):
         remedy = _NOT_YET if kind in ("ComputeDomain", "ResourceClaimTemplate") else "Remove it from the file."
+        remedy = "Did you mean ConfigMap?" if closest(kind, ["ConfigMap"], TYPO) else remedy
         what = "a compute domain (ComputeDomain)" if kind == "ComputeDomain" else f"a {kind}"
         yield Problem(KEY, f"holds {what}, and only a {KIND} and ConfigMaps are deployed.", remedy)
     names = [each["metadata"]["name"] for each in objects if each["kind"] == "ConfigMap"]
