@@ -24,7 +24,12 @@ MTP = {
     "mtp_eagle_one_model": True,
     "speculative_model": "google/gemma-4-31B-it-assistant",
 }
-PLAIN_VLLM = {"--host": "0.0.0.0", "--port": "8000", "--tensor-parallel-size": "1"}
+PLAIN_VLLM = {
+    "--host": "0.0.0.0",
+    "--port": "8000",
+    "--tensor-parallel-size": "1",
+    "--enable-prompt-tokens-details": True,
+}
 
 
 @functools.cache
@@ -155,12 +160,12 @@ def test_vllm_on_a_spark_starts_as_published(name, model, extra):
 
 
 def test_llamacpp_on_a_spark_starts_as_published():
-    started = launch("dgx-spark-q4")
+    started, commit = launch("dgx-spark-q4"), "c1ac76e99d5513b141e8adde7288b85c3f9c32ec"
 
     assert (started.command, started.port, started.health_path) == (["/app/llama-server"], 8080, "/health")
     assert flags(started.args) == {
-        "--model": "/model-cache/pinned/ggml-org/gemma-4-31B-it-GGUF/main/gemma-4-31B-it-Q4_K_M.gguf",
-        "--alias": "ggml-org/gemma-4-31B-it-GGUF",
+        "--model": f"/model-cache/pinned/unsloth/gemma-4-31B-it-GGUF/{commit}/gemma-4-31B-it-Q4_K_M.gguf",
+        "--alias": "unsloth/gemma-4-31B-it-GGUF",
         "--host": "0.0.0.0",
         "--port": "8080",
         "--n-gpu-layers": "99",

@@ -14,8 +14,10 @@ from dynorig.config.load import load_plan
 
 RELEASED = Path(__file__).parent / "released"
 PLANS = json.loads((RELEASED / "plans.json").read_text())
-PROSE = {"description", "published.note"}
-CORRECTED = {}
+PROSE = {"description"}
+CORRECTED = {
+    "dgx-spark-q4": {"serving.model", "serving.revision"},
+}
 """By stack, the keys that its bundled recipe has corrected since. A user's copy of the recipe keeps them."""
 # The sandbox's own settings moved from `overrides` to `sandboxOverrides`.
 CORRECTED["sandbox"] = CORRECTED.get("sandbox", set()) | {

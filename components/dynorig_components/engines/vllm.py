@@ -71,7 +71,11 @@ def launch(serving: ServingSpec) -> Launch:
     transfer: Settings = {}
     if serving.role != "aggregated" and "kv-transfer-config" not in _effective(serving):
         transfer["kv-transfer-config"] = {"kv_connector": "NixlConnector", "kv_role": "kv_both"}
-    args = as_flags(transfer | _given(serving) | _derived(serving), _options(serving)) + serving.args
+    # Without this flag, vLLM's own server reports no cache hits.
+    reporting: Settings = {}
+    if not serving.dynamo and "enable-prompt-tokens-details" not in _effective(serving):
+        reporting["enable-prompt-tokens-details"] = True
+    args = as_flags(reporting | transfer | _given(serving) | _derived(serving), _options(serving)) + serving.args
     if serving.dynamo:
         args = ["-m", "dynamo.vllm", "--model", model, *args]
         return Launch(list(DYNAMO_COMMAND), args, env=dict(serving.env), working_dir=DYNAMO_WORKING_DIR)

@@ -9,10 +9,11 @@ google/gemma-4-31B-it: &gemma-4-31b
     - {count: 10, kind: full, attentionHeads: 32, kvHeads: 4, headSize: 512}
 nvidia/Gemma-4-31B-IT-NVFP4: {<<: *gemma-4-31b, weightsGb: 32.7, kvCacheDtype: fp8}
 RedHatAI/gemma-4-31B-it-FP8-Dynamic: {<<: *gemma-4-31b, weightsGb: 33.3} # 31 GiB
-ggml-org/gemma-4-31B-it-GGUF:
+ggml-org/gemma-4-31B-it-GGUF: &gemma-4-31b-gguf
   <<: *gemma-4-31b
   weightsGb: null
   filesGb: {gemma-4-31B-it-Q4_K_M.gguf: 18.7, gemma-4-31B-it-Q8_0.gguf: 32.6}
+unsloth/gemma-4-31B-it-GGUF: *gemma-4-31b-gguf # Taken to be as large as the same quantization above.
 
 nvidia/Gemma-4-26B-A4B-NVFP4:
   weightsGb: 18.8
