@@ -1,9 +1,13 @@
 """dynorig's changes to AIPerf, tried on the real one."""
 
+import json
 import subprocess
 
 from dynorig.sandbox.toolbox import toolbox
+from dynorig_perf.job.inputs import StagedWorkload
+from dynorig_perf.runner.aiperf_command import point_command
 from tests.e2e.harness import ROOT
+from tests.perf.test_job_benchmark import FIXED, job_input
 
 TWO_READERS = """
 import io, time
@@ -34,3 +38,35 @@ def test_every_hook_fits_and_two_threads_each_get_their_own_prompt():
     done = subprocess.run([python, "-c", TWO_READERS], cwd=ROOT / "perf", capture_output=True, text=True)
 
     assert done.stdout == "a b\n", done.stderr
+
+
+PARSE_FLAGS = """
+import json, sys
+from aiperf.cli import app
+from aiperf.config.flags.resolver import resolve_config
+
+for arguments in json.load(sys.stdin):
+    flags = app.parse_args(arguments, exit_on_error=False)[1].arguments["cli_config"]
+    (phase,) = resolve_config(flags, None).benchmark.phases
+    print(phase.type, phase.requests, phase.sessions)
+"""
+
+
+def test_aiperf_reads_the_flags_of_each_load_as_they_are_meant(tmp_path):
+    (tmp_path / "rows.jsonl").write_text('{"input_length": 5, "output_length": 5}\n' * 10)
+    staged = StagedWorkload(path=str(tmp_path / "rows.jsonl"), sha256="", rows=10, conversations=4)
+    older = {"abilities": {"usage": False, "ignoreEos": False, "maxCompletionTokens": False}}
+    jobs = [
+        job_input(requestRate=2, workload=FIXED | {"sharedPrefixTokens": 500}, endpoint=older),
+        job_input(requestRate=2, workload={"kind": "trace"}),
+        job_input(workload={"kind": "trace", "schedule": "timestamps"}),
+        job_input(workload={"kind": "sharegpt", "turns": "all"}),
+    ]
+    jobs = [job.model_copy(update={"workload": job.workload and staged}) for job in jobs]
+    commands = json.dumps([[*point_command(job, 2).arguments, "--api-key=-1"] for job in jobs])
+
+    python = toolbox(print).aiperf / "bin/python"
+    done = subprocess.run([python, "-c", PARSE_FLAGS], input=commands, cwd=tmp_path, capture_output=True, text=True)
+
+    expected = ["poisson 10 None", "poisson 10 4", "fixed_schedule 10 None", "concurrency 10 4"]
+    assert done.stdout.splitlines() == expected, done.stderr

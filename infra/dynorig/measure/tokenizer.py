@@ -15,7 +15,7 @@ _COMMIT = "0" * 40
 _FILES = ("tokenizer*", "config.json", "special_tokens_map.json", "vocab.*", "merges.txt", "*.model", "*.jinja")
 _DOWNLOAD = "import sys, huggingface_hub as hub; print(hub.snapshot_download(sys.argv[1], allow_patterns=sys.argv[2:]))"
 _GUESS_SECONDS = 15
-_GENERIC_CONFIG = '{"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<bos>", "eos_token": "<eos>"}'
+_GENERIC_CONFIG = '{"tokenizer_class": "PreTrainedTokenizerFast"}'
 
 
 def chosen_tokenizer(name: str, aiperf: Path) -> Path:
