@@ -127,7 +127,7 @@ def test_without_the_operator_workers_are_released_and_the_printed_commands_remo
     assert eventually(lambda: not workers_of(api, name), 30)
 
 
-def test_undoing_a_crashing_spec_serves_again_within_two_minutes(team):
+def test_undoing_a_crashing_spec_serves_again_within_two_minutes_and_new_components_replace_the_graph(team):
     # The one worker takes every GPU. The operator drops the empty value, and so takes over that field.
     good = {"gpusPerWorker": 8, "env": {"EMPTY": ""}}
     team.configure(serving=good, enabled=False)
@@ -142,6 +142,12 @@ def test_undoing_a_crashing_spec_serves_again_within_two_minutes(team):
     waited = int(output.partition("answered a chat completion after ")[2].split()[0])
     print(f"Served again after {waited} s")
     assert waited < 120
+    (graph,) = team.json("kubectl -n team get dgd -l dynorig.io/stack=team -o json")["items"]
+    assert graph["metadata"]["annotations"]["nvidia.com/enable-grove"] == "false"
+
+    team.configure(serving={"prefill": {"workers": 1}}, enabled=False)
+    steps = team.json("pulumi preview -s team --json")["steps"]
+    assert "replace" in [step["op"] for step in steps if step["urn"].endswith("::server-graph")]
 
 
 def test_eight_workers_read_the_model_from_the_pvc_once_and_a_restart_reads_it_no_more(team, api):

@@ -1,5 +1,7 @@
 """Finds a kubeconfig context the way kubectl does, and connects lightkube to it."""
 
+import base64
+import json
 import os
 import ssl
 from dataclasses import dataclass
@@ -11,10 +13,13 @@ from urllib.request import getproxies, proxy_bypass
 import httpx2
 import lightkube
 import yaml
-from lightkube.config.client_adapter import verify_cluster
+from lightkube.config.client_adapter import sync_check_output, verify_cluster
 from lightkube.config.kubeconfig import KubeConfig, SingleConfig
+from lightkube.config.models import User
 
 from dynorig_perf.errors import RunError
+
+_EXEC_API = "client.authentication.k8s.io"
 
 
 @dataclass(frozen=True)
@@ -32,12 +37,29 @@ def load_context(kubeconfig: str | None, context: str | None) -> SingleConfig:
 def connect(kubeconfig: str | None, context: str | None, namespace: str) -> lightkube.Client:
     found = _find(kubeconfig, context)
     config, proxy = found.config, found.cluster.get("proxy-url") or None
+    if (plugin := config.user and config.user.exec) and plugin.apiVersion == f"{_EXEC_API}/v1":
+        plugin.apiVersion = f"{_EXEC_API}/v1beta1"  # lightkube rejects v1 by name, though the output is the same.
     try:
         if server_name := found.cluster.get("tls-server-name"):
+            config = _with_plugin_certificate(config)
             return lightkube.Client(config, namespace, transport=_transport(config, server_name, proxy))
         return lightkube.Client(config, namespace, proxy=proxy)
     except (OSError, ValueError, ImportError, AssertionError, lightkube.ConfigError) as error:
         raise RunError(f"The kubeconfig context {config.context_name} is not usable: {error}.") from None
+
+
+def _with_plugin_certificate(config: SingleConfig) -> SingleConfig:
+    """Teleport's exec plugin returns a client certificate, and lightkube reads only tokens."""
+    if not (plugin := config.user and config.user.exec):
+        return config
+    env = os.environ | {each.name: each.value for each in plugin.env or []}
+    status = json.loads(sync_check_output([plugin.command, *(plugin.args or [])], env)).get("status", {})
+    if "token" in status:
+        return config
+    certificate, key = (
+        base64.b64encode(status.get(name, "").encode()).decode() for name in ("clientCertificateData", "clientKeyData")
+    )
+    return config._replace(user=User(client_cert_data=certificate, client_key_data=key))
 
 
 def _transport(config: SingleConfig, server_name: str, proxy: str | None) -> httpx2.HTTPTransport:

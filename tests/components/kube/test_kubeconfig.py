@@ -1,6 +1,7 @@
 """Real TLS and a real CONNECT proxy on loopback, as a kubeconfig from Teleport or a bastion needs."""
 
 import base64
+import json
 import select
 import socket
 import ssl
@@ -21,7 +22,10 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.send_response_only(200)
         self.end_headers()
-        self.wfile.write(b'{"items": [{"kind": "Pod"}]}')
+        self.wfile.write(json.dumps({"items": [{"kind": "Pod"} | self.client()]}).encode())
+
+    def client(self):
+        return {"client": "certificate"} if self.connection.getpeercert() else {}
 
     def do_CONNECT(self):
         self.server.tunnels.append(self.path)
@@ -45,8 +49,11 @@ def servers(tmp_path_factory):
     )
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(folder / "cert", folder / "key")
+    tls.load_verify_locations(folder / "cert")
+    tls.verify_mode = ssl.CERT_OPTIONAL
     api, proxy = (ThreadingHTTPServer(("127.0.0.1", 0), Handler) for _ in range(2))
     api.socket = tls.wrap_socket(api.socket, server_side=True)
+    api.pair = {"clientCertificateData": (folder / "cert").read_text(), "clientKeyData": (folder / "key").read_text()}
     proxy.upstream, proxy.tunnels = api.server_address, []
     for server in (api, proxy):
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
@@ -55,11 +62,11 @@ def servers(tmp_path_factory):
     proxy.shutdown()
 
 
-def pods(authority, cluster):
+def pods(authority, cluster, user=None):
     config = {
         "current-context": "c",
         "clusters": [{"name": "c", "cluster": cluster | {"certificate-authority-data": authority}}],
-        "users": [{"name": "c", "user": {"token": "t"}}],
+        "users": [{"name": "c", "user": user or {"token": "t"}}],
         "contexts": [{"name": "c", "context": {"cluster": "c", "user": "c"}}],
     }
     return KubeApi(Connection(namespace="team", kubeconfig=yaml.safe_dump(config)), patience_seconds=0).list("pods")
@@ -82,3 +89,16 @@ def test_requests_go_through_proxy_url(servers, host, extra):
 
     assert pods(authority, cluster | extra) == [{"kind": "Pod"}]
     assert proxy.tunnels[-1] == f"{host}:1"
+
+
+@pytest.mark.parametrize("gives_certificate", [True, False])
+def test_an_exec_plugin_may_give_a_client_certificate_or_a_token(servers, gives_certificate):
+    api, _, authority = servers
+    output = json.dumps({"status": api.pair if gives_certificate else {"token": "t"}})
+    plugin = {"apiVersion": "client.authentication.k8s.io/v1", "command": "printf", "args": ["%s", output]}
+
+    (pod,) = pods(
+        authority, {"server": f"https://127.0.0.1:{api.server_port}", "tls-server-name": NAME}, {"exec": plugin}
+    )
+
+    assert ("client" in pod) == gives_certificate

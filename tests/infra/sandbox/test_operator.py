@@ -1,0 +1,72 @@
+"""What the mock operator makes of a graph, without a cluster."""
+
+import copy
+
+import pytest
+
+from dynorig.sandbox.operator import admission, objects, versions
+
+ALPHA = {
+    "apiVersion": "nvidia.com/v1alpha1",
+    "kind": "DynamoGraphDeployment",
+    "metadata": {"name": "g", "namespace": "team", "uid": "u"},
+    "spec": {
+        "envs": [{"name": "Z", "value": "graph"}, {"name": "A", "value": "graph"}],
+        "services": {
+            "First": {
+                "componentType": "worker",
+                "subComponentType": "prefill",
+                "envs": [{"name": "A", "value": "own"}],
+                "envFromSecret": "token",
+                "volumeMounts": [{"name": "cache", "mountPoint": "/models"}],
+                "resources": {"limits": {"gpu": "2"}},
+                "sharedMemory": {"size": "1024Gi"},
+                "extraPodSpec": {"mainContainer": {"image": "engine:1.5.0", "args": ["serve"]}},
+            }
+        },
+    },
+}
+
+
+def test_a_v1alpha1_service_becomes_the_pod_that_the_real_operator_makes():
+    (component,) = versions.components(ALPHA["spec"])
+    dcd = objects.component_deployment(ALPHA, component, "0123abcd")
+    dcd["metadata"]["uid"] = "d"
+
+    template = objects.deployment(dcd)["spec"]["template"]
+
+    (main,) = template["spec"]["containers"]
+    env = {each["name"]: each.get("value") for each in main["env"]}
+    assert dcd["metadata"]["name"] == "g-first-0123abcd"
+    assert template["metadata"]["labels"]["nvidia.com/dynamo-component-type"] == env["DYN_COMPONENT"] == "prefill"
+    assert (main["command"], main["resources"]["limits"]) == (["/bin/sh", "-c"], {"nvidia.com/gpu": "2"})
+    assert (env["A"], env["Z"], env["DYN_HEALTH_CHECK_ENABLED"], list(env)) == ("own", "graph", "true", sorted(env))
+    assert (main["envFrom"], main["livenessProbe"]["failureThreshold"]) == ([{"secretRef": {"name": "token"}}], 1)
+    assert template["spec"]["volumes"] == [
+        {"name": "shared-memory", "emptyDir": {"medium": "Memory", "sizeLimit": "1Ti"}},
+        {"name": "cache", "persistentVolumeClaim": {"claimName": "cache"}},
+    ]
+
+
+@pytest.mark.parametrize(
+    ("edit", "said"),
+    [
+        (lambda spec: spec.update(restart={"id": "1"}), "spec.restart"),
+        (lambda spec: spec.update(components=[]), "spec.components"),
+        (lambda spec: spec["services"]["First"].update(runtimeVersionOverride="1.05.0"), "leading zeros"),
+        (lambda spec: spec["services"]["First"]["extraPodSpec"].update(nodeSelect={}), "nodeSelect"),
+    ],
+)
+def test_the_webhook_rejects_what_the_real_one_does(edit, said):
+    graph = copy.deepcopy(ALPHA)
+    assert not list(admission.errors(graph, None))
+
+    edit(graph["spec"])
+
+    assert said in "; ".join(admission.errors(graph, None))
+
+
+def test_a_component_cannot_be_renamed():
+    renamed = ALPHA | {"spec": {"services": {"Second": ALPHA["spec"]["services"]["First"]}}}
+
+    assert list(admission.errors(renamed, ALPHA)) == ["components cannot be added, removed or renamed"]
