@@ -19,8 +19,9 @@ PROGRAM = "pulumi-resource-kubernetes"
 SOURCE = Path(__file__).parent / "kubernetes_plugin_source"
 OLDEST_GO = (1, 25)
 PROGRESS_SECONDS = 30
-# Most of the code is generated SDK that never runs, so optimizing it is wasted time. The standard library, which does
-# the provider's TLS and JSON work, stays optimized. Of two patterns that match a package, the later one applies.
+_SDK = "github.com/pulumi/pulumi-kubernetes/sdk/v4"
+# The provider mostly waits for the API server, so optimizing it is wasted time. The standard library, which does its
+# TLS and JSON work, stays optimized. Of two patterns that match a package, the later one applies.
 _COMPILER_FLAGS = ("-gcflags=all=-N -l -dwarf=false", "-gcflags=std=-dwarf=false")
 # The compiler collects garbage less often, until one process nears this soft limit.
 _COMPILER_MEMORY = {"GOGC": "400", "GOMEMLIMIT": "3GiB"}
@@ -67,22 +68,33 @@ def _compile(folder: Path, progress: Progress) -> None:
     version = f"-X github.com/pulumi/pulumi-kubernetes/provider/v4/pkg/version.Version=v{VERSION}"
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         module = Path(scratch, "module")
-        shutil.copytree(SOURCE, module, copy_function=shutil.copyfile)
-        module.chmod(0o755)
+        module.mkdir()
+        for name in ("go.mod", "main.go"):
+            shutil.copyfile(SOURCE / name, module / name)
         # Go's caches take gigabytes that nothing would use again, so they are deleted with the scratch folder.
         caches = {name: f"{scratch}/{name.lower()}" for name in ("GOCACHE", "GOMODCACHE", "GOPATH")}
         env = {"CGO_ENABLED": "0", "GOWORK": "off", "GOTMPDIR": scratch, **caches, **_COMPILER_MEMORY}
         flags = ["-mod=mod", "-modcacherw", "-trimpath", "-buildvcs=false"]
         progress("Downloading the provider's Go modules")
+        _trim_sdk(go, module, env)
         listing = run([go, "list", *flags, "-deps"], cwd=module, env=env)
         packages = {line for line in listing.splitlines() if not line.startswith("go: ")}
-        progress(f"Compiling the provider's {len(packages):,} Go packages: about 8 minutes on two cores")
+        progress(f"Compiling the provider's {len(packages):,} Go packages: about 7 minutes on two cores")
         run(
             [go, "build", "-v", *flags, *_COMPILER_FLAGS, f"-ldflags=-s -w {version}", "-o", folder / PROGRAM],
             cwd=module,
             env=env,
             on_line=package_counter(packages, progress),
         )
+
+
+def _trim_sdk(go: Path, module: Path, env: dict[str, str]) -> None:
+    """Builds against a copy of the SDK that leaves out its typed resources. `kinds.go.txt` says why."""
+    run([go, "mod", "download", "-modcacherw", _SDK], cwd=module, env=env)
+    (downloaded,) = Path(env["GOMODCACHE"]).glob(f"{_SDK}@*")
+    sdk = shutil.copytree(downloaded, module.parent / "sdk", copy_function=shutil.copyfile)
+    shutil.copyfile(SOURCE / "kinds.go.txt", sdk / "go/kubernetes/yaml/v2/kinds.go")
+    run([go, "mod", "edit", f"-replace={_SDK}=../sdk"], cwd=module, env=env)
 
 
 def package_counter(packages: set[str], progress: Progress) -> Callable[[str], None]:
