@@ -16,14 +16,9 @@ RELEASED = Path(__file__).parent / "released"
 PLANS = json.loads((RELEASED / "plans.json").read_text())
 PROSE = {"description"}
 CORRECTED = {
-    "dgx-spark-q4": {"serving.model", "serving.revision"},
+    "dgx-spark-q4": {"published.note", "serving.model", "serving.revision"},
 }
 """By stack, the keys that its bundled recipe has corrected since. A user's copy of the recipe keeps them."""
-# The sandbox's own settings moved from `overrides` to `sandboxOverrides`.
-CORRECTED["sandbox"] = CORRECTED.get("sandbox", set()) | {
-    f"overrides.{key}"
-    for key in ("benchmark.processes", "benchmark.workload.sha256", "benchmark.workload.source", "download.endpoint")
-}
 
 
 def flatten(tree, prefix=""):

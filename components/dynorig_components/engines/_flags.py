@@ -75,6 +75,8 @@ def form_problems(args: list[str]) -> Iterator[Problem]:
     if joined := [arg for arg in args if re.match(r"--?[A-Za-z][\w.-]*\s", arg)]:
         remedy = "Make the flag and its value two items, or join them with =."
         yield Problem("serving.args", f"has {shown(joined[0])} as one item, which the engine rejects.", remedy)
+    elif one_dash := [arg for arg in args if re.match(r"-(?!no-)[a-z]{2,}(-[a-z]+)+(=|$)", arg)]:
+        yield Problem("serving.args", f"has {shown(one_dash[0])} with one dash.", "Write a long flag with two.")
     elif stray := _split(args)[0][1]:
         remedy = "List only flags and their values. dynorig writes the command and the model."
         yield Problem("serving.args", f"starts with {shown(stray[0])}, which is not a flag.", remedy)

@@ -121,8 +121,3 @@ def draft_problems(settings: Settings, name: str) -> Iterator[Problem]:
     if draft is not None and not repositories(draft):
         message = f"is {shown(draft)}, which is not a Hugging Face repository, so dynorig does not download it."
         yield Problem(config_key(name), message, "Write it as owner/name, or put it on the volume.", warning=True)
-
-
-def forced_acceptance(key: str) -> Problem:
-    message = "accepts draft tokens without verifying them: the answers are wrong and the speed is synthetic."
-    return Problem(key, message, "Never serve with it, and say so wherever you quote the result.", warning=True)

@@ -15,7 +15,6 @@ REJECTS_LONG_ANSWERS = True
 _PORT = 8000
 _IMAGES_WITH_KNOWN_OPTIONS = {("sglang", "v0.5.18"), ("sglang-runtime", "1.5.0")}
 _DRAFT = "speculative-draft-model-path"
-_FORCED_ACCEPTANCE = "SGLANG_SIMULATE_ACC_LEN"
 _GEMMA_4_ATTENTION = ("trtllm_mha", "triton", "ascend", "intel_xpu", "intel_amx")
 # The offline checks and the download read these.
 _CONFIGURED_FLAGS = ("disable-radix-cache", "enable-hierarchical-cache", "hicache-size", "mem-fraction-static", _DRAFT)
@@ -99,8 +98,6 @@ def _own_problems(serving: ServingSpec, settings: Settings) -> Iterator[Problem]
         yield Problem("serving.image", f"{serving.image} has no Dynamo in it.", remedy)
     if not serving.gpus_per_worker:
         yield Problem("serving.gpusPerWorker", "is 0, but sglang needs a GPU.", "On CPUs use the engine llamacpp.")
-    if _FORCED_ACCEPTANCE in serving.env:
-        yield rules.forced_acceptance(f"serving.env.{_FORCED_ACCEPTANCE}")
     if "tool-call-parser" in settings and "dyn-tool-call-parser" in settings:
         message = "is set beside dyn-tool-call-parser, and the worker exits if it gets both."
         yield Problem(config_key("tool-call-parser"), message, "Remove it.")

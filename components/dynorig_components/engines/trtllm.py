@@ -29,7 +29,6 @@ from dynorig_perf.errors import Problem
 _DEFAULT_FREE_MEMORY_FRACTION = 0.9
 _ALSO_FLAGS = ("tensor_parallel_size", "max_batch_size", "max_num_tokens", "max_seq_len")
 _DRAFT_KEYS = ("speculative_config.speculative_model", "speculative_config.speculative_model_dir")
-_FORCED_ACCEPTANCE = "TLLM_SPEC_DECODE_FORCE_NUM_ACCEPTED_TOKENS"
 _RESERVED_KEYS = {
     "model": rules.SET_MODEL,
     "revision": rules.SET_MODEL,
@@ -142,8 +141,6 @@ def _own_problems(serving: ServingSpec, given: Settings) -> Iterator[Problem]:
         yield Problem("serving.dynamo", "is false, but trtllm runs only as a Dynamo worker.", "Set it to true.")
     if not serving.gpus_per_worker:
         yield Problem("serving.gpusPerWorker", "is 0, but trtllm needs a GPU.", "On CPUs use the engine llamacpp.")
-    if _FORCED_ACCEPTANCE in serving.env:
-        yield rules.forced_acceptance(f"serving.env.{_FORCED_ACCEPTANCE}")
     if isinstance(speculation := given.get("speculative_config"), dict) and "decoding_type" not in speculation:
         remedy = "Set one such as MTP, or set speculative_config to null."
         yield Problem(config_key("speculative_config.decoding_type"), "is missing.", remedy)

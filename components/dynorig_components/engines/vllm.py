@@ -118,8 +118,6 @@ def _own_problems(serving: ServingSpec, given: Settings) -> Iterator[Problem]:
     if serving.dynamo and rules.image_name_and_tag(serving.image)[0] == "vllm-openai":
         remedy = "Set serving.dynamo to false, or use nvcr.io/nvidia/ai-dynamo/vllm-runtime:1.5.0."
         yield Problem("serving.image", f"{serving.image} has no Dynamo in it.", remedy)
-    if lookup(given, "speculative-config.rejection_sample_method") == "synthetic":
-        yield rules.forced_acceptance(config_key("speculative-config.rejection_sample_method"))
     if (
         serving.role != "aggregated"
         and rules.is_gemma_4(serving)

@@ -13,6 +13,7 @@ from dynorig.config.plan import Plan
 from dynorig_perf.errors import Problem
 
 _EXAMPLES = {
+    "serving.modelPath": "a folder from the PVC's root, such as models/ours, with no leading slash or ..",
     "benchmark.concurrency": "a number or a list of numbers, such as 192 or [64, 128]",
     "benchmark.workload.sha256": "the 64 hex digits that `sha256sum` prints",
     "serving.model": "a Hugging Face repository, as owner/name",

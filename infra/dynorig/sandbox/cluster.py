@@ -17,7 +17,6 @@ from lightkube.types import CascadeType, PatchType
 Object = dict[str, Any]
 log = logging.getLogger(__name__)
 
-RefusedError = lightkube.ApiError
 CONNECTION_ERRORS = (httpx2.TransportError,)
 
 _API_VERSIONS = {

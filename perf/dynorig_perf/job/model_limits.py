@@ -40,6 +40,8 @@ def max_context(config: Mapping[str, Any]) -> int | None:
     rope = text.get("rope_scaling") or text.get("rope_parameters")
     if positions is None or not isinstance(rope, dict) or not isinstance(rope.get("factor"), (int, float)):
         return positions
+    if str(text.get("model_type")).startswith("gemma3"):  # Its positions are already scaled.
+        return positions
     original = rope.get("original_max_position_embeddings") or positions
     return int(max(positions, original * rope["factor"]))
 

@@ -72,10 +72,12 @@ def _write_clean(job: StagingInput, path: Path, name: str, folder: Path, log: Ca
                 name=name,
                 keep=lambda row: print(json.dumps(row), file=file),
             )
-        if found.mostly_refused:
+        # Only a trace forces the length of its answers.
+        misfits = found.too_long + (found.overflowing if job.workload.kind == "trace" else 0)
+        if misfits * 2 > found.rows:
             raise InputError(
-                f"{name}: {found.too_long:,} of {found.rows:,} rows do not fit the context of {job.context_length:,} "
-                "tokens, and would be rejected. Raise serving.contextLength, or use another workload."
+                f"{name}: {misfits:,} of {found.rows:,} rows do not fit the context of {job.context_length:,} "
+                "tokens, and would be rejected or cut short. Raise serving.contextLength, or use another workload."
             )
         clean = draft.replace(folder / f"{sha256_of(draft)}.jsonl")
     log(f"Staged {found.rows:,} requests, of which {found.too_long:,} are too long for the context")

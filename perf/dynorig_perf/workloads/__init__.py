@@ -49,10 +49,6 @@ class Survey:
     changes: Counter[str] = field(default_factory=Counter)
 
     @property
-    def mostly_refused(self) -> bool:
-        return self.too_long * 2 > self.rows
-
-    @property
     def warnings(self) -> list[str]:
         """Everything in the file that is not sent as it stands, and prompts that repeat."""
         counts = self.changes.most_common()

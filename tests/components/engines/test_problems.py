@@ -112,8 +112,6 @@ def test_a_mistake_is_refused_once_by_key_with_a_way_out(spec, key, words):
 @pytest.mark.parametrize(
     ("spec", "words"),
     [
-        (serving("trtllm", env={"TLLM_SPEC_DECODE_FORCE_NUM_ACCEPTED_TOKENS": "2.88"}), "without verifying"),
-        (serving("vllm", {"speculative-config": {"rejection_sample_method": "synthetic"}}), "without verifying"),
         (serving("vllm", {"turbo": True}), "not a known option"),
         (serving("trtllm", args=["--enable-multimodel"]), "--enable-multimodal?"),
         (serving("trtllm", {"speculative_config": MTP | {"speculative_model": "/draft"}}), "does not download"),

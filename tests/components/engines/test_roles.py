@@ -110,6 +110,7 @@ def test_sglang_publishes_kv_events_only_when_asked():
         (serving("vllm", args=["--max-num-seqs 8"]), "args", "two items"),
         (serving("vllm", args=["serve", "--enforce-eager"]), "args", "not a flag"),
         (serving("vllm", args=["--enforce-eager", "true"]), "args", "takes no value"),
+        (serving("vllm", args=["-max-num-seqs", "8"]), "args", "one dash"),
         (serving("vllm", args=["--max-num-seqs"]), "args", "without a value"),
         (serving("vllm", model_path="ours", revision="v2"), "revision", "modelPath"),
     ],

@@ -128,3 +128,11 @@ def test_a_prefill_setting_has_its_own_key_and_null_removes_an_inherited_one(pro
         "prefill.yaml": False,
         "decode.yaml": True,
     }
+
+
+def test_a_model_folder_needs_a_pvc_that_can_have_it(project):
+    folder, claim = "serving.modelPath=models/ours", "cluster={namespace: team, claim: cache}"
+
+    assert "starts empty" in project.warnings("rtx5090", folder)["serving.modelPath"]
+    assert project.warnings("rtx5090", folder, claim) == {}
+    assert "serving.modelPath" in project.errors("rtx5090", "serving.modelPath=../etc", claim)

@@ -31,6 +31,10 @@ def engine_problems(plan: Plan, serving: ServingSpec) -> Iterator[Problem]:
                 own = key.partition(".")[0] in _PREFILL_KEYS
                 yield replace(problem, key=f"serving.prefill.{key}") if own else problem
     yield from _kept_from_other_model(plan, serving)
+    if serving.model_path and not (kind_of(plan).simulated or getattr(plan.cluster, "claim", None)):
+        message = "is set, but this stack creates its PVC, which starts empty."
+        remedy = "Set cluster.claim to the PVC that has the folder, or copy the folder to the stack's PVC."
+        yield Problem("serving.modelPath", message, remedy, warning=True)
 
 
 def disaggregation_problems(plan: Plan) -> Iterator[Problem]:

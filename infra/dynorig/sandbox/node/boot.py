@@ -10,7 +10,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from dynorig.sandbox.cluster import CONNECTION_ERRORS, Cluster, Object, RefusedError
+from lightkube import ApiError
+
+from dynorig.sandbox.cluster import CONNECTION_ERRORS, Cluster, Object
 from dynorig.sandbox.hub.repositories import Repositories
 from dynorig.sandbox.hub.server import Hub
 from dynorig.sandbox.node import credentials, daemons, machine, runtime
@@ -101,7 +103,7 @@ def _until(what: str, check: Callable[[], object]) -> None:
     """The host bounds the wait, and shows the last of these lines if it runs out."""
     print(f"{time.strftime('%X')} Waiting for {what}", file=sys.stderr, flush=True)
     while True:
-        with suppress(*CONNECTION_ERRORS, RefusedError):
+        with suppress(*CONNECTION_ERRORS, ApiError):
             if check():
                 return
         time.sleep(0.1)

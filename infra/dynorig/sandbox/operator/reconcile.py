@@ -5,8 +5,9 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 import yaml
+from lightkube import ApiError
 
-from dynorig.sandbox.cluster import Cluster, Object, RefusedError
+from dynorig.sandbox.cluster import Cluster, Object
 from dynorig.sandbox.operator import objects, rollout, versions
 from dynorig.sandbox.operator.objects import DCD, FINALIZER, GRAPH
 
@@ -63,7 +64,7 @@ class Operator:
                 deployment = self._cluster.apply(objects.deployment(dcd))
                 self._cluster.apply(objects.service(dcd))
                 self._applied[metadata["uid"]] = metadata["generation"]
-        except RefusedError as error:
+        except ApiError as error:
             message = f"Failed to reconcile {DCD}: failed to reconcile the resources: {error}"
             self._set_status(dcd, {"conditions": [_condition(dcd, "Available", False, "Reconciling", message)]})
             threading.Timer(2, self._nudge).start()
@@ -88,7 +89,7 @@ class Operator:
             if self._is_new(graph):
                 self._prepare(graph, components)
             current, old = self._converge(graph, components, workers, dcds)
-        except (RefusedError, ValueError) as error:
+        except (ApiError, ValueError) as error:
             failed = _condition(graph, "Ready", False, "failed_to_reconcile", str(error))
             self._set_status(graph, {"state": "failed", "conditions": [failed]})
             threading.Timer(2, self._nudge).start()
