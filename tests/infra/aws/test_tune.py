@@ -1,0 +1,46 @@
+"""A search on an EKS stack: the real engine on mock providers, and moto for AWS. No Kubernetes API answers."""
+
+import json
+
+from dynorig.lifecycle.interrupts import Interrupts
+from dynorig.tune import predict, tuner
+from dynorig.tune.prepare import prepare
+from dynorig_perf.result import Result
+from tests.e2e.harness import write_trace
+from tests.infra.lifecycle.fakes import Lines
+
+COUNTS = {"planned": 8, "complete": 8, "tooLong": 0, "failed": 0, "cutShort": 0}
+POINT = {"concurrency": 2, "valid": True, "outputTokensPerSecond": 100, "requests": COUNTS}
+
+
+def test_a_whole_search_creates_the_pool_once_and_releases_it_once(cloud, project_on_mocks, monkeypatch):
+    project, progress, sizes = project_on_mocks, Lines(), []
+    monkeypatch.chdir(project.folder)
+    for name, value in project.env.items():
+        monkeypatch.setenv(name, value)
+    write_trace(project.folder / "trace.jsonl", 8)
+
+    def collect(api, collection):
+        if not sizes:
+            cloud.cluster()  # The mock providers create nothing in moto.
+            cloud.node()
+        sizes.append(cloud.pool_size())
+        return Result(stack="b200", run_id=str(len(sizes)), simulated=True, valid=True, points=[POINT])
+
+    monkeypatch.setattr("dynorig.lifecycle.results.collect", collect)
+    monkeypatch.setattr("dynorig.lifecycle.teardown.release_workers", lambda *_, **__: progress("The workers ended."))
+    for module in ("results", "teardown"):
+        monkeypatch.setattr(f"dynorig.lifecycle.{module}.KubeApi", lambda *_, **__: None)
+    monkeypatch.setattr(predict, "predict", lambda plans, _: [None] * len(plans))
+    sets, out = ["benchmark.workload.source=trace.jsonl", "benchmark.concurrency=2"], project.folder / "out"
+    out.mkdir()
+    prepared = prepare("b200", out, progress, sets=sets, vary=["serving.kvEvents=[false,true]"])
+
+    tuner.tune(prepared, out, progress, Interrupts())
+
+    trials = json.loads((out / "tune.json").read_text())["trials"]
+    assert [trial["status"] for trial in trials] == ["measured"] * 2, "\n".join(progress)
+    assert [line.split()[0] for line in progress if " NodeGroup gpus" in line] == ["created", "deleted"], "\n".join(progress)
+    assert sum(line.startswith(("created Job download", "replaced Job download")) for line in progress) == 1
+    assert sum(line.startswith("Scaling the GPU pool") for line in progress) == 1
+    assert (sizes, progress.count("The workers ended.")) == ([1, 1], 2)
