@@ -14,6 +14,7 @@ def render(stack: Stack, sets: Sets = None, sandbox: Sandbox = False) -> None:
     from dynorig.checks.findings import check
     from dynorig.config.invocation import SANDBOX_VARIABLE
     from dynorig.config.load import load_plan
+    from dynorig.config.yaml_text import QuotingDumper
 
     plan = load_plan(stack, sets=sets or [], sandbox=sandbox)
     check(plan).refuse()
@@ -22,17 +23,10 @@ def render(stack: Stack, sets: Sets = None, sandbox: Sandbox = False) -> None:
     from dynorig.program.manifest_changes import manifest_changes
     from dynorig.program.stack import deploy
 
-    class Dumper(yaml.SafeDumper):
-        def represent_str(self, data: str) -> yaml.ScalarNode:
-            # Kubernetes reads 1e3, y and n as a number and booleans, which PyYAML would leave unquoted.
-            risky = data.lower() in ("y", "n") or data.lstrip("+-.")[:1].isdigit()
-            return self.represent_scalar("tag:yaml.org,2002:str", data, "|" if "\n" in data else "'" if risky else None)
-
-    Dumper.add_representer(str, Dumper.represent_str)
     logging.disable()  # The program would warn that GPUs are on.
     os.environ.setdefault(SANDBOX_VARIABLE, "sandbox")
     objects = manifests(lambda: deploy(plan, results=Path("results")), plan.stack, {})
     graph = next((each for each in objects if each["kind"] == "DynamoGraphDeployment"), None)
     if changes := manifest_changes(plan, graph):
         print("# dynorig makes these changes to serving.manifest:", *changes, sep="\n#   ")
-    print(yaml.dump_all(objects, Dumper=Dumper, sort_keys=False, explicit_start=True, width=120), end="")
+    print(yaml.dump_all(objects, Dumper=QuotingDumper, sort_keys=False, explicit_start=True, width=120), end="")

@@ -131,3 +131,14 @@ def _check_nodes(nodes: list[yaml.Node], name: str) -> None:
         if len(waiting) > LIMIT_VALUES or characters > LIMIT_BYTES:
             limits = f"{LIMIT_VALUES:,} keys and values or {LIMIT_BYTES:,} characters"
             raise config_error(name, f"exceeds the limit of {limits}, with aliases expanded.", "Make it smaller.")
+
+
+class QuotingDumper(yaml.SafeDumper):
+    """Quotes text such as `1e3`, `y` and `n`, which PyYAML would leave for other parsers to read as another type."""
+
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        risky = data.lower() in ("y", "n") or data.lstrip("+-.")[:1].isdigit()
+        return self.represent_scalar("tag:yaml.org,2002:str", data, "|" if "\n" in data else "'" if risky else None)
+
+
+QuotingDumper.add_representer(str, QuotingDumper.represent_str)

@@ -8,7 +8,9 @@ from typing import Any
 
 import yaml
 
+from dynorig.clusters import kind_of
 from dynorig.config.plan import Recipe
+from dynorig.config.yaml_text import QuotingDumper
 from dynorig.tune.costs import Costs
 from dynorig.tune.prepare import Prepared
 from dynorig.tune.ranking import Candidate, rank
@@ -52,19 +54,10 @@ def best_recipe(prepared: Prepared, tuning: Tuning, folder: Path) -> str:
         f"Tuned from {plan.stack}{' on mock workers (simulated)' if tuning.simulated else ''}.",
         tuning.conclusion,
     ]
-    if plan.region and plan.cluster.kind == "eks":
+    if plan.region and kind_of(plan).rents_nodes:
         header.append(f"A recipe names no region. To run it where it was measured, add --set aws:region={plan.region}.")
     comment = "".join(f"# {line}\n" for line in "\n".join(header).splitlines())
-    return comment + yaml.dump(recipe, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
-
-
-class _Dumper(yaml.SafeDumper):
-    def represent_str(self, data: str) -> yaml.ScalarNode:
-        """Quotes text such as `1e3`, which PyYAML would leave for dynorig to reject as an ambiguous number."""
-        return self.represent_scalar("tag:yaml.org,2002:str", data, "'" if data.lstrip("+-.")[:1].isdigit() else None)
-
-
-_Dumper.add_representer(str, _Dumper.represent_str)
+    return comment + yaml.dump(recipe, Dumper=QuotingDumper, sort_keys=False, allow_unicode=True, width=120)
 
 
 def outcome(trial: Trial) -> str:

@@ -120,7 +120,8 @@ def prepare(
         screening_is_capped=screening.is_capped,
     )
     prepared = replace(prepared, costs=costs)
-    return replace(prepared, candidates=_candidates(prepared, progress), notes=_notes(prepared))
+    prepared = replace(prepared, candidates=_candidates(prepared, progress))
+    return replace(prepared, notes=_notes(prepared))
 
 
 def costs_after(prepared: Prepared, spent_seconds: float) -> Costs:
@@ -212,7 +213,9 @@ def _candidates(prepared: Prepared, progress: Callable[[str], None]) -> list[Can
 def _notes(prepared: Prepared) -> list[str]:
     benchmark = prepared.plan.benchmark
     notes = [f"Screening uses {prepared.screening.description}."]
-    if unseen := predict.unseen(prepared.space.keys):
+    if not prepared.candidates[0].predicted:
+        notes.append("There is no prediction for this stack, so every variant is measured.")
+    elif unseen := predict.unseen(prepared.space.keys):
         notes.append(f"The prediction cannot see {', '.join(unseen)}, so each such setting is measured.")
     if not benchmark.slo:
         notes.append("No benchmark.slo is set, so throughput alone decides, whatever the latency.")
