@@ -40,7 +40,9 @@ def test_a_whole_search_creates_the_pool_once_and_releases_it_once(cloud, projec
 
     trials = json.loads((out / "tune.json").read_text())["trials"]
     assert [trial["status"] for trial in trials] == ["measured"] * 2, "\n".join(progress)
-    assert [line.split()[0] for line in progress if " NodeGroup gpus" in line] == ["created", "deleted"], "\n".join(progress)
+    assert [line.split()[0] for line in progress if " NodeGroup gpus" in line] == ["created", "deleted"], "\n".join(
+        progress
+    )
     assert sum(line.startswith(("created Job download", "replaced Job download")) for line in progress) == 1
     assert sum(line.startswith("Scaling the GPU pool") for line in progress) == 1
     assert (sizes, progress.count("The workers ended.")) == ([1, 1], 2)
