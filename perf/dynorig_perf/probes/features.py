@@ -115,7 +115,8 @@ def image(client: Client) -> None:
     """Dynamo's TensorRT-LLM worker leaves the image out of `prompt_tokens`, so a changed answer is evidence too."""
     text = {"type": "text", "text": "Name the main colour of the image in one word. Without an image, say none."}
     picture = {"type": "image_url", "image_url": {"url": client.image_url or _red_square()}}
-    shown, blind, blind_again = concurrently(client.chat, [[picture, text], [text], [text]])
+    contents: list[list[Json]] = [[picture, text], [text], [text]]
+    shown, blind, blind_again = concurrently(client.chat, contents)
     answer = _words(shown.require_answer())
     usage, blind_usage = shown.completion.usage, blind.completion.usage
     if usage and blind_usage and usage.prompt_tokens >= blind_usage.prompt_tokens + _IMAGE_TOKENS:
