@@ -52,9 +52,9 @@ def placeholders(path: Path) -> list[str]:
 
 def read_objects(path: Path, values: Mapping[str, Any], problems: list[Problem]) -> list[Manifest]:
     """Returns the file's objects. Adds unfilled placeholders to `problems`, and raises if the objects are unusable."""
-    objects, text = _load(path)
+    written, text = _load(path)
     filler = _Filler({_bare(name): value for name, value in values.items()})
-    objects = filler.fill(objects, ())
+    objects: list[Manifest] = filler.fill(written, ())
     found = [*_secrets(objects, path.name, text), *(_unfilled(token, path.name, text) for token in filler.unfilled)]
     for name in values:
         if _bare(name) not in filler.seen:
