@@ -121,7 +121,7 @@ def test_what_weakens_the_winner_stands_beside_the_sentence():
     assert (HOSTILE in html.text, "img" in html.tags) == (True, False)
 
 
-@pytest.mark.parametrize(("simulated", "cell"), [(False, "70.0%\n60.0 to 80.0%"), (True, "not judged")])
+@pytest.mark.parametrize(("simulated", "cell"), [(False, "70.0%\n60-80%"), (True, "not judged")])
 def test_probes_and_accuracy_stand_beside_speed(simulated, cell):
     probes = [ProbeResult(name=name, status=status) for name, status in [("chat", "passed"), ("json", "failed")]]
     run = result(accuracy=accuracy(140), probes=probes, simulated=simulated)
@@ -159,3 +159,13 @@ def test_the_plots_of_many_runs_show_the_best_eight_and_the_tables_all():
     assert Page(legend).text == "".join(f"s{n}-" for n in range(22, 30))
     assert "the best 8 of the 30 runs" in html
     assert "s0-" in html
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "doubted"),
+    [([102], [100], True), ([104], [100], False), ([101, 102], [99, 100], False), ([99, 130], [90, 100], True)],
+)
+def test_a_lead_that_may_be_noise_is_called_so(ours, theirs, doubted):
+    runs = [result(*(point(8, speed, repeat=n) for n, speed in enumerate(speeds, 1))) for speeds in (ours, theirs)]
+
+    assert any("may be noise" in caution for caution in opening(*runs).cautions) == doubted

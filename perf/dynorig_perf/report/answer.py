@@ -1,7 +1,9 @@
 """What a report opens with: which run is best within the SLO, and what its tokens cost beside the others'."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 from dynorig_perf.report import quality, words
 from dynorig_perf.report.runs import Run, headline_metrics, mean, rate, simulated_mark
@@ -9,6 +11,7 @@ from dynorig_perf.report.tables import Row, Table, load_column
 from dynorig_perf.report.words import LABELS, MISSING
 
 PRICE = "usd_per_million_output_tokens"
+_CLOSE_PERCENT = 3
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,7 @@ def answer(runs: Sequence[Run]) -> Answer:
     order = list(dict.fromkeys([*ranked, *sorted(range(len(runs)), key=lambda index: not runs[index].valid)]))
     leaders = [runs[index] for index in ranked]
     table = _table(runs, order, len(ranked), metric)
-    return Answer(_sentence(runs, leaders, metric), list(_cautions(runs, leaders)), table, order)
+    return Answer(_sentence(runs, leaders, metric), list(_cautions(runs, leaders, metric)), table, order)
 
 
 def _best(run: Run, metric: str) -> float | None:
@@ -64,7 +67,9 @@ def _sentence(runs: Sequence[Run], leaders: Sequence[Run], metric: str) -> str:
     return f"{winner.label} is the fastest{within}: {speed}, against {against}."
 
 
-def _cautions(runs: Sequence[Run], leaders: Sequence[Run]) -> Iterator[str]:
+def _cautions(runs: Sequence[Run], leaders: Sequence[Run], metric: str) -> Iterator[str]:
+    if len(leaders) > 1 and (doubt := _doubt(leaders[0], leaders[1], metric)):
+        yield f"The lead over {leaders[1].name} may be noise: {doubt}. Raise benchmark.repeats to tell."
     for run in leaders[:1]:
         yield from (f"{run.name}: {words.plain(warning)}" for warning in run.result.provenance.warnings)
         if failed := [words.plain(probe.name) for probe in run.result.probes if probe.status == "failed"]:
@@ -75,6 +80,14 @@ def _cautions(runs: Sequence[Run], leaders: Sequence[Run]) -> Iterator[str]:
         yield "The runs have different workloads, so their metrics may differ for that reason alone."
     if len({run.result.simulated for run in runs if run.measured}) > 1:
         yield "Simulated runs are listed, but not ranked with real ones."
+
+
+def _doubt(winner: Run, second: Run, metric: str) -> str | None:
+    ours, theirs = ([getattr(point, metric) or 0 for point in run.best] for run in (winner, second))
+    if len(ours) > 1 and len(theirs) > 1:
+        return "their repeats overlap" if max(min(ours), min(theirs)) <= min(max(ours), max(theirs)) else None
+    close = math.isclose(fmean(ours), fmean(theirs), rel_tol=_CLOSE_PERCENT / 100)
+    return f"it is under {_CLOSE_PERCENT}%" if close else None
 
 
 def _table(runs: Sequence[Run], order: Sequence[int], ranked: int, deciding: str) -> Table:

@@ -31,27 +31,18 @@ def accuracy_text(run: Run, accuracy: Accuracy) -> str:
         f"{accuracy.correct:,} of {accuracy.total:,} correct",
         *(f"{n:,} {fate}" for fate, n in rest.items() if n),
     ]
+    interval = f"{accuracy.low * 100:.1f} to {accuracy.high:.1%}"
     minimum = "" if accuracy.min is None else f" The minimum is {accuracy.min * 100:g}%."
-    return f"{task}: {score(accuracy)} (95% interval {_interval(accuracy)}); {', '.join(counts)}.{minimum}"
-
-
-def _interval(accuracy: Accuracy) -> str:
-    return f"{accuracy.low * 100:.1f} to {accuracy.high:.1%}"
+    return f"{task}: {score(accuracy)} (95% interval {interval}); {', '.join(counts)}.{minimum}"
 
 
 def _accuracy_cell(run: Run) -> str:
     if (accuracy := run.result.accuracy) is None:
         return MISSING
-    return "not judged" if run.result.simulated else f"{score(accuracy)}\n{_interval(accuracy)}"
+    return "not judged" if run.result.simulated else f"{score(accuracy)}\n{accuracy.low * 100:.0f}-{accuracy.high:.0%}"
 
 
 def _probes_cell(run: Run) -> str:
     counts = Counter(probe.status for probe in run.result.probes)
     labels = {"failed": "FAILED", "passed": "passed", "not judged": "not judged"}
-    return (
-        "\n".join(f"{count} {labels[status]}" for status, count in sorted(counts.items(), key=_worst_first)) or MISSING
-    )
-
-
-def _worst_first(item: tuple[str, int]) -> int:
-    return ("failed", "passed", "not judged").index(item[0])
+    return "\n".join(f"{counts[status]} {label}" for status, label in labels.items() if counts[status]) or MISSING

@@ -1,5 +1,6 @@
 """The report as terminal tables. Every cell is `Text`, so that no name is read as markup."""
 
+import textwrap
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -70,7 +71,7 @@ def show_table(table: Table, console: Console) -> None:
         heading.append(f" ({table.mark})", "bold yellow")
     console.print(heading)
     grid = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for index, column in enumerate(table.columns):
+    for index, column in enumerate(_headings(table, console.width)):
         grid.add_column(
             Text(column),
             justify="right" if index in table.numeric else "left",
@@ -84,6 +85,16 @@ def show_table(table: Table, console: Console) -> None:
     for note in table.notes:
         console.print(Text(note))
     console.print()
+
+
+def _headings(table: Table, room: int) -> list[str]:
+    """Where room is short, each is wrapped to the width of its cells. Rich would split words and numbers instead."""
+    places = range(len(table.columns))
+    widths = [max((len(line) for row in table.rows for line in row.cells[i].split("\n")), default=1) for i in places]
+    columns = list(zip(table.columns, widths, strict=True))
+    if sum(max(width, len(column)) + 2 for column, width in columns) - 2 <= room:
+        return table.columns
+    return [textwrap.fill(column, max(width, 7), break_long_words=False) for column, width in columns]
 
 
 def _without_first_column(table: Table) -> Table:

@@ -49,7 +49,8 @@ def latency(drawn: Sequence[Series]) -> Plot | None:
             chart.axes.plot(xs, ys, line, color=MUTED, lw=0.9, marker="o", ms=11, mfc="none", mew=0.9, zorder=1)
             places = ", ".join(f"{_label(row)} ({words.number(row.requests_per_second)} req/s)" for row in best)
             by = "concurrency" if all(row.concurrency for row in best) else "load"
-            caption += f"\n{kind} frontier, by {by}: {places}."
+            if len(drawn) == 1:  # With several runs, a load alone does not name a point.
+                caption += f"\n{kind} frontier, by {by}: {places}."
     return _finish(chart, drawn, "First token against request rate", caption)
 
 
