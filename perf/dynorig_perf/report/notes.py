@@ -118,7 +118,7 @@ def _gpu_time(run: Run) -> Iterator[Note]:
         parts = words.gpu_time_parts(timeline)
         detail = ", ".join(f"{name} {words.duration(seconds)}" for name, seconds in parts.items())
         held = f"{words.duration(timeline.gpu_held_seconds)}{so_far}" + (f" ({detail})." if detail else ".")
-        if provenance.gpus == 0:
+        if provenance.gpus == 0 or (provenance.gpus is None and timeline.gpus_released):
             yield Note("Served for", held)
         else:
             yield Note("GPU time", held + ("" if timeline.gpus_released else " The GPUs were still on at that point."))

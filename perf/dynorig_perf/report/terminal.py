@@ -23,7 +23,7 @@ _STYLES = {"plain": "", "winner": "bold", "invalid": "red", "mean": "bold", "pub
 def show(results: Sequence[Result], console: Console, slo: SloSpec | None = None) -> None:
     """The answer, a table for each result with what must be read beside it, and how the later ones differ."""
     runs = name_runs(results, slo=slo)
-    if sum(len(run.points) for run in runs) > 1:  # One point's own table is the whole answer.
+    if len(runs) > 1 or any(len(run.points) > 1 for run in runs):  # One point's own table is the whole answer.
         found = answer(runs)
         console.print(Text(found.sentence, "bold"), *(Text(text, "red") for text in found.cautions), "", sep="\n")
         if len(runs) > 1:
