@@ -18,6 +18,9 @@ from dynorig_perf.verdict import judge, meets
 
 _TOOL = "dynorig analyze"
 _UNKNOWN = "An export does not show what served it, whether a worker restarted, or whether the cache was cold."
+_UNKNOWN_LENGTHS = (
+    "The export does not hold the answer lengths that were forced, so a short answer may have been counted as complete."
+)
 _CLIENT_COUNTS = (
     "AIPerf ran without --use-server-token-count, so token counts may be several percent off,"
     " and a stream that ended early without an error may have been counted as complete."
@@ -86,6 +89,7 @@ def as_result(exports: Sequence[Analyzed], terms: Terms, name: str) -> Result:
     )
     notes = {
         _UNKNOWN: any(each.owner is None for each in exports),
+        _UNKNOWN_LENGTHS: any(each.summary.forced_length and not each.summary.lengths_known for each in exports),
         _CLIENT_COUNTS: any(each.summary.records and not each.summary.server_counts for each in exports),
     }
     started = min(point.started_at for point in points if point.started_at)

@@ -48,7 +48,13 @@ class Summary:
     sessions: int | None = None
     cap_seconds: float | None = None
     forced_length: bool = False
+    output_tokens: float | None = None
+    """The length asked of every answer. It is read only for early releases, whose records do not hold it."""
+    lengths_known: bool = False
+    """Whether the export shows how long each answer was asked to be."""
     server_counts: bool = False
+    counts_chunks: bool = False
+    """AIPerf knew the size of each first chunk, from `--per-chunk-usage`."""
     cancelled: bool = False
     records: int = 0
     seconds: float = 0
@@ -92,7 +98,7 @@ def parse_summary(document: dict[str, Any]) -> Summary:
     config = document["input_config"]
     endpoint = config.get("endpoint") or {}
     phases = config.get("phases") or []
-    measured = [phase for phase in phases if not phase.get("exclude_from_results") and phase.get("name") != "warmup"]
+    measured = [phase for phase in phases if not phase.get("exclude_from_results") and "warmup" not in _labels(phase)]
     # Earlier releases of AIPerf have `loadgen` and `input` in place of `phases`.
     load, source = measured[-1] if measured else config.get("loadgen") or {}, config.get("input") or {}
     extra = dict(endpoint.get("extra") or source.get("extra") or {})
@@ -101,6 +107,10 @@ def parse_summary(document: dict[str, Any]) -> Summary:
     cap, rate = load.get("duration", load.get("benchmark_duration")), load.get("rate", load.get("request_rate"))
     start, end = document.get("start_time"), document.get("end_time")
     models = endpoint.get("model_names") or [item["name"] for item in (config.get("models") or {}).get("items", [])]
+
+    prompt = {} if source.get("file") or source.get("public_dataset") else source.get("prompt") or {}
+    lengths = {} if prompt.get("sequence_distribution") else prompt.get("output_tokens") or {}
+    output_tokens = None if lengths.get("stddev") else _whole(lengths.get("mean"))
 
     def total(key: str) -> float | None:
         value = (document.get(key) or {}).get("avg")
@@ -117,6 +127,9 @@ def parse_summary(document: dict[str, Any]) -> Summary:
         cap_seconds=_number(cap) if cap else None,
         forced_length=str(ignore_eos).lower() == "true",
         server_counts=bool(endpoint.get("use_server_token_count")),
+        output_tokens=output_tokens,
+        lengths_known=bool(output_tokens) or "osl_mismatch_diff_pct" in document,
+        counts_chunks=bool(endpoint.get("per_chunk_usage")),
         cancelled=bool(document.get("was_cancelled")),
         records=int((total("request_count") or 0) + (total("error_request_count") or 0)),
         seconds=(datetime.fromisoformat(end) - datetime.fromisoformat(start)).total_seconds() if start and end else 0,
@@ -165,13 +178,19 @@ def parse_request(record: dict[str, Any], asked: Summary, usage_expected: bool) 
         summarized_tokens=length or 0,
         cached_tokens=cached,
         chunks=len(gaps) + 1,
-        chunk_tpot_ms=_chunk_tpot(gaps, usage or length or 0, timings["ttft_ms"] or 0),
+        chunk_tpot_ms=None if asked.counts_chunks else _chunk_tpot(gaps, usage or length or 0, timings["ttft_ms"] or 0),
         **timings,
     )
 
 
+def _labels(phase: dict[str, Any]) -> tuple[object, object]:
+    return phase.get("name"), phase.get("kind")
+
+
 def _is_short(length: float, usage: float | None, mismatch_percent: float | None, asked: Summary) -> bool:
     """The records hold the asked length only as AIPerf's distance from it."""
+    if mismatch_percent is None and asked.output_tokens:
+        mismatch_percent = (length / asked.output_tokens - 1) * 100
     if mismatch_percent is None:
         return False
     wanted = round(length / (1 + mismatch_percent / 100)) if mismatch_percent > -100 else math.inf

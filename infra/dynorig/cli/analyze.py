@@ -58,7 +58,7 @@ def analyze(
         typer.echo(f"Wrote {analysis.save(result, exports, out)}", err=True)
     if as_json:
         points = [
-            point.model_dump(mode="json") | {"simulated": each.owner and each.owner.simulated}
+            point.model_dump(mode="json") | {"simulated": each.owner and each.owner.simulated, "notes": result.notes}
             for point, each in zip(result.points, exports, strict=True)
         ]
         typer.echo(json.dumps(points if len(folders) > 1 else points[0], indent=2))

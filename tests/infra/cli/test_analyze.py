@@ -138,3 +138,18 @@ def test_a_bad_option_gets_a_message(tmp_path, options, message):
 
     assert outcome.exit_code == 2 or isinstance(outcome.exception, InputError)
     assert message in outcome.output + str(outcome.exception)
+
+
+@pytest.mark.parametrize(("source", "cut_short"), [({}, 1), ({"file": "trace.jsonl"}, 0)])
+def test_an_early_release_shows_short_answers_by_its_one_length_or_says_that_it_cannot(tmp_path, source, cut_short):
+    records = [record(0), record(1, tokens=60)]
+    for each in records:
+        del each["metrics"]["osl_mismatch_diff_pct"]
+    source = source | {"extra": [["ignore_eos", True]], "prompt": {"output_tokens": {"mean": 100}}}
+    summary = {"input_config": {"loadgen": {"request_count": 2}, "input": source}, "request_count": {"avg": 2}}
+    (write_export(tmp_path, records) / "profile_export_aiperf.json").write_text(json.dumps(summary))
+
+    printed = json.loads(run(tmp_path, "--json").stdout)
+
+    assert printed["requests"]["cutShort"] == cut_short
+    assert any("lengths that were forced" in note for note in printed["notes"]) != cut_short
