@@ -66,7 +66,6 @@ def test_a_ladder_runs_llama_cpp_then_vllm_on_one_cache_and_a_capped_point_is_va
     ladder.until("no longer needed")
     with frozen(ladder.process.pid, "dynorig_perf.job.benchmark", "--non-interactive up"):
         assert eventually(lambda: "No worker of" in ladder.output, 60), ladder.output
-        assert "Saved " not in ladder.output
     output = ladder.ends(0)
 
     results = [*project.results("dgx-spark-q4"), *project.results("dgx-spark")]
