@@ -29,7 +29,9 @@ def weight_bytes(sizes: Mapping[str, int]) -> int:
 
 def text_config(config: Mapping[str, Any]) -> dict[str, Any]:
     """A multimodal model keeps its language model's settings in a section of config.json."""
-    inner = next((config[key] for key in ("text_config", "llm_config") if isinstance(config.get(key), dict)), {})
+    inner: dict[str, Any] = next(
+        (config[key] for key in ("text_config", "llm_config") if isinstance(config.get(key), dict)), {}
+    )
     return {**config, **inner}
 
 

@@ -132,7 +132,7 @@ def _add_gpus(cluster: Cluster, settings: NodeSettings) -> None:
 
 def _model_files(repositories: Repositories, settings: NodeSettings) -> dict[str, bytes]:
     """Mock weights for each folder that the stack expects to find on its volume."""
-    files = {}
+    files: dict[str, bytes] = {}
     for folder, plugins in settings.model_folders.items():
         files |= {f"{folder}/{name}": file.content for name, file in repositories["mock/weights"].files.items()}
         files |= {f"{folder}/{name}": b"" for name in plugins}
