@@ -18,11 +18,11 @@ from dynorig.tune.trials import Tuning, measured_of
 from dynorig.tune.variants import Overrides, as_sets, expand
 from dynorig_perf import store
 
-_REQUESTS = 480
+_REQUESTS = 640
 # Four GPUs keep the mock workers within two cores. Their timing is in sandbox/mocks/timing.py, not the predictor's.
 _SETS = [
     "serving.workers=4",
-    "serving.engineConfig.max_batch_size=2",
+    "serving.engineConfig.max_batch_size=1",
     "benchmark={concurrency: 8, processes: 1, probes: [], warmup: {requests: 0}}",
     "benchmark.workload.source=trace.jsonl",
 ]
