@@ -10,6 +10,7 @@ import pulumi_kubernetes as k8s
 from dynorig_components._component import KubeComponent, assigned
 from dynorig_components.deployment import resolve_deployment
 from dynorig_components.graphs.components import components_of, references
+from dynorig_components.kube.dry_run import mark_replacement
 from dynorig_components.kube.serving import ServingWait, await_serving
 from dynorig_components.kube_target import SKIP_AWAIT, KubeTarget
 from dynorig_components.manifests.binding import Bound, bind, service_spec
@@ -17,13 +18,14 @@ from dynorig_components.manifests.pods import HTTP_PORT, SERVING_LABEL, STACK_LA
 from dynorig_components.specs.deployment import ModelDeployment
 from dynorig_components.specs.placement import WorkerPlacement
 from dynorig_components.specs.serving import ServingSpec
-from dynorig_components.steps import FAILURE
+from dynorig_components.steps import FAILURE, Step
 from dynorig_perf.endpoint import Endpoint, PodGroup, WatchedPods
 
 _API_VERSIONS = {"nvidia.com/v1alpha1", "nvidia.com/v1beta1"}
+_GROVE = "nvidia.com/enable-grove"
 _GRAPH_ANNOTATIONS = {
     # On a cluster with Grove, the operator would create PodCliques, which the waits and the release do not know.
-    "nvidia.com/enable-grove": "false",
+    _GROVE: "false",
     # The operator rewrites some values, such as 1024Gi as 1Ti, and then owns them. The next apply would conflict.
     "pulumi.com/patchForce": "true",
 }
@@ -120,6 +122,13 @@ class ModelServer(KubeComponent):
         annotations = graph["metadata"].get("annotations", {}) | SKIP_AWAIT | _GRAPH_ANNOTATIONS
         if (shape := [graph["apiVersion"], *sorted(bound.templates)]) != _FIRST_SHAPE:
             annotations[_SHAPE] = digest(shape)
+        # The provider previews a replacement as a change to the live graph, which the operator rejects. It skips
+        # that dry run if an input is unknown.
+        key = digest([shape, graph["spec"].get("backendFramework")])
+        replacing = Step(
+            f"{self._prefix}-shape", mark_replacement, {}, key=key, opts=pulumi.ResourceOptions(parent=self)
+        )
+        annotations[_GROVE] = replacing.result.apply(lambda _: _GRAPH_ANNOTATIONS[_GROVE])
         metadata = self._target.metadata(self.deployment.name, labels=labels, annotations=annotations)
         self.graph = pulumi.Output.from_input(graph | {"metadata": vars(metadata)})
         other_versions = sorted(_API_VERSIONS - {graph["apiVersion"]})

@@ -9,7 +9,7 @@ from dynorig_components.deployment import resolve_deployment
 from dynorig_components.kube.dry_run import dry_run_serving
 from dynorig_components.kube_target import KubeTarget
 from dynorig_components.manifests.binding import bind
-from dynorig_components.manifests.pods import PodSetup, digest
+from dynorig_components.manifests.pods import Manifest, PodSetup, digest
 from dynorig_components.specs.deployment import ModelDeployment
 from dynorig_components.specs.placement import WorkerPlacement
 from dynorig_components.specs.serving import ServingSpec
@@ -41,7 +41,8 @@ class ServingCheck(KubeComponent):
     ) -> None:
         super().__init__("ServingCheck", name, target, opts)
         deployment = resolve_deployment(spec) if isinstance(spec, ServingSpec) else spec
-        manifest = {"apiVersion": "apps/v1", "kind": "Deployment"} | bind(deployment, pods, placement).manifest
+        manifest: Manifest = {"apiVersion": "apps/v1", "kind": "Deployment"}
+        manifest |= bind(deployment, pods, placement).manifest
         given = {key: value for key, value in manifest.get("metadata", {}).items() if key != "namespace"}
         manifest["metadata"] = given | {"name": deployment.name}
         text = pulumi.Output.from_input(manifest).apply(json.dumps)

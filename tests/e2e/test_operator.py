@@ -151,7 +151,7 @@ def test_undoing_a_crashing_spec_serves_again_within_two_minutes_and_new_compone
 
 
 def test_eight_workers_read_the_model_from_the_pvc_once_and_a_restart_reads_it_no_more(team, api):
-    team.configure(serving={"workers": 8}, cluster={"localDisk": "/mnt/nvme"}, enabled=False)
+    team.configure(serving={"workers": 8}, cluster={"localDisk": "/var/lib/nvme"}, enabled=False)
     team.sh(UP)
     name = "gemma4-31b-agg-b200-agentic"
 

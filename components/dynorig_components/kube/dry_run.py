@@ -46,3 +46,8 @@ def _create(api: KubeApi, path: str, manifest: Object) -> None:
             f"The cluster would reject the {manifest['kind']} {manifest['metadata']['name']}: {reason(response)}\n"
             "Correct the setting that it names. `dynorig render` prints the manifest."
         )
+
+
+def mark_replacement(args: dict[str, Any]) -> dict[str, Any]:
+    """Does nothing. In a preview, its Step's result is unknown exactly when the graph is about to be replaced."""
+    return {}

@@ -121,7 +121,7 @@ class _Wait:
             room_is_coming=len(current) < len(pods) or self._nodes_are_joining(current),
         )
         pending = readiness.pods_pending(pods, watched.groups)
-        graph_pending = self._graph and self._graph.pending(has_pods=bool(pods), pods_ready=not pending)
+        graph_pending = self._graph.pending(has_pods=bool(pods), pods_ready=not pending) if self._graph else None
         self._require_old_workers_to_end([pod for pod in pods if pod not in current])
         if pending or graph_pending:
             return pending or graph_pending

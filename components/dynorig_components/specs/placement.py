@@ -4,8 +4,8 @@ from pydantic import PositiveInt
 
 from dynorig_perf.model import Spec
 
-NVME_FOLDER = "/mnt/k8s-disks/0/dynorig"
-"""On the array that EKS makes of a node's local disks."""
+NVME_FOLDER = "/var/lib/kubelet/dynorig"
+"""EKS moves the kubelet's folder to the array that it makes of a node's local disks."""
 
 
 class WorkerPlacement(Spec):

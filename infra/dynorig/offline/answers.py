@@ -112,6 +112,7 @@ _STEP_RESULTS: dict[str, Callable[[Properties, str], Properties]] = {
     "await_nodes": lambda args, now: {"launchedAt": now, "readyAt": now, "zones": []},
     "check_cluster": _nothing,
     "dry_run_serving": _nothing,
+    "mark_replacement": _nothing,
     "await_serving": _nothing,
     "await_job": _job,
     "await_staging": _staging,

@@ -5,7 +5,6 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +18,8 @@ log = logging.getLogger(__name__)
 
 CONNECTION_ERRORS = (httpx2.TransportError,)
 
+_RESYNC_SECONDS = 10
+"""A controller also runs this often, in case a watch has missed a change."""
 _API_VERSIONS = {
     "CustomResourceDefinition": "apiextensions.k8s.io/v1",
     "Deployment": "apps/v1",
@@ -104,13 +105,16 @@ class Cluster:
 
         def watch(kind: str) -> None:
             while True:
-                with suppress(httpx2.HTTPError):
+                try:
                     for _ in self._client.watch(self._kind(kind), namespace=_everywhere(kind)):
                         changed.set()
+                except Exception as error:
+                    log.warning("Watching %s failed, and is tried again: %r", kind, error)
                 time.sleep(0.5)
 
         def work() -> None:
-            while changed.wait():
+            while True:
+                changed.wait(_RESYNC_SECONDS)
                 changed.clear()
                 try:
                     reconcile()

@@ -17,8 +17,7 @@ def prepare(settings: NodeSettings) -> None:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     needed = [settings.folder, *settings.tools.values(), sys.prefix, sys.base_prefix, __file__]
-    # Workers keep their copy of a checkpoint under /mnt, as on EKS.
-    for folder in ("/run", "/var/log", "/var/lib", "/mnt"):
+    for folder in ("/run", "/var/log", "/var/lib"):
         _cover(Path(folder), [Path(path).resolve() for path in needed])
     call("mount", "--make-rshared", "/")
     # Root in here may be root on the host, whose cgroups are not the sandbox's to change.

@@ -63,7 +63,7 @@ def _converted(name: str, service: Object) -> Object:
         kind = service["subComponentType"]
     pod = dict(service.get("extraPodSpec", {}))
     pod["containers"] = [_converted_main(service, pod.pop("mainContainer", {})), *pod.get("containers", [])]
-    component = {key: service[key] for key in _SAME_IN_BOTH if key in service}
+    component: Object = {key: service[key] for key in _SAME_IN_BOTH if key in service}
     memory = service.get("sharedMemory", {})
     if size := "0" if memory.get("disabled") else memory.get("size"):
         component["sharedMemorySize"] = size
@@ -73,10 +73,10 @@ def _converted(name: str, service: Object) -> Object:
 
 
 def _converted_main(service: Object, overlay: Object) -> Object:
-    main = {key: service[key] for key in ("livenessProbe", "readinessProbe") if key in service}
+    main: Object = {key: service[key] for key in ("livenessProbe", "readinessProbe") if key in service}
     if secret := service.get("envFromSecret"):
         main["envFrom"] = [{"secretRef": {"name": secret}}]
-    resources = {}
+    resources: Object = {}
     for side in ("requests", "limits"):
         given = service.get("resources", {}).get(side, {})
         amounts = {key: given[key] for key in ("cpu", "memory") if key in given} | given.get("custom", {})
