@@ -117,7 +117,11 @@ def test_the_interval_contains_the_score(counts):
 def record(number, correct=1, tokens=5, **extra):
     metrics = {"accuracy.correct": correct, "output_sequence_length": tokens, "usage_completion_tokens": tokens}
     metrics = RECORD["metrics"] | {name: {"value": value, "unit": ""} for name, value in metrics.items()}
-    return {"metadata": RECORD["metadata"] | {"session_num": number}, "metrics": metrics, **extra}
+    return {
+        "metadata": RECORD["metadata"] | {"session_num": number, "x_request_id": str(number)},
+        "metrics": metrics,
+        **extra,
+    }
 
 
 @pytest.fixture
@@ -127,7 +131,7 @@ def judge(tmp_path):
     def judge(records, *, simulated=False, max_failed=1, **settings):
         questions = staged(tmp_path, lines(ROWS[:1] * 10))
         job = job_input(accuracy=settings, maxFailedPercent=max_failed)
-        judge.writer = ResultWriter(job, tmp_path, print)
+        judge.writer = ResultWriter(job, tmp_path, print, "run")
         judge.writer.note_simulated(simulated)
         (tmp_path / "profile_export.jsonl").write_text(lines(records))
         AccuracyCheck(job, job.benchmark.accuracy, questions).judge(tmp_path, judge.writer)

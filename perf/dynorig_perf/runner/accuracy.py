@@ -121,7 +121,7 @@ class AccuracyCheck:
         for request, row in zip(requests, rows, strict=True):
             values = {name: metric["value"] for name, metric in (row.get("metrics") or {}).items()}
             if request.outcome is not Outcome.COMPLETE:
-                errors.append(request.error or "the stream was cut short")
+                errors.append(f"{request.error} {request.message}".strip() or "the stream was cut short")
             elif "accuracy.correct" not in values:
                 errors.append("AIPerf recorded no grade. Use AIPerf 0.11.0.")
             else:
