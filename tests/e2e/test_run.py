@@ -96,6 +96,10 @@ def test_the_cpu_stack_measures_a_real_model_and_counts_as_llama_cpp_does(projec
     assert (result["valid"], result["simulated"], "simulated" in run.output) == (True, False, False)
     assert result["points"][0]["outputTokens"] == pytest.approx(after_run - smoke_tests, rel=0.02)
 
+    probed = project.sh("dynorig smoke cpu --sandbox --probe chat --prompt 'Say hello.'").stdout
+    assert "hello" in probed.lower()
+    assert probed.endswith("Probe chat: passed.\n")
+
     project.sh("dynorig park cpu --sandbox")
     assert "no worker is running" in project.sh("dynorig status cpu --sandbox").stdout
     assert len(api.list("persistentvolumeclaims")) == 1

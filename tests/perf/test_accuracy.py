@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dynorig_perf.errors import InputError, RunError
-from dynorig_perf.job.stage import stage_questions
+from dynorig_perf.job.stage import stage, stage_questions
 from dynorig_perf.quality import wilson_interval
 from dynorig_perf.runner.accuracy import AccuracyCheck
 from dynorig_perf.runner.aiperf_hooks import grade_text
@@ -37,6 +37,17 @@ def test_staging_keeps_only_the_final_answer_of_the_selected_rows(tmp_path):
         "#### 1,000",
         "#### 42",
     ]
+
+
+def test_the_job_stages_uploaded_questions_beside_a_workload_that_has_no_file(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HOME", str(tmp_path))
+    (tmp_path / "perf/workloads").mkdir(parents=True)
+    (tmp_path / "upload").write_text(lines(ROWS))
+    job = {"workload": {"kind": "fixed"}, "contextLength": 4096, "accuracy": {"source": str(tmp_path / "upload")}}
+
+    questions = stage(json.dumps(job))["questions"]
+
+    assert (questions["rows"], Path(questions["path"]).parent) == (3, tmp_path / "perf/workloads")
 
 
 @pytest.mark.parametrize(
