@@ -20,7 +20,7 @@ def describe_region(region: str | None, now: datetime) -> list[str]:
         ]
         found = [reply["cluster"] for reply in replies if reply]
         ours = [each for each in found if each.get("tags", {}).get(names.CLUSTER_TAG) == each["name"]]
-        lines = []
+        lines: list[str] = []
         for cluster in sorted(ours, key=lambda each: each["createdAt"]):
             aws.address = replace(everything, cluster=cluster["name"])
             lines += _describe(cluster, aws.instances(states=("pending", "running")), now)
