@@ -94,6 +94,7 @@ def test_the_sandbox_lists_its_overlay_apart_from_the_users_and_drops_another_cl
     plan = project.plan("mine", "cluster.namespace=team", sandbox=True)
     assert plan.overrides == {"cluster.namespace": "team"}
     assert plan.sandbox_overrides == {
+        "benchmark.probeImageUrl": None,
         "benchmark.processes": 2,
         "benchmark.workload.sha256": None,
         "benchmark.workload.source": f"{HUB}/workloads/trace.jsonl",

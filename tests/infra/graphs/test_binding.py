@@ -123,5 +123,5 @@ def test_the_result_lists_the_changes_and_is_marked_if_acceptance_is_faked(graph
     ],
 )
 def test_a_preview_tells_what_an_edit_of_the_file_restarts(graph, sample, edit, said):
-    old, new = (applied(graph.use(sample, *edits))[1] for edits in ([], [edit]))
+    old, new = (applied(graph.use(sample, *edits), EXISTING)[1] for edits in ([], [edit]))
     assert effects([Change("update", "ModelServer", KIND, "server-graph", old, new)]) == said
