@@ -191,6 +191,7 @@ def test_what_cannot_run_is_rejected_by_name(graph, edit, words):
 def test_an_existing_cluster_may_offer_what_a_new_one_lacks(graph):
     edits = ('gpu: "1"}', 'gpu: "1", rdma/ib: 1}'), (SELECTOR, "nodeSelector: {pool: blue}"), ("hf-token-secret", "s3")
     assert graph.use("beta", *edits).said(EXISTING) == ""
+    assert graph.use("beta", edits[0]).said("cluster.kind=sandbox") == ""
 
 
 def test_a_decode_worker_with_no_flag_is_rejected_only_where_it_would_hang(graph):

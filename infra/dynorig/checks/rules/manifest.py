@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from dynorig.clusters import kind_of
 from dynorig.config.plan import Plan
+from dynorig.sandbox.overlay import RDMA_RESOURCES
 from dynorig_components.graphs.binding import PRODUCT_LABEL
 from dynorig_components.graphs.components import KIND, Component, components_of, references
 from dynorig_components.graphs.reading import image_version
@@ -129,9 +130,8 @@ def _placement(plan: Plan, component: Component) -> Iterator[Problem]:
         yield Problem("hardware.gpuProduct", message, remedy, warning=True)
     if not own_cluster(plan):
         return
-    for resource in sorted(
-        {*component.resources("limits"), *component.resources("requests")} - {*_RESOURCES, "claims"}
-    ):
+    offered = {*_RESOURCES, "claims", *(RDMA_RESOURCES if kind_of(plan).simulated else ())}
+    for resource in sorted({*component.resources("limits"), *component.resources("requests")} - offered):
         what = f"the RDMA resource {resource}" if _RDMA.search(resource) else resource
         message = f"{name} requests {what}, which the nodes that dynorig creates do not have."
         yield Problem(KEY, message, "Use an existing cluster that offers it, or remove it from the file.")

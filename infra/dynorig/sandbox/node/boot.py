@@ -19,6 +19,7 @@ from dynorig.sandbox.node import credentials, daemons, machine, runtime
 from dynorig.sandbox.node.registry import Registry
 from dynorig.sandbox.operator.admission import serve_webhook
 from dynorig.sandbox.operator.reconcile import Operator, definitions
+from dynorig.sandbox.overlay import RDMA_RESOURCES
 from dynorig.sandbox.settings import API_PORT, LOGS, NODE_IP, NODE_NAME, NodeSettings
 from dynorig.sandbox.storage import serve_storage
 from dynorig.sandbox.support import program
@@ -30,7 +31,7 @@ _NVIDIA_RUNTIME = {
     "metadata": {"name": "nvidia"},
     "handler": "runc",
 }
-_OTHER_RESOURCES = {"ephemeral-storage": "30Ti", "rdma/ib": "1k", "rdma/shared_ib": "1k"}
+_OTHER_RESOURCES = {"ephemeral-storage": "30Ti"} | dict.fromkeys(RDMA_RESOURCES, "1k")
 """What the workers of published manifests request besides GPUs."""
 
 
