@@ -136,3 +136,9 @@ def test_a_model_folder_needs_a_pvc_that_can_have_it(project):
     assert "starts empty" in project.warnings("rtx5090", folder)["serving.modelPath"]
     assert project.warnings("rtx5090", folder, claim) == {}
     assert "serving.modelPath" in project.errors("rtx5090", "serving.modelPath=../etc", claim)
+
+
+def test_a_pin_for_a_repository_that_is_not_downloaded_is_named(project):
+    pins = f"download.commits={{google/gemma-4-31B-it-assistant: {'a' * 40}, acme/other: {'a' * 40}}}"
+
+    assert "pins acme/other," in project.warnings("b200", pins)["download.commits"]

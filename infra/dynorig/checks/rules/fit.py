@@ -139,7 +139,8 @@ def _checkpoints(plan: Plan) -> Iterator[Problem]:
         yield Problem(
             deployment.groups[-1].setting("model" if name == next(iter(sizes)) else "engineConfig"),
             f"the size of {name} is not known offline, so it is left out of the checks of memory and volume.",
-            "The download Job checks it before any GPU starts. To check it now, add the `models` that init writes.",
+            "The download Job checks it before any GPU starts. To check it now, copy `models` from the recipe that "
+            f"`dynorig init NAME --model {name}` writes.",
             warning=True,
         )
     if known := {name: size for name, size in sizes.items() if size}:

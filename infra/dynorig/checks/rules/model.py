@@ -61,6 +61,10 @@ def problems(plan: Plan, fits: list[KvFit]) -> Iterator[Problem]:
         yield from _heads(plan, facts)
     for fit in fits:
         yield from _room(plan, fit)
+    downloaded = {checkpoint.repository for checkpoint in plan.deployment.checkpoints}
+    for repository in sorted(plan.download.commits.keys() - downloaded):
+        message = f"pins {repository}, which is not downloaded, so the pin has no effect."
+        yield Problem("download.commits", message, "Correct its spelling, or remove it.", warning=True)
 
 
 def download_limits(plan: Plan) -> ModelLimits:
