@@ -6,7 +6,7 @@ from tests.e2e.harness import SMALL
 from tests.perf.test_workloads import lines
 
 
-def test_kv_routing_finds_a_conversations_history_and_a_finished_rate_is_kept(project):
+def test_kv_routing_finds_a_conversations_history_at_a_request_rate(project):
     rows = [
         {"session_id": session, "input_length": 100 if turn else 2000, "output_length": 8, "delay": 50 * turn}
         for turn in range(4)
@@ -15,25 +15,22 @@ def test_kv_routing_finds_a_conversations_history_and_a_finished_rate_is_kept(pr
     (project.folder / "trace.jsonl").write_text(lines(rows))
     workload = {"kind": "trace", "source": "trace.jsonl"}
 
-    def configure(router, rates):
-        benchmark = SMALL | {"concurrency": None, "requestRate": rates, "goodput": {"ttftMs": 60_000}}
+    def configure(router):
+        benchmark = SMALL | {"concurrency": None, "requestRate": 10, "goodput": {"ttftMs": 60_000}}
         serving = {"workers": 4, "router": router, "kvEvents": router == "kv"}
         config = {"recipe": "b200", "cluster": {"kind": "sandbox"}, "serving": serving}
         project.write_stack("sandbox", benchmark=benchmark | {"workload": workload}, **config)
 
-    def up(router, rates):
-        configure(router, rates)
+    def up(router):
+        configure(router)
         project.sh("pulumi up -s sandbox --yes --skip-preview")
         return project.json("pulumi stack output -s sandbox --json")["metrics"]["points"]
 
-    configure("round-robin", 10)
+    configure("round-robin")
     exported = 'eval "$(dynorig sandbox up)" && python -c "import json, os; print(json.dumps(dict(os.environ)))"'
     project.env = json.loads(project.sh(exported).stdout)
 
-    (round_robin,), (kv,) = up("round-robin", 10), up("kv", 10)
-    kept, added = up("kv", [10, 12.5])
+    (round_robin,), (kv,) = up("round-robin"), up("kv")
 
-    print(f"Simulated cache hits: {kv['cacheHitPercent']:.1f}% with KV routing, {round_robin['cacheHitPercent']:.1f}%")
     assert kv["cacheHitPercent"] > round_robin["cacheHitPercent"] + 10
     assert (kv["requests"]["complete"], kv["conversations"], kv["goodPercent"]) == (60, 15, 100)
-    assert (kept["reused"], added["reused"], added["requestRate"]) == (True, False, 12.5)

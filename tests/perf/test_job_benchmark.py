@@ -318,6 +318,7 @@ def test_a_rate_search_finds_the_highest_rate_within_the_slo(run, cluster):
 
     assert (result.search.best_request_rate, result.search.tried_rates) == (1, [1, 1.5])
     assert measured(cluster) == ["rate1-r1", "rate1.5-r1"]
+    assert [point.reused for point in run(requestRate=[1, 2]).points] == [True, False]
 
 
 def test_a_key_that_the_server_quotes_in_an_error_is_in_no_file(run, cluster):

@@ -149,7 +149,7 @@ class Benchmark:
             )
         except InputError as error:
             counts = RequestCounts(planned=requests, complete=0, too_long=0, failed=0, cut_short=0)
-            point = Point(concurrency=None, valid=False, problems=[*problems, str(error)], requests=counts)
+            point = Point(concurrency=None, valid=False, problems=problems or [str(error)], requests=counts)
         slo_met = meets(point, spec.slo) if spec.slo and point.valid else None
         update: dict[str, object] = {"repeat": planned.repeat, "folder": planned.folder, "slo_met": slo_met}
         # The records of an AIPerf that crashed do not say what it was asked for.
