@@ -117,7 +117,8 @@ def test_what_weakens_the_winner_stands_beside_the_sentence():
     assert cautions[:2] == ["w: Acceptance is faked.", "w failed a probe: tools."]
     assert ("different SLOs" in cautions[2], "different workloads" in cautions[3]) == (True, True)
     for text in (squeezed(shown(winner)), from_markdown(winner).text, html.text):
-        assert all(part in text for part in ("faked", "The call is in the text.", "Renamed the PVC.", "Unseen."))
+        assert all(part in text for part in ("faked", "The call is in the text.", "changed 1 field.", "Unseen."))
+    assert "Renamed the PVC." in html.text
     assert (HOSTILE in html.text, "img" in html.tags) == (True, False)
 
 
@@ -169,3 +170,10 @@ def test_a_lead_that_may_be_noise_is_called_so(ours, theirs, doubted):
     runs = [result(*(point(8, speed, repeat=n) for n, speed in enumerate(speeds, 1))) for speeds in (ours, theirs)]
 
     assert any("may be noise" in caution for caution in opening(*runs).cautions) == doubted
+
+
+def test_runs_at_one_request_rate_are_ranked_by_latency_and_not_by_the_luck_of_their_arrivals():
+    lucky = result(point(None, 1100, request_rate=10, ttft_ms_p50=180), stack="lucky")
+    quick = result(point(None, 1000, request_rate=10, ttft_ms_p50=28), stack="quick")
+
+    assert opening(lucky, quick).sentence.startswith("quick answers soonest: a median 28.0 ms to the first token at 10")

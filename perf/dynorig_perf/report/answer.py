@@ -9,8 +9,10 @@ from dynorig_perf.report import quality, words
 from dynorig_perf.report.runs import Run, headline_metrics, mean, rate, simulated_mark
 from dynorig_perf.report.tables import Row, Table, load_column
 from dynorig_perf.report.words import LABELS, MISSING
+from dynorig_perf.result import higher_is_better
 
 PRICE = "usd_per_million_output_tokens"
+TTFT = "ttft_ms_p50"
 _CLOSE_PERCENT = 3
 
 
@@ -28,13 +30,22 @@ def answer(runs: Sequence[Run]) -> Answer:
     # Simulated runs are ranked only when no real one was measured.
     has_real = any(run.measured and not run.result.simulated for run in runs)
     ranked = [index for index, run in enumerate(runs) if run.qualifies and not (has_real and run.result.simulated)]
-    priced = all(_best(runs[index], PRICE) for index in ranked)
-    metric = PRICE if priced else rate([runs[index] for index in ranked])
-    ranked.sort(key=lambda index: (_best(runs[index], metric) or 0) * (1 if priced else -1))
+    metric = _deciding_metric([runs[index] for index in ranked])
+    ranked.sort(key=lambda index: (_best(runs[index], metric) or 0) * (-1 if higher_is_better(metric) else 1))
     order = list(dict.fromkeys([*ranked, *sorted(range(len(runs)), key=lambda index: not runs[index].valid)]))
     leaders = [runs[index] for index in ranked]
     table = _table(runs, order, len(ranked), metric)
     return Answer(_sentence(runs, leaders, metric), list(_cautions(runs, leaders, metric)), table, order)
+
+
+def _deciding_metric(runs: Sequence[Run]) -> str:
+    setups = {
+        (run.best[0].request_rate, run.result.provenance.gpus, run.result.provenance.hourly_cost_usd) for run in runs
+    }
+    # At one request rate on equal hardware, throughput and cost differ only by the luck of the arrivals.
+    if len(runs) > 1 and len(setups) == 1 and runs[0].best[0].request_rate and all(_best(run, TTFT) for run in runs):
+        return TTFT
+    return PRICE if all(_best(run, PRICE) for run in runs) else rate(runs)
 
 
 def _best(run: Run, metric: str) -> float | None:
@@ -48,7 +59,7 @@ def _sentence(runs: Sequence[Run], leaders: Sequence[Run], metric: str) -> str:
         limit = "meets the SLO" if any(run.has_slo for run in runs) else "keeps up with its load"
         return f"No point of {runs[0].label} {limit}." if len(runs) == 1 else f"No run {limit}."
     winner, within = leaders[0], " within the SLO" if leaders[0].has_slo else ""
-    throughput = metric if metric != PRICE else rate([winner])
+    throughput = metric if higher_is_better(metric) else rate([winner])
     speed = f"{words.number(_best(winner, throughput))} {words.unit(throughput)}"
     speed += f" at {winner.best[0].load}" if any(winner.best[0].load) else ""
     price = _best(winner, PRICE)
@@ -64,6 +75,9 @@ def _sentence(runs: Sequence[Run], leaders: Sequence[Run], metric: str) -> str:
         against = f"{words.dollars(_best(second, PRICE) or 0)} for {second.name}"
         return f"{winner.label} is the cheapest{within}: {cost} at {winner.best[0].load}, against {against}."
     against = f"{words.number(_best(second, metric))} for {second.name}"
+    if metric == TTFT:
+        wait = f"a median {words.number(_best(winner, TTFT))} ms to the first token at {winner.best[0].load}"
+        return f"{winner.label} answers soonest{within}: {wait}, against {against}."
     return f"{winner.label} is the fastest{within}: {speed}, against {against}."
 
 
@@ -109,7 +123,9 @@ def _table(runs: Sequence[Run], order: Sequence[int], ranked: int, deciding: str
     notes = [f"SLO: {words.limits(limits)}." for limits in {run.slo: run.limits for run in runs if run.limits}.values()]
     if ranked and not any(run.has_slo for run in runs):
         notes.append("No SLO is set, so each run is shown at its highest throughput. Set one with --slo.")
-    if ranked > 1 and deciding != PRICE:
+    if deciding == TTFT:
+        notes.append("Ranked by TTFT, because at one request rate the arrivals decide the throughput.")
+    elif ranked > 1 and deciding != PRICE:
         notes.append(f"Ranked by {words.unit(deciding)}, because not every run has a price.")
     title = "Each run at its best point" if len(runs) > 1 else "The best point"
     return Table(title, simulated_mark(runs), columns, rows, range(1, 2 + len(metrics)), notes)

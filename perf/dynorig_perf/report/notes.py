@@ -26,7 +26,8 @@ def notes(run: Run) -> list[Note]:
     if provenance.overrides:
         found.append(Note("Overrides", ", ".join(f"{k}={words.setting(v)}" for k, v in provenance.overrides.items())))
     if changes := len(provenance.manifest_changes):
-        found.append(Note("Manifest", f"dynorig changed {changes} fields. See manifestChanges in result.json."))
+        text = f"dynorig changed {changes} field{'s' * (changes > 1)}. See manifestChanges in result.json."
+        found.append(Note("Manifest", text))
     if published := published_notes(run):
         found += [Note("Published", text) for text in published]
     elif run.result.published.points:
