@@ -177,3 +177,11 @@ def test_runs_at_one_request_rate_are_ranked_by_latency_and_not_by_the_luck_of_t
     quick = result(point(None, 1000, request_rate=10, ttft_ms_p50=28), stack="quick")
 
     assert opening(lucky, quick).sentence.startswith("quick answers soonest: a median 28.0 ms to the first token at 10")
+
+
+@pytest.mark.parametrize("tried_more", [False, True])
+def test_a_run_that_lost_only_because_it_was_offered_less_is_pointed_out(tried_more):
+    beyond = [point(None, 1000, request_rate=12, overloaded=True)] * tried_more
+    runs = result(point(None, 1200, request_rate=12)), result(point(None, 1000, request_rate=10), *beyond)
+
+    assert any("never offered more than 10 req/s" in text for text in opening(*runs).cautions) != tried_more

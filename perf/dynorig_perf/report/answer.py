@@ -84,6 +84,10 @@ def _sentence(runs: Sequence[Run], leaders: Sequence[Run], metric: str) -> str:
 def _cautions(runs: Sequence[Run], leaders: Sequence[Run], metric: str) -> Iterator[str]:
     if len(leaders) > 1 and (doubt := _doubt(leaders[0], leaders[1], metric)):
         yield f"The lead over {leaders[1].name} may be noise: {doubt}. Raise benchmark.repeats to tell."
+    for run in leaders[1:2]:
+        offered = run.best[0].request_rate
+        if offered and offered == run.points[-1].request_rate and offered < (leaders[0].best[0].request_rate or 0):
+            yield f"{run.name} was never offered more than {run.best[0].load}, so it may be able to do better."
     for run in leaders[:1]:
         yield from (f"{run.name}: {words.plain(warning)}" for warning in run.result.provenance.warnings)
         if failed := [words.plain(probe.name) for probe in run.result.probes if probe.status == "failed"]:
