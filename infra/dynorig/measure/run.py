@@ -21,6 +21,7 @@ from dynorig_perf.errors import InputError, RunError
 from dynorig_perf.job.inputs import BenchmarkInput, StagedWorkload, StagingInput
 from dynorig_perf.job.stage import stage_questions, stage_workload
 from dynorig_perf.result import Result
+from dynorig_perf.runner.aiperf_hooks import CACHED_TOKENIZER, as_hub_cache
 from dynorig_perf.runner.benchmark import Benchmark
 from dynorig_perf.runner.result_writer import ResultWriter, new_run_id
 from dynorig_perf.runner.server import ServerStart
@@ -91,11 +92,11 @@ def measure(request: MeasureRequest, log: Progress) -> Measured:
                 "Pass --tokenizer with a Hugging Face repository or a folder."
             )
         files = own or tokenizer.generic_tokenizer(tools, Path(scratch, "generic"), log)
-        os.environ["HF_HUB_CACHE"] = str(tokenizer.as_hub_cache(files, Path(scratch, "hub")))
+        os.environ["HF_HUB_CACHE"] = str(as_hub_cache(files, Path(scratch, "hub")))
         endpoint = Endpoint(
             url=url,
             model=server.model,
-            tokenizer=tokenizer.NAME,
+            tokenizer=CACHED_TOKENIZER,
             trust_tokenizer_code=bool(request.tokenizer),
             context_length=context,
             gpus=request.gpus,

@@ -8,10 +8,6 @@ from dynorig.tools.aiperf import generated_tokenizer
 from dynorig.tools.cache import Progress
 from dynorig_perf.errors import InputError, redact
 
-NAME = "dynorig/tokenizer"
-"""What AIPerf calls the tokenizer in the cache that `as_hub_cache` makes."""
-
-_COMMIT = "0" * 40
 _FILES = ("tokenizer*", "config.json", "special_tokens_map.json", "vocab.*", "merges.txt", "*.model", "*.jinja")
 _DOWNLOAD = "import sys, huggingface_hub as hub; print(hub.snapshot_download(sys.argv[1], allow_patterns=sys.argv[2:]))"
 _GUESS_SECONDS = 15
@@ -44,16 +40,6 @@ def generic_tokenizer(aiperf: Path, folder: Path, progress: Progress) -> Path:
     (folder / "tokenizer.json").symlink_to(generated_tokenizer(aiperf, progress, 16_384) / "tokenizer.json")
     (folder / "tokenizer_config.json").write_text(_GENERIC_CONFIG)
     return folder
-
-
-def as_hub_cache(tokenizer: Path, cache: Path) -> Path:
-    """AIPerf loads a trace's tokenizer offline, and then only from a Hugging Face cache, never from a folder."""
-    repository = cache / f"models--{NAME.replace('/', '--')}"
-    for part in ("refs", "snapshots"):
-        (repository / part).mkdir(parents=True)
-    (repository / "refs/main").write_text(_COMMIT)
-    (repository / "snapshots" / _COMMIT).symlink_to(tokenizer)
-    return cache
 
 
 def _download(repository: str, aiperf: Path, files: tuple[str, ...], seconds: float | None) -> Path:

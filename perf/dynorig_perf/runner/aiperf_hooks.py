@@ -12,6 +12,7 @@ import os
 import re
 import signal
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable
@@ -29,13 +30,17 @@ STARTED = "started"
 ENDED = "ended"
 """The last request has ended. AIPerf still has to compute and write its results."""
 MISSED_HOOKS = "missed-hooks"
+CACHED_TOKENIZER = "dynorig/tokenizer"
+"""What AIPerf calls the tokenizer in the cache that `as_hub_cache` makes."""
 
 _POLL_SECONDS = 0.02
+_COMMIT = "0" * 40
 
 
 def main() -> None:
     signals = _signals()
     threading.Thread(target=_exit_with_parent, args=[os.getppid()], daemon=True).start()
+    _cache_tokenizer_folder()
     missed = install_hooks()
     (signals / MISSED_HOOKS).write_text("".join(f"{warning}\n" for warning in missed.values()))
     if _pause_before_first_request in missed:
@@ -47,6 +52,24 @@ def main() -> None:
     # AIPerf takes a key only as a flag. Added here, it is in neither the process list nor the command that AIPerf logs.
     key = os.environ.pop(API_KEY_VARIABLE, None)
     sys.exit(import_module("aiperf.cli").app([*sys.argv[1:], *([f"--api-key={key}"] if key else [])]))
+
+
+def as_hub_cache(tokenizer: Path, cache: Path) -> Path:
+    """Offline, AIPerf loads a tokenizer only from a Hugging Face cache, never from a folder."""
+    repository = cache / f"models--{CACHED_TOKENIZER.replace('/', '--')}"
+    for part in ("refs", "snapshots"):
+        (repository / part).mkdir(parents=True)
+    (repository / "refs/main").write_text(_COMMIT)
+    (repository / "snapshots" / _COMMIT).symlink_to(tokenizer)
+    return cache
+
+
+def _cache_tokenizer_folder() -> None:
+    """Must precede AIPerf's import, which reads the cache's location."""
+    place = sys.argv.index("--tokenizer") + 1 if "--tokenizer" in sys.argv else None
+    if place and (folder := Path(sys.argv[place])).is_absolute():
+        os.environ["HF_HUB_CACHE"] = str(as_hub_cache(folder, Path(tempfile.mkdtemp())))
+        sys.argv[place] = CACHED_TOKENIZER
 
 
 def _exit_with_parent(parent: int) -> None:
