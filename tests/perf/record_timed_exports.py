@@ -2,7 +2,7 @@
 
     python -m tests.perf.record_timed_exports AIPERF...
 
-Each `AIPERF` is the command of one release.
+Each `AIPERF` is the command of one release. AIPerf 0.5.0 needs `pyarrow<22`.
 """
 
 import itertools

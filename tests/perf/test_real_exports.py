@@ -10,7 +10,7 @@ from tests.perf.exports import counts
 from tests.perf.record_sandbox_exports import FIXTURES
 
 SANDBOX, TIMED = FIXTURES / "sandbox", FIXTURES / "timed"
-RELEASES = ["0.11.0"]
+RELEASES = ["0.5.0", "0.11.0", "0.13.0"]
 
 
 def assert_verdict(folder, requests, tokens, rates):
