@@ -70,6 +70,8 @@ class Options:
     unread_file: str | None = None
     """A config file that the worker loads and the manifest does not contain."""
     invalid_file: str | None = None
+    spaced_flag: str | None = None
+    """A flag with a space before its dashes, which the engine does not take for a flag."""
     hidden_flags: bool = False
     """The command has a word that only a run could tell, where a flag could stand."""
 
@@ -94,7 +96,7 @@ def read_options(launch: Launch, read_file: Callable[[str], str | None]) -> Opti
     prefix, from_env = _VARIABLES[engine]
     known = {name for names in _OPTIONS[engine].values() for name in names if "." not in name}
     variables = {_dashed(name[len(prefix) :].lower()): v for name, v in launch.env.items() if name.startswith(prefix)}
-    options = Options(engine)
+    options = Options(engine, spaced_flag=next(filter(re.compile(r"\s+--\w").match, launch.arguments), None))
     flags = {name: value for name, value in variables.items() if name in from_env}
     for name, values in _flags(launch.arguments):
         longer = [option for option in known if option.startswith(name) and len(name) >= _SHORTEST_ABBREVIATION]

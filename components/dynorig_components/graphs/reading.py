@@ -124,6 +124,12 @@ def _commands(workers: Sequence[Worker], backend: str) -> Iterator[Problem]:
             message = f"cannot read the command of {name}: {worker.unreadable}."
             remedy = "Its role is taken from its type. A draft model or faked acceptance would go unnoticed."
             yield Problem(KEY, message, remedy, warning=True)
+        if options.spaced_flag:
+            message = f"gives {name} the argument {options.spaced_flag!r}, with a space before its dashes."
+            remedy = (
+                "A backslash is followed by a space, as when `>` folds a script's lines. Write the script after `|`."
+            )
+            yield Problem(KEY, message, remedy)
         if options.hidden_flags:
             message = f"has an argument of {name} that only a run could tell, and it may hold flags."
             yield Problem(KEY, message, "If it is a variable, set it in the container's env.", warning=True)

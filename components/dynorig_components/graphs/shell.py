@@ -138,8 +138,7 @@ def _words(nodes: Sequence[Node], variables: Variables) -> list[str]:
     """Expands the nodes, and splits unquoted expansions at white space, as the shell does."""
     line, previous = "", None
     for node in (node for node in nodes if node.type != "comment"):
-        if previous and not _continues(previous, node):
-            line += _SEPARATOR
+        line += _gap(previous, node) if previous else ""
         for piece, quoted in _pieces(node, variables):
             # An empty word counts only if it was quoted, so \x02 keeps it until the line is split.
             line += (piece or "\x02") if quoted else re.sub(r"[ \t\n]+", _SEPARATOR, piece)
@@ -149,10 +148,16 @@ def _words(nodes: Sequence[Node], variables: Variables) -> list[str]:
     return [word.replace("\x02", "") for word in line.split(_SEPARATOR) if word]
 
 
-def _continues(previous: Node, node: Node) -> bool:
-    """The parser ends a word at a backslash and newline. The shell joins the two parts."""
-    gap = node.start_byte - previous.end_byte
-    return gap == 0 or (gap == 2 and node.start_point.column == 0 and node.start_point.row > previous.end_point.row)
+def _gap(previous: Node, node: Node) -> str:
+    """The parser skips a backslash before a space or a newline. To the shell, neither of them ends a word."""
+    if node.start_byte - previous.end_byte == 1:
+        return _SEPARATOR
+    outer = node
+    while outer.start_byte > previous.end_byte and outer.parent:
+        outer = outer.parent
+    raw = (outer.text or b"")[previous.end_byte - outer.start_byte : node.start_byte - outer.start_byte]
+    parts = re.finditer(r"\\\n|\\([ \t])|(#[^\n]*|.)", raw.decode(errors="replace"), re.DOTALL)
+    return "".join(_SEPARATOR if part[2] else part[1] or "" for part in parts)
 
 
 def _pieces(node: Node, variables: Variables) -> Iterator[tuple[str, bool]]:

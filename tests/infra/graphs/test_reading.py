@@ -94,6 +94,10 @@ def test_a_model_that_only_a_run_could_tell_is_asked_for_by_key(graph, script):
     assert (answered["ok"], answered["deployment"]["checkpoints"]) == (True, ["lab/c"])
 
 
+def test_a_script_whose_continued_lines_were_folded_is_rejected_with_the_cause(graph):
+    assert "' --model-path', with a space" in graph.use("alpha", ("trtllm --model", "trtllm \\ --model")).said()
+
+
 def test_the_script_is_never_run(graph, tmp_path):
     assert graph.script(f'touch {tmp_path}/ran; {RUN} --model lab/x --seed "$(touch {tmp_path}/ran)"').checked()["ok"]
     assert not (tmp_path / "ran").exists()

@@ -15,9 +15,9 @@ WORDS = st.lists(st.sampled_from(PARTS), min_size=1, max_size=3).map("".join)
 START = 'list=(p "q r"); none=()\nC="$B/y"\n'
 
 
-@given(st.lists(WORDS, max_size=4), st.sampled_from([" ", " \\\n  ", "\t"]))
+@given(st.lists(WORDS, max_size=4), st.sampled_from([" ", " \\\n  ", "\t", " \\ "]))
 def test_words_are_those_that_bash_passes(words, gap):
-    script = START + gap.join(["printf", "'%s\\0'", "first", *words])
+    script = START + "printf '%s\\0' " + gap.join(["first", *words])
     printed = subprocess.run(["/bin/bash", "-c", script], env=ENV, capture_output=True, text=True, check=True).stdout
 
     (command,) = commands(script, ENV)
