@@ -33,7 +33,7 @@ def test_prefill_and_decode_serve_a_folder_of_weights_and_a_killed_prefill_worke
 
     output = run.ends(1)
     result = json.loads((project.folder / "out/result.json").read_text())
-    whole, broken = result["points"]
+    broken, whole = result["points"]  # Sorted by concurrency.
     assert (whole["valid"], whole["requests"]["complete"], result["simulated"]) == (True, 40, True), output
     assert whole["outputTokensPerSecondPerGpu"] == pytest.approx(whole["outputTokensPerSecond"] / 5)
     assert (result["valid"], broken["valid"], broken["outputTokensPerSecond"]) == (False, False, None)
