@@ -28,9 +28,10 @@ def test_park_and_down_release_the_gpus_first_with_kubernetes_dead_and_down_list
     (project.folder / "stacks/Pulumi.b200.yaml").write_text("<<<<<<< HEAD\n")  # The state alone names the cluster.
     down = project.sh("dynorig down b200", code=1).stderr  # The mocks delete nothing in moto.
 
-    assert cloud.pool_size() == 0
+    # Parking took the pool out of the state, so `down` deletes it by its tag.
+    assert cloud["eks"].list_nodegroups(clusterName="dynorig-b200")["nodegroups"] == []
     assert down.index("Scaling the GPU pool") < down.index("deleted ")
-    assert "these are left in AWS. Remove them:\nEKS node group gpus" in down
+    assert "these are left in AWS. Remove them:\nEKS cluster dynorig-b200" in down
     assert not project.json("pulumi stack export -s b200")["deployment"].get("resources")
     assert "Traceback" not in project.transcript
 
