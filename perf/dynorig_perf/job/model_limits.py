@@ -38,7 +38,7 @@ def text_config(config: Mapping[str, Any]) -> dict[str, Any]:
 def max_context(config: Mapping[str, Any]) -> int | None:
     """Returns the longest context that config.json allows, with its RoPE scaling."""
     text = text_config(config)
-    positions = next((text[key] for key in _CONTEXT_KEYS if isinstance(text.get(key), int)), None)
+    positions: int | None = next((text[key] for key in _CONTEXT_KEYS if isinstance(text.get(key), int)), None)
     rope = text.get("rope_scaling") or text.get("rope_parameters")
     if positions is None or not isinstance(rope, dict) or not isinstance(rope.get("factor"), (int, float)):
         return positions

@@ -43,6 +43,6 @@ def _accuracy_cell(run: Run) -> str:
 
 
 def _probes_cell(run: Run) -> str:
-    counts = Counter(probe.status for probe in run.result.probes)
+    counts = Counter[str](probe.status for probe in run.result.probes)
     labels = {"failed": "FAILED", "passed": "passed", "not judged": "not judged"}
     return "\n".join(f"{counts[status]} {label}" for status, label in labels.items() if counts[status]) or MISSING
