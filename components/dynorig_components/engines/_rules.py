@@ -28,6 +28,15 @@ OTHER_ROLES = {
 }
 """Flags that take a worker out of the deployment that the recipe describes, each with its remedy."""
 
+_EXAMPLE_IMAGES = {
+    ("trtllm", True): "nvcr.io/nvidia/ai-dynamo/tensorrtllm-runtime:1.5.0",
+    ("vllm", True): "nvcr.io/nvidia/ai-dynamo/vllm-runtime:1.5.0",
+    ("vllm", False): "vllm/vllm-openai:v0.28.0",
+    ("sglang", True): "nvcr.io/nvidia/ai-dynamo/sglang-runtime:1.5.0",
+    ("sglang", False): "lmsysorg/sglang:v0.5.18",
+    ("llamacpp", False): "ghcr.io/ggml-org/llama.cpp:server-cuda13-b11669",
+}
+"""By the engine, and whether it runs under Dynamo."""
 _IMAGE_ENGINES = {
     "sglang-runtime": "sglang",
     "sglang": "sglang",
@@ -52,7 +61,9 @@ def common_problems(serving: ServingSpec) -> Iterator[Problem]:
     name, _ = image_name_and_tag(serving.image)
     if (engine := _IMAGE_ENGINES.get(name, serving.engine)) != serving.engine:
         message = f"{serving.image} holds {engine}, but serving.engine is {serving.engine}."
-        yield Problem("serving.image", message, "Change one of the two.")
+        example = _EXAMPLE_IMAGES.get((serving.engine, serving.dynamo))
+        other = f"an image such as {example}" if example else f"an image with {serving.engine}"
+        yield Problem("serving.image", message, f"Use {other}, or set serving.engine to {engine}.")
     if serving.kv_events and not serving.dynamo:
         yield Problem("serving.kvEvents", "is true, but only Dynamo's router reads the events.", "Set it to false.")
     for key, value in (("router", serving.router), ("runtime_version", serving.runtime_version)):

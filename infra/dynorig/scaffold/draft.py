@@ -22,6 +22,8 @@ class Draft:
     region: str | None = None
     extra_files: dict[str, str] = field(default_factory=dict)
     """By their names in `recipes/`."""
+    serving_comments: list[str] = field(default_factory=list)
+    """Lines to write, commented out, at the top of the recipe's `serving`."""
     notes: list[str] = field(default_factory=list)
     """What the user should know or do next."""
 
@@ -44,8 +46,9 @@ def _require_absent(paths: list[Path]) -> None:
 
 def write(root: Path, name: str, draft: Draft) -> list[Path]:
     config = ({"aws:region": draft.region} if draft.region else {}) | {"dynorig:recipe": f"recipes/{name}.yaml"}
+    comments = "".join(f"  # {line}\n" for line in draft.serving_comments)
     files = {
-        root / "recipes" / f"{name}.yaml": as_yaml(draft.recipe),
+        root / "recipes" / f"{name}.yaml": as_yaml(draft.recipe).replace("\nserving:\n", f"\nserving:\n{comments}", 1),
         root / "stacks" / f"Pulumi.{name}.yaml": yaml.safe_dump({"config": config}),
         **{root / "recipes" / file: text for file, text in draft.extra_files.items()},
     }

@@ -209,3 +209,14 @@ def test_any_config_gives_facts_and_never_more_layers_than_it_has(odd):
 
     assert sum(layers.count for layers in facts.layers) <= 70
     assert (size := kv_size(facts, "auto", 2)) is None or size.of(10) > 0
+
+
+def test_a_manifest_gets_the_cheapest_pool_and_a_stub_for_its_placeholders(init, root):
+    small = MANIFEST.replace("NVIDIA-B200", "NVIDIA-L4").replace("replicas: 4", "replicas: 2").replace('"2"', '"1"')
+    (root / "deploy.yaml").write_text(small.replace(":1.5.0", ":<IMAGE_TAG>"))
+    init("ours", "--manifest", "deploy.yaml")
+    recipe = root / "recipes/ours.yaml"
+    recipe.write_text(recipe.read_text().replace("# ", "").replace('IMAGE_TAG: ""', 'IMAGE_TAG: "1.5.0"'))
+    hardware = passing(root, "ours").plan.hardware
+
+    assert (hardware.instance_type, hardware.nodes) == ("g6.2xlarge", 2)

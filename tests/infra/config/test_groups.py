@@ -49,4 +49,4 @@ def test_counted_packing_agrees_with_placing_each_worker(b200, shapes):
             free.append(8 - gpus)
     group = b200.deployment.groups[0]
 
-    assert fit._nodes_needed([replace(group, replicas=n, gpus=gpus) for n, gpus in shapes], 8) == len(free)
+    assert fit.nodes_needed([replace(group, replicas=n, gpus=gpus) for n, gpus in shapes], 8) == len(free)

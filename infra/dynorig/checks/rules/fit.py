@@ -38,7 +38,7 @@ def _pool(plan: Plan) -> Iterator[Problem]:
             asked = f"is {group.gpus}" if group.serving else f"gives {group.name} {group.gpus} GPUs"
             message = f"{asked}, but a worker stays on one node, which has {_count(per_node, 'GPU')}."
             yield Problem(group.setting("gpusPerWorker"), message, f"Use {per_node} or fewer, or other hardware.")
-    elif (needed := _nodes_needed(groups, per_node)) > nodes:
+    elif (needed := nodes_needed(groups, per_node)) > nodes:
         packing, fewer = "", "Use fewer workers"
         if len(groups) == 1:
             each = per_node // groups[0].gpus
@@ -51,10 +51,11 @@ def _pool(plan: Plan) -> Iterator[Problem]:
         )
     elif kind_of(plan).rents_nodes and plan.gpus < nodes * per_node:
         message = f"{wanted}, but the pool has {pool}, and all are billed."
-        yield Problem(key, message, "Add workers or lower hardware.nodes to use them.", warning=True)
+        smaller = f"set hardware.nodes to {needed}" if 0 < needed < nodes else "choose an instance type with fewer GPUs"
+        yield Problem(key, message, f"Add workers to use them, or {smaller}.", warning=True)
 
 
-def _nodes_needed(groups: Sequence[WorkerGroup], per_node: int) -> int:
+def nodes_needed(groups: Sequence[WorkerGroup], per_node: int) -> int:
     """Packs the widest workers first. Nodes are counted by their free GPUs, so any replica count is quick."""
     nodes: Counter[int] = Counter()
     for group in sorted((group for group in groups if group.gpus), key=lambda group: -group.gpus):
