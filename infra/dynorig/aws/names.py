@@ -51,6 +51,13 @@ def tags(plan: Plan) -> dict[str, str]:
     return {**eks_spec(plan).tags, CLUSTER_TAG: cluster_name(plan), STACK_TAG: plan.stack}
 
 
+def zone_prefix(region: str) -> str:
+    """From `ap-southeast-3` to `apse3`."""
+    area, *directions, number = region.split("-")
+    compass = re.findall("north|south|east|west|central|gov", "".join(directions))
+    return area + "".join(word[0] for word in compass) + number
+
+
 def schedules(cluster: str) -> tuple[str, str]:
     """The schedule that scales the pool to zero, and the one that deletes it."""
     return f"{cluster}-deadline", f"{cluster}-backstop"

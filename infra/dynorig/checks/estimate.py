@@ -78,11 +78,14 @@ def estimate(plan: Plan, totals: Totals | None, questions: int | None = None) ->
         )
 
     price = kind.price(plan)
-    usd = round(minutes / 60 * price.usd, 2) if price and minutes else None
-    if price and minutes:
+    usd = round(minutes / 60 * price.usd, 2) if price and minutes and not price.prepaid else None
+    if usd is not None:
         lines.append(f"{minutes:.1f} min x {price} = ${usd:,.2f}, for the GPU nodes alone.")
     if price and price.prepaid:
-        lines.append("Reserved capacity is paid for whether or not its nodes run, so no deadline caps its cost.")
+        lines.append(
+            f"Reserved capacity has no price per run, and no deadline caps its cost. It is billed for its whole "
+            f"duration at {price}, which is ${24 * price.usd:,.0f} a day."
+        )
     elif price and deadline:
         lines.append(f"The deadline of {format_deadline(plan.deadline)} caps it at ${deadline / 60 * price.usd:,.2f}.")
     if not price:

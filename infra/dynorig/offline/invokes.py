@@ -3,6 +3,7 @@
 import re
 from datetime import UTC, datetime, timedelta
 
+from dynorig.aws.names import zone_prefix
 from dynorig.offline.answers import ACCOUNT, Properties
 
 _DEFAULT_REGION = "us-east-2"
@@ -16,7 +17,7 @@ def invoke(token: str, args: Properties, region: str | None) -> Properties:
     region, now = region or _DEFAULT_REGION, datetime.now(UTC)
     filters = {each["name"]: each["values"] for each in args.get("filters", [])}
     instance_type = args.get("instanceType") or filters.get("instance-type", [""])[0]
-    regional = [f"{_zone_prefix(region)}-az{number}" for number in range(1, _ZONE_COUNTS.get(region, 3) + 1)]
+    regional = [f"{zone_prefix(region)}-az{number}" for number in range(1, _ZONE_COUNTS.get(region, 3) + 1)]
     offered = [_LOCAL_ZONE_TYPES[instance_type]] if instance_type in _LOCAL_ZONE_TYPES else regional
     if token.endswith(":getSubnet"):
         return _subnet(args["id"], args["vpcId"], regional)
@@ -56,10 +57,3 @@ def _subnet(subnet: str, vpc: str, zones: list[str]) -> Properties:
     index = seen.setdefault(subnet, len(seen))
     where = {"availabilityZoneId": zones[index % len(zones)], "cidrBlock": f"10.0.{index}.0/24"}
     return {"id": subnet, "availableIpAddressCount": 251, **where}
-
-
-def _zone_prefix(region: str) -> str:
-    """From `ap-southeast-3` to `apse3`."""
-    area, *directions, number = region.split("-")
-    compass = re.findall("north|south|east|west|central|gov", "".join(directions))
-    return area + "".join(word[0] for word in compass) + number

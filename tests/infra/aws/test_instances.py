@@ -54,7 +54,9 @@ def test_a_block_is_priced_whole_and_no_deadline_caps_it():
 
     assert "$380.95/h (the whole block of 9 nodes" in text
     assert "caps it at" not in text
-    assert "no deadline caps" in text
+    assert "no price per run, and no deadline caps" in text
+    assert "$9,143 a day" in text
+    assert checked("gb200").estimate.usd is None
 
 
 @pytest.mark.parametrize("seconds", ["-6000", "999999999"])

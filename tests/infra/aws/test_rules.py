@@ -35,6 +35,7 @@ def test_a_bundled_stack_has_warnings_at_most(stack):
         ("b200", "cluster.vpcCidr=10.0.0.0/24", "cluster.vpcCidr"),
         ("b200", "cluster.vpcCidr=8.8.0.0/16", "cluster.vpcCidr"),
         ("b200", "cluster.vpc={id: vpc-0123abcd, subnets: [subnet-0123abcd, subnet-0123abcd]}", "cluster.vpc.subnets"),
+        ("b200", "cluster.zones=[use1-az2]", "cluster.zones"),
         ("l4", "benchmark.cpus=4", "benchmark.cpus"),
         ("b200", "cluster.tags={'aws:x': y}", "cluster.tags.aws:x"),
         ("b200", "cluster.tags={team: 'a,b'}", "cluster.tags.team"),

@@ -49,6 +49,11 @@ def _place(plan: Plan, spec: EksSpec) -> Iterator[Problem]:
             f"The pre-flight asks AWS. Known regions: {', '.join(regions)}.",
             warning=True,
         )
+    if plan.region and re.fullmatch(r"[a-z]{2}-[a-z]+-\d+", plan.region):
+        prefix = f"{names.zone_prefix(plan.region)}-"
+        if strays := [zone for zone in spec.zones if not zone.startswith(prefix)]:
+            message = f"{', '.join(strays)} is not in {plan.region}, whose zone ids start with {prefix}."
+            yield Problem("cluster.zones", message, f"Use one such as {prefix}az1, or change aws:region.")
     if not re.fullmatch(r"[A-Za-z0-9_-]{1,48}", name := names.cluster_name(plan)):
         yield Problem("cluster.name", f"would be {name!r}; the limit is 48 letters, digits, - and _.", "Set a name.")
 
