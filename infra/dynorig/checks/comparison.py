@@ -98,6 +98,7 @@ def _notes(plan: Plan, cost: PublishedCost) -> Iterator[str]:
         yield (
             f"the price is the whole Capacity Block's, of {round(nodes / cost.pro_rata_share)} nodes."
             f" In brackets is the pro-rata price of the {nodes} that it uses."
+            " A block is billed for its whole duration, so a run has no price of its own."
         )
     if cost.row is None:
         yield "its recipe has no published result."
