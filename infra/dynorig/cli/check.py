@@ -21,6 +21,8 @@ def check(
     from dynorig.checks.review import review
 
     if len(stacks) > 1:
+        if any("=" not in text for text in sets or ()):  # Then its value was taken for a stack.
+            raise InputError("--set: has no `=`. Write KEY=VALUE, such as serving.workers=4.")
         _compare({stack: review(stack, sets=sets or (), sandbox=sandbox) for stack in stacks}, as_json=as_json)
         return
     found = review(stacks[0], sets=sets or (), sandbox=sandbox)

@@ -9,13 +9,15 @@ from dynorig.config.errors import ConfigError, config_error, one_of, shown
 from dynorig.config.layers import LayerReader, section_keys
 from dynorig.config.merge import Tree, get, merge
 from dynorig.config.plan import Recipe
-from dynorig.config.yaml_text import Unquoted, read_yaml
+from dynorig.config.yaml_text import LIMIT_BYTES, Unquoted, read_yaml
 from dynorig_perf.errors import InputError, Problem
+from dynorig_perf.text import read_text
 
 SOURCED_SECTIONS = ("workload", "accuracy")
 """The sections of `benchmark` whose `source` is a path or a URL."""
 BUNDLED = Path(__file__).parents[1] / "recipes"
 LIMIT_EXTENDS = 16
+_GRAPH = re.compile(r"""^[ -]*["']?kind["']?: *["']?DynamoGraphDeployment\b""", re.MULTILINE)
 
 
 def bundled_names() -> list[str]:
@@ -73,6 +75,9 @@ def anchor_paths(layer: Tree, folder: Path) -> None:
 
 def _layer(path: Path, problems: list[Problem]) -> Tree:
     try:
+        if _GRAPH.search(read_text(path, limit_bytes=LIMIT_BYTES)):
+            remedy = f"Run `dynorig init NAME --manifest {path}`, or name it in a recipe under serving.manifest."
+            raise config_error(path.name, "is a DynamoGraphDeployment, not a recipe.", remedy)
         tree, text = read_yaml(path, str(path))
     except ConfigError:
         raise

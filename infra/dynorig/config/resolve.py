@@ -133,6 +133,8 @@ def _overrides(recipe: Tree, original: Plan | None, settings: Tree, plan: Plan, 
         for path in sorted(paths)
         if path[0] != "tune" and at(recipe, path) != at(settings, path) and at(before, path) != at(after, path)
     }
+    if plan.benchmark.pace != "concurrency" or plan.benchmark.search:
+        overrides.pop("benchmark.concurrency", None)  # It fell back to its default, which is not used.
     # Use a relative path, so that two checkouts of one commit publish the same overrides.
     for key in ("serving.manifest", *(f"benchmark.{section}.source" for section in SOURCED_SECTIONS)):
         if (source := overrides.get(key)) and Path(source).is_relative_to(root.absolute()):

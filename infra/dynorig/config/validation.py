@@ -22,6 +22,19 @@ _EXAMPLES = {
     "cluster.reservationId": "an id such as cr-0123456789abcdef0",
     "cluster.admins": "ARNs of IAM roles or users, such as arn:aws:iam::123456789012:role/name",
     "cluster.version": 'a Kubernetes version in quotes, such as "1.35"',
+    "cluster.permissionsBoundary": "the ARN of an IAM policy, such as arn:aws:iam::123456789012:policy/name",
+    "cluster.vpc.id": "an id such as vpc-0123456789abcdef0",
+    "cluster.vpc.subnets": "ids such as subnet-0123456789abcdef0",
+    "cluster.amiRelease": "a release of the EKS AMI, such as 1.35.0-20260115",
+    "cluster.platformVersion": "a chart version such as 1.5.1",
+    "cluster.devicePluginVersion": "a chart version such as 0.20.0",
+    "cluster.name": "letters, digits, dashes and underscores, starting with a letter or digit",
+    "cluster.owner": "letters, digits and any of _.:/=+@-",
+    "cluster.localDisk": "an absolute path on the node, such as /mnt/nvme",
+    "serving.revision": "a branch, a tag or a commit",
+    "serving.runtimeVersion": "a Dynamo release such as 1.5.0",
+    "benchmark.accuracy.sha256": "the 64 hex digits that `sha256sum` prints",
+    "benchmark.probeImageUrl": "an address that starts with http:// or https://",
     "download.endpoint": "an address that starts with http:// or https://",
 }
 
@@ -100,6 +113,10 @@ def _problem(key: str, error: ErrorDetails, settings: Tree) -> Problem:
     if kind == "extra_forbidden" and key.startswith("cluster."):
         message = f"is not a setting for a cluster of kind {get(settings, 'cluster.kind')}."
         return Problem(key, message, "Remove it, or change cluster.kind.")
+    if kind in ("too_short", "too_long"):
+        limits, count = error["ctx"], len(error["input"])
+        wanted = f"at least {limits['min_length']}" if kind == "too_short" else f"at most {limits['max_length']}"
+        return Problem(key, f"has {count} {'entry' if count == 1 else 'entries'}.", f"Give {wanted}.")
     return Problem(key, f"{shown(error['input'])} is not allowed.", _wanted(key, error))
 
 

@@ -76,6 +76,29 @@ def test_what_cannot_work_is_refused_by_key_with_its_arithmetic(project, stack, 
     assert words in project.errors(stack, setting)[key]
 
 
+@pytest.mark.parametrize("sample", ["alpha", "beta"])
+def test_a_graph_given_as_a_recipe_points_to_init(project, sample):
+    (problem,) = project.review(str(ROOT / f"tests/infra/graphs/files/{sample}.yaml")).findings.problems
+    assert "is a DynamoGraphDeployment, not a recipe. Run `dynorig init NAME --manifest" in str(problem)
+
+
+def test_a_short_list_and_a_bad_arn_are_explained_without_validator_text(project):
+    vpc = "cluster.vpc={id: vpc-0123456789abcdef0, subnets: [subnet-0123456789abcdef0]}"
+    errors = project.errors("b200", vpc, "cluster.permissionsBoundary=developer-boundary")
+    assert errors["cluster.vpc.subnets"] == "has 1 entry. Give at least 2."
+    assert "such as arn:aws:iam::123456789012:policy/name" in errors["cluster.permissionsBoundary"]
+
+
+def test_a_set_with_a_space_for_its_equals_sign_prints_no_table(project, monkeypatch):
+    monkeypatch.chdir(project.root)
+    done = CliRunner().invoke(app, ["check", "b200", "--set", "serving.workers", "2"])
+    assert (done.stdout, "has no `=`" in str(done.exception)) == ("", True)
+
+
+def test_a_request_rate_lists_no_concurrency_as_an_override(project):
+    assert project.plan("b200", "benchmark.requestRate=[0.5, 4]").overrides == {"benchmark.requestRate": [0.5, 4]}
+
+
 def test_problems_of_reading_resolving_and_fit_come_together(project):
     project.stack("dynorig:serving: {workers: 9, routr: kv, revision: 1.10}", "dynorig:deadline: 3")
     assert set(project.errors()) == {"serving.workers", "serving.routr", "serving.revision", "deadline"}
