@@ -185,3 +185,15 @@ def test_a_run_that_lost_only_because_it_was_offered_less_is_pointed_out(tried_m
     runs = result(point(None, 1200, request_rate=12)), result(point(None, 1000, request_rate=10), *beyond)
 
     assert any("never offered more than 10 req/s" in text for text in opening(*runs).cautions) != tried_more
+
+
+def test_unlike_simulated_runs_get_their_cautions_beside_a_real_run_too():
+    simulated = [
+        node(name, 1, (8, 500, 60), simulated=True, provenance={"workload_sha256": name, "models": {f"a/{name}": "1"}})
+        for name in ("big", "small")
+    ]
+
+    cautions = " ".join(opening(B200, *simulated).cautions)
+
+    assert "different workloads" in cautions
+    assert "different models: a/big, a/small." in cautions

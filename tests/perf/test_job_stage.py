@@ -15,7 +15,7 @@ from dynorig_perf.job import runtime
 from dynorig_perf.job.stage import stage
 from tests.perf.test_workloads import ROWS, lines
 
-PACKED = gzip.compress(lines(row | {"timestamp": 0} for row in ROWS).encode("utf-8-sig"))
+PACKED = gzip.compress(lines(row | {"timestamp": 0} for row in ROWS).encode("utf-8-sig"), mtime=0)
 SHA256 = hashlib.sha256(PACKED).hexdigest()
 
 

@@ -35,8 +35,8 @@ def test_a_file_as_people_save_it_gives_the_clean_text(tmp_path, form, copies):
     ("content", "message"),
     [
         (CLEAN.encode() + "city: Zürich\n".encode("cp1252"), "line 4: this is not UTF-8"),
-        (gzip.compress(CLEAN.encode())[:-6], "incomplete gzip"),
-        (gzip.compress(b" " * 5000), "limit of 1,000 bytes"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-6], "incomplete gzip"),
+        (gzip.compress(b" " * 5000, mtime=0), "limit of 1,000 bytes"),
         (b" " * 1001, "limit of 1,000 bytes"),
         (b"PK\x03\x04\x14\x00\x00\x00", "not a text file"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:f2\n", "git lfs pull"),

@@ -72,7 +72,7 @@ def compare(reviews: Mapping[str, Review]) -> Table:
             else words.number(user_speed, floor),
             _dollars(cost.hourly_usd, cost.pro_rata_share),
             _dollars(cost.usd_per_million, cost.pro_rata_share),
-            f"${found.findings.estimate.usd:,.0f}" if found.findings.estimate.usd else MISSING,
+            f"${found.findings.estimate.usd:,.2f}" if found.findings.estimate.usd else MISSING,
             "pass" if found.ok else "FAIL",
         ]
         rows.append(Row(cells, "plain" if found.ok else "invalid"))

@@ -70,7 +70,7 @@ class Review:
                 yield f"{'' if index else title:<11}{key}: {json.dumps(value)}"
         lines = estimate.arithmetic
         if estimate.gpu_minutes:
-            cost = f", ${estimate.usd:,.0f}" if estimate.usd else ""
+            cost = f", ${estimate.usd:,.{0 if estimate.usd >= 10 else 2}f}" if estimate.usd else ""
             lines = [f"GPUs held for about {estimate.gpu_minutes:,.0f} min{cost}", *(f"  {line}" for line in lines)]
         for index, line in enumerate(lines):
             yield f"{'' if index else 'Estimate':<11}{line}"

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from dynorig.cli.options import Sandbox, Sets
+from dynorig.cli.options import Sandbox, Sets, complete_stack
 from dynorig_perf.errors import InputError
 
 if TYPE_CHECKING:
@@ -12,7 +12,10 @@ if TYPE_CHECKING:
 
 
 def check(
-    stacks: Annotated[list[str], typer.Argument(metavar="STACK...", help="One stack, or several to compare.")],
+    stacks: Annotated[
+        list[str],
+        typer.Argument(metavar="STACK...", help="One stack, or several to compare.", autocompletion=complete_stack),
+    ],
     sets: Sets = None,
     sandbox: Sandbox = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the findings and the resolved plan as JSON.")] = False,

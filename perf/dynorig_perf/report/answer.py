@@ -94,9 +94,12 @@ def _cautions(runs: Sequence[Run], leaders: Sequence[Run], metric: str) -> Itera
             yield f"{run.name} failed {'these probes' if failed[1:] else 'a probe'}: {', '.join(failed)}."
     if len({run.slo for run in leaders}) > 1:
         yield "The runs have different SLOs, and each is judged by its own. Give one for all with --slo."
-    if len({run.workload for run in leaders}) > 1:
+    measured = [run for run in runs if run.measured]
+    if len({run.workload for run in measured}) > 1:
         yield "The runs have different workloads, so their metrics may differ for that reason alone."
-    if len({run.result.simulated for run in runs if run.measured}) > 1:
+    if len(models := dict.fromkeys(run.model for run in measured if run.model)) > 1:
+        yield f"The runs serve different models: {', '.join(models)}."
+    if len({run.result.simulated for run in measured}) > 1:
         yield "Simulated runs are listed, but not ranked with real ones."
 
 

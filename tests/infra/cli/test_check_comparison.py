@@ -1,9 +1,11 @@
 import json
+import re
 
 import pytest
 import typer
 from typer.testing import CliRunner
 
+from dynorig.checks.review import review
 from dynorig.cli.check import check
 from dynorig_perf.errors import InputError
 
@@ -50,3 +52,7 @@ def test_a_stack_that_fails_is_named_and_the_others_are_still_shown(run):
     assert all(
         part in text for part in ("$3.61", "FAIL", "b200: the published result misses", "cpu: its recipe has no")
     )
+
+
+def test_a_cheap_run_is_priced_in_cents():
+    assert re.search(r"GPUs held for about \d+ min, \$0\.\d\d\n", review("l4").as_text())
