@@ -83,21 +83,25 @@ def scale(folder: Path) -> list[Pair]:
     pairs = []
     for name, commands in (("check", checks), ("analyze", analyses)):
         large, small = _in_turn(*commands)
-        pairs += [
-            Pair(f"`{name}` on 35,410 rows", large.seconds, "3,541 rows", small.seconds, 11),
-            Pair("its peak memory", large.megabytes, "3,541 rows", small.megabytes, 2, "MB"),
-        ]
+        pairs += _tenfold(f"`{name}` on 35,410 rows", large, "3,541 rows", small)
     return pairs
 
 
 def report(folder: Path) -> list[Pair]:
     commands = []
-    for count in (200, 50):
+    for count in (500, 50):
         for number in range(count):
             store.save(_result(number), folder / str(count) / str(number))
         commands.append(Command([DYNORIG, "report", str(folder / str(count)), "-o", str(folder / f"{count}.html")]))
     many, few = _in_turn(*commands)
-    return [Pair("`report` of 200 results to HTML", many.seconds, "50 results", few.seconds, 4)]
+    return _tenfold("`report` of 500 results to HTML", many, "50 results", few)
+
+
+def _tenfold(measure: str, large: Usage, against: str, small: Usage) -> list[Pair]:
+    return [
+        Pair(measure, large.seconds, against, small.seconds, 11),
+        Pair("its peak memory", large.megabytes, against, small.megabytes, 2, "MB"),
+    ]
 
 
 def _result(number: int) -> Result:

@@ -35,12 +35,13 @@ class Run:
 
 def one_point(folder: Path) -> list[Pair]:
     with _bench(folder) as bench:
-        rounds = [(bench.dynorig([192]), bench.by_hand([192])) for _ in range(ROUNDS)]
-    runs, held = [run for run, _ in rounds], [run.held for run, _ in rounds]
+        runs = [bench.dynorig([192]) for _ in range(ROUNDS)]
+        manual = bench.by_hand([192])
+    held = [run.held for run in runs]
     title = "GPU time, one point (simulated)"
     return [
-        Pair(title, held, "worker start + warm-up + replay", [run.floor for run in runs], 1.1),
-        Pair(title, held, "by hand", [seconds for _, seconds in rounds], 1),
+        Pair(title, held, "worker start + warm-up + replay", [run.floor for run in runs], 1.03),
+        Pair(title, held, "by hand", [manual], 1),
         Pair("`timeline.gpuHeldSeconds`", [run.timeline for run in runs], "Kubernetes' record", held, 1.03),
         Pair("Kubernetes' record", held, "`timeline.gpuHeldSeconds`", [run.timeline for run in runs], 1.03),
     ]
@@ -49,7 +50,7 @@ def one_point(folder: Path) -> list[Pair]:
 def sweep(folder: Path) -> list[Pair]:
     with _bench(folder) as bench:
         ours, theirs = bench.dynorig(_SWEEP), bench.by_hand(_SWEEP)
-    return [Pair("GPU time, four points (simulated)", [ours.held], "by hand", [theirs], 0.6)]
+    return [Pair("GPU time, four points (simulated)", [ours.held], "by hand", [theirs], 0.5)]
 
 
 class _Bench:

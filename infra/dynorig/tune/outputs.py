@@ -96,11 +96,10 @@ def trials_table(prepared: Prepared, tuning: Tuning) -> Table:
 
 
 def schedule_table(prepared: Prepared, costs: Costs, earlier: list[Trial]) -> Table:
-    """The order before any new measurement, and the most that the search can spend."""
+    """The order before any new measurement, and the estimated cost if every variant that fits is screened."""
     hourly, rows = prepared.hourly_usd, []
     total: float | None = sum(trial.gpu_held_seconds for trial in earlier)
-    steps = list(_steps(prepared, costs, earlier))
-    for step, candidate, seconds in steps:
+    for step, candidate, seconds in _steps(prepared, costs, earlier):
         total = None if total is None or seconds is None else total + seconds
         rate = candidate.predicted.output_tokens_per_second_per_gpu if candidate and candidate.predicted else None
         name = _name(prepared, candidate.overrides) if candidate else ""
@@ -115,7 +114,11 @@ def schedule_table(prepared: Prepared, costs: Costs, earlier: list[Trial]) -> Ta
     if total is None:
         notes.append("The minutes and dollars are not known until the baseline has run.")
     else:
-        rows.append(Row(["At most", "", "", _number(total / 60), _dollars(total / 3600 * hourly if hourly else None)]))
+        rows.append(Row(["Total", "", "", _number(total / 60), _dollars(total / 3600 * hourly if hourly else None)]))
+        notes.append(
+            "The total is an estimate at the baseline's speed. A slower variant, or a runner-up's confirmation, adds"
+            " to it. Only the budget and the deadline are limits."
+        )
     if costs.limit:
         usd_text = f" ({_dollars(costs.limit / 3600 * hourly)})" if hourly else ""
         notes.append(f"The budget and the deadline allow {costs.limit / 60:,.1f} min{usd_text} of trials.")

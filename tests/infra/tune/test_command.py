@@ -116,7 +116,7 @@ def test_a_dry_run_prints_the_order_the_minutes_and_the_dollars_and_starts_nothi
     shown = tune(*SPACE, "--dry-run").stdout
 
     assert shown.index("baseline") < shown.index("kvEvents=true, max_batch_size=32") < shown.index("Confirm")
-    assert "$" in next(line for line in shown.splitlines() if line.startswith("At most"))
+    assert "$" in next(line for line in shown.splitlines() if line.startswith("Total"))
     assert world.calls == list(world.folder.iterdir()) == []
 
 
