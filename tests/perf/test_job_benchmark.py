@@ -1,4 +1,5 @@
 import threading
+import time
 import uuid
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,9 +15,10 @@ from dynorig_perf.runner import aiperf_run, points
 from dynorig_perf.runner.aiperf_command import point_command, warmup_command
 from dynorig_perf.runner.benchmark import Benchmark
 from dynorig_perf.runner.kept import KeptPoints, point_key
+from dynorig_perf.runner.prepared_runs import PreparedRuns
 from dynorig_perf.runner.steps import Steps
 from dynorig_perf.store import load
-from tests.perf.standin_cluster import HASHES, MODEL, Cluster
+from tests.perf.mock_cluster import HASHES, MODEL, Cluster
 
 GPUS_IDLE = "The GPUs are no longer needed. [dynorig:gpus-idle]"
 FIXED = {"kind": "fixed", "inputTokens": 1000, "outputTokens": 100, "requests": 10}
@@ -161,6 +163,63 @@ def test_a_restart_voids_a_point_whose_records_look_perfect(run, cluster, capsys
     assert (run.folder / "points/c1-r1/profile_export.jsonl").exists()
     assert measured(cluster) == ["c1-r1"]
     assert GPUS_IDLE in capsys.readouterr().out
+
+
+def give_readiness_probes(cluster):
+    for pod in cluster.pods:
+        pod["status"]["podIP"] = "127.0.0.1"
+        pod["spec"]["containers"][0] |= {
+            "ports": [{"name": "system", "containerPort": cluster.server_port}],
+            "readinessProbe": {"httpGet": {"path": f"/ready/{pod['metadata']['name']}", "port": "system"}},
+        }
+
+
+def test_pods_that_answer_are_released_without_waiting_for_a_late_report(run, cluster, monkeypatch):
+    monkeypatch.setattr(WatchedServer, "restart_lag_seconds", 3600)
+    give_readiness_probes(cluster)
+
+    assert run(concurrency=1).valid
+
+
+@pytest.mark.parametrize("has_probe", [True, False])
+def test_a_worker_that_died_and_is_reported_late_voids_the_point(run, cluster, monkeypatch, has_probe):
+    give_readiness_probes(cluster)
+    worker, is_alive = cluster.pods[1], WatchedServer.is_alive
+    if has_probe:
+        cluster.dead.add(f"/ready/{worker['metadata']['name']}")
+    else:
+        del worker["spec"]["containers"][0]["readinessProbe"]
+
+    def report_late(server):
+        alive = is_alive(server)
+        worker["status"]["containerStatuses"][0]["restartCount"] = 0 if alive else 1
+        return alive
+
+    monkeypatch.setattr(WatchedServer, "is_alive", report_late)
+
+    assert not run(concurrency=1).points[0].valid
+    assert "restarted" in run.error
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_probes_end_before_the_first_point_even_if_they_overlap_the_warm_up(run, cluster, monkeypatch, fails):
+    def probe(context):
+        context.log("Probed")
+        if fails:
+            raise RunError("A probe failed.")
+
+    def take_when_prepared(prepared, folder, take=PreparedRuns.take):
+        while not (taken := take(prepared, folder)):
+            time.sleep(0.01)
+        return taken
+
+    monkeypatch.setattr(PreparedRuns, "take", take_when_prepared)
+    lines, expected = [], ["Warming up", "Probed", "Measuring concurrency 1, repeat 1"]
+
+    run(steps=Steps(before=[probe]), log=lines.append, concurrency=1, warmup={})
+
+    assert [line for line in lines if line in expected] == expected[: 2 if fails else 3]
+    assert run.error == ("A probe failed." if fails else None)
 
 
 def test_a_point_that_has_lost_too_many_requests_is_not_sat_out(run, cluster, monkeypatch):

@@ -10,7 +10,7 @@ from dynorig_perf.job.readiness import (
     route_pending,
     serving_pending,
 )
-from tests.perf.standin_cluster import HASHES, pod
+from tests.perf.mock_cluster import HASHES, pod
 
 SERVING = [pod("frontend"), pod("worker"), pod("worker")]
 MODELS = {"data": [{"id": "m"}]}

@@ -62,6 +62,9 @@ class _UnwatchedServer:
     def verify(self) -> bool:
         return True
 
+    def is_alive(self) -> bool:
+        return True
+
     def reserve_cold_cache(self, before_restart: Callable[[], None]) -> None:
         return None
 

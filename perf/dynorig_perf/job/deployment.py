@@ -10,7 +10,7 @@ from urllib.error import HTTPError
 from urllib.request import ProxyHandler, Request, build_opener
 
 from dynorig_perf.endpoint import Endpoint
-from dynorig_perf.job.pods import Pods
+from dynorig_perf.job.pods import Pods, url_host
 from dynorig_perf.job.readiness import (
     Json,
     completion_request,
@@ -27,8 +27,10 @@ from dynorig_perf.job.readiness import (
     worker_instances,
 )
 from dynorig_perf.job.runtime import TransientError, with_retries
+from dynorig_perf.probes.client import concurrently
 
 _DIRECT = build_opener(ProxyHandler({}))
+_PROBE_SECONDS = 1
 
 
 @dataclass(frozen=True)
@@ -136,6 +138,29 @@ class Deployment:
         except (OSError, HTTPException, ValueError):
             return None
         return body if isinstance(body, dict) else None
+
+
+def passes_readiness_probes(pods: list[Json]) -> bool:
+    """Sends each container's readiness probe now. False also if one has no HTTP probe, or cannot be reached."""
+
+    def passes(url: str) -> bool:
+        try:
+            with _DIRECT.open(url, timeout=_PROBE_SECONDS):
+                return True
+        except (OSError, HTTPException, ValueError):
+            return False
+
+    urls = [_readiness_url(pod, container) for pod in pods for container in pod["spec"]["containers"]]
+    return all(urls) and all(concurrently(passes, filter(None, urls)))
+
+
+def _readiness_url(pod: Json, container: Json) -> str | None:
+    probe, address = container.get("readinessProbe", {}).get("httpGet"), pod["status"].get("podIP")
+    if not probe or not address or probe.get("host") or probe.get("scheme", "HTTP") != "HTTP":
+        return None
+    named_ports = {port.get("name"): port["containerPort"] for port in container.get("ports", [])}
+    port = named_ports.get(probe["port"], probe["port"])
+    return f"http://{url_host(address)}:{port}/{probe.get('path', '').lstrip('/')}"
 
 
 def _change(before: Json, now: Json | None) -> str | None:

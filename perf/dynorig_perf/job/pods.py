@@ -17,11 +17,15 @@ _GRACE_SECONDS = 5
 """A worker that is restarted between points has no request to finish."""
 
 
+def url_host(address: str) -> str:
+    return f"[{address}]" if ":" in address else address
+
+
 class Pods:
     def __init__(self, selector: str) -> None:
         host, port = os.environ["KUBERNETES_SERVICE_HOST"], os.environ["KUBERNETES_SERVICE_PORT"]
         namespace = (_ACCOUNT / "namespace").read_text().strip()
-        self._url = f"https://{f'[{host}]' if ':' in host else host}:{port}/api/v1/namespaces/{namespace}/pods"
+        self._url = f"https://{url_host(host)}:{port}/api/v1/namespaces/{namespace}/pods"
         self._selector = selector
         trust = ssl.create_default_context(cafile=_ACCOUNT / "ca.crt")
         trust.verify_flags &= ~ssl.VERIFY_X509_STRICT  # Python 3.13's default refuses the CA of many clusters.

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from dynorig_perf.errors import RunError
 from dynorig_perf.events import Event, Kind
-from dynorig_perf.job.deployment import Deployment, Serving
+from dynorig_perf.job.deployment import Deployment, Serving, passes_readiness_probes
 from dynorig_perf.job.runtime import TransientError, say
 from dynorig_perf.runner.server import ColdStart, ServerStart
 
@@ -37,8 +37,8 @@ class WatchedServer:
                         f"The deployment did not serve within {self._timeout_minutes} minutes: {found}. See its logs."
                     )
                 if found != shown:
-                    say(str(Event(Kind.WAITING, f"Waiting: {(shown := found)}")))
-                    time.sleep(0.3)
+                    shown = found
+                    say(str(Event(Kind.WAITING, f"Waiting: {found}")))
             time.sleep(0.1)
         self._serving = found
         # The start of workers that an earlier run used is not this run's cost.
@@ -59,6 +59,10 @@ class WatchedServer:
         if disturbance:
             raise RunError(f"{disturbance} during the benchmark. See its logs, and run again.")
         return True
+
+    def is_alive(self) -> bool:
+        """A container that died cannot answer, and its replacement takes longer to be ready than to be reported."""
+        return passes_readiness_probes(self._serving.pods)
 
     def reserve_cold_cache(self, before_restart: Callable[[], None]) -> ColdStart:
         if not self._is_marked(_HOLDS_PROMPTS):

@@ -54,7 +54,7 @@ class ActiveRun:
     check: AccuracyCheck | None = None
     problems: list[str] = field(default_factory=list)
     verified: bool = False
-    """The server was checked long enough after the last request, and had not restarted."""
+    """The server is known not to have restarted before the last request ended."""
 
     @property
     def name(self) -> str:
@@ -103,6 +103,7 @@ class PointRunner:
             self._run(self._warmup_folder(self._warmups), None, None)
             self._warmups += 1
         self._warm = True
+        self._run_first_steps()
         self._run(self._context.folder / point.folder, point, cold_start)
 
     def judge_all(self) -> None:
@@ -114,6 +115,7 @@ class PointRunner:
         if not self._gpus_idle:
             self._prepared.expect(self._last_runs())
             self._wait_for_server()
+            self._run_first_steps()
             for folder in self._last_runs():
                 self._run(folder, None, None, self._check)
             self._wait_until_verified()
@@ -147,6 +149,11 @@ class PointRunner:
         self._writer.note_simulated(start.simulated)
         self._writer.note_images(start.images)
         self._log(str(Event(Kind.SERVING, "The model is serving.")))
+        # Dynamo's engines batch, so the steps can overlap the warm-up. Another server may have room for only one.
+        if not ((pods := self._job.endpoint.pods) and pods.dynamo):
+            self._run_first_steps()
+
+    def _run_first_steps(self) -> None:
         while self._first_steps:
             self._first_steps.pop(0)(self._context)
 
@@ -175,6 +182,7 @@ class PointRunner:
     ) -> None:
         if not (run := self._prepared.take(folder)):
             self._log("AIPerf is preparing its prompts")
+            self._run_first_steps()
         while not run:
             self._tick()
             run = self._prepared.take(folder)
@@ -187,6 +195,7 @@ class PointRunner:
         began = reported_at = time.time()
         minutes = self._job.benchmark.timeout_minutes
         try:
+            self._run_first_steps()  # Only a warm-up finds any left.
             while active in self._active and run.ended_at is None:
                 if time.time() > began + minutes * 60:
                     raise RunError(f"AIPerf ran for over {minutes} minutes. Raise benchmark.timeoutMinutes.")
@@ -212,6 +221,10 @@ class PointRunner:
             )
 
     def _wait_until_verified(self) -> None:
+        """The GPUs are idle here, so this asks the server's processes before it waits for a late restart report."""
+        if self._active and self._server.is_alive() and self._server.verify():
+            for active in self._active:
+                active.verified = True
         while not all(active.verified for active in self._active):
             self._tick()
 

@@ -27,6 +27,9 @@ class Server(Protocol):
     def verify(self) -> bool:
         """True if the server has not restarted, and False if that cannot be checked now. Raises RunError if it has."""
 
+    def is_alive(self) -> bool:
+        """True if every process of the server answers now, so that `verify` need not wait for a late report."""
+
     def reserve_cold_cache(self, before_restart: Callable[[], None]) -> ColdStart | None:
         """Gets the server ready for a file's literal prompts, and says how. None if its cache may hold them.
 

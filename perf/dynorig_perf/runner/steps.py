@@ -31,7 +31,7 @@ Step = Callable[[RunContext], None]
 @dataclass(frozen=True)
 class Steps:
     before: Sequence[Step] = ()
-    """Run once the server is serving, ahead of the warm-up, even if every point is reused."""
+    """Run once the server is serving, ahead of the first point, even if every point is reused."""
     after: AccuracyCheck | None = None
     """Prepared ahead like a point, and run after the last one. The GPUs are released after its last request."""
 

@@ -41,6 +41,8 @@ class Cluster(ThreadingHTTPServer):
         self.component = "mocker"
         self.failing_completions = self.failing_lists = 0
         self.runs = []
+        self.dead = set()
+        """The paths at which the connection is dropped."""
         self.replay = self.record
         self.closing = threading.Event()
         self.deploy()
@@ -86,6 +88,8 @@ class Cluster(ThreadingHTTPServer):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
+        if self.path in self.server.dead:
+            return
         asked = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         answer = json.dumps(self.server.answer(self.path, json.loads(asked or "null"))).encode()
         self.send_response_only(200)
