@@ -40,6 +40,36 @@ def test_every_hook_fits_and_two_threads_each_get_their_own_prompt():
     assert done.stdout == "a b\n", done.stderr
 
 
+FULL_SLOTS = """
+import asyncio
+from types import SimpleNamespace as Fake
+from aiperf.credit.issuer import CreditIssuer
+from dynorig_perf.runner import aiperf_hooks
+
+async def record(seconds):
+    print("slept", seconds)
+
+async def issue(turn):
+    return True
+
+aiperf_hooks.install_hooks()
+asyncio.sleep = record
+for free in (True, False):
+    slots = Fake(try_acquire_session_slot=lambda *_: free, try_acquire_prefill_slot=lambda *_: True)
+    checker = Fake(can_start_new_session=lambda: True)
+    issuer = Fake(_stop_checker=checker, _concurrency_manager=slots, _phase=None, _issue_credit_internal=issue)
+    print(asyncio.run(CreditIssuer.try_issue_credit(issuer, Fake(turn_index=0))))
+"""
+
+
+def test_aiperf_sleeps_only_when_no_slot_is_free():
+    python = toolbox(print).aiperf / "bin/python"
+
+    done = subprocess.run([python, "-c", FULL_SLOTS], cwd=ROOT / "perf", capture_output=True, text=True)
+
+    assert done.stdout.splitlines() == ["True", "slept 0.001", "None"], done.stderr
+
+
 PARSE_FLAGS = """
 import json, sys
 from aiperf.cli import app

@@ -85,6 +85,7 @@ def install_hooks() -> dict[Callable[[], None], str]:
         _pause_before_first_request: "it prepares its prompts while the GPUs wait",
         _signal_last_request: "the GPUs are held until each export is written",
         _read_prompts_in_turn: "its threads may garble a prompt and hang",
+        _sleep_while_slots_are_full: "it keeps a CPU core busy while it waits for answers",
         _skip_inputs_file: "it spends time writing every prompt to disk",
         _share_corpus: "it takes longer to prepare each point",
     }
@@ -141,6 +142,22 @@ def _read_prompts_in_turn() -> None:
             return read(self, conversation_id)
 
     client.get_conversation = read_in_turn
+
+
+def _sleep_while_slots_are_full() -> None:
+    """At a fixed concurrency it polls for a free slot without a pause, which takes a whole core from its workers.
+
+    The pause delays a request's start by about a millisecond at most. It is in no request's latency.
+    """
+    issuer = import_module("aiperf.credit.issuer").CreditIssuer
+    try_issue = issuer.try_issue_credit
+
+    async def try_issue_or_sleep(self: Any, turn: Any) -> Any:
+        if (issued := await try_issue(self, turn)) is None:
+            await asyncio.sleep(0.001)
+        return issued
+
+    issuer.try_issue_credit = try_issue_or_sleep
 
 
 def _skip_inputs_file() -> None:
