@@ -1,8 +1,11 @@
 """The dynorig command."""
 
+import atexit
 import gc
 import os
 
-# Both shorten the start: imports make many objects and no garbage, and pydantic would search every package for plugins.
+# Imports make many objects and no garbage, so collect rarely, and skip the collection at exit.
 gc.set_threshold(100_000)
+atexit.register(gc.freeze)
+# Pydantic would search every installed package for plugins.
 os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")

@@ -12,7 +12,6 @@ from pydantic_core import ErrorDetails
 from dynorig.config import secrets
 from dynorig.config.errors import ConfigError, config_error, one_of, shown
 from dynorig.config.yaml_text import LIMIT_BYTES, load_documents, parse_yaml
-from dynorig_components.graphs import shapes
 from dynorig_components.graphs.components import ALPHA, KIND, components_of, maps_in
 from dynorig_components.manifests.pods import Manifest
 from dynorig_perf.errors import InputError, Problem
@@ -187,6 +186,8 @@ def _secrets(objects: list[Manifest], name: str, text: str) -> Iterator[Problem]
 
 def _malformed(objects: list[Manifest], name: str, unfilled: Mapping[str, None]) -> list[Problem] | None:
     """Returns None if the objects are usable. A field that is wrong only for holding a placeholder is not listed."""
+    from dynorig_components.graphs import shapes  # Its 40 models would slow the start of every command.
+
     graphs = [each for each in objects if each["kind"] == KIND]
     if len(graphs) != 1:
         return [Problem(KEY, f"{name} holds {len(graphs)} {KIND}s.", "Give a file with exactly one.")]

@@ -1,9 +1,9 @@
 """A recipe and a stack, merged."""
 
 import functools
-import json
+from collections.abc import Mapping
 from datetime import timedelta
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import Discriminator, Field, PlainSerializer, PlainValidator, Tag
 
@@ -39,11 +39,6 @@ def _serving_form(serving: object) -> str:
 Serving = Annotated[
     Annotated[ServingSpec, Tag("keys")] | Annotated[ManifestSpec, Tag("manifest")], Discriminator(_serving_form)
 ]
-
-
-@functools.lru_cache(maxsize=32)
-def _read_deployment(objects: str, spec: str) -> ModelDeployment:
-    return read_deployment(json.loads(objects), ManifestSpec.model_validate_json(spec))
 
 
 class Recipe(Spec):
@@ -84,11 +79,17 @@ class Plan(Recipe):
     manifest_objects: list[dict[str, Any]] = Field(default_factory=list, exclude_if=lambda objects: not objects)
     """The content of `serving.manifest`, with its placeholders filled."""
 
-    @property
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        """Pydantic would copy the cached `deployment`, which `update` may outdate."""
+        copied = super().model_copy(update=update, deep=deep)
+        vars(copied).pop("deployment", None)
+        return copied
+
+    @functools.cached_property
     def deployment(self) -> ModelDeployment:
-        """What is served: worker groups, checkpoints and the objects to apply."""
+        """What is served: worker groups, checkpoints and the objects to apply. Copy an object before changing it."""
         if isinstance(self.serving, ManifestSpec):
-            return _read_deployment(json.dumps(self.manifest_objects), self.serving.model_dump_json())
+            return read_deployment(self.manifest_objects, self.serving)
         return resolve_deployment(self.serving)
 
     @property

@@ -127,3 +127,12 @@ def test_a_recipe_for_another_model_inherits_no_published_figures(project):
     project.write("other.yaml", "extends: b200\nserving: {model: Qwen/Qwen3-8B}\n")
 
     assert [len(project.plan(name).published.points) for name in ("same.yaml", "other.yaml")] == [1, 0]
+
+
+def test_a_plan_resolves_its_deployment_once_and_a_changed_copy_resolves_its_own(project):
+    plan = project.plan("b200")
+    assert plan.deployment is plan.deployment
+    smaller = plan.model_copy(update={"serving": plan.serving.model_copy(update={"workers": 2})})
+    assert (plan.gpus, smaller.gpus) == (8, 2)
+    assert plan == project.plan("b200")
+    assert "deployment" not in plan.model_dump()
