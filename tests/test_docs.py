@@ -3,6 +3,10 @@ from pathlib import Path
 
 import pytest
 
+from dynorig.checks.findings import check
+from dynorig.cli.reference import with_current_table
+from dynorig.config.load import load_plan
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 STANDARD_TERMS = {
@@ -47,3 +51,20 @@ def test_every_link_in_the_docs_leads_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists()
         assert not anchor or anchor in anchors(target), f"{target.name} has no heading for #{anchor}"
+
+
+def test_the_table_of_commands_matches_the_cli():
+    page = (ROOT / "docs/commands.md").read_text()
+
+    assert page == with_current_table(page), "Run `python -m dynorig.cli.reference`."
+
+
+def test_the_documented_recipe_accepts_the_example_graph(tmp_path):
+    recipe = re.search(r"```yaml\n(# team\.yaml.*?)```", (ROOT / "docs/graphs.md").read_text(), re.DOTALL)[1]
+    (tmp_path / "team.yaml").write_text(recipe)
+    (tmp_path / "deploy.yaml").write_text((ROOT / "docs/example-graph.yaml").read_text())
+
+    plan = load_plan(str(tmp_path / "team.yaml"))
+
+    assert plan.gpus == 2
+    assert [problem for problem in check(plan).problems if not problem.warning] == []

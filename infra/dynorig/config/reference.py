@@ -1,6 +1,7 @@
 """`python -m dynorig.config.reference` writes the JSON Schemas, and the reference that ends docs/config.md."""
 
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,7 +14,8 @@ from dynorig.config.schema import Schema, recipe_schema, settings, stack_schema 
 from dynorig.config.stack_file import find_root  # noqa: E402
 
 _MARK = "<!-- The rest of this page is written by `python -m dynorig.config.reference`. -->"
-_TYPES = {"string": "text", "boolean": "true, false", "object": "map", "array": "list"}
+_TYPES = {"string": "text", "object": "map", "array": "list"}
+_FOR_KINDS = re.compile(r"For `\w+`( and `\w+`)*\. ")
 
 
 def generated(root: Path) -> dict[Path, str]:
@@ -42,17 +44,24 @@ def _sections(keys: dict[str, Schema], prefix: str) -> Iterator[str]:
 
 
 def _table(title: str, description: str, keys: dict[str, Schema]) -> Iterator[str]:
-    yield from ["", f"### {title}", "", *([description, ""] if description else [])]
-    yield from ["| Key | Type | Default | Meaning |", "|---|---|---|---|"]
+    """The keys that only some kinds of cluster have get a table for those kinds."""
+    yield from ["", f"### {title}", *(["", description] if description else [])]
+    tables: dict[str, list[str]] = {}
     for key, field in keys.items():
+        meaning = field.get("description", "")
+        kinds = match[0] if (match := _FOR_KINDS.match(meaning)) else ""
         default = f"`{json.dumps(field['default'])}`".replace('"', "") if "default" in field else ""
         cells = [
             f"`{key}`",
             _type(field),
             "required" if "x-required" in field else default,
-            field.get("description", ""),
+            meaning.removeprefix(kinds),
         ]
-        yield f"| {' | '.join(cell.replace('|', '&#124;') for cell in cells)} |"
+        tables.setdefault(kinds, []).append(f"| {' | '.join(cell.replace('|', '&#124;') for cell in cells)} |")
+    for kinds, rows in tables.items():
+        if kinds:
+            yield from ["", kinds.removesuffix(". ") + ":"]
+        yield from ["", "| Key | Type | Default | Meaning |", "|---|---|---|---|", *rows]
 
 
 def _type(field: Schema) -> str:

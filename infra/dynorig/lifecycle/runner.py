@@ -1,6 +1,7 @@
 """Measures deployments one after another on one cluster, one volume and one GPU pool, and then tears down."""
 
 import contextlib
+import shlex
 import tempfile
 import threading
 from collections.abc import Iterator, Sequence
@@ -185,7 +186,9 @@ class Runner:
                 billing = "" if stack.sandbox else ", and GPUs may be on"
                 summary.remains = f"The stack is still up{billing}. `{stack.command('down')}` removes it."
                 if port_forward := stack.pulumi.outputs().get("portForward"):
-                    summary.port_forward = port_forward.value
+                    # A user of the sandbox may have no kubectl of their own.
+                    folder = shlex.quote(f"{stack.sandbox.kubectl_bin}/") if stack.sandbox else ""
+                    summary.port_forward = folder + port_forward.value
             elif self._no_capacity and not self._interrupts.requested:
                 # The error says that the cluster is kept for the next attempt, and what that costs.
                 self.stop(self._deployed, release=True)
