@@ -6,12 +6,12 @@ import pkgutil
 import re
 from typing import cast
 
-from dynorig_components.engines._contract import DYNAMO_COMMAND, Engine, Launch
+from dynorig_components.engines._contract import CONFIG_DIR, DYNAMO_COMMAND, Engine, Launch
 from dynorig_components.specs.download import Checkpoint
 from dynorig_components.specs.serving import ServingSpec
 from dynorig_perf.errors import InputError
 
-__all__ = ["DYNAMO_COMMAND", "ENGINES", "Engine", "Launch", "checkpoints", "engine_for", "rejects_long_answers"]
+__all__ = ["CONFIG_DIR", "DYNAMO_COMMAND", "ENGINES", "Engine", "Launch", "checkpoints", "engine_for"]
 
 ENGINES = tuple(sorted(module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_")))
 
@@ -30,15 +30,25 @@ TOKENIZER_FILES = [
 ]
 
 
+def engine_named(name: str) -> Engine:
+    if name not in ENGINES:
+        raise InputError(f"serving.engine: {name!r} is not an engine. Use one of {', '.join(ENGINES)}.")
+    return cast(Engine, importlib.import_module(f"{__name__}.{name}"))
+
+
 def engine_for(serving: ServingSpec) -> Engine:
-    if serving.engine not in ENGINES:
-        raise InputError(f"serving.engine: {serving.engine!r} is not an engine. Use one of {', '.join(ENGINES)}.")
-    return cast(Engine, importlib.import_module(f"{__name__}.{serving.engine}"))
+    return engine_named(serving.engine)
 
 
 def rejects_long_answers(engine: str) -> bool:
-    """Whether an engine rejects a request whose answer may not fit in the context. The others cut the answer short."""
-    return engine in ENGINES and getattr(importlib.import_module(f"{__name__}.{engine}"), "REJECTS_LONG_ANSWERS", False)
+    """False for an engine that dynorig does not know, which a manifest may name."""
+    return engine in ENGINES and engine_named(engine).REJECTS_LONG_ANSWERS
+
+
+def is_predicted(key: str) -> bool:
+    """Whether a prediction includes the effect of a dotted `engineConfig` key, written with dashes or underscores."""
+    known = (setting for name in ENGINES for setting in engine_named(name).PREDICTED_SETTINGS)
+    return key.replace("_", "-") in {setting.replace("_", "-") for setting in known}
 
 
 def checkpoints(serving: ServingSpec) -> list[Checkpoint]:

@@ -1,10 +1,11 @@
-"""What an engine module offers."""
+"""What an engine module must define."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from dynorig_components.specs.deployment import KvCacheSettings
-from dynorig_components.specs.serving import ServingSpec
+from dynorig_components.specs.serving import ServingSpec, image_name_and_tag
 from dynorig_perf.errors import Problem
 
 DYNAMO_COMMAND = ("/bin/bash", "-lc", 'exec python3 "$@"', "--")
@@ -32,11 +33,23 @@ class Launch:
 
 @dataclass(frozen=True)
 class Batching:
-    """The most that one step of the engine takes on."""
+    """The limits of one engine step."""
 
     max_requests: int
     max_tokens: int
     draft_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class Images:
+    """An engine's official images. Errors suggest them, and an image with the same name is taken to hold the engine."""
+
+    plain: str | None = None
+    dynamo: str | None = None
+
+    @property
+    def names(self) -> set[str]:
+        return {image_name_and_tag(image)[0] for image in (self.plain, self.dynamo) if image}
 
 
 class Engine(Protocol):
@@ -44,6 +57,15 @@ class Engine(Protocol):
 
     The spec is that of one worker group, and `serving.role` says which. A setting is read alike in every spelling that
     the engine has for it, in `engineConfig` or in `args`.
+    """
+
+    IMAGES: Images
+    REJECTS_LONG_ANSWERS: bool
+    """True if it rejects a request whose answer may not fit in the context, and False if it cuts the answer short."""
+    PREDICTED_SETTINGS: Collection[str]
+    """The dotted `engineConfig` keys whose effect a prediction includes.
+
+    They are those behind `batching`, `kv_cache`, `memory_fraction` and `prefix_caching`, except for speculation.
     """
 
     def launch(self, serving: ServingSpec) -> Launch:

@@ -8,9 +8,25 @@ from collections.abc import Collection, Iterator, Mapping
 from pydantic import JsonValue
 
 from dynorig_components.engines._options import Options, shown
-from dynorig_components.engines._settings import Settings, cleaned
+from dynorig_components.engines._settings import Settings, cleaned, merged
+from dynorig_components.specs.serving import ServingSpec
 from dynorig_components.suggestions import closest_key
 from dynorig_perf.errors import Problem
+
+
+class Flags:
+    """The settings of an engine whose `engineConfig` holds command-line flags."""
+
+    def __init__(self, serving: ServingSpec, options: Options, *, abbreviations: bool = False) -> None:
+        self.options, self._args = options, serving.args
+        self.in_config = flag_settings(serving.engine_config, options, abbreviations=abbreviations)
+        self.in_args = flag_settings(settings_in(serving.args), options, abbreviations=abbreviations)
+        self.effective = merged(self.in_config, self.in_args)
+
+    def command_line(self, defaults: Settings, derived: Settings) -> list[str]:
+        """The user's settings override `defaults`, and `derived` overrides `engineConfig`."""
+        unset = {name: value for name, value in defaults.items() if name not in self.effective}
+        return _as_flags(unset | self.in_config | derived, self.options) + self._args
 
 
 def flag_settings(config: Mapping[str, JsonValue], options: Options, *, abbreviations: bool = False) -> Settings:
@@ -37,7 +53,7 @@ def flag_settings(config: Mapping[str, JsonValue], options: Options, *, abbrevia
     return cleaned(settings)
 
 
-def as_flags(settings: Settings, options: Options) -> list[str]:
+def _as_flags(settings: Settings, options: Options) -> list[str]:
     """Sorted, because Pulumi does not keep the order of keys and a new order would restart the workers."""
     args: list[str] = []
     for name, value in sorted(settings.items()):

@@ -1,14 +1,15 @@
-"""Offline rules that hold for more than one engine."""
+"""Offline rules that apply to more than one engine."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 from pydantic.alias_generators import to_camel
 
-from dynorig_components.engines._flags import form_problems
-from dynorig_components.engines._options import config_key, shown
+from dynorig_components.engines import ENGINES, engine_for, engine_named
+from dynorig_components.engines._flags import Flags, args_problems, form_problems
+from dynorig_components.engines._options import config_key, option_problems, shown
 from dynorig_components.engines._settings import Settings, lookup, number, repositories
-from dynorig_components.specs.serving import VERSION_TAG_PATTERN, ServingSpec
+from dynorig_components.specs.serving import VERSION_TAG_PATTERN, ServingSpec, image_name_and_tag
 from dynorig_perf.errors import Problem
 
 SET_MODEL = "Set serving.model and serving.revision instead."
@@ -17,6 +18,7 @@ SET_CONTEXT = "Set serving.contextLength instead."
 SET_KV_EVENTS = "Set serving.kvEvents instead."
 SET_TOKEN = "Use the secret dynorig:hfToken, or HF_TOKEN in your environment."
 SET_BY_DYNORIG = "Remove it: the probes and the benchmark rely on dynorig's own setting."
+SET_BY_FRONTEND = "Remove it: Dynamo's frontend serves HTTP, not the worker."
 OTHER_ROLES = {
     "disaggregation-mode": "Set serving.prefill instead. One role without the other never serves a request.",
     **dict.fromkeys(
@@ -28,29 +30,6 @@ OTHER_ROLES = {
 }
 """Flags that take a worker out of the deployment that the recipe describes, each with its remedy."""
 
-_EXAMPLE_IMAGES = {
-    ("trtllm", True): "nvcr.io/nvidia/ai-dynamo/tensorrtllm-runtime:1.5.0",
-    ("vllm", True): "nvcr.io/nvidia/ai-dynamo/vllm-runtime:1.5.0",
-    ("vllm", False): "vllm/vllm-openai:v0.28.0",
-    ("sglang", True): "nvcr.io/nvidia/ai-dynamo/sglang-runtime:1.5.0",
-    ("sglang", False): "lmsysorg/sglang:v0.5.18",
-    ("llamacpp", False): "ghcr.io/ggml-org/llama.cpp:server-cuda13-b11669",
-}
-"""By the engine, and whether it runs under Dynamo."""
-_IMAGE_ENGINES = {
-    "sglang-runtime": "sglang",
-    "sglang": "sglang",
-    "tensorrtllm-runtime": "trtllm",
-    "vllm-runtime": "vllm",
-    "vllm-openai": "vllm",
-    "llama.cpp": "llamacpp",
-}
-
-
-def image_name_and_tag(image: str) -> tuple[str, str]:
-    name, _, tag = image.partition("@")[0].rpartition("/")[2].partition(":")
-    return name, tag
-
 
 def is_gemma_4(serving: ServingSpec) -> bool:
     return "gemma-4" in serving.model.lower()
@@ -58,12 +37,7 @@ def is_gemma_4(serving: ServingSpec) -> bool:
 
 def common_problems(serving: ServingSpec) -> Iterator[Problem]:
     yield from form_problems(serving.args)
-    name, _ = image_name_and_tag(serving.image)
-    if (engine := _IMAGE_ENGINES.get(name, serving.engine)) != serving.engine:
-        message = f"{serving.image} holds {engine}, but serving.engine is {serving.engine}."
-        example = _EXAMPLE_IMAGES.get((serving.engine, serving.dynamo))
-        other = f"an image such as {example}" if example else f"an image with {serving.engine}"
-        yield Problem("serving.image", message, f"Use {other}, or set serving.engine to {engine}.")
+    yield from _image_problems(serving)
     if serving.kv_events and not serving.dynamo:
         yield Problem("serving.kvEvents", "is true, but only Dynamo's router reads the events.", "Set it to false.")
     for key, value in (("router", serving.router), ("runtime_version", serving.runtime_version)):
@@ -84,12 +58,26 @@ def common_problems(serving: ServingSpec) -> Iterator[Problem]:
         yield Problem("serving.env.POD_UID", "is already set to the pod's own uid.", "Remove it.")
 
 
-def dynamo_problems(serving: ServingSpec, *, prefix_caching: bool) -> Iterator[Problem]:
+def _image_problems(serving: ServingSpec) -> Iterator[Problem]:
+    name, _ = image_name_and_tag(serving.image)
+    images = engine_for(serving).IMAGES
+    if name in images.names:
+        if serving.dynamo and images.dynamo and name != image_name_and_tag(images.dynamo)[0]:
+            remedy = f"Set serving.dynamo to false, or use {images.dynamo}."
+            yield Problem("serving.image", f"{serving.image} has no Dynamo in it.", remedy)
+    elif owner := next((engine for engine in ENGINES if name in engine_named(engine).IMAGES.names), None):
+        message = f"{serving.image} holds {owner}, but serving.engine is {serving.engine}."
+        example = images.dynamo if serving.dynamo else images.plain
+        other = f"an image such as {example}" if example else f"an image with {serving.engine}"
+        yield Problem("serving.image", message, f"Use {other}, or set serving.engine to {owner}.")
+
+
+def dynamo_problems(serving: ServingSpec) -> Iterator[Problem]:
     _, tag = image_name_and_tag(serving.image)
     if not serving.runtime_version and not re.fullmatch(VERSION_TAG_PATTERN, tag):
         message = f"is not set, and Dynamo's operator can read no version from the tag of {serving.image}."
         yield Problem("serving.runtimeVersion", message, "Set it to the image's Dynamo version, such as 1.5.0.")
-    if serving.kv_events and not prefix_caching:
+    if serving.kv_events and not engine_for(serving).prefix_caching(serving):
         message = "is true, but the engine's prefix cache is off, so it has no events to send."
         yield Problem("serving.kvEvents", message, "Turn the cache on, or the events off.")
     elif serving.kv_events and serving.router != "kv":
@@ -105,6 +93,18 @@ def tensor_parallel_problems(serving: ServingSpec) -> Iterator[Problem]:
     if serving.gpus_per_worker.bit_count() > 1:
         message = f"is {serving.gpus_per_worker}, and it must divide the model's attention heads."
         yield Problem("serving.gpusPerWorker", message, "For most models use 1, 2, 4 or 8.", warning=True)
+
+
+def flag_problems(
+    flags: Flags, reserved: Mapping[str, str], derived: Settings, *, configured: Collection[str], complete: bool
+) -> Iterator[Problem]:
+    """Checks `engineConfig` and `args`. The three functions that it calls explain the arguments."""
+    free = {name: value for name, value in flags.in_config.items() if name not in reserved}
+    yield from reserved_problems(flags.in_config, reserved, derived)
+    yield from option_problems(free, flags.options, complete=complete)
+    yield from args_problems(
+        flags.in_args, flags.options, reserved=reserved, configured=[*configured, *flags.in_config]
+    )
 
 
 def reserved_problems(given: Settings, reserved: Mapping[str, str], derived: Settings) -> Iterator[Problem]:
@@ -127,8 +127,8 @@ def range_problems(settings: Settings, minimums: Mapping[str, int], fraction: st
         yield Problem(config_key(fraction), f"is {value:g}.", "Use a share above 0 and at most 1, such as 0.85.")
 
 
-def draft_problems(settings: Settings, name: str) -> Iterator[Problem]:
-    draft = lookup(settings, name)
-    if draft is not None and not repositories(draft):
-        message = f"is {shown(draft)}, which is not a Hugging Face repository, so dynorig does not download it."
-        yield Problem(config_key(name), message, "Write it as owner/name, or put it on the volume.", warning=True)
+def draft_problems(settings: Settings, *names: str) -> Iterator[Problem]:
+    for name in names:
+        if (draft := lookup(settings, name)) is not None and not repositories(draft):
+            message = f"is {shown(draft)}, which is not a Hugging Face repository, so dynorig does not download it."
+            yield Problem(config_key(name), message, "Write it as owner/name, or put it on the volume.", warning=True)

@@ -7,7 +7,7 @@ from fractions import Fraction
 
 from pydantic import JsonValue
 
-from dynorig_components.specs.serving import REPOSITORY_PATTERN, ServingSpec
+from dynorig_components.specs.serving import ServingSpec, is_repository
 from dynorig_perf.job.layout import VOLUME, pinned_path
 
 Settings = dict[str, JsonValue]
@@ -57,13 +57,13 @@ def number(value: JsonValue) -> float | None:
 
 
 def size_in_bytes(value: JsonValue, unit: int = 1) -> int:
-    """0 for what is not a size: `problems` reports that."""
+    """Returns 0 for a value that is not a size. The engine's `problems` reports it."""
     return int(Fraction(max(0, number(value) or 0)) * unit)
 
 
 def repositories(value: JsonValue) -> list[str]:
-    """The value if it names a hub repository, and not a folder."""
-    return [value] if isinstance(value, str) and len(value) <= 193 and re.fullmatch(REPOSITORY_PATTERN, value) else []
+    """A list of the value if it names a Hugging Face repository, and otherwise an empty one."""
+    return [value] if isinstance(value, str) and is_repository(value) else []
 
 
 def model_location(serving: ServingSpec) -> str:

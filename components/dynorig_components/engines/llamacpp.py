@@ -4,14 +4,18 @@ import re
 from collections.abc import Iterator
 
 from dynorig_components.engines import _rules as rules
-from dynorig_components.engines._contract import Batching, Launch
-from dynorig_components.engines._flags import args_problems, as_flags, flag_settings, settings_in
-from dynorig_components.engines._options import known_options, option_problems, shown
+from dynorig_components.engines._contract import Batching, Images, Launch
+from dynorig_components.engines._flags import Flags
+from dynorig_components.engines._options import known_options, shown
 from dynorig_components.engines._settings import Settings, count, number, size_in_bytes
 from dynorig_components.specs.deployment import KvCacheSettings
-from dynorig_components.specs.serving import ServingSpec
+from dynorig_components.specs.serving import ServingSpec, image_name_and_tag
 from dynorig_perf.errors import Problem
 from dynorig_perf.job.layout import VOLUME, pinned_path
+
+IMAGES = Images(plain="ghcr.io/ggml-org/llama.cpp:server-cuda13-b11669")
+REJECTS_LONG_ANSWERS = False
+PREDICTED_SETTINGS = ()  # GGUF models have no prediction.
 
 _PORT = 8080
 _DEFAULT_CACHE_MIB = 8192
@@ -24,16 +28,12 @@ _RESERVED = {
 _CONFIGURED_FLAGS = ("cache-prompt", "cache-ram", "kv-unified", "parallel")
 
 
-def _given(serving: ServingSpec) -> Settings:
-    return flag_settings(serving.engine_config, known_options("llamacpp"))
-
-
-def _in_args(serving: ServingSpec) -> Settings:
-    return flag_settings(settings_in(serving.args), known_options("llamacpp"))
+def _flags(serving: ServingSpec) -> Flags:
+    return Flags(serving, known_options("llamacpp"))
 
 
 def _derived(serving: ServingSpec) -> Settings:
-    given = _given(serving)
+    given = _flags(serving).effective
     # The server divides its context among the slots, unless they share one pool, as they do by default.
     shares = 1 if given.get("kv-unified") is True else max(1, int(number(given.get("parallel")) or 1))
     folder = VOLUME / serving.model_path if serving.model_path else pinned_path(serving.model, serving.revision)
@@ -47,19 +47,16 @@ def _derived(serving: ServingSpec) -> Settings:
 
 
 def launch(serving: ServingSpec) -> Launch:
-    args = as_flags(_given(serving) | _derived(serving), known_options("llamacpp")) + serving.args
+    args = _flags(serving).command_line({}, _derived(serving))
     return Launch(["/app/llama-server"], args, env=dict(serving.env), port=_PORT)
 
 
 def problems(serving: ServingSpec, gpu_product: str | None = None) -> list[Problem]:
-    given, options = _given(serving), known_options("llamacpp")
-    free = {name: value for name, value in given.items() if name not in _RESERVED}
+    flags = _flags(serving)
     return [
         *rules.common_problems(serving),
-        *rules.reserved_problems(given, _RESERVED, _derived(serving)),
-        *option_problems(free, options, complete=False),
-        *rules.range_problems(given, {"parallel": 1}),
-        *args_problems(_in_args(serving), options, reserved=_RESERVED, configured=[*_CONFIGURED_FLAGS, *given]),
+        *rules.flag_problems(flags, _RESERVED, _derived(serving), configured=_CONFIGURED_FLAGS, complete=False),
+        *rules.range_problems(flags.in_config, {"parallel": 1}),
         *_own_problems(serving),
     ]
 
@@ -75,7 +72,7 @@ def _own_problems(serving: ServingSpec) -> Iterator[Problem]:
     if not serving.tokenizer:
         message = "is not set, and AIPerf cannot read the tokenizer inside a GGUF file."
         yield Problem("serving.tokenizer", message, "Name a repository with the model's tokenizer.json.")
-    name, tag = rules.image_name_and_tag(serving.image)
+    name, tag = image_name_and_tag(serving.image)
     if serving.gpus_per_worker and name == "llama.cpp" and re.fullmatch(r"(server|full)(-b\d+)?", tag):
         message = f"{serving.image} is built for CPUs, so it would leave the GPU idle."
         yield Problem("serving.image", message, "Use a server-cuda13 tag, or set serving.gpusPerWorker to 0.")
@@ -86,11 +83,11 @@ def draft_models(serving: ServingSpec) -> list[str]:
 
 
 def prefix_caching(serving: ServingSpec) -> bool:
-    return _given(serving).get("cache-prompt") is not False
+    return _flags(serving).effective.get("cache-prompt") is not False
 
 
 def host_cache_bytes(serving: ServingSpec) -> int:
-    return size_in_bytes(_given(serving).get("cache-ram", _DEFAULT_CACHE_MIB), 2**20)
+    return size_in_bytes(_flags(serving).effective.get("cache-ram", _DEFAULT_CACHE_MIB), 2**20)
 
 
 def memory_fraction(serving: ServingSpec) -> float | None:
@@ -98,18 +95,18 @@ def memory_fraction(serving: ServingSpec) -> float | None:
 
 
 def offloads_weights(serving: ServingSpec) -> bool:
-    settings = _given(serving) | _in_args(serving)
+    settings = _flags(serving).effective
     partly = any(settings.get(name) not in (None, False, "0") for name in ("cpu-moe", "n-cpu-moe", "override-tensor"))
     return partly or settings.get("n-gpu-layers", "all") != "all"
 
 
 def kv_cache(serving: ServingSpec) -> KvCacheSettings:
-    settings = _given(serving) | _in_args(serving)
+    settings = _flags(serving).effective
     keys, values = (str(settings.get(f"cache-type-{part}", "f16")) for part in "kv")
     on_gpu = settings.get("kv-offload") is not False
     return KvCacheSettings(dtype=keys if keys == values and on_gpu else None, needs_full_context=True)
 
 
 def batching(serving: ServingSpec) -> Batching:
-    settings = _given(serving)
+    settings = _flags(serving).effective
     return Batching(count(settings, "parallel", 4), count(settings, "batch-size", 2048))

@@ -3,15 +3,24 @@
 from collections.abc import Iterator
 
 from dynorig_components.engines import _rules as rules
-from dynorig_components.engines._contract import DYNAMO_COMMAND, DYNAMO_WORKING_DIR, Batching, Launch
-from dynorig_components.engines._flags import args_problems, as_flags, flag_settings, settings_in
-from dynorig_components.engines._options import Options, config_key, known_options, option_problems, shown
+from dynorig_components.engines._contract import DYNAMO_COMMAND, DYNAMO_WORKING_DIR, Batching, Images, Launch
+from dynorig_components.engines._flags import Flags
+from dynorig_components.engines._options import config_key, known_options, shown
 from dynorig_components.engines._settings import Settings, count, model_location, number, repositories, size_in_bytes
 from dynorig_components.specs.deployment import KvCacheSettings
-from dynorig_components.specs.serving import ServingSpec
+from dynorig_components.specs.serving import ServingSpec, image_name_and_tag
 from dynorig_perf.errors import Problem
 
+IMAGES = Images(plain="lmsysorg/sglang:v0.5.18", dynamo="nvcr.io/nvidia/ai-dynamo/sglang-runtime:1.5.0")
 REJECTS_LONG_ANSWERS = True
+PREDICTED_SETTINGS = (
+    "max-running-requests",
+    "chunked-prefill-size",
+    "kv-cache-dtype",
+    "mem-fraction-static",
+    "disable-radix-cache",
+)
+
 _PORT = 8000
 _IMAGES_WITH_KNOWN_OPTIONS = {("sglang", "v0.5.18"), ("sglang-runtime", "1.5.0")}
 _DRAFT = "speculative-draft-model-path"
@@ -19,22 +28,20 @@ _GEMMA_4_ATTENTION = ("trtllm_mha", "triton", "ascend", "intel_xpu", "intel_amx"
 # The offline checks and the download read these.
 _CONFIGURED_FLAGS = ("disable-radix-cache", "enable-hierarchical-cache", "hicache-size", "mem-fraction-static", _DRAFT)
 _MINIMUMS = {"max-running-requests": 1, "page-size": 1, "hicache-size": 0, "speculative-num-steps": 1}
+_RESERVED = {
+    **dict.fromkeys(("model-path", "revision"), rules.SET_MODEL),
+    **dict.fromkeys(("tp-size", "pp-size", "nnodes"), rules.SET_GPUS),
+    **dict.fromkeys(("served-model-name", "host", "port", "api-key", "download-dir"), rules.SET_BY_DYNORIG),
+    **dict.fromkeys(("config", "disagg-config"), "Put the file's keys in serving.engineConfig."),
+    "context-length": rules.SET_CONTEXT,
+    "kv-events-config": rules.SET_KV_EVENTS,
+    **rules.OTHER_ROLES,
+}
 
 
-def _options(serving: ServingSpec) -> Options:
-    return known_options("sglang", "dynamo", "dynamo-sglang") if serving.dynamo else known_options("sglang")
-
-
-def _given(serving: ServingSpec) -> Settings:
-    return flag_settings(serving.engine_config, _options(serving), abbreviations=True)
-
-
-def _in_args(serving: ServingSpec) -> Settings:
-    return flag_settings(settings_in(serving.args), _options(serving), abbreviations=True)
-
-
-def _effective(serving: ServingSpec) -> Settings:
-    return _given(serving) | _in_args(serving)
+def _flags(serving: ServingSpec) -> Flags:
+    others = ("dynamo", "dynamo-sglang") if serving.dynamo else ()
+    return Flags(serving, known_options("sglang", *others), abbreviations=True)
 
 
 def _derived(serving: ServingSpec) -> Settings:
@@ -55,8 +62,8 @@ def _derived(serving: ServingSpec) -> Settings:
 
 
 def launch(serving: ServingSpec) -> Launch:
-    transfer: Settings = {} if serving.role == "aggregated" else {"disaggregation-transfer-backend": "nixl"}
-    args = as_flags(transfer | _given(serving) | _derived(serving), _options(serving)) + serving.args
+    defaults: Settings = {} if serving.role == "aggregated" else {"disaggregation-transfer-backend": "nixl"}
+    args = _flags(serving).command_line(defaults, _derived(serving))
     if serving.dynamo:
         args = ["-m", "dynamo.sglang", *args]
         return Launch(list(DYNAMO_COMMAND), args, env=dict(serving.env), working_dir=DYNAMO_WORKING_DIR)
@@ -65,37 +72,22 @@ def launch(serving: ServingSpec) -> Launch:
     return Launch(["python3", "-m", "sglang.launch_server"], args, env=env, port=_PORT)
 
 
-def _reserved(serving: ServingSpec) -> dict[str, str]:
-    reserved = dict.fromkeys(("model-path", "revision"), rules.SET_MODEL)
-    reserved |= dict.fromkeys(("tp-size", "pp-size", "nnodes"), rules.SET_GPUS)
-    reserved |= dict.fromkeys(("served-model-name", "host", "port", "api-key", "download-dir"), rules.SET_BY_DYNORIG)
-    reserved |= dict.fromkeys(("config", "disagg-config"), "Put the file's keys in serving.engineConfig.")
-    reserved |= {"context-length": rules.SET_CONTEXT, "kv-events-config": rules.SET_KV_EVENTS}
-    return reserved | rules.OTHER_ROLES
-
-
 def problems(serving: ServingSpec, gpu_product: str | None = None) -> list[Problem]:
-    given, options, reserved = _given(serving), _options(serving), _reserved(serving)
-    free = {name: value for name, value in given.items() if name not in reserved}
-    complete = rules.image_name_and_tag(serving.image) in _IMAGES_WITH_KNOWN_OPTIONS
+    flags, derived = _flags(serving), _derived(serving) | {"pp-size": 1, "nnodes": 1}
+    complete = image_name_and_tag(serving.image) in _IMAGES_WITH_KNOWN_OPTIONS
     return [
         *rules.common_problems(serving),
-        *(rules.dynamo_problems(serving, prefix_caching=prefix_caching(serving)) if serving.dynamo else ()),
+        *(rules.dynamo_problems(serving) if serving.dynamo else ()),
         *rules.tensor_parallel_problems(serving),
-        *rules.reserved_problems(given, reserved, _derived(serving) | {"pp-size": 1, "nnodes": 1}),
-        *option_problems(free, options, complete=complete),
-        *rules.range_problems(given, _MINIMUMS, "mem-fraction-static"),
-        *rules.draft_problems(given, _DRAFT),
-        *args_problems(_in_args(serving), options, reserved=reserved, configured=[*_CONFIGURED_FLAGS, *given]),
-        *_own_problems(serving, _effective(serving)),
-        *(_gemma_4_problems(serving, _effective(serving)) if rules.is_gemma_4(serving) else ()),
+        *rules.flag_problems(flags, _RESERVED, derived, configured=_CONFIGURED_FLAGS, complete=complete),
+        *rules.range_problems(flags.in_config, _MINIMUMS, "mem-fraction-static"),
+        *rules.draft_problems(flags.in_config, _DRAFT),
+        *_own_problems(serving, flags.effective),
+        *(_gemma_4_problems(flags.effective) if rules.is_gemma_4(serving) else ()),
     ]
 
 
 def _own_problems(serving: ServingSpec, settings: Settings) -> Iterator[Problem]:
-    if serving.dynamo and rules.image_name_and_tag(serving.image)[0] == "sglang":
-        remedy = "Set serving.dynamo to false, or use nvcr.io/nvidia/ai-dynamo/sglang-runtime:1.5.0."
-        yield Problem("serving.image", f"{serving.image} has no Dynamo in it.", remedy)
     if not serving.gpus_per_worker:
         yield Problem("serving.gpusPerWorker", "is 0, but sglang needs a GPU.", "On CPUs use the engine llamacpp.")
     if "tool-call-parser" in settings and "dyn-tool-call-parser" in settings:
@@ -109,7 +101,7 @@ def _own_problems(serving: ServingSpec, settings: Settings) -> Iterator[Problem]
         yield Problem(config_key("dp-size"), message, "Set enable-dp-attention to true, or raise serving.workers.")
 
 
-def _gemma_4_problems(serving: ServingSpec, settings: Settings) -> Iterator[Problem]:
+def _gemma_4_problems(settings: Settings) -> Iterator[Problem]:
     if (backend := settings.get("attention-backend", "triton")) not in _GEMMA_4_ATTENTION:
         message = f"is {shown(backend)}, which SGLang rejects for Gemma 4."
         yield Problem(config_key("attention-backend"), message, "Remove it, or use triton or trtllm_mha.")
@@ -119,34 +111,36 @@ def _gemma_4_problems(serving: ServingSpec, settings: Settings) -> Iterator[Prob
 
 
 def draft_models(serving: ServingSpec) -> list[str]:
-    return repositories(_effective(serving).get(_DRAFT))
+    return repositories(_flags(serving).effective.get(_DRAFT))
 
 
 def prefix_caching(serving: ServingSpec) -> bool:
-    return _effective(serving).get("disable-radix-cache") is not True
+    return _flags(serving).effective.get("disable-radix-cache") is not True
 
 
 def host_cache_bytes(serving: ServingSpec) -> int:
-    settings = _effective(serving)
+    settings = _flags(serving).effective
     per_rank = size_in_bytes(settings.get("hicache-size"), 10**9)
     return per_rank * serving.gpus_per_worker if settings.get("enable-hierarchical-cache") is True else 0
 
 
 def memory_fraction(serving: ServingSpec) -> float | None:
     """SGLang's default depends on the GPU and the batch size."""
-    return number(_effective(serving).get("mem-fraction-static"))
+    return number(_flags(serving).effective.get("mem-fraction-static"))
 
 
 def offloads_weights(serving: ServingSpec) -> bool:
-    return any((number(_effective(serving).get(name)) or 0) > 0 for name in ("cpu-offload-gb", "offload-group-size"))
+    return any(
+        (number(_flags(serving).effective.get(name)) or 0) > 0 for name in ("cpu-offload-gb", "offload-group-size")
+    )
 
 
 def kv_cache(serving: ServingSpec) -> KvCacheSettings:
-    return KvCacheSettings(dtype=str(_effective(serving).get("kv-cache-dtype", "auto")))
+    return KvCacheSettings(dtype=str(_flags(serving).effective.get("kv-cache-dtype", "auto")))
 
 
 def batching(serving: ServingSpec) -> Batching:
-    settings = _effective(serving)
+    settings = _flags(serving).effective
     return Batching(
         count(settings, "max-running-requests", 256),
         count(settings, "chunked-prefill-size", 8192),

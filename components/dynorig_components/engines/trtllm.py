@@ -8,7 +8,14 @@ from collections.abc import Iterator
 import yaml
 
 from dynorig_components.engines import _rules as rules
-from dynorig_components.engines._contract import CONFIG_DIR, DYNAMO_COMMAND, DYNAMO_WORKING_DIR, Batching, Launch
+from dynorig_components.engines._contract import (
+    CONFIG_DIR,
+    DYNAMO_COMMAND,
+    DYNAMO_WORKING_DIR,
+    Batching,
+    Images,
+    Launch,
+)
 from dynorig_components.engines._flags import args_problems, flag_settings, settings_in
 from dynorig_components.engines._options import config_key, known_options, option_problems
 from dynorig_components.engines._settings import (
@@ -26,6 +33,16 @@ from dynorig_components.specs.deployment import KvCacheSettings
 from dynorig_components.specs.serving import ServingSpec
 from dynorig_perf.errors import Problem
 
+IMAGES = Images(dynamo="nvcr.io/nvidia/ai-dynamo/tensorrtllm-runtime:1.5.0")
+REJECTS_LONG_ANSWERS = False
+PREDICTED_SETTINGS = (
+    "max_batch_size",
+    "max_num_tokens",
+    "kv_cache_config.dtype",
+    "kv_cache_config.free_gpu_memory_fraction",
+    "kv_cache_config.enable_block_reuse",
+)
+
 _DEFAULT_FREE_MEMORY_FRACTION = 0.9
 _ALSO_FLAGS = ("tensor_parallel_size", "max_batch_size", "max_num_tokens", "max_seq_len")
 _DRAFT_KEYS = ("speculative_config.speculative_model", "speculative_config.speculative_model_dir")
@@ -42,8 +59,8 @@ _RESERVED_FLAGS = {key.replace("_", "-"): remedy for key, remedy in _RESERVED_KE
     "extra-engine-args": "Put the file's keys in serving.engineConfig.",
     "publish-kv-events": rules.SET_KV_EVENTS,
     "publish-events-and-metrics": rules.SET_KV_EVENTS,
-    "host": "Remove it: Dynamo's frontend serves HTTP, not the worker.",
-    "port": "Remove it: Dynamo's frontend serves HTTP, not the worker.",
+    "host": rules.SET_BY_FRONTEND,
+    "port": rules.SET_BY_FRONTEND,
     **rules.OTHER_ROLES,
 }
 # The engine file silently wins over these.
@@ -122,12 +139,12 @@ def problems(serving: ServingSpec, gpu_product: str | None = None) -> list[Probl
     flags = {name: value for name, value in _in_args(serving).items() if not name.startswith("trtllm.")}
     return [
         *rules.common_problems(serving),
-        *rules.dynamo_problems(serving, prefix_caching=prefix_caching(serving)),
+        *rules.dynamo_problems(serving),
         *rules.tensor_parallel_problems(serving),
         *rules.reserved_problems(given, _RESERVED_KEYS, _derived(serving) | {"pipeline_parallel_size": 1}),
         *option_problems(cleaned(serving.engine_config), known_options("trtllm"), complete=False),
         *rules.range_problems(given, _MINIMUMS, "kv_cache_config.free_gpu_memory_fraction"),
-        *(problem for key in _DRAFT_KEYS for problem in rules.draft_problems(given, key)),
+        *rules.draft_problems(given, *_DRAFT_KEYS),
         *args_problems(
             flags, known_options("dynamo", "dynamo-trtllm"), reserved=_RESERVED_FLAGS, configured=_CONFIGURED_FLAGS
         ),

@@ -3,24 +3,32 @@
 from collections.abc import Iterator
 
 from dynorig_components.engines import _rules as rules
-from dynorig_components.engines._contract import DYNAMO_COMMAND, DYNAMO_WORKING_DIR, Batching, Launch
-from dynorig_components.engines._flags import args_problems, as_flags, flag_settings, settings_in
-from dynorig_components.engines._options import Options, config_key, known_options, option_problems
+from dynorig_components.engines._contract import DYNAMO_COMMAND, DYNAMO_WORKING_DIR, Batching, Images, Launch
+from dynorig_components.engines._flags import Flags
+from dynorig_components.engines._options import config_key, known_options
 from dynorig_components.engines._settings import (
     Settings,
     count,
     lookup,
-    merged,
     model_location,
     number,
     repositories,
     size_in_bytes,
 )
 from dynorig_components.specs.deployment import KvCacheSettings
-from dynorig_components.specs.serving import ServingSpec
+from dynorig_components.specs.serving import ServingSpec, image_name_and_tag
 from dynorig_perf.errors import Problem
 
+IMAGES = Images(plain="vllm/vllm-openai:v0.28.0", dynamo="nvcr.io/nvidia/ai-dynamo/vllm-runtime:1.5.0")
 REJECTS_LONG_ANSWERS = True
+PREDICTED_SETTINGS = (
+    "max-num-seqs",
+    "max-num-batched-tokens",
+    "kv-cache-dtype",
+    "gpu-memory-utilization",
+    "enable-prefix-caching",
+)
+
 _PORT = 8000
 _DEFAULT_MEMORY_FRACTION = 0.92
 _IMAGES_WITH_KNOWN_OPTIONS = {("vllm-openai", "v0.28.0"), ("vllm-runtime", "1.5.1")}
@@ -35,20 +43,9 @@ _CONFIGURED_FLAGS = (
 _MINIMUMS = {"max-num-seqs": 1, "kv-offloading-size": 0, "speculative-config.num_speculative_tokens": 1}
 
 
-def _options(serving: ServingSpec) -> Options:
-    return known_options("vllm", "dynamo", "dynamo-vllm") if serving.dynamo else known_options("vllm", "vllm-server")
-
-
-def _given(serving: ServingSpec) -> Settings:
-    return flag_settings(serving.engine_config, _options(serving))
-
-
-def _in_args(serving: ServingSpec) -> Settings:
-    return flag_settings(settings_in(serving.args), _options(serving))
-
-
-def _effective(serving: ServingSpec) -> Settings:
-    return merged(_given(serving), _in_args(serving))
+def _flags(serving: ServingSpec) -> Flags:
+    others = ("dynamo", "dynamo-vllm") if serving.dynamo else ("vllm-server",)
+    return Flags(serving, known_options("vllm", *others))
 
 
 def _derived(serving: ServingSpec) -> Settings:
@@ -68,14 +65,12 @@ def _derived(serving: ServingSpec) -> Settings:
 
 def launch(serving: ServingSpec) -> Launch:
     model = model_location(serving)
-    transfer: Settings = {}
-    if serving.role != "aggregated" and "kv-transfer-config" not in _effective(serving):
-        transfer["kv-transfer-config"] = {"kv_connector": "NixlConnector", "kv_role": "kv_both"}
-    # Without this flag, vLLM's own server reports no cache hits.
-    reporting: Settings = {}
-    if not serving.dynamo and "enable-prompt-tokens-details" not in _effective(serving):
-        reporting["enable-prompt-tokens-details"] = True
-    args = as_flags(reporting | transfer | _given(serving) | _derived(serving), _options(serving)) + serving.args
+    defaults: Settings = {}
+    if serving.role != "aggregated":
+        defaults["kv-transfer-config"] = {"kv_connector": "NixlConnector", "kv_role": "kv_both"}
+    if not serving.dynamo:
+        defaults["enable-prompt-tokens-details"] = True  # Without it, vLLM's own server reports no cache hits.
+    args = _flags(serving).command_line(defaults, _derived(serving))
     if serving.dynamo:
         args = ["-m", "dynamo.vllm", "--model", model, *args]
         return Launch(list(DYNAMO_COMMAND), args, env=dict(serving.env), working_dir=DYNAMO_WORKING_DIR)
@@ -90,34 +85,28 @@ def _reserved(serving: ServingSpec) -> dict[str, str]:
     reserved |= dict.fromkeys(("served-model-name", "host", "port", "api-key", "download-dir"), rules.SET_BY_DYNORIG)
     reserved |= {"max-model-len": rules.SET_CONTEXT, "hf-token": rules.SET_TOKEN}
     if serving.dynamo:
-        server_only = known_options("vllm-server").keys() - _options(serving).keys()
-        reserved |= dict.fromkeys(sorted(server_only), "Remove it: Dynamo's frontend serves HTTP, not the worker.")
+        server_only = known_options("vllm-server").keys() - _flags(serving).options.keys()
+        reserved |= dict.fromkeys(sorted(server_only), rules.SET_BY_FRONTEND)
         reserved |= {"tool-call-parser": "Use dyn-tool-call-parser.", "kv-events-config": rules.SET_KV_EVENTS}
     return reserved | rules.OTHER_ROLES
 
 
 def problems(serving: ServingSpec, gpu_product: str | None = None) -> list[Problem]:
-    given, options, reserved = _given(serving), _options(serving), _reserved(serving)
+    flags = _flags(serving)
     derived = _derived(serving) | {"pipeline-parallel-size": 1, "data-parallel-size": 1, "nnodes": 1}
-    free = {name: value for name, value in given.items() if name not in reserved}
-    complete = rules.image_name_and_tag(serving.image) in _IMAGES_WITH_KNOWN_OPTIONS
+    complete = image_name_and_tag(serving.image) in _IMAGES_WITH_KNOWN_OPTIONS
     return [
         *rules.common_problems(serving),
-        *(rules.dynamo_problems(serving, prefix_caching=prefix_caching(serving)) if serving.dynamo else ()),
+        *(rules.dynamo_problems(serving) if serving.dynamo else ()),
         *rules.tensor_parallel_problems(serving),
-        *rules.reserved_problems(given, reserved, derived),
-        *option_problems(free, options, complete=complete),
-        *rules.range_problems(given, _MINIMUMS, "gpu-memory-utilization"),
-        *rules.draft_problems(given, "speculative-config.model"),
-        *args_problems(_in_args(serving), options, reserved=reserved, configured=[*_CONFIGURED_FLAGS, *given]),
-        *_own_problems(serving, _effective(serving)),
+        *rules.flag_problems(flags, _reserved(serving), derived, configured=_CONFIGURED_FLAGS, complete=complete),
+        *rules.range_problems(flags.in_config, _MINIMUMS, "gpu-memory-utilization"),
+        *rules.draft_problems(flags.in_config, "speculative-config.model", "spec-model"),
+        *_own_problems(serving, flags.effective),
     ]
 
 
 def _own_problems(serving: ServingSpec, given: Settings) -> Iterator[Problem]:
-    if serving.dynamo and rules.image_name_and_tag(serving.image)[0] == "vllm-openai":
-        remedy = "Set serving.dynamo to false, or use nvcr.io/nvidia/ai-dynamo/vllm-runtime:1.5.0."
-        yield Problem("serving.image", f"{serving.image} has no Dynamo in it.", remedy)
     if (
         serving.role != "aggregated"
         and rules.is_gemma_4(serving)
@@ -136,32 +125,34 @@ def _own_problems(serving: ServingSpec, given: Settings) -> Iterator[Problem]:
 
 
 def draft_models(serving: ServingSpec) -> list[str]:
-    given = _effective(serving)
+    given = _flags(serving).effective
     return repositories(lookup(given, "speculative-config.model") or given.get("spec-model"))
 
 
 def prefix_caching(serving: ServingSpec) -> bool:
-    return _effective(serving).get("enable-prefix-caching") is not False
+    return _flags(serving).effective.get("enable-prefix-caching") is not False
 
 
 def host_cache_bytes(serving: ServingSpec) -> int:
-    return size_in_bytes(_effective(serving).get("kv-offloading-size"), 2**30)
+    return size_in_bytes(_flags(serving).effective.get("kv-offloading-size"), 2**30)
 
 
 def memory_fraction(serving: ServingSpec) -> float | None:
-    return number(_effective(serving).get("gpu-memory-utilization", _DEFAULT_MEMORY_FRACTION))
+    return number(_flags(serving).effective.get("gpu-memory-utilization", _DEFAULT_MEMORY_FRACTION))
 
 
 def offloads_weights(serving: ServingSpec) -> bool:
-    return any((number(_effective(serving).get(name)) or 0) > 0 for name in ("cpu-offload-gb", "offload-group-size"))
+    return any(
+        (number(_flags(serving).effective.get(name)) or 0) > 0 for name in ("cpu-offload-gb", "offload-group-size")
+    )
 
 
 def kv_cache(serving: ServingSpec) -> KvCacheSettings:
-    return KvCacheSettings(dtype=str(_effective(serving).get("kv-cache-dtype", "auto")), needs_full_context=True)
+    return KvCacheSettings(dtype=str(_flags(serving).effective.get("kv-cache-dtype", "auto")), needs_full_context=True)
 
 
 def batching(serving: ServingSpec) -> Batching:
-    settings = _effective(serving)
+    settings = _flags(serving).effective
     return Batching(
         count(settings, "max-num-seqs", 256),
         count(settings, "max-num-batched-tokens", 8192),

@@ -11,7 +11,7 @@ from dynorig_components.graphs.workers import Worker, read_worker
 from dynorig_components.manifests.pods import Manifest
 from dynorig_components.specs.deployment import ManifestReading, ModelDeployment, WorkerRole
 from dynorig_components.specs.manifest import ManifestSpec
-from dynorig_components.specs.serving import VERSION_TAG_PATTERN
+from dynorig_components.specs.serving import VERSION_TAG_PATTERN, image_name_and_tag
 from dynorig_perf.errors import Problem
 from dynorig_perf.job.layout import VOLUME
 
@@ -72,7 +72,7 @@ def read_deployment(objects: Sequence[Manifest], spec: ManifestSpec) -> ModelDep
 
 def image_version(component: Component) -> tuple[int, ...] | None:
     """Returns the Dynamo release that the operator reads from the image's tag or from `runtimeVersionOverride`."""
-    tag = component.main.get("image", "").partition("@")[0].rpartition("/")[2].partition(":")[2]
+    _, tag = image_name_and_tag(component.main.get("image", ""))
     version = str(component.fields.get("runtimeVersionOverride") or tag)
     match = re.fullmatch(VERSION_TAG_PATTERN, version)
     return tuple(map(int, match.groups()[:3])) if match else None

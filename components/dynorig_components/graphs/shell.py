@@ -3,13 +3,16 @@
 Whatever only a run could tell, such as `$(nvidia-smi -L)` or a variable that is set inside an `if`, becomes UNKNOWN.
 """
 
+from __future__ import annotations
+
 import functools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-import tree_sitter_bash
-from tree_sitter import Language, Node, Parser
+if TYPE_CHECKING:
+    from tree_sitter import Node, Parser
 
 UNKNOWN = "\0"
 """Stands in a word for a part that cannot be known. No real argument can contain it."""
@@ -48,6 +51,10 @@ def commands(script: str, env: Mapping[str, str], arguments: Sequence[str] = ())
 
 @functools.cache
 def _parser() -> Parser:
+    # Imported here, because only a stack with a manifest needs it.
+    import tree_sitter_bash
+    from tree_sitter import Language, Parser
+
     return Parser(Language(tree_sitter_bash.language()))
 
 

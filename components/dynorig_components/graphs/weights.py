@@ -11,7 +11,7 @@ from dynorig_components.graphs.components import Component
 from dynorig_components.graphs.workers import Worker, known
 from dynorig_components.specs.download import Checkpoint
 from dynorig_components.specs.manifest import ManifestSpec
-from dynorig_components.specs.serving import REPOSITORY_PATTERN
+from dynorig_components.specs.serving import is_repository
 from dynorig_perf.errors import Problem
 
 KEY = "serving.manifest"
@@ -37,10 +37,6 @@ class Weights:
         if tokenizer and all((c.repository, c.revision) != (tokenizer.repository, tokenizer.revision) for c in loaded):
             loaded.append(tokenizer)
         return loaded
-
-
-def is_repository(name: str | None) -> bool:
-    return bool(name and len(name) <= 193 and re.fullmatch(REPOSITORY_PATTERN, name, re.ASCII))
 
 
 def hub_cache(component: Component) -> str:

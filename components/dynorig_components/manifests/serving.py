@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from dynorig_components.engines import DYNAMO_COMMAND, engine_for
+from dynorig_components.engines import CONFIG_DIR, DYNAMO_COMMAND, engine_for
 from dynorig_components.manifests.pods import (
     GPU,
     HTTP_PORT,
@@ -92,7 +92,7 @@ def worker_pod(serving: ServingSpec, config_map: str) -> Manifest:
     mounts: list[Manifest] = []
     volumes: list[Manifest] = []
     if launch.files:
-        mounts.append({"name": "engine-config", "mountPath": "/config", "readOnly": True})
+        mounts.append({"name": "engine-config", "mountPath": CONFIG_DIR, "readOnly": True})
         volumes.append({"name": "engine-config", "configMap": {"name": config_map}})
     if serving.dynamo:
         started, ready, port = "/live", "/health", _SYSTEM_PORT

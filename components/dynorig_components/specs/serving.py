@@ -1,5 +1,6 @@
 """What is served, and how."""
 
+import re
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, JsonValue, PositiveInt, PrivateAttr
@@ -7,13 +8,25 @@ from pydantic import Field, JsonValue, PositiveInt, PrivateAttr
 from dynorig_perf.model import Spec
 
 REPOSITORY_PATTERN = r"^[A-Za-z0-9][\w.-]*/[A-Za-z0-9][\w.-]*$"
+_LONGEST_REPOSITORY = 193
 MODEL_PATH_PATTERN = r"^\w[\w.+@=-]*(/\.?\w[\w.+@=-]*)*/?$"
 RELEASE_PATTERN = r"(0|[1-9][0-9]{0,3})\.(0|[1-9][0-9]{0,3})\.(0|[1-9][0-9]{0,3})"
 _PRERELEASE_PART = r"(?:0|[1-9][0-9]*|[0-9]*[A-Za-z-][0-9A-Za-z-]*)"
 VERSION_TAG_PATTERN = rf"v?{RELEASE_PATTERN}(?:-{_PRERELEASE_PART}(?:\.{_PRERELEASE_PART})*)?"
 """The image tags from which Dynamo's operator reads a version: strict semantic versions, with no leading zeros."""
-Repository = Annotated[str, Field(pattern=REPOSITORY_PATTERN, max_length=193)]
+Repository = Annotated[str, Field(pattern=REPOSITORY_PATTERN, max_length=_LONGEST_REPOSITORY)]
 WorkerRole = Literal["aggregated", "prefill", "decode"]
+
+
+def is_repository(name: str) -> bool:
+    """Whether `name` is a Hugging Face repository, and not a folder."""
+    return len(name) <= _LONGEST_REPOSITORY and bool(re.fullmatch(REPOSITORY_PATTERN, name, re.ASCII))
+
+
+def image_name_and_tag(image: str) -> tuple[str, str]:
+    """The name is the last part of the image's path."""
+    name, _, tag = image.partition("@")[0].rpartition("/")[2].partition(":")
+    return name, tag
 
 
 class PrefillSpec(Spec):

@@ -17,6 +17,7 @@ from dynorig.tools.cache import Progress, run
 from dynorig.tune.prediction import UnpredictableError, replay
 from dynorig.tune.prediction.traces import Trace, trace_of
 from dynorig.tune.prediction.workers import draft_tokens, replay_arguments
+from dynorig_components.engines import is_predicted
 from dynorig_perf.errors import RunError
 from dynorig_perf.metrics import PERCENTILES, percentile
 from dynorig_perf.result import Metrics
@@ -26,10 +27,6 @@ from dynorig_perf.verdict import missed_limits
 
 _SEEN = re.compile(
     r"serving\.(model|router|kvEvents|contextLength|prefill|(prefill\.)?(workers|gpusPerWorker))"
-    r"|serving\.(prefill\.)?engineConfig\.("
-    r"max.batch.size|max.num.(seqs|tokens|batched.tokens)|max.running.requests|chunked.prefill.size"
-    r"|kv.cache.(dtype|config\.(dtype|free_gpu_memory_fraction|enable_block_reuse))"
-    r"|gpu.memory.utilization|mem.fraction.static|enable.prefix.caching|disable.radix.cache)"
     r"|benchmark\.(concurrency|requestRate|(workload|search|slo|goodput)(\..*)?)"
 )
 
@@ -46,7 +43,7 @@ class Prediction(Metrics):
 
 def unseen(keys: Iterable[str]) -> list[str]:
     """The settings among `keys` whose effect a prediction does not include."""
-    return [key for key in keys if not _SEEN.fullmatch(key)]
+    return [key for key in keys if not (_SEEN.fullmatch(key) or is_predicted(key.partition(".engineConfig.")[2]))]
 
 
 def predict(plans: Sequence[Plan], progress: Progress) -> list[Prediction | None]:

@@ -2,7 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dynorig_components.engines import ENGINES, checkpoints, engine_for
+from dynorig_components.engines import ENGINES, checkpoints, engine_for, engine_named
+from dynorig_components.engines._settings import merged
 from tests.components.engines.samples import serving
 
 PUBLISHED_IMAGE = "nvcr.io/nvidia/ai-dynamo/tensorrtllm-runtime:1.5.0-gemma-4-31b-dev.1"
@@ -115,6 +116,7 @@ def test_a_mistake_is_refused_once_by_key_with_a_way_out(spec, key, words):
         (serving("vllm", {"turbo": True}), "not a known option"),
         (serving("trtllm", args=["--enable-multimodel"]), "--enable-multimodal?"),
         (serving("trtllm", {"speculative_config": MTP | {"speculative_model": "/draft"}}), "does not download"),
+        (serving("vllm", {"spec-model": "/draft"}), "does not download"),
         (serving("trtllm", kv_events=True, router="random"), "does not read"),
         (serving("vllm", gpus_per_worker=3), "attention heads"),
     ],
@@ -185,6 +187,24 @@ def test_no_engine_config_crashes_an_engine(engine, config, args):
     assert checkpoints(spec)[0].repository == "acme/model"
     assert module.host_cache_bytes(spec) >= 0
     assert isinstance(module.memory_fraction(spec), float | None)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_each_predicted_setting_changes_what_a_prediction_reads(engine):
+    module = engine_named(engine)
+
+    def read(config):
+        spec = serving(engine, config)
+        return [
+            each(spec) for each in (module.batching, module.kv_cache, module.memory_fraction, module.prefix_caching)
+        ]
+
+    for key in module.PREDICTED_SETTINGS:
+        assert any(read(merged({}, {key: value})) != read({}) for value in (7, True, False)), key
+
+
+def test_a_batch_size_in_args_counts():
+    assert engine_named("llamacpp").batching(serving("llamacpp", args=["--batch-size", "64"])).max_tokens == 64
 
 
 def test_a_runtime_version_with_a_leading_zero_is_rejected_as_the_operator_would():
