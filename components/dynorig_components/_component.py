@@ -16,7 +16,7 @@ class KubeComponent(pulumi.ComponentResource):
     def __init__(self, kind: str, name: str, target: KubeTarget, opts: pulumi.ResourceOptions | None) -> None:
         super().__init__(f"dynorig:index:{kind}", name, None, opts)
         self._prefix, self._target = name, target
-        # Pulumi does not hand a component's depends_on down to its children.
+        # Pulumi does not pass a component's depends_on to its children.
         self._after = opts.depends_on if opts else None
 
     def _child(self, *depends_on: pulumi.Resource, **options: Any) -> pulumi.ResourceOptions:

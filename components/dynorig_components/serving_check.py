@@ -16,7 +16,7 @@ from dynorig_components.specs.serving import ServingSpec
 
 
 class ServingCheck(KubeComponent):
-    """Sends what a `ModelServer` would create as a server-side dry run, so the operator's webhook judges it.
+    """Sends what a `ModelServer` would create as a server-side dry run, so the operator's webhook validates it.
 
     It also fails if the namespace has an object of the same name that this stack did not create.
 

@@ -89,7 +89,7 @@ class EksCluster(pulumi.ComponentResource):
             opts=self._after(role),
         )
         for principal in dict.fromkeys(spec.admins):
-            self._admit(principal)
+            self._grant_admin(principal)
         node_role = self._role(
             "node",
             "ec2.amazonaws.com",
@@ -108,7 +108,7 @@ class EksCluster(pulumi.ComponentResource):
             ami_type=ami_type(system.arch, "STANDARD"),
             capacity_type="ON_DEMAND",
             instance_types=[system.instance_type],
-            launch_template={"id": template.id, "version": template.latest_version.apply(lambda n: str(int(n)))},
+            launch_template=template,
             scaling_config={"min_size": 1, "desired_size": 1, "max_size": 1},
             tags=tags,
             opts=self._after(node_role, *daemons, *nodes_after).merge(
@@ -168,7 +168,7 @@ class EksCluster(pulumi.ComponentResource):
             opts=self._after(*after),
         )
 
-    def _admit(self, principal: str) -> None:
+    def _grant_admin(self, principal: str) -> None:
         name = f"{self._prefix}-admin-{hashlib.sha256(principal.encode()).hexdigest()[:8]}"
         entry = aws.eks.AccessEntry(
             name, cluster_name=self.control_plane.name, principal_arn=principal, tags=self._tags, opts=self._after()

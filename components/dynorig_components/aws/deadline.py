@@ -8,7 +8,7 @@ import pulumi
 import pulumi_aws as aws
 
 from dynorig_components.aws.cluster import Account
-from dynorig_components.aws.roles import policy_document
+from dynorig_components.aws.roles import allow_policy, iam_role
 
 BACKSTOP_DELAY = timedelta(minutes=30)
 
@@ -46,25 +46,14 @@ class Deadline(pulumi.ComponentResource):
         super().__init__("dynorig:aws:Deadline", name, None, opts)
         child = pulumi.ResourceOptions(parent=self)
         trust = {
-            "Effect": "Allow",
             "Principal": {"Service": "scheduler.amazonaws.com"},
             "Action": "sts:AssumeRole",
             "Condition": {"StringEquals": {"aws:SourceAccount": account.id}},
         }
-        role = aws.iam.Role(
-            f"dynorig-{name}",
-            assume_role_policy=policy_document(trust),
-            permissions_boundary=permissions_boundary,
-            tags=tags,
-            opts=child,
-        )
+        role = iam_role(name, trust, permissions_boundary, tags, child)
         pool_arn = f"arn:{account.partition}:eks:{account.region}:{account.id}:nodegroup/{cluster_name}/{pool_name}/*"
-        rights = {
-            "Effect": "Allow",
-            "Action": ["eks:UpdateNodegroupConfig", "eks:DeleteNodegroup"],
-            "Resource": pool_arn,
-        }
-        policy = aws.iam.RolePolicy(f"dynorig-{name}", role=role.name, policy=policy_document(rights), opts=child)
+        rights = {"Action": ["eks:UpdateNodegroupConfig", "eks:DeleteNodegroup"], "Resource": pool_arn}
+        policy = aws.iam.RolePolicy(f"dynorig-{name}", role=role.name, policy=allow_policy(rights), opts=child)
 
         def schedule(kind: str, call: str, delay: timedelta, **request: object) -> None:
             aws.scheduler.Schedule(

@@ -7,6 +7,7 @@ import pulumi_aws as aws
 
 from dynorig_components.aws.cluster import EksCluster
 from dynorig_components.aws.node_template import ami_type, node_template
+from dynorig_components.manifests.pods import GPU, PRODUCT_LABEL
 from dynorig_components.specs.eks import EksSpec
 from dynorig_components.specs.hardware import HardwareSpec, Purchase
 
@@ -68,7 +69,7 @@ class GpuPool(pulumi.ComponentResource):
             opts=pulumi.ResourceOptions(parent=self),
         )
         # The device plugin selects by the first label, and workers by the second.
-        labels = {"nvidia.com/gpu.present": "true", "nvidia.com/gpu.product": hardware.gpu_product}
+        labels = {f"{GPU}.present": "true", PRODUCT_LABEL: hardware.gpu_product}
         gpus = hardware.gpus_per_node > 0
         resized = ["scalingConfig.maxSize"] if empty else []
         self.group = aws.eks.NodeGroup(
@@ -82,10 +83,10 @@ class GpuPool(pulumi.ComponentResource):
             release_version=spec.ami_release,
             capacity_type=_CAPACITY_TYPES[purchase],
             instance_types=None if block else [hardware.instance_type],
-            launch_template={"id": template.id, "version": template.latest_version.apply(lambda n: str(int(n)))},
+            launch_template=template,
             scaling_config={"min_size": 0, "desired_size": 0 if empty else hardware.nodes, "max_size": hardware.nodes},
             labels={key: value for key, value in labels.items() if value} if gpus else None,
-            taints=[{"key": "nvidia.com/gpu", "value": "true", "effect": "NO_SCHEDULE"}] if gpus else None,
+            taints=[{"key": GPU, "value": "true", "effect": "NO_SCHEDULE"}] if gpus else None,
             tags={**tags, **(pool_tags or {})},
             opts=pulumi.ResourceOptions(
                 parent=self,

@@ -34,9 +34,9 @@ def node_template(
     reservation_id: str | None = None,
     block_instance_type: str | None = None,
     opts: pulumi.ResourceOptions,
-) -> aws.ec2.LaunchTemplate:
-    """Names no image and no security group: either would stop EKS from adding its own."""
-    return aws.ec2.LaunchTemplate(
+) -> aws.eks.NodeGroupLaunchTemplateArgs:
+    """Creates a template for a node group. It has no image and no security group, as either would replace EKS's own."""
+    template = aws.ec2.LaunchTemplate(
         f"dynorig-{name}",
         block_device_mappings=[
             {
@@ -67,6 +67,8 @@ def node_template(
         tags=tags,
         opts=opts,
     )
+    version = template.latest_version.apply(lambda number: str(int(number)))
+    return aws.eks.NodeGroupLaunchTemplateArgs(id=template.id, version=version)
 
 
 def ami_type(arch: str, flavour: str) -> str:

@@ -37,14 +37,8 @@ class ServiceRole(pulumi.ComponentResource):
         """
         super().__init__("dynorig:aws:ServiceRole", name, None, opts)
         child = pulumi.ResourceOptions(parent=self)
-        trust = {"Effect": "Allow", "Principal": {"Service": service}, "Action": list(actions)}
-        role = aws.iam.Role(
-            f"dynorig-{name}",
-            assume_role_policy=policy_document(trust),
-            permissions_boundary=permissions_boundary,
-            tags=tags,
-            opts=child,
-        )
+        trust = {"Principal": {"Service": service}, "Action": list(actions)}
+        role = iam_role(name, trust, permissions_boundary, tags, child)
         for policy in policies:
             aws.iam.RolePolicyAttachment(
                 f"{name}-{policy.rpartition('/')[2]}",
@@ -56,5 +50,14 @@ class ServiceRole(pulumi.ComponentResource):
         self.register_outputs({"arn": self.arn})
 
 
-def policy_document(statement: Mapping[str, object]) -> str:
-    return json.dumps({"Version": "2012-10-17", "Statement": [statement]})
+def iam_role(
+    name: str, trust: Mapping[str, object], boundary: str | None, tags: Mapping[str, str], opts: pulumi.ResourceOptions
+) -> aws.iam.Role:
+    """Every role's name starts with `dynorig-`, so that an IAM policy can limit dynorig to its own roles."""
+    return aws.iam.Role(
+        f"dynorig-{name}", assume_role_policy=allow_policy(trust), permissions_boundary=boundary, tags=tags, opts=opts
+    )
+
+
+def allow_policy(statement: Mapping[str, object]) -> str:
+    return json.dumps({"Version": "2012-10-17", "Statement": [{"Effect": "Allow", **statement}]})

@@ -7,16 +7,21 @@ from pathlib import PurePosixPath
 from dynorig_components.graphs.components import Component, components_of, references
 from dynorig_components.graphs.weights import hub_cache
 from dynorig_components.manifests.local_copy import use_local_copy
-from dynorig_components.manifests.pods import GPU, GPU_TOLERATION, Manifest, PodSetup
-from dynorig_components.manifests.serving import LIVENESS, NO_CANARY, OFFLINE
+from dynorig_components.manifests.pods import (
+    GPU,
+    GPU_TOLERATION,
+    PRODUCT_LABEL,
+    TERMINATION_GRACE_SECONDS,
+    Manifest,
+    PodSetup,
+)
+from dynorig_components.manifests.serving import EARLY_ERRORS, LIVENESS, NO_CANARY, OFFLINE, RECREATE
 from dynorig_components.specs.deployment import ModelDeployment
 from dynorig_components.specs.placement import WorkerPlacement
 
-PRODUCT_LABEL = f"{GPU}.product"
 _ADDED_VOLUME = "dynorig-cache"
 # A graph that was exported from a cluster carries these, and they describe that cluster's copy.
 _LIVE_ANNOTATIONS = re.compile(r"kubectl\.kubernetes\.io/last-applied-.*|nvidia\.com/current-worker-hash.*")
-_GRACE_SECONDS = 10
 
 
 def bind_graph(
@@ -34,7 +39,7 @@ def bind_graph(
             _drop_other_claims(component, deployment.claims)
         _use_volume(component, deployment.claims, setup)
         _place(component, setup, placement)
-        _keep_safe(component)
+        _add_safeguards(component)
         if component.is_worker and placement.local_disk and deployment.checkpoints:
             _use_local_copy(component, deployment, placement.local_disk)
     if "pvcs" in graph["spec"] or any(each.fields.get("volumeMounts") for each in components):
@@ -101,7 +106,7 @@ def _use_volume(component: Component, claims: frozenset[str], setup: PodSetup) -
 
 
 def _use_local_copy(component: Component, deployment: ModelDeployment, folder: str) -> None:
-    cache = PurePosixPath(hub_cache(component) or "").parent
+    cache = PurePosixPath(hub_cache(component)).parent
     for entry in [*component.fields.get("volumeMounts", []), *component.main.get("volumeMounts", [])]:
         if PurePosixPath(entry.get("mountPath") or entry.get("mountPoint", "")) == cache:
             pod, main = component.pod, component.main
@@ -141,17 +146,13 @@ def _place(component: Component, setup: PodSetup, placement: WorkerPlacement) ->
         pod["runtimeClassName"] = placement.runtime_class
 
 
-def _keep_safe(component: Component) -> None:
+def _add_safeguards(component: Component) -> None:
+    """Adds what a recipe's pods also get. The file's own variables and liveness probe take precedence."""
+    for name, value in (OFFLINE | NO_CANARY if component.is_worker else EARLY_ERRORS).items():
+        if name not in component.env:
+            _set_env(component, name, value)
     if component.is_worker:
-        # A rolling update stalls when the old workers hold every GPU.
-        component.metadata.setdefault("annotations", {})["nvidia.com/deployment-strategy"] = "Recreate"
-        for name, value in (OFFLINE | NO_CANARY).items():
-            if name not in component.env:
-                _set_env(component, name, value)
-        if component.type in ("worker", "prefill", "decode") and "livenessProbe" not in component.fields:
-            component.main.setdefault("livenessProbe", copy.deepcopy(LIVENESS))
-    elif "DYN_HTTP_PRE_COMMIT_ERROR_PEEK_MS" not in component.env:
-        # Without it, a worker's error arrives inside a stream that began with HTTP 200.
-        _set_env(component, "DYN_HTTP_PRE_COMMIT_ERROR_PEEK_MS", "500")
-    # A pod that is shutting down still holds its GPUs.
-    component.pod["terminationGracePeriodSeconds"] = _GRACE_SECONDS
+        component.metadata.setdefault("annotations", {}).update(RECREATE)
+    if component.type in ("worker", "prefill", "decode") and "livenessProbe" not in component.fields:
+        component.main.setdefault("livenessProbe", copy.deepcopy(LIVENESS))
+    component.pod["terminationGracePeriodSeconds"] = TERMINATION_GRACE_SECONDS

@@ -18,7 +18,7 @@ _LIMIT_SCRIPTS = 16
 
 
 @dataclass(frozen=True)
-class Launch:
+class WorkerCommand:
     engine: str
     arguments: Sequence[str]
     env: Mapping[str, str]
@@ -37,20 +37,20 @@ class Container:
         """Returns the text of a file that a ConfigMap in the manifest supplies."""
         return self._files.get(posixpath.normpath(posixpath.join(self._main.get("workingDir", ""), path)))
 
-    def launches(self) -> list[Launch]:
+    def launches(self) -> list[WorkerCommand]:
         """Returns every command that starts a Dynamo worker. Raises ScriptError for a script that cannot be read."""
         # With no command, the operator runs the arguments as a script.
         words = [*(self._main.get("command") or ["/bin/sh", "-c"]), *self._main.get("args", [])]
         return list(self._search(Command([_expand(word, self.env) for word in words], self.env)))
 
-    def _search(self, command: Command) -> Iterator[Launch]:
+    def _search(self, command: Command) -> Iterator[WorkerCommand]:
         words, env = command.words, dict(command.env)
         for index, word in enumerate(words):
             rest = words[index + 1 :]
             if word in _ONLY_PRINT:
                 return
             if word == "-m" and rest and (engine := _MODULES.get(rest[0].removesuffix(".main"))):
-                yield Launch(engine, rest[1:], env)
+                yield WorkerCommand(engine, rest[1:], env)
                 return
             if script := self._script(word, rest, first=index == 0 or words[index - 1] == "exec"):
                 self._scripts += 1

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from dynorig_components.graphs.launch import Launch
+from dynorig_components.graphs.launch import WorkerCommand
 from dynorig_components.graphs.shell import UNKNOWN
 
 _COMMON = {"served_name": ("served-model-name",), "mode": ("disaggregation-mode",), "revision": ("revision",)}
@@ -63,7 +63,7 @@ _LIMIT_OPTIONS = 20_000
 
 
 @dataclass
-class Options:
+class WorkerOptions:
     engine: str
     values: dict[str, str] = field(default_factory=dict)
     """By dotted name with dashes, such as `speculative-config.model`."""
@@ -73,10 +73,10 @@ class Options:
     spaced_flag: str | None = None
     """A flag with a space before its dashes, which the engine does not take for a flag."""
     hidden_flags: bool = False
-    """The command has a word that only a run could tell, where a flag could stand."""
+    """The command has a word that is known only at run time, and it may be a flag."""
 
     def get(self, fact: str) -> str | None:
-        """Returns None if no option states the fact, and text that contains UNKNOWN if it cannot be told."""
+        """Returns None if no option states the fact, and text that contains UNKNOWN if its value is unknown."""
         for name in _OPTIONS.get(self.engine, {}).get(fact, ()):
             if self.values.get(name):
                 return self.values[name]
@@ -91,12 +91,12 @@ class Options:
         return self.values.get(name, "").lower() in ("false", "0", "no", "off")
 
 
-def read_options(launch: Launch, read_file: Callable[[str], str | None]) -> Options:
+def read_options(launch: WorkerCommand, read_file: Callable[[str], str | None]) -> WorkerOptions:
     engine = launch.engine
     prefix, from_env = _VARIABLES[engine]
     known = {name for names in _OPTIONS[engine].values() for name in names if "." not in name}
     variables = {_dashed(name[len(prefix) :].lower()): v for name, v in launch.env.items() if name.startswith(prefix)}
-    options = Options(engine, spaced_flag=next(filter(re.compile(r"\s+--\w").match, launch.arguments), None))
+    options = WorkerOptions(engine, spaced_flag=next(filter(re.compile(r"\s+--\w").match, launch.arguments), None))
     flags = {name: value for name, value in variables.items() if name in from_env}
     for name, values in _flags(launch.arguments):
         longer = [option for option in known if option.startswith(name) and len(name) >= _SHORTEST_ABBREVIATION]
@@ -116,7 +116,7 @@ def read_options(launch: Launch, read_file: Callable[[str], str | None]) -> Opti
     return options
 
 
-def _file_options(options: Options, path: str, text: str | None) -> dict[str, str]:
+def _file_options(options: WorkerOptions, path: str, text: str | None) -> dict[str, str]:
     if text is None:
         options.unread_file = path
         return {}

@@ -1,4 +1,4 @@
-"""Reads a manifest's objects into a `ModelDeployment`. What it cannot tell becomes a problem, never a guess."""
+"""Reads a manifest's objects into a `ModelDeployment`. What cannot be determined is reported as a problem."""
 
 import copy
 import re
@@ -8,14 +8,13 @@ from dynorig_components.graphs.components import KIND, Component, components_of,
 from dynorig_components.graphs.shell import UNKNOWN
 from dynorig_components.graphs.weights import KEY, model_claims, read_weights
 from dynorig_components.graphs.workers import Worker, read_worker
-from dynorig_components.manifests.pods import Manifest
+from dynorig_components.manifests.pods import GRAPH_LABEL, Manifest
 from dynorig_components.specs.deployment import ManifestReading, ModelDeployment, WorkerRole
 from dynorig_components.specs.manifest import ManifestSpec
 from dynorig_components.specs.serving import VERSION_TAG_PATTERN, image_name_and_tag
 from dynorig_perf.errors import Problem
 from dynorig_perf.job.layout import VOLUME
 
-_GRAPH_LABEL = "nvidia.com/dynamo-graph-deployment-name"
 _TOKEN_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
 # From this release on, a worker with no --disaggregation-mode registers as aggregated and never decodes for a prefill.
 _STRICT_ROLES = (1, 5, 0)
@@ -89,9 +88,9 @@ def _renamed(objects: Sequence[Manifest], name: str) -> tuple[Manifest, dict[str
         if reference[key] in config_maps:
             reference[key] = f"{name}-{reference[key]}"
     for selector in maps_in(graph["spec"]):
-        if selector.get(_GRAPH_LABEL) == original:
-            selector[_GRAPH_LABEL] = name
-        if selector.get("key") == _GRAPH_LABEL and isinstance(selector.get("values"), list):
+        if selector.get(GRAPH_LABEL) == original:
+            selector[GRAPH_LABEL] = name
+        if selector.get("key") == GRAPH_LABEL and isinstance(selector.get("values"), list):
             selector["values"] = [name if value == original else value for value in selector["values"]]
     return graph, {f"{name}-{key}": data for key, data in config_maps.items()}
 

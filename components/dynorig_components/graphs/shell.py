@@ -1,6 +1,6 @@
 """Lists the commands of a shell script with their variables expanded. It never runs the script.
 
-Whatever only a run could tell, such as `$(nvidia-smi -L)` or a variable that is set inside an `if`, becomes UNKNOWN.
+What is known only at run time, such as `$(nvidia-smi -L)` or a variable that is set inside an `if`, becomes UNKNOWN.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from tree_sitter import Node, Parser
 
 UNKNOWN = "\0"
-"""Stands in a word for a part that cannot be known. No real argument can contain it."""
+"""Replaces a part of a word that cannot be known. No real argument can contain it."""
 LIMIT_CHARACTERS = 1 << 17
 """Linux accepts no longer argument. The limit also stops a script that doubles a variable again and again."""
 

@@ -8,7 +8,7 @@ from typing import Any
 from dynorig_components.faked_acceptance import faked_acceptance
 from dynorig_components.graphs.components import Component
 from dynorig_components.graphs.launch import ConfigMaps, Container
-from dynorig_components.graphs.options import Options, read_options
+from dynorig_components.graphs.options import WorkerOptions, read_options
 from dynorig_components.graphs.shell import UNKNOWN, ScriptError
 from dynorig_components.manifests.pods import GPU
 from dynorig_components.specs.deployment import KvCacheSettings, WorkerGroup, WorkerRole
@@ -20,7 +20,7 @@ _UNITS = {"": 1, "m": 1e-3, "k": 1e3, "M": 1e6, "G": 1e9, "T": 1e12, "Ki": 2**10
 @dataclass
 class Worker:
     component: Component
-    options: Options
+    options: WorkerOptions
     env: dict[str, str] = field(default_factory=dict)
     unreadable: str | None = None
     """Why the command cannot be read. Then `options` is empty."""
@@ -36,7 +36,7 @@ class Worker:
 
     @property
     def model(self) -> str | None:
-        """A repository or a folder; None if it cannot be told."""
+        """A repository or a folder; None if it is unknown."""
         return known(self.options.get("model"))
 
     @property
@@ -95,22 +95,22 @@ class Worker:
 
 
 def read_worker(component: Component, config_maps: ConfigMaps, backend: str) -> Worker:
-    """`backend` is the graph's `backendFramework`, which stands if the command cannot be read."""
+    """`backend` is the graph's `backendFramework`, which is used if the command cannot be read."""
     container = Container(component, config_maps)
     try:
         launches = container.launches()
     except ScriptError as error:
-        return Worker(component, Options(backend), container.env, str(error))
+        return Worker(component, WorkerOptions(backend), container.env, str(error))
     if len(launches) == 1:
         return Worker(component, read_options(launches[0], container.read), dict(launches[0].env))
     reason = f"its script has {len(launches)} commands that start a worker"
     if not launches:
         reason = "it has no `-m dynamo.vllm`, `dynamo.trtllm` or `dynamo.sglang`"
-    return Worker(component, Options(backend), container.env, reason)
+    return Worker(component, WorkerOptions(backend), container.env, reason)
 
 
 def known(value: str | None) -> str | None:
-    """Returns None for a value with a part that only a run could tell, or that Kubernetes could not expand."""
+    """Returns None for a value with a part that is known only at run time, or that Kubernetes could not expand."""
     return None if value is None or UNKNOWN in value or "$(" in value or "${" in value else value
 
 

@@ -1,7 +1,7 @@
 """lightkube for one namespace, with plain dictionaries, and with retries through brief API server outages."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import IO, Any, BinaryIO, TypeVar, cast
 
 import httpx2
@@ -89,6 +89,11 @@ class KubeApi:
 
     def list(self, plural: str, **params: str) -> list[Object]:
         return cast(list[Object], (self.read(self.path(plural), **params) or {}).get("items") or [])
+
+    def list_if_allowed(self, path: str, **params: str) -> Sequence[Object] | None:
+        """Returns None if the list cannot be read, as for a user with rights to one namespace only."""
+        response = self.request("GET", path, params=params)
+        return response.json()["items"] if response.is_success else None
 
     def delete(self, plural: str, name: str) -> None:
         response = self.request("DELETE", self.path(plural, name), params={"propagationPolicy": "Background"})

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from dynorig_components.kube.api import KubeApi, Object, reason
-from dynorig_components.kube.failures import cluster_of
+from dynorig_components.kube.failures import step_api
 from dynorig_components.manifests.pods import STACK_LABEL
 from dynorig_perf.errors import RunError
 
@@ -12,7 +12,7 @@ from dynorig_perf.errors import RunError
 def dry_run_serving(args: dict[str, Any]) -> dict[str, Any]:
     manifest, stack = json.loads(args["manifest"]), args["stack"]
     kind, name = manifest["kind"], manifest["metadata"]["name"]
-    with cluster_of(args) as api:
+    with step_api(args) as api:
         path = f"/apis/{manifest['apiVersion']}/namespaces/{api.namespace}/{kind.lower()}s"
         # Pulumi's server-side apply would take over an object of the same name, and delete it with the stack.
         found = [api.read(f"{path}/{name}"), *(api.get("configmaps", each) for each in args.get("configMaps", []))]

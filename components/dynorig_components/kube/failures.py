@@ -11,8 +11,8 @@ from dynorig_perf.events import Event, Kind
 
 
 @contextmanager
-def cluster_of(args: dict[str, Any]) -> Iterator[KubeApi]:
-    """The API named by a step's `connection`. `notice` says what the GPU nodes are billing, if anything."""
+def step_api(args: dict[str, Any]) -> Iterator[KubeApi]:
+    """Connects to a step's `connection`, and adds the GPU state to a RunError: the step's `notice`, if it has one."""
     api = None
     try:
         api = KubeApi(Connection.model_validate(args["connection"]))

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from dynorig_components.kube.api import KubeApi, Object
-from dynorig_components.kube.failures import cluster_of
+from dynorig_components.kube.api import KubeApi
+from dynorig_components.kube.failures import step_api
 from dynorig_components.manifests.pods import STACK_LABEL
 from dynorig_components.specs.cluster import ExistingSpec
 from dynorig_perf.errors import RunError
@@ -13,7 +13,7 @@ _DEFAULT_CLASS = "storageclass.kubernetes.io/is-default-class"
 
 def check_cluster(args: dict[str, Any]) -> dict[str, Any]:
     spec = ExistingSpec.model_validate(args["cluster"])
-    with cluster_of(args) as api:
+    with step_api(args) as api:
         api.patience_seconds = 10
         problems = [*_namespace_problems(api, spec), *_storage_problems(api, spec)]
         if graph := args.get("graph"):
@@ -21,12 +21,6 @@ def check_cluster(args: dict[str, Any]) -> dict[str, Any]:
         if problems:
             raise RunError("\n".join(problems))
     return {}
-
-
-def _optional_list(api: KubeApi, path: str) -> list[Object] | None:
-    """None where a user with rights to one namespace may not look."""
-    response = api.request("GET", path)
-    return response.json()["items"] if response.is_success else None
 
 
 def _platform_problems(api: KubeApi, graph: str, stack: str) -> list[str]:
@@ -69,7 +63,7 @@ def _storage_problems(api: KubeApi, spec: ExistingSpec) -> list[str]:
             return [f"cluster.claim: {api.namespace} has no PVC {spec.claim}. Correct the name, or leave the key out."]
         return _sharing_problems(api, f"cluster.claim: {spec.claim}", claim["spec"]["accessModes"])
     problems = _sharing_problems(api, "cluster.accessMode: the new PVC", [spec.access_mode])
-    classes = _optional_list(api, "/apis/storage.k8s.io/v1/storageclasses")
+    classes = api.list_if_allowed("/apis/storage.k8s.io/v1/storageclasses")
     if classes is None:
         return problems
     names = [each["metadata"]["name"] for each in classes]
@@ -85,7 +79,7 @@ def _storage_problems(api: KubeApi, spec: ExistingSpec) -> list[str]:
 def _sharing_problems(api: KubeApi, subject: str, modes: list[str]) -> list[str]:
     if "ReadWriteMany" in modes:
         return []
-    nodes = _optional_list(api, "/api/v1/nodes")
+    nodes = api.list_if_allowed("/api/v1/nodes")
     if "ReadWriteOnce" in modes and nodes is not None and len(nodes) == 1:
         return []
     return [

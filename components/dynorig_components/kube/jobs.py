@@ -5,14 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 from dynorig_components.kube.api import KubeApi, Object
-from dynorig_components.kube.failures import cluster_of
+from dynorig_components.kube.failures import step_api
 from dynorig_components.kube.interrupt import pause
 from dynorig_components.kube.triage import Triage
 from dynorig_perf.errors import RunError
 
 
 def await_job(args: dict[str, Any]) -> dict[str, Any]:
-    with cluster_of(args) as api:
+    with step_api(args) as api:
         return follow_job(api, args["job"], args["uid"])
 
 

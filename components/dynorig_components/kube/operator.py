@@ -1,4 +1,4 @@
-"""Reads what the Dynamo operator has made of a DynamoGraphDeployment, and frees a rollout that it cannot finish."""
+"""Reads what the Dynamo operator has made of a DynamoGraphDeployment, and unblocks a stuck rollout."""
 
 import contextlib
 import time
@@ -6,11 +6,10 @@ from collections.abc import Callable, Sequence
 
 from dynorig_components.kube.api import KubeApi, Object
 from dynorig_components.kube.triage import GRACE_SECONDS, Timers
-from dynorig_components.manifests.pods import ROLE_LABEL, SPEC_LABEL
+from dynorig_components.manifests.pods import GRAPH_LABEL, ROLE_LABEL, SPEC_LABEL
 from dynorig_perf.endpoint import PodGroup
 from dynorig_perf.errors import RunError
 
-GRAPH_LABEL = "nvidia.com/dynamo-graph-deployment-name"
 COMPONENTS = "dynamocomponentdeployments"
 
 _SETTLE_SECONDS = 5
@@ -18,10 +17,9 @@ _SETTLE_SECONDS = 5
 _READ_LOG = "Read the operator's log."
 
 
-def components_of(api: KubeApi, graph: str) -> list[Object]:
+def component_deployments(api: KubeApi, graph: str) -> list[Object]:
     """The graph's DynamoComponentDeployments. Empty for a user who may not list them."""
-    response = api.request("GET", api.path(COMPONENTS), params={"labelSelector": f"{GRAPH_LABEL}={graph}"})
-    return response.json()["items"] if response.is_success else []
+    return list(api.list_if_allowed(api.path(COMPONENTS), labelSelector=f"{GRAPH_LABEL}={graph}") or [])
 
 
 class GraphWatch:
@@ -44,7 +42,7 @@ class GraphWatch:
         is_seen = status.get("observedGeneration") == graph["metadata"]["generation"]
         if is_seen and ready.get("status") == "True":
             return None
-        components = components_of(self._api, self._name)
+        components = component_deployments(self._api, self._name)
         rejected = next(filter(None, map(_reconcile_error, filter(self._is_current, components))), None)
         self._timers.fail_if_lasting("component", rejected, 2 * _SETTLE_SECONDS)
         if is_seen:

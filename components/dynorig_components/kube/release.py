@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable
 
 from dynorig_components.kube.api import KubeApi, Object
-from dynorig_components.kube.operator import COMPONENTS, GRAPH_LABEL, components_of
-from dynorig_components.manifests.pods import ROLE_LABEL, SERVING_LABEL
+from dynorig_components.kube.operator import COMPONENTS, component_deployments
+from dynorig_components.manifests.pods import GRAPH_LABEL, ROLE_LABEL, SERVING_LABEL
 from dynorig_perf.errors import RunError
 from dynorig_perf.job.readiness import live_pods
 
@@ -33,7 +33,7 @@ def _delete_next(api: KubeApi, name: str, *, dynamo: bool) -> list[str]:
     found = []
     if dynamo:
         # A deleted one may stay for its finalizer, but the operator no longer acts on it.
-        found += _delete(api, COMPONENTS, components_of(api, name))
+        found += _delete(api, COMPONENTS, component_deployments(api, name))
         found += _delete(api, "deployments", api.list("deployments", labelSelector=f"{GRAPH_LABEL}={name}"))
     found += _delete(api, "replicasets", api.list("replicasets", labelSelector=_workers(name)))
     workers = [pod for pod in workers_of(api, name) if not _has_ended(pod)]
@@ -54,7 +54,7 @@ def blocker(api: KubeApi, name: str) -> str | None:
     metadata = (api.get("dynamographdeployments", name) or {}).get("metadata", {})
     if "deletionTimestamp" not in metadata or not metadata.get("finalizers"):
         return None
-    held = [f"dgd/{name}", *(f"dcd/{each['metadata']['name']}" for each in components_of(api, name))]
+    held = [f"dgd/{name}", *(f"dcd/{each['metadata']['name']}" for each in component_deployments(api, name))]
     patch = """'{"metadata":{"finalizers":null}}'"""
     webhooks = " ".join(_operator_webhooks(api)) or "WEBHOOK_CONFIGURATIONS_OF_THE_OPERATOR"
     return (
@@ -71,8 +71,7 @@ def _operator_webhooks(api: KubeApi) -> list[str]:
     """Empty for a user who may not list them."""
     names = []
     for kind in _WEBHOOK_KINDS:
-        response = api.request("GET", f"/apis/admissionregistration.k8s.io/v1/{kind}")
-        for each in response.json()["items"] if response.is_success else []:
+        for each in api.list_if_allowed(f"/apis/admissionregistration.k8s.io/v1/{kind}") or []:
             rules = [rule for webhook in each.get("webhooks", []) for rule in webhook.get("rules", [])]
             if any("dynamographdeployments" in rule.get("resources", []) for rule in rules):
                 names.append(f"{kind}/{each['metadata']['name']}")

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from dynorig_components.kube.api import KubeApi
-from dynorig_components.kube.failures import cluster_of
+from dynorig_components.kube.failures import step_api
 from dynorig_components.kube.interrupt import INTERRUPTED
 from dynorig_components.kube.jobs import follow_job
 from dynorig_components.kube.volume import CopyError, Volume
@@ -40,9 +40,9 @@ class Collection(Record):
 
 def await_benchmark(args: dict[str, Any]) -> dict[str, Any]:
     if not args.get("endpoint"):
-        raise RunError  # The server's own wait says why.
+        raise RunError  # The model did not serve, and the server's wait reports the cause.
     collection = Collection.model_validate_json(args["collection"])
-    with cluster_of(args) as api:
+    with step_api(args) as api:
 
         def on_line(line: str) -> None:
             kind = event.kind if (event := events.parse(line)) else None
@@ -76,7 +76,7 @@ def collect(api: KubeApi, collection: Collection) -> Result | None:
     with contextlib.suppress(InputError):  # A missing or damaged file is fetched again.
         if (saved := store.load(folder / _INDEX)).timeline.gpus_released and saved.run_id == measured.run_id:
             return saved
-    volume.download(remote, folder, leave={_INDEX, "inputs.json"})
+    volume.download(remote, folder, exclude={_INDEX, "inputs.json"})
     known = collection.context.provenance.model_dump(exclude_defaults=True)
     own = measured.provenance.model_dump(exclude_defaults=True)
     tools = collection.context.provenance.tools | measured.provenance.tools

@@ -8,7 +8,7 @@ from typing import Any
 import httpx2
 
 from dynorig_components.kube.api import KubeApi, Object
-from dynorig_components.kube.failures import cluster_of
+from dynorig_components.kube.failures import step_api
 from dynorig_components.kube.interrupt import pause
 from dynorig_components.kube.operator import GraphWatch
 from dynorig_components.kube.triage import GRACE_SECONDS, PROVISIONING_SECONDS, Timers, Triage, unready_container
@@ -38,7 +38,7 @@ class ServingWait(Spec):
 
 def await_serving(args: dict[str, Any]) -> dict[str, Any]:
     deployment = ServingWait.model_validate_json(args["deployment"])
-    with cluster_of(args) as api:
+    with step_api(args) as api:
         _Wait(api, deployment).run()
     return {}
 
@@ -49,7 +49,7 @@ def complete_chat(api: KubeApi, service: str, model: str, **fields: object) -> s
 
 
 def _completion(api: KubeApi, service: str, request: Object) -> Object:
-    """A response that has an answer."""
+    """Returns the response's body. Raises RunError if it has no answer in it."""
     try:
         reply = post_to_service(api, service, CHAT, request)
         body: Object = json.loads(reply.text) if reply.status == 200 else {}
@@ -93,7 +93,7 @@ class _Wait:
         self._timers = Timers()
 
     def run(self) -> None:
-        said, said_at = "", 0.0
+        printed, printed_at = "", 0.0
         while True:
             pods = self._api.list("pods", labelSelector=self._watched.selector)
             pending = self._pending(pods)
@@ -106,9 +106,9 @@ class _Wait:
                     f"{self._wanted.name} did not serve within {self._wanted.timeout_minutes} minutes: {pending}."
                     " Read the workers' logs; if they are only slow, raise serving.startTimeoutMinutes."
                 )
-            if (pending != said and elapsed - said_at > 2) or elapsed - said_at > _REMINDER_SECONDS:
+            if (pending != printed and elapsed - printed_at > 2) or elapsed - printed_at > _REMINDER_SECONDS:
                 print(f"{self._wanted.name}, {elapsed:.0f} s: {pending}{self._activity(pods)}")
-                said, said_at = pending, elapsed
+                printed, printed_at = pending, elapsed
             pause(0.5)
 
     def _pending(self, pods: list[Object]) -> str | None:

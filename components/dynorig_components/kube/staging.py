@@ -3,13 +3,13 @@
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from dynorig_components.kube.failures import cluster_of
+from dynorig_components.kube.failures import step_api
 from dynorig_components.kube.jobs import follow_job
 from dynorig_components.kube.volume import Volume
 
 
 def await_staging(args: dict[str, Any]) -> dict[str, Any]:
-    with cluster_of(args) as api:
+    with step_api(args) as api:
         for upload in args.get("uploads", []):
             print(f"Uploading {upload['local']}")
             Volume(api, args["access"]).upload(Path(upload["local"]), PurePosixPath(upload["remote"]))

@@ -19,13 +19,13 @@ _SETUP_ERRORS = {"FailedMount", "FailedAttachVolume", "FailedCreatePodSandBox"}
 
 
 @dataclass(frozen=True)
-class Trouble:
+class PodProblem:
     kind: str
     cause: str
     remedy: str
     grace_seconds: float = 0
     container: str = ""
-    """Whose log explains it."""
+    """The container whose log shows the cause."""
 
 
 class Timers:
@@ -45,7 +45,7 @@ class Timers:
             raise RunError(problem)
 
 
-def containers_of(pod: Object) -> list[Object]:
+def container_statuses(pod: Object) -> list[Object]:
     """The statuses of the containers in the order they start, without the init containers that have finished."""
     status = pod.get("status", {})
     starting = [each for each in status.get("initContainerStatuses", []) if not each.get("ready")]
@@ -53,41 +53,41 @@ def containers_of(pod: Object) -> list[Object]:
 
 
 def unready_container(pod: Object) -> Object:
-    return next((each for each in containers_of(pod) if not each.get("ready")), {})
+    return next((each for each in container_statuses(pod) if not each.get("ready")), {})
 
 
-def trouble_of(pod: Object, events: list[Object], *, restarts_before: int = 0) -> Trouble | None:
+def problem_of(pod: Object, events: list[Object], *, restarts_before: int = 0) -> PodProblem | None:
     status = pod.get("status", {})
-    for container in containers_of(pod):
-        if found := _container_trouble(container, restarts_before):
+    for container in container_statuses(pod):
+        if found := _container_problem(container, restarts_before):
             return replace(found, container=container.get("name", "main")) if found.kind == "crash" else found
     if status.get("phase") == "Failed":
-        return Trouble("failed", f"failed ({status.get('reason')}): {status.get('message')}", "Check its node.")
+        return PodProblem("failed", f"failed ({status.get('reason')}): {status.get('message')}", "Check its node.")
     reasons = {e.get("reason"): e for e in events if e["involvedObject"].get("uid") == pod["metadata"]["uid"]}
     for condition in status.get("conditions", []):
         if condition.get("reason") == "Unschedulable":
-            return _scheduling_trouble(condition.get("message", ""), set(reasons), events)
+            return _scheduling_problem(condition.get("message", ""), set(reasons), events)
     if status.get("phase") == "Pending" and not reasons.keys() & {"Pulling", "Pulled"}:
         for reason in _SETUP_ERRORS & reasons.keys():
             cause = f"cannot be set up ({reason}): {reasons[reason].get('message')}"
-            return Trouble("setup", cause, "Check the volume's driver and the node's network.", 2 * GRACE_SECONDS)
+            return PodProblem("setup", cause, "Check the volume's driver and the node's network.", 2 * GRACE_SECONDS)
     return None
 
 
-def _container_trouble(container: Object, restarts_before: int) -> Trouble | None:
+def _container_problem(container: Object, restarts_before: int) -> PodProblem | None:
     state = container.get("state", {})
     waiting = state.get("waiting", {})
     reason, message = waiting.get("reason", ""), waiting.get("message", "")
     if reason in _PULL_ERRORS:
         final = reason == "InvalidImageName" or _FINAL_PULL_ERROR.search(message)
-        return Trouble(
+        return PodProblem(
             "pull",
             f"cannot pull {container['image']} ({reason}): {message}",
             "Check the image's name and tag; a private image needs pullCredentials or cluster.pullSecret.",
             0 if final else GRACE_SECONDS,
         )
     if reason in {"CreateContainerConfigError", "CreateContainerError"}:
-        return Trouble("create", f"cannot start ({reason}): {message}", "Correct what it names.", GRACE_SECONDS)
+        return PodProblem("create", f"cannot start ({reason}): {message}", "Correct what it names.", GRACE_SECONDS)
     ended = state.get("terminated") if state.get("terminated", {}).get("exitCode") else None
     if not ended and (reason == "CrashLoopBackOff" or container.get("restartCount", 0) > restarts_before):
         ended = container.get("lastState", {}).get("terminated", {})
@@ -95,16 +95,16 @@ def _container_trouble(container: Object, restarts_before: int) -> Trouble | Non
         return None
     if ended.get("reason") == "OOMKilled" or ended.get("exitCode") == 137:
         how = "OOMKilled" if ended.get("reason") == "OOMKilled" else "exit code 137: out of memory, or a failed probe"
-        return Trouble("crash", f"was killed ({how})", "Lower the engine's memory settings or raise its request.")
+        return PodProblem("crash", f"was killed ({how})", "Lower the engine's memory settings or raise its request.")
     detail = f": {ended['message']}" if ended.get("reason") == "StartError" else ""
-    return Trouble("crash", f"crashed with exit code {ended.get('exitCode')}{detail}", "Correct what its log names.")
+    return PodProblem("crash", f"crashed with exit code {ended.get('exitCode')}{detail}", "Correct what its log names.")
 
 
-def _scheduling_trouble(message: str, own_reasons: set[str | None], events: list[Object]) -> Trouble:
+def _scheduling_problem(message: str, own_reasons: set[str | None], events: list[Object]) -> PodProblem:
     errors = [event.get("message", "") for event in events if event.get("reason") == "ProvisioningFailed"]
     unbound = "unbound" in message
     on_its_way = (unbound and not errors) or own_reasons & {"TriggeredScaleUp", "Nominated"}
-    return Trouble(
+    return PodProblem(
         "scheduling",
         f"cannot be scheduled: {message} {errors[-1] if unbound and errors else ''}".strip(),
         "Check the nodes' free GPUs, memory, labels and taints against serving, hardware and cluster.tolerations.",
@@ -127,27 +127,27 @@ class Triage:
         starting = len(pods) < expected or any(pod.get("status", {}).get("phase") == "Pending" for pod in pods)
         if starting and self._clock() - self._events_read > 3:
             self._events, self._events_read = self._api.list("events"), self._clock()
-        found: dict[str, Trouble] = {}
+        found: dict[str, PodProblem] = {}
         for pod in pods:
-            restarts = sum(c.get("restartCount", 0) for c in containers_of(pod))
+            restarts = sum(c.get("restartCount", 0) for c in container_statuses(pod))
             before = self._restarts.setdefault(pod["metadata"]["uid"], restarts)
-            trouble = trouble_of(pod, self._events, restarts_before=before)
-            if trouble and not (room_is_coming and trouble.kind == "scheduling"):
-                found[pod["metadata"]["name"]] = trouble
+            problem = problem_of(pod, self._events, restarts_before=before)
+            if problem and not (room_is_coming and problem.kind == "scheduling"):
+                found[pod["metadata"]["name"]] = problem
         if len(pods) < expected and not room_is_coming and (rejection := self._creation_error()):
             found[self._owner] = rejection
         now = self._clock()
         self._since = {(name, t.kind): self._since.get((name, t.kind), now) for name, t in found.items()}
-        for name, trouble in found.items():
-            if now - self._since[name, trouble.kind] >= trouble.grace_seconds:
-                log = self._last_lines(name, trouble.container) if trouble.container else ""
-                raise RunError(f"Pod {name} {trouble.cause.rstrip('.')}.\n{log}{trouble.remedy}")
+        for name, problem in found.items():
+            if now - self._since[name, problem.kind] >= problem.grace_seconds:
+                log = self._last_lines(name, problem.container) if problem.container else ""
+                raise RunError(f"Pod {name} {problem.cause.rstrip('.')}.\n{log}{problem.remedy}")
 
-    def _creation_error(self) -> Trouble | None:
+    def _creation_error(self) -> PodProblem | None:
         for event in self._events:
             if event.get("reason") == "FailedCreate" and event["involvedObject"]["name"].startswith(self._owner):
                 remedy = "Check the namespace's quotas and Pod Security level."
-                return Trouble("refused", f"cannot be created: {event.get('message')}", remedy, GRACE_SECONDS)
+                return PodProblem("rejected", f"cannot be created: {event.get('message')}", remedy, GRACE_SECONDS)
         return None
 
     def _last_lines(self, pod: str, container: str) -> str:

@@ -33,12 +33,12 @@ if os.path.exists(sys.argv[1]):
 # A file is read whole before it is packed, as it may still be growing or may vanish.
 _SEND = """
 import gzip, io, json, pathlib, sys, tarfile
-root, leave, known = pathlib.Path(sys.argv[1]), sys.argv[2:], json.load(sys.stdin)
+root, exclude, known = pathlib.Path(sys.argv[1]), sys.argv[2:], json.load(sys.stdin)
 with gzip.open(sys.stdout.buffer, "wb", 1) as packed, tarfile.open(fileobj=packed, mode="w|") as archive:
     for path in root.rglob("*"):
         entry = tarfile.TarInfo(str(path.relative_to(root)))
         try:
-            if not path.is_file() or path.name in leave or path.name.startswith("."):
+            if not path.is_file() or path.name in exclude or path.name.startswith("."):
                 continue
             if known.get(entry.name) == path.stat().st_size:
                 continue
@@ -69,12 +69,12 @@ class Volume:
         self._api.python(self._pod(), _READ, str(remote), stdin=io.BytesIO(), stdout=content)
         return content.getvalue()
 
-    def download(self, remote: PurePosixPath, local: Path, *, leave: set[str]) -> None:
-        """Copies the files of a folder that are new or have grown, except those named in `leave`."""
+    def download(self, remote: PurePosixPath, local: Path, *, exclude: set[str]) -> None:
+        """Copies the files of a folder that are new or have grown, except those named in `exclude`."""
         known = {str(path.relative_to(local)): path.stat().st_size for path in local.rglob("*") if path.is_file()}
         listing = io.BytesIO(json.dumps(known).encode())
         with tempfile.TemporaryFile() as packed:
-            self._api.python(self._pod(), _SEND, str(remote), *leave, stdin=listing, stdout=packed)
+            self._api.python(self._pod(), _SEND, str(remote), *exclude, stdin=listing, stdout=packed)
             packed.seek(0)
             try:
                 with tarfile.open(fileobj=packed, mode="r|gz") as archive:

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from dynorig_components.graphs.binding import bind_graph
 from dynorig_components.manifests.local_copy import use_local_copy
 from dynorig_components.manifests.pods import (
-    GPU,
+    CACHE_VOLUME,
     GPU_TOLERATION,
     HTTP_PORT,
+    PRODUCT_LABEL,
     ROLE_LABEL,
     SERVING_LABEL,
     SPEC_LABEL,
@@ -17,6 +18,7 @@ from dynorig_components.manifests.pods import (
     Manifest,
     PodSetup,
 )
+from dynorig_components.manifests.serving import RECREATE
 from dynorig_components.specs.deployment import ModelDeployment, WorkerGroup
 from dynorig_components.specs.placement import WorkerPlacement
 from dynorig_perf.job.layout import VOLUME
@@ -37,12 +39,16 @@ class Bound:
 
 
 def bind(deployment: ModelDeployment, setup: PodSetup, placement: WorkerPlacement) -> Bound:
-    if deployment.manifest:
-        graph, components = bind_graph(deployment, setup, placement)
-        for each in components:
-            role = "worker" if each.is_worker else "frontend"
-            each.metadata.setdefault("labels", {}).update(_labels(deployment, role))
-        return Bound(graph, {each.name: {"metadata": each.metadata, "spec": each.pod} for each in components})
+    if deployment.manifest is None:
+        return _bind_recipe(deployment, setup, placement)
+    graph, components = bind_graph(deployment, setup, placement)
+    for each in components:
+        role = "worker" if each.is_worker else "frontend"
+        each.metadata.setdefault("labels", {}).update(_labels(deployment, role))
+    return Bound(graph, {each.name: {"metadata": each.metadata, "spec": each.pod} for each in components})
+
+
+def _bind_recipe(deployment: ModelDeployment, setup: PodSetup, placement: WorkerPlacement) -> Bound:
     if deployment.graph is None:
         (only,) = deployment.groups
         templates = {only.name: {"spec": copy.deepcopy(dict(only.pod))}}
@@ -66,10 +72,9 @@ def bind(deployment: ModelDeployment, setup: PodSetup, placement: WorkerPlacemen
             _place(pod, group, placement)
         if group and placement.local_disk and deployment.checkpoints:
             main, folder = pod["containers"][0], placement.local_disk
-            use_local_copy(pod, main, deployment.checkpoints, volume="model-cache", cache=VOLUME, folder=folder)
+            use_local_copy(pod, main, deployment.checkpoints, volume=CACHE_VOLUME, cache=VOLUME, folder=folder)
         if group and deployment.dynamo:
-            # A rolling update stalls when the old workers hold every GPU.
-            metadata.setdefault("annotations", {})["nvidia.com/deployment-strategy"] = "Recreate"
+            metadata.setdefault("annotations", {}).update(RECREATE)
         _use_stack(pod, deployment, setup)
     return Bound(manifest, templates)
 
@@ -108,7 +113,7 @@ def _place(pod: Manifest, group: WorkerGroup, placement: WorkerPlacement) -> Non
     if group.gpus:
         pod.setdefault("tolerations", []).append(dict(GPU_TOLERATION))
     if placement.gpu_product:
-        term = {"matchExpressions": [{"key": f"{GPU}.product", "operator": "In", "values": [placement.gpu_product]}]}
+        term = {"matchExpressions": [{"key": PRODUCT_LABEL, "operator": "In", "values": [placement.gpu_product]}]}
         required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}
         pod["affinity"] = {"nodeAffinity": required}
     if placement.runtime_class:

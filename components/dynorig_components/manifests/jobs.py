@@ -14,6 +14,7 @@ from dynorig_components.manifests.pods import (
     PodSetup,
     container,
     digest,
+    hub_folder,
     pod_spec,
 )
 from dynorig_components.specs.deployment import ModelDeployment
@@ -34,7 +35,7 @@ done
 """
 
 BENCHMARK_RIGHTS = [{"apiGroups": [""], "resources": ["pods"], "verbs": ["get", "list", "watch", "delete"]}]
-"""It notices a worker that restarts, and restarts workers to empty their caches."""
+"""The benchmark watches for workers that restart, and restarts workers to empty their caches."""
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ def benchmark_job(
 
 
 def image_check_job(name: str, image: str, repositories: list[str], setup: PodSetup) -> JobManifest:
-    folders = [str(VOLUME / "hub" / f"models--{repository.replace('/', '--')}") for repository in repositories]
+    folders = [str(VOLUME / "hub" / hub_folder(repository)) for repository in repositories]
     main = container(setup, image, ["/bin/sh", "-c", _READ_CACHE, "image-check"], args=folders)
     pod = pod_spec(setup, main | {"securityContext": UNPRIVILEGED})
     return JobManifest(name, _job_spec(pod, _PREPARATION_MINUTES, {}), {})

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import PurePosixPath
 
-from dynorig_components.manifests.pods import Input, Manifest, literal
+from dynorig_components.manifests.pods import Input, Manifest, hub_folder, literal
 from dynorig_components.specs.download import Checkpoint
 from dynorig_perf.job.layout import VOLUME, pinned_path
 
@@ -57,7 +57,7 @@ def script_arguments(checkpoints: Sequence[Checkpoint]) -> list[str]:
         word
         for each in checkpoints
         for word in (
-            f"models--{each.repository.replace('/', '--')}",
+            hub_folder(each.repository),
             each.revision,
             str(pinned_path(each.repository, each.revision).relative_to(VOLUME)),
         )

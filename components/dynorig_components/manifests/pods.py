@@ -18,9 +18,14 @@ STACK_LABEL = "dynorig.io/stack"
 SERVING_LABEL = "dynorig.io/serving"
 ROLE_LABEL = readiness.ROLE_LABEL
 SPEC_LABEL = readiness.SPEC_LABEL
+GRAPH_LABEL = "nvidia.com/dynamo-graph-deployment-name"
 GPU = "nvidia.com/gpu"
+PRODUCT_LABEL = f"{GPU}.product"
 GPU_TOLERATION = {"key": GPU, "operator": "Equal", "value": "true", "effect": "NoSchedule"}
 HTTP_PORT = 8000
+CACHE_VOLUME = "model-cache"
+TERMINATION_GRACE_SECONDS = 10
+"""It is short, because a pod that is shutting down still holds its GPUs."""
 
 UNPRIVILEGED = {
     "allowPrivilegeEscalation": False,
@@ -68,23 +73,28 @@ def container(
         args=[literal(arg) for arg in args],
         env=[*values, *own],
         envFrom=[{"secretRef": {"name": setup.token_secret}}] if token and setup.token_secret is not None else [],
-        volumeMounts=[{"name": "model-cache", "mountPath": str(VOLUME)}, *mounts],
+        volumeMounts=[{"name": CACHE_VOLUME, "mountPath": str(VOLUME)}, *mounts],
     )
 
 
 def pod_spec(setup: PodSetup, main: Manifest, *, volumes: Sequence[Manifest] = ()) -> Manifest:
     return without_empty(
         containers=[main],
-        volumes=[{"name": "model-cache", "persistentVolumeClaim": {"claimName": setup.claim}}, *volumes],
+        volumes=[{"name": CACHE_VOLUME, "persistentVolumeClaim": {"claimName": setup.claim}}, *volumes],
         imagePullSecrets=[] if setup.pull_secret is None else [{"name": setup.pull_secret}],
         tolerations=[*map(dict, setup.tolerations)],
-        terminationGracePeriodSeconds=10,
+        terminationGracePeriodSeconds=TERMINATION_GRACE_SECONDS,
     )
 
 
 def literal(value: Input) -> Input:
     """Kubernetes would expand `$(NAME)` and reduce `$$` in arguments and variables."""
     return value.replace("$", "$$") if isinstance(value, str) and ("$(" in value or "$$" in value) else value
+
+
+def hub_folder(repository: str) -> str:
+    """The name of a repository's folder in the Hugging Face cache."""
+    return f"models--{repository.replace('/', '--')}"
 
 
 def without_empty(**fields: Any) -> Manifest:

@@ -24,6 +24,10 @@ OFFLINE = {"HF_HUB_OFFLINE": "1"}
 """Without it, an engine would fetch a newer commit than the verified one, on GPU time."""
 NO_CANARY = {"DYN_HEALTH_CHECK_ENABLED": "false"}
 """From 1.5, the operator turns on canary requests, which fail while a worker is busy with long prompts."""
+EARLY_ERRORS = {"DYN_HTTP_PRE_COMMIT_ERROR_PEEK_MS": "500"}
+"""Without it, a worker's error arrives inside a stream that began with HTTP 200. Older frontends ignore it."""
+RECREATE = {"nvidia.com/deployment-strategy": "Recreate"}
+"""A rolling update stalls when the old workers hold every GPU."""
 LIVENESS = {
     "httpGet": {"path": "/live", "port": "system"},
     "periodSeconds": 5,
@@ -76,8 +80,7 @@ def _frontend_pod(serving: ServingSpec) -> Manifest:
         serving.image,
         DYNAMO_COMMAND,
         args=["-m", "dynamo.frontend", "--router-mode", serving.router, "--http-port", str(HTTP_PORT)],
-        # Without it, a worker's error arrives inside a stream that began with HTTP 200. Older images ignore it.
-        env={"DYN_HTTP_PRE_COMMIT_ERROR_PEEK_MS": "500"},
+        env=EARLY_ERRORS,
         fields=_POD_UID,
     )
     probes = {

@@ -67,7 +67,7 @@ class ManifestReading:
     foreign_folders: tuple[str, ...]
     """Folders of weights that are not on the stack's volume, as the container sees them."""
     complete: bool
-    """The model, and each worker's role and GPUs, could be told."""
+    """The model, and each worker's role and GPUs, are known."""
 
 
 @dataclass(frozen=True, kw_only=True)

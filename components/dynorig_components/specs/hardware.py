@@ -7,6 +7,8 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from dynorig_perf.model import Spec
 
 Purchase = Literal["on-demand", "spot", "reservation", "capacity-block"]
+RESERVED_PURCHASES = ("reservation", "capacity-block")
+"""These need a reservation's id, and cost the same whether or not the nodes run."""
 
 
 class HardwareSpec(Spec):

@@ -1,1 +1,1 @@
-"""Everything that is specific to AWS: offline rules, the EKS site, and what the CLI does through boto3."""
+"""AWS itself: names and prices, the pre-flight checks, and what the commands do through boto3."""

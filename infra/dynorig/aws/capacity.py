@@ -1,7 +1,7 @@
 """Fills the GPU pool, which Pulumi creates empty.
 
 EKS reports that a new pool has no nodes only after half an hour, and then keeps trying to start them. So this step
-asks for the nodes itself, shows each refusal as it happens, and deletes the pool if it gives up.
+asks for the nodes itself, prints each failed launch, and deletes the pool if it gives up.
 """
 
 import re
@@ -18,6 +18,7 @@ from dynorig.aws.session import Aws, connect, error_code
 from dynorig_components.aws.deadline import BACKSTOP_DELAY
 from dynorig_components.kube.api import OUTAGE_SECONDS, Connection, KubeApi
 from dynorig_components.kube.interrupt import pause
+from dynorig_components.manifests.pods import GPU
 from dynorig_perf.errors import RunError
 from dynorig_perf.events import Event, Kind
 from dynorig_perf.model import Spec
@@ -61,19 +62,19 @@ def _fill(aws: Aws, request: NodeRequest, api: KubeApi) -> dict[str, Any]:
     group = aws.pool()
     if group is None or group["status"] == "DELETING":
         raise RunError("The GPU pool was deleted before its nodes could start. Run the update again.")
-    refusals = _Refusals(aws, group)
+    failures = _FailedLaunches(aws, group)
     if group["scalingConfig"]["desiredSize"] != request.nodes and (error := pool.scale(aws, request.nodes)):
         raise RunError(f"EKS would not start the GPU nodes. {error}")
     print(f"Asking EC2 for {request.nodes} x {request.instance_type} in {', '.join(request.zones)}")
     began, launched, seen, clock_start = time.monotonic(), None, set[str](), None
     while True:
-        nodes = _poll(aws, refusals)
+        nodes = _poll(aws, failures)
         for node in (node for node in nodes if node["InstanceId"] not in seen):
             print(f"{node['InstanceId']} started in {node['Placement']['AvailabilityZone']}, and is billing.")
             seen.add(node["InstanceId"])
         if len(nodes) < request.nodes:
-            if time.monotonic() - began > refusals.patience(request.wait_seconds):
-                raise _no_capacity(request, len(nodes), time.monotonic() - began, refusals.messages)
+            if time.monotonic() - began > failures.seconds_to_wait(request.wait_seconds):
+                raise _no_capacity(request, len(nodes), time.monotonic() - began, failures.messages)
         else:
             if launched is None:
                 launched, clock_start = time.monotonic(), _move_deadline(aws, request, nodes)
@@ -84,7 +85,7 @@ def _fill(aws: Aws, request: NodeRequest, api: KubeApi) -> dict[str, Any]:
         pause(_POLL_SECONDS)
 
 
-class _Refusals:
+class _FailedLaunches:
     """The failed launches of the pool's Auto Scaling group, which moves on to the next zone by itself."""
 
     def __init__(self, aws: Aws, group: dict[str, Any]) -> None:
@@ -99,7 +100,7 @@ class _Refusals:
                 self.messages.append(activity.get("StatusMessage") or activity["Description"])
                 print(f"AWS at {clock.stamp(activity['StartTime'])}: {self.messages[-1]}")
 
-    def patience(self, wait_seconds: float) -> float:
+    def seconds_to_wait(self, wait_seconds: float) -> float:
         """Waiting does not help against a quota or a missing permission."""
         hopeless = self.messages and not any(map(SHORTAGE.search, self.messages))
         return min(wait_seconds, DEFAULT_WAIT.total_seconds()) if hopeless else wait_seconds
@@ -117,12 +118,12 @@ class _Refusals:
             return []
 
 
-def _poll(aws: Aws, refusals: _Refusals) -> list[Instance]:
-    """Prints new refusals and returns the pool's instances. A long wait must survive a brief loss of the network."""
+def _poll(aws: Aws, failures: _FailedLaunches) -> list[Instance]:
+    """Prints new failed launches and returns the pool's instances. It retries through a brief loss of the network."""
     give_up = time.monotonic() + OUTAGE_SECONDS
     while True:
         try:
-            refusals.print_new()
+            failures.print_new()
             return aws.instances(names.GPU_POOL, states=("pending", "running"))
         except (BotoCoreError, ClientError):
             if time.monotonic() > give_up:
@@ -138,7 +139,7 @@ def _joined(api: KubeApi, request: NodeRequest, instances: list[Instance]) -> li
         for node in (api.read("/api/v1/nodes") or {}).get("items") or []
         if node["spec"].get("providerID", "").rpartition("/")[2] in ids
         and any((each["type"], each["status"]) == ("Ready", "True") for each in node["status"].get("conditions", []))
-        and (not request.needs_gpus or node["status"].get("allocatable", {}).get("nvidia.com/gpu", "0") != "0")
+        and (not request.needs_gpus or node["status"].get("allocatable", {}).get(GPU, "0") != "0")
     ]
     return ready if len(ready) >= request.nodes else []
 
@@ -172,23 +173,23 @@ def _move_deadline(aws: Aws, request: NodeRequest, instances: list[Instance]) ->
     return clock.stamp(start)
 
 
-def _no_capacity(request: NodeRequest, started: int, seconds: float, refusals: list[str]) -> RunError:
+def _no_capacity(request: NodeRequest, started: int, seconds: float, failures: list[str]) -> RunError:
     verdict = (
         f"AWS started {started} of {request.nodes} x {request.instance_type} in {seconds / 60:.0f} minutes, "
         f"in {', '.join(request.zones)}."
     )
-    if not refusals:
+    if not failures:
         advice = "It gave no reason. Look at the Auto Scaling group's activities in the EC2 console, then try again."
-    elif any(map(SHORTAGE.search, refusals)):
+    elif any(map(SHORTAGE.search, failures)):
         advice = (
             "Try again later, wait longer with cluster.waitForCapacity, choose another type or region, or get a "
             "Capacity Block and set cluster.purchase and cluster.reservationId."
         )
-    elif re.search("LimitExceeded|MaxSpotInstanceCountExceeded", refusals[-1]):
+    elif re.search("LimitExceeded|MaxSpotInstanceCountExceeded", failures[-1]):
         advice = "An EC2 vCPU quota is too low. Raise it in the Service Quotas console, then try again."
     else:
         advice = "Waiting does not help against that, so fix it before you try again."
-    last = [f"Its last answer was: {refusals[-1]}"] if refusals else []
+    last = [f"Its last answer was: {failures[-1]}"] if failures else []
     return RunError("\n".join([str(Event(Kind.NO_CAPACITY, verdict)), *last, advice, _kept(request)]))
 
 

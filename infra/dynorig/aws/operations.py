@@ -12,7 +12,7 @@ from dynorig.aws.pool import Progress
 from dynorig.aws.prices import known_hardware, pool_price, standing_usd
 from dynorig.aws.session import connect
 from dynorig.config.plan import Plan
-from dynorig_components.specs.hardware import Purchase
+from dynorig_components.specs.hardware import RESERVED_PURCHASES, Purchase
 
 _PURCHASES: dict[str, Purchase] = {"SPOT": "spot", "CAPACITY_BLOCK": "capacity-block"}
 
@@ -70,7 +70,7 @@ def status(address: Address, plan: Plan | None) -> Billing:
             until=schedule.get("StartDate") if schedule.get("State") == "ENABLED" else None,
             price=price,
             standing_usd=standing_usd(next((each["InstanceType"] for each in aws.instances(names.SYSTEM_POOL)), None)),
-            prepaid=purchase in ("reservation", "capacity-block"),
+            prepaid=purchase in RESERVED_PURCHASES,
         )
 
 

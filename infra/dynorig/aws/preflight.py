@@ -51,15 +51,17 @@ def preflight(plan: Plan, region: str, live: Live) -> Placement:
     if existing and len(zones.regional) < 2:
         message = f"EKS needs subnets in two Availability Zones that it supports, and these have {len(zones.regional)}."
         problems.append(Problem("cluster.vpc.subnets", message, "Add a subnet in another zone."))
-    elif not zones.system:
+    elif len(zones.regional) < 2:
+        message = f"{region} has fewer than two Availability Zones that EKS supports."
+        problems.append(Problem("aws:region", message, "Use another region."))
+    if zones.regional and not zones.system:
         message = f"no usable zone of {region} offers {system_type}."
         problems.append(Problem("cluster.systemInstanceType", message, "Set it to another type."))
-    if len(zones.regional) < 2 or not zones.system:
-        _reject(problems)
-    system = aws.ec2.get_instance_type(instance_type=system_type)
+    system = aws.ec2.get_instance_type(instance_type=system_type) if zones.system else None
     if live.owner is None:
         problems += _version(spec.version)
-        problems += quotas.quota(plan, region, quotas.STANDARD_QUOTA, system_type, int(system.default_vcpus))
+        if system:
+            problems += quotas.quota(plan, region, quotas.STANDARD_QUOTA, system_type, int(system.default_vcpus))
     wanted = spec.zones or [zone for zone in zones.offered if zone in zones.regional + zones.local]
     # A parked stack looks its block up too, so that its system node stays in the block's zone.
     block = _find_block(plan, region, [] if plan.parked else problems)
@@ -75,7 +77,7 @@ def preflight(plan: Plan, region: str, live: Live) -> Placement:
     _reject(problems)
     # Every token passes from a worker through the system node, so another zone would add to each latency.
     beside_gpus = [zone for zone in zones.system if zone in wanted] if block or spec.zones else []
-    arch = "arm64" if "arm64" in system.supported_architectures else "amd64"
+    arch = "arm64" if system and "arm64" in system.supported_architectures else "amd64"
     return Placement(zones, existing, arch, (beside_gpus or zones.system)[:2], wanted, latest_end)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from dynorig.aws import names
 from dynorig.config.facts import instances
 from dynorig.config.plan import Plan
-from dynorig_components.specs.hardware import HardwareSpec, Purchase
+from dynorig_components.specs.hardware import RESERVED_PURCHASES, HardwareSpec, Purchase
 
 _CONTROL_PLANE_USD = 0.10
 _M7I_USD_PER_VCPU = 0.0504
@@ -52,7 +52,7 @@ def pool_price(hardware: HardwareSpec, purchase: Purchase) -> Price | None:
         basis = f"the whole block of {nodes} nodes, {basis}"
     listed = Price(round(usd * nodes, 4), hardware.prices_as_of, basis) if usd else None
     price = own_price(hardware) or listed
-    return price and replace(price, prepaid=purchase in ("reservation", "capacity-block"))
+    return price and replace(price, prepaid=purchase in RESERVED_PURCHASES)
 
 
 def standing_usd(system_instance_type: str | None) -> float:

@@ -10,7 +10,7 @@ from dynorig.config.plan import Plan
 
 __all__ = ["Cluster", "ClusterKind", "NotOwnerError", "cluster_of", "kind_of"]
 
-# A state belongs to the first kind that holds it.
+# A state belongs to the first kind that matches it.
 _KINDS: dict[str, ClusterKind] = {
     "eks": EksKind(),
     "sandbox": ExistingKind(simulated=True),
@@ -31,6 +31,6 @@ def cluster_of(
     """
     known = Stack(stack, plan, sets, profile)
     for kind in _KINDS.values():
-        if deployed and kind.holds(deployed):
+        if deployed and kind.matches(deployed):
             return kind.open(known, deployed)
     return kind_of(plan).open(known, None) if plan else None

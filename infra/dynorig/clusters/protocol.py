@@ -92,6 +92,9 @@ class ClusterKind(Protocol):
     def problems(self, plan: Plan) -> Iterable[Problem]:
         """What is wrong with the plan on this kind of cluster, found offline."""
 
+    def missing_for_a_run(self, plan: Plan) -> list[Problem]:
+        """Settings that a run needs, and that an estimate and a preview do not. `problems` has them as warnings."""
+
     def runs_on_one_node(self, plan: Plan) -> bool:
         """Whether the Jobs must share the workers' only node."""
 
@@ -101,8 +104,8 @@ class ClusterKind(Protocol):
     def create(self, plan: Plan) -> "Site":
         """Declares the cluster's resources. Only a Pulumi program can call it."""
 
-    def holds(self, deployed: Deployed) -> bool:
+    def matches(self, deployed: Deployed) -> bool:
         """Whether the state is that of a stack of this kind."""
 
     def open(self, stack: Stack, deployed: Deployed | None) -> Cluster:
-        """`deployed` is a state that this kind holds. If it is None, `stack.plan` is of this kind."""
+        """`deployed` is a state of this kind. If it is None, `stack.plan` is of this kind."""

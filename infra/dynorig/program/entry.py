@@ -31,8 +31,8 @@ def main() -> None:
     outputs = _UNFINISHED
     try:
         outputs = declare(Invocation.current(), pulumi.get_stack(), _settings())
-    except (InputError, RunError) as refusal:
-        raise pulumi.RunError(str(refusal)) from None
+    except (InputError, RunError) as error:
+        raise pulumi.RunError(str(error)) from None
     finally:
         for name, value in outputs.items():
             pulumi.export(name, value)
@@ -67,7 +67,7 @@ def declare(invocation: Invocation, stack: str, settings: dict[str, Any]) -> dic
 
 
 def _settings() -> dict[str, Any]:
-    """All config but the secrets. Pulumi hands on scalars as text, and maps and lists as JSON."""
+    """All config but the secrets. Pulumi passes scalars as text, and maps and lists as JSON."""
     settings = {}
     for key, value in pulumi.runtime.config.get_config_env().items():
         name = key.removeprefix("dynorig:")

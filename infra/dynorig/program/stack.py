@@ -21,6 +21,7 @@ from dynorig_components.manifests.pods import HTTP_PORT, PodSetup
 from dynorig_components.model_download import ModelDownload
 from dynorig_components.server import ModelServer
 from dynorig_components.serving_check import ServingCheck
+from dynorig_components.specs.cluster import ExistingSpec
 from dynorig_components.specs.placement import NVME_FOLDER, WorkerPlacement
 from dynorig_components.storage import SharedStorage, VolumeAccess
 from dynorig_components.workload_staging import WorkloadStaging
@@ -36,7 +37,17 @@ def deploy(
     root: Path = Path(),
     title: str | None = None,
 ) -> dict[str, Any]:
-    """Declares every resource, and returns the stack's outputs."""
+    """Declares every resource, and returns the stack's outputs.
+
+    Args:
+        plan: The resolved settings, as `load_plan` returns them.
+        token: The Hugging Face token.
+        pull_credentials: The text of a Docker `config.json`, for private images.
+        results: The local folder for the results.
+        run_folders: Save to `results/<run id>`. If false, save to `results` itself.
+        root: The project's folder, whose git commit the result records.
+        title: The run's name in reports. Defaults to the stack's name.
+    """
     kind = kind_of(plan)
     site = kind.create(plan)
     cluster = site.conventions
@@ -116,16 +127,7 @@ def deploy(
     if plan.parked:
         return outputs
 
-    disk = cluster.local_disk or (NVME_FOLDER if own_cluster(plan) and plan.hardware.local_nvme else None)
-    placement = WorkerPlacement(
-        memory_gi=plan.memory_gi_of(deployment.groups[0]) or 1,
-        group_memory_gi={group.name: plan.memory_gi_of(group) for group in deployment.groups if group.serving},
-        gpu_product=plan.hardware.gpu_product,
-        runtime_class=cluster.runtime_class,
-        own_cluster=own_cluster(plan),
-        own_namespace=not plan.shared_namespace,
-        local_disk=disk and f"{disk}/{plan.namespace}/{plan.object_name('hub')}",
-    )
+    placement = _placement(plan, cluster)
     prepared.append(
         ServingCheck(
             "serving-check", target=target, pods=pods, spec=deployment, placement=placement, opts=_after(*base)
@@ -178,8 +180,22 @@ def deploy(
     return outputs
 
 
+def _placement(plan: Plan, cluster: ExistingSpec) -> WorkerPlacement:
+    groups = plan.deployment.groups
+    disk = cluster.local_disk or (NVME_FOLDER if own_cluster(plan) and plan.hardware.local_nvme else None)
+    return WorkerPlacement(
+        memory_gi=plan.memory_gi_of(groups[0]) or 1,
+        group_memory_gi={group.name: plan.memory_gi_of(group) for group in groups if group.serving},
+        gpu_product=plan.hardware.gpu_product,
+        runtime_class=cluster.runtime_class,
+        own_cluster=own_cluster(plan),
+        own_namespace=not plan.shared_namespace,
+        local_disk=disk and f"{disk}/{plan.namespace}/{plan.object_name('hub')}",
+    )
+
+
 def _namespace(plan: Plan, site: Site) -> pulumi.Resource:
-    # Workers run as root with IPC_LOCK, which the stricter levels refuse.
+    # Workers run as root with IPC_LOCK, which the stricter levels reject.
     labels = {"pod-security.kubernetes.io/enforce": "privileged"}
     return k8s.core.v1.Namespace(
         "namespace",

@@ -1,7 +1,5 @@
 """What the sandbox cannot show quickly: an older operator, and waits that run out."""
 
-from types import SimpleNamespace
-
 import pytest
 
 from dynorig_components.kube.operator import GraphWatch
@@ -26,8 +24,8 @@ class Cluster:
     def path(self, plural):
         return plural
 
-    def request(self, *_, **__):
-        return SimpleNamespace(is_success=True, json=lambda: {"items": self.components})
+    def list_if_allowed(self, path, **params):
+        return self.components
 
     def delete(self, plural, name):
         self.deleted.append(name)

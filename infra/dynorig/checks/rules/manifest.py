@@ -7,12 +7,11 @@ from collections.abc import Iterator
 from dynorig.clusters import kind_of
 from dynorig.config.plan import Plan
 from dynorig.sandbox.overlay import RDMA_RESOURCES
-from dynorig_components.graphs.binding import PRODUCT_LABEL
 from dynorig_components.graphs.components import KIND, Component, components_of, references
 from dynorig_components.graphs.reading import image_version
 from dynorig_components.graphs.weights import KEY
 from dynorig_components.graphs.workers import quantity
-from dynorig_components.manifests.pods import GPU
+from dynorig_components.manifests.pods import GPU, PRODUCT_LABEL
 from dynorig_components.suggestions import TYPO, closest
 from dynorig_perf.errors import Problem
 

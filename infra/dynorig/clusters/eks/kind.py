@@ -20,6 +20,9 @@ class EksKind:
     def problems(self, plan: Plan) -> list[Problem]:
         return rules.problems(plan)
 
+    def missing_for_a_run(self, plan: Plan) -> list[Problem]:
+        return rules.missing_for_a_run(plan)
+
     def runs_on_one_node(self, plan: Plan) -> bool:
         return False
 
@@ -31,7 +34,7 @@ class EksKind:
 
         return EksSite(plan)
 
-    def holds(self, deployed: Deployed) -> bool:
+    def matches(self, deployed: Deployed) -> bool:
         return state.cluster_name(deployed.resources) is not None
 
     def open(self, stack: Stack, deployed: Deployed | None) -> Cluster:

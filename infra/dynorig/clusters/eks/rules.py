@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from ipaddress import IPv4Network
 
 from dynorig.aws import names
@@ -12,7 +13,7 @@ from dynorig.config.facts import instances
 from dynorig.config.plan import Plan
 from dynorig.config.validation import unknown_instance
 from dynorig_components.specs.eks import EksSpec
-from dynorig_components.specs.hardware import HardwareSpec
+from dynorig_components.specs.hardware import RESERVED_PURCHASES, HardwareSpec
 from dynorig_perf.errors import Problem
 
 _PRIVATE_RANGES = [IPv4Network(text) for text in ("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "127.0.0.0/8")]
@@ -21,18 +22,21 @@ _TAG_TEXT = re.compile(r"[\w .:/=+@-]*")
 
 
 def problems(plan: Plan) -> list[Problem]:
-    rules = (_place, _hardware, _system_node, _versions, _wait, _network, _purchase, _access, _tags)
+    rules = (_place, _hardware, _system_node, _versions, _durations, _network, _purchase, _access, _tags)
     return [problem for rule in rules for problem in rule(plan, names.eks_spec(plan))]
 
 
-def missing_reservation(plan: Plan, *, warning: bool) -> Problem:
-    kind = "Capacity Block" if names.purchase(plan) == "capacity-block" else "capacity reservation"
-    return Problem(
-        "cluster.reservationId",
-        f"is not set, and the {plan.hardware.instance_type} nodes are to come from a {kind}, so they cannot start.",
-        f"Get a {kind} in the EC2 console and set this key to its id (cr-...). dynorig never buys one.",
-        warning,
+def missing_for_a_run(plan: Plan) -> list[Problem]:
+    """A reservation's id. A parked stack starts no GPU node, and so needs none."""
+    purchase = names.purchase(plan)
+    if purchase not in RESERVED_PURCHASES or names.eks_spec(plan).reservation_id or plan.parked:
+        return []
+    kind = "Capacity Block" if purchase == "capacity-block" else "capacity reservation"
+    message = (
+        f"is not set, and the {plan.hardware.instance_type} nodes are to come from a {kind}, so they cannot start."
     )
+    remedy = f"Get a {kind} in the EC2 console and set this key to its id (cr-...). dynorig never buys one."
+    return [Problem("cluster.reservationId", message, remedy)]
 
 
 def _place(plan: Plan, spec: EksSpec) -> Iterator[Problem]:
@@ -79,9 +83,6 @@ def _hardware(plan: Plan, spec: EksSpec) -> Iterator[Problem]:
     if hourly_cost(plan) is None and names.purchase(plan) in hardware.purchases:
         message = f"is not set and {hardware.instance_type} has no list price, so no cost is shown."
         yield Problem("hardware.hourlyUsd", message, "Set the price of one node.", warning=True)
-    if plan.deadline is None:
-        message = "is none, so the GPUs bill until someone turns them off."
-        yield Problem("deadline", message, "Set one such as 3h.", warning=True)
 
 
 def _system_node(plan: Plan, spec: EksSpec) -> Iterator[Problem]:
@@ -103,7 +104,10 @@ def _versions(plan: Plan, spec: EksSpec) -> Iterator[Problem]:
         yield Problem("cluster.amiRelease", message, "Pick one at github.com/awslabs/amazon-eks-ami/releases.")
 
 
-def _wait(plan: Plan, spec: EksSpec) -> Iterator[Problem]:
+def _durations(plan: Plan, spec: EksSpec) -> Iterator[Problem]:
+    if plan.deadline is None:
+        message = "is none, so the GPUs bill until someone turns them off."
+        yield Problem("deadline", message, "Set one such as 3h.", warning=True)
     try:
         parse_deadline(spec.wait_for_capacity)
     except ValueError as error:
@@ -119,23 +123,23 @@ def _network(plan: Plan, spec: EksSpec) -> Iterator[Problem]:
     cidr = IPv4Network(spec.vpc_cidr)
     if spec.vpc:
         yield Problem("cluster.vpcCidr", "is not used, because cluster.vpc names a VPC.", "Remove one of the two.")
-    elif not 16 <= cidr.prefixlen <= 20:
+        return
+    if not 16 <= cidr.prefixlen <= 20:
         message = f"is a /{cidr.prefixlen}. AWS allows up to a /16, and the pods' addresses need at least a /20."
         yield Problem("cluster.vpcCidr", message, "Use one such as 10.80.0.0/16.")
-    elif not any(cidr.subnet_of(usable) for usable in _VPC_RANGES):
+    if not any(cidr.subnet_of(usable) for usable in _VPC_RANGES):
         ranges = ", ".join(map(str, _VPC_RANGES))
         yield Problem("cluster.vpcCidr", f"{cidr} is not a private range.", f"Use a part of {ranges}.")
 
 
 def _purchase(plan: Plan, spec: EksSpec) -> Iterator[Problem]:
     purchase = names.purchase(plan)
-    reserved = purchase in ("reservation", "capacity-block")
     if purchase not in plan.hardware.purchases:
         message = f"{plan.hardware.instance_type} is not sold as {purchase}."
         yield Problem("cluster.purchase", message, f"Use {' or '.join(plan.hardware.purchases)}.")
-    elif reserved and not spec.reservation_id:
-        yield missing_reservation(plan, warning=True)
-    if spec.reservation_id and not reserved:
+    else:
+        yield from (replace(problem, warning=True) for problem in missing_for_a_run(plan))
+    if spec.reservation_id and purchase not in RESERVED_PURCHASES:
         yield Problem(
             "cluster.purchase",
             f"is {purchase}, so {spec.reservation_id} would stay idle while other nodes are billed.",

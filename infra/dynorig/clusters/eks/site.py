@@ -50,7 +50,7 @@ class EksSite:
             {"name": self._name, "owner": caller, "takenBy": self._live.owner or ""},
             key=self._name,
         )
-        missing = self._missing()
+        missing = [str(problem) for problem in rules.missing_for_a_run(plan)]
         prerequisites = Step("prerequisites", gates.require_prerequisites, {"missing": missing}, key=missing)
         checked = pulumi.ResourceOptions(depends_on=[claim, prerequisites])
 
@@ -83,7 +83,7 @@ class EksSite:
         self.kubeconfig = self._cluster.kubeconfig
         in_cluster = pulumi.ResourceOptions(depends_on=[self._cluster])
         connection = {"namespace": "default", "kubeconfig": self.kubeconfig}
-        answers = Step(
+        api_ready = Step(
             "eks-api-wait", gates.await_api, {"connection": connection}, key=control_plane.endpoint, opts=in_cluster
         )
         # With an identifier, an edit of the kubeconfig does not replace every object. A new cluster has a new endpoint.
@@ -91,7 +91,7 @@ class EksSite:
             "eks",
             kubeconfig=self.kubeconfig,
             cluster_identifier=control_plane.endpoint,
-            opts=pulumi.ResourceOptions(depends_on=[answers]),
+            opts=pulumi.ResourceOptions(depends_on=[api_ready]),
         )
         platform = Platform(
             "platform",
@@ -152,9 +152,3 @@ class EksSite:
         """EKS makes an access entry for the cluster's creator, and rejects a second one."""
         creator = self._live.tags.get(names.CREATOR_TAG) or self._live.owner or caller
         return [arn for arn in self._spec.admins if not names.is_principal(creator, arn, self._account.id)]
-
-    def _missing(self) -> list[str]:
-        reserved = names.purchase(self._plan) in ("reservation", "capacity-block")
-        if reserved and not self._spec.reservation_id and not self._plan.parked:
-            return [str(rules.missing_reservation(self._plan, warning=False))]
-        return []

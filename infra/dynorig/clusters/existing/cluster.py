@@ -6,6 +6,7 @@ from dynorig.aws.prices import Price
 from dynorig.clusters.protocol import Deployed, Progress
 from dynorig_components.kube.api import KubeApi
 from dynorig_components.kube.release import release_workers, workers_of
+from dynorig_components.manifests.pods import GPU
 from dynorig_perf.errors import InputError
 
 _PATIENCE_SECONDS = 20
@@ -36,7 +37,7 @@ class ExistingCluster:
             return [f"{self.stack}: no worker is running, so no GPU is held. The volume stays until `{down}`."]
         since = min(pod["metadata"]["creationTimestamp"] for pod in workers)
         containers = [container for pod in workers for container in pod["spec"]["containers"]]
-        gpus = sum(int(each["resources"].get("limits", {}).get("nvidia.com/gpu", 0)) for each in containers)
+        gpus = sum(int(each["resources"].get("limits", {}).get(GPU, 0)) for each in containers)
         cost = "simulated, at no cost" if self.simulated else f"at {self.price or 'a price that is not known'}"
         return [
             f"{self.stack}: {len(workers)} workers hold {gpus} GPUs since {since}, {cost}.",

@@ -34,6 +34,9 @@ class ExistingKind:
             message = f"is ReadWriteOnce, which one node can mount, but hardware.nodes is {plan.hardware.nodes}."
             yield Problem("cluster.accessMode", message, "Use ReadWriteMany, with a storage class that offers it.")
 
+    def missing_for_a_run(self, plan: Plan) -> list[Problem]:
+        return []
+
     def runs_on_one_node(self, plan: Plan) -> bool:
         return plan.hardware.nodes == 1 and (self.simulated or _spec(plan).access_mode == "ReadWriteOnce")
 
@@ -45,7 +48,7 @@ class ExistingKind:
 
         return ExistingSite(plan, _spec(plan))
 
-    def holds(self, deployed: Deployed) -> bool:
+    def matches(self, deployed: Deployed) -> bool:
         # Of the two, only the sandbox gives the provider a kubeconfig. The other uses KUBECONFIG.
         return deployed.connection is not None and bool(deployed.connection.kubeconfig) == self.simulated
 
