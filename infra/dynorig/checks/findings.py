@@ -31,10 +31,10 @@ class Findings:
 
 def check(plan: Plan) -> Findings:
     serving = plan.serving
+    problems = [*names.problems(plan), *kind_of(plan).problems(plan)]
     if isinstance(serving, ServingSpec) and serving.engine not in ENGINES:
         unknown = f"{shown(serving.engine)} is not an engine.", one_of(serving.engine, ENGINES)
-        return Findings(presentable([Problem("serving.engine", *unknown), *names.problems(plan)]), Estimate())
-    problems = [*names.problems(plan), *kind_of(plan).problems(plan)]
+        return Findings(presentable([Problem("serving.engine", *unknown), *problems]), Estimate())
     problems += quality.problems(plan)
     totals = questions = None
     if plan.benchmark.enabled:

@@ -9,6 +9,7 @@ from typing import get_args
 from dynorig.checks import kv_report
 from dynorig.checks.estimate import Estimate
 from dynorig.checks.findings import Findings, check
+from dynorig.clusters import kind_of
 from dynorig.config.errors import ConfigError, presentable
 from dynorig.config.load import load_plan
 from dynorig.config.plan import Plan
@@ -52,7 +53,8 @@ class Review:
     def _lines(self, plan: Plan) -> Iterator[str]:
         deployment, estimate, totals = plan.deployment, self.findings.estimate, self.findings.workload
         workers = " + ".join(map(_workers, deployment.groups))
-        yield f"{plan.stack} passes the offline checks."
+        missing = " and ".join(problem.key for problem in kind_of(plan).missing_for_a_run(plan))
+        yield f"{plan.stack} passes the offline checks{f', but cannot run until you set {missing}' if missing else ''}."
         yield f"Serving    {deployment.model} on {deployment.engine}; workers: {workers}; cluster: {plan.cluster.kind}"
         if deployment.manifest:
             context = f"{deployment.context_length:,} tokens" if deployment.context_length else "the checkpoint's own"

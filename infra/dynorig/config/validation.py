@@ -51,11 +51,22 @@ def validate(settings: Tree, recipe: Tree, problems: list[Problem]) -> Plan | No
         problem = _problem(".".join(path), error, settings)
         if error["type"] != "missing" or problem.key not in explained:
             problems.append(problem)
-        settings = merge(settings, nested(path, at(recipe, path) if at(recipe, path) != at(settings, path) else None))
+        settings = _reset(settings, recipe, path)
+    try:
+        return Plan.model_validate(settings)
+    except ValidationError as invalid:
+        # A map such as cluster.vpc is not valid without its required keys, so the whole map is reset.
+        for parent in {tuple(path[:-1]) for path in map(_path, invalid.errors()) if len(path) > 2}:
+            settings = _reset(settings, recipe, list(parent))
     try:
         return Plan.model_validate(settings)
     except ValidationError:
         return None
+
+
+def _reset(settings: Tree, recipe: Tree, path: list[str]) -> Tree:
+    """Restores the recipe's value, or removes the key if that is the rejected value."""
+    return merge(settings, nested(path, at(recipe, path) if at(recipe, path) != at(settings, path) else None))
 
 
 def problems_of(invalid: ValidationError, settings: Tree) -> list[Problem]:

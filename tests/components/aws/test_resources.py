@@ -9,7 +9,7 @@ import yaml
 from dynorig_components.aws.cluster import Account, _kubeconfig
 from dynorig_components.kube.kubeconfig import load_context
 from tests.infra.aws.faults import Scenario
-from tests.infra.aws.stacks import BLOCK_ID, PURCHASES, declare_site, plan_of
+from tests.infra.aws.stacks import BLOCK_ID, PURCHASES, ScenarioMocks, declare_site, plan_of, rejection
 
 UNTAGGABLE = ("RouteTableAssociation", "RolePolicy", "RolePolicyAttachment", "MountTarget", "Schedule")
 
@@ -137,3 +137,13 @@ def test_the_kubeconfig_fetches_fresh_tokens_with_the_stacks_profile():
     assert " ".join([user.exec.command, *user.exec.args]) == (
         "aws eks get-token --cluster-name c --region us-east-2 --output json --profile work"
     )
+
+
+def test_a_vpc_with_too_few_zones_does_not_hide_the_other_problems_of_the_account():
+    invokes = {"getAvailabilityZones": {"zoneIds": ["use2-az1"]}, "getServiceQuota": {"value": 0}}
+    plan = plan_of("b200", "cluster.vpc={id: vpc-0123abcd, subnets: [subnet-0123abcd, subnet-0123abce]}")
+
+    text = rejection(plan, ScenarioMocks("us-east-2", Scenario(invokes=invokes)))
+
+    assert "EKS needs subnets in two Availability Zones" in text
+    assert "allows 0 vCPUs" in text
