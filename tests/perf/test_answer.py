@@ -70,7 +70,7 @@ def test_every_format_opens_with_the_sentence_and_the_page_draws_the_slo_and_the
         ([B200], "b200 reaches 1,096.8 tok/s/GPU at concurrency 192 within the SLO, for $3.61 per million"),
         ([GB200], "No point of gb200 meets the SLO."),
         ([GB200, H200], "h200 is the only run within the SLO"),
-        ([H200, node("own", None, (8, 500, 60))], "own is the fastest within the SLO: 500.0 tok/s/GPU"),
+        ([H200, node("own", None, (8, 500, 60))], "own has the highest throughput within the SLO: 500.0 tok/s/GPU"),
         ([H200, node("bare", 1, (8, 500, 40), slo=None)], "h200 is the only run within the SLO"),
         ([H200, node("mock", 1, (8, 9000, 99), simulated=True)], "h200 is the only real run within the SLO"),
         ([H200, node("broken", 1, (8, 9000, 99), valid=False)], "h200 is the only run within the SLO"),

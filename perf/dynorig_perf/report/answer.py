@@ -78,7 +78,7 @@ def _sentence(runs: Sequence[Run], leaders: Sequence[Run], metric: str) -> str:
     if metric == TTFT:
         wait = f"a median {words.number(_best(winner, TTFT))} ms to the first token at {winner.best[0].load}"
         return f"{winner.label} answers soonest{within}: {wait}, against {against}."
-    return f"{winner.label} is the fastest{within}: {speed}, against {against}."
+    return f"{winner.label} has the highest throughput{within}: {speed}, against {against}."
 
 
 def _cautions(runs: Sequence[Run], leaders: Sequence[Run], metric: str) -> Iterator[str]:
