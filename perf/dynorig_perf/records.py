@@ -166,7 +166,7 @@ def parse_request(record: dict[str, Any], asked: Summary, usage_expected: bool) 
     return Request(
         outcome=outcome,
         error=reason[:80],
-        message=_readable(message) if outcome is Outcome.FAILED else "",
+        message=" ".join(server_message(message).split())[:200] if outcome is Outcome.FAILED else "",
         id=hash(identity) if identity else None,
         number=number,
         opens_session=not metadata.get("turn_index"),
@@ -209,16 +209,15 @@ def _chunk_tpot(gaps: list[float], tokens: float, ttft_ms: float) -> float | Non
     return (_number(sum(gaps)) + usual) / tokens if 0 < usual <= 2 * ttft_ms else None
 
 
-def _readable(message: str) -> str:
-    """The sentence inside an error body, in any of the shapes that OpenAI-compatible servers use."""
-    found: Any = message
+def server_message(body: str) -> str:
+    """The sentence inside an error body, in any of the shapes that OpenAI-compatible servers use, or else the body."""
     try:
-        found = json.loads(message)
-        found = found["error"] if isinstance(found.get("error"), dict) else found
-        found = found.get("message") or found.get("detail") or found.get("error") or message
-    except (ValueError, AttributeError, RecursionError):
-        found = message
-    return " ".join(str(found).split())[:200]
+        found = json.loads(body)
+    except (ValueError, RecursionError):
+        return body
+    while isinstance(found, dict):
+        found = found.get("message") or found.get("detail") or found.get("error")
+    return found if isinstance(found, str) else body
 
 
 def _number(value: Any, *, signed: bool = False) -> float:

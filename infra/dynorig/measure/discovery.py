@@ -6,16 +6,15 @@ import re
 import ssl
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import httpx
 from pydantic import SecretStr
 
 from dynorig_perf.endpoint import Abilities
 from dynorig_perf.errors import InputError, RunError, redact
-from dynorig_perf.job.readiness import is_simulated
-
-Json = dict[str, Any]
+from dynorig_perf.job.readiness import Json, is_simulated
+from dynorig_perf.records import server_message
 
 _TRIAL_TOKENS = 12
 _CONTEXT_KEYS = ("max_model_len", "context_window", "context_length", "max_context_length")
@@ -73,7 +72,7 @@ def discover(url: str, model: str | None) -> Discovered:
             abilities = _abilities(client, entry["id"])
         except httpx.TransportError as error:
             reason = redact(str(error)) or type(error).__name__
-            raise RunError(f"{url} does not answer ({reason}). Check the URL, and that the server is up.") from None
+            raise RunError(f"{url} does not answer ({reason}). {_next_step(url, error)}") from None
         context = next((entry[name] for name in _CONTEXT_KEYS if entry.get(name)), None) or _llama_cpp_context(client)
         return Discovered(
             url=url,
@@ -161,6 +160,16 @@ def _try(client: httpx.Client, model: str, fields: Json, prompt: str = "Reply wi
     return _Trial(chunks, counted, finish_reason)
 
 
+def _next_step(url: str, error: httpx.TransportError) -> str:
+    """A server that speaks the other scheme accepts the connection, and then fails in one of these ways."""
+    scheme, _, address = url.partition("://")
+    if re.search(r"WRONG_VERSION_NUMBER|record layer failure|handshake operation timed out", str(error)):
+        return f"The server does not seem to use TLS. Try http://{address}."
+    if scheme == "http" and isinstance(error, httpx.ReadError | httpx.RemoteProtocolError):
+        return f"Check the server's log. If it uses TLS, try https://{address}."
+    return "Check the URL, and that the server is up."
+
+
 def _failure(response: httpx.Response) -> Exception:
     status = response.status_code
     text = f"{response.url} answered HTTP {status}: {_message(response.text)}"
@@ -179,11 +188,7 @@ def _failure(response: httpx.Response) -> Exception:
 
 
 def _message(body: str) -> str:
-    """The server's own words, from any of the usual forms of error."""
-    found: Any = _json(body)
-    for key in ("error", "detail", "message"):
-        found = found.get(key) or found if isinstance(found, dict) else found
-    return f"{_printable(found if isinstance(found, str) else body).rstrip('.') or '(nothing)'}."
+    return f"{_printable(server_message(body)).rstrip('.') or '(nothing)'}."
 
 
 def _printable(text: str) -> str:

@@ -1,4 +1,5 @@
 import socket
+import threading
 
 import pytest
 from hypothesis import given
@@ -78,3 +79,16 @@ def test_a_port_that_nothing_listens_on_is_named():
         url = f"http://127.0.0.1:{reserved.getsockname()[1]}"
         with pytest.raises(RunError, match=f"{url} does not answer .*refused"):
             discover(url, None)
+
+
+def test_https_aimed_at_a_plain_server_suggests_http():
+    with TimedServer(**FAST) as server, pytest.raises(RunError, match=f"does not seem to use TLS. Try {server.url}"):
+        discover(server.url.replace("http", "https"), None)
+
+
+def test_http_aimed_at_a_server_that_hangs_up_suggests_https():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=lambda: listener.accept()[0].close(), daemon=True).start()
+        address = f"127.0.0.1:{listener.getsockname()[1]}"
+        with pytest.raises(RunError, match=f"If it uses TLS, try https://{address}"):
+            discover(f"http://{address}", None)
