@@ -60,6 +60,16 @@ class Published(Spec):
     points: list[PublishedPoint] = []
     """Rows with `concurrency` and any metric of a result's point."""
 
+    def per_gpu(self, gpus: int | None) -> "Published":
+        """Adds tok/s/GPU to each row that gives only the total of this many GPUs."""
+        points = [
+            row.model_copy(update={"output_tokens_per_second_per_gpu": row.output_tokens_per_second / gpus})
+            if gpus and row.output_tokens_per_second and not row.output_tokens_per_second_per_gpu
+            else row
+            for row in self.points
+        ]
+        return self.model_copy(update={"points": points})
+
 
 class RequestCounts(Record):
     planned: int

@@ -136,11 +136,16 @@ def _run(benchmark: Benchmark, folder: Path) -> Measured:
         benchmark.run()
     except RunError as error:
         failure = error
-    result = benchmark.writer.result
-    # This run holds no GPUs of its own, so its time and cost are final.
-    result = result.model_copy(update={"timeline": result.timeline.model_copy(update={"gpus_released": True})})
-    store.save(result := costs.priced(result), folder)
+    result = with_final_cost(benchmark.writer.result)
+    store.save(result, folder)
     return Measured(result, folder, failure)
+
+
+def with_final_cost(result: Result) -> Result:
+    """This run holds no GPUs of its own, so it counts only the time in which it sent requests."""
+    seconds = round(sum(phase.seconds for phase in result.timeline.phases), 3)
+    timeline = result.timeline.model_copy(update={"gpu_held_seconds": seconds, "gpus_released": True})
+    return costs.priced(result.model_copy(update={"timeline": timeline}))
 
 
 def _folder_name(model: str) -> str:
@@ -179,8 +184,8 @@ def _describe(
         "hourly_cost_usd": request.hourly_usd,
     }
     writer.update(provenance=writer.result.provenance.model_copy(update=provenance))
-    if settings.like:
-        writer.update(published=settings.like.published)
+    if settings.like:  # The published rows are of the recipe's GPUs, whatever --gpus says.
+        writer.update(published=settings.like.published.per_gpu(settings.like.deployment.gpus))
 
 
 def _unknowns(request: MeasureRequest, settings: Settings, server: Discovered, *, has_tokenizer: bool) -> Iterator[str]:

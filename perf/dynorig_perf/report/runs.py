@@ -14,6 +14,8 @@ from dynorig_perf.result import Load, Metrics, Point, PublishedPoint, Result
 from dynorig_perf.specs import SloSpec
 from dynorig_perf.verdict import meets, missed_limits
 
+_SIZE_KEYS = ("serving.workers", "serving.gpusPerWorker", "serving.prefill", "serving.manifest")
+
 
 @dataclass(frozen=True)
 class Run:
@@ -98,10 +100,15 @@ class Run:
     @cached_property
     def published(self) -> dict[Load, list[PublishedPoint]]:
         """The rows to compare with, by load. A simulated run has none."""
+        provenance = self.result.provenance
+        # The rows are of the recipe's GPUs, whose number is known unless it was overridden.
+        resized = any(key.startswith(_SIZE_KEYS) for key in provenance.overrides)
+        rows = (
+            [] if self.result.simulated else self.result.published.per_gpu(None if resized else provenance.gpus).points
+        )
         groups: dict[Load, list[PublishedPoint]] = {}
-        if not self.result.simulated:
-            for row in sorted(self.result.published.points, key=lambda row: row.concurrency):
-                groups.setdefault(Load(row.concurrency), []).append(self._per_gpu(row))
+        for row in sorted(rows, key=lambda row: row.concurrency):
+            groups.setdefault(Load(row.concurrency), []).append(row)
         return groups
 
     @cached_property
@@ -125,15 +132,6 @@ class Run:
     def _distance_from_slo(self, group: Sequence[Point]) -> float:
         missed = missed_limits(group[0], self.slo).items() if self.slo else ()
         return sum(abs((getattr(group[0], name) or 0) / limit - 1) for name, limit in missed)
-
-    def _per_gpu(self, row: PublishedPoint) -> PublishedPoint:
-        """A row that gives only the total is of the recipe's GPUs, whose number is known unless it was overridden."""
-        provenance = self.result.provenance
-        resized = {"serving.workers", "serving.gpusPerWorker"} & provenance.overrides.keys()
-        if row.output_tokens_per_second_per_gpu or not row.output_tokens_per_second or not provenance.gpus or resized:
-            return row
-        per_gpu = row.output_tokens_per_second / provenance.gpus
-        return row.model_copy(update={"output_tokens_per_second_per_gpu": per_gpu})
 
 
 def name_runs(results: Sequence[Result], folders: Sequence[Path] = (), slo: SloSpec | None = None) -> list[Run]:
