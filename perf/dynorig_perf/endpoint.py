@@ -28,8 +28,6 @@ class WatchedPods(Spec):
     groups: list[PodGroup]
     dynamo: bool
     """A Dynamo frontend answers at the URL, so its `/health` lists the workers."""
-    dynamo_namespace: str | None = None
-    """If set, only the workers whose Dynamo namespace starts with this are counted."""
 
     @property
     def workers(self) -> int:

@@ -5,10 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from dynorig_perf.errors import InputError
-from dynorig_perf.records import Outcome, Request, Summary, parse_request, parse_summary
+from dynorig_perf.records import Request, Summary, parse_request, parse_summary
 from dynorig_perf.text import open_text
-
-__all__ = ["COPY_AGAIN", "RECORDS", "Outcome", "find_records", "read_requests", "read_summary"]
 
 RECORDS = "profile_export.jsonl"
 MAX_DOCUMENT_CHARS = 32 * 2**20

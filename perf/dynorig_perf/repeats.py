@@ -13,12 +13,17 @@ def stored_name(metric: str) -> str:
     return Metrics.model_fields[metric].alias or to_camel(metric)
 
 
+def valid_by_load(points: Sequence[Point]) -> dict[Load, list[Point]]:
+    """The valid points, grouped by load, lightest first."""
+    groups: dict[Load, list[Point]] = {}
+    for point in sorted(points, key=lambda point: point.load.order):
+        if point.valid:
+            groups.setdefault(point.load, []).append(point)
+    return groups
+
+
 def summarize(points: Sequence[Point]) -> list[RepeatSummary]:
     """One summary for each load with two or more valid points. Metrics are keyed as in JSON."""
-    groups: dict[Load, list[Point]] = {}
-    for point in points:
-        if point.valid and any(point.load):
-            groups.setdefault(point.load, []).append(point)
     return [
         RepeatSummary(
             concurrency=load.concurrency or 0,
@@ -26,8 +31,8 @@ def summarize(points: Sequence[Point]) -> list[RepeatSummary]:
             repeats=len(group),
             figures=_spreads(group),
         )
-        for load, group in sorted(groups.items(), key=lambda item: item[0].order)
-        if len(group) > 1
+        for load, group in valid_by_load(points).items()
+        if any(load) and len(group) > 1
     ]
 
 

@@ -8,6 +8,9 @@ from pydantic import Field, field_validator
 from dynorig_perf.model import Record, Spec
 from dynorig_perf.quality import Accuracy, ProbeResult
 
+ColdStart = Literal["freshPrompts", "freshWorkers", "restartedWorkers", "noPrefixCache"]
+"""Why the server's cache held none of a point's prompts."""
+
 
 class Metrics(Spec):
     """What a point measured. All are null in a point that is not valid."""
@@ -122,7 +125,7 @@ class Point(Metrics, Record):
     output_tokens: int | None = None
     duration_seconds: float | None = None
     slo_met: bool | None = None
-    cold_start: Literal["freshPrompts", "freshWorkers", "restartedWorkers", "noPrefixCache"] | None = None
+    cold_start: ColdStart | None = None
     seed: int | None = None
     started_at: datetime | None = None
     reused: bool = False

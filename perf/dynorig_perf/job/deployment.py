@@ -125,11 +125,9 @@ class Deployment:
             return f"a chat completion fails with HTTP {error.code}"
         except (OSError, HTTPException, ValueError) as error:
             return f"a chat completion fails with {type(error).__name__}"
-        return (
-            route_pending(answer, self._watched.groups)
-            if completion_text(answer)
-            else "a chat completion comes back empty"
-        )
+        if not completion_text(answer):
+            return "a chat completion comes back empty"
+        return route_pending(answer, self._watched.groups)
 
     def _get(self, path: str) -> Json | None:
         try:

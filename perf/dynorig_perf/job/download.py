@@ -18,7 +18,7 @@ from dynorig_perf.job.model_limits import folder_weight_bytes, read_config, requ
 from dynorig_perf.job.runtime import TransientError, on_volume, run_job, say, size_text
 from dynorig_perf.job.snapshot import Snapshot, kept_commit
 
-# Besides our own: where the hub's client takes its locks, and where transformers puts a model's own code.
+# Besides our own: where the Hugging Face client takes its locks, and where transformers puts a model's own code.
 _SHARED_FOLDERS = (PERF, UPLOADS, WORKLOADS, RUNS, POINTS, VOLUME / "hub" / ".locks", VOLUME / "modules")
 _FRUITLESS_TRIES = 2
 _PROGRESS_SECONDS = 10
@@ -103,7 +103,7 @@ def _require_room(snapshots: list[Snapshot]) -> None:
 
 
 def _complete(snapshot: Snapshot, refresh: int) -> int:
-    """Returns the bytes fetched. `hf` exits 0 on wrong bytes and on a hub that is down, so only the files count."""
+    """Returns the bytes fetched. `hf` exits 0 on wrong bytes and when the server is down, so only the files count."""
     repository = snapshot.listing.repository
     snapshot.remove_damaged()
     fetched = fruitless = 0
@@ -112,20 +112,20 @@ def _complete(snapshot: Snapshot, refresh: int) -> int:
         _require_room([snapshot])
         needed = snapshot.needed_bytes()
         say(f"Downloading {repository}: {size_text(needed)}")
-        last_words = _hf_download(snapshot, needed)
+        last_error = _hf_download(snapshot, needed)
         fetched += needed - snapshot.needed_bytes()
         fruitless = fruitless + 1 if snapshot.absent() == absent else 0
         damaged = {file.path for file in snapshot.remove_damaged()}
         if twice := sorted(damaged & damaged_before):
             raise RunError(
-                f"{twice[0]} of {repository} came twice with a hash other than the hub lists, and was removed. "
+                f"{twice[0]} of {repository} came twice with a hash other than Hugging Face lists, and was removed. "
                 "Check download.endpoint and any proxy on the way."
             )
         damaged_before |= damaged
         if fruitless == _FRUITLESS_TRIES:
             raise RunError(
                 f"The download of {repository} is incomplete: {len(absent)} of {len(snapshot.listing.files)} files are "
-                f"missing, such as {absent[0].path}. Run again: the download resumes. hf said: {last_words}"
+                f"missing, such as {absent[0].path}. Run again: the download resumes. hf said: {last_error}"
             )
     snapshot.publish(refresh)
     say(f"{repository} is verified, at commit {snapshot.listing.commit[:12]}")

@@ -144,7 +144,7 @@ def _diagnosis(error: Exception, repository: str, revision: str, endpoint: str, 
         )
     if status == 401:
         return RunError(
-            f"The hub rejected the token for {repository} (HTTP 401): it is mistyped, expired or revoked. "
+            f"Hugging Face rejected the token for {repository} (HTTP 401): it is mistyped, expired or revoked. "
             f"Create a new one and {_SET_TOKEN}."
         )
     if status == 403:
@@ -163,6 +163,6 @@ def _diagnosis(error: Exception, repository: str, revision: str, endpoint: str, 
         )
     cause = f"HTTP {status}" if status else f"{type(error).__name__}: {str(error)[:200]}"
     return TransientError(
-        f"The hub at {endpoint} does not answer for {repository} ({cause}). "
-        "Check download.endpoint and the cluster's way out, and run again: the download resumes."
+        f"Hugging Face at {endpoint} does not answer for {repository} ({cause}). "
+        "Check download.endpoint and the cluster's outbound network access, and run again: the download resumes."
     )

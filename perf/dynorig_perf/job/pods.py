@@ -28,7 +28,7 @@ class Pods:
         self._url = f"https://{url_host(host)}:{port}/api/v1/namespaces/{namespace}/pods"
         self._selector = selector
         trust = ssl.create_default_context(cafile=_ACCOUNT / "ca.crt")
-        trust.verify_flags &= ~ssl.VERIFY_X509_STRICT  # Python 3.13's default refuses the CA of many clusters.
+        trust.verify_flags &= ~ssl.VERIFY_X509_STRICT  # Python 3.13's default rejects the CA of many clusters.
         self._opener = build_opener(ProxyHandler({}), HTTPSHandler(context=trust))
 
     def list(self) -> list[Json]:

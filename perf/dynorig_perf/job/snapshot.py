@@ -1,4 +1,4 @@
-"""One checkpoint in the hub's cache layout, checked against Hugging Face's list of its files."""
+"""One checkpoint in Hugging Face's cache layout, checked against the repository's file list."""
 
 import hashlib
 import json
@@ -52,7 +52,7 @@ class Snapshot:
         return total
 
     def remove_abandoned_parts(self) -> None:
-        """`hf` names each try's file anew, so what a killed download left only takes room."""
+        """`hf` starts a new file for each attempt, so it never resumes the parts that a killed download left."""
         for part in self.home.glob("blobs/*.*.incomplete"):
             with suppress(FileNotFoundError):
                 if part.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
@@ -82,19 +82,16 @@ class Snapshot:
         return damaged
 
     def publish(self, refresh: int) -> None:
-        """Makes it loadable by name, offline and by any user. Until now no name led to it."""
+        """Makes the snapshot loadable by name, offline and by any user. Call it only once the files are verified."""
         listing = self.listing
         ref = self.home / "refs" / listing.revision
         if listing.revision != listing.commit and (not ref.exists() or ref.read_text() != listing.commit):
             write_atomically(ref, listing.commit)
         if listing.include:
-            # With this list at hand, an offline load refuses a snapshot that lacks any of the repository's files.
+            # If this list is cached, an offline load rejects a snapshot that lacks any of the repository's files.
             (self.home / "trees" / f"{listing.commit}.json").unlink(missing_ok=True)
         link = on_volume(pinned_path(listing.repository, listing.revision))
-        if link.resolve() != self.folder.resolve():
-            link.parent.mkdir(parents=True, exist_ok=True)
-            link.unlink(missing_ok=True)
-            link.symlink_to(os.path.relpath(self.folder, link.parent))
+        self._point_here(link)
         write_atomically(_refresh_marker(listing.repository, listing.revision), str(refresh))
         volume = on_volume(VOLUME)
         above = [path for path in (*self.home.parents, *link.parents) if path.is_relative_to(volume)]
@@ -112,6 +109,9 @@ class Snapshot:
                 f"{folder} is already on the volume, and dynorig did not put it there, so it is left alone. "
                 f"Set serving.modelPath to {folder} to serve those weights, or remove it."
             )
+        self._point_here(link)
+
+    def _point_here(self, link: Path) -> None:
         if link.resolve() != self.folder.resolve():
             link.parent.mkdir(parents=True, exist_ok=True)
             link.unlink(missing_ok=True)

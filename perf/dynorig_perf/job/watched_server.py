@@ -8,7 +8,8 @@ from dynorig_perf.errors import RunError
 from dynorig_perf.events import Event, Kind
 from dynorig_perf.job.deployment import Deployment, Serving, passes_readiness_probes
 from dynorig_perf.job.runtime import TransientError, say
-from dynorig_perf.runner.server import ColdStart, ServerStart
+from dynorig_perf.result import ColdStart
+from dynorig_perf.runner.server import ServerStart
 
 _USED, _HOLDS_PROMPTS = "used", "prompts"
 

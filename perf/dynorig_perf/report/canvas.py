@@ -17,7 +17,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocato
 from dynorig_perf.report.runs import Run
 
 INK, MUTED, RULE, CAUTION = "#1b2430", "#5d6877", "#e4e8ee", "#9a5b00"
-OUTSIDE_SLO, NOT_DRAWN = "#b3261e", "#c3cad4"
+OUTSIDE_SLO, GREY = "#b3261e", "#c3cad4"
 COLORS = ("#1f6fd0", "#e0711c", "#16936c", "#b04aa5", "#c9a100", "#31a8c9", "#c8404b", "#6d5bd0")
 
 
@@ -57,7 +57,7 @@ def style() -> Iterator[None]:
         matplotlib.rc("text", parse_math=False, color=INK)
         matplotlib.rc("svg", fonttype="none", hashsalt="dynorig")
         matplotlib.rc("font", size=9)
-        matplotlib.rc("axes", edgecolor="#c3cad4", labelcolor=MUTED, grid=True, axisbelow=True)
+        matplotlib.rc("axes", edgecolor=GREY, labelcolor=MUTED, grid=True, axisbelow=True)
         matplotlib.rc("axes.spines", top=False, right=False)
         matplotlib.rc("grid", color=RULE)
         matplotlib.rc("xtick", color=RULE, labelcolor=MUTED)

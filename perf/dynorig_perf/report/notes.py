@@ -1,4 +1,4 @@
-"""What a run's table cannot say."""
+"""The notes beside a run's table: problems, warnings, probes, GPU time and cost."""
 
 from collections.abc import Iterator
 from typing import NamedTuple

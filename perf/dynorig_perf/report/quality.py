@@ -29,7 +29,7 @@ def accuracy_text(run: Run, accuracy: Accuracy) -> str:
     rest = {"unparsed": accuracy.unparsed, "failed": accuracy.failed, "truncated": accuracy.truncated}
     counts = [
         f"{accuracy.correct:,} of {accuracy.total:,} correct",
-        *(f"{n:,} {fate}" for fate, n in rest.items() if n),
+        *(f"{n:,} {outcome}" for outcome, n in rest.items() if n),
     ]
     interval = f"{accuracy.low * 100:.1f} to {accuracy.high:.1%}"
     minimum = "" if accuracy.min is None else f" The minimum is {accuracy.min * 100:g}%."

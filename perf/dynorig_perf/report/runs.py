@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from dynorig_perf.repeats import valid_by_load
 from dynorig_perf.report.words import dollars, is_within_limits, number, plain, setting
 from dynorig_perf.result import Load, Metrics, Point, PublishedPoint, Result
 from dynorig_perf.specs import SloSpec
@@ -41,12 +42,7 @@ class Run:
 
     @cached_property
     def measured(self) -> dict[Load, list[Point]]:
-        """The valid points, by load."""
-        groups: dict[Load, list[Point]] = {}
-        for point in self.points:
-            if point.valid:
-                groups.setdefault(point.load, []).append(point)
-        return groups
+        return valid_by_load(self.points)
 
     @cached_property
     def best(self) -> list[Point]:
@@ -91,7 +87,7 @@ class Run:
         return self.setup.get("serving.model") or next(map(plain, self.result.provenance.models), None)
 
     def cell(self, rows: Sequence[Metrics], metric: str) -> str:
-        """The rows' mean, with the digits that show on which side of the SLO it is."""
+        """The rows' mean, with the digits that show whether it is within the SLO."""
         value = mean(rows, metric)
         if value is not None and metric.startswith("usd_"):
             return dollars(value).removeprefix("$")

@@ -6,11 +6,9 @@ from typing import NamedTuple
 from matplotlib.figure import Figure
 
 from dynorig_perf.report import canvas, words
-from dynorig_perf.report.canvas import MUTED, Plot, Series
+from dynorig_perf.report.canvas import GREY, MUTED, Plot, Series
 from dynorig_perf.report.runs import simulated_mark
 from dynorig_perf.result import Timeline
-
-_NO_GPU = "#c3cad4"
 
 
 class _Bar(NamedTuple):
@@ -31,7 +29,7 @@ def timeline(drawn: Sequence[Series]) -> Plot | None:
     for axes, (color, run, lanes) in zip(panels, shown, strict=True):
         for place, bars in enumerate(lanes.values()):
             spans = [(bar.start / unit, max(bar.seconds, end / 500) / unit) for bar in bars]
-            colors = [color if bar.gpu_held else _NO_GPU for bar in bars]
+            colors = [color if bar.gpu_held else GREY for bar in bars]
             axes.broken_barh(spans, (place - 0.34, 0.68), facecolors=colors)
             total = words.duration(sum(bar.seconds for bar in bars))
             last = (max(map(sum, spans)), place)

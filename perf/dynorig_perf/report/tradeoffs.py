@@ -1,4 +1,4 @@
-"""The plots of cost and throughput against what a user feels."""
+"""The plots of cost and throughput against user speed, and of TTFT against the request rate."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

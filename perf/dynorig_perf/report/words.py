@@ -39,7 +39,7 @@ def plain(text: str) -> str:
 
 
 def number(value: float | None, limit: float | None = None) -> str:
-    """A value that differs from `limit` gets the digits that show on which side of it it is."""
+    """A value that differs from `limit` gets the digits that show whether it is above or below."""
     if value is None:
         return MISSING
     size = abs(value)
@@ -113,7 +113,7 @@ def requests(point: Point) -> str:
         "cut short": counts.cut_short,
     }
     done = progress(counts.complete, counts.planned, capped=point.capped)
-    lines = [done, *(f"{count:,} {fate}" for fate, count in rest.items() if count)]
+    lines = [done, *(f"{count:,} {outcome}" for outcome, count in rest.items() if count)]
     if point.conversations:
         lines.append(f"{point.conversations:,} conversation{'s' * (point.conversations > 1)}")
     if point.achieved_request_rate:

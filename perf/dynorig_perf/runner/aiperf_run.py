@@ -13,7 +13,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from dynorig_perf.errors import SHORTEST_KEY, InputError, redact
-from dynorig_perf.export import RECORDS, Outcome, read_requests
+from dynorig_perf.export import RECORDS, read_requests
+from dynorig_perf.records import Outcome
 from dynorig_perf.runner import aiperf_hooks
 from dynorig_perf.runner.aiperf_command import AiperfCommand
 from dynorig_perf.runner.aiperf_hooks import (

@@ -10,13 +10,14 @@ from typing import NamedTuple
 
 from dynorig_perf.errors import RunError
 from dynorig_perf.events import Event, Kind
-from dynorig_perf.export import Outcome
+from dynorig_perf.records import Outcome
+from dynorig_perf.result import ColdStart
 from dynorig_perf.runner.accuracy import AccuracyCheck
 from dynorig_perf.runner.aiperf_command import AiperfCommand, planned_requests, point_command, warmup_command
 from dynorig_perf.runner.aiperf_run import AiperfRun
 from dynorig_perf.runner.prepared_runs import PreparedRuns
 from dynorig_perf.runner.result_writer import Span
-from dynorig_perf.runner.server import ColdStart, Server
+from dynorig_perf.runner.server import Server
 from dynorig_perf.runner.steps import RunContext, Steps
 
 _TICK_SECONDS = 0.05
@@ -59,6 +60,10 @@ class ActiveRun:
     @property
     def name(self) -> str:
         return self.point.name if self.point else self.check.name if self.check else "warm-up"
+
+    @property
+    def kind(self) -> str:
+        return "point" if self.point else "accuracy check" if self.check else "warm-up"
 
     @property
     def started_at(self) -> datetime:
@@ -216,7 +221,7 @@ class PointRunner:
         lost, limit = outcomes[Outcome.FAILED] + outcomes[Outcome.CUT_SHORT], self._job.benchmark.max_failed_percent
         if (active.point or active.check) and lost * 100 > limit * planned:
             raise RunError(
-                f"The {'point' if active.point else 'accuracy check'} was stopped, because {lost:,} requests had "
+                f"The {active.kind} was stopped, because {lost:,} requests had "
                 f"failed or been cut short: over {limit:g}% of the {planned:,} planned. See the server's logs."
             )
 
@@ -268,7 +273,7 @@ class PointRunner:
         if active.point:
             self._on_finished(active, active.point)
         elif active.problems:
-            raise RunError(f"The {'accuracy check' if active.check else 'warm-up'} failed. {' '.join(active.problems)}")
+            raise RunError(f"The {active.kind} failed. {' '.join(active.problems)}")
         elif active.check:
             try:
                 self._log(active.check.judge(run.folder, self._writer))

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Protocol
 
-ColdStart = Literal["freshPrompts", "freshWorkers", "restartedWorkers", "noPrefixCache"]
+from dynorig_perf.result import ColdStart
 
 
 @dataclass(frozen=True)
