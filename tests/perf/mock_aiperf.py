@@ -5,10 +5,10 @@ import json
 import os
 import resource
 import signal
+import socket
 import sys
 from pathlib import Path
 from types import SimpleNamespace
-from urllib.request import ProxyHandler, build_opener
 
 from dynorig_perf.runner import aiperf_hooks
 
@@ -19,8 +19,12 @@ def flag(name):
 
 class SystemController:
     async def _start_profiling_all_services(self):
-        asked = json.dumps(sys.argv).encode()
-        self.exit_code = json.load(build_opener(ProxyHandler({})).open(flag("url") + "/replay", asked))
+        # Every test starts several of these processes, and urllib is slow to import.
+        asked, (host, port) = json.dumps(sys.argv), flag("url").removeprefix("http://").split(":")
+        with socket.socket() as server:
+            server.connect((host, int(port)))
+            server.sendall(f"POST /replay HTTP/1.0\r\nContent-Length: {len(asked)}\r\n\r\n{asked}".encode())
+            self.exit_code = json.loads(server.makefile("rb").read().partition(b"\r\n\r\n")[2])
 
     async def _process_credits_complete_message(self, message):
         pass

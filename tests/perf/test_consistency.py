@@ -1,5 +1,6 @@
 """No damage to a real export may give a valid point with other metrics."""
 
+import functools
 import json
 import shutil
 import tempfile
@@ -46,6 +47,11 @@ def metrics(point):
     return point.model_dump(include=set(Metrics.model_fields), exclude_none=True)
 
 
+@functools.cache
+def true_metrics(source):
+    return metrics(judge(source, gpus=1))
+
+
 @pytest.mark.parametrize("source", VALID, ids=lambda path: path.name)
 @given(data=st.data())
 def test_no_duplication_loss_or_shift_gives_a_valid_point_with_other_metrics(source, data):
@@ -73,7 +79,7 @@ def test_no_duplication_loss_or_shift_gives_a_valid_point_with_other_metrics(sou
         return
 
     # A shift within the clock's slack of 50 ms passes, which is 2% of the shortest of these runs.
-    assert not point.valid or metrics(point) == pytest.approx(metrics(judge(source, gpus=1)), rel=0.025)
+    assert not point.valid or metrics(point) == pytest.approx(true_metrics(source), rel=0.025)
 
 
 @given(st.sampled_from(VALID), st.randoms(use_true_random=False), st.integers(-(10**6), 10**6))
@@ -81,7 +87,7 @@ def test_the_order_of_the_records_and_the_time_of_day_change_nothing(source, cha
     records = [shifted(row, seconds) for row in records_of(source)]
     chance.shuffle(records)
 
-    assert metrics(judge_changed(source, records)) == pytest.approx(metrics(judge(source, gpus=1)))
+    assert metrics(judge_changed(source, records)) == pytest.approx(true_metrics(source))
 
 
 @pytest.fixture(params=["ours", "reference"])

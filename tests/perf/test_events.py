@@ -1,12 +1,13 @@
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from dynorig_perf.events import Event, Kind, parse, plain
 
+TEXT = st.lists(st.sampled_from([*' a{}[]"\\\n\r\x0b\x85\u2028\u00e9', " [dynorig:", "serving]"])).map("".join)
 
-@settings(derandomize=True, max_examples=100, deadline=None)
-@given(st.sampled_from(Kind), st.text(), st.dictionaries(st.text(), st.text() | st.booleans(), max_size=3))
+
+@given(st.sampled_from(Kind), TEXT, st.dictionaries(TEXT, TEXT | st.booleans(), max_size=3))
 def test_an_event_is_one_line_that_reads_back_behind_any_prefix(kind, text, data):
     line = str(Event(kind, text, data))
 

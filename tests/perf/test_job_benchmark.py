@@ -56,7 +56,9 @@ def cluster():
 def run(cluster, tmp_path, monkeypatch):
     """Runs one Job, and returns its result. Its folder and its error are left on the function."""
     monkeypatch.setattr(aiperf_run, "SCRIPT", str(Path(__file__).with_name("mock_aiperf.py")))
-    monkeypatch.setattr(WatchedServer, "restart_lag_seconds", 0.1)
+    monkeypatch.setattr(WatchedServer, "restart_lag_seconds", 0.02)
+    monkeypatch.setattr(points, "_TICK_SECONDS", 0.02)
+    monkeypatch.setattr(points, "_WATCH_SECONDS", 0.1)
 
     def job(steps=None, log=print, **settings):
         wanted = job_input(cluster.url, **settings)

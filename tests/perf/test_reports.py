@@ -1,4 +1,5 @@
 import csv
+import functools
 import io
 import re
 from datetime import UTC, datetime
@@ -190,11 +191,16 @@ def test_names_stay_text_in_the_terminal():
     assert "\x1b" not in shown(hostile("a\x1b[2Jb"))
 
 
+@functools.cache
+def harmless_markdown_tags():
+    return from_markdown(hostile("plain"), result()).tags
+
+
 @given(st.text("<>&\\`*_[]()|~$#!@-+=:;a1", min_size=1, max_size=12) | st.just(HOSTILE))
 def test_names_stay_text_in_markdown(name):
     parsed = from_markdown(hostile(name), result())
 
-    assert parsed.tags == from_markdown(hostile("plain"), result()).tags
+    assert parsed.tags == harmless_markdown_tags()
     assert f"\n{name}\n" in parsed.text
 
 

@@ -24,11 +24,12 @@ def curve(count, peak, meeting, fall):
 @pytest.mark.parametrize("fall", [0, 0.3, 5])
 def test_the_search_ends_within_one_step_of_a_full_sweep_in_half_its_points(fall):
     for count in range(4, 33):
-        for peak in range(count):
-            for meeting in range(count + 1):
+        spec = SearchSpec(min=8, max=8 * count, step=8)
+        for meeting in range(count + 1):
+            for peak in range(max(1, meeting)):  # A later peak gives the same curve.
                 sweep = curve(count, peak, meeting, fall)
 
-                measured = search(SearchSpec(min=8, max=8 * count, step=8), sweep)
+                measured = search(spec, sweep)
 
                 assert len(measured) <= count / 2, (count, peak, meeting)
                 assert best(measured) is None if not meeting else abs(best(measured) - best(sweep)) <= 8
