@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from dynorig.checks.review import Review
 from dynorig.clusters import kind_of
+from dynorig.config.overrides import GPU_KEYS
 from dynorig.config.plan import Plan
 from dynorig_perf.costs import usd_per_million
 from dynorig_perf.report import words
@@ -46,7 +47,8 @@ def published_cost(plan: Plan | None) -> PublishedCost:
         return row.output_tokens_per_second_per_gpu or (row.output_tokens_per_second or 0) / (plan.recipe_gpus or 1)
 
     row = max(plan.published.points, key=lambda row: (not _missed(plan, row), per_gpu(row)), default=None)
-    speed, price, hardware = (per_gpu(row) or None) if row else None, kind_of(plan).price(plan), plan.hardware
+    speed = (per_gpu(row) or None) if row else None
+    price, hardware = kind_of(plan).price(plan), plan.hardware
     if price is None:
         return PublishedCost(row, speed)
     unused = -hardware.nodes % hardware.block_nodes if price.prepaid and not hardware.hourly_usd else 0
@@ -55,21 +57,15 @@ def published_cost(plan: Plan | None) -> PublishedCost:
 
 
 def compare(reviews: Mapping[str, Review]) -> Table:
-    """`reviews` are by the name that the user gave."""
+    """The keys of `reviews` are the names that the user gave."""
     rows, notes = [], ["Speeds are the published ones, and nothing was measured. Prices are for the GPU nodes alone."]
     for name, found in reviews.items():
         plan, cost = found.plan, published_cost(found.plan)
-        user_speed = cost.row.user_tokens_per_second_p50 if cost.row else None
-        floor = plan.benchmark.slo.user_tokens_per_second_p50 if plan and plan.benchmark.slo else None
         cells = [
             words.plain(name),
             f"{plan.gpus} {(plan.hardware.gpu_product or '').removeprefix('NVIDIA-')}".strip() if plan else MISSING,
             words.number(cost.tokens_per_second_per_gpu),
-            MISSING
-            if user_speed is None
-            else f"{user_speed:,.2f}"
-            if floor is None
-            else words.number(user_speed, floor),
+            _user_speed(plan, cost.row) if plan and cost.row else MISSING,
             _dollars(cost.hourly_usd, cost.pro_rata_share),
             _dollars(cost.usd_per_million, cost.pro_rata_share),
             f"${found.findings.estimate.usd:,.2f}" if found.findings.estimate.usd else MISSING,
@@ -78,6 +74,13 @@ def compare(reviews: Mapping[str, Review]) -> Table:
         rows.append(Row(cells, "plain" if found.ok else "invalid"))
         notes += [words.plain(f"{name}: {note}") for note in _notes(plan, cost)] if plan else []
     return Table("Before spending", "", _COLUMNS, rows, range(2, 7), notes)
+
+
+def _user_speed(plan: Plan, row: PublishedPoint) -> str:
+    if (speed := row.user_tokens_per_second_p50) is None:
+        return MISSING
+    floor = plan.benchmark.slo.user_tokens_per_second_p50 if plan.benchmark.slo else None
+    return f"{speed:,.2f}" if floor is None else words.number(speed, floor)
 
 
 def _missed(plan: Plan, row: PublishedPoint) -> dict[str, float]:
@@ -105,5 +108,5 @@ def _notes(plan: Plan, cost: PublishedCost) -> Iterator[str]:
         return
     if missed := _missed(plan, cost.row):
         yield f"the published result misses the SLO of {words.limits(missed)}."
-    if changed := [key for key in plan.overrides if key.startswith(("serving.", "benchmark.workload."))]:
+    if changed := [key for key in plan.overrides if key.startswith((*GPU_KEYS, "serving.", "benchmark.workload."))]:
         yield f"it changes {', '.join(changed)}, so the published speed may not apply."

@@ -9,6 +9,7 @@ from datetime import timedelta
 from dynorig.checks.rules.workload import Totals
 from dynorig.clusters import kind_of
 from dynorig.config.duration import format_deadline
+from dynorig.config.overrides import GPU_KEYS
 from dynorig.config.plan import Plan
 from dynorig_perf.errors import Problem
 from dynorig_perf.search import next_load
@@ -19,23 +20,23 @@ NODE_START_MINUTES = 10
 _LOAD_MINUTES = 15
 _POINT_START_MINUTES = 2
 _ANSWER_TOKENS = 300
-_USER_TOKENS_PER_SECOND = 20
+_ACCURACY_USER_TOKENS_PER_SECOND = 20
+_WARMUP_TOKENS_PER_SECOND = 50
 _INCLUDED_WARMUP_MINUTES = 1
-_USER_TOKENS_PER_SECOND = 50
 
 _LONGEST_LOAD_SECONDS = 86_400
 
-_CHANGES_THE_RATE = ("serving.model", "serving.engine", "serving.gpusPerWorker", "hardware.gpu", "benchmark.workload")
+_CHANGES_THE_RATE = ("serving.model", "serving.engine", "serving.gpusPerWorker", "benchmark.workload")
 
 
 @dataclass(frozen=True)
 class Estimate:
     gpu_minutes: float | None = None
-    """Minutes on the clock for which the GPUs are held. None when unknown."""
+    """Wall-clock minutes for which the GPUs are held. None when unknown."""
     usd: float | None = None
     """For the GPU nodes. None when the time or the price is unknown."""
     arithmetic: list[str] = field(default_factory=list)
-    """One line a step."""
+    """One line for each step."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class _Step:
 
 
 def estimate(plan: Plan, totals: Totals | None, questions: int | None = None) -> tuple[Estimate, list[Problem]]:
-    """Also the time limits that it passes."""
+    """Returns the estimate, and a problem for each time limit that the run would exceed."""
     kind = kind_of(plan)
     if kind.simulated:
         return Estimate(0, 0, ["The sandbox holds no GPU, and nothing is billed."]), []
@@ -61,7 +62,7 @@ def estimate(plan: Plan, totals: Totals | None, questions: int | None = None) ->
     steps += [*_between_points(plan), *replays] if replays else []
     steps += _accuracy(plan, questions)
     least = sum(step.minutes * step.times for step in steps)
-    problems = [*_published(plan), *_point_timeout(plan, replays), *_deadline(plan, least, steps)]
+    problems = [*_bad_load_seconds(plan), *_point_timeout(plan, replays), *_deadline(plan, least, steps)]
     lines = [f"{step.minutes * step.times:.1f} min: {step.text}" for step in steps]
     deadline = plan.deadline.total_seconds() / 60 if plan.deadline and kind.rents_nodes else None
     if replays:
@@ -93,13 +94,13 @@ def estimate(plan: Plan, totals: Totals | None, questions: int | None = None) ->
     return Estimate(minutes, usd, lines), problems
 
 
-def _load(plan: Plan) -> tuple[float, str]:
+def _load_minutes(plan: Plan) -> tuple[float, str]:
     seconds = plan.published.load_seconds
     is_usable = seconds and 0 < seconds <= _LONGEST_LOAD_SECONDS
     return (seconds / 60, "as published") if seconds and is_usable else (_LOAD_MINUTES, "assumed")
 
 
-def _published(plan: Plan) -> Iterator[Problem]:
+def _bad_load_seconds(plan: Plan) -> Iterator[Problem]:
     seconds = plan.published.load_seconds
     if seconds is not None and not 0 <= seconds <= _LONGEST_LOAD_SECONDS:
         yield Problem("published.loadSeconds", f"is {seconds:g}.", f"Use 0 to {_LONGEST_LOAD_SECONDS}, or remove it.")
@@ -109,7 +110,7 @@ def _long_warmup(plan: Plan, points: int) -> Iterator[_Step]:
     """The warm-up sends one request at a time. A short one is part of each point's start."""
     warmup = plan.benchmark.warmup
     rates = [point.user_tokens_per_second_p50 or 0 for point in plan.published.points]
-    rate = max([0, *rates]) or _USER_TOKENS_PER_SECOND
+    rate = max([0, *rates]) or _WARMUP_TOKENS_PER_SECOND
     minutes = min(warmup.requests * warmup.output_tokens, 10**15) / rate / 60
     if minutes > _INCLUDED_WARMUP_MINUTES:
         text = f"the rest of {points} x {warmup.requests:,} warm-up requests, one at a time at {rate:,.0f} tok/s"
@@ -119,12 +120,12 @@ def _long_warmup(plan: Plan, points: int) -> Iterator[_Step]:
 def _start(plan: Plan) -> Iterator[_Step]:
     if kind_of(plan).rents_nodes:
         yield _Step(NODE_START_MINUTES, "the nodes start and pull the image (assumed)")
-    minutes, basis = _load(plan)
+    minutes, basis = _load_minutes(plan)
     yield _Step(minutes, f"the workers load ({basis})")
 
 
-def _loads(plan: Plan) -> dict[float, int]:
-    """How often each load is measured. A search is played through as if the SLO held up to the middle of its range."""
+def _points_by_load(plan: Plan) -> dict[float, int]:
+    """How often each load is measured. For a search, assume that the SLO holds up to the middle of its range."""
     benchmark = plan.benchmark
     if not (search := benchmark.search):
         return dict.fromkeys(benchmark.listed_loads, benchmark.repeats)
@@ -135,20 +136,20 @@ def _loads(plan: Plan) -> dict[float, int]:
 
 
 def _between_points(plan: Plan) -> Iterator[_Step]:
-    points = sum(_loads(plan).values())
+    points = sum(_points_by_load(plan).values())
     text = f"{points} x {_POINT_START_MINUTES} min for AIPerf's start and the warm-up (assumed)"
     yield _Step(_POINT_START_MINUTES, text, times=points)
     yield from _long_warmup(plan, points)
     same_prompts = plan.benchmark.workload.kind == "sharegpt"
     if points > 1 and same_prompts and plan.deployment.prefix_caching:
-        minutes, _ = _load(plan)
+        minutes, _ = _load_minutes(plan)
         yield _Step(minutes, f"{points - 1} x {minutes:.1f} min to restart workers, for cold caches", times=points - 1)
 
 
 def _replays(plan: Plan, totals: Totals | None) -> list[_Step]:
     cap = plan.benchmark.workload.time_cap_seconds
     steps = []
-    for load, times in _loads(plan).items():
+    for load, times in _points_by_load(plan).items():
         name, spans = _spans(plan, totals, load)
         if spans:
             seconds, text = max(spans)
@@ -182,7 +183,7 @@ def _accuracy(plan: Plan, questions: int | None) -> Iterator[_Step]:
         return
     questions = questions or GSM8K_ROWS
     concurrency, tokens = min(spec.concurrency, questions), min(spec.output_tokens or _ANSWER_TOKENS, _ANSWER_TOKENS)
-    rate = _rate(plan, concurrency) or concurrency * _USER_TOKENS_PER_SECOND
+    rate = _rate(plan, concurrency) or concurrency * _ACCURACY_USER_TOKENS_PER_SECOND
     text = f"{questions:,} accuracy questions x {tokens} tokens (assumed) / {rate:,.0f} tok/s"
     yield _Step(questions * tokens / rate / 60, text, is_replay=True)
 
@@ -214,9 +215,9 @@ def _caveats(plan: Plan) -> Iterator[str]:
     published = {point.concurrency for point in plan.published.points}
     if plan.benchmark.pace != "concurrency":
         yield "An open loop lasts as long as its arrivals, or longer if they exceed the highest published tok/s."
-    elif plan.gpus != plan.recipe_gpus or not published.issuperset(_loads(plan)):
+    elif plan.gpus != plan.recipe_gpus or not published.issuperset(_points_by_load(plan)):
         yield "Rates are scaled from the published ones, in proportion to concurrency and GPUs."
-    if any(key.startswith(_CHANGES_THE_RATE) for key in plan.overrides):
+    if any(key.startswith((*_CHANGES_THE_RATE, *GPU_KEYS)) for key in plan.overrides):
         yield "The rate was published for other settings, so this is a rough guide."
 
 

@@ -1,4 +1,4 @@
-"""`dynorig analyze`: the verdict on any AIPerf export."""
+"""`dynorig analyze`: checks any AIPerf export, and computes its metrics."""
 
 from pathlib import Path
 from typing import Annotated
@@ -32,7 +32,7 @@ def analyze(
         typer.Option(min=0, max=100, metavar="PERCENT", help="The share of requests that may fail or be cut short."),
     ] = 1,
 ) -> None:
-    """Judge AIPerf exports from their per-request records. Exits 1 if one is not valid."""
+    """Compute and verify the metrics of AIPerf exports, from their per-request records. Exits 1 if one is not valid."""
     import json
     import math
 

@@ -20,7 +20,7 @@ def check(
     sandbox: Sandbox = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the findings and the resolved plan as JSON.")] = False,
 ) -> None:
-    """Offline: will it fit, how long will it take, and what will it cost?"""
+    """Check stacks offline, and estimate their time and cost."""
     from dynorig.checks.review import review
 
     if len(stacks) > 1:
@@ -34,11 +34,15 @@ def check(
         if not found.ok:
             raise typer.Exit(2)
         return
-    for problem in found.findings.problems:
-        if problem.warning:
-            typer.echo(f"{typer.style('warning:', fg='yellow')} {problem}", err=True)
+    _warn(found)
     found.findings.refuse()
     typer.echo(found.as_text())
+
+
+def _warn(found: "Review", prefix: str = "") -> None:
+    for problem in found.findings.problems:
+        if problem.warning:
+            typer.echo(f"{typer.style('warning:', fg='yellow')} {prefix}{problem}", err=True)
 
 
 def _compare(reviews: dict[str, "Review"], *, as_json: bool) -> None:
@@ -56,10 +60,9 @@ def _compare(reviews: dict[str, "Review"], *, as_json: bool) -> None:
         ]
         typer.echo(json.dumps(documents, indent=2))
         raise typer.Exit(0 if all(found.ok for found in reviews.values()) else 2)
-    problems = [(name, problem) for name, found in reviews.items() for problem in found.findings.problems]
-    for name, problem in problems:
-        if problem.warning:
-            typer.echo(f"{typer.style('warning:', fg='yellow')} {name}: {problem}", err=True)
+    for name, found in reviews.items():
+        _warn(found, f"{name}: ")
     show_table(compare(reviews), Console())
+    problems = [(name, problem) for name, found in reviews.items() for problem in found.findings.problems]
     if errors := [f"{name}: {problem}" for name, problem in problems if not problem.warning]:
         raise InputError("\n".join(errors))

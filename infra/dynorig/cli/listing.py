@@ -20,7 +20,7 @@ def list_(
     kind: Annotated[Kind | None, typer.Argument(help="List only these.", case_sensitive=False)] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """List the recipes, stacks and results that are at hand."""
+    """List the recipes, stacks and saved results."""
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text

@@ -29,7 +29,7 @@ from dynorig.cli.tune import tune
 from dynorig_perf.errors import InputError, RunError
 
 
-def _saying_interrupts(command: Callable[..., None]) -> Callable[..., None]:
+def _reporting_interrupts(command: Callable[..., None]) -> Callable[..., None]:
     """Typer ends quietly on Ctrl-C, but the user must be told whether GPUs are still on."""
 
     @functools.wraps(command)
@@ -51,7 +51,7 @@ app = typer.Typer(
 )
 _STACK_COMMANDS = (run, check, render, preview, smoke, status, logs, park, down)
 for _command in (init, *_STACK_COMMANDS, measure, ladder, predict, tune, analyze, report):
-    app.command()(_saying_interrupts(_command))
+    app.command()(_reporting_interrupts(_command))
 app.command("list")(list_)
 app.add_typer(sandbox.app, name="sandbox")
 

@@ -17,7 +17,7 @@ def preview(
     sets: Sets = None,
     sandbox: Sandbox = False,
 ) -> None:
-    """With no credentials: what an update would do, as Markdown."""
+    """Show what an update would do, as Markdown. It needs no credentials."""
     from dynorig.cli.progress import Progress
     from dynorig.preview.comparison import open_comparison
     from dynorig.preview.markdown import render

@@ -33,7 +33,7 @@ def report(
     ] = None,
     slo: Slo = None,
 ) -> None:
-    """Say which result is best within the SLO, and compare them: as a table, or as an HTML page, Markdown or CSV."""
+    """Compare results and name the best one within the SLO, in the terminal or as HTML, Markdown or CSV."""
     from rich.console import Console
 
     from dynorig_perf import store

@@ -34,7 +34,7 @@ def setup() -> None:
 
 @app.command()
 def up() -> None:
-    """Start it, create the stack `sandbox`, and print the exports: eval "$(dynorig sandbox up)"."""
+    """Start a sandbox, create the stack `sandbox`, and print the exports: eval "$(dynorig sandbox up)"."""
     from dynorig import tools
     from dynorig.automation.workspace import scratch_variables
     from dynorig.cli.progress import Progress
@@ -81,7 +81,7 @@ def down() -> None:
 
 
 def _forget_salt(root: Path) -> None:
-    """Bare Pulumi writes one to the stack's file. It fits only the passphrase of the sandbox that it was made for."""
+    """Removes the salt that bare Pulumi writes to the stack file. It matches only an earlier sandbox's passphrase."""
     file = root / "stacks" / f"Pulumi.{_STACK}.yaml"
     if file.is_file() and (text := file.read_bytes()) != (clean := re.sub(rb"(?m)^encryptionsalt:.*\n?", b"", text)):
         file.write_bytes(clean)

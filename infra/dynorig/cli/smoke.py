@@ -19,7 +19,7 @@ def smoke(
     sets: Sets = None,
     sandbox: Sandbox = False,
 ) -> None:
-    """Ask a stack that is up, and print its answer. With no option, also run the stack's probes."""
+    """Send a prompt to a running stack, and print the answer. With no option, also run the stack's probes."""
     from dynorig.cli.progress import Progress
     from dynorig.lifecycle.smoke import running_server
     from dynorig.lifecycle.stacks import find_stack

@@ -19,7 +19,7 @@ def status(
     sets: Sets = None,
     sandbox: Sandbox = False,
 ) -> None:
-    """Say what is on, what it costs and until when."""
+    """Show what is running, what it costs and until when."""
     from dynorig.cli.progress import Progress
     from dynorig.lifecycle.stacks import find_stack
     from dynorig.lifecycle.status import region_status, status

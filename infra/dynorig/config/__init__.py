@@ -1,1 +1,1 @@
-"""From a recipe and a stack to one frozen, checked plan."""
+"""Reads a recipe, a stack file and `--set`, and merges them into one validated plan."""

@@ -9,12 +9,13 @@ from dynorig.config.resolve import resolve
 from dynorig.config.stack_file import StackFile, find_root, read_stack
 from dynorig_perf.errors import InputError
 
-_OF_THE_CLUSTER = ("dynorig:cluster", "dynorig:deadline", "aws:region")
+_HOST_KEYS = ("dynorig:cluster", "dynorig:deadline", "aws:region")
 
 
 def config_on_host(host: Mapping[str, Any], guest: StackFile) -> dict[str, Any]:
-    own = {key: value for key, value in guest.config.items() if key not in _OF_THE_CLUSTER}
-    return {"dynorig:recipe": guest.name, **own, **{key: host[key] for key in _OF_THE_CLUSTER if key in host}}
+    """Returns the guest stack's config, with the host stack's cluster, deadline and region."""
+    own = {key: value for key, value in guest.config.items() if key not in _HOST_KEYS}
+    return {"dynorig:recipe": guest.name, **own, **{key: host[key] for key in _HOST_KEYS if key in host}}
 
 
 def ladder_plans(stacks: Sequence[str], *, sets: Sequence[str], sandbox: bool) -> list[Plan]:

@@ -1,4 +1,4 @@
-"""From a stack's name to its plan."""
+"""Loads the plan of a stack, by its name."""
 
 from collections.abc import Sequence
 from pathlib import Path

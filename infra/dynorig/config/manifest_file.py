@@ -11,6 +11,7 @@ from pydantic_core import ErrorDetails
 
 from dynorig.config import secrets
 from dynorig.config.errors import ConfigError, config_error, one_of, shown
+from dynorig.config.recipes import PATH_REMEDY
 from dynorig.config.yaml_text import LIMIT_BYTES, load_documents, parse_yaml
 from dynorig_components.graphs.components import ALPHA, KIND, components_of, maps_in
 from dynorig_components.manifests.pods import Manifest
@@ -67,8 +68,7 @@ def read_objects(path: Path, values: Mapping[str, Any], problems: list[Problem])
 
 def _load(path: Path) -> tuple[list[Manifest], str]:
     if not path.is_file():
-        remedy = "A relative path starts at the recipe file that names it, or else at the project's root."
-        raise config_error(KEY, f"{path} is not a file.", remedy)
+        raise config_error(KEY, f"{path} is not a file.", PATH_REMEDY)
     try:
         text = read_text(path, limit_bytes=LIMIT_BYTES)
     except InputError as error:

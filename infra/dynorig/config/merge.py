@@ -64,6 +64,7 @@ def merge(base: Tree, layer: Tree) -> Tree:
 
 
 def replaces(base: Tree, layer: Tree, key: str) -> bool:
+    """Whether both set the key, to different values."""
     old, new = get(base, key), get(layer, key)
     return old is not None and new is not None and old != new
 

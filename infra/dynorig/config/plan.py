@@ -75,7 +75,7 @@ class Plan(Recipe):
     sandbox_overrides: dict[str, Any] = Field(default_factory=dict)
     """By dotted key, the settings that the sandbox changed. They are not in `overrides`."""
     recipe_gpus: int | None = None
-    """The GPUs that the recipe itself uses, and so those behind its published figures."""
+    """The GPUs that the recipe itself uses, and so those behind its published metrics."""
     manifest_objects: list[dict[str, Any]] = Field(default_factory=list, exclude_if=lambda objects: not objects)
     """The content of `serving.manifest`, with its placeholders filled."""
 

@@ -15,6 +15,8 @@ from dynorig_perf.text import read_text
 
 SOURCED_SECTIONS = ("workload", "accuracy")
 """The sections of `benchmark` whose `source` is a path or a URL."""
+PATH_KEYS = ("serving.manifest", *(f"benchmark.{section}.source" for section in SOURCED_SECTIONS))
+PATH_REMEDY = "A relative path starts at the recipe file that names it, or else at the project's root."
 BUNDLED = Path(__file__).parents[1] / "recipes"
 LIMIT_EXTENDS = 16
 _GRAPH = re.compile(r"""^[ -]*["']?kind["']?: *["']?DynamoGraphDeployment\b""", re.MULTILINE)
@@ -65,12 +67,10 @@ def read_recipe(name: str, root: Path, problems: list[Problem]) -> Tree:
 
 def anchor_paths(layer: Tree, folder: Path) -> None:
     """Makes the paths of a manifest, a local workload and local questions absolute."""
-    if manifest := get(layer, "serving.manifest"):
-        layer["serving"]["manifest"] = str(absolute(manifest, folder))
-    for section in SOURCED_SECTIONS:
-        source = get(layer, f"benchmark.{section}.source")
-        if source and not is_url(source):
-            layer["benchmark"][section]["source"] = str(absolute(source, folder))
+    for key in PATH_KEYS:
+        if (path := get(layer, key)) and not (key.endswith(".source") and is_url(path)):
+            section, _, name = key.rpartition(".")
+            get(layer, section)[name] = str(absolute(path, folder))
 
 
 def _layer(path: Path, problems: list[Problem]) -> Tree:

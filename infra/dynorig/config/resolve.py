@@ -11,9 +11,10 @@ from pydantic import ValidationError
 from dynorig.config.errors import ConfigError, config_error, one_of
 from dynorig.config.layers import LayerReader
 from dynorig.config.manifest_file import read_objects
-from dynorig.config.merge import Tree, at, get, leaves, merge, remove, replaces
+from dynorig.config.merge import Tree, at, get, merge, remove, replaces
+from dynorig.config.overrides import changed_keys, overrides
 from dynorig.config.plan import Plan
-from dynorig.config.recipes import BUNDLED, SOURCED_SECTIONS, anchor_paths, bundled_names, find_recipe, read_recipe
+from dynorig.config.recipes import BUNDLED, anchor_paths, bundled_names, find_recipe, read_recipe
 from dynorig.config.stack_config import REGION, config_layer, set_layers
 from dynorig.config.validation import validate
 from dynorig.sandbox.overlay import overlay
@@ -52,12 +53,15 @@ def resolve(
     except ConfigError as error:
         raise ConfigError([*problems, *error.problems]) from None
     original = _plan_if_complete(recipe | identity)
-    overrides = _overrides(recipe, original, settings, plan, root)
-    # What differs from the recipe although the user did not change it is the sandbox's doing.
-    asked = {".".join(path) for path in (*leaves(recipe), *leaves(wanted)) if at(recipe, path) != at(wanted, path)}
-    of_sandbox = {key: overrides.pop(key) for key in list(overrides) if settings is not wanted and key not in asked}
+    changed = overrides(recipe, original, settings, plan, root)
+    asked = changed_keys(recipe, wanted) if settings is not wanted else changed.keys()
     plan = plan.model_copy(
-        update={"overrides": overrides, "sandbox_overrides": of_sandbox, "recipe_gpus": (original or plan).gpus}
+        update={
+            "overrides": {key: value for key, value in changed.items() if key in asked},
+            # If the user did not ask for a change, the sandbox made it.
+            "sandbox_overrides": {key: value for key, value in changed.items() if key not in asked},
+            "recipe_gpus": (original or plan).gpus,
+        }
     )
     if problems:
         raise ConfigError(problems, plan)
@@ -73,6 +77,7 @@ def _with_manifest(plan: Plan, problems: list[Problem]) -> Plan:
 
 
 def _take(layers: list[Tree], key: str) -> str | None:
+    """Removes the key from every layer, and returns its last value."""
     values = [layer.pop(key) for layer in layers if key in layer]
     return values[-1] if values else None
 
@@ -95,6 +100,7 @@ def _with_defaults(recipe: Tree) -> Tree:
 
 
 def _on_sandbox(recipe: Tree, layers: list[Tree], wanted: Tree, problems: list[Problem]) -> Tree:
+    """Merges the layers again with the sandbox's overlay under them. `wanted` is their merge without it."""
     stack, *sets = layers
     if get(merge(recipe, stack), "cluster.kind") != "sandbox":
         stack = {key: value for key, value in stack.items() if key != "cluster"}
@@ -118,25 +124,3 @@ def _plan_if_complete(recipe: Tree) -> Plan | None:
         return _with_manifest(Plan.model_validate(recipe), [])
     except (ValidationError, ConfigError):
         return None
-
-
-def _overrides(recipe: Tree, original: Plan | None, settings: Tree, plan: Plan, root: Path) -> dict[str, Any]:
-    before = original.model_dump(mode="json") if original else recipe
-    after = plan.model_dump(mode="json")
-    # Keys that were dropped with the recipe's kind of cluster, or gave way to a manifest, are not overrides.
-    dropped = ["cluster"] if replaces(recipe, settings, "cluster.kind") else []
-    if get(recipe, "serving.manifest") != get(settings, "serving.manifest"):
-        dropped += ["serving", "published"]
-    paths = {*leaves(settings), *(path for path in leaves(recipe) if path[0] not in dropped)}
-    overrides = {
-        ".".join(path): at(after, path)
-        for path in sorted(paths)
-        if path[0] != "tune" and at(recipe, path) != at(settings, path) and at(before, path) != at(after, path)
-    }
-    if plan.benchmark.pace != "concurrency" or plan.benchmark.search:
-        overrides.pop("benchmark.concurrency", None)  # It fell back to its default, which is not used.
-    # Use a relative path, so that two checkouts of one commit publish the same overrides.
-    for key in ("serving.manifest", *(f"benchmark.{section}.source" for section in SOURCED_SECTIONS)):
-        if (source := overrides.get(key)) and Path(source).is_relative_to(root.absolute()):
-            overrides[key] = Path(source).relative_to(root.absolute()).as_posix()
-    return overrides

@@ -134,7 +134,10 @@ def _check_nodes(nodes: list[yaml.Node], name: str) -> None:
 
 
 class QuotingDumper(yaml.SafeDumper):
-    """Quotes text such as `1e3`, `y` and `n`, which PyYAML would leave for other parsers to read as another type."""
+    """Writes no aliases, and quotes text such as `1e3`, `y` and `n`, which other parsers read as another type."""
+
+    def ignore_aliases(self, data: object) -> bool:
+        return True
 
     def represent_str(self, data: str) -> yaml.ScalarNode:
         risky = data.lower() in ("y", "n") or data.lstrip("+-.")[:1].isdigit()

@@ -9,7 +9,7 @@ Unfold = Callable[[Any, Any, Keys], tuple[Any, Any]]
 
 
 def diff(old: Any, new: Any, unfold: Unfold | None = None, keys: Keys = ()) -> Iterator[tuple[Keys, Any, Any]]:
-    """The keys that lead to each difference, with its old and new value. A missing key is the same as None."""
+    """Yields the keys that lead to each difference, and its old and new value. A missing key is the same as None."""
     if _same(old, new):
         return
     before, after = unfold(old, new, keys) if unfold else (old, new)

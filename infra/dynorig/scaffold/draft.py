@@ -10,9 +10,12 @@ import yaml
 from dynorig.config.errors import one_of
 from dynorig.config.facts import instances
 from dynorig.config.merge import Tree
+from dynorig.config.stack_file import DEFAULT_REGION
+from dynorig.config.yaml_text import QuotingDumper
 from dynorig_perf.errors import InputError
 
-_DEFAULT_REGION = "us-east-2"
+FEWEST_CPUS = 8
+"""`init` does not choose an instance type with fewer vCPUs."""
 _CONCURRENCY_PER_WORKER = (1, 8, 32)
 
 
@@ -21,7 +24,7 @@ class Draft:
     recipe: Tree
     region: str | None = None
     extra_files: dict[str, str] = field(default_factory=dict)
-    """By their names in `recipes/`."""
+    """More files to write in `recipes/`, as text by file name."""
     serving_comments: list[str] = field(default_factory=list)
     """Lines to write, commented out, at the top of the recipe's `serving`."""
     notes: list[str] = field(default_factory=list)
@@ -61,22 +64,8 @@ def write(root: Path, name: str, draft: Draft) -> list[Path]:
     return list(files)
 
 
-class _Dumper(yaml.SafeDumper):
-    """Quotes every string that the recipe reader might take for a number, and writes no aliases."""
-
-    def ignore_aliases(self, data: object) -> bool:
-        return True
-
-    def represent_str(self, data: str) -> yaml.ScalarNode:
-        style = "|" if "\n" in data else '"' if re.match(r"[-+]?\.?\d", data) else None
-        return self.represent_scalar("tag:yaml.org,2002:str", data, style)
-
-
-_Dumper.add_representer(str, _Dumper.represent_str)
-
-
 def as_yaml(*documents: Any) -> str:
-    return yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
+    return yaml.dump_all(documents, Dumper=QuotingDumper, sort_keys=False, allow_unicode=True, width=120)
 
 
 def known_instance(instance: str) -> str:
@@ -85,15 +74,9 @@ def known_instance(instance: str) -> str:
     return instance.lower()
 
 
-def instances_by_price() -> list[str]:
-    """The types that can be rented on demand, the cheapest first."""
-    prices = {name: facts["onDemandUsd"] for name, facts in instances().items() if "onDemandUsd" in facts}
-    return sorted(prices, key=prices.__getitem__)
-
-
 def region_of(instance: str) -> str:
-    regions = instances()[instance].get("regions") or [_DEFAULT_REGION]
-    return _DEFAULT_REGION if _DEFAULT_REGION in regions else str(regions[0])
+    regions = instances()[instance].get("regions") or [DEFAULT_REGION]
+    return DEFAULT_REGION if DEFAULT_REGION in regions else str(regions[0])
 
 
 def first_benchmark(workers: int, context: int) -> Tree:

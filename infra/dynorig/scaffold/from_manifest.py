@@ -15,13 +15,12 @@ from dynorig.config.load import load_plan
 from dynorig.config.manifest_file import placeholders
 from dynorig.config.merge import Tree
 from dynorig.config.yaml_text import LIMIT_BYTES
-from dynorig.scaffold.draft import Draft, as_yaml, first_benchmark, region_of
+from dynorig.scaffold.draft import FEWEST_CPUS, Draft, as_yaml, first_benchmark, region_of
 from dynorig_components.specs.deployment import ModelDeployment
 from dynorig_perf.text import read_text
 
 _DEFAULT_INSTANCE = "p5en.48xlarge"
 _ASSUMED_CONTEXT = 4096
-_FEWEST_CPUS = 8
 
 
 def from_manifest(root: Path, manifest: Path, instance: str | None) -> Draft:
@@ -82,7 +81,7 @@ def _cheapest(manifest: Path, deployment: ModelDeployment | None) -> str | None:
         ("onDemandUsd" not in facts, nodes * (facts.get("onDemandUsd") or facts.get("blockUsd") or 0), nodes, name)
         for name, facts in instances().items()
         if re.search(rf"{re.escape(facts['gpuProduct'])}(?![\w-])", text)
-        and facts["cpus"] >= _FEWEST_CPUS
+        and facts["cpus"] >= FEWEST_CPUS
         and (nodes := _nodes(name, deployment))
     ]
     names = [name for *_, name in sorted(pools)]

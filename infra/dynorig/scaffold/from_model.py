@@ -7,7 +7,7 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from dynorig.config.facts import instances
-from dynorig.scaffold.draft import Draft, first_benchmark, instances_by_price, region_of
+from dynorig.scaffold.draft import FEWEST_CPUS, Draft, first_benchmark, region_of
 from dynorig.scaffold.model_config import facts_from_config
 from dynorig_components.kv_cache import WORKING_BYTES, kv_size
 from dynorig_components.specs.hardware import HardwareSpec
@@ -23,8 +23,7 @@ _LONGEST_CONTEXT = 32_768
 _FULL_CONTEXTS = 4
 """A worker gets enough GPUs to hold this many requests as long as the context."""
 _UNKNOWN_CACHE_SHARE = 0.25
-"""Of the weights' size, for a KV cache that cannot be sized."""
-_FEWEST_CPUS = 8
+"""A KV cache that cannot be sized is assumed to take this share of the weights' size."""
 _SHARED_MEMORY_GI = 8
 
 
@@ -84,17 +83,23 @@ def read_hub(model: str) -> tuple[ModelFacts, hub.Listing]:
 def _place(facts: ModelFacts, context: int, chosen: str | None) -> tuple[str, HardwareSpec, int]:
     """Returns the instance type, its hardware and the GPUs for each worker. Room for one request is the last resort."""
     for contexts in (_FULL_CONTEXTS, 1):
-        for instance in [chosen] if chosen else instances_by_price():
+        for instance in [chosen] if chosen else _candidates():
             hardware = HardwareSpec.model_validate(instances()[instance])
-            if chosen or hardware.cpus >= _FEWEST_CPUS:
-                for gpus in (1, 2, 4, 8):
-                    if gpus <= hardware.gpus_per_node and _holds(facts, hardware, gpus, context, contexts):
-                        return instance, hardware, gpus
+            for gpus in (1, 2, 4, 8):
+                if gpus <= hardware.gpus_per_node and _holds(facts, hardware, gpus, context, contexts):
+                    return instance, hardware, gpus
     where = f"one {chosen}" if chosen else "one node of any known instance type"
     raise InputError(
         f"The {facts.weights_gb:,.1f} GB of weights of {facts.repository}, with a KV cache for {context:,} tokens, do "
         f"not fit on {where}. Use a quantized checkpoint{' or a larger --instance' if chosen else ''}."
     )
+
+
+def _candidates() -> list[str]:
+    """Returns the types that can be rented on demand, the cheapest first."""
+    known = instances()
+    usable = [name for name, facts in known.items() if "onDemandUsd" in facts and facts["cpus"] >= FEWEST_CPUS]
+    return sorted(usable, key=lambda name: known[name]["onDemandUsd"])
 
 
 def _holds(facts: ModelFacts, hardware: HardwareSpec, gpus: int, context: int, requests: int) -> bool:

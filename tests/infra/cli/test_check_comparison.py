@@ -54,5 +54,11 @@ def test_a_stack_that_fails_is_named_and_the_others_are_still_shown(run):
     )
 
 
+def test_a_published_speed_is_not_priced_on_another_instance_type_without_a_note(run):
+    text = " ".join(run("b200 h200 --set hardware.instanceType=p5en.48xlarge").stdout.split())
+    assert "b200: it changes hardware.instanceType, so the published speed may not apply" in text
+    assert "h200: it changes" not in text
+
+
 def test_a_cheap_run_is_priced_in_cents():
     assert re.search(r"GPUs held for about \d+ min, \$0\.\d\d\n", review("l4").as_text())

@@ -67,6 +67,7 @@ def test_every_bundled_stack_passes_with_all_its_sizes_known(path, sandbox):
         ("cpu", "cluster.tolerations=[{key: a, effect: noschedule}]", "cluster.tolerations", "NoSchedule?"),
         ("b200", "serving.env.1 A=x", "--set", "not a key"),
         ("b200", "serving.env.1A=x", "serving.env.1A", "environment variable"),
+        ("b200", "serving.prefill.env.1A=x", "serving.prefill.env.1A", "environment variable"),
         ("b200", "serving.image=https://example.com/a", "serving.image", "image reference"),
         ("b200", f"serving.name={'a' * 50}", "serving.name", "the limit is 45. Use 37 or fewer"),
         ("b200", "benchmark.name=model-download", "benchmark.name", "taken"),
@@ -157,6 +158,15 @@ def test_the_estimate_follows_the_published_rate_and_the_list_price(project, sta
     estimate = project.review(stack, *sets).findings.estimate
     assert estimate.gpu_minutes == pytest.approx(minutes, abs=0.06)
     assert estimate.usd == pytest.approx(minutes / 60 * 113.9328, abs=0.12)
+
+
+def test_a_rate_published_for_another_instance_type_is_called_a_rough_guide(project):
+    assert "rough guide" in project.review("b200", "hardware.instanceType=p5en.48xlarge").as_text()
+
+
+def test_accuracy_without_a_published_rate_assumes_20_tokens_a_second_for_each_request(project):
+    found = project.review("l4", "benchmark.accuracy={requests: 100, concurrency: 5}")
+    assert "5.0 min: 100 accuracy questions x 300 tokens (assumed) / 100 tok/s" in found.findings.estimate.arithmetic
 
 
 def test_the_advised_deadline_passes_and_only_eks_has_one(project):

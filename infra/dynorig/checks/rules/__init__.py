@@ -1,1 +1,1 @@
-"""The offline rules. Each module has `problems(plan)`."""
+"""The offline rules. `findings.check` calls each of them."""

@@ -1,4 +1,4 @@
-"""Workers against the pool, weights against the GPUs, requests against the nodes, checkpoints against the volume."""
+"""Checks that the workers fit the nodes, and that the weights fit the GPUs and the PVC."""
 
 import math
 from collections import Counter
@@ -146,10 +146,8 @@ def _checkpoints(plan: Plan) -> Iterator[Problem]:
         )
     if known := {name: size for name, size in sizes.items() if size}:
         terms = " + ".join(f"{name} {_gb(size)}" for name, size in known.items())
-        found = [
-            problem for group in deployment.groups for problem in _weights(plan, group, sum(known.values()), terms)
-        ]
-        yield from (problem for index, problem in enumerate(found) if problem not in found[:index])
+        for group in deployment.groups:
+            yield from _weights(plan, group, sum(known.values()), terms)
         yield from _volume(plan, sum(known.values()), terms)
 
 

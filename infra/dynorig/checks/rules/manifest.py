@@ -2,7 +2,8 @@
 
 import copy
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 
 from dynorig.clusters import kind_of
 from dynorig.config.plan import Plan
@@ -28,7 +29,7 @@ def problems(plan: Plan) -> Iterator[Problem]:
     if not deployment.manifest:
         return
     yield from deployment.manifest.problems
-    components = components_of(copy.deepcopy(dict(deployment.graph or {})))
+    components = _components(plan)
     yield from _objects(plan)
     yield from _graph(components)
     for component in components:
@@ -41,18 +42,25 @@ def problems(plan: Plan) -> Iterator[Problem]:
 
 
 def fit_can_be_checked(plan: Plan) -> bool:
-    """The rules of fit take each worker to run on one node, with GPUs that can be counted."""
+    """The rules in `fit` assume that each worker runs on one node, and that its GPUs can be counted."""
     deployment = plan.deployment
     if not deployment.manifest:
         return True
-    components = components_of(copy.deepcopy(dict(deployment.graph or {})))
-    return deployment.manifest.complete and all(each.nodes == 1 for each in components)
+    return deployment.manifest.complete and all(each.nodes == 1 for each in _components(plan))
 
 
 def own_cluster(plan: Plan) -> bool:
     """Whether dynorig made the cluster, and so knows everything that it offers."""
     kind = kind_of(plan)
     return kind.rents_nodes or kind.simulated
+
+
+def _components(plan: Plan) -> list[Component]:
+    return components_of(copy.deepcopy(dict(plan.deployment.graph or {})))
+
+
+def _repeated(names: Iterable[str]) -> list[str]:
+    return [name for name, count in Counter(names).items() if count > 1]
 
 
 def _objects(plan: Plan) -> Iterator[Problem]:
@@ -62,8 +70,7 @@ def _objects(plan: Plan) -> Iterator[Problem]:
         remedy = "Did you mean ConfigMap?" if closest(kind, ["ConfigMap"], TYPO) else remedy
         what = "a compute domain (ComputeDomain)" if kind == "ComputeDomain" else f"a {kind}"
         yield Problem(KEY, f"holds {what}, and only a {KIND} and ConfigMaps are deployed.", remedy)
-    names = [each["metadata"]["name"] for each in objects if each["kind"] == "ConfigMap"]
-    for name in {name for name in names if names.count(name) > 1}:
+    for name in _repeated(each["metadata"]["name"] for each in objects if each["kind"] == "ConfigMap"):
         yield Problem(KEY, f"holds two ConfigMaps named {name}.", "Remove one.")
     if any("binaryData" in each for each in objects):
         yield Problem(KEY, "holds a ConfigMap with binaryData.", _NOT_YET)
@@ -74,8 +81,7 @@ def _graph(components: list[Component]) -> Iterator[Problem]:
     if len(frontends) != 1 or not frontends[0].replicas:
         message = f"has {sum(bool(each.replicas) for each in frontends)} frontend components with replicas."
         yield Problem(KEY, message, "The benchmark needs exactly one to send its requests to.")
-    names = [each.name.lower() for each in components]
-    for name in {name for name in names if names.count(name) > 1}:
+    for name in _repeated(each.name.lower() for each in components):
         yield Problem(KEY, f"has two components named {name}.", "Rename one.")
 
 
@@ -121,9 +127,7 @@ def _container(component: Component) -> Iterator[Problem]:
 
 def _placement(plan: Plan, component: Component) -> Iterator[Problem]:
     name, hardware, labels = component.name, plan.hardware, component.node_labels()
-    if hardware.gpu_product and hardware.gpu_product not in (
-        products := labels.get(PRODUCT_LABEL) or [hardware.gpu_product]
-    ):
+    if hardware.gpu_product and (products := labels.get(PRODUCT_LABEL)) and hardware.gpu_product not in products:
         message = f"is {hardware.gpu_product}, but the manifest is written for {' or '.join(products)}."
         remedy = "The pods are placed on this hardware, with settings that may not suit it."
         yield Problem("hardware.gpuProduct", message, remedy, warning=True)

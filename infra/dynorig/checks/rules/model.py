@@ -1,4 +1,4 @@
-"""The model against its settings: the context, the attention heads, and room for the KV cache."""
+"""Checks the settings against the model: its context, its attention heads, and room for its KV cache."""
 
 import json
 import re
@@ -32,7 +32,7 @@ class KvFit:
         return self.pool_bytes // self.size.of(tokens) if tokens and self.pool_bytes is not None else None
 
 
-def model_facts(plan: Plan) -> ModelFacts | None:
+def _served_model(plan: Plan) -> ModelFacts | None:
     """A manifest does not say which repository a folder of weights came from."""
     deployment = plan.deployment
     unnamed = deployment.manifest and deployment.model_folders
@@ -41,7 +41,7 @@ def model_facts(plan: Plan) -> ModelFacts | None:
 
 def kv_fits(plan: Plan, typical_tokens: int | None, longest_tokens: int | None) -> list[KvFit]:
     """Returns one fit for each worker group, or none if the cache cannot be sized."""
-    facts, context, fits = model_facts(plan), plan.deployment.context_length, []
+    facts, context, fits = _served_model(plan), plan.deployment.context_length, []
     if facts is None:
         return []
     context = context or facts.max_context_length
@@ -56,7 +56,7 @@ def kv_fits(plan: Plan, typical_tokens: int | None, longest_tokens: int | None) 
 
 
 def problems(plan: Plan, fits: list[KvFit]) -> Iterator[Problem]:
-    if facts := model_facts(plan):
+    if facts := _served_model(plan):
         yield from _context(plan, facts)
         yield from _heads(plan, facts)
     for fit in fits:
@@ -69,7 +69,7 @@ def problems(plan: Plan, fits: list[KvFit]) -> Iterator[Problem]:
 
 def download_limits(plan: Plan) -> ModelLimits:
     """Returns what the download Job must check, because the offline checks lacked the facts for it."""
-    facts, groups = model_facts(plan), plan.deployment.groups
+    facts, groups = _served_model(plan), plan.deployment.groups
     gpu_bytes = plan.hardware.gpu_memory_gi * _GIB
     rooms = [group.gpus * (gpu_bytes * (group.memory_fraction or 1) - WORKING_BYTES) for group in groups]
     # Weights that are quantized as they load, or partly offloaded, take less room than their files.

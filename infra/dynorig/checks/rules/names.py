@@ -1,7 +1,7 @@
 """Checks every name derived from the settings against the rules of Kubernetes, Dynamo and Pulumi."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from dynorig.checks.rules.manifest import own_cluster
@@ -27,6 +27,8 @@ _TOLERATION = {
 
 @dataclass(frozen=True)
 class _Use:
+    """A name that is derived from a setting, and its limit of length."""
+
     what: str
     derived: str
     limit: int = 63
@@ -116,10 +118,8 @@ def _pod_settings(plan: Plan) -> Iterator[Problem]:
         images += [("serving.manifest", image) for image in plan.deployment.images if not re.search("[<$]", image)]
     else:
         images.append(("serving.image", serving.image))
-    for variable in () if isinstance(serving, ManifestSpec) else serving.env:
-        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", variable):
-            remedy = "Use letters, digits and underscores, and start with no digit."
-            yield Problem(f"serving.env.{variable}", "is not the name of an environment variable.", remedy)
+        yield from _variables("serving.env", serving.env)
+        yield from _variables("serving.prefill.env", serving.prefill.env if serving.prefill else ())
     for key, image in images:
         if len(image) > 512 or not re.fullmatch(_IMAGE, image, re.ASCII):
             remedy = "Write registry/name:tag, with the name in lower case and no https://."
@@ -128,6 +128,13 @@ def _pod_settings(plan: Plan) -> Iterator[Problem]:
     if product is not None and not re.fullmatch(_LABEL_VALUE, product):
         remedy = "Copy it from `kubectl get nodes -L nvidia.com/gpu.product`, such as NVIDIA-B200."
         yield Problem("hardware.gpuProduct", f"{shown(product)} is not the value of a label.", remedy)
+
+
+def _variables(key: str, names: Iterable[str]) -> Iterator[Problem]:
+    for name in names:
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+            remedy = "Use letters, digits and underscores, and start with no digit."
+            yield Problem(f"{key}.{name}", "is not the name of an environment variable.", remedy)
 
 
 def _references(cluster: ExistingSpec) -> Iterator[Problem]:

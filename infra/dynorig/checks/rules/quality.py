@@ -6,7 +6,7 @@ from pathlib import Path
 
 from dynorig.config.errors import shown
 from dynorig.config.plan import Plan
-from dynorig.config.recipes import is_url
+from dynorig.config.recipes import PATH_REMEDY, is_url
 from dynorig.sandbox.overlay import HUB
 from dynorig_perf.errors import InputError, Problem
 from dynorig_perf.quality import wilson_interval
@@ -63,8 +63,7 @@ def _count(spec: AccuracySpec) -> tuple[int | None, list[Problem]]:
         message = "is not read offline. Staging checks it before any GPU starts."
         return spec.requests, [Problem(key, message, "To check it now, give a local copy.", warning=True)]
     if is_url(spec.source) or not Path(spec.source).is_file():
-        remedy = "A relative path starts at the recipe file that names it, or else at the project's root."
-        return None, [Problem(key, f"{shown(spec.source)} is neither a file nor an http(s) URL.", remedy)]
+        return None, [Problem(key, f"{shown(spec.source)} is neither a file nor an http(s) URL.", PATH_REMEDY)]
     try:
         count = len(read_questions(spec, Path(spec.source), spec.source))
     except InputError as error:

@@ -1,4 +1,4 @@
-"""The engine's own rules for each worker group, and what is risky about prefill workers or a swapped model."""
+"""Applies the engine's own rules to each worker group, and warns about prefill workers and a swapped model."""
 
 import json
 import re

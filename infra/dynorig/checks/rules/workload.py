@@ -10,7 +10,7 @@ from dynorig.checks.rules.load import workload_problems
 from dynorig.config.errors import shown
 from dynorig.config.facts import published_workload
 from dynorig.config.plan import Plan
-from dynorig.config.recipes import is_url
+from dynorig.config.recipes import PATH_REMEDY, is_url
 from dynorig.sandbox.overlay import HUB
 from dynorig_components.engines import rejects_long_answers
 from dynorig_perf.errors import InputError, Problem
@@ -88,8 +88,7 @@ def _local(plan: Plan, path: Path, context: int, problems: list[Problem]) -> Tot
     spec = plan.benchmark.workload
     try:
         if not path.is_file():
-            remedy = "A relative path starts at the recipe file that names it, or else at the project's root."
-            problems.append(Problem(f"{_KEY}.source", f"{path} is not a file.", remedy))
+            problems.append(Problem(f"{_KEY}.source", f"{path} is not a file.", PATH_REMEDY))
             return None
         found = survey(spec, path, context)
     except (InputError, OSError) as error:
