@@ -1,6 +1,7 @@
 """Waits for a Job, shows what it prints, and returns the summary that it leaves."""
 
 import json
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,8 @@ from dynorig_components.kube.interrupt import pause
 from dynorig_components.kube.triage import Triage
 from dynorig_perf.errors import RunError
 
+_REMINDER_SECONDS = 30
+
 
 def await_job(args: dict[str, Any]) -> dict[str, Any]:
     with step_api(args) as api:
@@ -17,8 +20,9 @@ def await_job(args: dict[str, Any]) -> dict[str, Any]:
 
 
 def follow_job(api: KubeApi, name: str, uid: str, on_line: Callable[[str], None] = print) -> Object:
-    """The Job's summary, with `startedAt` and `finishedAt`."""
+    """Passes each line of the Job's log to `on_line`. Returns its summary, with `startedAt` and `finishedAt`."""
     triage, shown = Triage(api, name), 0
+    remind_at = time.monotonic() + _REMINDER_SECONDS
     while True:
         pods = api.list("pods", labelSelector=f"batch.kubernetes.io/controller-uid={uid}")
         state: Object = next((c["state"] for pod in pods for c in pod["status"].get("containerStatuses", [])), {})
@@ -36,6 +40,10 @@ def follow_job(api: KubeApi, name: str, uid: str, on_line: Callable[[str], None]
         if "running" not in state:
             _fail_if_lost(api, name, uid, has_pod=bool(pods))
             triage.examine(pods)
+            if not ended and time.monotonic() >= remind_at:
+                status = triage.tolerated or f"is {state.get('waiting', {}).get('reason', 'Pending')}"
+                print(f"The Job {name} has not started. Its pod {status.rstrip('.')}.")
+                remind_at = time.monotonic() + _REMINDER_SECONDS
         pause(0.3)
 
 

@@ -121,6 +121,8 @@ class Triage:
         self._restarts: dict[str, int] = {}
         self._events: list[Object] = []
         self._events_read = clock()
+        self.tolerated: str | None = None
+        """The cause of a problem that the last `examine` found, and that may still pass."""
 
     def examine(self, pods: list[Object], *, expected: int = 1, room_is_coming: bool = False) -> None:
         """With `room_is_coming`, unschedulable pods are tolerated, as while old pods leave or new nodes join."""
@@ -136,8 +138,9 @@ class Triage:
                 found[pod["metadata"]["name"]] = problem
         if len(pods) < expected and not room_is_coming and (rejection := self._creation_error()):
             found[self._owner] = rejection
+        self.tolerated = next((problem.cause for problem in found.values()), None)
         now = self._clock()
-        self._since = {(name, t.kind): self._since.get((name, t.kind), now) for name, t in found.items()}
+        self._since = {key: self._since.get(key, now) for key in ((name, each.kind) for name, each in found.items())}
         for name, problem in found.items():
             if now - self._since[name, problem.kind] >= problem.grace_seconds:
                 log = self._last_lines(name, problem.container) if problem.container else ""
