@@ -1,10 +1,13 @@
 import hashlib
 import json
 
+import httpx
 import pytest
 
+from dynorig.sandbox.hub.server import Hub, Request
 from dynorig.sandbox.mocks.nvidia_smi import report
 from dynorig.sandbox.node.registry import Registry
+from dynorig.sandbox.overlay import overlay
 
 
 @pytest.fixture
@@ -28,6 +31,19 @@ def test_any_tag_of_an_engines_image_is_served_with_matching_digests(registry):
 def test_an_unknown_image_or_a_real_digest_is_not_found(registry):
     assert registry.find("nvidia/ai-dynamo/vllm-runtim", "1.5.0") is None
     assert registry.find("nvidia/ai-dynamo/vllm-runtime", "sha256:" + "0" * 64) is None
+
+
+@pytest.mark.parametrize(
+    "workload", [{"kind": "trace"}, {"kind": "trace", "schedule": "timestamps"}, {"kind": "sharegpt"}]
+)
+def test_the_hub_serves_the_workload_that_replaces_a_url(workload):
+    layer = overlay({"benchmark": {"workload": workload | {"source": "https://example.com/workload"}}})
+    url = httpx.URL(layer["benchmark"]["workload"]["source"])
+
+    with Hub(("127.0.0.1", 0), {}) as hub:
+        response = hub.respond(Request("GET", url.path, dict(url.params), None, ""))
+
+    assert (response.status, b"timestamp" in response.body) == (200, "schedule" in workload)
 
 
 def test_nvidia_smi_lists_idle_gpus_and_rejects_what_it_cannot_answer():

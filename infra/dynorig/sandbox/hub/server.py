@@ -109,8 +109,8 @@ def _download(repository: Repository, name: str, commit: str, byte_range: str) -
 
 def _workload(path: str, query: Mapping[str, str]) -> Response:
     rows, shape = query.get("rows", str(workloads.ROWS)), query.get("shape", "small")
-    if not re.fullmatch(r"[1-9]\d{0,5}", rows) or int(rows) > MOST_ROWS or shape not in ("small", "real"):
-        return error(400, f"rows is 1 to {MOST_ROWS}, and shape is small or real")
+    if not re.fullmatch(r"[1-9]\d{0,5}", rows) or int(rows) > MOST_ROWS or shape not in workloads.SHAPES:
+        return error(400, f"rows is 1 to {MOST_ROWS}, and shape is one of {', '.join(workloads.SHAPES)}")
     if path == "/workloads/trace.jsonl":
         return Response(workloads.trace(int(rows), shape))
     if path == "/workloads/sharegpt.json":

@@ -6,6 +6,7 @@ import random
 from itertools import count
 
 ROWS = 240
+SHAPES = ("small", "timed", "real")
 BLOCK_TOKENS = 512
 REAL_CONTEXT = 262_144
 _SENTENCE = "what would a king say of love and war when the night is long and his good friends have gone to sea"
@@ -13,8 +14,6 @@ _SENTENCE = "what would a king say of love and war when the night is long and hi
 
 def trace(rows: int = ROWS, shape: str = "small") -> bytes:
     """Agents' conversations in the Mooncake format: a row shares most of its blocks with the others of its agent."""
-    if shape not in ("small", "timed", "real"):
-        raise ValueError(f"shape is small, timed or real, not {shape}")
     if shape == "timed":  # The small trace, at 10 requests a second.
         untimed = enumerate(map(json.loads, trace(rows).splitlines()))
         return "".join(json.dumps({"timestamp": 100 * at, **row}) + "\n" for at, row in untimed).encode()
