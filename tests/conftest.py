@@ -8,9 +8,19 @@ os.environ.update(
     PULUMI_SKIP_UPDATE_CHECK="true",
     PULUMI_DISABLE_AUTOMATIC_PLUGIN_ACQUISITION="true",
     AWS_EC2_METADATA_DISABLED="true",
+    GOGC="400",  # Bare Pulumi collects garbage as seldom as it does in a scratch stack.
 )
+# Without bytecode, each process that runs a checkout or a wheel would compile it again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
+
+SLOWEST_FIRST = ("tests/e2e/test_faults.py", "tests/e2e/", "tests/infra/aws/", "tests/infra/preview/", "tests/upgrade/")
+
+
+def pytest_collection_modifyitems(items):
+    """Workers take whole files in this order. With the short files last, they finish together."""
+    items.sort(key=lambda item: [not item.nodeid.startswith(path) for path in SLOWEST_FIRST])
 
 
 @pytest.fixture(scope="session")

@@ -18,11 +18,12 @@ _running_updates: set[subprocess.Popen[str]] = set()
 
 
 class PulumiCli(automation.PulumiCommand):
-    def __init__(self, program: Path) -> None:
+    def __init__(self, program: Path, version: str = "") -> None:
+        """Without `version`, the program is asked for it."""
         self.command = str(program)
         self.commands_run = 0
-        reported = self.run(["version"], str(program.parent), {"PULUMI_SKIP_UPDATE_CHECK": "true"}).stdout
-        self.version = VersionInfo.parse(reported.strip().removeprefix("v"))
+        version = version or self.run(["version"], str(program.parent), {"PULUMI_SKIP_UPDATE_CHECK": "true"}).stdout
+        self.version = VersionInfo.parse(version.strip().removeprefix("v"))
 
     def run(
         self,

@@ -1,5 +1,6 @@
 """Runs Pulumi's operations, shows their events, and turns their failures into plain messages."""
 
+import copy
 import re
 import socket
 from collections.abc import Callable, Mapping
@@ -28,7 +29,7 @@ class LockedError(RunError):
 
 class Updates:
     def __init__(self, stack: automation.Stack, progress: Progress) -> None:
-        self._stack, self._progress = stack, progress
+        self._stack, self._progress = _without_summaries(stack), progress
         self._errors: list[str] = []
         self._under_way: dict[str, str] = {}
         self._on_event: Callable[[events.Event], None] = lambda _: None
@@ -117,6 +118,13 @@ class Updates:
             for event in filter(None, map(events.parse, text.splitlines())):
                 self._on_event(event)
             self._progress(events.plain(text), "yellow" if diagnostic.severity == "warning" else "")
+
+
+def _without_summaries(stack: automation.Stack) -> automation.Stack:
+    """After an operation the SDK runs up to three more commands, for outputs and a history that nothing here reads."""
+    quick = copy.copy(stack)
+    vars(quick).update(outputs=dict, info=lambda *_, **__: ())
+    return quick
 
 
 def _is_pulumi(pid: int) -> bool:

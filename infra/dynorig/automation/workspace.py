@@ -16,6 +16,7 @@ from dynorig.automation.state import secrets_settings
 from dynorig.config.invocation import INVOCATION_VARIABLE, Invocation
 from dynorig.config.stack_file import StackFile
 from dynorig.tools.folders import state_home
+from dynorig.tools.programs import PULUMI_VERSION
 from dynorig_perf.errors import InputError, RunError
 
 _MAIN = "from dynorig.program import main\n\nmain()\n"
@@ -37,10 +38,11 @@ def scratch_stack(
     project = _generated_project(folder / "project", stack_file, root)
     variables = scratch_variables(folder, [*path, cli]) | {
         "PULUMI_PYTHON_CMD": python,
+        "GOGC": "400",  # Trades memory for CPU. A real stack keeps the default, because the AWS provider is large.
         INVOCATION_VARIABLE: Invocation(root=root, sets=list(sets)).model_dump_json(),
         **(env or {}),
     }
-    return _open(stack_file.name, project, cli / "pulumi", variables, progress)
+    return _open(stack_file.name, project, PulumiCli(cli / "pulumi", PULUMI_VERSION), variables, progress)
 
 
 def scratch_variables(folder: Path, path: Sequence[Path]) -> dict[str, str]:
@@ -86,7 +88,7 @@ def _in_user_backend(name: str, project: Path, *, create: bool, progress: tools.
     path = [os.environ.get("PATH", os.defpath), str(cli.parent), str(tools.kubernetes_plugin_bin(progress))]
     variables = {"PATH": os.pathsep.join(path), "PULUMI_PYTHON_CMD": sys.executable}
     try:
-        return _open(name, project, cli, variables, progress, create=create)
+        return _open(name, project, PulumiCli(cli, "" if own else PULUMI_VERSION), variables, progress, create=create)
     except automation.StackNotFoundError:
         return None
     except automation.CommandError as error:
@@ -107,9 +109,14 @@ def explained(error: automation.CommandError) -> InputError | RunError:
 
 
 def _open(
-    name: str, project: Path, cli: Path, variables: Mapping[str, str], progress: tools.Progress, *, create: bool = True
+    name: str,
+    project: Path,
+    command: PulumiCli,
+    variables: Mapping[str, str],
+    progress: tools.Progress,
+    *,
+    create: bool = True,
 ) -> automation.Stack:
-    command = PulumiCli(cli)
     workspace = automation.LocalWorkspace(work_dir=str(project), env_vars=dict(variables), pulumi_command=command)
     before = command.commands_run
     stack = (automation.Stack.create_or_select if create else automation.Stack.select)(name, workspace)

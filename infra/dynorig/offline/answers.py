@@ -8,7 +8,6 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any
 
-from dynorig.aws import gates
 from dynorig_perf.errors import RunError
 
 Properties = dict[str, Any]
@@ -102,10 +101,16 @@ def _staging(args: Properties, now: str) -> Properties:
     return staged | {"questions": staged | {"sourceSha256": "0" * 64}}
 
 
+def _gate(name: str, args: Properties) -> Properties:
+    from dynorig.aws import gates  # It loads a Kubernetes client, which only the provider of steps needs.
+
+    return dict(getattr(gates, name)(args))
+
+
 _STEP_RESULTS: dict[str, Callable[[Properties, str], Properties]] = {
     # These two only check their arguments, so the real ones run.
-    "claim_name": lambda args, now: gates.claim_name(args),
-    "refuse": lambda args, now: gates.refuse(args),
+    "claim_name": lambda args, now: _gate("claim_name", args),
+    "refuse": lambda args, now: _gate("refuse", args),
     "start_clock": lambda args, now: {"since": now},
     "require_prerequisites": _nothing,
     "await_api": _nothing,
