@@ -1,10 +1,12 @@
 """What the mock operator makes of a graph, without a cluster."""
 
 import copy
+from unittest.mock import Mock
 
 import pytest
 
 from dynorig.sandbox.operator import admission, objects, versions
+from dynorig.sandbox.operator.reconcile import Operator
 
 ALPHA = {
     "apiVersion": "nvidia.com/v1alpha1",
@@ -70,3 +72,18 @@ def test_a_component_cannot_be_renamed():
     renamed = ALPHA | {"spec": {"services": {"Second": ALPHA["spec"]["services"]["First"]}}}
 
     assert list(admission.errors(renamed, ALPHA)) == ["components cannot be added, removed or renamed"]
+
+
+def test_a_graph_that_cannot_be_reconciled_does_not_hold_up_the_next():
+    broken = ALPHA | {"spec": {}}
+    sound = ALPHA | {
+        "metadata": {"name": "next", "namespace": "team", "uid": "v", "generation": 1, "resourceVersion": "1"}
+    }
+    cluster = Mock(all=lambda kind, *_: [broken, sound] if kind == objects.GRAPH else [], patch=lambda *_: sound)
+    cluster.apply.side_effect = lambda manifest: manifest | {"metadata": manifest["metadata"] | {"generation": 1}}
+    Operator(cluster)
+    _, reconcile = cluster.control.call_args.args
+
+    reconcile()
+
+    assert objects.DCD in [call.args[0]["kind"] for call in cluster.apply.call_args_list]

@@ -1,13 +1,15 @@
 """Keeps each graph's objects and status up to date, with the real operator's faults."""
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 
 import yaml
 from lightkube import ApiError
 
-from dynorig.sandbox.cluster import Cluster, Object
+from dynorig.sandbox.cluster import Cluster, Object, log
 from dynorig.sandbox.operator import objects, rollout, versions
 from dynorig.sandbox.operator.objects import DCD, FINALIZER, GRAPH
 
@@ -25,17 +27,35 @@ class Operator:
         self._cluster = cluster
         self._applied: dict[str, int] = {}
         """By uid, the generation of each graph and DCD whose objects were last applied."""
+        self._timer = threading.Timer(0, lambda: None)
         self._nudge = cluster.control([GRAPH, DCD, "Deployment"], self._reconcile_all)
 
     def _reconcile_all(self) -> None:
         deployments = self._cluster.all("Deployment", objects.GRAPH_LABEL)
         dcds = self._cluster.all(DCD)
         for dcd in dcds:
-            if not self._finalize(dcd):
-                self._reconcile_component(dcd, next(iter(_owned_by(dcd, deployments)), None))
+            with self._retried_alone(dcd):
+                if not self._finalize(dcd):
+                    self._reconcile_component(dcd, next(iter(_owned_by(dcd, deployments)), None))
         for graph in self._cluster.all(GRAPH):
-            if not self._finalize(graph):
-                self._reconcile_graph(graph, _owned_by(graph, dcds))
+            with self._retried_alone(graph):
+                if not self._finalize(graph):
+                    self._reconcile_graph(graph, _owned_by(graph, dcds))
+
+    @contextmanager
+    def _retried_alone(self, resource: Object) -> Iterator[None]:
+        """A resource that fails, as in a conflict with another writer, must not keep those after it from their pods."""
+        try:
+            yield
+        except Exception:
+            log.exception("Reconciling %s failed, and is tried again", resource["metadata"]["name"])
+            self._reconcile_in(1)
+
+    def _reconcile_in(self, seconds: float) -> None:
+        """Keeps one timer. With one for each failure, every event would start another endless chain of retries."""
+        self._timer.cancel()
+        self._timer = threading.Timer(seconds, self._nudge)
+        self._timer.start()
 
     def _finalize(self, resource: Object) -> bool:
         """Returns whether it is being deleted. The garbage collector then removes what it owns."""
@@ -67,7 +87,7 @@ class Operator:
         except ApiError as error:
             message = f"Failed to reconcile {DCD}: failed to reconcile the resources: {error}"
             self._set_status(dcd, {"conditions": [_condition(dcd, "Available", False, "Reconciling", message)]})
-            threading.Timer(2, self._nudge).start()
+            self._reconcile_in(2)
             return
         settled = rollout.is_settled(deployment)
         reason, message = ("DeploymentReady", "is ready") if settled else ("DeploymentNotReady", "is not ready")
@@ -92,7 +112,7 @@ class Operator:
         except (ApiError, ValueError) as error:
             failed = _condition(graph, "Ready", False, "failed_to_reconcile", str(error))
             self._set_status(graph, {"state": "failed", "conditions": [failed]})
-            threading.Timer(2, self._nudge).start()
+            self._reconcile_in(2)
             return
         self._applied[graph["metadata"]["uid"]] = graph["metadata"]["generation"]
         rolling = _is_rolling(graph, workers)
@@ -145,7 +165,7 @@ class Operator:
         names = {(dcd["metadata"]["namespace"], dcd["metadata"]["name"]) for dcd in dcds}
         pods = [pod["metadata"] for pod in self._cluster.all("Pod", objects.HASH_LABEL)]
         if any((pod["namespace"], pod["labels"]["nvidia.com/selector"]) in names for pod in pods):
-            threading.Timer(0.5, self._nudge).start()  # Pods are not watched.
+            self._reconcile_in(0.5)  # Pods are not watched.
             return False
         return not any(dcd["spec"]["replicas"] for dcd in dcds)
 
