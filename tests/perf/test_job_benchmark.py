@@ -349,7 +349,7 @@ def test_steps_run_once_around_the_points_and_before_the_gpus_are_released(run, 
 def test_a_hook_that_misses_is_named_in_the_log_and_the_result(run, capsys):
     notes = run().notes  # The mock AIPerf has only a controller.
 
-    assert len(notes) == 3
+    assert len(notes) == 4
     assert "its threads may garble a prompt" in notes[0]
     assert capsys.readouterr().out.count(notes[0]) == 1
 
