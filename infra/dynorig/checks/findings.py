@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 
 from dynorig.checks.estimate import Estimate, estimate
-from dynorig.checks.rules import benchmark, fit, manifest, model, names, quality
-from dynorig.checks.rules.serving import disaggregation_problems, engine_problems
-from dynorig.checks.rules.workload import Totals, examine
+from dynorig.checks.rules import fit, load, manifest, model, names, quality, workload
+from dynorig.checks.rules.serving import disaggregation_problems, engine_problems, faked_acceptance_problems
+from dynorig.checks.rules.workload import Totals
 from dynorig.clusters import kind_of
 from dynorig.config.errors import ConfigError, one_of, presentable, shown
 from dynorig.config.plan import Plan
@@ -19,7 +19,7 @@ class Findings:
     problems: list[Problem]
     """Errors and warnings."""
     estimate: Estimate
-    workload: "Totals | None" = None
+    workload: Totals | None = None
     kv_cache: list[model.KvFit] = field(default_factory=list)
     """For each worker group. Empty if the cache cannot be sized."""
 
@@ -38,23 +38,15 @@ def check(plan: Plan) -> Findings:
     problems += quality.problems(plan)
     totals = questions = None
     if plan.benchmark.enabled:
-        questions, found = quality.examine(plan.benchmark, plan.deployment.context_length)
-        problems += found
-        totals, found = examine(plan)
-        problems += [*found, *benchmark.problems(plan, totals.requests if totals else None)]
-    expected, too_short = estimate(plan, totals, questions)
-    kv_cache = []
-    if isinstance(serving, ServingSpec) or manifest.fit_can_be_checked(plan):
-        kv_cache = model.kv_fits(plan, *((totals.typical_tokens, totals.longest_tokens) if totals else (None, None)))
-        fits = [*fit.problems(plan), *model.problems(plan, kv_cache), *disaggregation_problems(plan)]
-    else:
-        fits = []
-    if isinstance(serving, ServingSpec):
-        problems = [*fits, *engine_problems(plan, serving), *problems]
-    else:
-        problems = [*manifest.problems(plan), *fits, *problems]
-    if faked := plan.deployment.faked_acceptance:
-        key = plan.deployment.groups[0].key
-        remedy = "The result is marked, because real traffic would be slower and the answers are not the model's."
-        problems.append(Problem(key, f"fakes draft acceptance with {' and '.join(faked)}.", remedy, warning=True))
-    return Findings(presentable([*problems, *too_short]), expected, totals, kv_cache)
+        questions, of_questions = quality.examine(plan.benchmark, plan.deployment.context_length)
+        totals, of_workload = workload.examine(plan)
+        problems += [*of_questions, *of_workload, *workload.warmup_problems(plan)]
+        problems += load.problems(plan.benchmark, totals.requests if totals else None)
+    kv_cache, of_fit = [], []
+    if manifest.fit_can_be_checked(plan):
+        kv_cache = model.kv_fits(plan, totals)
+        of_fit = [*fit.problems(plan), *model.problems(plan, kv_cache), *disaggregation_problems(plan)]
+    of_engine = engine_problems(plan, serving) if isinstance(serving, ServingSpec) else ()
+    expected, of_time = estimate(plan, totals, questions)
+    problems = [*manifest.problems(plan), *of_fit, *of_engine, *problems, *faked_acceptance_problems(plan), *of_time]
+    return Findings(presentable(problems), expected, totals, kv_cache)

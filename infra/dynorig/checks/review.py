@@ -1,7 +1,7 @@
 """What `dynorig check` prints: the problems of reading, resolving and checking, all together."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import get_args
@@ -65,17 +65,18 @@ class Review:
                 f", of which {totals.too_long:,} exceed the context and will be rejected" if totals.too_long else ""
             )
             yield f"Workload   {plan.benchmark.workload.kind}: {totals.requests:,} requests per point{rejected}"
-        for index, line in enumerate(kv_report.as_lines(self.findings.kv_cache)):
-            yield f"{'' if index else 'KV cache':<11}{line}"
+        yield from _titled("KV cache", kv_report.as_lines(self.findings.kv_cache))
         for title, overrides in (("Overrides", plan.overrides), ("Sandbox", plan.sandbox_overrides)):
-            for index, (key, value) in enumerate(overrides.items()):
-                yield f"{'' if index else title:<11}{key}: {json.dumps(value)}"
+            yield from _titled(title, (f"{key}: {json.dumps(value)}" for key, value in overrides.items()))
         lines = estimate.arithmetic
         if estimate.gpu_minutes:
             cost = f", ${estimate.usd:,.{0 if estimate.usd >= 10 else 2}f}" if estimate.usd else ""
             lines = [f"GPUs held for about {estimate.gpu_minutes:,.0f} min{cost}", *(f"  {line}" for line in lines)]
-        for index, line in enumerate(lines):
-            yield f"{'' if index else 'Estimate':<11}{line}"
+        yield from _titled("Estimate", lines)
+
+
+def _titled(title: str, lines: Iterable[str]) -> Iterator[str]:
+    return (f"{'' if index else title:<11}{line}" for index, line in enumerate(lines))
 
 
 def _workers(group: WorkerGroup) -> str:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from dynorig.checks.rules.workload import Totals
 from dynorig.config.plan import Plan
 from dynorig_components.kv_cache import WORKING_BYTES, KvSize, kv_pool_bytes, kv_size
 from dynorig_components.specs.deployment import WorkerGroup
@@ -39,15 +40,14 @@ def _served_model(plan: Plan) -> ModelFacts | None:
     return None if unnamed else plan.model_facts(next(iter(deployment.weights), ""))
 
 
-def kv_fits(plan: Plan, typical_tokens: int | None, longest_tokens: int | None) -> list[KvFit]:
+def kv_fits(plan: Plan, totals: Totals | None) -> list[KvFit]:
     """Returns one fit for each worker group, or none if the cache cannot be sized."""
     facts, context, fits = _served_model(plan), plan.deployment.context_length, []
     if facts is None:
         return []
     context = context or facts.max_context_length
-    typical, longest = (
-        min(tokens, context) if tokens and context else tokens for tokens in (typical_tokens, longest_tokens or context)
-    )
+    lengths = (totals.typical_tokens, totals.longest_tokens or context) if totals else (None, context)
+    typical, longest = (min(tokens, context) if tokens and context else tokens for tokens in lengths)
     for group in plan.deployment.groups:
         if (size := kv_size(facts, group.kv_cache.dtype, group.gpus)) is None:
             return []

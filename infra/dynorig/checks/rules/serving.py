@@ -1,4 +1,4 @@
-"""Applies the engine's own rules to each worker group, and warns about prefill workers and a swapped model."""
+"""Applies the engine's own rules to each worker group, and warns about risky ways to serve a model."""
 
 import json
 import re
@@ -57,6 +57,13 @@ def disaggregation_problems(plan: Plan) -> Iterator[Problem]:
             "vLLM is reported to serve Gemma 4 this way.",
             warning=True,
         )
+
+
+def faked_acceptance_problems(plan: Plan) -> Iterator[Problem]:
+    if faked := plan.deployment.faked_acceptance:
+        message = f"fakes draft acceptance with {' and '.join(faked)}."
+        remedy = "The result is marked, because real traffic would be slower and the answers are not the model's."
+        yield Problem(plan.deployment.groups[0].key, message, remedy, warning=True)
 
 
 def _kept_from_other_model(plan: Plan, serving: ServingSpec) -> Iterator[Problem]:

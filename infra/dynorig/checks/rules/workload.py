@@ -1,4 +1,4 @@
-"""Checks the workload: every row of a local file, and request lengths against the context."""
+"""Checks the workload and the warm-up: every row of a local file, and the lengths of requests against the context."""
 
 import statistics
 from collections.abc import Iterator
@@ -56,6 +56,19 @@ def examine(plan: Plan) -> tuple[Totals | None, list[Problem]]:
         message = "is not read offline. Staging checks it before any GPU starts."
         problems.append(Problem(f"{_KEY}.source", message, "To check it now, give a local copy.", warning=True))
     return _by_ceiling(spec), problems
+
+
+def warmup_problems(plan: Plan) -> Iterator[Problem]:
+    warmup, context = plan.benchmark.warmup, plan.deployment.max_request_tokens
+    # The default lengths are shortened to fit.
+    chosen = warmup.model_fields_set & {"input_tokens", "output_tokens"}
+    if chosen and warmup.requests and (length := warmup.input_tokens + warmup.output_tokens) > context:
+        yield Problem(
+            "benchmark.warmup.inputTokens",
+            f"{warmup.input_tokens:,} in + {warmup.output_tokens:,} out = {length:,} tokens, "
+            f"but serving.contextLength is {context:,}.",
+            "Shorten the warm-up, or raise the context.",
+        )
 
 
 def _lengths(spec: WorkloadSpec, context: int) -> Iterator[Problem]:
