@@ -31,14 +31,16 @@ def write(prepared: Prepared, tuning: Tuning, folder: Path) -> None:
         write_atomically(folder / "best.yaml", best_recipe(prepared, tuning, folder))
     else:
         (folder / "best.yaml").unlink(missing_ok=True)  # An earlier conclusion no longer matches the trials.
+    # The two stages replay different workloads, so only one stage's results can be compared.
+    confirmed = any(trial.stage == "confirmation" and trial.measured and not trial.overrides for trial in tuning.trials)
     runs = []
     for number, trial in enumerate(tuning.trials, start=1):
-        if trial.folder:
+        if trial.folder and trial.stage == ("confirmation" if confirmed else "screening"):
             with suppress(InputError):  # The table still has the trial.
                 name = f"{number}. {_name(prepared, trial.overrides)} ({trial.stage})"
                 runs.append(Run(name, store.load(folder / trial.folder), folder / trial.folder))
     if runs:
-        files.write(folder / "report.html", runs, trials_table(prepared, tuning))
+        files.write(folder / "report.html", runs, trials_table(prepared, tuning), tuning.conclusion)
 
 
 def best_recipe(prepared: Prepared, tuning: Tuning, folder: Path) -> str:

@@ -26,7 +26,8 @@ class Answer:
     """The runs' places in the report, best first."""
 
 
-def answer(runs: Sequence[Run]) -> Answer:
+def answer(runs: Sequence[Run], conclusion: str = "") -> Answer:
+    """A `conclusion` is the caller's own sentence, which has already weighed the lead against the noise."""
     # Simulated runs are ranked only when no real one was measured.
     has_real = any(run.measured and not run.result.simulated for run in runs)
     ranked = [index for index, run in enumerate(runs) if run.qualifies and not (has_real and run.result.simulated)]
@@ -35,7 +36,10 @@ def answer(runs: Sequence[Run]) -> Answer:
     order = list(dict.fromkeys([*ranked, *sorted(range(len(runs)), key=lambda index: not runs[index].valid)]))
     leaders = [runs[index] for index in ranked]
     table = _table(runs, order, len(ranked), metric)
-    return Answer(_sentence(runs, leaders, metric), list(_cautions(runs, leaders, metric)), table, order)
+    cautions = list(_cautions(runs, leaders))
+    if not conclusion and len(leaders) > 1 and (doubt := _doubt(leaders[0], leaders[1], metric)):
+        cautions.insert(0, f"The lead over {leaders[1].name} may be noise: {doubt}. Raise benchmark.repeats to tell.")
+    return Answer(conclusion or _sentence(runs, leaders, metric), cautions, table, order)
 
 
 def _deciding_metric(runs: Sequence[Run]) -> str:
@@ -81,9 +85,7 @@ def _sentence(runs: Sequence[Run], leaders: Sequence[Run], metric: str) -> str:
     return f"{winner.label} has the highest throughput{within}: {speed}, against {against}."
 
 
-def _cautions(runs: Sequence[Run], leaders: Sequence[Run], metric: str) -> Iterator[str]:
-    if len(leaders) > 1 and (doubt := _doubt(leaders[0], leaders[1], metric)):
-        yield f"The lead over {leaders[1].name} may be noise: {doubt}. Raise benchmark.repeats to tell."
+def _cautions(runs: Sequence[Run], leaders: Sequence[Run]) -> Iterator[str]:
     for run in leaders[1:2]:
         offered = run.best[0].request_rate
         if offered and offered == run.points[-1].request_rate and offered < (leaders[0].best[0].request_rate or 0):

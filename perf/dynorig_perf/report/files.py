@@ -10,15 +10,15 @@ from dynorig_perf.report.runs import Run
 from dynorig_perf.report.tables import Table
 
 
-def write(path: Path, runs: Sequence[Run], extra: Table | None = None) -> None:
-    """`extra` is a table of the caller's own, which a page or Markdown shows right after the answer."""
+def write(path: Path, runs: Sequence[Run], extra: Table | None = None, conclusion: str = "") -> None:
+    """A page or Markdown opens with the caller's `conclusion`, if any, and shows `extra` right after the answer."""
     match path.suffix.lower():
         case ".html" | ".htm":
             from dynorig_perf.report import page  # matplotlib takes a second to load
 
-            text = page.render(runs, extra)
+            text = page.render(runs, extra, conclusion)
         case ".md" | ".markdown":
-            text = markdown.render(runs, extra)
+            text = markdown.render(runs, extra, conclusion)
         case ".csv":
             text = spreadsheet.render(runs)
         case _:

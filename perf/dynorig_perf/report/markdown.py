@@ -14,8 +14,8 @@ from dynorig_perf.report.words import plain
 _MARKUP = re.compile(r"[\\`*_\[\]|~$#!@]")
 
 
-def render(runs: Sequence[Run], extra: Table | None = None) -> str:
-    opening = answer(runs)
+def render(runs: Sequence[Run], extra: Table | None = None, conclusion: str = "") -> str:
+    opening = answer(runs, conclusion)
     blocks = ["# Benchmark report", f"**{_text(opening.sentence).strip()}**"]
     blocks += [f"> Caution: {_text(text)}" for text in opening.cautions]
     if simulated_mark(runs):

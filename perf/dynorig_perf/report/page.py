@@ -16,8 +16,8 @@ from dynorig_perf.report.timeline import timeline
 _MORE_METRICS = ("ttft_ms_p95", "requests_per_second", "cache_hit_percent")
 
 
-def render(runs: Sequence[Run], extra: Table | None = None) -> str:
-    found = answer(runs)
+def render(runs: Sequence[Run], extra: Table | None = None, conclusion: str = "") -> str:
+    found = answer(runs, conclusion)
     # More lines than there are colours cannot be told apart, and would take minutes to lay out.
     places = sorted(found.order[: len(canvas.COLORS)])
     colors = dict(zip(places, canvas.COLORS, strict=False))

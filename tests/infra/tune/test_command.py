@@ -88,7 +88,11 @@ def test_a_search_survives_a_crash_keeps_one_pool_and_writes_a_recipe_that_resol
         assert getattr(best, section) == getattr(confirmed, section)
     assert world.plans[0].benchmark.workload.requests < 3541
     assert confirmed.benchmark.workload == world.plan.benchmark.workload
-    assert "out of memory" in (world.folder / "out/report.html").read_text()
+    page = (world.folder / "out/report.html").read_text()
+    assert "out of memory" in page
+    assert f"<h1>{found['conclusion']}</h1>" in page
+    assert 'class="banner bad"' not in page
+    assert ("(confirmation)" in page, "(screening)" in page) == (True, False)
 
 
 def test_an_interrupted_search_turns_the_gpus_off_and_resumes_without_repeating_a_trial(world):
