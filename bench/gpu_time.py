@@ -50,7 +50,11 @@ def one_point(folder: Path) -> list[Pair]:
 def sweep(folder: Path) -> list[Pair]:
     with _bench(folder) as bench:
         ours, theirs = bench.dynorig(_SWEEP), bench.by_hand(_SWEEP)
-    return [Pair("GPU time, four points (simulated)", [ours.held], "by hand", [theirs], 0.5)]
+    title = "GPU time, four points (simulated)"
+    return [
+        Pair(title, [ours.held], "by hand", [theirs], 0.5),
+        Pair(title, [ours.held], "worker start + warm-up + replay", [ours.floor], 1.03),
+    ]
 
 
 class _Bench:
