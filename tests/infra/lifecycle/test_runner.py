@@ -150,6 +150,16 @@ def test_a_result_that_cannot_be_copied_releases_the_gpus_keeps_the_volume_and_s
     assert world.calls[-1] == "destroy"
 
 
+def test_down_goes_on_when_it_is_interrupted_while_it_recovers_a_stale_lock(world):
+    measure(world, keep=True)
+    interrupts = Interrupts()
+    world.recover = interrupts.request
+
+    down("b200", world.progress, interrupts)
+
+    assert (interrupts.requested, world.calls[-2:]) == (True, ["release", "destroy"])
+
+
 def test_down_goes_on_when_the_cluster_cannot_release_or_give_the_result(world):
     measure(world, keep=True)
     world.release, world.fetch_error = raising(RunError("No answer.")), RunError("No answer.")
