@@ -40,6 +40,8 @@ def boot(settings: NodeSettings, fail: Fail) -> None:
     node = Path(settings.tools["node"])
     # The distribution's `mount` and containerd come first; the pinned daemons are started by their full path.
     os.environ["PATH"] += f":{node}/bin"
+    # The daemons collect garbage less often, until one of them nears this soft limit.
+    os.environ.update(GOGC="400", GOMEMLIMIT="600MiB")
 
     def start(command: list[str], wrapper: list[str] | None = None) -> None:
         name = command[0]

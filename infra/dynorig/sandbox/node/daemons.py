@@ -61,7 +61,8 @@ def controller_manager() -> list[str]:
 
 
 def scheduler() -> list[str]:
-    return ["kube-scheduler", *_CLIENT]
+    # A pod that is rejected just as its PVC is bound can miss that event. By default it would then wait five minutes.
+    return ["kube-scheduler", *_CLIENT, "--pod-max-in-unschedulable-pods-duration=5s"]
 
 
 def kubelet() -> list[str]:
