@@ -1,5 +1,6 @@
 """A real API server judges the manifests that `render` prints."""
 
+import shlex
 import subprocess
 
 import pytest
@@ -8,6 +9,15 @@ import yaml
 from tests.e2e.harness import Project, eventually
 
 STRICT = "apply --server-side --dry-run=server --validate=strict -f -"
+STACKS = ("b200", "gb200", "h200", "dgx-spark", "dgx-spark-q4")
+# One process renders them all, because most of the command's time goes to importing Pulumi's SDKs.
+RENDER = f"""
+import contextlib
+from dynorig.cli.main import app
+for stack in {STACKS}:
+    with open(stack + ".out", "w") as file, contextlib.redirect_stdout(file):
+        app(["render", stack], standalone_mode=False)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -22,8 +32,9 @@ def kubectl(cluster):
 @pytest.fixture(scope="module")
 def rendered(kubectl, tmp_path_factory):
     project, found = Project(tmp_path_factory.mktemp("render")), {}
-    for stack in ("b200", "gb200", "h200", "dgx-spark", "dgx-spark-q4"):
-        found[stack] = list(yaml.safe_load_all(project.sh(f"dynorig render {stack}").stdout))
+    project.sh(f"python -c {shlex.quote(RENDER)}")
+    for stack in STACKS:
+        found[stack] = list(yaml.safe_load_all((project.folder / f"{stack}.out").read_text()))
         kubectl(f"create namespace dynorig-{stack}")
     return found
 

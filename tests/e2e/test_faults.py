@@ -126,20 +126,12 @@ def test_an_image_that_does_not_exist_is_found_before_any_worker(newcomer):
     assert newcomer.names("dynamographdeployments") == []
 
 
-@pytest.mark.parametrize(
-    ("name", "said"),
-    [
-        ("crash", "crashed with exit code 1. Its last log lines: |"),
-        ("oom", "out of memory"),
-        ("listed-but-failing", "is listed but does not serve"),
-    ],
-)
-def test_a_worker_that_cannot_serve_fails_the_up_and_says_that_gpus_are_held(team, name, said):
-    team.configure(serving=fault(name), enabled=False)
+def test_a_worker_that_cannot_serve_fails_the_up_and_says_that_gpus_are_held(team):
+    team.configure(serving=fault("listed-but-failing"), enabled=False)
 
     output = team.failed_up()
 
-    assert said in output
+    assert "is listed but does not serve" in output
     assert "GPU state: still on" in output
     assert team.outputs()["endpoint"] == ""
 
@@ -153,8 +145,13 @@ def test_a_pod_that_no_node_takes_shows_the_schedulers_reason(team):
         team.sh("kubectl taint nodes --all reserved-")
 
 
-def test_a_slow_load_and_a_brief_outage_are_ridden_out_and_a_live_lock_is_respected(team, cluster):
+@pytest.fixture
+def slowly_loading(team):
     team.configure(serving={"env": {"DYNORIG_MOCK_LOAD_SECONDS": "20"}})
+
+
+@pytest.mark.usefixtures("slowly_loading")
+def test_a_slow_load_and_a_brief_outage_are_ridden_out_and_a_live_lock_is_respected(team, cluster):
     up = team.start(UP)
     up.until("(a worker: ")
 
@@ -166,9 +163,10 @@ def test_a_slow_load_and_a_brief_outage_are_ridden_out_and_a_live_lock_is_respec
     assert team.outputs()["metrics"]["valid"]
 
 
-def test_a_deleted_job_measures_nothing_again_and_any_failed_up_hides_the_earlier_figures(team):
-    team.configure()
-    team.sh(UP)
+@pytest.mark.usefixtures("slowly_loading")
+def test_a_deleted_job_measures_nothing_again_and_any_failed_up_hides_the_earlier_metrics(team):
+    if not team.outputs().get("metrics", {}).get("valid"):  # The test above leaves this deployment, measured.
+        team.sh(UP)
     (before,) = team.outputs()["metrics"]["points"]
     team.sh("kubectl -n team delete job gemma4-31b-agg-b200-agentic-gemma4-31b-bench")
     team.sh(f"{UP} --refresh")

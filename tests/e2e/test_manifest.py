@@ -1,14 +1,17 @@
 """A user's own DynamoGraphDeployment, from its file to a result."""
 
+import json
 import shutil
 
+from dynorig_perf.probes.features import PROBES
 from tests.e2e.harness import eventually
 from tests.infra.graphs.conftest import FILES, RECIPE
 
 
-def test_a_v1alpha1_graph_with_prefill_and_decode_runs_as_written(project):
+def test_a_v1alpha1_graph_with_prefill_and_decode_runs_as_written_with_probes_and_accuracy_in_order(project):
     shutil.copy(FILES / "alpha.yaml", project.folder / "deploy.yaml")
-    (project.folder / "team.yaml").write_text(RECIPE + "  processes: 1\n")
+    quality = f"  probes: {json.dumps(list(PROBES))}\n  accuracy: {{task: gsm8k, requests: 8, min: 0.9}}\n"
+    (project.folder / "team.yaml").write_text(f"{RECIPE}  processes: 1\n{quality}")
 
     run = project.sh("dynorig run team.yaml --sandbox")
 
@@ -19,4 +22,16 @@ def test_a_v1alpha1_graph_with_prefill_and_decode_runs_as_written(project):
     assert 'spec.services.Reader.envFromSecret: "hf-token" -> "hf-token-secret"' in provenance["manifestChanges"]
     assert f"{len(provenance['manifestChanges'])} fields" in run.stdout
     assert result["timeline"]["gpusReleased"]
+    # A mock worker's answers are noise, so nothing is judged.
+    assert {probe["name"]: probe["status"] for probe in result["probes"]} == dict.fromkeys(PROBES, "not judged")
+    assert (result["accuracy"]["total"], result["accuracy"]["met"]) == (8, None)
+    steps = [
+        "Staged 8 questions",
+        "is serving",
+        "Probes:",
+        "Measuring concurrency",
+        "Measuring accuracy",
+        "no longer needed",
+    ]
+    assert sorted(steps, key=run.output.index) == steps
     assert eventually(lambda: not project.processes(), 10), project.processes()

@@ -14,6 +14,7 @@ from dynorig_perf.endpoint import PodGroup
 from dynorig_perf.errors import RunError
 from tests.e2e.harness import HUB, SMALL, eventually
 from tests.e2e.test_faults import UP, Team, fault
+from tests.perf.test_workloads import lines
 
 IMAGE = "nvcr.io/nvidia/ai-dynamo/tensorrtllm-runtime:1.5.0-gemma-4-31b-dev.1"
 
@@ -133,7 +134,10 @@ def test_undoing_a_crashing_spec_serves_again_within_two_minutes_and_new_compone
     team.configure(serving=good, enabled=False)
     team.sh(UP)
     team.configure(serving=good | fault("crash"), enabled=False)
-    assert "crashed with exit code 1" in team.failed_up()
+    crashed = team.failed_up()
+    assert "crashed with exit code 1. Its last log lines: |" in crashed
+    assert "GPU state: still on" in crashed
+    assert team.outputs()["endpoint"] == ""
     team.configure(serving=good, enabled=False)
 
     output = team.sh(UP).output
@@ -172,22 +176,34 @@ def test_eight_workers_read_the_model_from_the_pvc_once_and_a_restart_reads_it_n
     assert weights_disk == node_disk != pvc_disk
 
 
-def test_two_graphs_in_one_namespace_are_each_measured(team):
-    team.configure(enabled=False)
+def test_two_graphs_in_one_namespace_are_each_measured_and_kv_routing_finds_a_conversations_history(team):
+    rows = [
+        {"session_id": session, "input_length": 100 if turn else 2000, "output_length": 8, "delay": 50 * turn}
+        for turn in range(4)
+        for session in range(15)
+    ]
+    (team.folder / "chats.jsonl").write_text(lines(rows))
+    load = {"concurrency": None, "requestRate": 10, "goodput": {"ttftMs": 60_000}}
+    load["workload"] = {"kind": "trace", "source": "chats.jsonl"}
+    routed = {"workers": 4, "router": "kv", "kvEvents": True}
+    team.configure(serving=routed, enabled=False)
     team.sh(UP)
-    team.configure()
+    team.configure(serving=routed, **load)
     team.write_stack(
         "other",
         recipe="b200",
         cluster={"kind": "existing", "namespace": "team", "claim": "cache"},
         download={"endpoint": HUB},
-        serving={"name": "neighbour", "workers": 2},
-        benchmark=SMALL | {"workload": {"kind": "trace", "source": "trace.jsonl"}},
+        serving={"name": "neighbour", "workers": 3, "router": "round-robin", "kvEvents": False},
+        benchmark=SMALL | load,
     )
 
     team.sh(f"pulumi stack init other && {UP.replace('team', 'other')} && {UP}")
 
     results = [team.results(stack)[-1] for stack in ("team", "other")]
-    assert [(each["valid"], each["provenance"]["gpus"]) for each in results] == [(True, 1), (True, 2)]
-    assert [each["points"][0]["requests"]["complete"] for each in results] == [24, 24]
+    assert [(each["valid"], each["provenance"]["gpus"]) for each in results] == [(True, 4), (True, 3)]
+    (kv,), (round_robin,) = (each["points"] for each in results)
+    for point in (kv, round_robin):
+        assert (point["requests"]["complete"], point["conversations"], point["goodPercent"]) == (60, 15, 100)
+    assert kv["cacheHitPercent"] > round_robin["cacheHitPercent"] + 10
     team.sh("pulumi destroy -s other --yes --skip-preview")

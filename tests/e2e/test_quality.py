@@ -1,4 +1,4 @@
-"""Probes and accuracy with the real AIPerf: on a scripted model, on real llama.cpp and on the sandbox."""
+"""Probes and accuracy with the real AIPerf: on a scripted model and on real llama.cpp."""
 
 import json
 import re
@@ -74,24 +74,3 @@ def test_real_llama_cpp_passes_the_probes_that_a_small_model_can_and_fails_one_i
 
     assert [name for name in names if results[name].status == "passed"] == ["chat", "responses", "json"], results
     assert "image input is not supported" in results["image"].reply
-
-
-def test_a_sandbox_run_with_accuracy_stages_first_judges_nothing_and_releases_the_gpus_last(project):
-    benchmark = SMALL | {"workload": TINY, "accuracy": {"task": "gsm8k", "requests": 8, "min": 0.9}}
-    project.write_stack("quality", recipe="b200", serving={"workers": 1}, benchmark=benchmark)
-
-    output = project.sh("dynorig run quality --sandbox").output
-
-    (result,) = project.results("quality")
-    assert (result["valid"], result["timeline"]["gpusReleased"]) == (True, True)
-    assert {probe["name"]: probe["status"] for probe in result["probes"]} == dict.fromkeys(PROBES, "not judged")
-    assert (result["accuracy"]["total"], result["accuracy"]["met"]) == (8, None)
-    steps = [
-        "Staged 8 questions",
-        "is serving",
-        "Probes:",
-        "Measuring concurrency",
-        "Measuring accuracy",
-        "no longer needed",
-    ]
-    assert sorted(steps, key=output.index) == steps

@@ -34,6 +34,11 @@ def released_state(stack_file):
     return file
 
 
+def import_released_stack(project):
+    project.sh("pulumi stack init b200")
+    project.sh(f"pulumi stack import --file {released_state(project.folder / 'stacks/Pulumi.b200.yaml')}")
+
+
 @pytest.mark.parametrize("kind", STACKS)
 def test_every_released_urn_is_still_declared(kind):
     released = json.loads((RELEASED / "urns.json").read_text())[kind]
@@ -59,8 +64,7 @@ def test_a_released_eks_stack_updates_with_no_cluster_file_system_or_network_rep
 def test_down_reads_a_released_eks_state_even_when_the_stack_file_is_broken(cloud, project_on_mocks):
     project = project_on_mocks
     stack_file = project.folder / "stacks/Pulumi.b200.yaml"
-    project.sh("pulumi stack select --create b200")
-    project.sh(f"pulumi stack import --file {released_state(stack_file)}")
+    import_released_stack(project)
     cloud.cluster()
     stack_file.write_text(stack_file.read_text().replace("{kind: eks}", "{kind: eks, nmae: typo}"))
 

@@ -9,6 +9,7 @@ from dynorig import tools
 from dynorig.automation.workspace import scratch_variables
 from dynorig.aws import leftovers, names, pool
 from tests.e2e.harness import Project
+from tests.infra.aws.engine import STATE_WRITTEN_ONCE
 from tests.infra.aws.faults import faulty_plugins
 
 ROLE = "arn:aws:iam::123456789012:role/any"
@@ -157,5 +158,5 @@ def project_on_mocks(cloud, tmp_path):
     project.env |= scratch_variables(
         tmp_path / "pulumi", [programs, tools.pulumi_bin(print), project.folder / ".venv/bin"]
     )
-    project.env |= {"HTTPS_PROXY": "http://127.0.0.1:9"}
+    project.env |= {"HTTPS_PROXY": "http://127.0.0.1:9"} | STATE_WRITTEN_ONCE
     return project

@@ -12,6 +12,8 @@ from tests.infra.aws.faults import Scenario, faulty_plugins
 from tests.infra.aws.stacks import ROOT
 
 POOL = "gpus-nodes"
+STATE_WRITTEN_ONCE = {"PULUMI_SKIP_CHECKPOINTS": "true", "PULUMI_EXPERIMENTAL": "true"}
+"""Writing an EKS stack's state around each step costs more than the steps. The tests in tests/e2e do write it."""
 
 
 class Run:
@@ -61,8 +63,7 @@ class OfflineStack:
             **self._workspace.env_vars,
             INVOCATION_VARIABLE: Invocation(root=ROOT, sets=[*self._sets, *sets]).model_dump_json(),
             "PULUMI_DEBUG_COMMANDS": "true",
-            "PULUMI_SKIP_CHECKPOINTS": "true",
-            "PULUMI_EXPERIMENTAL": "true",
+            **STATE_WRITTEN_ONCE,
         }
         cli = tools.pulumi_bin(lambda _: None) / "pulumi"
         arguments = [cli, *command.split(), "-s", self._name, "--non-interactive", "--event-log", log]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.upgrade.test_eks import released_state
+from tests.upgrade.test_eks import import_released_stack
 
 
 @pytest.fixture
@@ -37,8 +37,7 @@ def test_park_and_down_release_the_gpus_first_with_kubernetes_dead_and_down_list
 
 
 def test_a_colleagues_cluster_in_a_shared_state_is_untouched_by_run_park_and_down(cloud, project):
-    project.sh("pulumi stack select --create b200")
-    project.sh(f"pulumi stack import --file {released_state(project.folder / 'stacks/Pulumi.b200.yaml')}")
+    import_released_stack(project)
     cloud.cluster(owner="user/offline")
     node = cloud.node()
     before = project.json("pulumi stack export")["deployment"]["resources"]
@@ -54,7 +53,7 @@ def test_a_colleagues_cluster_in_a_shared_state_is_untouched_by_run_park_and_dow
 @pytest.mark.parametrize(("lacks", "code"), [("the stack", 1), ("the passphrase", 2)])
 def test_down_releases_the_gpus_on_a_machine_that_cannot_read_the_state(cloud, project, lacks, code):
     if lacks == "the passphrase":
-        project.sh("pulumi stack init b200 && pulumi up --yes --skip-preview")
+        import_released_stack(project)
     cloud.cluster()
 
     down = project.sh("dynorig down b200", code=code, PULUMI_CONFIG_PASSPHRASE="another").stderr

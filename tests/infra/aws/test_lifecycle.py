@@ -37,12 +37,7 @@ def preview(stack):
     return json.loads(run.stdout)["steps"]
 
 
-@pytest.mark.parametrize(("name", "usd"), [("b200", 113.9328), ("gb200", 380.952)])
-def test_gpus_come_last_under_a_fixed_deadline_and_go_first(tmp_path, plans, name, usd):
-    stack = OfflineStack(tmp_path, name, *PURCHASES["capacity-block" if name == "gb200" else "on-demand"])
-    plans[name] = preview(stack)
-
-    up = stack.up()
+def assert_gpus_came_last(stack, up, name, usd):
     assert up.ok, up.text
     assert up.done_before(POOL) == {each for each in names(up) if each != POOL and not needs_gpus(each)}
     assert up.done_before(POOL) >= SCHEDULES | PREPARATION
@@ -50,17 +45,14 @@ def test_gpus_come_last_under_a_fixed_deadline_and_go_first(tmp_path, plans, nam
     assert up.begun_after(POOL) == set(filter(needs_gpus, names(up))) >= {"server-graph", "benchmark-job"}
     outputs = stack.outputs()
     assert outputs["hourlyCostUsd"] == usd
-    assert abs(expiry(stack) - datetime.now(UTC) - plan_of(name).deadline) < timedelta(minutes=5)
     assert stack.state()["gpus-off-deadline"]["outputs"]["startDate"] == outputs["expiresAt"]
     assert "ciphertext" in outputs["kubeconfig"]
     for part in ("GPUs are on", f"${usd:.2f}/h", outputs["expiresAt"], f"dynorig park {name}"):
         assert part in up.text
 
-    again = stack.up(invokes=stack.live())
-    assert (again.ok, again.changed) == (True, set()), again.text
-    assert stack.outputs()["expiresAt"] == outputs["expiresAt"]
 
-    park = stack.up("parked=true", invokes=stack.live())
+def assert_gpus_went_first(stack, up, park):
+    assert park.ok, park.text
     assert {op for op, _ in park.changed} == {"delete"}, park.text
     assert park.done_before(POOL) == set(filter(needs_gpus, names(up)))
     assert park.begun_after(POOL) >= SCHEDULES | {"gpu-clock"}
@@ -68,13 +60,29 @@ def test_gpus_come_last_under_a_fixed_deadline_and_go_first(tmp_path, plans, nam
     assert stack.outputs()["hourlyCostUsd"] == 0
     assert "expiresAt" not in stack.outputs()
 
+
+def test_a_capacity_blocks_gpus_come_last_under_a_fixed_deadline_and_go_first(tmp_path, plans):
+    stack = OfflineStack(tmp_path, "gb200", *PURCHASES["capacity-block"])
+    plans["gb200"] = preview(stack)
+
+    up = stack.up()
+    assert_gpus_came_last(stack, up, "gb200", 380.952)
+    first = expiry(stack)
+    assert abs(first - datetime.now(UTC) - plan_of("gb200").deadline) < timedelta(minutes=5)
+
+    again = stack.up(invokes=stack.live())
+    assert (again.ok, again.changed, expiry(stack)) == (True, set(), first), again.text
+
+    assert_gpus_went_first(stack, up, stack.up("parked=true", invokes=stack.live()))
+
     assert stack.destroy().ok
     assert stack.state() == {}
 
 
-def test_only_a_raised_deadline_or_parking_restarts_gpus_after_the_deadline(tmp_path):
+def test_on_demand_gpus_come_last_go_first_and_restart_after_the_deadline_only_if_it_is_raised_or_parked(tmp_path):
     stack = OfflineStack(tmp_path, "b200")
-    assert stack.up("deadline=5h", seconds_ago=4 * 3600).ok
+    up = stack.up("deadline=5h", seconds_ago=4 * 3600)
+    assert_gpus_came_last(stack, up, "b200", 113.9328)
     first, pool = expiry(stack), stack.state()[POOL]["id"]
 
     extended = stack.up("deadline=6h", invokes=stack.live())
@@ -95,7 +103,7 @@ def test_only_a_raised_deadline_or_parking_restarts_gpus_after_the_deadline(tmp_
     assert "gpu-capacity-wait" in names(raised)
     assert expiry(stack) == first + timedelta(hours=3)
 
-    assert stack.up("parked=true", invokes=stack.live()).ok
+    assert_gpus_went_first(stack, up, stack.up("deadline=8h", "parked=true", invokes=stack.live()))
     resumed = stack.up("deadline=3h", invokes=stack.live())
     assert resumed.ok, resumed.text
     assert not names(resumed) & PREPARATION
