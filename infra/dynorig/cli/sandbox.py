@@ -29,7 +29,6 @@ def setup() -> None:
         progress(str(reason), "yellow")  # Real stacks need no sandbox.
         return
     api.install(progress)
-    tools.kubernetes_plugin_bin(progress)
 
 
 @app.command()
