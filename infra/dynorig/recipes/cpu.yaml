@@ -15,7 +15,7 @@ serving:
   sharedMemoryGi: 1
   engineConfig:
     parallel: 2
-    threads: 1 # Threads spin while they wait, so a second one would compete with AIPerf for the other core.
+    threads: 1 # Threads spin while they wait, so a second one helps only if its core is otherwise idle.
     cache-ram: 0
     metrics: true
 benchmark:

@@ -53,10 +53,11 @@ class Search:
         costs: Costs,
         slo: SloSpec | None = None,
         trials: Sequence[Trial] = (),
+        screens_full_workload: bool = False,
     ) -> None:
         self.trials = list(trials)
         self._baseline, self._challengers, self._measure = baseline, challengers, measure
-        self._costs, self._slo = costs, slo
+        self._costs, self._slo, self._screens_full_workload = costs, slo, screens_full_workload
         self._pool_start = costs.pool_start
 
     def run(self) -> Conclusion:
@@ -64,6 +65,8 @@ class Search:
         skipped = self._screen_challengers()
         noise = max(LEAST_NOISE_PERCENT, reference.noise_percent or 0)
         best, text = self._confirm(reference, noise)
+        if abs(drift := self._drift_percent(reference)) > noise:
+            text += f" The baseline itself moved by {drift:+.0f}% between its two trials, so repeat this comparison."
         if unpaid := sum(trial.reason.startswith("The budget") for trial in skipped):
             text += f" The budget ended the search with {unpaid} of {len(self._challengers)} variants unmeasured."
         return Conclusion(best, text, noise, skipped)
@@ -148,6 +151,13 @@ class Search:
             if not measured or measured.slo_met:
                 break
         return measured
+
+    def _drift_percent(self, reference: Measured) -> float:
+        """Back-to-back repeats miss a slow change in the machine's speed, which two trials of one workload show."""
+        again = self._finished(self._baseline, "confirmation", reference.load)
+        if not (self._screens_full_workload and again and again.measured):
+            return 0
+        return 100 * (again.measured.score / reference.score - 1)
 
     def _try(self, request: TrialRequest, cost: float, reserve: float) -> Trial:
         spent = self._pool_start + sum(trial.gpu_held_seconds for trial in self.trials)

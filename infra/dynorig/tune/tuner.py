@@ -63,9 +63,17 @@ def tune(prepared: Prepared, folder: Path, progress: Progress, interrupts: Inter
     baseline, *challengers = prepared.candidates
     with ExitStack() as held:
         recorder = _Recorder(prepared, folder, trials, held, progress, interrupts)
-        slo = prepared.plan.benchmark.slo
+        search = Search(
+            baseline,
+            challengers,
+            recorder.measure,
+            costs=costs,
+            slo=prepared.plan.benchmark.slo,
+            trials=trials,
+            screens_full_workload=not prepared.screening.overrides,
+        )
         try:
-            found = Search(baseline, challengers, recorder.measure, costs=costs, slo=slo, trials=trials).run()
+            found = search.run()
             facts = {"best": found.best, "conclusion": found.text, "noise_percent": round(found.noise_percent, 2)}
             recorder.save(found.skipped, finished=True, **facts)
         except RunError as error:

@@ -36,9 +36,9 @@ class Rig:
 
         self.baseline, self.challengers = candidate(BASE), [candidate(each) for each in SPACE if each != BASE]
 
-    def search(self, trials=()):
+    def search(self, trials=(), **options):
         costs = Costs(limit=self.limit, full_requests=800)
-        return Search(self.baseline, self.challengers, self.measure, costs=costs, trials=trials)
+        return Search(self.baseline, self.challengers, self.measure, costs=costs, trials=trials, **options)
 
     def measure(self, request):
         settings, screening = BASE | request.candidate.overrides, request.stage == "screening"
@@ -178,3 +178,16 @@ def test_a_search_resumed_after_any_trial_repeats_none_and_ends_the_same():
         rest = Rig(model(tp=0.6))
         assert rest.search(search.trials[:done]).run() == expected
         assert rest.asked == whole.asked[done:]
+
+
+@pytest.mark.parametrize(
+    ("same_workload", "factor", "warned"), [(True, 1.5, True), (True, 1.01, False), (False, 1.5, False)]
+)
+def test_a_baseline_that_moves_between_two_trials_of_one_workload_is_named(same_workload, factor, warned):
+    rig = Rig(model())
+    rig.full = lambda settings: factor * rig.truth(settings)
+
+    found = rig.search(screens_full_workload=same_workload).run()
+
+    assert "beats the baseline" in found.text
+    assert ("The baseline itself moved by" in found.text) == warned
