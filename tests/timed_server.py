@@ -28,6 +28,8 @@ class TimedServer:
     tokens_per_chunk: int = 1
     usage: bool = True
     """Whether a stream that asks for the usage block gets it."""
+    hangs_up_after: float | None = None
+    """The seconds after a stream at which it closes the connection unannounced, as llama.cpp does behind a tunnel."""
     api_key: str | None = None
     model: str = "timed/model"
     context_length: int = 32768
@@ -149,6 +151,9 @@ class _Handler(BaseHTTPRequestHandler):
             self._event(json.dumps(self._envelope("chat.completion.chunk", choices=[], usage=usage)))
         self._event("[DONE]")
         self.wfile.write(b"0\r\n\r\n")
+        if owner.hangs_up_after is not None:
+            time.sleep(owner.hangs_up_after)
+            self.close_connection = True
 
     def _admitted(self, path):
         key = self.server.owner.api_key

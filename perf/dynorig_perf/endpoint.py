@@ -43,6 +43,8 @@ class Abilities(Spec):
     """It can be made to answer at exactly the length that is asked for."""
     max_completion_tokens: bool = True
     """It obeys this field. Otherwise requests carry the older `max_tokens`."""
+    keep_alive: bool = True
+    """It takes another request on a connection that has carried a stream. Otherwise each request opens its own."""
 
 
 class Endpoint(Spec):

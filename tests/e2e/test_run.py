@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import socket
 import sys
 
 import psutil
@@ -99,6 +100,16 @@ def test_the_cpu_stack_measures_a_real_model_and_counts_as_llama_cpp_does(projec
     probed = project.sh("dynorig smoke cpu --sandbox --probe chat --prompt 'Say hello.'").stdout
     assert "hello" in probed.lower()
     assert probed.endswith("Probe chat: passed.\n")
+
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        port = unused.getsockname()[1]
+    printed = re.search(r"on localhost: (.*) 8000:8000", run.output)[1]
+    tunnel = project.start(f"{printed} {port}:8000")
+    tunnel.until("Forwarding from")
+    project.sh(f"dynorig measure 127.0.0.1:{port} --like cpu --out measured --set benchmark.workload.outputTokens=2")
+    tunnel.process.terminate()
+    (measured,) = json.loads((project.folder / "measured/result.json").read_text())["points"]
+    assert (measured["valid"], measured["requests"]["complete"]) == (True, 4)
 
     project.sh("dynorig park cpu --sandbox")
     assert "no worker is running" in project.sh("dynorig status cpu --sandbox").stdout

@@ -6,6 +6,7 @@ import re
 import ssl
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import httpx
@@ -66,10 +67,12 @@ def discover(url: str, model: str | None) -> Discovered:
         raise InputError("OPENAI_API_KEY holds a space or a character that is not ASCII. Set it to the key alone.")
     headers = {"Authorization": f"Bearer {key}"} if key else {}
     # Like AIPerf, this uses the system's certificates and no proxy.
-    with httpx.Client(base_url=url, headers=headers, verify=ssl.create_default_context(), trust_env=False) as client:
+    connect = partial(httpx.Client, base_url=url, headers=headers, verify=ssl.create_default_context(), trust_env=False)
+    with connect(limits=httpx.Limits(max_keepalive_connections=0)) as client, connect() as reusing:
         try:
             entry = _model_entry(client, model)
             abilities = _abilities(client, entry["id"])
+            abilities = abilities.model_copy(update={"keep_alive": _keeps_alive(reusing, entry["id"], abilities)})
         except httpx.TransportError as error:
             reason = redact(str(error)) or type(error).__name__
             raise RunError(f"{url} does not answer ({reason}). {_next_step(url, error)}") from None
@@ -135,6 +138,18 @@ def _abilities(client: httpx.Client, model: str) -> Abilities:
                 modern = limit == "max_completion_tokens"
                 return Abilities(usage=trial.counted is not None, ignore_eos=forced, max_completion_tokens=modern)
     raise rejection or RunError("The server ignores the limit on an answer's length.")
+
+
+def _keeps_alive(client: httpx.Client, model: str, abilities: Abilities) -> bool:
+    """llama.cpp closes the connection after a stream without saying so, and a tunnel can pass that on late."""
+    limit = "max_completion_tokens" if abilities.max_completion_tokens else "max_tokens"
+    body = {"model": model, "messages": [{"role": "user", "content": "Hello."}], "stream": True, limit: 1}
+    first = client.post("/v1/chat/completions", json=body, timeout=_FIRST_ANSWER)
+    try:
+        second = client.get("/v1/models", timeout=_QUICK)
+    except httpx.TransportError:
+        return False
+    return second.extensions["network_stream"] is first.extensions["network_stream"]
 
 
 def _try(client: httpx.Client, model: str, fields: Json, prompt: str = "Reply with only the word OK.") -> _Trial:

@@ -84,11 +84,8 @@ def measure(request: MeasureRequest, log: Progress) -> Measured:
     questions = stage_questions(accuracy, _staging_folder(), log) if accuracy else None
     tools = aiperf.aiperf_environment(log)
     with tempfile.TemporaryDirectory(prefix="dynorig-") as scratch:
-        own = (
-            tokenizer.chosen_tokenizer(request.tokenizer, tools)
-            if request.tokenizer
-            else tokenizer.models_tokenizer(server.repository, tools)
-        )
+        source = request.tokenizer or _tokenizer_repository(settings, server)
+        own = (tokenizer.chosen_tokenizer if request.tokenizer else tokenizer.models_tokenizer)(source, tools)
         if not own and not server.abilities.usage:
             raise InputError(
                 "The server does not count tokens, and its model's tokenizer was not found. "
@@ -122,12 +119,16 @@ def measure(request: MeasureRequest, log: Progress) -> Measured:
             run_id=run_id,
             grace_seconds=20,
         )
-        _describe(
-            benchmark.writer, request, settings, endpoint, (request.tokenizer or server.repository) if own else None
-        )
+        _describe(benchmark.writer, request, settings, endpoint, source if own else None)
         notes = [*benchmark.writer.result.notes, *_unknowns(request, settings, server, has_tokenizer=bool(own))]
         benchmark.writer.update(notes=notes)
         return _run(benchmark, folder)
+
+
+def _tokenizer_repository(settings: Settings, server: Discovered) -> str:
+    """A recipe for the served model knows its tokenizer, which a GGUF repository lacks."""
+    like = settings.like.deployment if settings.like else None
+    return like.tokenizer if like and like.model in (server.model, server.repository) else server.repository
 
 
 def _run(benchmark: Benchmark, folder: Path) -> Measured:
@@ -203,5 +204,7 @@ def _unknowns(request: MeasureRequest, settings: Settings, server: Discovered, *
         yield "The server does not obey `ignore_eos`, so answers may be shorter than the workload asks."
     if not server.abilities.usage:
         yield "The server does not count tokens, so the client did, and a stream that was cut short may go unnoticed."
+    if not server.abilities.keep_alive:
+        yield "The server closes its connection after each stream, so TTFT includes opening a new one."
     if like and like.published.points and like.deployment.model not in (server.model, server.repository):
         yield f"The published rows are for {like.deployment.model}, and this server calls its model {server.model}."

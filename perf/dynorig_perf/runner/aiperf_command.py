@@ -113,6 +113,7 @@ def aiperf_command(job: BenchmarkInput, pace: Flags, requests: int, prompt_token
         "streaming": True,
         "use-server-token-count": endpoint.abilities.usage,
         "use-legacy-max-tokens": not endpoint.abilities.max_completion_tokens,
+        "connection-reuse-strategy": not endpoint.abilities.keep_alive and "never",
         "no-gpu-telemetry": True,
         "no-server-metrics": True,
     }

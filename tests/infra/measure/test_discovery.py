@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dynorig.measure.discovery import base_url, discover
+from dynorig_perf.endpoint import Abilities
 from dynorig_perf.errors import InputError, RunError
 from tests.timed_server import WORD, TimedServer
 
@@ -49,8 +50,14 @@ def test_a_server_that_ignores_newer_fields_is_measured_with_the_older_ones():
         def finish_reason(self, body, tokens):
             return "length" if len(tokens) == body.get("max_tokens") else "stop"
 
-    with Older(usage=False, **FAST) as server:
+    with Older(usage=False, hangs_up_after=0.2, **FAST) as server:
         assert not any(discover(server.url, None).abilities.model_dump().values())
+
+
+@pytest.mark.parametrize("seconds", [0, 0.2])
+def test_a_server_that_hangs_up_after_a_stream_is_not_sent_another_request_on_that_connection(seconds):
+    with TimedServer(hangs_up_after=seconds, **FAST) as server:
+        assert discover(server.url, None).abilities == Abilities(keep_alive=False)
 
 
 def test_a_wrong_model_path_or_key_fails_in_the_servers_own_words(monkeypatch):
