@@ -123,6 +123,15 @@ def test_a_published_total_is_not_divided_by_an_overridden_number_of_gpus():
     assert "not the published set-up" in squeezed(shown(run))
 
 
+def test_a_simulated_run_is_listed_but_not_plotted_beside_a_real_one():
+    html = page.render(name_runs([result(point(8), stack="real"), result(point(8), stack="mock", simulated=True)]))
+
+    plots = re.findall("<figure.*?</figure>", html, re.DOTALL)
+    assert plots
+    assert not any("mock" in plot or "simulated" in plot for plot in plots)
+    assert "mock (simulated)" in html
+
+
 def test_a_simulated_run_is_marked_on_every_table_and_plot_and_never_scored():
     times = Timeline(replay_seconds=5)
     runs = [

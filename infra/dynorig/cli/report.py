@@ -46,7 +46,7 @@ def report(
         raise InputError("--tolerance has nothing to apply to. Add --baseline RESULT.")
     if tolerance is not None and not math.isfinite(tolerance):
         raise InputError(f"--tolerance is {tolerance}. Give a percentage, such as {DEFAULT_TOLERANCE_PERCENT}.")
-    paths = list({path.resolve(): path for given in results for path in store.find(given)}.values())
+    paths = list({path.resolve(): path for given in results for path in _results_in(given)}.values())
     loaded = [store.load(path) for path in paths]
     limits = parse_limits(SloSpec, "--slo", slo)
     runs = name_runs(loaded, [path.parent for path in paths], limits)
@@ -66,3 +66,16 @@ def report(
         terminal.show_table(comparison.table, Console())
         if comparison.failures:
             raise RunError("\n  ".join(["The baseline is not met.", *comparison.failures]))
+
+
+def _results_in(given: Path) -> list[Path]:
+    """Leaves out the trials of any search below `given`, because most of them replay only a part of the workload."""
+    from dynorig.tune.trials import FILE_NAME
+    from dynorig_perf import store
+
+    found = store.find(given)
+    searches = [file.parent for file in sorted(given.glob(f"*/**/{FILE_NAME}"))]
+    others = [path for path in found if not any(path.is_relative_to(folder) for folder in searches)]
+    for folder in searches if others else ():
+        typer.echo(f"The trials in {folder} are left out. Name that folder to include them.", err=True)
+    return others or found

@@ -1,5 +1,6 @@
 """`dynorig tune`."""
 
+import shlex
 import tempfile
 from pathlib import Path
 from typing import Annotated
@@ -31,6 +32,7 @@ def tune(
     from dynorig.lifecycle.stacks import find_stack
     from dynorig.tune import outputs, tuner
     from dynorig.tune.prepare import costs_after, prepare, require_enough
+    from dynorig.tune.trials import FILE_NAME
     from dynorig.tune.variants import describe
     from dynorig_perf.report.terminal import show_table
 
@@ -57,9 +59,10 @@ def tune(
     tuned = tuner.tune(prepared, folder, progress, interrupts)
     show_table(outputs.trials_table(prepared, tuned.tuning), Console())
     if tuned.tuning.finished:
-        progress(f"The report is {folder / 'report.html'}. To run the best variant: dynorig run {folder / 'best.yaml'}")
+        command = shlex.join(["dynorig", "run", str(folder / "best.yaml"), *["--sandbox"] * sandbox])
+        progress(f"The report is {folder / 'report.html'}. To run the best variant: {command}")
     else:
-        progress(f"The trials are in {folder / tuner.FILE_NAME}. The same command resumes the search.", "yellow")
+        progress(f"The trials are in {folder / FILE_NAME}. The same command resumes the search.", "yellow")
     tuned.summary.raise_failures()
     if not tuned.tuning.finished:
         raise RunError("\n".join(filter(None, [tuned.tuning.conclusion, tuned.summary.remains])))

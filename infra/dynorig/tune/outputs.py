@@ -1,6 +1,7 @@
 """What a search shows and leaves: the dry run's schedule, the table of trials, `best.yaml` and `report.html`."""
 
 import os
+import shlex
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -11,11 +12,11 @@ import yaml
 from dynorig.clusters import kind_of
 from dynorig.config.plan import Recipe
 from dynorig.config.yaml_text import QuotingDumper
-from dynorig.tune.costs import Costs
+from dynorig.tune.costs import BASELINE_REPEATS, Costs
 from dynorig.tune.prepare import Prepared
 from dynorig.tune.ranking import Candidate, rank
 from dynorig.tune.trials import Measured, Trial, Tuning
-from dynorig.tune.variants import Overrides, describe
+from dynorig.tune.variants import Overrides, as_sets, describe
 from dynorig_perf import store
 from dynorig_perf.atomic import write_atomically
 from dynorig_perf.errors import InputError
@@ -58,6 +59,9 @@ def best_recipe(prepared: Prepared, tuning: Tuning, folder: Path) -> str:
     ]
     if plan.region and kind_of(plan).rents_nodes:
         header.append(f"A recipe names no region. To run it where it was measured, add --set aws:region={plan.region}.")
+    if kind_of(plan).simulated and tuning.best.overrides:
+        flags = shlex.join(word for each in as_sets(tuning.best.overrides) for word in ("--set", each))
+        header.append(f"This recipe runs only on the sandbox. Elsewhere, run the original with: {flags}")
     comment = "".join(f"# {line}\n" for line in "\n".join(header).splitlines())
     return comment + yaml.dump(recipe, Dumper=QuotingDumper, sort_keys=False, allow_unicode=True, width=120)
 
@@ -91,7 +95,13 @@ def trials_table(prepared: Prepared, tuning: Tuning) -> Table:
     notes = [*reasons, *tuning.notes]
     if any(trial.predicted for trial in tuning.trials):
         notes.append("Predicted values are a ranking for the screening workload, scaled to the baseline's measurement.")
-    notes.append(f"The trials took {tuning.gpu_held_seconds / 60:,.1f} min of GPU time{cost}.")
+    if tuning.noise_percent:
+        notes.append(
+            f"The noise is how far two runs can differ by chance, judging by the baseline's {BASELINE_REPEATS} repeats."
+            " A gain counts only if it exceeds the noise in both stages. A longer workload lowers the noise."
+        )
+    held = " of GPU time" if prepared.plan.gpus else ""
+    notes.append(f"The trials took {tuning.gpu_held_seconds / 60:,.1f} min{held}{cost}.")
     columns = ["Variant", "Trial", f"Predicted {unit}", f"Measured {unit}", "Load", "Minutes"]
     mark = "simulated" if tuning.simulated else ""
     return Table("Trials", mark, columns, rows, range(2, 6), [*notes, tuning.conclusion])
@@ -118,12 +128,15 @@ def schedule_table(prepared: Prepared, costs: Costs, earlier: list[Trial]) -> Ta
     else:
         rows.append(Row(["Total", "", "", _number(total / 60), _dollars(total / 3600 * hourly if hourly else None)]))
         notes.append(
-            "The total is an estimate at the baseline's speed. A slower variant, or a runner-up's confirmation, adds"
-            " to it. Only the budget and the deadline are limits."
+            "Each trial's time includes loading the model. The total is an estimate at the baseline's speed: a slower"
+            " variant, or a runner-up's confirmation, adds to it. Only the budget and the deadline are limits."
         )
     if costs.limit:
         usd_text = f" ({_dollars(costs.limit / 3600 * hourly)})" if hourly else ""
-        notes.append(f"The budget and the deadline allow {costs.limit / 60:,.1f} min{usd_text} of trials.")
+        notes.append(
+            f"The budget and the deadline allow {costs.limit / 60:,.1f} min{usd_text} of trials, after a reserve for"
+            " turning the GPUs off. Raise them to screen more variants."
+        )
     columns = ["Step", "Variant", "Predicted tok/s/GPU", "Minutes", "Dollars"]
     return Table("Schedule", "", columns, rows, range(2, 5), notes)
 
@@ -141,7 +154,7 @@ def _steps(
         yield "Start the pool", None, costs.pool_start
     if not has_run:
         spent += costs.baseline or 0
-        yield "Screen", baseline, costs.baseline
+        yield f"Screen {BASELINE_REPEATS} times", baseline, costs.baseline
     waiting = [candidate for candidate in challengers if candidate.overrides not in done]
     for outlook in rank(waiting, [(baseline, Measured(output_tokens_per_second=1))]):
         spent += screening or 0

@@ -8,6 +8,8 @@ from typing import Any, Literal
 from dynorig_perf.model import Record
 from dynorig_perf.result import Point, Result
 
+FILE_NAME = "tune.json"
+
 Stage = Literal["screening", "confirmation"]
 Status = Literal["measured", "failed", "interrupted", "skipped", "rejected"]
 """A `skipped` variant was not worth a trial or did not fit the budget. A `rejected` one does not pass `check`."""

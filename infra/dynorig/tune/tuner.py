@@ -17,13 +17,11 @@ from dynorig.tune import outputs
 from dynorig.tune.costs import SLOWEST_SCREENING
 from dynorig.tune.prepare import Prepared, backstop, costs_after, require_enough
 from dynorig.tune.search import Search, TrialRequest
-from dynorig.tune.trials import Measured, Trial, Tuning, measured_of
+from dynorig.tune.trials import FILE_NAME, Measured, Trial, Tuning, measured_of
 from dynorig.tune.variants import Overrides, describe
 from dynorig_perf import store
 from dynorig_perf.atomic import write_atomically
 from dynorig_perf.errors import InputError, RunError
-
-FILE_NAME = "tune.json"
 
 
 @dataclass(frozen=True)

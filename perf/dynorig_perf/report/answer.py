@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from dynorig_perf.report import quality, words
-from dynorig_perf.report.runs import Run, headline_metrics, mean, rate, simulated_mark
+from dynorig_perf.report.runs import Run, comparable, headline_metrics, mean, rate, simulated_mark
 from dynorig_perf.report.tables import Row, Table, load_column
 from dynorig_perf.report.words import LABELS, MISSING
 from dynorig_perf.result import higher_is_better
@@ -28,9 +28,8 @@ class Answer:
 
 def answer(runs: Sequence[Run], conclusion: str = "") -> Answer:
     """A `conclusion` is the caller's own sentence, which has already weighed the lead against the noise."""
-    # Simulated runs are ranked only when no real one was measured.
-    has_real = any(run.measured and not run.result.simulated for run in runs)
-    ranked = [index for index, run in enumerate(runs) if run.qualifies and not (has_real and run.result.simulated)]
+    is_comparable = comparable(runs)
+    ranked = [index for index, run in enumerate(runs) if run.qualifies and is_comparable(run)]
     metric = _deciding_metric([runs[index] for index in ranked])
     ranked.sort(key=lambda index: (_best(runs[index], metric) or 0) * (-1 if higher_is_better(metric) else 1))
     order = list(dict.fromkeys([*ranked, *sorted(range(len(runs)), key=lambda index: not runs[index].valid)]))
@@ -102,7 +101,7 @@ def _cautions(runs: Sequence[Run], leaders: Sequence[Run]) -> Iterator[str]:
     if len(models := dict.fromkeys(run.model for run in measured if run.model)) > 1:
         yield f"The runs serve different models: {', '.join(models)}."
     if len({run.result.simulated for run in measured}) > 1:
-        yield "Simulated runs are listed, but not ranked with real ones."
+        yield "Simulated runs are listed, but not ranked or plotted with real ones."
 
 
 def _doubt(winner: Run, second: Run, metric: str) -> str | None:
@@ -131,7 +130,7 @@ def _table(runs: Sequence[Run], order: Sequence[int], ranked: int, deciding: str
     columns = ["Run", load_column(runs), *(LABELS[metric] for metric in metrics), *checks, "Verdict"]
     notes = [f"SLO: {words.limits(limits)}." for limits in {run.slo: run.limits for run in runs if run.limits}.values()]
     if ranked and not any(run.has_slo for run in runs):
-        notes.append("No SLO is set, so each run is shown at its highest throughput. Set one with --slo.")
+        notes.append("No benchmark.slo or --slo is set, so each run is shown at its highest throughput.")
     if deciding == TTFT:
         notes.append("Ranked by TTFT, because at one request rate the arrivals decide the throughput.")
     elif ranked > 1 and deciding != PRICE:

@@ -9,7 +9,7 @@ from dynorig_perf.report import canvas, tables, tradeoffs, words
 from dynorig_perf.report.answer import answer
 from dynorig_perf.report.distributions import distributions
 from dynorig_perf.report.notes import SIMULATED, notes
-from dynorig_perf.report.runs import Run, simulated_mark
+from dynorig_perf.report.runs import Run, comparable, simulated_mark
 from dynorig_perf.report.tables import Table
 from dynorig_perf.report.timeline import timeline
 
@@ -17,9 +17,9 @@ _MORE_METRICS = ("ttft_ms_p95", "requests_per_second", "cache_hit_percent")
 
 
 def render(runs: Sequence[Run], extra: Table | None = None, conclusion: str = "") -> str:
-    found = answer(runs, conclusion)
+    found, is_comparable = answer(runs, conclusion), comparable(runs)
     # More lines than there are colours cannot be told apart, and would take minutes to lay out.
-    places = sorted(found.order[: len(canvas.COLORS)])
+    places = sorted([place for place in found.order if is_comparable(runs[place])][: len(canvas.COLORS)])
     colors = dict(zip(places, canvas.COLORS, strict=False))
     drawn = [canvas.Series(runs[place], color) for place, color in colors.items()]
     with canvas.style():

@@ -1,6 +1,6 @@
 """The results of one report, each under a name of its own."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -181,6 +181,12 @@ def rate(runs: Sequence[Run]) -> str:
 
 def headline_metrics(runs: Sequence[Run]) -> tuple[str, ...]:
     return rate(runs), "user_tokens_per_second_p50", "ttft_ms_p50"
+
+
+def comparable(runs: Sequence[Run]) -> Callable[[Run], bool]:
+    """Simulated runs are ranked and plotted only if no real one was measured."""
+    has_real = any(run.measured and not run.result.simulated for run in runs)
+    return lambda run: not (has_real and run.result.simulated)
 
 
 def simulated_mark(runs: Sequence[Run]) -> str:

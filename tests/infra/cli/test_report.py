@@ -33,6 +33,19 @@ def test_files_folders_and_folders_of_runs_are_each_reported_once(tmp_path):
     assert (outcome.stdout.count("b200, run r1"), outcome.stdout.count("h200, run r1")) == (1, 1)
 
 
+def test_the_trials_of_a_search_are_left_out_with_a_notice_unless_its_folder_is_named(tmp_path):
+    search = tmp_path / "b200" / "tune"
+    store.save(result(stack="whole"), tmp_path / "b200" / "r1")
+    store.save(result(stack="screened"), search / "trials" / "01")
+    (search / "tune.json").touch()
+
+    outcome = run(tmp_path)
+
+    assert ("whole" in outcome.stdout, "screened" in outcome.stdout) == (True, False)
+    assert f"The trials in {search} are left out" in outcome.stderr
+    assert "screened" in run(search).stdout
+
+
 @pytest.mark.parametrize(("name", "start"), [("r.html", "<!doctype"), ("r.md", "# Bench"), ("R.CSV", "stack,")])
 def test_the_ending_picks_the_format(tmp_path, name, start):
     outcome = run(store.save(result(), tmp_path), "-o", tmp_path / "new" / name)
