@@ -1,6 +1,6 @@
 """Log lines that a program can act on: a sentence for people, followed by a tag for code.
 
-    The GPUs are no longer needed. [dynorig:gpus-idle]
+    The workers are no longer needed for this benchmark. [dynorig:gpus-idle]
     Point at concurrency 4, repeat 1: 512.0 tok/s [dynorig:point-finished {"valid": true}]
 
 Code reads only the tag, so the sentence can be reworded freely. The tag is found anywhere in a line, because

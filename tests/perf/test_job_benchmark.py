@@ -20,7 +20,7 @@ from dynorig_perf.runner.steps import Steps
 from dynorig_perf.store import load
 from tests.perf.mock_cluster import HASHES, MODEL, Cluster
 
-GPUS_IDLE = "The GPUs are no longer needed. [dynorig:gpus-idle]"
+GPUS_IDLE = "The workers are no longer needed for this benchmark. [dynorig:gpus-idle]"
 FIXED = {"kind": "fixed", "inputTokens": 1000, "outputTokens": 100, "requests": 10}
 
 

@@ -17,6 +17,7 @@ from dynorig_perf.errors import RunError
 _DONE = {"create": "created", "create-replacement": "replaced", "update": "updated", "delete": "deleted"}
 _NOISE = re.compile(
     r"from \$PATH at|is expected to have version|^update (failed|canceled)|[Pp]rogram exited with non-zero|^\s*$"
+    r'|reading response body" err="context canceled"'
 )
 _WRAPPING = re.compile(r"^(error: )?(rpc error: code = \w+ desc = )?(dynorig_perf\.errors\.\w+: )?")
 _SERVER_WAIT = "server-wait"

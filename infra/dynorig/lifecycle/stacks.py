@@ -139,7 +139,7 @@ def open_for_deploying(ref: StackRef, progress: Progress, *, keep: bool) -> Iter
             held.enter_context(_lock(ref.name, str(folder)))
         if sandbox is None:
             api.require_support()
-            with progress.step("Starting the sandbox: real Kubernetes and Dynamo, with no GPUs"):
+            with progress.step("Starting the sandbox: a real Kubernetes cluster with no GPUs"):
                 api.install(progress)
                 real_models = api.real_models_for(plan.serving)
                 sandbox = api.start(

@@ -284,4 +284,4 @@ class PointRunner:
         if not self._gpus_idle:
             self._gpus_idle = True
             self._writer.note_gpus_idle()
-            self._log(str(Event(Kind.GPUS_IDLE, "The GPUs are no longer needed.")))
+            self._log(str(Event(Kind.GPUS_IDLE, "The workers are no longer needed for this benchmark.")))

@@ -35,7 +35,8 @@ def probe_server(context: "RunContext") -> None:
     context.writer.update(probes=results)
     context.writer.add_phase("probes", None, began, time.time())
     failed = [result for result in results if result.status == "failed"]
-    context.log(f"Probes: {', '.join(f'{result.name} {result.status}' for result in results)}")
+    why = ", because mock workers produce random text" * context.writer.result.simulated
+    context.log(f"Probes: {', '.join(f'{result.name} {result.status}' for result in results)}{why}")
     if failed and spec.on_probe_failure == "fail":
         first, *others = failed
         lines = [describe(first, _ERROR_CHARACTERS), *(describe(each).partition("\n")[0] for each in others)]
