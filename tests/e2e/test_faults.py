@@ -254,7 +254,7 @@ def test_a_deleted_benchmark_pod_fails_the_run_and_a_broken_config_and_result_do
     try:
         stack_file.write_text(f"<<<<<<< HEAD\n{config}")
         status = team.sh("dynorig status team")
-        assert "hold 1 GPU" in status.stdout
+        assert "1 worker holds 1 GPU since" in status.stdout
         assert "works from its state" in status.stderr
         team.sh("dynorig park team")
         assert eventually(lambda: not team.workers(), 30)

@@ -272,6 +272,14 @@ def test_aiperf_failing_is_named(run, cluster):
     assert "AIPerf exited with code 3" in run.error
 
 
+@pytest.mark.parametrize(("seconds", "said"), [(1.1, "within the time cap of 1 s. Raise"), (0, "exited with code 1")])
+def test_a_time_cap_that_passes_before_any_request_ends_is_named(run, cluster, seconds, said):
+    cluster.replay = lambda flags: time.sleep(seconds) or 1
+
+    assert not run(concurrency=1, workload=FIXED | {"timeCapSeconds": 1}).valid
+    assert said in run.error
+
+
 @pytest.mark.parametrize(("ceiling", "expected"), [(45, 4), (5, None)])
 def test_a_search_finds_the_best_concurrency_or_says_that_none_meets_the_slo(run, cluster, ceiling, expected):
     def replay(flags):

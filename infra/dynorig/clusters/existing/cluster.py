@@ -39,8 +39,9 @@ class ExistingCluster:
         containers = [container for pod in workers for container in pod["spec"]["containers"]]
         gpus = sum(int(each["resources"].get("limits", {}).get(GPU, 0)) for each in containers)
         cost = "simulated, at no cost" if self.simulated else f"at {self.price or 'a price that is not known'}"
+        holders = "1 worker holds" if len(workers) == 1 else f"{len(workers)} workers hold"
         return [
-            f"{self.stack}: {len(workers)} workers hold {gpus} GPUs since {since}, {cost}.",
+            f"{self.stack}: {holders} {gpus} GPU{'s' * (gpus != 1)} since {since}, {cost}.",
             f"There is no deadline on this cluster. `{down}` releases them.",
         ]
 
