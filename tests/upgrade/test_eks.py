@@ -1,10 +1,5 @@
-"""Stacks of the released commit keep their resources.
+"""Stacks of the released commits keep their resources. Each EKS state follows an `up` of b200 on mock providers."""
 
-That commit wrote `released/eks-state.json.gz`: `pulumi stack export --show-secrets` after an `up` of b200 on its mock
-providers, without the Jobs' code, the source positions and the secrets provider.
-"""
-
-import gzip
 import json
 import re
 import subprocess
@@ -17,14 +12,15 @@ import yaml
 
 from tests.infra.aws.engine import POOL, OfflineStack
 from tests.infra.aws.stacks import ROOT
-from tests.upgrade.urns import STACKS, urns
+from tests.upgrade.releases import LATEST, RELEASED, RELEASES, stored, stored_text
+from tests.upgrade.urns import urns
 
-RELEASED = Path(__file__).parent / "released"
+URNS = {release: stored(release, "urns.json") for release in RELEASES}
 
 
-def released_state(stack_file):
+def released_state(release, stack_file):
     """A file to import into the stack, as if it had come up just now."""
-    text = gzip.decompress((RELEASED / "eks-state.json.gz").read_bytes()).decode()
+    text = stored_text(release, "eks-state.json.gz")
     now = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
     state = json.loads(re.sub(r'(?<=\\"since\\": \\")[^\\]+', now, text))
     salt = yaml.safe_load(stack_file.read_text())["encryptionsalt"]
@@ -34,21 +30,20 @@ def released_state(stack_file):
     return file
 
 
-def import_released_stack(project):
+def import_released_stack(project, release=LATEST):
     project.sh("pulumi stack init b200")
-    project.sh(f"pulumi stack import --file {released_state(project.folder / 'stacks/Pulumi.b200.yaml')}")
+    project.sh(f"pulumi stack import --file {released_state(release, project.folder / 'stacks/Pulumi.b200.yaml')}")
 
 
-@pytest.mark.parametrize("kind", STACKS)
-def test_every_released_urn_is_still_declared(kind):
-    released = json.loads((RELEASED / "urns.json").read_text())[kind]
-
-    assert set(released) - set(urns(kind, RELEASED / "project")) == set()
+@pytest.mark.parametrize(("release", "kind"), [(release, kind) for release in RELEASES for kind in URNS[release]])
+def test_every_released_urn_is_still_declared(release, kind):
+    assert set(URNS[release][kind]) - set(urns(kind, RELEASED / release / "project")) == set()
 
 
-def test_a_released_eks_stack_updates_with_no_cluster_file_system_or_network_replaced(tmp_path):
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_released_eks_stack_updates_with_no_cluster_file_system_or_network_replaced(tmp_path, release):
     stack = OfflineStack(tmp_path, "b200")
-    stack.import_state(released_state(tmp_path / "project/Pulumi.b200.yaml"))
+    stack.import_state(released_state(release, tmp_path / "project/Pulumi.b200.yaml"))
     before = stack.state()
     lasting = [name for name, each in before.items() if each["type"].startswith("aws:")]
     lasting += ["eks", "namespace", "model-cache", "storage-claim", "platform-dynamo", "platform-device-plugin"]
@@ -61,10 +56,11 @@ def test_a_released_eks_stack_updates_with_no_cluster_file_system_or_network_rep
     assert [name for name in lasting if after.get(name, {}).get("id") != before[name]["id"]] == []
 
 
-def test_down_reads_a_released_eks_state_even_when_the_stack_file_is_broken(cloud, project_on_mocks):
+@pytest.mark.parametrize("release", RELEASES)
+def test_down_reads_a_released_eks_state_even_when_the_stack_file_is_broken(cloud, project_on_mocks, release):
     project = project_on_mocks
     stack_file = project.folder / "stacks/Pulumi.b200.yaml"
-    import_released_stack(project)
+    import_released_stack(project, release)
     cloud.cluster()
     stack_file.write_text(stack_file.read_text().replace("{kind: eks}", "{kind: eks, nmae: typo}"))
 
@@ -75,10 +71,11 @@ def test_down_reads_a_released_eks_state_even_when_the_stack_file_is_broken(clou
     assert not project.json("pulumi stack export")["deployment"].get("resources")
 
 
-def test_a_preview_runs_the_released_commit_as_its_base():
-    command = [Path(sys.executable).with_name("dynorig"), "preview", "b200", "--base", "f459c88"]
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_preview_runs_a_released_commit_as_its_base(release):
+    command = [Path(sys.executable).with_name("dynorig"), "preview", "b200", "--base", release]
 
     preview = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
 
-    assert "Compared with `f459c88`." in preview.stdout, preview.stdout + preview.stderr
+    assert f"Compared with `{release}`." in preview.stdout, preview.stdout + preview.stderr
     assert "the model downloads" not in preview.stdout

@@ -3,19 +3,18 @@
 import importlib
 import inspect
 import json
-from pathlib import Path
 
 import pydantic
 import pytest
 
 from dynorig.offline.mocks import declare
+from tests.upgrade.releases import RELEASED, stored_text
 
-RELEASED = Path(__file__).parent / "released"
 SIGNATURES = json.loads((RELEASED / "signatures.json").read_text())
 
 
 def test_the_program_in_the_released_docs_declares_its_resources_in_order():
-    source = (RELEASED / "program.py.txt").read_text()
+    source = stored_text("f459c88", "program.py.txt")
 
     names = [each.name for each in declare(lambda: exec(source, {}), "mine", {})]
 

@@ -1,33 +1,58 @@
-"""Today's code reads the state of a sandbox stack that the released commit deployed.
-
-`released/sandbox-state.json` is its export, less the Jobs' source code, `managedFields` and local paths.
-"""
+"""Today's code reads the states of sandbox stacks that the released commits deployed with `--keep`."""
 
 import base64
 import json
 import pickle
-from pathlib import Path
 
+import pytest
 from pulumi import dynamic
 
 from dynorig.automation.state import read_deployed
+from tests.upgrade.releases import lost, stored
 
-STATE = json.loads((Path(__file__).parent / "released" / "sandbox-state.json").read_text())["deployment"]
-STEPS = [each for each in STATE["resources"] if "__provider" in each.get("inputs", {})]
+STATES = {
+    ("f459c88", "sandbox"): ("gemma4-31b-agg-b200-agentic", 6),
+    ("2441231", "team"): ("team", 8),  # A manifest with prefill workers.
+    ("2441231", "split"): ("gemma4-31b-agg-b200-agentic", 8),  # A recipe with prefill workers.
+}
+"""By release and stack, the server's name and the number of steps."""
+
+pytestmark = pytest.mark.parametrize(("release", "stack"), STATES)
 
 
-def test_the_state_alone_says_which_workers_to_release_and_where_the_results_are():
-    deployed = read_deployed(STATE, None)
+@pytest.fixture
+def state(release, stack):
+    return stored(release, f"{stack}-state.json.gz")["deployment"]
 
-    assert (deployed.server, deployed.dynamo) == ("gemma4-31b-agg-b200-agentic", True)
-    assert (deployed.connection.namespace, deployed.connection.context) == ("dynorig-sandbox", "sandbox")
-    assert deployed.collection.uid in next(each["outputs"]["key"] for each in STEPS if "benchmark" in each["urn"])
+
+@pytest.fixture
+def steps(state):
+    return [each for each in state["resources"] if "__provider" in each.get("inputs", {})]
+
+
+def test_the_state_alone_says_which_workers_to_release_and_where_the_results_are(release, stack, state, steps):
+    server, _ = STATES[release, stack]
+
+    deployed = read_deployed(state, None)
+
+    assert (deployed.server, deployed.dynamo, deployed.service) == (server, True, f"{server}-frontend")
+    assert (deployed.connection.namespace, deployed.connection.context) == (f"dynorig-{stack}", "sandbox")
+    assert deployed.collection.uid in next(each["outputs"]["key"] for each in steps if "benchmark" in each["urn"])
     assert not deployed.warnings
 
 
-def test_each_steps_pickled_provider_loads_and_runs_it_again_only_when_its_key_changes():
-    assert len(STEPS) == 6
-    for step in STEPS:
+def test_what_the_state_says_about_the_run_for_its_result_is_read_whole(state):
+    (benchmark,) = [each for each in state["resources"] if each["type"] == "dynorig:index:Benchmark"]
+    then = json.loads(benchmark["outputs"]["collection"])
+
+    now = read_deployed(state, None).collection.model_dump(mode="json")
+
+    assert lost(then["context"], now["context"]) == set()
+
+
+def test_each_steps_pickled_provider_loads_and_runs_it_again_only_when_its_key_changes(release, stack, steps):
+    assert len(steps) == STATES[release, stack][1]
+    for step in steps:
         provider = pickle.loads(base64.b64decode(step["inputs"]["__provider"]))
 
         assert isinstance(provider, dynamic.ResourceProvider)

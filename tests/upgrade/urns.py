@@ -1,4 +1,4 @@
-"""Lists the URNs of each kind of stack. It runs on the released commit too, which wrote `released/urns.json`."""
+"""Lists the URNs of each kind of stack. Each released commit wrote its `urns.json` with this function."""
 
 import os
 from pathlib import Path
@@ -18,6 +18,9 @@ STACKS = {
     "existing-plain": ("cpu",),
     "sandbox-dynamo": ("sandbox",),
     "sandbox-plain": ("cpu", "cluster.kind=sandbox"),
+    "sandbox-manifest": ("team",),
+    "sandbox-prefill": ("split",),
+    "eks-manifest": ("team", "cluster.kind=eks"),
 }
 
 

@@ -1,7 +1,5 @@
 """Which cluster a command acts on, from the state, the plan or both."""
 
-import gzip
-import json
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -12,6 +10,7 @@ from dynorig.aws.address import Address
 from dynorig.clusters import NotOwnerError, cluster_of
 from dynorig_components.kube.api import Connection
 from tests.infra.aws.stacks import ROOT, plan_of
+from tests.upgrade.releases import LATEST, stored
 
 
 def state(resources=(), connection=None):
@@ -20,8 +19,7 @@ def state(resources=(), connection=None):
 
 @pytest.fixture
 def resources():
-    exported = gzip.decompress((ROOT / "tests/upgrade/released/eks-state.json.gz").read_bytes())
-    return json.loads(exported)["deployment"]["resources"]
+    return stored(LATEST, "eks-state.json.gz")["deployment"]["resources"]
 
 
 @pytest.mark.parametrize("sets", [None, ["cluster.name=renamed", "aws:region=us-west-2"], ["cluster.kind=existing"]])

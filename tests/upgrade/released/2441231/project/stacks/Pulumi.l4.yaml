@@ -1,0 +1,3 @@
+config:
+  aws:region: us-east-2
+  dynorig:recipe: l4

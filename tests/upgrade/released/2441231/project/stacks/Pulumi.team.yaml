@@ -1,0 +1,3 @@
+config:
+  dynorig:recipe: recipes/team.yaml
+  dynorig:cluster: {kind: sandbox}

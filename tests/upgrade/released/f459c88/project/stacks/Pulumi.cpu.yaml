@@ -1,0 +1,3 @@
+config:
+  dynorig:cluster: {kind: existing}
+  dynorig:recipe: cpu

@@ -1,0 +1,3 @@
+config:
+  dynorig:cluster: {kind: existing, runtimeClass: nvidia}
+  dynorig:recipe: dgx-spark-q4

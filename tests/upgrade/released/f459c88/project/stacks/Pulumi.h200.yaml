@@ -1,0 +1,4 @@
+config:
+  aws:region: us-east-2
+  dynorig:cluster: {kind: eks}
+  dynorig:recipe: h200

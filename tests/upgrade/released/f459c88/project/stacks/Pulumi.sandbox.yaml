@@ -1,0 +1,3 @@
+config:
+  dynorig:cluster: {kind: sandbox}
+  dynorig:recipe: b200
