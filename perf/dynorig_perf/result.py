@@ -1,7 +1,8 @@
 """The stored result, format 1."""
 
+from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field, field_validator
 
@@ -12,34 +13,39 @@ ColdStart = Literal["freshPrompts", "freshWorkers", "restartedWorkers", "noPrefi
 """Why the server's cache held none of a point's prompts."""
 
 
+@dataclass(frozen=True)
+class Metric:
+    label: str
+    better: Literal["higher", "lower"]
+
+
 class Metrics(Spec):
     """What a point measured. All are null in a point that is not valid."""
 
-    output_tokens_per_second: float | None = None
-    output_tokens_per_second_per_gpu: float | None = None
-    prefill_tokens_per_second: float | None = None
-    requests_per_second: float | None = None
-    user_tokens_per_second_p50: float | None = None
-    user_tokens_per_second_p95: float | None = None
-    user_tokens_per_second_p99: float | None = None
-    ttft_ms_p50: float | None = None
-    ttft_ms_p95: float | None = None
-    ttft_ms_p99: float | None = None
-    tpot_ms_p50: float | None = None
-    tpot_ms_p95: float | None = None
-    tpot_ms_p99: float | None = None
-    e2e_ms_p50: float | None = Field(default=None, alias="e2eMsP50")
-    e2e_ms_p95: float | None = Field(default=None, alias="e2eMsP95")
-    e2e_ms_p99: float | None = Field(default=None, alias="e2eMsP99")
-    goodput_requests_per_second: float | None = None
-    good_percent: float | None = None
-    cache_hit_percent: float | None = None
-    usd_per_million_output_tokens: float | None = None
+    output_tokens_per_second: Annotated[float | None, Metric("Output tok/s", "higher")] = None
+    output_tokens_per_second_per_gpu: Annotated[float | None, Metric("tok/s/GPU", "higher")] = None
+    prefill_tokens_per_second: Annotated[float | None, Metric("Prefill tok/s", "higher")] = None
+    requests_per_second: Annotated[float | None, Metric("req/s", "higher")] = None
+    user_tokens_per_second_p50: Annotated[float | None, Metric("User tok/s P50", "higher")] = None
+    user_tokens_per_second_p95: Annotated[float | None, Metric("User tok/s P95", "higher")] = None
+    user_tokens_per_second_p99: Annotated[float | None, Metric("User tok/s P99", "higher")] = None
+    ttft_ms_p50: Annotated[float | None, Metric("TTFT P50 ms", "lower")] = None
+    ttft_ms_p95: Annotated[float | None, Metric("TTFT P95 ms", "lower")] = None
+    ttft_ms_p99: Annotated[float | None, Metric("TTFT P99 ms", "lower")] = None
+    tpot_ms_p50: Annotated[float | None, Metric("TPOT P50 ms", "lower")] = None
+    tpot_ms_p95: Annotated[float | None, Metric("TPOT P95 ms", "lower")] = None
+    tpot_ms_p99: Annotated[float | None, Metric("TPOT P99 ms", "lower")] = None
+    e2e_ms_p50: Annotated[float | None, Metric("E2E P50 ms", "lower")] = Field(default=None, alias="e2eMsP50")
+    e2e_ms_p95: Annotated[float | None, Metric("E2E P95 ms", "lower")] = Field(default=None, alias="e2eMsP95")
+    e2e_ms_p99: Annotated[float | None, Metric("E2E P99 ms", "lower")] = Field(default=None, alias="e2eMsP99")
+    goodput_requests_per_second: Annotated[float | None, Metric("Goodput req/s", "higher")] = None
+    good_percent: Annotated[float | None, Metric("Good %", "higher")] = None
+    cache_hit_percent: Annotated[float | None, Metric("Cache hit %", "higher")] = None
+    usd_per_million_output_tokens: Annotated[float | None, Metric("USD per M tokens", "lower")] = None
 
 
-def higher_is_better(metric: str) -> bool:
-    """By a field name of `Metrics`: true of rates, false of latencies and prices."""
-    return "_ms_" not in metric and not metric.startswith("usd_")
+METRICS: dict[str, Metric] = {name: field.metadata[0] for name, field in Metrics.model_fields.items()}
+"""By field name. A field that is added to `Metrics` is stored, averaged and shown with no other change."""
 
 
 class PublishedPoint(Metrics):

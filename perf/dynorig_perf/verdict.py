@@ -9,7 +9,7 @@ from dynorig_perf import consistency, open_loop
 from dynorig_perf.export import find_records, read_requests, read_summary
 from dynorig_perf.metrics import Answers
 from dynorig_perf.records import Outcome, Request, Summary
-from dynorig_perf.result import Metrics, Point, RequestCounts, higher_is_better
+from dynorig_perf.result import METRICS, Metrics, Point, RequestCounts
 from dynorig_perf.specs import GoodputSpec, SloSpec
 
 
@@ -96,7 +96,7 @@ def missed_limits(metrics: Metrics, slo: SloSpec) -> dict[str, float]:
     return {
         name: limit
         for name, limit, value in limits
-        if value is None or (value < limit if higher_is_better(name) else value > limit)
+        if value is None or (value < limit if METRICS[name].better == "higher" else value > limit)
     }
 
 

@@ -8,8 +8,8 @@ from statistics import fmean
 from dynorig_perf.report import quality, words
 from dynorig_perf.report.runs import Run, comparable, headline_metrics, mean, rate, simulated_mark
 from dynorig_perf.report.tables import Row, Table, load_column
-from dynorig_perf.report.words import LABELS, MISSING
-from dynorig_perf.result import higher_is_better
+from dynorig_perf.report.words import MISSING
+from dynorig_perf.result import METRICS
 
 PRICE = "usd_per_million_output_tokens"
 TTFT = "ttft_ms_p50"
@@ -31,7 +31,7 @@ def answer(runs: Sequence[Run], conclusion: str = "") -> Answer:
     is_comparable = comparable(runs)
     ranked = [index for index, run in enumerate(runs) if run.qualifies and is_comparable(run)]
     metric = _deciding_metric([runs[index] for index in ranked])
-    ranked.sort(key=lambda index: (_best(runs[index], metric) or 0) * (-1 if higher_is_better(metric) else 1))
+    ranked.sort(key=lambda index: (_best(runs[index], metric) or 0) * (-1 if METRICS[metric].better == "higher" else 1))
     order = list(dict.fromkeys([*ranked, *sorted(range(len(runs)), key=lambda index: not runs[index].valid)]))
     leaders = [runs[index] for index in ranked]
     table = _table(runs, order, len(ranked), metric)
@@ -62,7 +62,7 @@ def _sentence(runs: Sequence[Run], leaders: Sequence[Run], metric: str) -> str:
         limit = "meets the SLO" if any(run.has_slo for run in runs) else "keeps up with its load"
         return f"No point of {runs[0].label} {limit}." if len(runs) == 1 else f"No run {limit}."
     winner, within = leaders[0], " within the SLO" if leaders[0].has_slo else ""
-    throughput = metric if higher_is_better(metric) else rate([winner])
+    throughput = metric if METRICS[metric].better == "higher" else rate([winner])
     speed = f"{words.number(_best(winner, throughput))} {words.unit(throughput)}"
     speed += f" at {winner.best[0].load}" if any(winner.best[0].load) else ""
     price = _best(winner, PRICE)
@@ -127,7 +127,7 @@ def _table(runs: Sequence[Run], order: Sequence[int], ranked: int, deciding: str
         verdict = words.verdict(*run.best) if run.best else "NOT VALID"
         values = [run.label, load, *cells.values(), *(cell(run) for cell in checks.values()), verdict]
         rows.append(Row(values, "winner" if ranked > 1 and place == 0 else "plain" if run.best else "invalid", index))
-    columns = ["Run", load_column(runs), *(LABELS[metric] for metric in metrics), *checks, "Verdict"]
+    columns = ["Run", load_column(runs), *(words.label(metric) for metric in metrics), *checks, "Verdict"]
     notes = [f"SLO: {words.limits(limits)}." for limits in {run.slo: run.limits for run in runs if run.limits}.values()]
     if ranked and not any(run.has_slo for run in runs):
         notes.append("No benchmark.slo or --slo is set, so each run is shown at its highest throughput.")

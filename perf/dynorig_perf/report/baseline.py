@@ -9,11 +9,11 @@ from dynorig_perf.quality import Accuracy
 from dynorig_perf.report import quality, words
 from dynorig_perf.report.runs import Run, headline_metrics, mean, simulated_mark
 from dynorig_perf.report.tables import Row, Table, load_column
-from dynorig_perf.report.words import LABELS, MISSING
-from dynorig_perf.result import Load, higher_is_better
+from dynorig_perf.report.words import MISSING
+from dynorig_perf.result import METRICS, Load, Metric
 
 _NOISE_DEVIATIONS = 1.96
-_LABELS = LABELS | {"request_rate": "Offered req/s"}
+_COMPARED = METRICS | {"request_rate": Metric("Offered req/s", "higher")}
 
 
 @dataclass(frozen=True)
@@ -43,8 +43,8 @@ def compare(runs: Sequence[Run], baseline: Run, tolerance_percent: float) -> Com
             moved = f"went from {values[0]} to {values[1]} ({values[2]})" if ours is not None else "is missing"
             where = "the search's best point" if load is None else load
             worse = _regressed(metric, ours, theirs, tolerance_percent)
-            cells = ["" if position else run.name, place, _LABELS[metric], *values]
-            _add(found, cells, f"{run.label}: {_LABELS[metric]} at {where} {moved}." if worse else None)
+            cells = ["" if position else run.name, place, _COMPARED[metric].label, *values]
+            _add(found, cells, f"{run.label}: {_COMPARED[metric].label} at {where} {moved}." if worse else None)
         _compare_quality(found, run, baseline)
         if skipped := [str(load) for load in baseline.measured if load not in run.measured]:
             found.table.notes.append(f"{run.name} did not measure {', '.join(skipped)}, which the baseline has.")
@@ -126,5 +126,5 @@ def _at_best(run: Run, metric: str) -> float | None:
 def _regressed(metric: str, ours: float | None, theirs: float, tolerance_percent: float) -> bool:
     if ours is None:
         return True
-    loss = theirs - ours if higher_is_better(metric) else ours - theirs
+    loss = theirs - ours if _COMPARED[metric].better == "higher" else ours - theirs
     return loss * 100 > tolerance_percent * theirs * (1 + 1e-9)

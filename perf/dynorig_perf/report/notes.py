@@ -78,7 +78,7 @@ def _slo(run: Run) -> Iterator[Note]:
         reasons = []
         for name, limit in missed.items():
             value = "missing" if getattr(point, name) is None else run.cell([point], name)
-            reasons.append(f"{words.LABELS[name]} is {value}, against {limit:,.10g}")
+            reasons.append(f"{words.label(name)} is {value}, against {limit:,.10g}")
         yield Note("SLO missed", f"At {_place(run, point)}: {'; '.join(reasons)}.")
 
 

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from dynorig_perf.repeats import valid_by_load
 from dynorig_perf.report.words import dollars, is_within_limits, number, plain, setting
-from dynorig_perf.result import Load, Metrics, Point, PublishedPoint, Result
+from dynorig_perf.result import METRICS, Load, Metrics, Point, PublishedPoint, Result
 from dynorig_perf.specs import SloSpec
 from dynorig_perf.verdict import meets, missed_limits
 
@@ -122,7 +122,7 @@ class Run:
 
     def _as_shown(self, point: Point) -> Point:
         if not point.valid:
-            return point.model_copy(update=dict.fromkeys(Metrics.model_fields))
+            return point.model_copy(update=dict.fromkeys(METRICS))
         return point.model_copy(update={"slo_met": meets(point, self.report_slo)}) if self.report_slo else point
 
     def _distance_from_slo(self, group: Sequence[Point]) -> float:

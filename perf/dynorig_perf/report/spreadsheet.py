@@ -6,17 +6,21 @@ from collections.abc import Sequence
 
 from dynorig_perf.repeats import stored_name
 from dynorig_perf.report.runs import Run
-from dynorig_perf.report.words import LABELS, plain, setting
+from dynorig_perf.report.words import plain, setting
+from dynorig_perf.result import METRICS
 
 COLUMNS = [
     *("stack", "runId", "simulated", "concurrency", "repeat", "valid", "sloMet", "capped", "reused"),
     *("planned", "complete", "tooLong", "failed", "cutShort"),
-    *(stored_name(metric) for metric in LABELS if not metric.startswith("good")),
+    *("outputTokensPerSecondPerGpu", "outputTokensPerSecond", "prefillTokensPerSecond", "requestsPerSecond"),
+    *(f"{name}P{percent}" for name in ("userTokensPerSecond", "ttftMs", "tpotMs", "e2eMs") for percent in (50, 95, 99)),
+    *("cacheHitPercent", "usdPerMillionOutputTokens"),
     *("outputTokens", "durationSeconds", "model", "gpus", "runValid", "overrides", "problems"),
     # New columns go last, so that a sheet that counts columns keeps working.
     *("requestRate", "achievedRequestRate", "overloaded", "goodputRequestsPerSecond", "goodPercent"),
     *("hung", "conversations", "tokensPerChunk", "accuracy", "failedProbes", "warnings"),
 ]
+COLUMNS += [name for name in map(stored_name, METRICS) if name not in COLUMNS]
 
 
 def render(runs: Sequence[Run]) -> str:

@@ -8,8 +8,8 @@ from typing import Literal
 from dynorig_perf.repeats import stored_name, summarize
 from dynorig_perf.report import words
 from dynorig_perf.report.runs import Run, headline_metrics, mean, simulated_mark
-from dynorig_perf.report.words import LABELS, MISSING
-from dynorig_perf.result import Load, Metrics, Point, PublishedPoint
+from dynorig_perf.report.words import MISSING
+from dynorig_perf.result import METRICS, Load, Metrics, Point, PublishedPoint
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def headline(runs: Sequence[Run], more: Sequence[str] = ()) -> Table:
         for position, row in enumerate(own):
             first = position == 0
             rows.append(Row([run.label if first else "", *row.cells], row.kind, index if first else None))
-    columns = ["Run", load_column(runs), *(LABELS[metric] for metric in metrics), "Requests", "Verdict"]
+    columns = ["Run", load_column(runs), *(words.label(metric) for metric in metrics), "Requests", "Verdict"]
     return Table("Results", simulated_mark(runs), columns, rows, range(1, 2 + len(metrics)))
 
 
@@ -99,14 +99,14 @@ def _published_row(run: Run, group: Sequence[PublishedPoint], metrics: Sequence[
 def all_metrics(runs: Sequence[Run]) -> Table | None:
     """Every metric of each load, as the mean of its valid repeats."""
     groups = [(index, run, group) for index, run in enumerate(runs) for group in run.measured.values()]
-    metrics = [metric for metric in LABELS if any(mean(group, metric) is not None for _, _, group in groups)]
+    metrics = [metric for metric in METRICS if any(mean(group, metric) is not None for _, _, group in groups)]
     rows, previous = [], None
     for index, run, group in groups:
         values = [run.cell(group, metric) for metric in metrics]
         first, previous = index != previous, index
         cells = [run.label if first else "", words.load(group[0].load), *values]
         rows.append(Row(cells, run=index if first else None))
-    columns = ["Run", load_column(runs), *(LABELS[metric] for metric in metrics)]
+    columns = ["Run", load_column(runs), *(words.label(metric) for metric in metrics)]
     repeated = any(len(group) > 1 for _, _, group in groups)
     notes = ["Each row is the mean of its valid repeats."] if repeated else []
     return Table("All metrics", simulated_mark(runs), columns, rows, range(1, len(columns)), notes) if rows else None
@@ -114,8 +114,8 @@ def all_metrics(runs: Sequence[Run]) -> Table | None:
 
 def point_metrics(run: Run, point: Point) -> Table:
     """One point's metrics, a line each."""
-    known = [metric for metric in LABELS if getattr(point, metric) is not None]
-    rows = [Row([LABELS[metric], run.cell([point], metric)]) for metric in known]
+    known = [metric for metric in METRICS if getattr(point, metric) is not None]
+    rows = [Row([words.label(metric), run.cell([point], metric)]) for metric in known]
     return Table("Metrics", simulated_mark([run]), ["Metric", "Value"], rows, range(1, 2))
 
 
@@ -123,12 +123,18 @@ def other_published(run: Run, shown: Sequence[str] = ()) -> Table | None:
     """The published metrics, less the headline and others already shown, beside ours. None for a simulated run."""
     rows, measured, shown = [], run.measured, [*headline_metrics([run]), *shown]
     for load, group in run.published.items():
-        for metric, label in LABELS.items():
+        for metric in METRICS:
             theirs = mean(group, metric)
             repeated = metric == "output_tokens_per_second" and run.result.provenance.gpus == 1
             if theirs is not None and load in measured and metric not in shown and not repeated:
                 ours = mean(measured[load], metric)
-                cells = [label, words.load(load), words.number(ours), words.number(theirs), words.change(ours, theirs)]
+                cells = [
+                    words.label(metric),
+                    words.load(load),
+                    words.number(ours),
+                    words.number(theirs),
+                    words.change(ours, theirs),
+                ]
                 rows.append(Row(cells))
     loaded, expected = run.result.timeline.worker_start_seconds, run.result.published.load_seconds
     if run.published and loaded and expected:
@@ -169,7 +175,7 @@ def against_first(runs: Sequence[Run], more: Sequence[str] = ()) -> Table | None
         ):
             cells = [run.label if position == 0 else "", place, *(_change(ours, theirs, metric) for metric in metrics)]
             rows.append(Row(cells, run=index if position == 0 else None))
-    columns = ["Run", load_column(runs), *(LABELS[metric] for metric in metrics)]
+    columns = ["Run", load_column(runs), *(words.label(metric) for metric in metrics)]
     title = f"Change from {first.name}"
     return Table(title, simulated_mark([first]), columns, rows, range(1, len(columns))) if rows else None
 

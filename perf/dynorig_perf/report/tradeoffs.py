@@ -67,7 +67,7 @@ def _label(row: Point | PublishedPoint) -> str:
 
 def _chart(drawn: Sequence[Series], x: str, y: str, *, joined: bool) -> _Chart | None:
     axes = Figure(figsize=(4.3, 3.3), layout="constrained").subplots()
-    axes.set(xlabel=words.LABELS[x], ylabel=words.LABELS[y])
+    axes.set(xlabel=words.label(x), ylabel=words.label(y))
     legend = []
     for index, (run, color) in enumerate(drawn):
         if _series(axes, list(run.measured.values()), x, y, color, index % 2, joined=joined):

@@ -5,28 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from dynorig_perf.result import Load, Point, Timeline, higher_is_better
+from dynorig_perf.result import METRICS, Load, Point, Timeline
 
-LABELS = {
-    "output_tokens_per_second_per_gpu": "tok/s/GPU",
-    "output_tokens_per_second": "Output tok/s",
-    "prefill_tokens_per_second": "Prefill tok/s",
-    "requests_per_second": "req/s",
-    **{
-        f"{name}_p{percent}": label.format(percent)
-        for name, label in {
-            "user_tokens_per_second": "User tok/s P{}",
-            "ttft_ms": "TTFT P{} ms",
-            "tpot_ms": "TPOT P{} ms",
-            "e2e_ms": "E2E P{} ms",
-        }.items()
-        for percent in (50, 95, 99)
-    },
-    "goodput_requests_per_second": "Goodput req/s",
-    "good_percent": "Good %",
-    "cache_hit_percent": "Cache hit %",
-    "usd_per_million_output_tokens": "USD per M tokens",
-}
 MISSING = "-"
 
 # Control characters, halves of surrogate pairs, and the marks that reverse the direction of what follows.
@@ -65,9 +45,13 @@ def dollars(value: float) -> str:
     return f"${value:,.{2 if value >= 0.1 else 4}f}"
 
 
+def label(metric: str) -> str:
+    return METRICS[metric].label
+
+
 def unit(metric: str) -> str:
     """A throughput's label as it reads after a number."""
-    return LABELS[metric].replace("Output", "output")
+    return label(metric).replace("Output", "output")
 
 
 def load(value: Load) -> str:
@@ -75,8 +59,8 @@ def load(value: Load) -> str:
 
 
 def limits(slo: Mapping[str, float]) -> str:
-    bounds = {True: "at least", False: "at most"}
-    return ", ".join(f"{LABELS[name]} {bounds[higher_is_better(name)]} {limit:,.10g}" for name, limit in slo.items())
+    bounds = {"higher": "at least", "lower": "at most"}
+    return ", ".join(f"{label(name)} {bounds[METRICS[name].better]} {limit:,.10g}" for name, limit in slo.items())
 
 
 def duration(seconds: float) -> str:
