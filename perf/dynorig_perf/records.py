@@ -67,30 +67,30 @@ class Summary:
 @dataclass(frozen=True, slots=True)
 class Request:
     outcome: Outcome
-    error: str
+    error: str = ""
     """The HTTP status or the client's exception."""
-    message: str
+    message: str = ""
     """What the server or the client said about a failure."""
-    id: int | None
+    id: int | None = None
     """A hash of what identifies the request."""
-    number: int | None
+    number: int | None = None
     """Its place in the order of sending, from 0."""
-    opens_session: bool
-    issued_ns: float
+    opens_session: bool = True
+    issued_ns: float = 0
     """When AIPerf decided to send it."""
-    start_ns: float
-    end_ns: float
-    input_tokens: float
-    output_tokens: float
-    summarized_tokens: float
+    start_ns: float = 0
+    end_ns: float = 0
+    input_tokens: float = 0
+    output_tokens: float = 0
+    summarized_tokens: float = 0
     """The output length that AIPerf adds to its summary, which may be the client's own count."""
-    cached_tokens: float | None
-    user_tokens_per_second: float | None
-    ttft_ms: float | None
-    tpot_ms: float | None
-    e2e_ms: float | None
-    chunks: int
-    chunk_tpot_ms: float | None
+    cached_tokens: float | None = None
+    user_tokens_per_second: float | None = None
+    ttft_ms: float | None = None
+    tpot_ms: float | None = None
+    e2e_ms: float | None = None
+    chunks: int = 0
+    chunk_tpot_ms: float | None = None
     """The TPOT if the first chunk held as many tokens as the others. None unless that is possible."""
 
 

@@ -1,11 +1,14 @@
 """Mean and spread of the points that share a load."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from statistics import fmean, stdev
+from typing import Any, TypeVar
 
 from pydantic.alias_generators import to_camel
 
-from dynorig_perf.result import Load, Metrics, Point, RepeatSummary, Spread
+from dynorig_perf.result import METRICS, Load, Metrics, MetricsAtLoad, Point, RepeatSummary, Spread
+
+AtLoad = TypeVar("AtLoad", bound=MetricsAtLoad)
 
 
 def stored_name(metric: str) -> str:
@@ -13,12 +16,26 @@ def stored_name(metric: str) -> str:
     return Metrics.model_fields[metric].alias or to_camel(metric)
 
 
-def valid_by_load(points: Sequence[Point]) -> dict[Load, list[Point]]:
-    """The valid points, grouped by load, lightest first."""
-    groups: dict[Load, list[Point]] = {}
+def mean(rows: Sequence[Metrics], metric: str) -> float | None:
+    values = [value for row in rows if (value := getattr(row, metric)) is not None]
+    return fmean(values) if values else None
+
+
+def averaged(rows: Sequence[Metrics]) -> dict[str, Any]:
+    """The mean of every metric, by field name."""
+    return {name: mean(rows, name) for name in METRICS}
+
+
+def throughput(rows: Sequence[Metrics]) -> float | None:
+    """The mean tok/s/GPU, or tok/s where there is no GPU."""
+    return mean(rows, "output_tokens_per_second_per_gpu") or mean(rows, "output_tokens_per_second")
+
+
+def by_load(points: Iterable[AtLoad]) -> dict[Load, list[AtLoad]]:
+    """The repeats of each load, lightest first."""
+    groups: dict[Load, list[AtLoad]] = {}
     for point in sorted(points, key=lambda point: point.load.order):
-        if point.valid:
-            groups.setdefault(point.load, []).append(point)
+        groups.setdefault(point.load, []).append(point)
     return groups
 
 
@@ -31,14 +48,14 @@ def summarize(points: Sequence[Point]) -> list[RepeatSummary]:
             repeats=len(group),
             figures=_spreads(group),
         )
-        for load, group in valid_by_load(points).items()
+        for load, group in by_load(point for point in points if point.valid).items()
         if any(load) and len(group) > 1
     ]
 
 
 def _spreads(group: Sequence[Point]) -> dict[str, Spread]:
     spreads = {}
-    for name in Metrics.model_fields:
+    for name in METRICS:
         values = [getattr(point, name) for point in group]
         if None not in values:
             spreads[stored_name(name)] = Spread(

@@ -104,16 +104,31 @@ class Load(NamedTuple):
         return f"concurrency {self.concurrency}" if self.concurrency else "its load"
 
 
-class Point(Metrics, Record):
-    """One AIPerf run at one load, with its verdict."""
+class MetricsAtLoad(Metrics, Record):
+    """What a measured point, a prediction and a published row have in common."""
 
-    concurrency: int | None
+    concurrency: int | None = None
     request_rate: float | None = None
     """In an open loop, the requests per second that were offered."""
-    achieved_request_rate: float | None = None
-    """In an open loop, the requests per second that were sent."""
     overloaded: bool = False
     """In an open loop, whether the server's queue kept growing."""
+    slo_met: bool | None = None
+
+    @property
+    def load(self) -> Load:
+        return Load(self.concurrency, self.request_rate)
+
+    @property
+    def qualifies(self) -> bool:
+        """Whether the server keeps up with the load, and meets the SLO if there is one."""
+        return self.slo_met is not False and not self.overloaded
+
+
+class Point(MetricsAtLoad):
+    """One AIPerf run at one load, with its verdict."""
+
+    achieved_request_rate: float | None = None
+    """In an open loop, the requests per second that were sent."""
     repeat: int = 1
     valid: bool
     problems: list[str] = []
@@ -130,7 +145,6 @@ class Point(Metrics, Record):
     """Set when the stream's chunks were so large that TPOT and the user rate allow for a full first chunk."""
     output_tokens: int | None = None
     duration_seconds: float | None = None
-    slo_met: bool | None = None
     cold_start: ColdStart | None = None
     seed: int | None = None
     started_at: datetime | None = None
@@ -138,10 +152,6 @@ class Point(Metrics, Record):
     """Whether an earlier Job measured the point."""
     folder: str | None = None
     """AIPerf's files, relative to the result."""
-
-    @property
-    def load(self) -> Load:
-        return Load(self.concurrency, self.request_rate)
 
 
 class Spread(Record):

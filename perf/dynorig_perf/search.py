@@ -1,26 +1,48 @@
-"""Finds the concurrency with the most throughput that meets an SLO, in few measurements.
+"""Chooses the best of the loads that were tried, and the load that a search tries next.
 
-It assumes that the SLO is met up to some concurrency and missed beyond it, and that throughput has one peak or plateau.
+A search assumes that the SLO is met up to some load and missed beyond it, and that throughput has one peak or plateau.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
-from dynorig_perf.specs import BenchmarkSpec, SearchSpec
+from dynorig_perf.repeats import AtLoad, by_load, mean, throughput
+from dynorig_perf.specs import BenchmarkSpec, SearchSpec, SloSpec
+from dynorig_perf.verdict import missed_limits
 
-Measured = Mapping[float, float | None]
+Scores = Mapping[float, float | None]
 """From each concurrency tried to its throughput, or to None where it missed the SLO."""
 
 _GOLDEN_CUT = 0.382
 
 
-def best(measured: Measured) -> float | None:
+def best_load(points: Iterable[AtLoad], slo: SloSpec | None) -> list[AtLoad]:
+    """The repeats of the load with the most throughput at which every repeat meets the SLO.
+
+    If no load meets it, those of the load that comes closest. A tie goes to the lighter load, which has the better
+    latency. A load that is overloaded or has no throughput in any repeat is never chosen, so the list can be empty.
+    With no `slo`, the points' own verdicts count.
+    """
+
+    def shortfall(repeats: list[AtLoad]) -> tuple[bool, float]:
+        missed = [(each, *limit) for each in repeats for limit in missed_limits(each, slo or SloSpec()).items()]
+        if missed or not (slo or all(each.qualifies for each in repeats)):
+            distance = sum(abs((mean([each], name) or 0) / limit - 1) for each, name, limit in missed) / len(repeats)
+            return True, round(distance, 6)  # Equal predictions differ in their last bits.
+        return False, -(throughput(repeats) or 0)
+
+    loads = by_load(points).values()
+    sustained = [repeats for repeats in loads if all(throughput([each]) and not each.overloaded for each in repeats)]
+    return min(sustained, key=shortfall, default=[])
+
+
+def best(measured: Scores) -> float | None:
     """The concurrency with the most throughput. A tie goes to the lowest, which has the better latency."""
     met = {concurrency: value for concurrency, value in sorted(measured.items()) if value is not None}
     return max(met, key=met.__getitem__, default=None)
 
 
-def next_concurrency(search: SearchSpec, measured: Measured) -> int | None:
+def next_concurrency(search: SearchSpec, measured: Scores) -> int | None:
     """What to measure next; None when the search is over.
 
     A golden-section search over every second candidate comes within one step of the answer. The leader's neighbours
@@ -41,7 +63,7 @@ def next_concurrency(search: SearchSpec, measured: Measured) -> int | None:
     return None
 
 
-def next_rate(search: SearchSpec, measured: Measured) -> float | None:
+def next_rate(search: SearchSpec, measured: Scores) -> float | None:
     """The next rate of a binary search for the highest that meets the SLO; None when the search is over."""
     tried = {round((rate - search.min) / search.step): value for rate, value in measured.items()}
     met = max((index for index, value in tried.items() if value is not None), default=-1)
@@ -49,13 +71,13 @@ def next_rate(search: SearchSpec, measured: Measured) -> float | None:
     return round(search.min + (met + missed) // 2 * search.step, 6) if missed - met > 1 else None
 
 
-def next_load(spec: BenchmarkSpec, measured: Measured) -> float | None:
+def next_load(spec: BenchmarkSpec, measured: Scores) -> float | None:
     """The concurrency or rate to measure next. In a rate search, a rate's value in `measured` is the rate itself."""
     assert spec.search
     return (next_rate if spec.pace == "requestRate" else next_concurrency)(spec.search, measured)
 
 
-def likely_next(spec: BenchmarkSpec, measured: Measured, current: float) -> list[float]:
+def likely_next(spec: BenchmarkSpec, measured: Scores, current: float) -> list[float]:
     """What follows `current` if it takes the lead, and if it misses the SLO."""
     following = (next_load(spec, {**measured, current: outcome}) for outcome in (float("inf"), None))
     return [load for load in dict.fromkeys(following) if load is not None]

@@ -9,7 +9,8 @@ from dynorig_perf import consistency, open_loop
 from dynorig_perf.export import find_records, read_requests, read_summary
 from dynorig_perf.metrics import Answers
 from dynorig_perf.records import Outcome, Request, Summary
-from dynorig_perf.result import METRICS, Metrics, Point, RequestCounts
+from dynorig_perf.repeats import mean, throughput
+from dynorig_perf.result import METRICS, Metrics, MetricsAtLoad, Point, RequestCounts
 from dynorig_perf.specs import GoodputSpec, SloSpec
 
 
@@ -85,9 +86,14 @@ def judge(
     )
 
 
-def meets(point: Point, slo: SloSpec) -> bool:
-    """Whether the point is within every limit that is set, at a load that the server can sustain."""
-    return point.valid and not point.overloaded and not missed_limits(point, slo)
+def meets(point: MetricsAtLoad, slo: SloSpec) -> bool:
+    """Whether the point has a throughput, and is within every limit at a load that the server can sustain."""
+    return bool(throughput([point])) and not point.overloaded and not missed_limits(point, slo)
+
+
+def known_limits(slo: SloSpec | None, rows: Sequence[Metrics]) -> SloSpec:
+    """The limits on the metrics that these rows have. What nobody published or predicted is no miss."""
+    return SloSpec(**{name: limit for name, limit in slo or () if mean(rows, name) is not None})
 
 
 def missed_limits(metrics: Metrics, slo: SloSpec) -> dict[str, float]:

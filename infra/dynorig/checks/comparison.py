@@ -8,20 +8,22 @@ from dynorig.clusters import kind_of
 from dynorig.config.overrides import GPU_KEYS
 from dynorig.config.plan import Plan
 from dynorig_perf.costs import usd_per_million
+from dynorig_perf.repeats import averaged
 from dynorig_perf.report import words
 from dynorig_perf.report.tables import Row, Table
 from dynorig_perf.report.words import MISSING
-from dynorig_perf.result import PublishedPoint
-from dynorig_perf.verdict import missed_limits
+from dynorig_perf.result import MetricsAtLoad
+from dynorig_perf.search import best_load
+from dynorig_perf.verdict import known_limits, missed_limits
 
 _COLUMNS = ["Stack", "GPUs", "tok/s/GPU", "User tok/s P50", "USD per hour", "USD per M tokens", "USD per run", "Checks"]
 
 
 @dataclass(frozen=True)
 class PublishedCost:
-    """A stack at the best of its published rows."""
+    """A stack at its best published load."""
 
-    row: PublishedPoint | None = None
+    row: MetricsAtLoad | None = None
     tokens_per_second_per_gpu: float | None = None
     hourly_usd: float | None = None
     usd_per_million: float | None = None
@@ -42,12 +44,10 @@ class PublishedCost:
 def published_cost(plan: Plan | None) -> PublishedCost:
     if plan is None:
         return PublishedCost()
-
-    def per_gpu(row: PublishedPoint) -> float:
-        return row.output_tokens_per_second_per_gpu or (row.output_tokens_per_second or 0) / (plan.recipe_gpus or 1)
-
-    row = max(plan.published.points, key=lambda row: (not _missed(plan, row), per_gpu(row)), default=None)
-    speed = (per_gpu(row) or None) if row else None
+    rows = [MetricsAtLoad(**row.model_dump()) for row in plan.published.per_gpu(plan.recipe_gpus or 1).points]
+    best = best_load(rows, known_limits(plan.benchmark.slo, rows))
+    row = MetricsAtLoad(concurrency=best[0].concurrency, **averaged(best)) if best else None
+    speed = row.output_tokens_per_second_per_gpu if row else None
     price, hardware = kind_of(plan).price(plan), plan.hardware
     if price is None:
         return PublishedCost(row, speed)
@@ -76,17 +76,11 @@ def compare(reviews: Mapping[str, Review]) -> Table:
     return Table("Before spending", "", _COLUMNS, rows, range(2, 7), notes)
 
 
-def _user_speed(plan: Plan, row: PublishedPoint) -> str:
+def _user_speed(plan: Plan, row: MetricsAtLoad) -> str:
     if (speed := row.user_tokens_per_second_p50) is None:
         return MISSING
     floor = plan.benchmark.slo.user_tokens_per_second_p50 if plan.benchmark.slo else None
     return f"{speed:,.2f}" if floor is None else words.number(speed, floor)
-
-
-def _missed(plan: Plan, row: PublishedPoint) -> dict[str, float]:
-    """The limits that the row misses, of the metrics that were published."""
-    missed = missed_limits(row, plan.benchmark.slo) if plan.benchmark.slo else {}
-    return {name: limit for name, limit in missed.items() if getattr(row, name) is not None}
 
 
 def _dollars(usd: float | None, pro_rata_share: float | None) -> str:
@@ -104,9 +98,9 @@ def _notes(plan: Plan, cost: PublishedCost) -> Iterator[str]:
             " A block is billed for its whole duration, so a run has no price of its own."
         )
     if cost.row is None:
-        yield "its recipe has no published result."
+        yield "its recipe has no published throughput."
         return
-    if missed := _missed(plan, cost.row):
+    if missed := missed_limits(cost.row, known_limits(plan.benchmark.slo, [cost.row])):
         yield f"the published result misses the SLO of {words.limits(missed)}."
     if changed := [key for key in plan.overrides if key.startswith((*GPU_KEYS, "serving.", "benchmark.workload."))]:
         yield f"it changes {', '.join(changed)}, so the published speed may not apply."

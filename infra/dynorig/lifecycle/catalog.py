@@ -6,6 +6,8 @@ from dynorig.config.load import load_plan
 from dynorig.config.recipes import bundled_names, read_recipe
 from dynorig_perf import store
 from dynorig_perf.errors import InputError
+from dynorig_perf.repeats import mean
+from dynorig_perf.report.runs import Run
 
 Row = dict[str, str | int | float | bool | None]
 
@@ -45,9 +47,9 @@ def results(root: Path) -> list[Row]:
         except InputError as error:
             rows.append({"folder": folder, "problem": _first_line(error)})
             continue
-        rates = [point.output_tokens_per_second for point in result.points if point.output_tokens_per_second]
+        best = mean(Run(folder, result).best, "output_tokens_per_second")
         state = {"valid": result.valid, "simulated": result.simulated, "points": len(result.points)}
-        rows.append({"folder": folder, **state, "bestOutputTokensPerSecond": max(rates) if rates else None})
+        rows.append({"folder": folder, **state, "bestOutputTokensPerSecond": best})
     return rows
 
 

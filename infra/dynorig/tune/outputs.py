@@ -70,7 +70,7 @@ def outcome(trial: Trial) -> str:
     if not (measured := trial.measured):
         return f"{trial.status}. {_first_line(trial.reason)}"
     unit = "tok/s/GPU" if measured.output_tokens_per_second_per_gpu else "tok/s"
-    marks = [" (simulated)" * measured.simulated, ", SLO missed" * (not measured.slo_met)]
+    marks = [" (simulated)" * measured.simulated, measured.shortfall and f", {measured.shortfall}"]
     return f"{measured.score:,.1f} {unit}{''.join(marks)}"
 
 
@@ -79,7 +79,7 @@ def trials_table(prepared: Prepared, tuning: Tuning) -> Table:
     rows, reasons = [], []
     for number, trial in enumerate(tuning.trials, start=1):
         measured, predicted = trial.measured, trial.predicted
-        status = trial.status if not measured else f"{trial.stage}{'' if measured.slo_met else ', SLO missed'}"
+        status = trial.status if not measured else ", ".join(filter(None, [trial.stage, measured.shortfall]))
         cells = [
             f"{number}. {_name(prepared, trial.overrides)}",
             status,

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import math
 import os
 import re
 import tempfile
@@ -17,28 +16,21 @@ from dynorig.tools.cache import Progress, run
 from dynorig.tune.prediction import UnpredictableError, replay
 from dynorig.tune.prediction.traces import Trace, trace_of
 from dynorig.tune.prediction.workers import draft_tokens, replay_arguments
+from dynorig.tune.trials import Prediction
 from dynorig_components.engines import is_predicted
 from dynorig_perf.errors import RunError
-from dynorig_perf.metrics import PERCENTILES, percentile
-from dynorig_perf.result import Metrics
-from dynorig_perf.search import best, next_load
+from dynorig_perf.metrics import Answers
+from dynorig_perf.open_loop import is_overloaded
+from dynorig_perf.records import Outcome, Request
+from dynorig_perf.result import RequestCounts
+from dynorig_perf.search import best_load, next_load
 from dynorig_perf.specs import BenchmarkSpec
-from dynorig_perf.verdict import missed_limits
+from dynorig_perf.verdict import meets
 
 _SEEN = re.compile(
     r"serving\.(model|router|kvEvents|contextLength|prefill|(prefill\.)?(workers|gpusPerWorker))"
     r"|benchmark\.(concurrency|requestRate|(workload|search|slo|goodput)(\..*)?)"
 )
-
-
-class Prediction(Metrics):
-    """Metrics from a model, not from a server. They are for ranking variants."""
-
-    concurrency: int | None = None
-    request_rate: float | None = None
-    slo_met: bool | None = None
-    generated_trace: bool = False
-    """A generated trace of the published shape replaced the workload's file."""
 
 
 def unseen(keys: Iterable[str]) -> list[str]:
@@ -85,7 +77,7 @@ class _Replay:
         self._trace, self._arguments, self._benchmark, self._gpus = trace, arguments, benchmark, gpus
 
     def best(self, progress: Progress) -> Prediction | str:
-        """If no load meets the SLO, the lowest comes nearest to it."""
+        """The prediction at the best load or, if every load is overloaded, at the lightest."""
         spec, python = self._benchmark, dynamo_environment(progress) / "bin/python"
         points: dict[float, Prediction] = {}
         scores: dict[float, float | None] = {}
@@ -93,10 +85,10 @@ class _Replay:
         try:
             while (load := next_load(spec, scores) if spec.search else next(listed, None)) is not None:
                 point = points[load] = self._point(python, load)
-                scores[load] = None if point.slo_met is False else point.output_tokens_per_second
+                scores[load] = point.output_tokens_per_second if point.qualifies else None
         except UnpredictableError as reason:
             return str(reason)
-        return points[best(scores) or min(points)]
+        return next(iter(best_load(points.values(), spec.slo)), points[min(points)])
 
     def _point(self, python: Path, load: float) -> Prediction:
         spec = self._benchmark
@@ -113,33 +105,33 @@ class _Replay:
             outcome = json.loads((folder / "outcome.json").read_text())
         if not outcome["requests"]:
             raise UnpredictableError("no request completed in the replay")
+        requests = [_request(*row) for row in outcome["requests"]]
+        answers, seconds = Answers(requests), outcome["summary"]["duration_ms"] / 1000
+        metrics: dict[str, Any] = answers.metrics(seconds, self._gpus)
+        if spec.goodput:
+            counts = RequestCounts(planned=len(requests), complete=len(requests), too_long=0, failed=0, cut_short=0)
+            metrics |= answers.goodput(spec.goodput, seconds, counts)
         point = Prediction(
             concurrency=concurrency,
             request_rate=rate,
+            overloaded=concurrency is None and is_overloaded(requests),
             generated_trace=self._trace.generated,
-            **self._metrics(outcome["summary"], outcome["requests"]),
+            cache_hit_percent=100 * outcome["summary"]["prefix_cache_reused_ratio"],
+            **metrics,
         )
-        return point.model_copy(update={"slo_met": not missed_limits(point, spec.slo)}) if spec.slo else point
+        return point.model_copy(update={"slo_met": meets(point, spec.slo)}) if spec.slo else point
 
-    def _metrics(self, summary: dict[str, float], requests: list[list[float | None]]) -> dict[str, Any]:
-        metrics = {
-            "output_tokens_per_second": summary["output_throughput_tok_s"],
-            "output_tokens_per_second_per_gpu": summary["output_throughput_tok_s"] / self._gpus,
-            "requests_per_second": summary["request_throughput_rps"],
-            "cache_hit_percent": 100 * summary["prefix_cache_reused_ratio"],
-        }
-        # Percentiles are over requests, as in a measurement. The replay's own user rate is over tokens.
-        ttft, tpot, e2e = ([value for value in column if value] for column in zip(*requests, strict=True))
-        series = {"ttft_ms": ttft, "tpot_ms": tpot, "e2e_ms": e2e, "user_tokens_per_second": [1000 / t for t in tpot]}
-        for name, values in series.items():
-            for percent in PERCENTILES if values else ():
-                metrics[f"{name}_p{percent}"] = percentile(sorted(values), percent)
-        if goodput := self._benchmark.goodput:
-            limits = (goodput.ttft_ms, goodput.tpot_ms, goodput.e2e_ms)
-            within = [
-                all((value or 0) <= (limit or math.inf) for value, limit in zip(request, limits, strict=True))
-                for request in requests
-            ]
-            metrics["good_percent"] = 100 * sum(within) / len(within)
-            metrics["goodput_requests_per_second"] = summary["request_throughput_rps"] * sum(within) / len(within)
-        return metrics
+
+def _request(start_ms: float, ttft_ms: float, tpot_ms: float | None, e2e_ms: float, read: int, written: int) -> Request:
+    """A replayed request as a measured one, so that both get their metrics and their verdict by the same rules."""
+    return Request(
+        Outcome.COMPLETE,
+        start_ns=start_ms * 1e6,
+        end_ns=(start_ms + e2e_ms) * 1e6,
+        input_tokens=read,
+        output_tokens=written,
+        user_tokens_per_second=1000 / tpot_ms if tpot_ms else None,
+        ttft_ms=ttft_ms,
+        tpot_ms=tpot_ms,
+        e2e_ms=e2e_ms,
+    )

@@ -21,7 +21,7 @@ from dynorig.tune import predict
 from dynorig.tune.costs import BASELINE_REPEATS, Costs
 from dynorig.tune.ranking import Candidate
 from dynorig.tune.screening import Screening, plan_screening, trace_rows
-from dynorig.tune.trials import LoadSetting, Predicted
+from dynorig.tune.trials import LoadSetting
 from dynorig.tune.variants import Overrides, Space, Variant, as_sets, expand
 from dynorig_perf.errors import InputError
 
@@ -194,18 +194,7 @@ def _candidates(prepared: Prepared, progress: Callable[[str], None]) -> list[Can
     plans = [prepared.plan_with(prepared.screening_overrides(variant.overrides)) for variant in variants]
     unseen = predict.unseen(prepared.space.keys)
     return [
-        Candidate(
-            variant.overrides,
-            variant.changed,
-            tuple(key for key in variant.changed if key in unseen),
-            Predicted(
-                output_tokens_per_second_per_gpu=prediction.output_tokens_per_second_per_gpu,
-                user_tokens_per_second_p50=prediction.user_tokens_per_second_p50,
-                ttft_ms_p50=prediction.ttft_ms_p50,
-            )
-            if prediction and prediction.output_tokens_per_second_per_gpu
-            else None,
-        )
+        Candidate(variant.overrides, variant.changed, tuple(k for k in variant.changed if k in unseen), prediction)
         for variant, prediction in zip(variants, predict.predict(plans, progress), strict=True)
     ]
 

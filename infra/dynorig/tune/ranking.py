@@ -13,8 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from dynorig.tune.trials import Measured, Predicted
+from dynorig.tune.trials import Measured, Prediction
+from dynorig_perf.result import METRICS, Metrics
 from dynorig_perf.specs import SloSpec
+from dynorig_perf.verdict import known_limits, missed_limits
 
 # Standard deviations of the logarithm. They are assumptions, and were not fitted to any run.
 _ERROR_OF_SEEN_SETTING = 0.10
@@ -29,7 +31,7 @@ class Candidate:
     """The keys in which it differs from the baseline."""
     unseen: tuple[str, ...] = ()
     """Those of `changed` that the prediction cannot see."""
-    predicted: Predicted | None = None
+    predicted: Prediction | None = None
 
     def settings(self, keys: Sequence[str]) -> frozenset[tuple[str, str]]:
         return frozenset((key, json.dumps(self.overrides[key], sort_keys=True)) for key in keys)
@@ -89,14 +91,11 @@ def _covariance(one: Candidate, other: Candidate, doubt: float) -> float:
     return doubt * sum(error**2 for error in errors) + (_ERROR_OF_VARIANT**2 if one is other else 0)
 
 
-def _likely_meets(slo: SloSpec | None, own: Predicted | None, baseline: Predicted | None, measured: Measured) -> bool:
-    """Uses the two medians that the model predicts, calibrated to the baseline. It only changes the order."""
-
-    def calibrated(name: str) -> float | None:
+def _likely_meets(slo: SloSpec | None, own: Prediction | None, baseline: Prediction | None, measured: Measured) -> bool:
+    """Judges the predicted metrics, calibrated to the baseline. It only changes the order."""
+    calibrated = Metrics()
+    for name in METRICS:
         value, predicted, actual = (getattr(source, name, None) for source in (own, baseline, measured))
-        return value * actual / predicted if value and predicted and actual else None
-
-    rate, ttft = calibrated("user_tokens_per_second_p50"), calibrated("ttft_ms_p50")
-    too_slow = slo and slo.user_tokens_per_second_p50 and rate and rate < slo.user_tokens_per_second_p50
-    too_late = slo and slo.ttft_ms_p50 and ttft and ttft > slo.ttft_ms_p50
-    return not (too_slow or too_late)
+        if value and predicted and actual:
+            calibrated = calibrated.model_copy(update={name: value * actual / predicted})
+    return not missed_limits(calibrated, known_limits(slo, [calibrated]))

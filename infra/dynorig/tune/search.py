@@ -86,7 +86,7 @@ class Search:
         """Returns a record of each variant that got no trial."""
         while True:
             screened = self._screened()
-            leader = max((measured.score for _, measured in screened if measured.slo_met), default=0)
+            leader = max((measured.score for _, measured in screened if not measured.shortfall), default=0)
             waiting = [each for each in self._challengers if not self._finished(each, "screening")]
             outlooks = rank(waiting, screened, self._slo)
             worthy = [each for each in outlooks if each.needs_measuring or each.optimistic > leader * WORTH_A_TRIAL]
@@ -100,18 +100,19 @@ class Search:
             return [_skipped(outlook, leader, unpaid=outlook in worthy) for outlook in outlooks]
 
     def _confirm(self, reference: Measured, noise: float) -> tuple[Best, str]:
-        stays = Best(load=reference.load, slo_met=reference.slo_met)
-        to_beat = reference.score * (1 + noise / 100) if reference.slo_met else 0
-        leaders = [pair for pair in self._screened()[1:] if pair[1].slo_met and pair[1].score > to_beat]
-        if not leaders and not reference.slo_met:
-            return stays, "Neither the baseline nor any measured variant meets the SLO."
+        stays = Best(load={} if reference.overloaded else reference.load, slo_met=reference.slo_met)
+        to_beat = 0 if reference.shortfall else reference.score * (1 + noise / 100)
+        leaders = [pair for pair in self._screened()[1:] if not pair[1].shortfall and pair[1].score > to_beat]
+        goal = "meets the SLO" if self._slo else "keeps up with its load"
+        if not leaders and reference.shortfall:
+            return stays, f"Neither the baseline nor any measured variant {goal}."
         why = f"No variant beat it in the screening by more than the noise of {noise:.1f}%."
         for candidate, screening in sorted(leaders, key=lambda pair: -pair[1].score):
             name = describe({key: candidate.overrides[key] for key in candidate.changed})
             try:
                 winner = self._confirmed(candidate, screening)
-                if not winner or not winner.slo_met:
-                    why = "The variants that led the screening failed or missed the SLO on the full workload."
+                if not winner or winner.shortfall:
+                    why = f"No variant that led the screening completes the full workload and {goal} there."
                     continue
                 baseline = self._confirmed(self._baseline, reference)
             except _OutOfBudgetError:
@@ -124,8 +125,8 @@ class Search:
             gain = 100 * (winner.score / baseline.score - 1)
             noise = max(noise, winner.noise_percent or 0, baseline.noise_percent or 0)
             best = Best(overrides=candidate.overrides, gain_percent=round(gain, 2), load=winner.load)
-            if not baseline.slo_met:
-                return best, f"{name} meets the SLO, which the baseline misses. Its throughput differs by {gain:+.1f}%."
+            if baseline.shortfall:
+                return best, f"{name} {goal}, and the baseline does not. Its throughput differs by {gain:+.1f}%."
             if gain > noise:
                 return (
                     best,
@@ -134,10 +135,11 @@ class Search:
             stays = Best(load=baseline.load)
             why = f"On the full workload, {name} differs by {gain:+.1f}%, and the noise is {noise:.1f}%."
             break
-        return stays, f"The baseline is still the best. {why}"
+        standing = "overloaded at every load" if reference.overloaded and not stays.load else "still the best"
+        return stays, f"The baseline is {standing}. {why}"
 
     def _confirmed(self, candidate: Candidate, screening: Measured) -> Measured | None:
-        """Measures the full workload at the screening's best load and, if that misses the SLO, at the next lower."""
+        """Measures the full workload at the screening's best load and, if that falls short, at the next lower."""
         is_baseline = candidate is self._baseline
         loads = [screening.load, *filter(None, [screening.fallback_load])]
         measured = None
@@ -148,7 +150,7 @@ class Search:
                 request = TrialRequest(candidate, "confirmation", load, last=is_baseline and load is loads[-1])
                 trial = self._try(request, cost, 0 if is_baseline else cost)
             measured = trial.measured
-            if not measured or measured.slo_met:
+            if not measured or not measured.shortfall:
                 break
         return measured
 

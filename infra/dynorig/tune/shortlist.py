@@ -6,7 +6,8 @@ from typing import Any
 
 from dynorig.clusters import kind_of
 from dynorig.tools.cache import Progress
-from dynorig.tune.predict import Prediction, predict_or_explain, unseen
+from dynorig.tune.predict import predict_or_explain, unseen
+from dynorig.tune.trials import Prediction
 from dynorig.tune.variants import Space, Variant, describe
 from dynorig_perf.errors import InputError
 from dynorig_perf.report.tables import Row, Table
@@ -25,12 +26,12 @@ _SHOWN = {
 class Entry:
     variant: Variant
     prediction: Prediction
-    rank: int = 0
-    """Entries within `TIE_PERCENT` of the best of a rank share it."""
+    rank: int | None = None
+    """Entries within `TIE_PERCENT` of the best of a rank share it. An overloaded one has none."""
 
     @property
     def throughput(self) -> float:
-        return self.prediction.output_tokens_per_second_per_gpu or 0
+        return self.prediction.output_tokens_per_second_per_gpu
 
     @property
     def published(self) -> PublishedPoint | None:
@@ -50,7 +51,7 @@ class Entry:
 @dataclass(frozen=True)
 class Shortlist:
     entries: list[Entry]
-    """Best first. Those that meet their SLO come before those that miss it."""
+    """Best first. Those that meet their SLO come before those that miss it, and the overloaded ones last."""
     unseen: list[str]
     left_out: list[dict[str, Any]]
     """The `stack`, `overrides` and `reason` of each variant that has no prediction."""
@@ -76,14 +77,16 @@ class Shortlist:
         for entry in self.entries:
             point, variant = entry.prediction, entry.variant
             load = f"{point.request_rate:g}/s" if point.request_rate else str(point.concurrency or "timestamps")
-            slo = {None: "", True: "met", False: "missed"}[point.slo_met]
-            rows.append(Row([str(entry.rank), f"{variant.plan.stack}: {variant.label}", load, *_cells(point), slo]))
+            slo = "overloaded" if point.overloaded else {None: "", True: "met", False: "missed"}[point.slo_met]
+            rows.append(
+                Row([str(entry.rank or "-"), f"{variant.plan.stack}: {variant.label}", load, *_cells(point), slo])
+            )
             if errors := entry.errors_percent:
                 rows.append(Row(["", "published", "", *_cells(entry.published), ""], "published"))
                 percents = [f"{errors[name]:+.0f}%" if name in errors else "" for name in _SHOWN]
                 rows.append(Row(["", "error of the prediction", "", *percents, ""], "difference"))
         columns = ["Rank", "Variant", "Load", *_SHOWN.values(), "SLO"]
-        if all(entry.prediction.slo_met is None for entry in self.entries):
+        if not any(row.cells[-1] for row in rows):
             columns, rows = columns[:-1], [replace(row, cells=row.cells[:-1]) for row in rows]
         left_out = [
             f"Left out: {each['stack']}, {describe(each['overrides'])}: {each['reason']}" for each in self.left_out
@@ -129,16 +132,17 @@ def shortlist(spaces: Sequence[Space], progress: Progress) -> Shortlist:
 
 def ranked(entries: Sequence[Entry]) -> list[Entry]:
     ordered: list[Entry] = []
+    sustained = [entry for entry in entries if not entry.prediction.overloaded]
     leader = None
-    for entry in sorted(entries, key=lambda entry: (entry.prediction.slo_met is False, -entry.throughput)):
+    for entry in sorted(sustained, key=lambda entry: (not entry.prediction.qualifies, -entry.throughput)):
         if (
             leader is None
             or entry.throughput * (1 + TIE_PERCENT / 100) <= leader.throughput
-            or (entry.prediction.slo_met is False) != (leader.prediction.slo_met is False)
+            or entry.prediction.qualifies != leader.prediction.qualifies
         ):
             leader = replace(entry, rank=len(ordered) + 1)
         ordered.append(replace(entry, rank=leader.rank))
-    return ordered
+    return [*ordered, *(entry for entry in entries if entry.prediction.overloaded)]
 
 
 def _with_baseline(space: Space) -> list[Variant]:

@@ -1,12 +1,18 @@
 """What a search records: its trials and its conclusion, as `tune.json`."""
 
 import math
-from collections import defaultdict
+from contextlib import suppress
+from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any, Literal
 
+from dynorig_perf import store
+from dynorig_perf.errors import InputError
 from dynorig_perf.model import Record
-from dynorig_perf.result import Point, Result
+from dynorig_perf.repeats import averaged, throughput
+from dynorig_perf.report.runs import Run
+from dynorig_perf.result import Metrics, MetricsAtLoad, Point, Result
+from dynorig_perf.search import best_load
 
 FILE_NAME = "tune.json"
 
@@ -17,33 +23,22 @@ Status = Literal["measured", "failed", "interrupted", "skipped", "rejected"]
 LoadSetting = dict[str, int | float]
 """One point's `concurrency` or `requestRate`. It is empty for a trace that is replayed on its timestamps."""
 
-_AVERAGED = (
-    "output_tokens_per_second",
-    "output_tokens_per_second_per_gpu",
-    "user_tokens_per_second_p50",
-    "ttft_ms_p50",
-    "cache_hit_percent",
-)
 
-
-class Predicted(Record):
-    """The model's output for the screening workload."""
+class Prediction(MetricsAtLoad):
+    """Metrics from a model, not from a server. They are for ranking variants."""
 
     output_tokens_per_second_per_gpu: float
-    user_tokens_per_second_p50: float | None = None
-    ttft_ms_p50: float | None = None
+    generated_trace: bool = False
+    """A generated trace of the published shape replaced the workload's file."""
     calibrated_tokens_per_second_per_gpu: float | None = None
-    """Scaled so that the baseline's prediction equals its measurement."""
+    """In a search, scaled so that the baseline's prediction equals its measurement."""
 
 
-class Measured(Record):
-    """A trial's best load within the SLO or, if none meets it, its lowest load. Repeats are averaged."""
+class Measured(Metrics, Record):
+    """A trial's best load or, if it is overloaded at every load, its lightest. Repeats are averaged."""
 
     output_tokens_per_second: float
-    output_tokens_per_second_per_gpu: float | None = None
-    user_tokens_per_second_p50: float | None = None
-    ttft_ms_p50: float | None = None
-    cache_hit_percent: float | None = None
+    overloaded: bool = False
     slo_met: bool = True
     """True where no SLO is set."""
     simulated: bool = False
@@ -62,7 +57,12 @@ class Measured(Record):
     @property
     def score(self) -> float:
         """The goal: tok/s/GPU, or tok/s where the model runs on CPUs."""
-        return self.output_tokens_per_second_per_gpu or self.output_tokens_per_second
+        return throughput([self]) or 0
+
+    @property
+    def shortfall(self) -> str:
+        """Why it cannot win. Empty if it can."""
+        return "overloaded" if self.overloaded else "" if self.slo_met else "SLO missed"
 
 
 class Trial(Record):
@@ -74,7 +74,8 @@ class Trial(Record):
     reason: str = ""
     load: LoadSetting = {}
     """The load that a confirmation was asked to measure."""
-    predicted: Predicted | None = None
+    predicted: Prediction | None = None
+    """For the screening workload."""
     measured: Measured | None = None
     gpu_held_seconds: float = 0
     folder: str | None = None
@@ -87,6 +88,7 @@ class Best(Record):
     gain_percent: float = 0
     """Over the baseline, on the full workload."""
     load: LoadSetting = {}
+    """Empty if the baseline stays although it is overloaded at every load."""
     slo_met: bool = True
 
 
@@ -110,38 +112,38 @@ class Tuning(Record):
 
 def measured_of(result: Result) -> Measured | None:
     """None unless the result is valid."""
-    by_load: dict[tuple[tuple[str, float], ...], list[Point]] = defaultdict(list)
-    for point in result.points:
-        by_load[tuple(_load_of(point).items())].append(point)
-    if not result.valid or not by_load or not all(p.valid and p.output_tokens_per_second for p in result.points):
+    run = Run(result.stack, result)
+    if not run.valid or not run.points or not all(point.output_tokens_per_second for point in run.points):
         return None
-    loads = [_averaged(points, result) for _, points in sorted(by_load.items())]
-    best = max((each for each in loads if each.slo_met), key=lambda each: each.score, default=loads[0])
-    lower = max((each for each in loads[: loads.index(best)] if each.slo_met), key=lambda e: e.score, default=None)
-    return best.model_copy(update={"fallback_load": lower.load if lower else None})
-
-
-def _load_of(point: Point) -> LoadSetting:
-    if point.request_rate:
-        return {"requestRate": point.request_rate}
-    return {"concurrency": point.concurrency} if point.concurrency else {}
-
-
-def _averaged(points: list[Point], result: Result) -> Measured:
-    metrics: dict[str, Any] = {}
-    for name in _AVERAGED:
-        if None not in (values := [getattr(point, name) for point in points]):
-            metrics[name] = fmean(values)
+    points = run.best or run.measured[run.points[0].load]
+    lower = best_load((point for point in run.points if point.load.order < points[0].load.order), run.slo)
     rates = [point.output_tokens_per_second or 0 for point in points]
     return Measured(
-        **metrics,
+        **averaged(points),
+        overloaded=not run.best,
         slo_met=all(point.slo_met is not False for point in points),
         simulated=result.simulated,
         failed_probes=[probe.name for probe in result.probes if probe.status == "failed"],
         load=_load_of(points[0]),
+        fallback_load=_load_of(lower[0]) if lower and all(point.qualifies for point in lower) else None,
         noise_percent=100 * 2 * math.sqrt(2) * stdev(rates) / fmean(rates) if len(rates) > 1 else None,
         point_seconds=fmean(point.duration_seconds or 0 for point in points),
         point_requests=fmean(point.requests.complete + point.requests.too_long for point in points),
         planned_requests=points[0].requests.planned,
         replay_seconds=sum(point.duration_seconds or 0 for point in result.points),
     )
+
+
+def migrated(trial: Trial, folder: Path) -> Trial:
+    """A `tune.json` without `overloaded` may name an overloaded rate, so that is chosen again from the result."""
+    measured = trial.measured
+    if trial.folder and measured and "requestRate" in measured.load and "overloaded" not in measured.model_fields_set:
+        with suppress(InputError):  # Without its result, the trial counts as it was stored.
+            return trial.model_copy(update={"measured": measured_of(store.load(folder / trial.folder)) or measured})
+    return trial
+
+
+def _load_of(point: Point) -> LoadSetting:
+    if point.request_rate:
+        return {"requestRate": point.request_rate}
+    return {"concurrency": point.concurrency} if point.concurrency else {}

@@ -17,7 +17,7 @@ from dynorig.tune import outputs
 from dynorig.tune.costs import SLOWEST_SCREENING
 from dynorig.tune.prepare import Prepared, backstop, costs_after, require_enough
 from dynorig.tune.search import Search, TrialRequest
-from dynorig.tune.trials import FILE_NAME, Measured, Trial, Tuning, measured_of
+from dynorig.tune.trials import FILE_NAME, Measured, Trial, Tuning, measured_of, migrated
 from dynorig.tune.variants import Overrides, describe
 from dynorig_perf import store
 from dynorig_perf.atomic import write_atomically
@@ -39,7 +39,7 @@ def earlier_trials(prepared: Prepared, folder: Path) -> list[Trial]:
         return []
     except ValidationError:
         raise InputError(f"{folder / FILE_NAME} is damaged. Remove it, or pass another --out.") from None
-    trials = [trial for trial in earlier.trials if trial.stage]
+    trials = [migrated(trial, folder) for trial in earlier.trials if trial.stage]
     if earlier.fingerprint == prepared.fingerprint:
         return trials
     if any(trial.measured for trial in trials):

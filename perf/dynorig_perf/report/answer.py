@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from dynorig_perf.repeats import mean
 from dynorig_perf.report import quality, words
-from dynorig_perf.report.runs import Run, comparable, headline_metrics, mean, rate, simulated_mark
+from dynorig_perf.report.runs import Run, comparable, headline_metrics, rate, simulated_mark
 from dynorig_perf.report.tables import Row, Table, load_column
 from dynorig_perf.report.words import MISSING
 from dynorig_perf.result import METRICS
@@ -124,7 +125,7 @@ def _table(runs: Sequence[Run], order: Sequence[int], ranked: int, deciding: str
         if 0 < place < ranked and deciding in cells:
             cells[deciding] += "\n" + words.change(_best(run, deciding), _best(runs[order[0]], deciding))
         load = words.load(run.best[0].load) if run.best else MISSING
-        verdict = words.verdict(*run.best) if run.best else "NOT VALID"
+        verdict = words.verdict(*run.best or run.points) if run.valid and run.points else "NOT VALID"
         values = [run.label, load, *cells.values(), *(cell(run) for cell in checks.values()), verdict]
         rows.append(Row(values, "winner" if ranked > 1 and place == 0 else "plain" if run.best else "invalid", index))
     columns = ["Run", load_column(runs), *(words.label(metric) for metric in metrics), *checks, "Verdict"]

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 
 from dynorig_perf.errors import InputError
 from dynorig_perf.quality import Accuracy
+from dynorig_perf.repeats import mean
 from dynorig_perf.report import quality, words
-from dynorig_perf.report.runs import Run, headline_metrics, mean, simulated_mark
+from dynorig_perf.report.runs import Run, headline_metrics, simulated_mark
 from dynorig_perf.report.tables import Row, Table, load_column
 from dynorig_perf.report.words import MISSING
 from dynorig_perf.result import METRICS, Load, Metric

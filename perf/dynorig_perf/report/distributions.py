@@ -9,9 +9,10 @@ from matplotlib.figure import Figure
 from dynorig_perf.errors import InputError
 from dynorig_perf.export import RECORDS, read_requests, read_summary
 from dynorig_perf.metrics import PERCENTILES, Answers, percentile
+from dynorig_perf.repeats import mean
 from dynorig_perf.report import canvas, words
 from dynorig_perf.report.canvas import INK, Plot, Series
-from dynorig_perf.report.runs import Run, mean, simulated_mark
+from dynorig_perf.report.runs import Run, simulated_mark
 from dynorig_perf.result import Load, Point
 
 _PANELS = {"ttft_ms": "Time to first token, ms", "tpot_ms": "Time per output token, ms", "e2e_ms": "End to end, ms"}

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from dynorig_perf.repeats import mean
 from dynorig_perf.report import quality, words
-from dynorig_perf.report.runs import Run, mean, rate
+from dynorig_perf.report.runs import Run, rate
 from dynorig_perf.report.tables import published_notes
 from dynorig_perf.result import Point
 from dynorig_perf.verdict import missed_limits
@@ -102,7 +103,9 @@ def _measurement(run: Run) -> Iterator[Note]:
         else:
             metric = rate([run])
             value = words.number(mean(run.measured.get(search.best, []), metric))
-            best = f"{str(search.best).capitalize()} is the best that meets the SLO"
+            best = f"The search ended at {search.best}"  # Under another SLO, or at the highest rate that meets it.
+            if run.qualifies and run.best[0].load == search.best:
+                best = f"{str(search.best).capitalize()} is the best that meets the SLO"
             yield Note("Search", f"{best}, at {value} {words.unit(metric)}. {tried}")
     for point in run.points:
         yield from _cautions(run, point) if point.valid else ()

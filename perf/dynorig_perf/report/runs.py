@@ -4,16 +4,16 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from pydantic import ValidationError
 
-from dynorig_perf.repeats import valid_by_load
-from dynorig_perf.report.words import dollars, is_within_limits, number, plain, setting
+from dynorig_perf.repeats import by_load, mean
+from dynorig_perf.report.words import dollars, number, plain, setting
 from dynorig_perf.result import METRICS, Load, Metrics, Point, PublishedPoint, Result
+from dynorig_perf.search import best_load
 from dynorig_perf.specs import SloSpec
-from dynorig_perf.verdict import meets, missed_limits
+from dynorig_perf.verdict import meets
 
 _SIZE_KEYS = ("serving.workers", "serving.gpusPerWorker", "serving.prefill", "serving.manifest")
 
@@ -42,20 +42,17 @@ class Run:
 
     @cached_property
     def measured(self) -> dict[Load, list[Point]]:
-        return valid_by_load(self.points)
+        return by_load(point for point in self.points if point.valid)
 
     @cached_property
     def best(self) -> list[Point]:
-        """The repeats with the most throughput within the SLO, or else those closest to it. Empty if not valid."""
-        groups = list(self.measured.values()) if self.valid else []
-        if within := [group for group in groups if all(map(is_within_limits, group))]:
-            return max(within, key=lambda group: mean(group, "output_tokens_per_second") or 0)
-        return min(groups, key=self._distance_from_slo, default=[])
+        """The repeats of the best load. Empty if the run is not valid, or is overloaded at every load."""
+        return best_load(self.points, self.slo) if self.valid else []
 
     @property
     def qualifies(self) -> bool:
         """Whether the run is valid and has a load at which it meets its SLO."""
-        return bool(self.best) and all(map(is_within_limits, self.best))
+        return bool(self.best) and all(point.qualifies for point in self.best)
 
     @cached_property
     def slo(self) -> SloSpec | None:
@@ -125,10 +122,6 @@ class Run:
             return point.model_copy(update=dict.fromkeys(METRICS))
         return point.model_copy(update={"slo_met": meets(point, self.report_slo)}) if self.report_slo else point
 
-    def _distance_from_slo(self, group: Sequence[Point]) -> float:
-        missed = missed_limits(group[0], self.slo).items() if self.slo else ()
-        return sum(abs((getattr(group[0], name) or 0) / limit - 1) for name, limit in missed)
-
 
 def name_runs(results: Sequence[Result], folders: Sequence[Path] = (), slo: SloSpec | None = None) -> list[Run]:
     """Names each run after its stack. Runs of one stack add an override that tells them apart, or else a number.
@@ -165,11 +158,6 @@ def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
             yield from _flatten(value, f"{prefix}{key}.")
         elif value is not None and value != "":
             yield plain(f"{prefix}{key}"), plain(setting(value))
-
-
-def mean(rows: Sequence[Metrics], metric: str) -> float | None:
-    values = [value for row in rows if (value := getattr(row, metric)) is not None]
-    return fmean(values) if values else None
 
 
 def rate(runs: Sequence[Run]) -> str:

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Literal
 
-from dynorig_perf.repeats import stored_name, summarize
+from dynorig_perf.repeats import mean, stored_name, summarize
 from dynorig_perf.report import words
-from dynorig_perf.report.runs import Run, headline_metrics, mean, simulated_mark
+from dynorig_perf.report.runs import Run, headline_metrics, simulated_mark
 from dynorig_perf.report.words import MISSING
 from dynorig_perf.result import METRICS, Load, Metrics, Point, PublishedPoint
 

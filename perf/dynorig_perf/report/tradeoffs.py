@@ -6,10 +6,11 @@ from typing import NamedTuple
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from dynorig_perf.repeats import mean
 from dynorig_perf.report import canvas, words
 from dynorig_perf.report.canvas import INK, MUTED, Plot, Series
 from dynorig_perf.report.frontier import frontier
-from dynorig_perf.report.runs import mean, rate, simulated_mark
+from dynorig_perf.report.runs import rate, simulated_mark
 from dynorig_perf.result import Point, PublishedPoint
 
 Group = Sequence[Point] | Sequence[PublishedPoint]
@@ -88,7 +89,7 @@ def _chart(drawn: Sequence[Series], x: str, y: str, *, joined: bool) -> _Chart |
         canvas.slo_line(axes, ceiling, vertical=False)
     canvas.plain_ticks(axes.xaxis)
     canvas.plain_ticks(axes.yaxis)
-    hollow = any(not words.is_within_limits(point) for run, _ in drawn for point in run.points if point.valid)
+    hollow = any(not point.qualifies for run, _ in drawn for point in run.points if point.valid)
     return _Chart(axes, legend, " Labels give the load." + " Hollow points miss the SLO or are overloaded." * hollow)
 
 
@@ -109,7 +110,7 @@ def _series(axes: Axes, groups: Sequence[Group], x: str, y: str, color: str, cor
             if not isinstance(row, Point):
                 axes.plot(getattr(row, x), getattr(row, y), "D", color=color, ms=4, mec="white", mew=0.5)
             else:
-                fill = color if words.is_within_limits(row) else "white"
+                fill = color if row.qualifies else "white"
                 axes.plot(getattr(row, x), getattr(row, y), "o", mfc=fill, mec=color, ms=6, mew=1.2)
         means.append((mean(rows, x) or 0, mean(rows, y) or 0))
         offset, alignment = _LABEL_CORNERS[corner]

@@ -114,7 +114,3 @@ def verdict(*repeats: Point) -> str:
     if any(point.slo_met is False for point in repeats):
         return "SLO missed"
     return "SLO met" if all(point.slo_met for point in repeats) else "valid"
-
-
-def is_within_limits(point: Point) -> bool:
-    return point.slo_met is not False and not point.overloaded

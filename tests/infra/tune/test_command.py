@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-from types import SimpleNamespace
 
 import pytest
 from typer.testing import CliRunner
@@ -12,6 +11,7 @@ from dynorig.config.invocation import INVOCATION_VARIABLE, Invocation
 from dynorig.config.load import load_plan
 from dynorig.lifecycle.interrupts import Interrupts
 from dynorig.tune import predict
+from dynorig.tune.trials import Prediction
 from dynorig_perf.errors import InputError, RunError
 from tests.infra.lifecycle.fakes import Lines, World
 
@@ -47,7 +47,7 @@ def world(tmp_path, monkeypatch):
 
     def predictions(plans, progress):
         values = {"user_tokens_per_second_p50": 50, "ttft_ms_p50": 900, "concurrency": 192}
-        return [SimpleNamespace(output_tokens_per_second_per_gpu=7 * rate(plan), **values) for plan in plans]
+        return [Prediction(output_tokens_per_second_per_gpu=7 * rate(plan), **values) for plan in plans]
 
     world.on_up = up
     monkeypatch.setattr(predict, "predict", predictions)

@@ -9,10 +9,11 @@ import pytest
 
 from dynorig.config.facts import bundled_model, gpu_rates
 from dynorig.config.load import load_plan
-from dynorig.tune.predict import Prediction, predict, predict_or_explain, unseen
+from dynorig.tune.predict import predict, predict_or_explain, unseen
 from dynorig.tune.prediction.timing import Roofline
 from dynorig.tune.prediction.traces import trace_of
 from dynorig.tune.shortlist import Entry, Shortlist, ranked
+from dynorig.tune.trials import Prediction
 from dynorig.tune.variants import Variant
 from dynorig_components.kv_cache import kv_size
 from dynorig_perf.specs import WorkloadSpec
@@ -107,6 +108,18 @@ def test_the_best_load_is_the_best_within_the_slo():
     assert [(each.concurrency, each.slo_met) for each in (free, limited, missed)] == [(64, None), (8, True), (1, False)]
 
 
+def test_a_rate_that_the_workers_cannot_sustain_is_never_the_best_and_meets_no_slo():
+    long = "benchmark.workload={kind: fixed, requests: 300, inputTokens: 30000, outputTokens: 20}"
+
+    swept, flooded = predicted(
+        plan_of("b200", long, "benchmark.requestRate=[1, 60]"),
+        plan_of("b200", long, "benchmark.requestRate=60", "benchmark.slo.userTokensPerSecondP50=0.001"),
+    )
+
+    assert (swept.request_rate, swept.overloaded) == (1, False)
+    assert (flooded.overloaded, flooded.slo_met) == (True, False)
+
+
 def test_an_open_loop_and_prefill_workers_are_replayed():
     sets = [FIXED, "benchmark.requestRate=4", "serving.workers=5", "serving.prefill={workers: 3}"]
 
@@ -148,6 +161,13 @@ def test_a_difference_under_five_percent_is_a_tie_and_a_missed_slo_comes_last():
     entries = [entry(960), entry(2000, slo_met=False), entry(940), entry(1000)]
 
     assert [(each.rank, each.throughput) for each in ranked(entries)] == [(1, 1000), (1, 960), (3, 940), (4, 2000)]
+
+
+def test_an_overloaded_variant_has_no_rank():
+    entries = ranked([entry(3000, "serving.kvEvents=true", overloaded=True), entry(900)])
+
+    assert [(each.rank, each.throughput) for each in entries] == [(1, 900), (None, 3000)]
+    assert Shortlist(entries, [], []).as_table().rows[-1].cells[-1] == "overloaded"
 
 
 def test_only_the_published_settings_are_compared_with_the_published_row():

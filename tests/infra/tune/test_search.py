@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from dynorig.tune.costs import Costs
 from dynorig.tune.ranking import Candidate
 from dynorig.tune.search import Search
-from dynorig.tune.trials import Measured, Predicted, Trial
+from dynorig.tune.trials import Measured, Prediction, Trial
 from dynorig_perf.errors import RunError
 
 BASE = {"events": False, "batch": 24, "tp": 1}
@@ -26,12 +26,12 @@ class Rig:
 
     def __init__(self, truth, predicted=None, *, unseen=(), limit=None, noise=2):
         self.truth, self.noise, self.limit, self.asked = truth, noise, limit, []
-        self.full = self.fails = self.misses_slo = lambda *_: None
+        self.full = self.fails = self.misses_slo = self.overloaded = lambda *_: None
         predicted = model() if predicted is None else predicted
 
         def candidate(settings):
             changed = tuple(key for key in BASE if settings[key] != BASE[key])
-            prediction = Predicted(output_tokens_per_second_per_gpu=predicted(settings)) if predicted else None
+            prediction = Prediction(output_tokens_per_second_per_gpu=predicted(settings)) if predicted else None
             return Candidate(settings if changed else {}, changed, tuple(set(changed) & set(unseen)), prediction)
 
         self.baseline, self.challengers = candidate(BASE), [candidate(each) for each in SPACE if each != BASE]
@@ -52,6 +52,7 @@ class Rig:
         measured = Measured(
             output_tokens_per_second=(not screening and self.full(settings)) or self.truth(settings),
             slo_met=not self.misses_slo(settings, request),
+            overloaded=bool(self.overloaded(settings, request)),
             load=request.load or {"concurrency": 64},
             fallback_load={"concurrency": 32},
             noise_percent=self.noise if screening and settings == BASE else None,
@@ -146,6 +147,27 @@ def test_the_winner_meets_the_slo_on_the_full_workload_if_need_be_at_a_lower_loa
     best = rig.search().run().best
 
     assert (best.overrides, best.load) == ({"events": True, "batch": 32, "tp": 1}, {"concurrency": 32})
+
+
+@pytest.mark.parametrize("stages", [["screening", "confirmation"], ["confirmation"]])
+def test_an_overloaded_variant_cannot_win_though_there_is_no_slo(stages):
+    rig = Rig(model())
+    rig.overloaded = lambda each, request: each != BASE and request.stage in stages
+
+    found = rig.search().run()
+
+    assert (found.best.overrides, found.best.load) == ({}, {"concurrency": 64})
+
+
+def test_an_overloaded_baseline_loses_to_a_variant_that_keeps_up_and_otherwise_names_no_load():
+    rig = Rig(model(tp=0.5))
+    rig.overloaded = lambda each, _: each["tp"] == 1
+    assert rig.search().run().best.overrides == {"events": True, "batch": 32, "tp": 2}
+
+    rig.overloaded = lambda *_: True
+    found = rig.search().run()
+    assert (found.best.overrides, found.best.load) == ({}, {})
+    assert found.text == "Neither the baseline nor any measured variant keeps up with its load."
 
 
 def test_a_budget_ends_the_screening_early_enough_to_confirm_the_leader():

@@ -8,7 +8,7 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
-_REQUEST_FIELDS = ("ttft_ms", "itl_ms", "e2e_latency_ms")
+_REQUEST_FIELDS = ("arrival_time_ms", "ttft_ms", "itl_ms", "e2e_latency_ms", "input_length", "output_length")
 
 
 def main(folder: Path) -> None:
