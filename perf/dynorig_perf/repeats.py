@@ -21,6 +21,11 @@ def mean(rows: Sequence[Metrics], metric: str) -> float | None:
     return fmean(values) if values else None
 
 
+def known(rows: Sequence[Metrics], metrics: Iterable[str]) -> list[str]:
+    """Those of `metrics` that any row has."""
+    return [metric for metric in metrics if mean(rows, metric) is not None]
+
+
 def averaged(rows: Sequence[Metrics]) -> dict[str, Any]:
     """The mean of every metric, by field name."""
     return {name: mean(rows, name) for name in METRICS}
@@ -46,19 +51,14 @@ def summarize(points: Sequence[Point]) -> list[RepeatSummary]:
             concurrency=load.concurrency or 0,
             request_rate=load.request_rate,
             repeats=len(group),
-            figures=_spreads(group),
+            figures={stored_name(name): found for name in METRICS if (found := spread(group, name))},
         )
         for load, group in by_load(point for point in points if point.valid).items()
         if any(load) and len(group) > 1
     ]
 
 
-def _spreads(group: Sequence[Point]) -> dict[str, Spread]:
-    spreads = {}
-    for name in METRICS:
-        values = [getattr(point, name) for point in group]
-        if None not in values:
-            spreads[stored_name(name)] = Spread(
-                mean=fmean(values), stdev=stdev(values), min=min(values), max=max(values)
-            )
-    return spreads
+def spread(repeats: Sequence[Metrics], metric: str) -> Spread | None:
+    """Of two or more repeats. None unless each has the metric."""
+    values = [getattr(point, metric) for point in repeats]
+    return None if None in values else Spread(mean=fmean(values), stdev=stdev(values), min=min(values), max=max(values))

@@ -10,13 +10,11 @@ from dynorig.config.plan import Plan
 from dynorig_perf.costs import usd_per_million
 from dynorig_perf.repeats import averaged
 from dynorig_perf.report import words
-from dynorig_perf.report.tables import Row, Table
+from dynorig_perf.report.builder import Row, Table, build
 from dynorig_perf.report.words import MISSING
 from dynorig_perf.result import MetricsAtLoad
 from dynorig_perf.search import best_load
 from dynorig_perf.verdict import known_limits, missed_limits
-
-_COLUMNS = ["Stack", "GPUs", "tok/s/GPU", "User tok/s P50", "USD per hour", "USD per M tokens", "USD per run", "Checks"]
 
 
 @dataclass(frozen=True)
@@ -61,19 +59,18 @@ def compare(reviews: Mapping[str, Review]) -> Table:
     rows, notes = [], ["Speeds are the published ones, and nothing was measured. Prices are for the GPU nodes alone."]
     for name, found in reviews.items():
         plan, cost = found.plan, published_cost(found.plan)
-        cells = [
-            words.plain(name),
-            f"{plan.gpus} {(plan.hardware.gpu_product or '').removeprefix('NVIDIA-')}".strip() if plan else MISSING,
-            words.number(cost.tokens_per_second_per_gpu),
-            _user_speed(plan, cost.row) if plan and cost.row else MISSING,
-            _dollars(cost.hourly_usd, cost.pro_rata_share),
-            _dollars(cost.usd_per_million, cost.pro_rata_share),
-            f"${found.findings.estimate.usd:,.2f}" if found.findings.estimate.usd else MISSING,
-            "pass" if found.ok else "FAIL",
-        ]
-        rows.append(Row(cells, "plain" if found.ok else "invalid"))
+        gpus = f"{plan.gpus} {(plan.hardware.gpu_product or '').removeprefix('NVIDIA-')}".strip() if plan else MISSING
+        figures = {
+            words.label("output_tokens_per_second_per_gpu"): words.number(cost.tokens_per_second_per_gpu),
+            words.label("user_tokens_per_second_p50"): _user_speed(plan, cost.row) if plan and cost.row else MISSING,
+            "USD per hour": _dollars(cost.hourly_usd, cost.pro_rata_share),
+            words.label("usd_per_million_output_tokens"): _dollars(cost.usd_per_million, cost.pro_rata_share),
+            "USD per run": f"${found.findings.estimate.usd:,.2f}" if found.findings.estimate.usd else MISSING,
+        }
+        labels, remarks = {"Stack": words.plain(name), "GPUs": gpus}, {"Checks": "pass" if found.ok else "FAIL"}
+        rows.append(Row(labels, figures, remarks, "plain" if found.ok else "invalid"))
         notes += [words.plain(f"{name}: {note}") for note in _notes(plan, cost)] if plan else []
-    return Table("Before spending", "", _COLUMNS, rows, range(2, 7), notes)
+    return build("Before spending", rows, notes=notes)
 
 
 def _user_speed(plan: Plan, row: MetricsAtLoad) -> str:
@@ -84,9 +81,7 @@ def _user_speed(plan: Plan, row: MetricsAtLoad) -> str:
 
 
 def _dollars(usd: float | None, pro_rata_share: float | None) -> str:
-    if usd is None:
-        return MISSING
-    return words.dollars(usd) + (f"\n({words.dollars(usd * pro_rata_share)})" if pro_rata_share else "")
+    return words.dollars(usd) + (f"\n({words.dollars(usd * pro_rata_share)})" if usd and pro_rata_share else "")
 
 
 def _notes(plan: Plan, cost: PublishedCost) -> Iterator[str]:

@@ -22,11 +22,11 @@ def list_(
 ) -> None:
     """List the recipes, stacks and saved results."""
     from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
 
     from dynorig.config.stack_file import find_root
     from dynorig.lifecycle import catalog
+    from dynorig_perf.report.builder import Row, build
+    from dynorig_perf.report.terminal import show_table
 
     root = find_root(Path.cwd()) or Path.cwd()
     readers = {Kind.RECIPES: catalog.recipes, Kind.STACKS: catalog.stacks, Kind.RESULTS: catalog.results}
@@ -34,15 +34,9 @@ def list_(
     if as_json:
         typer.echo(json.dumps(found, indent=2))
         return
-    console = Console(highlight=False)
-    for title, rows in found.items():
-        keys = list(dict.fromkeys(key for row in rows for key in row))
-        table = Table(box=None, pad_edge=False)
-        for key in keys:
-            table.add_column(_HEADINGS.get(key, key.capitalize()), overflow="fold")
-        for row in rows:
-            table.add_row(*(Text(_cell(row.get(key))) for key in keys))
-        console.print(f"[bold]{title.capitalize()}[/]", table if rows else "None.", "", sep="\n")
+    for title, entries in found.items():
+        cells = ({_HEADINGS.get(key, key.capitalize()): _cell(value) for key, value in e.items()} for e in entries)
+        show_table(build(title.capitalize(), map(Row, cells), notes=[] if entries else ["None."]), Console())
 
 
 def _cell(value: object) -> str:

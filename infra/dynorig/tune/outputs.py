@@ -5,7 +5,6 @@ import shlex
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import yaml
 
@@ -21,10 +20,9 @@ from dynorig_perf import store
 from dynorig_perf.atomic import write_atomically
 from dynorig_perf.errors import InputError
 from dynorig_perf.report import files
+from dynorig_perf.report.builder import Row, Table, build
 from dynorig_perf.report.runs import Run
-from dynorig_perf.report.tables import Row, Table
-
-_MISSING = "-"
+from dynorig_perf.report.words import MISSING, dollars, number
 
 
 def write(prepared: Prepared, tuning: Tuning, folder: Path) -> None:
@@ -35,10 +33,10 @@ def write(prepared: Prepared, tuning: Tuning, folder: Path) -> None:
     # The two stages replay different workloads, so only one stage's results can be compared.
     confirmed = any(trial.stage == "confirmation" and trial.measured and not trial.overrides for trial in tuning.trials)
     runs = []
-    for number, trial in enumerate(tuning.trials, start=1):
+    for place, trial in enumerate(tuning.trials, start=1):
         if trial.folder and trial.stage == ("confirmation" if confirmed else "screening"):
             with suppress(InputError):  # The table still has the trial.
-                name = f"{number}. {_name(prepared, trial.overrides)} ({trial.stage})"
+                name = f"{place}. {_name(prepared, trial.overrides)} ({trial.stage})"
                 runs.append(Run(name, store.load(folder / trial.folder), folder / trial.folder))
     if runs:
         files.write(folder / "report.html", runs, trials_table(prepared, tuning), tuning.conclusion)
@@ -77,20 +75,19 @@ def outcome(trial: Trial) -> str:
 def trials_table(prepared: Prepared, tuning: Tuning) -> Table:
     unit = "tok/s/GPU" if prepared.plan.gpus else "tok/s"
     rows, reasons = [], []
-    for number, trial in enumerate(tuning.trials, start=1):
+    for place, trial in enumerate(tuning.trials, start=1):
         measured, predicted = trial.measured, trial.predicted
         status = trial.status if not measured else ", ".join(filter(None, [trial.stage, measured.shortfall]))
-        cells = [
-            f"{number}. {_name(prepared, trial.overrides)}",
-            status,
-            _number(predicted and predicted.calibrated_tokens_per_second_per_gpu),
-            _number(measured.score if measured else None),
-            ", ".join(f"{value:g}" for value in measured.load.values()) if measured else _MISSING,
-            _number(trial.gpu_held_seconds / 60 if trial.stage else None),
-        ]
-        rows.append(Row(cells, "plain" if measured or not trial.stage else "invalid"))
+        figures = {
+            f"Predicted {unit}": number(predicted.calibrated_tokens_per_second_per_gpu if predicted else None),
+            f"Measured {unit}": number(measured.score if measured else None),
+            "Load": ", ".join(f"{value:g}" for value in measured.load.values()) if measured else MISSING,
+            "Minutes": number(trial.gpu_held_seconds / 60 if trial.stage else None),
+        }
+        labels = {"Variant": f"{place}. {_name(prepared, trial.overrides)}", "Trial": status}
+        rows.append(Row(labels, figures, kind="plain" if measured or not trial.stage else "invalid"))
         if trial.reason:
-            reasons.append(f"{number}: {_first_line(trial.reason)}")
+            reasons.append(f"{place}: {_first_line(trial.reason)}")
     cost = f", ${tuning.cost_usd:,.2f}" if tuning.cost_usd else ""
     notes = [*reasons, *tuning.notes]
     if any(trial.predicted for trial in tuning.trials):
@@ -102,21 +99,23 @@ def trials_table(prepared: Prepared, tuning: Tuning) -> Table:
         )
     held = " of GPU time" if prepared.plan.gpus else ""
     notes.append(f"The trials took {tuning.gpu_held_seconds / 60:,.1f} min{held}{cost}.")
-    columns = ["Variant", "Trial", f"Predicted {unit}", f"Measured {unit}", "Load", "Minutes"]
-    mark = "simulated" if tuning.simulated else ""
-    return Table("Trials", mark, columns, rows, range(2, 6), [*notes, tuning.conclusion])
+    return build("Trials", rows, "simulated" if tuning.simulated else "", [*notes, tuning.conclusion])
 
 
 def schedule_table(prepared: Prepared, costs: Costs, earlier: list[Trial]) -> Table:
     """The order before any new measurement, and the estimated cost if every variant that fits is screened."""
     hourly, rows = prepared.hourly_usd, []
+
+    def spent(seconds: float | None) -> dict[str, str]:
+        usd = seconds / 3600 * hourly if seconds and hourly else None
+        return {"Minutes": number(seconds / 60 if seconds else None), "Dollars": dollars(usd)}
+
     total: float | None = sum(trial.gpu_held_seconds for trial in earlier)
     for step, candidate, seconds in _steps(prepared, costs, earlier):
         total = None if total is None or seconds is None else total + seconds
         rate = candidate.predicted.output_tokens_per_second_per_gpu if candidate and candidate.predicted else None
-        name = _name(prepared, candidate.overrides) if candidate else ""
-        minutes, usd = (seconds / 60, seconds / 3600 * hourly if hourly else None) if seconds else (None, None)
-        rows.append(Row([step, name, _number(rate), _number(minutes), _dollars(usd)]))
+        labels = {"Step": step, "Variant": _name(prepared, candidate.overrides) if candidate else ""}
+        rows.append(Row(labels, {"Predicted tok/s/GPU": number(rate), **spent(seconds)}))
     notes = [f"Rejected, {describe(each.overrides)}: {each.reason}" for each in prepared.space.dropped]
     notes += [*prepared.notes, "Each measurement can reorder the variants that follow, or make their trials needless."]
     if prepared.candidates[0].predicted:
@@ -126,19 +125,18 @@ def schedule_table(prepared: Prepared, costs: Costs, earlier: list[Trial]) -> Ta
     if total is None:
         notes.append("The minutes and dollars are not known until the baseline has run.")
     else:
-        rows.append(Row(["Total", "", "", _number(total / 60), _dollars(total / 3600 * hourly if hourly else None)]))
+        rows.append(Row({"Step": "Total"}, spent(total)))
         notes.append(
             "Each trial's time includes loading the model. The total is an estimate at the baseline's speed: a slower"
             " variant, or a runner-up's confirmation, adds to it. Only the budget and the deadline are limits."
         )
     if costs.limit:
-        usd_text = f" ({_dollars(costs.limit / 3600 * hourly)})" if hourly else ""
+        usd_text = f" ({dollars(costs.limit / 3600 * hourly)})" if hourly else ""
         notes.append(
             f"The budget and the deadline allow {costs.limit / 60:,.1f} min{usd_text} of trials, after a reserve for"
             " turning the GPUs off. Raise them to screen more variants."
         )
-    columns = ["Step", "Variant", "Predicted tok/s/GPU", "Minutes", "Dollars"]
-    return Table("Schedule", "", columns, rows, range(2, 5), notes)
+    return build("Schedule", rows, notes=notes)
 
 
 def _steps(
@@ -171,11 +169,3 @@ def _name(prepared: Prepared, overrides: Overrides) -> str:
 
 def _first_line(text: str) -> str:
     return text.partition("\n")[0]
-
-
-def _number(value: Any) -> str:
-    return _MISSING if value is None else f"{value:,.1f}"
-
-
-def _dollars(value: float | None) -> str:
-    return _MISSING if value is None else f"${value:,.2f}"

@@ -1,6 +1,6 @@
 """What `dynorig predict` shows: variants ranked by their predictions, beside the published rows."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,16 +10,13 @@ from dynorig.tune.predict import predict_or_explain, unseen
 from dynorig.tune.trials import Prediction
 from dynorig.tune.variants import Space, Variant, describe
 from dynorig_perf.errors import InputError
-from dynorig_perf.report.tables import Row, Table
+from dynorig_perf.report import words
+from dynorig_perf.report.builder import Row, Table, build, changes, means
+from dynorig_perf.report.runs import HEADLINE_METRICS
 from dynorig_perf.result import PublishedPoint
 
 TIE_PERCENT = 5
 _CHANGES_THE_RESULT = ("serving.", "hardware.", "benchmark.workload.")
-_SHOWN = {
-    "output_tokens_per_second_per_gpu": "tok/s/GPU",
-    "user_tokens_per_second_p50": "User tok/s P50",
-    "ttft_ms_p50": "TTFT P50 ms",
-}
 
 
 @dataclass(frozen=True)
@@ -44,8 +41,9 @@ class Entry:
     @property
     def errors_percent(self) -> dict[str, float]:
         """How far each predicted metric is from the published one, by field name."""
-        pairs = {name: (getattr(self.prediction, name), getattr(self.published, name, None)) for name in _SHOWN}
-        return {name: 100 * (own / theirs - 1) for name, (own, theirs) in pairs.items() if own and theirs}
+        own, theirs = self.prediction, self.published
+        pairs = {name: (getattr(own, name), getattr(theirs, name, None)) for name in HEADLINE_METRICS}
+        return {name: 100 * (new / old - 1) for name, (new, old) in pairs.items() if new and old}
 
 
 @dataclass(frozen=True)
@@ -73,25 +71,11 @@ class Shortlist:
         return {"predictions": predictions, "unseen": self.unseen, "leftOut": self.left_out, "notes": self._notes()}
 
     def as_table(self) -> Table:
-        rows = []
-        for entry in self.entries:
-            point, variant = entry.prediction, entry.variant
-            load = f"{point.request_rate:g}/s" if point.request_rate else str(point.concurrency or "timestamps")
-            slo = "overloaded" if point.overloaded else {None: "", True: "met", False: "missed"}[point.slo_met]
-            rows.append(
-                Row([str(entry.rank or "-"), f"{variant.plan.stack}: {variant.label}", load, *_cells(point), slo])
-            )
-            if errors := entry.errors_percent:
-                rows.append(Row(["", "published", "", *_cells(entry.published), ""], "published"))
-                percents = [f"{errors[name]:+.0f}%" if name in errors else "" for name in _SHOWN]
-                rows.append(Row(["", "error of the prediction", "", *percents, ""], "difference"))
-        columns = ["Rank", "Variant", "Load", *_SHOWN.values(), "SLO"]
-        if not any(row.cells[-1] for row in rows):
-            columns, rows = columns[:-1], [replace(row, cells=row.cells[:-1]) for row in rows]
+        rows = (row for entry in self.entries for row in _rows(entry))
         left_out = [
             f"Left out: {each['stack']}, {describe(each['overrides'])}: {each['reason']}" for each in self.left_out
         ]
-        return Table("Ranking", "predicted", columns, rows, range(2, 6), [*self._notes(), *left_out])
+        return build("Ranking", rows, "predicted", [*self._notes(), *left_out])
 
     def _notes(self) -> list[str]:
         notes = [
@@ -150,6 +134,13 @@ def _with_baseline(space: Space) -> list[Variant]:
     return [next((each for each in space.variants if not each.changed), space.baseline), *space.challengers]
 
 
-def _cells(metrics: object) -> list[str]:
-    values = (getattr(metrics, name) for name in _SHOWN)
-    return ["" if value is None else f"{value:,.0f}" for value in values]
+def _rows(entry: Entry) -> Iterator[Row]:
+    point, variant = entry.prediction, entry.variant
+    labels = {"Rank": str(entry.rank or words.MISSING), "Variant": f"{variant.plan.stack}: {variant.label}"}
+    limits = dict(variant.plan.benchmark.slo or ())
+    figures = {"Load": words.load(point.load) if any(point.load) else "timestamps"}
+    yield Row(labels, figures | means([point], HEADLINE_METRICS, limits), {"Verdict": words.load_verdict(point)})
+    if entry.published and entry.errors_percent:
+        yield Row({"Variant": "published"}, means([entry.published], HEADLINE_METRICS, limits), kind="published")
+        errors = changes([point], [entry.published], HEADLINE_METRICS)
+        yield Row({"Variant": "error of the prediction"}, errors, kind="difference")

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
-from dynorig_perf.repeats import mean
+from dynorig_perf.repeats import known, mean
 from dynorig_perf.report import quality, words
+from dynorig_perf.report.builder import Row, Table, build, means
 from dynorig_perf.report.runs import Run, comparable, headline_metrics, rate, simulated_mark
-from dynorig_perf.report.tables import Row, Table, load_column
+from dynorig_perf.report.tables import load_column
 from dynorig_perf.report.words import MISSING
 from dynorig_perf.result import METRICS
 
@@ -116,19 +117,17 @@ def _doubt(winner: Run, second: Run, metric: str) -> str | None:
 def _table(runs: Sequence[Run], order: Sequence[int], ranked: int, deciding: str) -> Table:
     limited = [name for run in runs for name in run.limits]
     wanted = dict.fromkeys([PRICE, *([deciding] if ranked else []), *headline_metrics(runs), *limited])
-    metrics = [metric for metric in wanted if any(_best(run, metric) is not None for run in runs)]
-    checks = quality.short_columns(runs)
-    rows = []
+    metrics = known([point for run in runs for point in run.best], wanted)
+    checks, column, rows = quality.short_columns(runs), load_column(runs), []
     for place, index in enumerate(order):
         run = runs[index]
-        cells = {metric: run.cell(run.best, metric) for metric in metrics}
-        if 0 < place < ranked and deciding in cells:
-            cells[deciding] += "\n" + words.change(_best(run, deciding), _best(runs[order[0]], deciding))
-        load = words.load(run.best[0].load) if run.best else MISSING
-        verdict = words.verdict(*run.best or run.points) if run.valid and run.points else "NOT VALID"
-        values = [run.label, load, *cells.values(), *(cell(run) for cell in checks.values()), verdict]
-        rows.append(Row(values, "winner" if ranked > 1 and place == 0 else "plain" if run.best else "invalid", index))
-    columns = ["Run", load_column(runs), *(words.label(metric) for metric in metrics), *checks, "Verdict"]
+        figures = {column: words.load(run.best[0].load) if run.best else MISSING} | means(run.best, metrics, run.limits)
+        if 0 < place < ranked and deciding in metrics:
+            figures[words.label(deciding)] += "\n" + words.change(_best(run, deciding), _best(runs[order[0]], deciding))
+        remarks = {heading: cell(run) for heading, cell in checks.items()}
+        remarks["Verdict"] = words.verdict(*run.best or run.points) if run.valid and run.points else "NOT VALID"
+        row = Row({"Run": run.label}, figures, remarks, "plain" if run.best else "invalid", index)
+        rows.append(replace(row, kind="winner") if ranked > 1 and place == 0 else row)
     notes = [f"SLO: {words.limits(limits)}." for limits in {run.slo: run.limits for run in runs if run.limits}.values()]
     if ranked and not any(run.has_slo for run in runs):
         notes.append("No benchmark.slo or --slo is set, so each run is shown at its highest throughput.")
@@ -137,4 +136,4 @@ def _table(runs: Sequence[Run], order: Sequence[int], ranked: int, deciding: str
     elif ranked > 1 and deciding != PRICE:
         notes.append(f"Ranked by {words.unit(deciding)}, because not every run has a price.")
     title = "Each run at its best point" if len(runs) > 1 else "The best point"
-    return Table(title, simulated_mark(runs), columns, rows, range(1, 2 + len(metrics)), notes)
+    return build(title, rows, simulated_mark(runs), notes)

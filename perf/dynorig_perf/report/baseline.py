@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from dynorig_perf.errors import InputError
 from dynorig_perf.quality import Accuracy
 from dynorig_perf.repeats import mean
 from dynorig_perf.report import quality, words
+from dynorig_perf.report.builder import Row, Table, build
 from dynorig_perf.report.runs import Run, headline_metrics, simulated_mark
-from dynorig_perf.report.tables import Row, Table, load_column
+from dynorig_perf.report.tables import load_column
 from dynorig_perf.report.words import MISSING
 from dynorig_perf.result import METRICS, Load, Metric
 
@@ -20,64 +22,80 @@ _COMPARED = METRICS | {"request_rate": Metric("Offered req/s", "higher")}
 @dataclass(frozen=True)
 class Comparison:
     table: Table
-    failures: list[str] = field(default_factory=list)
+    failures: list[str]
     """Empty when every result passes."""
+
+
+class _Check(NamedTuple):
+    load: str
+    what: str
+    before: str
+    now: str
+    change: str
+    failure: str | None
 
 
 def compare(runs: Sequence[Run], baseline: Run, tolerance_percent: float) -> Comparison:
     """Compares the means of the headline metrics at each load that a result shares with the baseline."""
     _require_comparable(runs, baseline)
-    title = f"Against the baseline {baseline.name}, tolerance {tolerance_percent:g}%"
-    columns = ["Run", load_column([*runs, baseline]), "Metric", "Baseline", "Now", "Change", "Verdict"]
-    found = Comparison(Table(title, simulated_mark(runs), columns, [], range(3, 6)))
+    rows, failures, notes, column = [], [], list[str](), load_column([*runs, baseline])
     for run in runs:
-        pairs = list(_pairs(run, baseline))
-        if not run.valid or not pairs:
+        checks = list(_speed_checks(run, baseline, tolerance_percent)) if run.valid else []
+        verdict = "WORSE" if checks else "FAILED"
+        if checks:
+            checks += _quality_checks(run, baseline)
+            notes += _notes(run, baseline)
+        else:
             kind = "request rate" if any(load.request_rate for load in baseline.measured) else "concurrency"
             reason = f"has no {kind} in common with the baseline" if run.valid else "is not valid"
-            found.failures.append(f"{run.label} {reason}.")
-            found.table.rows.append(Row([run.name, *[MISSING] * 5, "FAILED"], "invalid"))
-            continue
-        for position, (load, metric, ours, theirs) in enumerate(pairs):
-            values = [words.number(theirs), words.number(ours), words.change(ours, theirs, tolerance_percent)]
-            place = "best" if load is None else words.load(load)
-            moved = f"went from {values[0]} to {values[1]} ({values[2]})" if ours is not None else "is missing"
-            where = "the search's best point" if load is None else load
-            worse = _regressed(metric, ours, theirs, tolerance_percent)
-            cells = ["" if position else run.name, place, _COMPARED[metric].label, *values]
-            _add(found, cells, f"{run.label}: {_COMPARED[metric].label} at {where} {moved}." if worse else None)
-        _compare_quality(found, run, baseline)
-        if skipped := [str(load) for load in baseline.measured if load not in run.measured]:
-            found.table.notes.append(f"{run.name} did not measure {', '.join(skipped)}, which the baseline has.")
-        if run.workload != baseline.workload:
-            found.table.notes.append(f"{run.name} ran another workload than the baseline.")
-    return found
+            checks = [_Check(MISSING, MISSING, MISSING, MISSING, MISSING, f"{run.label} {reason}.")]
+        for position, check in enumerate(checks):
+            labels = {"Run": "" if position else run.name, column: check.load, "Metric": check.what}
+            figures = {"Baseline": check.before, "Now": check.now, "Change": check.change}
+            remarks = {"Verdict": verdict if check.failure else "ok"}
+            rows.append(Row(labels, figures, remarks, "invalid" if check.failure else "plain"))
+        failures += [check.failure for check in checks if check.failure]
+    title = f"Against the baseline {baseline.name}, tolerance {tolerance_percent:g}%"
+    return Comparison(build(title, rows, simulated_mark(runs), notes), failures)
 
 
-def _add(found: Comparison, cells: list[str], failure: str | None) -> None:
-    found.table.rows.append(Row([*cells, "WORSE" if failure else "ok"], "invalid" if failure else "plain"))
-    if failure:
-        found.failures.append(failure)
+def _speed_checks(run: Run, baseline: Run, tolerance_percent: float) -> Iterator[_Check]:
+    for load, metric, ours, theirs in _pairs(run, baseline):
+        before, now, change = words.number(theirs), words.number(ours), words.change(ours, theirs, tolerance_percent)
+        moved = f"went from {before} to {now} ({change})" if ours is not None else "is missing"
+        place, where = ("best", "the search's best point") if load is None else (words.load(load), str(load))
+        label, worse = _COMPARED[metric].label, _regressed(metric, ours, theirs, tolerance_percent)
+        yield _Check(place, label, before, now, change, f"{run.label}: {label} at {where} {moved}." if worse else None)
 
 
-def _compare_quality(found: Comparison, run: Run, baseline: Run) -> None:
+def _quality_checks(run: Run, baseline: Run) -> Iterator[_Check]:
     passed = {probe.name for probe in baseline.result.probes if probe.status == "passed"}
     for probe in run.result.probes:
         if probe.status == "failed" and probe.name in passed:
             name = words.plain(probe.name)
             failure = f"{run.label}: the {name} probe passed in the baseline, and now fails."
-            _add(found, ["", "", f"Probe {name}", "passed", "failed", ""], failure)
+            yield _Check("", f"Probe {name}", "passed", "failed", "", failure)
     ours, theirs = run.result.accuracy, baseline.result.accuracy
-    if theirs is None or baseline.result.simulated:
-        return
-    if ours is None or (ours.task, ours.sha256) != (theirs.task, theirs.sha256):
-        reason = "did not measure it" if ours is None else "asked other questions"
-        found.table.notes.append(f"Accuracy is not compared, because {run.name} {reason}.")
-        return
-    drop, noise = (theirs.score - ours.score) * 100, _noise(ours, theirs) * 100
-    values = [quality.score(theirs), quality.score(ours), f"{0.0 - drop:+.1f} points"]
-    failure = f"{run.label}: accuracy went from {values[0]} to {values[1]}, beyond the noise of {noise:.1f} points."
-    _add(found, ["", "", "Accuracy", *values], failure if drop > noise else None)
+    if ours and theirs and _same_questions(ours, theirs) and not baseline.result.simulated:
+        drop, noise = (theirs.score - ours.score) * 100, _noise(ours, theirs) * 100
+        before, now = quality.score(theirs), quality.score(ours)
+        failure = f"{run.label}: accuracy went from {before} to {now}, beyond the noise of {noise:.1f} points."
+        yield _Check("", "Accuracy", before, now, f"{0.0 - drop:+.1f} points", failure if drop > noise else None)
+
+
+def _notes(run: Run, baseline: Run) -> Iterator[str]:
+    ours, theirs = run.result.accuracy, baseline.result.accuracy
+    if theirs and not baseline.result.simulated and not (ours and _same_questions(ours, theirs)):
+        reason = "asked other questions" if ours else "did not measure it"
+        yield f"Accuracy is not compared, because {run.name} {reason}."
+    if skipped := [str(load) for load in baseline.measured if load not in run.measured]:
+        yield f"{run.name} did not measure {', '.join(skipped)}, which the baseline has."
+    if run.workload != baseline.workload:
+        yield f"{run.name} ran another workload than the baseline."
+
+
+def _same_questions(ours: Accuracy, theirs: Accuracy) -> bool:
+    return (ours.task, ours.sha256) == (theirs.task, theirs.sha256)
 
 
 def _noise(ours: Accuracy, theirs: Accuracy) -> float:

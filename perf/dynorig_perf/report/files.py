@@ -6,8 +6,8 @@ from pathlib import Path
 from dynorig_perf.atomic import write_atomically
 from dynorig_perf.errors import InputError
 from dynorig_perf.report import markdown, spreadsheet
+from dynorig_perf.report.builder import Table
 from dynorig_perf.report.runs import Run
-from dynorig_perf.report.tables import Table
 
 
 def write(path: Path, runs: Sequence[Run], extra: Table | None = None, conclusion: str = "") -> None:

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from dynorig_perf.report import tables
 from dynorig_perf.report.answer import answer
+from dynorig_perf.report.builder import Table
 from dynorig_perf.report.notes import SIMULATED, notes
 from dynorig_perf.report.runs import Run, simulated_mark
-from dynorig_perf.report.tables import Table
 from dynorig_perf.report.words import plain
 
 _MARKUP = re.compile(r"[\\`*_\[\]|~$#!@]")

@@ -78,7 +78,7 @@ def _slo(run: Run) -> Iterator[Note]:
     if point and run.slo and (missed := missed_limits(point, run.slo)):
         reasons = []
         for name, limit in missed.items():
-            value = "missing" if getattr(point, name) is None else run.cell([point], name)
+            value = "missing" if getattr(point, name) is None else words.number(getattr(point, name), limit)
             reasons.append(f"{words.label(name)} is {value}, against {limit:,.10g}")
         yield Note("SLO missed", f"At {_place(run, point)}: {'; '.join(reasons)}.")
 

@@ -7,10 +7,10 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from dynorig_perf.report import canvas, tables, tradeoffs, words
 from dynorig_perf.report.answer import answer
+from dynorig_perf.report.builder import Table
 from dynorig_perf.report.distributions import distributions
 from dynorig_perf.report.notes import SIMULATED, notes
 from dynorig_perf.report.runs import Run, comparable, simulated_mark
-from dynorig_perf.report.tables import Table
 from dynorig_perf.report.timeline import timeline
 
 _MORE_METRICS = ("ttft_ms_p95", "requests_per_second", "cache_hit_percent")

@@ -8,13 +8,14 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from dynorig_perf.repeats import by_load, mean
-from dynorig_perf.report.words import dollars, number, plain, setting
-from dynorig_perf.result import METRICS, Load, Metrics, Point, PublishedPoint, Result
+from dynorig_perf.repeats import by_load
+from dynorig_perf.report.words import plain, setting
+from dynorig_perf.result import METRICS, Load, Point, PublishedPoint, Result
 from dynorig_perf.search import best_load
 from dynorig_perf.specs import SloSpec
 from dynorig_perf.verdict import meets
 
+HEADLINE_METRICS = ("output_tokens_per_second_per_gpu", "user_tokens_per_second_p50", "ttft_ms_p50")
 _SIZE_KEYS = ("serving.workers", "serving.gpusPerWorker", "serving.prefill", "serving.manifest")
 
 
@@ -82,13 +83,6 @@ class Run:
     @property
     def model(self) -> str | None:
         return self.setup.get("serving.model") or next(map(plain, self.result.provenance.models), None)
-
-    def cell(self, rows: Sequence[Metrics], metric: str) -> str:
-        """The rows' mean, with the digits that show whether it is within the SLO."""
-        value = mean(rows, metric)
-        if value is not None and metric.startswith("usd_"):
-            return dollars(value).removeprefix("$")
-        return number(value, self.limits.get(metric))
 
     @cached_property
     def published(self) -> dict[Load, list[PublishedPoint]]:
@@ -168,7 +162,7 @@ def rate(runs: Sequence[Run]) -> str:
 
 
 def headline_metrics(runs: Sequence[Run]) -> tuple[str, ...]:
-    return rate(runs), "user_tokens_per_second_p50", "ttft_ms_p50"
+    return rate(runs), *HEADLINE_METRICS[1:]
 
 
 def comparable(runs: Sequence[Run]) -> Callable[[Run], bool]:

@@ -2,7 +2,6 @@
 
 import textwrap
 from collections.abc import Sequence
-from dataclasses import replace
 
 import rich.box
 import rich.table
@@ -11,9 +10,9 @@ from rich.text import Text
 
 from dynorig_perf.report import tables, words
 from dynorig_perf.report.answer import answer
+from dynorig_perf.report.builder import Table
 from dynorig_perf.report.notes import SIMULATED, Note, notes
 from dynorig_perf.report.runs import Run, name_runs, simulated_mark
-from dynorig_perf.report.tables import Table
 from dynorig_perf.result import Result
 from dynorig_perf.specs import SloSpec
 
@@ -30,7 +29,7 @@ def show(results: Sequence[Result], console: Console, slo: SloSpec | None = None
             show_table(found.table, console)
     for run in runs:
         title = f"{run.name}, run {words.plain(run.result.run_id)}"
-        show_table(_without_first_column(replace(tables.headline([run]), title=title)), console)
+        show_table(tables.headline([run], title=title), console)
         if others := tables.other_published(run):
             show_table(others, console)
         _show_notes(notes(run), console)
@@ -81,7 +80,8 @@ def show_table(table: Table, console: Console) -> None:
         )
     for row in table.rows:
         grid.add_row(*map(Text, row.cells), style=_STYLES[row.kind])
-    console.print(grid)
+    if table:
+        console.print(grid)
     for note in table.notes:
         console.print(Text(note))
     console.print()
@@ -95,12 +95,6 @@ def _headings(table: Table, room: int) -> list[str]:
     if sum(max(width, len(column)) + 2 for column, width in columns) - 2 <= room:
         return table.columns
     return [textwrap.fill(column, max(width, 7), break_long_words=False) for column, width in columns]
-
-
-def _without_first_column(table: Table) -> Table:
-    rows = [replace(row, cells=row.cells[1:]) for row in table.rows]
-    numeric = range(table.numeric.start - 1, table.numeric.stop - 1)
-    return replace(table, columns=table.columns[1:], rows=rows, numeric=numeric)
 
 
 def _show_notes(lines: Sequence[Note], console: Console) -> None:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from dynorig_perf.result import METRICS, Load, Point, Timeline
+from dynorig_perf.result import METRICS, Load, MetricsAtLoad, Point, Timeline
 
 MISSING = "-"
 
@@ -27,6 +27,11 @@ def number(value: float | None, limit: float | None = None) -> str:
     return f"{value:,.{_digits(value, limit, usual)}f}"
 
 
+def figure(metric: str, value: float | None, limit: float | None = None) -> str:
+    """A metric's value, to stand under its label."""
+    return dollars(value).removeprefix("$") if value is not None and metric.startswith("usd_") else number(value, limit)
+
+
 def change(ours: float | None, theirs: float | None, limit_percent: float | None = None) -> str:
     if ours is None or not theirs:
         return MISSING
@@ -41,8 +46,8 @@ def _digits(value: float, limit: float | None, digits: int) -> int:
     return digits
 
 
-def dollars(value: float) -> str:
-    return f"${value:,.{2 if value >= 0.1 else 4}f}"
+def dollars(value: float | None) -> str:
+    return MISSING if value is None else f"${value:,.{2 if value >= 0.1 else 4}f}"
 
 
 def label(metric: str) -> str:
@@ -107,10 +112,13 @@ def requests(point: Point) -> str:
 
 def verdict(*repeats: Point) -> str:
     """The worst of the repeats' verdicts."""
-    if not all(point.valid for point in repeats):
-        return "NOT VALID"
+    return (load_verdict(*repeats) or "valid") if all(point.valid for point in repeats) else "NOT VALID"
+
+
+def load_verdict(*repeats: MetricsAtLoad) -> str:
+    """Empty for a sustained load with no SLO."""
     if any(point.overloaded for point in repeats):
         return "overloaded"
     if any(point.slo_met is False for point in repeats):
         return "SLO missed"
-    return "SLO met" if all(point.slo_met for point in repeats) else "valid"
+    return "SLO met" if all(point.slo_met for point in repeats) else ""

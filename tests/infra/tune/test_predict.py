@@ -178,7 +178,7 @@ def test_only_the_published_settings_are_compared_with_the_published_row():
     assert own["errorPercent"] == {"outputTokensPerSecondPerGpu": pytest.approx(10)}
     assert (other["published"], other["errorPercent"]) == (None, {})
     assert shortlist.as_table().heading == "Ranking (predicted)"
-    assert [row.cells[3] for row in shortlist.as_table().rows] == ["1,206", "1,097", "+10%", "900"]
+    assert [row.cells[3] for row in shortlist.as_table().rows] == ["1,206.4", "1,096.8", "+10.0%", "900.0"]
 
 
 def test_the_command_ranks_variants_and_names_what_it_cannot_see():
