@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from dynorig_perf.errors import InputError
@@ -10,7 +10,7 @@ from dynorig_perf.quality import Accuracy
 from dynorig_perf.repeats import mean
 from dynorig_perf.report import quality, words
 from dynorig_perf.report.builder import Row, Table, build
-from dynorig_perf.report.runs import Run, headline_metrics, simulated_mark
+from dynorig_perf.report.runs import Run, headline_metrics, simulated_mark, why_not_comparable
 from dynorig_perf.report.tables import load_column
 from dynorig_perf.report.words import MISSING
 from dynorig_perf.result import METRICS, Load, Metric
@@ -109,15 +109,10 @@ def _noise(ours: Accuracy, theirs: Accuracy) -> float:
 def _require_comparable(runs: Sequence[Run], baseline: Run) -> None:
     if not baseline.valid or not baseline.measured:
         raise InputError(f"The baseline {baseline.name} is not a valid measurement. Give a result that is.")
-    kinds = {True: "simulated", False: "real"}
+    named = replace(baseline, name=f"the baseline {baseline.name}")
     for run in runs:
-        # A run that measured nothing may never have learned what its workers were. It fails as not valid.
-        if run.measured and run.result.simulated != baseline.result.simulated:
-            ours, theirs = kinds[run.result.simulated], kinds[baseline.result.simulated]
-            raise InputError(
-                f"{run.name} is {ours} and the baseline {baseline.name} is {theirs}, so they cannot be compared. "
-                f"Give a {ours} baseline."
-            )
+        if run.measured and (reason := why_not_comparable(run, named)):  # Otherwise it fails as not valid.
+            raise InputError(f"{reason}, so they cannot be compared. Give a baseline that is like {run.name}.")
 
 
 def _pairs(run: Run, baseline: Run) -> Iterator[tuple[Load | None, str, float | None, float]]:

@@ -165,10 +165,19 @@ def headline_metrics(runs: Sequence[Run]) -> tuple[str, ...]:
     return rate(runs), *HEADLINE_METRICS[1:]
 
 
+def why_not_comparable(run: Run, other: Run) -> str | None:
+    """What keeps two runs from being ranked, plotted or compared together. None if nothing does."""
+    # A run that measured nothing may never have learned that its workers were mocks.
+    ours, theirs = ("simulated" if each.result.simulated else each.measured and "real" for each in (run, other))
+    if ours and theirs and ours != theirs:
+        return f"{run.name} is {ours} and {other.name} is {theirs}"
+    return None
+
+
 def comparable(runs: Sequence[Run]) -> Callable[[Run], bool]:
-    """Simulated runs are ranked and plotted only if no real one was measured."""
-    has_real = any(run.measured and not run.result.simulated for run in runs)
-    return lambda run: not (has_real and run.result.simulated)
+    """Whether a run is ranked and plotted. It must be comparable with the first measured run, real if there is one."""
+    reference = min(runs, key=lambda run: (not run.measured, run.result.simulated), default=None)
+    return lambda run: not (reference and why_not_comparable(run, reference))
 
 
 def simulated_mark(runs: Sequence[Run]) -> str:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from dynorig_perf.repeats import by_load, known, mean, spread
 from dynorig_perf.report import words
 from dynorig_perf.report.builder import Row, Table, build, changes, means
-from dynorig_perf.report.runs import Run, headline_metrics, simulated_mark
+from dynorig_perf.report.runs import Run, headline_metrics, simulated_mark, why_not_comparable
 from dynorig_perf.report.words import MISSING
 from dynorig_perf.result import METRICS, Load, Metrics, Point, PublishedPoint, Spread
 
@@ -120,17 +120,14 @@ def published_notes(run: Run) -> list[str]:
 
 
 def against_first(runs: Sequence[Run], more: Sequence[str] = ()) -> Table:
-    """How later runs differ from the first, at each shared load or else at their best.
-
-    Real runs are not compared with simulated ones.
-    """
+    """How later, comparable runs differ from the first, at each shared load or else at their best."""
     first, metrics, column, rows = runs[0], [*headline_metrics(runs), *more], load_column(runs), []
     for index, run in enumerate(runs[1:], 1):
         shared = [load for load in run.measured if load in first.measured]
         pairs = {words.load(load): (run.measured[load], first.measured[load]) for load in shared}
         if not pairs and run.best and first.best:
             pairs = {"best": (run.best, first.best)}
-        if run.result.simulated == first.result.simulated:
+        if not why_not_comparable(run, first):
             cells = ({column: place, **changes(*pair, metrics)} for place, pair in pairs.items())
             rows += [Row({"Run": run.label}, figures, run=index) for figures in cells]
     return build(f"Change from {first.name}", rows, simulated_mark([first]))
