@@ -8,7 +8,7 @@ from dynorig.cli.reference import with_current_table
 from dynorig.config.load import load_plan
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 STANDARD_TERMS = {
     r"figures?": "metric or result",
     r"stand-ins?": "mock",

@@ -31,8 +31,6 @@ _GRAPH_ANNOTATIONS = {
 }
 _SHAPE = "dynorig.io/components"
 """The operator rejects adding, removing or renaming a component, so a change to this replaces the graph."""
-_FIRST_SHAPE = ["nvidia.com/v1beta1", "Frontend", "agg"]
-"""Earlier releases made only this shape, and did not annotate it."""
 
 
 class ModelServer(KubeComponent):
@@ -119,9 +117,9 @@ class ModelServer(KubeComponent):
     def _graph(self, bound: Bound, needs: list[pulumi.Resource]) -> pulumi.CustomResource:
         graph = bound.manifest
         labels = graph["metadata"].get("labels", {}) | {STACK_LABEL: pulumi.get_stack()}
+        shape = [graph["apiVersion"], *sorted(bound.templates)]
         annotations = graph["metadata"].get("annotations", {}) | SKIP_AWAIT | _GRAPH_ANNOTATIONS
-        if (shape := [graph["apiVersion"], *sorted(bound.templates)]) != _FIRST_SHAPE:
-            annotations[_SHAPE] = digest(shape)
+        annotations[_SHAPE] = digest(shape)
         # The provider previews a replacement as a change to the live graph, which the operator rejects. It skips
         # that dry run if an input is unknown.
         key = digest([shape, graph["spec"].get("backendFramework")])

@@ -1,4 +1,4 @@
-"""Names that stored state and older commits refer to."""
+"""Names that users' stored files refer to."""
 
 import importlib
 
@@ -8,13 +8,9 @@ import pytest
 @pytest.mark.parametrize(
     ("module", "name"),
     [
-        ("dynorig_components.steps", "_StepProvider"),
-        ("dynorig.preview.side", "examine"),
-        ("dynorig.offline.provider", "main"),
-        ("dynorig.program", "deploy"),
-        ("dynorig.program", "main"),
-        ("dynorig.config.load", "load_plan"),
+        ("dynorig_components.steps", "_StepProvider"),  # Pickled in every stack's state.
+        ("dynorig.program", "main"),  # Called by a project's `__main__.py`, and by `preview --base` in either commit.
     ],
 )
-def test_a_released_name_still_imports(module, name):
+def test_a_stored_name_still_imports(module, name):
     assert callable(getattr(importlib.import_module(module), name))

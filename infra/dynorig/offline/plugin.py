@@ -10,7 +10,10 @@ _SDKS = {"aws": "pulumi-aws", "kubernetes": "pulumi-kubernetes", "pulumi-python"
 
 
 def plugins(folder: Path, program: Sequence[str] = ("-m", "dynorig.offline.provider")) -> Path:
-    """Writes the plugins' launchers into `folder`, and returns it. Put it first on PATH."""
+    """Writes the plugins' launchers into `folder`, and returns it. Put it first on PATH.
+
+    Each gives `program` the package, its version and `folder`. Under `preview --base`, that is the base's own module.
+    """
     folder = folder.absolute()
     folder.mkdir(parents=True, exist_ok=True)
     for package, sdk in _SDKS.items():

@@ -137,10 +137,5 @@ def serve(provider: MockProvider) -> None:
     os._exit(0)
 
 
-def main(package: str, version: str, folder: str) -> None:
-    """An older commit's provider needs `folder`, and `preview --base` starts both with one launcher."""
-    serve(MockProvider(package, version))
-
-
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    serve(MockProvider(package=sys.argv[1], version=sys.argv[2]))

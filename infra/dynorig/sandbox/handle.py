@@ -15,7 +15,7 @@ from dynorig.sandbox.toolbox import node_tools
 from dynorig_perf.errors import RunError
 
 PID_FILE = "node.lock"
-"""Holds the id of the sandbox's outermost process. Sandboxes that earlier versions left running use this name too."""
+"""Holds the id of the sandbox's outermost process."""
 PROCESS_NAME = "dynorig-sandbox"
 
 
