@@ -30,7 +30,7 @@ print(code, time.perf_counter() - began, resource.getrusage(resource.RUSAGE_CHIL
 """
 _SMALLEST_PROGRAM = """
 import dynorig.clusters.eks.site, dynorig.program, pulumi_aws, pulumi_kubernetes
-from dynorig.aws.clock import start_clock
+from dynorig.clusters.eks.steps import start_clock
 from dynorig_components.steps import Step
 
 # The SDKs load a module on its first use. These are the others that the b200 stack uses.

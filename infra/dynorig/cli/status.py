@@ -21,13 +21,14 @@ def status(
 ) -> None:
     """Show what is running, what it costs and until when."""
     from dynorig.cli.progress import Progress
+    from dynorig.clusters import describe_clusters
     from dynorig.lifecycle.stacks import find_stack
-    from dynorig.lifecycle.status import region_status, status
+    from dynorig.lifecycle.status import status
 
     if stack is None:
         if sets or sandbox:
             raise InputError("--set and --sandbox need a stack. `dynorig list stacks` names them.")
-        print("\n".join(region_status(region)))
+        print("\n".join(describe_clusters(region)))
     elif region:
         raise InputError(f"--region is for listing clusters. The stack {stack} has its own aws:region.")
     else:

@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 
-from dynorig.aws.ownership import NotOwnerError
 from dynorig.clusters.eks.kind import EksKind
 from dynorig.clusters.existing.kind import ExistingKind
-from dynorig.clusters.protocol import Cluster, ClusterKind, Deployed, Stack
+from dynorig.clusters.protocol import Cluster, ClusterKind, Deployed, NotOwnerError, Stack
 from dynorig.config.plan import Plan
 
-__all__ = ["Cluster", "ClusterKind", "NotOwnerError", "cluster_of", "kind_of"]
+__all__ = ["Cluster", "ClusterKind", "NotOwnerError", "cluster_of", "describe_clusters", "kind_of"]
 
 # A state belongs to the first kind that matches it.
 _KINDS: dict[str, ClusterKind] = {
@@ -34,3 +33,10 @@ def cluster_of(
         if deployed and kind.matches(deployed):
             return kind.open(known, deployed)
     return kind_of(plan).open(known, None) if plan else None
+
+
+def describe_clusters(region: str | None) -> list[str]:
+    """Lines that give the owner, age and cost of every cluster that a stack has created in an AWS region."""
+    from dynorig.clusters.eks.billing import describe_region
+
+    return describe_region(region)

@@ -5,22 +5,49 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Protocol
 
-from dynorig.aws.prices import Price
 from dynorig.config.plan import Plan
-from dynorig_perf.errors import Problem
+from dynorig_components.specs.hardware import HardwareSpec
+from dynorig_perf.errors import Problem, RunError
 
 if TYPE_CHECKING:
     from dynorig.clusters.site import Site
     from dynorig_components.kube.api import Connection
 
 Progress = Callable[[str], None]
+Resources = Sequence[Mapping[str, Any]]
+
+
+class NotOwnerError(RunError):
+    """The cluster is someone else's, so the command must stop without changing anything."""
+
+
+@dataclass(frozen=True)
+class Price:
+    usd: float
+    """Per hour, for all GPU nodes."""
+    as_of: str | None
+    """The date of a list price; None for the user's own."""
+    basis: str
+    """Where the price comes from, in a few words."""
+    prepaid: bool = False
+    """The price is due whether or not the nodes run."""
+
+    def __str__(self) -> str:
+        return f"${self.usd:,.2f}/h ({self.basis}{f' of {self.as_of}' if self.as_of else ''})"
+
+
+def own_price(hardware: HardwareSpec) -> Price | None:
+    """The price that the user has set, on any kind of cluster."""
+    if not hardware.hourly_usd:
+        return None
+    return Price(round(hardware.hourly_usd * hardware.nodes, 4), None, "hardware.hourlyUsd")
 
 
 class Deployed(Protocol):
     """What a stack's Pulumi state says is deployed."""
 
     @property
-    def resources(self) -> Sequence[Mapping[str, Any]]:
+    def resources(self) -> Resources:
         """The resources of `pulumi stack export`, pending ones included, with their secrets revealed."""
 
     @property

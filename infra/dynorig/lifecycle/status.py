@@ -15,13 +15,6 @@ PATIENCE_SECONDS = 10
 _POLL_SECONDS = 1
 
 
-def region_status(region: str | None) -> list[str]:
-    """Lines on every cluster that a stack has created in an AWS region, whoever owns it."""
-    from dynorig.clusters.inventory import describe_clusters
-
-    return describe_clusters(region)
-
-
 def status(ref: StackRef, progress: Progress) -> list[str]:
     """Lines that say what is on, what it costs and until when."""
     try:

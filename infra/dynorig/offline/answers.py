@@ -102,9 +102,9 @@ def _staging(args: Properties, now: str) -> Properties:
 
 
 def _gate(name: str, args: Properties) -> Properties:
-    from dynorig.aws import gates  # It loads a Kubernetes client, which only the provider of steps needs.
+    from dynorig.clusters.eks import steps  # It loads a Kubernetes client, which only the provider of steps needs.
 
-    return dict(getattr(gates, name)(args))
+    return dict(getattr(steps, name)(args))
 
 
 _STEP_RESULTS: dict[str, Callable[[Properties, str], Properties]] = {

@@ -13,7 +13,7 @@ _LOCAL_ZONE_TYPES = {"p6e-gb200.36xlarge": "use1-dfw2-az1"}
 
 def invoke(token: str, args: Properties, region: str | None) -> Properties:
     """Raises LookupError for a call that has no answer."""
-    from dynorig.aws.names import zone_prefix  # It loads every spec, which only the AWS provider needs.
+    from dynorig.clusters.eks.names import zone_prefix  # It loads every spec, which only the AWS provider needs.
 
     region, now = region or _DEFAULT_REGION, datetime.now(UTC)
     filters = {each["name"]: each["values"] for each in args.get("filters", [])}

@@ -7,7 +7,7 @@ from botocore.loaders import create_loader
 
 from dynorig import tools
 from dynorig.automation.workspace import scratch_variables
-from dynorig.aws import leftovers, names, pool
+from dynorig.clusters.eks import leftovers, names, pool
 from tests.e2e.harness import Project
 from tests.infra.aws.engine import STATE_WRITTEN_ONCE
 from tests.infra.aws.faults import faulty_plugins

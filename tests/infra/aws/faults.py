@@ -79,7 +79,7 @@ class FaultyProvider(provider.MockProvider):
 
     def run_step(self, inputs):
         if self.scenario.connection and inputs["action"].endswith(":await_nodes"):
-            from dynorig.aws import capacity
+            from dynorig.clusters.eks import capacity
 
             capacity._POLL_SECONDS = 0.05
             request = json.loads(inputs["args"]["request"]) | {"waitSeconds": self.scenario.wait_seconds}

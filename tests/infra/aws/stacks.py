@@ -7,8 +7,8 @@ import pytest
 from botocore.exceptions import ClientError
 from botocore.stub import Stubber
 
-from dynorig.aws.clock import stamp
-from dynorig.clusters.eks.site import EksSite
+from dynorig.clusters import cluster_of, kind_of
+from dynorig.clusters.eks.names import stamp
 from dynorig.config.load import load_plan
 from dynorig.offline.mocks import Mocks, declare
 from dynorig_perf.errors import RunError
@@ -84,11 +84,16 @@ def plan_of(stack="b200", *sets):
     return load_plan(stack, sets=sets, cwd=ROOT)
 
 
+def live_cluster(*sets):
+    """The cluster of b200, as a command finds it with no state."""
+    return cluster_of("b200", None, plan_of("b200", *sets))
+
+
 def declare_site(plan, scenario=None, *, mocks=None, config=None):
     """The inputs of the site's resources, by name."""
 
     def program():
-        site = EksSite(plan)
+        site = kind_of(plan).create(plan)
         if not plan.parked:
             site.start_gpus([])
 

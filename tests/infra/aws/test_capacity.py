@@ -5,14 +5,12 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from dynorig.aws import capacity, gates, names
-from dynorig.aws.address import Address
-from dynorig.aws.operations import release_gpus
+from dynorig.clusters.eks import capacity, names, steps
 from dynorig.program.provenance import run_context
 from dynorig_components.kube.interrupt import INTERRUPTED
 from dynorig_perf import events
 from dynorig_perf.errors import RunError
-from tests.infra.aws.stacks import ROOT, plan_of
+from tests.infra.aws.stacks import ROOT, live_cluster, plan_of
 
 
 @pytest.fixture
@@ -96,26 +94,26 @@ def test_a_release_terminates_the_nodes_at_once_and_gives_ec2s_own_time(cloud, s
     cloud.cluster()
     cloud.node()
     system = cloud.node("m7i.8xlarge", pool="system")
-    address = Address.of(plan_of())
+    cluster = live_cluster()
 
-    ended = release_gpus(address, print)
+    ended = cluster.release(print)
 
     assert stock.resized == [(0, 2)], "the group must be at zero first, or it replaces the instance"
     assert [each["InstanceId"] for each in stock.running()] == [system]
     assert abs(ended - datetime.now(UTC)) < timedelta(minutes=1)
     for instance in cloud.backend("ec2").all_instances():
         instance._reason = "User initiated (2026-12-01 12:44:00 GMT)"
-    assert release_gpus(address, print) == datetime(2026, 12, 1, 12, 44, tzinfo=UTC)
+    assert cluster.release(print) == datetime(2026, 12, 1, 12, 44, tzinfo=UTC)
 
 
 def test_kubernetes_is_waited_for_through_errors_until_it_admits_the_caller(stock, monkeypatch):
-    monkeypatch.setattr(gates, "_API_POLL_SECONDS", 0)
+    monkeypatch.setattr(steps, "_API_POLL_SECONDS", 0)
     stock.api_errors = [503, 401, 403]
 
-    gates.await_api({"connection": stock.connection})
+    steps.await_api({"connection": stock.connection})
 
     assert stock.api_errors == []
-    monkeypatch.setattr(gates, "_API_SECONDS", 0)
+    monkeypatch.setattr(steps, "_API_SECONDS", 0)
     stock.api_errors = [503]
     with pytest.raises(RunError, match=r"cluster\.apiAllowList"):
-        gates.await_api({"connection": stock.connection})
+        steps.await_api({"connection": stock.connection})

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from dynorig.aws.address import Address
 from dynorig.clusters import NotOwnerError, cluster_of
+from dynorig.clusters.eks.names import Address
 from dynorig_components.kube.api import Connection
 from tests.infra.aws.stacks import ROOT, plan_of
 from tests.upgrade.releases import LATEST, stored

@@ -5,7 +5,7 @@ from ipaddress import IPv4Network
 
 import pytest
 
-from dynorig.aws import names
+from dynorig.clusters.eks import names
 from tests.infra.aws.faults import Scenario
 from tests.infra.aws.stacks import ThroughBoto, declare_site, plan_of, rejection
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from dynorig.aws import names
-from dynorig.aws.prices import known_hardware
 from dynorig.checks.review import review
+from dynorig.clusters.eks import names
+from dynorig.clusters.eks.prices import known_hardware
 from dynorig.config.facts import instances
 from tests.infra.aws.stacks import ROOT, plan_of
 

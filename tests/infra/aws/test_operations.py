@@ -1,6 +1,6 @@
 import json
-from dataclasses import replace
 from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
 
 import pytest
 from botocore import xform_name
@@ -8,25 +8,18 @@ from botocore.stub import Stubber
 from botocore.validate import validate_parameters
 from typer.testing import CliRunner
 
-from dynorig.aws import names
-from dynorig.aws.address import Address
-from dynorig.aws.failures import explain_failure
-from dynorig.aws.inventory import describe_region
-from dynorig.aws.operations import check_owner, leftovers, release_gpus, remove_orphans, status
-from dynorig.aws.session import Aws
 from dynorig.cli.main import app
 from dynorig.clusters import NotOwnerError, cluster_of
+from dynorig.clusters.eks import names
+from dynorig.clusters.eks.billing import describe_region, describe_stack
+from dynorig.clusters.eks.session import Aws
 from dynorig.lifecycle.down import down_without_state
 from dynorig_perf.errors import RunError
 from tests.infra.aws.conftest import ROLE
-from tests.infra.aws.stacks import ROOT, declare_site, plan_of
+from tests.infra.aws.stacks import ROOT, declare_site, live_cluster, plan_of
 
 TARGET = {"clusterName": "dynorig-b200", "nodegroupName": "gpus"}
 OURS = [{"Key": names.CLUSTER_TAG, "Value": "dynorig-b200"}]
-
-
-def address(stack="b200", *sets):
-    return Address.of(plan_of(stack, *sets))
 
 
 @pytest.fixture
@@ -60,25 +53,25 @@ def test_gpus_are_released_with_no_kubernetes_api_and_no_state(cloud):
     cloud.cluster()
     cloud.cluster("dynorig-h200")
 
-    release_gpus(address(), print)
+    live_cluster().release(print)
 
     assert (cloud.pool_size(), cloud.pool_size("dynorig-h200")) == (0, 1)
 
 
 def test_there_is_nothing_to_release_without_a_cluster_or_a_pool(cloud):
-    assert release_gpus(address(), print) is None
+    assert live_cluster().release(print) is None
     cloud.cluster(pool_nodes=None)
-    assert release_gpus(address(), print) is None
+    assert live_cluster().release(print) is None
 
 
 def test_a_colleagues_pool_of_the_same_name_is_released_only_on_request(cloud):
     cloud.cluster(owner="user/alice")
 
     with pytest.raises(RunError, match=r"belongs to user/alice.*--set cluster.owner=user/alice.*cluster.name"):
-        release_gpus(address(), print)
+        live_cluster().release(print)
     assert cloud.pool_size() == 1
 
-    release_gpus(address("b200", "cluster.owner=user/alice"), print)
+    live_cluster("cluster.owner=user/alice").release(print)
     assert cloud.pool_size() == 0
 
 
@@ -86,7 +79,7 @@ def test_a_cluster_that_dynorig_did_not_create_is_left_alone(cloud):
     cloud["eks"].create_cluster(name="prod", roleArn="arn:aws:iam::123456789012:role/any", resourcesVpcConfig={})
 
     with pytest.raises(RunError, match="did not create the cluster prod"):
-        release_gpus(address("b200", "cluster.name=prod"), print)
+        live_cluster("cluster.name=prod").release(print)
 
 
 def test_a_busy_or_throttled_eks_is_asked_again(stub):
@@ -95,7 +88,7 @@ def test_a_busy_or_throttled_eks_is_asked_again(stub):
         eks.add_client_error("update_nodegroup_config", code)
     eks.add_response("update_nodegroup_config", {}, {**TARGET, "scalingConfig": {"minSize": 0, "desiredSize": 0}})
 
-    release_gpus(address("b200", "cluster.owner=team"), print)
+    live_cluster("cluster.owner=team").release(print)
 
 
 @pytest.mark.parametrize(("state", "refusals"), [("CREATE_FAILED", 0), ("CREATING", 0), ("UPDATING", 12)])
@@ -105,7 +98,7 @@ def test_a_pool_that_eks_will_not_scale_is_deleted(stub, state, refusals):
         eks.add_client_error("update_nodegroup_config", "ResourceInUseException")
     eks.add_response("delete_nodegroup", {}, TARGET)
 
-    release_gpus(address("b200", "cluster.owner=team"), print)
+    live_cluster("cluster.owner=team").release(print)
 
 
 def test_a_release_that_fails_says_that_gpus_may_be_on(stub):
@@ -116,20 +109,20 @@ def test_a_release_that_fails_says_that_gpus_may_be_on(stub):
     with pytest.raises(
         RunError, match=r"(?s)may still be on.*AccessDenied.*aws eks delete-nodegroup --cluster-name dyn"
     ):
-        release_gpus(address("b200", "cluster.owner=team"), print)
+        live_cluster("cluster.owner=team").release(print)
 
 
 def test_missing_expired_and_misnamed_credentials_give_the_next_step(cloud, stub, monkeypatch):
     with pytest.raises(RunError, match=r"(?s)profile \(nobody\).*aws sso login"):
-        status(replace(address(), profile="nobody"), None)
+        cluster_of("b200", None, plan_of(), profile="nobody").status()
     with monkeypatch.context() as patch:
         patch.delenv("AWS_ACCESS_KEY_ID")
         patch.delenv("AWS_SECRET_ACCESS_KEY")
         with pytest.raises(RunError, match=r"(?s)Unable to locate credentials.*aws sso login"):
-            status(address(), plan_of())
+            live_cluster().status()
     stub("eks").add_client_error("describe_cluster", "ExpiredTokenException")
     with pytest.raises(RunError, match=r"(?s)may still be on.*ExpiredToken.*aws sso login"):
-        release_gpus(address(), print)
+        live_cluster().release(print)
 
 
 def test_status_says_what_bills_since_when_and_until_when(cloud):
@@ -145,33 +138,37 @@ def test_status_says_what_bills_since_when_and_until_when(cloud):
         FlexibleTimeWindow={"Mode": "OFF"},
         Target={"Arn": "arn:aws:scheduler:::aws-sdk:eks:updateNodegroupConfig", "RoleArn": "arn:aws:iam::1:role/r"},
     )
+    cluster = live_cluster()
 
-    billing = status(address(), plan_of())
+    on, since, ends, stop, standing = describe_stack(cluster.address, plan_of(), until - timedelta(hours=1))
 
-    assert billing.gpus_on
-    assert (billing.nodes_running, billing.until, billing.price.usd) == (1, until, 113.9328)
-    text = "\n".join(billing.lines(now=billing.since + timedelta(hours=2)))
-    for part in ("1 x p6-b200.48xlarge", "$113.93/h", "2026-10-23", "about $228 so far", "dynorig park b200"):
-        assert part in text
+    assert on.startswith("GPUs: ON, 1 x p6-b200.48xlarge running, 1 wanted (pool ACTIVE), at $113.93/h")
+    assert "2026-10-23" in on
+    assert since.endswith("(2.0 h, about $228 so far).")
+    assert ends == f"Until: {names.stamp(until)}, in 60 minutes."
+    assert stop == "Stop them with `dynorig park b200`."
+    assert "about $41 a day" in standing
+    assert "the deadline passed" in describe_stack(cluster.address, plan_of(), until + timedelta(minutes=1))[2]
 
 
 def test_status_tells_no_cluster_parked_and_draining_apart(cloud):
-    assert status(address(), plan_of()).lines() == ["There is no cluster dynorig-b200 in us-east-2, and no GPU is on."]
+    cluster = live_cluster()
+    assert cluster.status() == ["There is no cluster dynorig-b200 in us-east-2, and no GPU is on."]
     cloud.cluster(pool_nodes=0)
-    parked = status(address(), plan_of())
-    assert not parked.gpus_on
-    assert "until `dynorig down b200`" in parked.lines()[-1]
+    gpus, standing = cluster.status()
+    assert gpus == "GPUs: off."
+    assert "until `dynorig down b200`" in standing
     cloud.node()
-    draining = status(address(), plan_of())
-    assert draining.gpus_on
-    assert "draining" in "".join(draining.lines())
+    gpus, _, until, _ = cluster.status()
+    assert gpus.startswith("GPUs: ON")
+    assert "draining" in until
 
 
 def test_the_leak_check_finds_tagged_things_and_an_untagged_interface_in_the_vpc(cloud):
     ec2 = cloud["ec2"]
     cloud.node(cluster="dynorig-h200")
     ec2.terminate_instances(InstanceIds=[cloud.node()])
-    assert leftovers(address()) == []
+    assert live_cluster().leftovers() == []
 
     vpc = ec2.create_vpc(CidrBlock="10.42.0.0/16", TagSpecifications=[{"ResourceType": "vpc", "Tags": OURS}])["Vpc"]
     subnet = ec2.create_subnet(VpcId=vpc["VpcId"], CidrBlock="10.42.0.0/20")["Subnet"]["SubnetId"]
@@ -180,7 +177,7 @@ def test_the_leak_check_finds_tagged_things_and_an_untagged_interface_in_the_vpc
     node = cloud.node()
     cloud.cluster()
 
-    assert leftovers(address()) == [
+    assert live_cluster().leftovers() == [
         f"instance {node} (p6-b200.48xlarge, running)",
         "EKS node group gpus",
         "EKS cluster dynorig-b200",
@@ -199,21 +196,22 @@ def test_the_leak_check_reads_every_page(stub):
     last = {"FileSystems": [{**common, "FileSystemId": "fs-2", "Tags": OURS}]}
     efs.add_response("describe_file_systems", last, {"Marker": "2"})
 
-    assert leftovers(address()) == ["EFS file system fs-2"]
+    assert live_cluster().leftovers() == ["EFS file system fs-2"]
 
 
 def test_a_throttled_leak_check_fails_and_never_reports_a_clean_account(stub):
     stub("ec2").add_client_error("describe_instances", "RequestLimitExceeded")
 
     with pytest.raises(RunError, match=r"(?s)check for leftovers failed.*Try again"):
-        leftovers(address())
+        live_cluster().leftovers()
 
 
 def test_a_shortage_of_the_system_node_is_explained_and_one_of_gpus_is_left_to_their_wait():
     shortage = "AsgInstanceLaunchFailures: InsufficientInstanceCapacity"
+    explain = live_cluster().explain_failure
 
-    assert "cluster.systemInstanceType" in explain_failure(address(), f"eks-system: 1 error occurred:\n\t* {shortage}")
-    assert explain_failure(address(), f"Its last answer was: {shortage}") is None
+    assert "cluster.systemInstanceType" in explain(f"eks-system: 1 error occurred:\n\t* {shortage}")
+    assert explain(f"Its last answer was: {shortage}") is None
 
 
 def tagged_network(ec2):
@@ -227,6 +225,11 @@ def tagged_network(ec2):
     return vpc, subnet, gateway
 
 
+def with_state(*ids):
+    made = {"type": "aws:any", "urn": "any", "inputs": {"tags": {names.CLUSTER_TAG: "dynorig-b200"}}}
+    return cluster_of("b200", SimpleNamespace(resources=[{**made, "id": id_} for id_ in ids]), plan_of())
+
+
 def test_what_a_killed_update_left_is_removed_and_what_the_state_knows_is_not(cloud):
     vpc, subnet, gateway = known = tagged_network(cloud["ec2"])
     cloud["ec2"].create_network_interface(SubnetId=subnet, Description="aws-K8S-i-1")
@@ -235,11 +238,11 @@ def test_what_a_killed_update_left_is_removed_and_what_the_state_knows_is_not(cl
     cloud.cluster()
     cloud.cluster("dynorig-h200")
 
-    assert not remove_orphans(address(), known, print), "a cluster on another role is another stack's"
-    assert remove_orphans(address(), [*known, ROLE], print)
+    assert not with_state(*known).remove_orphans(print), "a cluster on another role is another stack's"
+    assert with_state(*known, ROLE).remove_orphans(print)
 
     kept = [f"network interface {foreign}", f"subnet {subnet}", f"internet gateway {gateway}", f"VPC {vpc}"]
-    assert leftovers(address()) == kept
+    assert live_cluster().leftovers() == kept
     assert cloud.pool_size("dynorig-h200") == 1
 
 
@@ -269,16 +272,16 @@ def test_a_cluster_whose_state_is_lost_is_listed_and_can_be_removed(cloud, monke
         down_without_state("h200", lambda *_: None)
     down_without_state("b200", lambda *_: None)
     assert sorted(cloud["eks"].list_clusters()["clusters"]) == ["dynorig-h200", "prod"]
-    assert leftovers(address()) == []
+    assert live_cluster().leftovers() == []
     assert cloud["ec2"].describe_vpcs(VpcIds=[company])["Vpcs"]
 
 
 def test_a_run_leaves_ones_own_cluster_alone_if_another_state_has_it(cloud):
     cloud.cluster()
 
-    check_owner(address())
+    live_cluster().check_owner()
     with pytest.raises(NotOwnerError, match="is not in this stack's state"):
-        cluster_of("b200", None, plan_of()).check_owner(deploying=True)
+        live_cluster().check_owner(deploying=True)
 
 
 def test_the_deadlines_requests_are_valid_eks_calls_that_empty_and_then_delete_the_pool(cloud):

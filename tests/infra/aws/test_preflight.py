@@ -2,8 +2,8 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from dynorig.aws import gates
-from dynorig.aws.clock import stamp
+from dynorig.clusters.eks import steps
+from dynorig.clusters.eks.names import stamp
 from dynorig_perf.errors import RunError
 from tests.infra.aws.faults import Scenario
 from tests.infra.aws.stacks import (
@@ -130,7 +130,7 @@ def test_a_real_run_refuses_a_missing_block_id_and_a_missing_aws_command(monkeyp
     monkeypatch.setenv("PATH", str(tmp_path))
 
     with pytest.raises(RunError, match=r"(?s)cluster.reservationId: is not set.*Install the AWS CLI"):
-        gates.require_prerequisites(args)
+        steps.require_prerequisites(args)
 
     (tmp_path / "aws").touch(mode=0o755)
-    assert gates.require_prerequisites({"missing": []}) == {}
+    assert steps.require_prerequisites({"missing": []}) == {}

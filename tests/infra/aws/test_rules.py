@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dynorig.aws import names
-from dynorig.aws.clock import expiry, overdue
-from dynorig.aws.prices import hourly_cost
 from dynorig.clusters import kind_of
-from dynorig.clusters.eks.rules import problems
+from dynorig.clusters.eks import names
+from dynorig.clusters.eks.gpus import expiry, overdue
+from dynorig.clusters.eks.kind import EksKind
+from dynorig.clusters.eks.prices import hourly_cost
 from tests.infra.aws.stacks import BLOCK_ID, PURCHASES, plan_of
 
 NOON = datetime(2026, 12, 1, 12, tzinfo=UTC)
@@ -18,7 +18,7 @@ HOUR = timedelta(hours=1)
 
 @pytest.mark.parametrize("stack", ["b200", "h200", "gb200", "l4"])
 def test_a_bundled_stack_has_warnings_at_most(stack):
-    assert [problem for problem in problems(plan_of(stack)) if not problem.warning] == []
+    assert [problem for problem in EksKind().problems(plan_of(stack)) if not problem.warning] == []
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,7 @@ def test_a_bundled_stack_has_warnings_at_most(stack):
     ],
 )
 def test_a_setting_that_aws_would_refuse_or_bill_twice_is_refused_by_key(stack, setting, key):
-    assert [problem.key for problem in problems(plan_of(stack, setting)) if not problem.warning] == [key]
+    assert [problem.key for problem in EksKind().problems(plan_of(stack, setting)) if not problem.warning] == [key]
 
 
 @pytest.mark.parametrize(

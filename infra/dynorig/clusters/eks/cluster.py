@@ -1,40 +1,114 @@
-"""Release, status and leftovers on EKS, through AWS's own APIs."""
+"""What the commands do to a stack's cluster. It needs neither Pulumi nor the Kubernetes API."""
 
-from dataclasses import dataclass
+import re
+from collections.abc import Mapping
 from datetime import datetime
+from typing import Any
 
-from dynorig.aws import failures, operations
-from dynorig.aws.address import Address
-from dynorig.clusters.eks import state
-from dynorig.clusters.protocol import Progress
+from dynorig.clusters.eks import names, pool
+from dynorig.clusters.eks.billing import describe_stack
+from dynorig.clusters.eks.leftovers import find_leftovers, remove_leftovers
+from dynorig.clusters.eks.names import Address
+from dynorig.clusters.eks.session import connect
+from dynorig.clusters.protocol import NotOwnerError, Progress, Resources, Stack
 from dynorig.config.plan import Plan
 
+_NOT_REMOVED = "What the stack's state lacks could not be removed"
 
-@dataclass(frozen=True)
+
 class LiveEksCluster:
-    address: Address
-    plan: Plan | None
-    resources: state.Resources = ()
-    """Empty if only the plan names the cluster."""
-    disposable: bool = True
+    disposable = True
+
+    def __init__(self, stack: Stack, resources: Resources) -> None:
+        """`resources` is empty if only the plan names the cluster."""
+        self._plan = stack.plan if stack.plan and stack.plan.cluster.kind == "eks" else None
+        self._resources = resources
+        self.address = _address(stack, resources, self._plan)
 
     def check_owner(self, *, deploying: bool = False) -> None:
-        operations.check_owner(self.address, must_be_new=deploying and not self.resources)
+        with connect(self.address, "The cluster's owner cannot be checked") as aws:
+            if aws.own_cluster() and deploying and not self._resources:
+                raise NotOwnerError(
+                    f"The cluster {aws.cluster} exists and is not in this stack's state, so it is left alone. "
+                    "Log in to the Pulumi backend that has it, or set cluster.name to another name. "
+                    f"If its state is lost, `dynorig down {self.address.stack} --without-state` removes it."
+                )
 
     def release(self, progress: Progress) -> datetime | None:
-        return operations.release_gpus(self.address, progress)
+        with connect(self.address, "The GPUs may still be on, as the pool could not be released") as aws:
+            return pool.stop(aws, progress) if aws.own_cluster() else None
 
     def status(self) -> list[str]:
-        return operations.status(self.address, self.plan).lines()
+        return describe_stack(self.address, self._plan)
 
     def leftovers(self) -> list[str]:
-        return operations.leftovers(self.address)
+        with connect(self.address, "The check for leftovers failed") as aws:
+            aws.own_cluster()
+            return [str(leftover) for leftover in find_leftovers(aws)]
 
     def remove_orphans(self, progress: Progress) -> bool:
-        return bool(self.resources) and operations.remove_orphans(self.address, state.known(self.resources), progress)
+        if not self._resources:
+            return False
+        known = _known(self._resources)
+        with connect(self.address, _NOT_REMOVED) as aws:
+            cluster = aws.own_cluster()
+            # A cluster that a killed update left uses the state's role. Any other, with what it uses, is not ours.
+            if cluster and aws.cluster not in known and cluster["roleArn"] not in known:
+                return False
+            return remove_leftovers(aws, known, progress)
 
     def remove_without_state(self, progress: Progress) -> None:
-        operations.remove_orphans(self.address, None, progress)
+        with connect(self.address, _NOT_REMOVED) as aws:
+            aws.own_cluster()
+            remove_leftovers(aws, (), progress)
 
     def explain_failure(self, text: str) -> str | None:
-        return failures.explain_failure(self.address, text)
+        """The wait for the GPU nodes explains its own failures."""
+        system = "\n".join(re.findall(r"^eks-system: .*(?:\n\s.*)*", text, re.MULTILINE))
+        if pool.SHORTAGE.search(system):
+            return "AWS has no capacity for the system node. Try again, or set cluster.systemInstanceType."
+        if "VcpuLimitExceeded" in system:
+            return "The quota of standard vCPUs is too low for the system node. Raise it in the Service Quotas console."
+        if "NodeGroup already exists" in text or "Cluster already exists" in text:
+            return (
+                "An interrupted update left a resource that is not in the stack's state. "
+                f"`dynorig down {self.address.stack}` removes it with the rest. "
+                "If it is someone else's, set cluster.name."
+            )
+        if "DependencyViolation" in text:
+            return "Something that dynorig did not create is still in the VPC. Delete it, and try again."
+        if "iam:CreateRole" in text:
+            return "If this account requires a permissions boundary on new roles, set cluster.permissionsBoundary."
+        return None
+
+
+def _address(stack: Stack, resources: Resources, plan: Plan | None) -> Address:
+    """The name and the region are the state's if it has them, because the config may have been edited since."""
+    name = names.deployed_cluster_name(resources)
+    provider = _last(resources, "pulumi:providers:aws").get("inputs", {})
+    region = _last(resources, "aws:eks/cluster:Cluster").get("outputs", {}).get("region") or provider.get("region")
+    if plan:
+        name, owner = name or names.cluster_name(plan), names.eks_spec(plan).owner
+        return Address(stack.name, name, region or plan.region, stack.profile, owner)
+    assert name
+    given = [each.removeprefix("cluster.owner=") for each in stack.sets if each.startswith("cluster.owner=")]
+    owner = given[-1] if given else _configured_owner(resources)
+    return Address(stack.name, name, region, stack.profile or provider.get("profile"), owner)
+
+
+def _known(resources: Resources) -> set[str]:
+    """The ids, names and ARNs of the AWS resources that Pulumi will delete. An unfinished creation has no id."""
+    made = [each for each in resources if each["type"].startswith("aws:") and each.get("id")]
+    keys = ("name", "nodeGroupName", "arn")
+    return {value for each in made for value in (each["id"], *map(each.get("outputs", {}).get, keys)) if value}
+
+
+def _configured_owner(resources: Resources) -> str | None:
+    """The owner tag came from `cluster.owner` if it differs from the caller that claimed the name."""
+    tag = _last(resources, "aws:eks/cluster:Cluster").get("inputs", {}).get("tags", {}).get(names.OWNER_TAG)
+    claims = [each for each in resources if each["urn"].endswith("::cluster-name")]
+    return tag if claims and tag != claims[-1]["inputs"]["args"]["owner"] else None
+
+
+def _last(resources: Resources, type_: str) -> Mapping[str, Any]:
+    return next((each for each in reversed(resources) if each["type"] == type_), {})

@@ -1,16 +1,17 @@
 """The GPU pool of an EKS stack, with the clock and the deadline that bound it."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
 import pulumi
 
-from dynorig.aws import capacity, clock, gates, names
-from dynorig.aws.account import Live
-from dynorig.aws.address import Address
-from dynorig.aws.preflight import Placement
-from dynorig.aws.prices import hourly_cost, standing_usd
+from dynorig.clusters.eks import capacity, names, steps
+from dynorig.clusters.eks.account import Live
+from dynorig.clusters.eks.names import Address, stamp
+from dynorig.clusters.eks.preflight import SHORTEST_USEFUL_RUN, Placement
+from dynorig.clusters.eks.prices import hourly_cost, standing_usd
 from dynorig.clusters.site import Gpus
 from dynorig.config.duration import parse_deadline
 from dynorig.config.plan import Plan
@@ -37,14 +38,14 @@ class EksGpus:
         spec, gave_up = names.eks_spec(plan), self.live.tags.get(names.GAVE_UP_TAG)
         first_attempt = Step(
             "gpu-clock",
-            clock.start_clock,
+            steps.start_clock,
             {},
             key=[name, gave_up] if gave_up else name,
             opts=pulumi.ResourceOptions(depends_on=[*ready, *after]),
         ).result.apply(lambda found: datetime.fromisoformat(found["since"]))
         start = first_attempt.apply(lambda time: self._started(time) or time + (self._wait or timedelta()))
-        overdue = start.apply(self._overdue)
-        in_time = Step("gpu-deadline-check", gates.refuse, {"reason": overdue}, key=overdue)
+        reason = start.apply(self._overdue)
+        in_time = Step("gpu-deadline-check", steps.refuse, {"reason": reason}, key=reason)
         before_pool: list[pulumi.Resource] = [*ready, *after, in_time]
         if plan.deadline is not None or self.placement.latest_end is not None:
             deadline = Deadline(
@@ -103,10 +104,10 @@ class EksGpus:
     def _started(self, first_attempt: datetime) -> datetime | None:
         """When the nodes came, if this clock has had a wait that ended well."""
         started = self.live.tags.get(names.STARTED_TAG, "")
-        return datetime.fromisoformat(started) if started >= clock.stamp(first_attempt) else None
+        return datetime.fromisoformat(started) if started >= stamp(first_attempt) else None
 
     def _expiry(self, start: datetime) -> str | None:
-        return clock.expiry(start, self.plan.deadline, self.placement.latest_end)
+        return expiry(start, self.plan.deadline, self.placement.latest_end)
 
     def _request(self, first_attempt: datetime) -> str:
         plan, account = self.plan, self.account
@@ -131,11 +132,11 @@ class EksGpus:
             return _FIRST_GENERATION
         if self.live.pool_nodes:
             return self.live.pool_generation or _FIRST_GENERATION
-        return clock.stamp(datetime.now(UTC))
+        return stamp(datetime.now(UTC))
 
     def _overdue(self, since: datetime) -> str:
         plan = self.plan
-        reason = clock.overdue(plan.stack, since, plan.deadline, now=datetime.now(UTC), on=self.live.pool_nodes > 0)
+        reason = overdue(plan.stack, since, plan.deadline, now=datetime.now(UTC), on=self.live.pool_nodes > 0)
         if reason and pulumi.runtime.is_dry_run():
             pulumi.log.warn(f"An `up` will stop before the GPUs. {reason}")
         return reason
@@ -148,3 +149,27 @@ class EksGpus:
             f"{f'until AWS turns them off at {expires_at}' if expires_at else 'with no deadline'}. "
             f"Stop them with `dynorig park {plan.stack}`, or everything with `dynorig down {plan.stack}`."
         )
+
+
+def expiry(since: datetime, deadline: timedelta | None, latest_end: datetime | None) -> str | None:
+    """When AWS turns the GPUs off: at the deadline, or before their Capacity Block ends."""
+    ends = [end for end in (None if deadline is None else since + deadline, latest_end) if end]
+    return stamp(min(ends)) if ends else None
+
+
+def overdue(stack: str, since: datetime, deadline: timedelta | None, *, now: datetime, on: bool) -> str:
+    """Why this `up` must not go on to the GPUs; empty if it may."""
+    if deadline is None:
+        return ""
+    end = since + deadline
+    too_late_to_start = not on and now - since > SHORTEST_USEFUL_RUN > end - now
+    if now < end and not too_late_to_start:
+        return ""
+    hours = math.ceil((now - since + deadline) / timedelta(hours=1))
+    state = "The GPUs are still on, under the deadline that AWS holds" if on else "No GPU was started"
+    return (
+        f"The deadline {'passed' if end <= now else 'is too near,'} at {stamp(end)}. {state}.\n"
+        f"It counts from {stamp(since)}. To go on, raise it "
+        f"(`pulumi config set -s {stack} deadline {hours}h`), or run `dynorig park {stack}`, after which "
+        f"`dynorig run {stack}` starts a new clock."
+    )

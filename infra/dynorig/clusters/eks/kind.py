@@ -1,16 +1,29 @@
-"""The cluster protocol for EKS."""
+"""The cluster protocol for EKS, and what can be found wrong with a stack without asking AWS."""
 
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from ipaddress import IPv4Network
 from typing import TYPE_CHECKING
 
-from dynorig.aws.address import Address
-from dynorig.aws.prices import Price, hourly_cost
-from dynorig.clusters.eks import rules, state
-from dynorig.clusters.protocol import Cluster, Deployed, Stack
+from dynorig.clusters.eks import names
+from dynorig.clusters.eks.prices import hourly_cost
+from dynorig.clusters.protocol import Cluster, Deployed, Price, Stack
+from dynorig.config.duration import parse_deadline
+from dynorig.config.errors import shown
+from dynorig.config.facts import instances
 from dynorig.config.plan import Plan
+from dynorig.config.validation import unknown_instance
+from dynorig_components.specs.eks import EksSpec
+from dynorig_components.specs.hardware import RESERVED_PURCHASES, HardwareSpec
 from dynorig_perf.errors import Problem
 
 if TYPE_CHECKING:
     from dynorig.clusters.site import Site
+
+_PRIVATE_RANGES = [IPv4Network(text) for text in ("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "127.0.0.0/8")]
+_VPC_RANGES = [*_PRIVATE_RANGES[:3], IPv4Network("100.64.0.0/10")]
+_TAG_TEXT = re.compile(r"[\w .:/=+@-]*")
 
 
 class EksKind:
@@ -18,10 +31,11 @@ class EksKind:
     rents_nodes = True
 
     def problems(self, plan: Plan) -> list[Problem]:
-        return rules.problems(plan)
+        rules = (_place, _hardware, _system_node, _versions, _durations, _network, _purchase, _access, _tags)
+        return [problem for rule in rules for problem in rule(plan, names.eks_spec(plan))]
 
     def missing_for_a_run(self, plan: Plan) -> list[Problem]:
-        return rules.missing_for_a_run(plan)
+        return list(_reservation_id(plan, names.eks_spec(plan)))
 
     def runs_on_one_node(self, plan: Plan) -> bool:
         return False
@@ -32,16 +46,158 @@ class EksKind:
     def create(self, plan: Plan) -> "Site":
         from dynorig.clusters.eks.site import EksSite
 
-        return EksSite(plan)
+        return EksSite(plan, missing=[str(problem) for problem in self.missing_for_a_run(plan)])
 
     def matches(self, deployed: Deployed) -> bool:
-        return state.cluster_name(deployed.resources) is not None
+        return names.deployed_cluster_name(deployed.resources) is not None
 
     def open(self, stack: Stack, deployed: Deployed | None) -> Cluster:
         from dynorig.clusters.eks.cluster import LiveEksCluster
 
-        plan = stack.plan if stack.plan and stack.plan.cluster.kind == "eks" else None
-        if deployed:
-            return LiveEksCluster(state.address(stack, deployed.resources, plan), plan, deployed.resources)
-        assert plan
-        return LiveEksCluster(Address.of(plan, stack.profile), plan)
+        return LiveEksCluster(stack, deployed.resources if deployed else ())
+
+
+def _place(plan: Plan, spec: EksSpec) -> Iterator[Problem]:
+    regions = plan.hardware.regions
+    example = regions[0] if regions else "us-east-2"
+    if not plan.region:
+        yield Problem("aws:region", "is not set, and EKS needs one.", f"Set one such as {example} in the stack file.")
+    elif not re.fullmatch(r"[a-z]{2,4}(-[a-z]+)+-\d+", plan.region):
+        yield Problem("aws:region", f"{plan.region!r} is not the name of a region.", f"Write one such as {example}.")
+    elif regions and plan.region not in regions:
+        yield Problem(
+            "aws:region",
+            f"{plan.region} is not known to offer {plan.hardware.instance_type}.",
+            f"The pre-flight asks AWS. Known regions: {', '.join(regions)}.",
+            warning=True,
+        )
+    if plan.region and re.fullmatch(r"[a-z]{2}-[a-z]+-\d+", plan.region):
+        prefix = f"{names.zone_prefix(plan.region)}-"
+        if strays := [zone for zone in spec.zones if not zone.startswith(prefix)]:
+            message = f"{', '.join(strays)} is not in {plan.region}, whose zone ids start with {prefix}."
+            yield Problem("cluster.zones", message, f"Use one such as {prefix}az1, or change aws:region.")
+    if not re.fullmatch(r"[A-Za-z0-9_-]{1,48}", name := names.cluster_name(plan)):
+        yield Problem("cluster.name", f"would be {name!r}; the limit is 48 letters, digits, - and _.", "Set a name.")
+
+
+def _hardware(plan: Plan, spec: EksSpec) -> Iterator[Problem]:
+    hardware = plan.hardware
+    if not hardware.instance_type:
+        yield Problem(
+            "hardware.instanceType",
+            "is not set, and EKS needs one.",
+            "Set one such as p6-b200.48xlarge, or use a cluster of your own with `cluster.kind: existing`.",
+        )
+        return
+    if hardware.instance_type not in instances() and not (hardware.gpu_product and hardware.gpu_memory_gi):
+        yield unknown_instance(hardware.instance_type)
+    if hardware.experimental:
+        yield Problem(
+            "hardware.instanceType",
+            f"{hardware.instance_type} is experimental: AWS documents it with DRA and EFA, which dynorig leaves out.",
+            "Read docs/aws.md before you buy a block.",
+            warning=True,
+        )
+    if hourly_cost(plan) is None and names.purchase(plan) in hardware.purchases:
+        message = f"is not set and {hardware.instance_type} has no list price, so no cost is shown."
+        yield Problem("hardware.hourlyUsd", message, "Set the price of one node.", warning=True)
+
+
+def _system_node(plan: Plan, spec: EksSpec) -> Iterator[Problem]:
+    job, node = plan.benchmark, names.system_instance_type(plan)
+    if job.enabled and (vcpus := names.general_purpose_vcpus(node)):
+        memory_gi = int(HardwareSpec(gpus_per_node=0, cpus=vcpus, memory_gi=4 * vcpus).allocatable_memory_gi)
+        for key, (request, room) in {"cpus": (job.cpus, vcpus - 1), "memoryGi": (job.memory_gi, memory_gi)}.items():
+            if request > room:
+                message = f"is {request:g}, but the system node ({node}), where the Job runs, has room for {room}."
+                yield Problem(f"benchmark.{key}", message, "Lower it, or set a larger cluster.systemInstanceType.")
+
+
+def _versions(plan: Plan, spec: EksSpec) -> Iterator[Problem]:
+    if spec.version < "1.35":
+        message = f"{spec.version} is out of standard support on EKS, so a new cluster cannot use it."
+        yield Problem("cluster.version", message, "Use 1.35 or later.", warning=spec.version >= "1.33")
+    if spec.ami_release and not spec.ami_release.startswith(f"{spec.version}."):
+        message = f"{spec.ami_release} is not a release for Kubernetes {spec.version}."
+        yield Problem("cluster.amiRelease", message, "Pick one at github.com/awslabs/amazon-eks-ami/releases.")
+
+
+def _durations(plan: Plan, spec: EksSpec) -> Iterator[Problem]:
+    if plan.deadline is None:
+        message = "is none, so the GPUs bill until someone turns them off."
+        yield Problem("deadline", message, "Set one such as 3h.", warning=True)
+    try:
+        parse_deadline(spec.wait_for_capacity)
+    except ValueError as error:
+        message = f"{shown(spec.wait_for_capacity)} is not a usable length of time."
+        yield Problem("cluster.waitForCapacity", message, f"To fix it, {error}.")
+
+
+def _network(plan: Plan, spec: EksSpec) -> Iterator[Problem]:
+    if spec.vpc and len(set(spec.vpc.subnets)) < len(spec.vpc.subnets):
+        yield Problem("cluster.vpc.subnets", "names a subnet twice.", "Give one subnet for each zone.")
+    if not spec.vpc_cidr:
+        return
+    cidr = IPv4Network(spec.vpc_cidr)
+    if spec.vpc:
+        yield Problem("cluster.vpcCidr", "is not used, because cluster.vpc names a VPC.", "Remove one of the two.")
+        return
+    if not 16 <= cidr.prefixlen <= 20:
+        message = f"is a /{cidr.prefixlen}. AWS allows up to a /16, and the pods' addresses need at least a /20."
+        yield Problem("cluster.vpcCidr", message, "Use one such as 10.80.0.0/16.")
+    if not any(cidr.subnet_of(usable) for usable in _VPC_RANGES):
+        ranges = ", ".join(map(str, _VPC_RANGES))
+        yield Problem("cluster.vpcCidr", f"{cidr} is not a private range.", f"Use a part of {ranges}.")
+
+
+def _purchase(plan: Plan, spec: EksSpec) -> Iterator[Problem]:
+    purchase = names.purchase(plan)
+    if purchase not in plan.hardware.purchases:
+        message = f"{plan.hardware.instance_type} is not sold as {purchase}."
+        yield Problem("cluster.purchase", message, f"Use {' or '.join(plan.hardware.purchases)}.")
+    else:
+        yield from (replace(problem, warning=True) for problem in _reservation_id(plan, spec))
+    if spec.reservation_id and purchase not in RESERVED_PURCHASES:
+        yield Problem(
+            "cluster.purchase",
+            f"is {purchase}, so {spec.reservation_id} would stay idle while other nodes are billed.",
+            "Set it to capacity-block or reservation, or remove cluster.reservationId.",
+        )
+    if purchase == "reservation" and len(spec.zones) != 1:
+        yield Problem(
+            "cluster.zones",
+            f"names {len(spec.zones)} zones, and a reservation is in exactly one.",
+            "Set it to the AvailabilityZoneId that `aws ec2 describe-capacity-reservations` shows.",
+        )
+
+
+def _reservation_id(plan: Plan, spec: EksSpec) -> Iterator[Problem]:
+    """A parked stack starts no GPU node, and so needs none."""
+    purchase = names.purchase(plan)
+    if purchase not in RESERVED_PURCHASES or spec.reservation_id or plan.parked:
+        return
+    kind = "Capacity Block" if purchase == "capacity-block" else "capacity reservation"
+    message = (
+        f"is not set, and the {plan.hardware.instance_type} nodes are to come from a {kind}, so they cannot start."
+    )
+    remedy = f"Get a {kind} in the EC2 console and set this key to its id (cr-...). dynorig never buys one."
+    yield Problem("cluster.reservationId", message, remedy)
+
+
+def _access(plan: Plan, spec: EksSpec) -> Iterator[Problem]:
+    for cidr in spec.api_allow_list:
+        if any(IPv4Network(cidr).subnet_of(private) for private in _PRIVATE_RANGES):
+            message = f"{cidr} is a private range, which EKS rejects here."
+            yield Problem("cluster.apiAllowList", message, "Give the public address that your traffic comes from.")
+
+
+def _tags(plan: Plan, spec: EksSpec) -> Iterator[Problem]:
+    for key, value in spec.tags.items():
+        if key.lower().startswith(("aws:", "dynorig:")):
+            yield Problem(f"cluster.tags.{key}", "has a reserved prefix.", "Use a key without aws: or dynorig:.")
+        elif not (0 < len(key) <= 128 and len(value) <= 256 and _TAG_TEXT.fullmatch(key + value)):
+            yield Problem(
+                f"cluster.tags.{key}",
+                "is not a tag that every AWS service takes.",
+                "Use letters, digits, spaces and _.:/=+-@, up to 128 in the key and 256 in the value.",
+            )

@@ -7,10 +7,9 @@ from typing import Any
 import pulumi
 import pulumi_kubernetes as k8s
 
-from dynorig.aws import account, gates, names
-from dynorig.aws.preflight import preflight, require_one_identity
-from dynorig.clusters.eks import rules
+from dynorig.clusters.eks import account, names, steps
 from dynorig.clusters.eks.gpus import EksGpus
+from dynorig.clusters.eks.preflight import preflight, require_one_identity
 from dynorig.clusters.site import Gpus
 from dynorig.config.plan import Plan
 from dynorig_components.aws.cluster import EksCluster, SystemNode
@@ -36,7 +35,8 @@ class EksSite:
     outputs: Mapping[str, Any]
     _subnet_ids: Mapping[str, pulumi.Input[str]]
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, *, missing: list[str]) -> None:
+        """`missing` names the settings without which an `up` stops, though a preview goes on."""
         self._plan, self._spec = plan, names.eks_spec(plan)
         self._name, self._tags = names.cluster_name(plan), names.tags(plan)
         require_one_identity(plan)
@@ -46,12 +46,11 @@ class EksSite:
 
         claim = Step(
             "cluster-name",
-            gates.claim_name,
+            steps.claim_name,
             {"name": self._name, "owner": caller, "takenBy": self._live.owner or ""},
             key=self._name,
         )
-        missing = [str(problem) for problem in rules.missing_for_a_run(plan)]
-        prerequisites = Step("prerequisites", gates.require_prerequisites, {"missing": missing}, key=missing)
+        prerequisites = Step("prerequisites", steps.require_prerequisites, {"missing": missing}, key=missing)
         checked = pulumi.ResourceOptions(depends_on=[claim, prerequisites])
 
         network, files = self._declare_network(checked)
@@ -84,7 +83,7 @@ class EksSite:
         in_cluster = pulumi.ResourceOptions(depends_on=[self._cluster])
         connection = {"namespace": "default", "kubeconfig": self.kubeconfig}
         api_ready = Step(
-            "eks-api-wait", gates.await_api, {"connection": connection}, key=control_plane.endpoint, opts=in_cluster
+            "eks-api-wait", steps.await_api, {"connection": connection}, key=control_plane.endpoint, opts=in_cluster
         )
         # With an identifier, an edit of the kubeconfig does not replace every object. A new cluster has a new endpoint.
         self.provider = k8s.Provider(

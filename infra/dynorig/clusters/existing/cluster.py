@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from dynorig.aws.prices import Price
-from dynorig.clusters.protocol import Deployed, Progress
+from dynorig.clusters.protocol import Deployed, Price, Progress
 from dynorig_components.kube.api import KubeApi
 from dynorig_components.kube.release import release_workers, workers_of
 from dynorig_components.manifests.pods import GPU

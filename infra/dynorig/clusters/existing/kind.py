@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from dynorig.aws.prices import Price, own_price
-from dynorig.clusters.protocol import Cluster, Deployed, Stack
+from dynorig.clusters.protocol import Cluster, Deployed, Price, Stack, own_price
 from dynorig.config.errors import shown
 from dynorig.config.plan import Plan
 from dynorig_components.specs.cluster import ExistingSpec

@@ -1,37 +1,16 @@
-"""What the GPU nodes cost."""
+"""What the nodes and the control plane cost, by list prices."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from dynorig.aws import names
+from dynorig.clusters.eks import names
+from dynorig.clusters.protocol import Price, own_price
 from dynorig.config.facts import instances
 from dynorig.config.plan import Plan
 from dynorig_components.specs.hardware import RESERVED_PURCHASES, HardwareSpec, Purchase
 
 _CONTROL_PLANE_USD = 0.10
 _M7I_USD_PER_VCPU = 0.0504
-
-
-@dataclass(frozen=True)
-class Price:
-    usd: float
-    """Per hour, for all GPU nodes."""
-    as_of: str | None
-    """The date of a list price; None for the user's own."""
-    basis: str
-    """Where the price comes from, in a few words."""
-    prepaid: bool = False
-    """The price is due whether or not the nodes run."""
-
-    def __str__(self) -> str:
-        return f"${self.usd:,.2f}/h ({self.basis}{f' of {self.as_of}' if self.as_of else ''})"
-
-
-def own_price(hardware: HardwareSpec) -> Price | None:
-    """The price that the user has set, on any kind of cluster."""
-    if not hardware.hourly_usd:
-        return None
-    return Price(round(hardware.hourly_usd * hardware.nodes, 4), None, "hardware.hourlyUsd")
 
 
 def hourly_cost(plan: Plan) -> Price | None:

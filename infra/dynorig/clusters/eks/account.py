@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import pulumi
 import pulumi_aws as aws
 
-from dynorig.aws import names
+from dynorig.clusters.eks import names
 from dynorig.config.plan import Plan
 from dynorig_components.aws.cluster import Account
 from dynorig_perf.errors import RunError
@@ -88,19 +88,46 @@ def live(plan: Plan) -> Live:
     return replace(cluster, pool_nodes=nodes, pool_generation=(pool.tags or {}).get(names.GENERATION_TAG))
 
 
-def instances(filters: dict[str, list[str]]) -> set[str]:
-    """The ids of the running instances that match EC2's filters."""
+def own_instances(plan: Plan, filters: dict[str, list[str]]) -> set[str]:
+    """The ids of the stack's running instances that match EC2's filters."""
+    return _instances({f"tag:{names.CLUSTER_TAG}": [names.cluster_name(plan)], **filters})
+
+
+def vcpus_of_others(plan: Plan, families: str, *, spot: bool) -> int:
+    """The vCPUs in use outside the stack, by instances whose type matches the pattern `families`."""
+    rest = _instances({"instance-lifecycle": ["spot"]} if spot else {})
+    if rest and not spot:
+        rest -= _instances({"instance-lifecycle": ["spot", "capacity-block"]})
+    if rest:
+        rest -= own_instances(plan, {})
+    used = 0
+    # The provider lists instances by id alone, so each round asks for one instance's type and counts all of that type.
+    while rest:
+        sample = min(rest)
+        try:
+            kind = aws.ec2.get_instance(instance_id=sample).instance_type
+        except Exception:  # It has been terminated meanwhile. The SDK raises nothing narrower.
+            rest.remove(sample)
+            continue
+        alike = {sample} | (rest & _instances({"instance-type": [kind]}))
+        rest -= alike
+        if re.match(families, kind):
+            used += len(alike) * int(aws.ec2.get_instance_type(instance_type=kind).default_vcpus)
+    return used
+
+
+def reason(error: Exception) -> str:
+    """A failed invoke's cause, on one line."""
+    return " ".join(re.sub(r"^invo\w+ of \S+ (failed|returned an error): ", "", str(error)).split())[:600]
+
+
+def _instances(filters: dict[str, list[str]]) -> set[str]:
     every = {"instance-state-name": ["pending", "running"], **filters}
     found = aws.ec2.get_instances(
         instance_state_names=["pending", "running"],
         filters=[aws.ec2.GetInstancesFilterArgs(name=name, values=values) for name, values in every.items()],
     )
     return set(found.ids or ())
-
-
-def reason(error: Exception) -> str:
-    """A failed invoke's cause, on one line."""
-    return " ".join(re.sub(r"^invo\w+ of \S+ (failed|returned an error): ", "", str(error)).split())[:600]
 
 
 def _offering(instance_type: str) -> set[str]:

@@ -11,10 +11,10 @@ from typing import Any
 
 from botocore.exceptions import BotoCoreError, ClientError
 
-from dynorig.aws import clock, names, pool
-from dynorig.aws.address import Address
-from dynorig.aws.failures import SHORTAGE
-from dynorig.aws.session import Aws, connect, error_code
+from dynorig.clusters.eks import names, pool
+from dynorig.clusters.eks.names import Address, stamp
+from dynorig.clusters.eks.pool import SHORTAGE
+from dynorig.clusters.eks.session import Aws, connect, error_code
 from dynorig_components.aws.deadline import BACKSTOP_DELAY
 from dynorig_components.kube.api import OUTAGE_SECONDS, Connection, KubeApi
 from dynorig_components.kube.interrupt import pause
@@ -98,7 +98,7 @@ class _FailedLaunches:
             if activity["ActivityId"] not in self._seen:
                 self._seen.add(activity["ActivityId"])
                 self.messages.append(activity.get("StatusMessage") or activity["Description"])
-                print(f"AWS at {clock.stamp(activity['StartTime'])}: {self.messages[-1]}")
+                print(f"AWS at {stamp(activity['StartTime'])}: {self.messages[-1]}")
 
     def seconds_to_wait(self, wait_seconds: float) -> float:
         """Waiting does not help against a quota or a missing permission."""
@@ -146,8 +146,8 @@ def _joined(api: KubeApi, request: NodeRequest, instances: list[Instance]) -> li
 
 def _summary(group: dict[str, Any], instances: list[Instance], nodes: list[dict[str, Any]]) -> dict[str, Any]:
     return {
-        "launchedAt": clock.stamp(min(instance["LaunchTime"] for instance in instances)),
-        "readyAt": clock.stamp(datetime.now(UTC)),
+        "launchedAt": stamp(min(instance["LaunchTime"] for instance in instances)),
+        "readyAt": stamp(datetime.now(UTC)),
         "zones": sorted({instance["Placement"]["AvailabilityZone"] for instance in instances}),
         "ami": instances[0]["ImageId"],
         "amiRelease": group.get("releaseVersion"),
@@ -163,14 +163,14 @@ def _move_deadline(aws: Aws, request: NodeRequest, instances: list[Instance]) ->
     start = max(instance["LaunchTime"] for instance in instances)
     # Scheduler rejects a start in the past.
     end = max(start + timedelta(seconds=request.deadline_seconds), datetime.now(UTC) + timedelta(minutes=1))
-    aws.tag_cluster(names.STARTED_TAG, clock.stamp(start))
+    aws.tag_cluster(names.STARTED_TAG, stamp(start))
     for name, due in zip(names.schedules(aws.cluster), (end, end + BACKSTOP_DELAY), strict=True):
         schedule = aws.client("scheduler").get_schedule(Name=name)
         if due < schedule["StartDate"]:
             fields = aws.client("scheduler").meta.service_model.operation_model("UpdateSchedule").input_shape.members
             kept = {key: value for key, value in schedule.items() if key in fields}
             aws.client("scheduler").update_schedule(**kept | {"StartDate": due.replace(microsecond=0)})
-    return clock.stamp(start)
+    return stamp(start)
 
 
 def _no_capacity(request: NodeRequest, started: int, seconds: float, failures: list[str]) -> RunError:
@@ -220,7 +220,7 @@ def _give_up(request: NodeRequest) -> str:
         return f"{failure}\nRun `dynorig park {request.address.stack}`. Otherwise the deadline stops them."
     try:
         with connect(request.address, "The deadline's clock could not be reset") as aws:
-            aws.tag_cluster(names.GAVE_UP_TAG, clock.stamp(datetime.now(UTC)))
+            aws.tag_cluster(names.GAVE_UP_TAG, stamp(datetime.now(UTC)))
     except RunError as failure:
         print(failure)
     return "The GPU pool is deleted, so no GPU node is billing and none can start later."

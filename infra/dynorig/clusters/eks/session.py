@@ -1,4 +1,4 @@
-"""boto3, as the commands use it."""
+"""boto3 for one cluster, with its errors turned into messages."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -9,9 +9,9 @@ import boto3
 from botocore import exceptions
 from botocore.config import Config
 
-from dynorig.aws import names
-from dynorig.aws.address import Address
-from dynorig.aws.ownership import require_owner
+from dynorig.clusters.eks import names
+from dynorig.clusters.eks.names import Address
+from dynorig.clusters.protocol import NotOwnerError
 from dynorig_perf.errors import RunError
 
 _CONFIG = Config(retries={"mode": "standard", "total_max_attempts": 4}, connect_timeout=10, read_timeout=30)
@@ -60,14 +60,26 @@ class Aws:
         reply = self.find("eks", "describe_nodegroup", clusterName=self.cluster, nodegroupName=names.GPU_POOL)
         return reply["nodegroup"] if reply else None
 
-    def own_cluster(self) -> dict[str, Any] | None:
-        """Rejects a cluster that someone else created, unless `cluster.owner` names them."""
+    def control_plane(self) -> dict[str, Any] | None:
         reply = self.find("eks", "describe_cluster", name=self.cluster)
-        if reply is None:
+        return reply["cluster"] if reply else None
+
+    def own_cluster(self) -> dict[str, Any] | None:
+        """The control plane. Rejects one that someone else created, unless `cluster.owner` names them."""
+        if (cluster := self.control_plane()) is None:
             return None
-        cluster: dict[str, Any] = reply["cluster"]
+        if cluster.get("tags", {}).get(names.CLUSTER_TAG) != self.cluster:
+            raise NotOwnerError(
+                f"dynorig did not create the cluster {self.cluster} and leaves it alone. Set cluster.name."
+            )
+        owner = cluster["tags"].get(names.OWNER_TAG, "nobody")
         identity = self.client("sts").get_caller_identity
-        require_owner(self.address, cluster.get("tags", {}), lambda: names.owner(identity()["Arn"]))
+        if owner != self.address.owner and owner != (me := names.owner(identity()["Arn"])):
+            raise NotOwnerError(
+                f"The cluster {self.cluster} belongs to {owner}, and you are {me}, so it is left alone. "
+                f"If you do mean that cluster, add `--set cluster.owner={owner}`. "
+                "If not, give your stack a cluster.name of its own."
+            )
         return cluster
 
     def tag_cluster(self, key: str, value: str) -> None:
@@ -76,10 +88,15 @@ class Aws:
 
     def instances(self, pool: str | None = None, states: Sequence[str] = _LIVE_STATES) -> list[dict[str, Any]]:
         """The cluster's instances. By default, those that have not begun to shut down."""
-        wanted = {f"tag:{names.CLUSTER_TAG}": self.cluster, "tag:eks:nodegroup-name": pool}
+        wanted = {f"tag:{names.CLUSTER_TAG}": self.cluster, f"tag:{names.POOL_TAG}": pool}
         filters = [{"Name": name, "Values": [value]} for name, value in wanted.items() if value]
         filters.append({"Name": "instance-state-name", "Values": list(states)})
         return self.every("ec2", "describe_instances", "Reservations[].Instances[]", Filters=filters)
+
+
+def has_tag(resource: dict[str, Any], key: str, value: str) -> bool:
+    """For a resource as EC2 or EFS describes it."""
+    return {"Key": key, "Value": value} in resource.get("Tags", resource.get("TagSet", []))
 
 
 def error_code(error: exceptions.ClientError) -> str:

@@ -1,5 +1,6 @@
 """Read-only checks of the account. They let a running stack and a parked one pass."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
@@ -7,11 +8,30 @@ from datetime import UTC, datetime, timedelta
 import pulumi
 import pulumi_aws as aws
 
-from dynorig.aws import account, names, quotas, vpc
-from dynorig.aws.account import Live, Zones
-from dynorig.aws.clock import SHORTEST_USEFUL_RUN, stamp
+from dynorig.clusters.eks import account, names
+from dynorig.clusters.eks.account import Live, Zones
+from dynorig.clusters.eks.names import stamp
 from dynorig.config.plan import Plan
+from dynorig_components.aws.network import Network
+from dynorig_components.specs.eks import VpcSpec
 from dynorig_perf.errors import Problem, RunError
+
+SHORTEST_USEFUL_RUN = timedelta(minutes=20)
+"""Nodes take about this long to boot and load a model, so none is started with less time left."""
+
+_SUBNETS_KEY = "cluster.vpc.subnets"
+_FEWEST_FREE_ADDRESSES = 16
+_STANDARD_QUOTA = "L-1216C47A"
+
+# The instance families that share each quota. Any other quota is taken to cover the types with the same first letter.
+_QUOTA_FAMILIES = {
+    _STANDARD_QUOTA: r"([acdhimrtz]|im|is)\d",
+    "L-417A185B": r"p\d",
+    "L-7212CCBC": r"p[234]",
+    "L-C4BD4855": r"p5",
+    "L-DB2E81BA": r"(g|gr|vt)\d",
+    "L-3819A6DF": r"(g|gr|vt)\d",
+}
 
 # Only the AWS provider would follow these. The kubeconfig and boto3 would act as someone else.
 _OTHER_IDENTITY = (
@@ -21,11 +41,20 @@ _OTHER_IDENTITY = (
 
 
 @dataclass(frozen=True)
+class ExistingVpc:
+    id: str
+    subnet_ids: dict[str, str]
+    """By zone id."""
+    address_ranges: list[str]
+    """The subnets' CIDR ranges."""
+
+
+@dataclass(frozen=True)
 class Placement:
     """Where the nodes go."""
 
     zones: Zones
-    vpc: vpc.ExistingVpc | None
+    vpc: ExistingVpc | None
     system_arch: str
     system_zones: list[str]
     gpu_zones: list[str]
@@ -45,12 +74,12 @@ def require_one_identity(plan: Plan) -> None:
 def preflight(plan: Plan, region: str, live: Live) -> Placement:
     """Raises RunError with every problem that it finds."""
     spec, system_type = names.eks_spec(plan), names.system_instance_type(plan)
-    existing, problems = vpc.examine(spec.vpc, region, is_new=live.owner is None) if spec.vpc else (None, [])
-    problems += vpc.moved(plan, live.vpc_id) if live.vpc_id else []
+    existing, problems = _existing_vpc(spec.vpc, region, is_new=live.owner is None) if spec.vpc else (None, [])
+    problems += _moved_vpc(plan, live.vpc_id) if live.vpc_id else []
     zones = account.zones(plan, existing.subnet_ids if existing else None)
     if existing and len(zones.regional) < 2:
         message = f"EKS needs subnets in two Availability Zones that it supports, and these have {len(zones.regional)}."
-        problems.append(Problem("cluster.vpc.subnets", message, "Add a subnet in another zone."))
+        problems.append(Problem(_SUBNETS_KEY, message, "Add a subnet in another zone."))
     elif len(zones.regional) < 2:
         message = f"{region} has fewer than two Availability Zones that EKS supports."
         problems.append(Problem("aws:region", message, "Use another region."))
@@ -61,7 +90,7 @@ def preflight(plan: Plan, region: str, live: Live) -> Placement:
     if live.owner is None:
         problems += _version(spec.version)
         if system:
-            problems += quotas.quota(plan, region, quotas.STANDARD_QUOTA, system_type, int(system.default_vcpus))
+            problems += _quota(plan, region, _STANDARD_QUOTA, system_type, int(system.default_vcpus))
     wanted = spec.zones or [zone for zone in zones.offered if zone in zones.regional + zones.local]
     # A parked stack looks its block up too, so that its system node stays in the block's zone.
     block = _find_block(plan, region, [] if plan.parked else problems)
@@ -73,7 +102,7 @@ def preflight(plan: Plan, region: str, live: Live) -> Placement:
             problems += _block(plan, block, latest_end, live)
         problems += _zones(plan, region, zones, wanted)
         if live.pool_nodes < plan.hardware.nodes:
-            problems += quotas.gpu_quota(plan, region)
+            problems += _gpu_quota(plan, region)
     _reject(problems)
     # Every token passes from a worker through the system node, so another zone would add to each latency.
     beside_gpus = [zone for zone in zones.system if zone in wanted] if block or spec.zones else []
@@ -105,7 +134,7 @@ def _zones(plan: Plan, region: str, zones: Zones, wanted: Sequence[str]) -> Iter
             yield Problem("cluster.zones", message, f"Choose from {offered}.")
         elif not wanted or not set(wanted) <= {*zones.regional, *zones.local}:
             message = f"the {hardware.instance_type} nodes would start in {', '.join(wanted) or offered}."
-            yield Problem("cluster.vpc.subnets", message, "Add a subnet there, or change cluster.zones.")
+            yield Problem(_SUBNETS_KEY, message, "Add a subnet there, or change cluster.zones.")
         return
     others = ", ".join(name for name in hardware.regions if name != region)
     remedy = f"Use another region{f': {others}' if others else ''}."
@@ -146,11 +175,89 @@ def _block(
     elif latest_end <= datetime.now(UTC) + needed:
         message = f"{block_id} ends at {block.end_date}, and its nodes must be off by {stamp(latest_end)}."
         yield Problem(key, message, "Extend the block, or set the id of another.")
-    elif (free := int(block.available_instance_count) + len(_own_nodes(plan))) < plan.hardware.nodes:
+    elif (free := _free_nodes(plan, block)) < plan.hardware.nodes:
         message = f"{block_id} has {free} of its nodes free, and the pool needs {plan.hardware.nodes}."
         yield Problem(key, message, "Stop what else runs in it, or lower hardware.nodes.")
 
 
-def _own_nodes(plan: Plan) -> set[str]:
-    ours = {f"tag:{names.CLUSTER_TAG}": [names.cluster_name(plan)]}
-    return account.instances({**ours, "instance-type": [plan.hardware.instance_type or ""]})
+def _free_nodes(plan: Plan, block: aws.ec2.GetCapacityBlockReservationResult) -> int:
+    """The stack's own nodes count as free."""
+    ours = account.own_instances(plan, {"instance-type": [plan.hardware.instance_type or ""]})
+    return int(block.available_instance_count) + len(ours)
+
+
+def _gpu_quota(plan: Plan, region: str) -> Iterator[Problem]:
+    """A reservation or a block counted against its quota when it was bought."""
+    hardware, purchase = plan.hardware, names.purchase(plan)
+    code = {"on-demand": hardware.on_demand_quota, "spot": hardware.spot_quota}.get(purchase)
+    if code and (kind := hardware.instance_type):
+        yield from _quota(plan, region, code, kind, hardware.cpus * hardware.nodes, spot=purchase == "spot")
+
+
+def _quota(
+    plan: Plan, region: str, code: str, instance_type: str, vcpus: int, *, spot: bool = False
+) -> Iterator[Problem]:
+    try:
+        limit = int(aws.servicequotas.get_service_quota(service_code="ec2", quota_code=code).value)
+    except Exception as error:  # The SDK raises nothing narrower.
+        pulumi.log.warn(f"The EC2 quota {code} cannot be read, so it is not checked: {account.reason(error)}")
+        return
+    used = account.vcpus_of_others(plan, _QUOTA_FAMILIES.get(code, re.escape(instance_type[0])), spot=spot)
+    if used + vcpus > limit:
+        yield Problem(
+            f"EC2 quota {code}",
+            f"allows {limit} vCPUs in {region}, other instances use {used}, and {instance_type} needs {vcpus}.",
+            f"Ask for more: `aws service-quotas request-service-quota-increase --region {region} "
+            f"--service-code ec2 --quota-code {code} --desired-value {used + vcpus}`.",
+        )
+
+
+def _existing_vpc(spec: VpcSpec, region: str, *, is_new: bool) -> tuple[ExistingVpc | None, list[Problem]]:
+    """`is_new` means that no cluster runs in the VPC yet. One that does must stay updatable whatever has changed."""
+    try:
+        vpc = aws.ec2.get_vpc(id=spec.id)
+        subnets = [aws.ec2.get_subnet(id=subnet, vpc_id=spec.id) for subnet in spec.subnets]
+    except Exception as error:  # The SDK raises nothing narrower.
+        message = f"{region} has no {spec.id}, or one of the subnets is not in it ({account.reason(error)})."
+        return None, [Problem("cluster.vpc", message, "Check the ids, aws:region and aws:profile.")]
+    problems, by_zone = [], dict[str, str]()
+    for subnet in subnets:
+        zone = subnet.availability_zone_id
+        if by_zone.setdefault(zone, subnet.id) != subnet.id:
+            message = f"{by_zone[zone]} and {subnet.id} are both in {zone}."
+            problems.append(Problem(_SUBNETS_KEY, message, "Give one subnet for each zone."))
+        elif is_new:
+            problems += _subnet(vpc, subnet)
+    if is_new and not (vpc.enable_dns_support and vpc.enable_dns_hostnames):
+        message = f"{spec.id} needs both DNS resolution and DNS hostnames, or nodes find neither EKS nor EFS."
+        problems.append(Problem("cluster.vpc.id", message, "Ask its owner to turn both on, or use another VPC."))
+    return ExistingVpc(spec.id, by_zone, sorted(subnet.cidr_block for subnet in subnets)), problems
+
+
+def _moved_vpc(plan: Plan, live_vpc_id: str) -> Iterator[Problem]:
+    """EKS cannot move a cluster, and an update that tried would first replace the network under it."""
+    spec, remedy = names.eks_spec(plan), f"Change it back, or run `dynorig down {plan.stack}` first."
+    if spec.vpc:
+        if spec.vpc.id != live_vpc_id:
+            yield Problem("cluster.vpc.id", f"is {spec.vpc.id}, but the cluster runs in {live_vpc_id}.", remedy)
+        return
+    vpc, wanted = aws.ec2.get_vpc(id=live_vpc_id), spec.vpc_cidr or Network.address_range
+    if (vpc.tags or {}).get(names.CLUSTER_TAG) != names.cluster_name(plan):
+        yield Problem("cluster.vpc", f"is not set, but the cluster runs in the existing {live_vpc_id}.", remedy)
+    elif vpc.cidr_block != wanted:
+        yield Problem("cluster.vpcCidr", f"is {wanted}, but the cluster's VPC has {vpc.cidr_block}.", remedy)
+
+
+def _subnet(vpc: aws.ec2.GetVpcResult, subnet: aws.ec2.GetSubnetResult) -> Iterator[Problem]:
+    own = aws.ec2.get_route_tables(filters=[{"name": "association.subnet-id", "values": [subnet.id]}]).ids
+    routes = aws.ec2.get_route_table(route_table_id=own[0] if own else vpc.main_route_table_id).routes
+    default = next((route for route in routes or () if route.cidr_block == "0.0.0.0/0"), None)
+    if default is None:
+        message = f"{subnet.id} has no route to 0.0.0.0/0, so its nodes could fetch neither images nor the model."
+        yield Problem(_SUBNETS_KEY, message, "Give a subnet that reaches the internet, such as through a NAT gateway.")
+    elif (default.gateway_id or "").startswith("igw-") and not subnet.map_public_ip_on_launch:
+        message = f"{subnet.id} routes to an internet gateway but gives nodes no public address."
+        yield Problem(_SUBNETS_KEY, message, "Give a private subnet with a NAT gateway.")
+    if (free := int(subnet.available_ip_address_count)) < _FEWEST_FREE_ADDRESSES:
+        message = f"{subnet.id} has {free} free addresses, and each pod takes one."
+        yield Problem(_SUBNETS_KEY, message, f"Give a subnet with at least {_FEWEST_FREE_ADDRESSES}, and better 128.")

@@ -1,7 +1,10 @@
 """The fixed names and tags by which a stack's resources are found without its state."""
 
 import re
+from dataclasses import dataclass
+from datetime import UTC, datetime
 
+from dynorig.clusters.protocol import Resources
 from dynorig.config.plan import Plan
 from dynorig_components.specs.eks import EksSpec
 from dynorig_components.specs.hardware import Purchase
@@ -17,6 +20,20 @@ GAVE_UP_TAG = "dynorig:gave-up"
 STARTED_TAG = "dynorig:started"
 """When a wait for nodes last ended with all of them. The deadline counts from then."""
 GENERATION_TAG = "dynorig:generation"
+POOL_TAG = "eks:nodegroup-name"
+"""EKS puts it on each instance."""
+
+
+@dataclass(frozen=True)
+class Address:
+    """Where a stack's cluster is in AWS."""
+
+    stack: str
+    cluster: str
+    region: str | None
+    profile: str | None = None
+    owner: str | None = None
+    """The value of `cluster.owner`. The caller may act on a cluster with this owner, as on their own."""
 
 
 def eks_spec(plan: Plan) -> EksSpec:
@@ -27,6 +44,12 @@ def eks_spec(plan: Plan) -> EksSpec:
 
 def cluster_name(plan: Plan) -> str:
     return eks_spec(plan).name or f"dynorig-{plan.stack.lower().replace('.', '-')}"
+
+
+def deployed_cluster_name(resources: Resources) -> str | None:
+    """Every AWS resource that has tags names the cluster, so a half-made stack does too."""
+    tags = (each.get("inputs", {}).get("tags") or {} for each in resources if each["type"].startswith("aws:"))
+    return next((each[CLUSTER_TAG] for each in tags if CLUSTER_TAG in each), None)
 
 
 def purchase(plan: Plan) -> Purchase:
@@ -49,6 +72,11 @@ def general_purpose_vcpus(instance_type: str) -> int | None:
 
 def tags(plan: Plan) -> dict[str, str]:
     return {**eks_spec(plan).tags, CLUSTER_TAG: cluster_name(plan), STACK_TAG: plan.stack}
+
+
+def stamp(time: datetime) -> str:
+    """A time as it is written in tags, schedules and messages."""
+    return f"{time.astimezone(UTC):%Y-%m-%dT%H:%M:%SZ}"
 
 
 def zone_prefix(region: str) -> str:

@@ -1,9 +1,11 @@
-"""Steps that stop an `up` before the resources that depend on them."""
+"""The actions of the EKS stack's steps, but for the wait for nodes. One that fails stops what depends on it."""
 
 import shutil
 import time
+from datetime import UTC, datetime
 from typing import Any
 
+from dynorig.clusters.eks.names import stamp
 from dynorig_components.kube.api import Connection, KubeApi
 from dynorig_components.kube.interrupt import pause
 from dynorig_perf.errors import RunError
@@ -47,6 +49,11 @@ def await_api(args: dict[str, Any]) -> dict[str, Any]:
                     "If cluster.apiAllowList is set, it must include this machine's public address."
                 ) from None
         pause(_API_POLL_SECONDS)
+
+
+def start_clock(args: dict[str, Any]) -> dict[str, Any]:
+    """The time from which the deadline counts. It stays in the stack's state until the stack is parked."""
+    return {"since": stamp(datetime.now(UTC))}
 
 
 def refuse(args: dict[str, Any]) -> dict[str, Any]:

@@ -2,17 +2,21 @@
 
 import re
 import time
-from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any
 
 from botocore.exceptions import ClientError
 
-from dynorig.aws import names
-from dynorig.aws.session import Aws, error_code
+from dynorig.clusters.eks import names
+from dynorig.clusters.eks.session import Aws, error_code
+from dynorig.clusters.protocol import Progress
 from dynorig_perf.errors import RunError
 
-Progress = Callable[[str], None]
+SHORTAGE = re.compile(
+    "InsufficientInstanceCapacity|UnfulfillableCapacity|ReservationCapacityExceeded|InsufficientCapacity"
+    "|do not have sufficient|no Spot capacity"
+)
+"""How EC2 says that it has no such instance to give."""
 
 _PAUSE_SECONDS = 5
 _SCALE_ATTEMPTS = 12
@@ -34,7 +38,8 @@ def stop(aws: Aws, progress: Progress, *, delete: bool = False) -> datetime | No
         if error := _request(aws, "delete_nodegroup", _DELETE_ATTEMPTS):
             raise RunError(
                 f"The GPUs may still be on: EKS would not release the pool. {error}\n"
-                f"Try again, or run `{delete_command(aws.cluster, aws.region)}`."
+                f"Try again, or run `aws eks delete-nodegroup --cluster-name {aws.cluster} "
+                f"--nodegroup-name {names.GPU_POOL} --region {aws.region}`."
             )
     try:
         return _terminate(aws, pool or {}, progress)
@@ -45,11 +50,6 @@ def stop(aws: Aws, progress: Progress, *, delete: bool = False) -> datetime | No
 
 def scaling_groups(pool: dict[str, Any]) -> list[str]:
     return [group["name"] for group in pool.get("resources", {}).get("autoScalingGroups", [])]
-
-
-def delete_command(cluster: str, region: str | None) -> str:
-    where = f" --region {region}" if region else ""
-    return f"aws eks delete-nodegroup --cluster-name {cluster} --nodegroup-name {names.GPU_POOL}{where}"
 
 
 def _emptied(aws: Aws, pool: dict[str, Any], progress: Progress) -> bool:

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from dynorig.aws import names
-from dynorig.aws.session import Aws
+from dynorig.clusters.eks import names
+from dynorig.clusters.eks.session import Aws, has_tag
+from dynorig.clusters.protocol import Progress
 from dynorig_perf.errors import RunError
 
 _POLL_SECONDS = 10
@@ -39,7 +40,7 @@ def find_leftovers(aws: Aws) -> Iterator[Leftover]:
     yield from _ec2(aws)
 
 
-def remove_leftovers(aws: Aws, known: Collection[str], progress: Callable[[str], None]) -> bool:
+def remove_leftovers(aws: Aws, known: Collection[str], progress: Progress) -> bool:
     """Removes those whose id is not in `known`. Returns whether there was any."""
     removed = False
     for leftover in find_leftovers(aws):
@@ -61,8 +62,7 @@ def _eks(aws: Aws) -> Iterator[Leftover]:
         _wait_until(lambda: pool not in pools(), f"the node group {pool}")
 
     def status() -> str | None:
-        reply = aws.find("eks", "describe_cluster", name=cluster)
-        return reply["cluster"]["status"] if reply else None
+        return (aws.control_plane() or {}).get("status")
 
     def remove_cluster() -> None:
         _wait_until(lambda: status() != "CREATING", f"the cluster {cluster}")  # EKS deletes none that is half made.
@@ -85,8 +85,7 @@ def _file_systems(aws: Aws) -> Iterator[Leftover]:
         _wait_until(lambda: target not in targets(files), f"the mount target {target}")
 
     for files in aws.every("efs", "describe_file_systems", "FileSystems"):
-        is_ours = {"Key": names.CLUSTER_TAG, "Value": aws.cluster} in files.get("Tags", [])
-        if is_ours and files["LifeCycleState"] not in ("deleting", "deleted"):
+        if has_tag(files, names.CLUSTER_TAG, aws.cluster) and files["LifeCycleState"] not in ("deleting", "deleted"):
             id_ = files["FileSystemId"]
             for target in targets(id_) if files["NumberOfMountTargets"] else ():
                 yield Leftover("EFS mount target", target, partial(remove_target, id_, target))
@@ -109,7 +108,7 @@ def _ec2(aws: Aws) -> Iterator[Leftover]:
         return Leftover(kind, each[key], partial(delete, **{key: each[key]}) if free else None)
 
     def is_ours(each: dict[str, Any]) -> bool:
-        return {"Key": names.CLUSTER_TAG, "Value": aws.cluster} in each.get("Tags", each.get("TagSet", []))
+        return has_tag(each, names.CLUSTER_TAG, aws.cluster)
 
     for each in found("describe_volumes", "Volumes[?!starts_with(State, 'delet')][]", "VolumeId", [tagged]):
         yield leftover("volume", ec2.delete_volume, "VolumeId", each, each["State"] == "available")
@@ -123,7 +122,7 @@ def _ec2(aws: Aws) -> Iterator[Leftover]:
     for each in found("describe_network_interfaces", "NetworkInterfaces[]", "NetworkInterfaceId", scopes):
         leaked = each["Status"] == "available" and (is_ours(each) or each.get("Description", "").startswith("aws-K8S-"))
         yield leftover("network interface", ec2.delete_network_interface, "NetworkInterfaceId", each, leaked)
-    has_cluster = aws.find("eks", "describe_cluster", name=aws.cluster) is not None
+    has_cluster = aws.control_plane() is not None
     for each in found("describe_security_groups", "SecurityGroups[?GroupName != 'default'][]", "GroupId", scopes):
         leaked = each["GroupName"].startswith(f"eks-cluster-sg-{aws.cluster}-") and not has_cluster
         yield leftover("security group", ec2.delete_security_group, "GroupId", each, leaked or is_ours(each))

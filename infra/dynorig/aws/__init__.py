@@ -1,1 +1,0 @@
-"""AWS itself: names and prices, the pre-flight checks, and what the commands do through boto3."""

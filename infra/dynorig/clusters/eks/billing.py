@@ -1,0 +1,117 @@
+"""What AWS is charging for: one stack, or every dynorig cluster in a region."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from datetime import UTC, datetime
+from typing import Any
+
+from dynorig.clusters.eks import names
+from dynorig.clusters.eks.names import Address, stamp
+from dynorig.clusters.eks.prices import known_hardware, pool_price, standing_usd
+from dynorig.clusters.eks.session import Aws, connect, has_tag
+from dynorig.config.plan import Plan
+from dynorig_components.specs.hardware import RESERVED_PURCHASES, Purchase
+
+_PURCHASES: dict[str, Purchase] = {"SPOT": "spot", "CAPACITY_BLOCK": "capacity-block"}
+
+
+def describe_stack(address: Address, plan: Plan | None, now: datetime | None = None) -> list[str]:
+    """Lines that say what is on, what it costs and until when."""
+    with connect(address, "What is billing cannot be read") as aws:
+        cluster = aws.own_cluster()
+        group = (aws.pool() if cluster else None) or {}
+        purchase = names.purchase(plan) if plan else _PURCHASES.get(group.get("capacityType", ""), "on-demand")
+        gpus = list(_gpu_lines(aws, group, plan, purchase, now or datetime.now(UTC)))
+        if not cluster and not gpus:
+            return [f"There is no cluster {aws.cluster} in {aws.region}, and no GPU is on."]
+        lines = gpus or ["GPUs: off."]
+        if purchase in RESERVED_PURCHASES:
+            lines.append("A reservation or a Capacity Block costs the same whether or not its nodes run.")
+        if cluster:
+            daily = 24 * _standing_usd(aws.instances(names.SYSTEM_POOL))
+            lines.append(
+                f"Cluster: {aws.cluster} in {aws.region}, since {stamp(cluster['createdAt'])}. Its control plane and "
+                f"system node bill about ${daily:,.0f} a day until `dynorig down {address.stack}`."
+            )
+        return lines
+
+
+def _gpu_lines(aws: Aws, group: dict[str, Any], plan: Plan | None, purchase: Purchase, now: datetime) -> Iterator[str]:
+    """None if no GPU node runs and the pool asks for none. `group` is empty if there is no pool."""
+    nodes = aws.instances(names.GPU_POOL)
+    wanted = group["scalingConfig"]["desiredSize"] if group and group["status"] != "DELETING" else 0
+    if not nodes and not wanted:
+        return
+    planned = plan.hardware.instance_type if plan else None
+    instance_type = nodes[0]["InstanceType"] if nodes else next(iter(group.get("instanceTypes") or []), planned)
+    hardware = plan.hardware if plan and instance_type == planned else known_hardware(instance_type)
+    price = pool_price(hardware.model_copy(update={"nodes": max(len(nodes), wanted)}), purchase) if hardware else None
+    size = f"{len(nodes)} x {instance_type} running, {wanted} wanted"
+    yield f"GPUs: ON, {size} (pool {group.get('status', 'gone')}), at {price or 'an unknown price'}."
+    if nodes:
+        since = min(node["LaunchTime"] for node in nodes)
+        hours = _hours(since, now)
+        so_far = f", about ${hours * price.usd:,.0f} so far" if price else ""
+        yield f"Since: {stamp(since)} ({hours:.1f} h{so_far})."
+    if wanted:
+        yield f"Until: {_until(aws, now)}"
+        yield f"Stop them with `dynorig park {aws.address.stack}`."
+    else:
+        yield "Until: the pool is at zero and its nodes are draining, which takes up to 15 minutes."
+
+
+def _until(aws: Aws, now: datetime) -> str:
+    schedule = aws.find("scheduler", "get_schedule", Name=names.schedules(aws.cluster)[0]) or {}
+    until = schedule.get("StartDate") if schedule.get("State") == "ENABLED" else None
+    if until is None:
+        return "someone stops them. There is no deadline."
+    if until > now:
+        return f"{stamp(until)}, in {(until - now).total_seconds() / 60:.0f} minutes."
+    return f"the deadline passed at {stamp(until)}, and AWS tries again every five minutes."
+
+
+def describe_region(region: str | None, now: datetime | None = None) -> list[str]:
+    """Lines that give each cluster's owner, age and cost. The clusters are found by their tags."""
+    everything = Address(stack="", cluster="", region=region)
+    with connect(everything, "The clusters cannot be listed") as aws:
+        region = aws.region
+        replies = [
+            aws.find("eks", "describe_cluster", name=name) for name in aws.every("eks", "list_clusters", "clusters")
+        ]
+        found = [reply["cluster"] for reply in replies if reply]
+        ours = [each for each in found if each.get("tags", {}).get(names.CLUSTER_TAG) == each["name"]]
+        lines: list[str] = []
+        for cluster in sorted(ours, key=lambda each: each["createdAt"]):
+            aws.address = replace(everything, cluster=cluster["name"])
+            lines += _cluster_lines(cluster, aws.instances(states=("pending", "running")), now or datetime.now(UTC))
+    if not lines:
+        return [f"There is no dynorig cluster in {region}. `--region` looks in another region."]
+    return [
+        f"dynorig clusters in {region}, oldest first:",
+        *lines,
+        "Costs are estimated from list prices. They leave out EFS and GPU nodes that no longer run.",
+        "`dynorig down STACK` removes one. If its state is lost, add `--without-state`.",
+    ]
+
+
+def _cluster_lines(cluster: dict[str, Any], instances: list[dict[str, Any]], now: datetime) -> Iterator[str]:
+    tags, hours = cluster["tags"], _hours(cluster["createdAt"], now)
+    gpu_nodes = [each for each in instances if has_tag(each, names.POOL_TAG, names.GPU_POOL)]
+    hourly = _standing_usd([each for each in instances if each not in gpu_nodes])
+    age = f"{hours / 24:.1f} days" if hours >= 48 else f"{hours:.1f} hours"
+    whose = f"stack {tags.get(names.STACK_TAG, 'unknown')}, owner {tags.get(names.OWNER_TAG, 'unknown')}"
+    spent = f"about ${hourly * hours:,.0f} so far at ${hourly * 24:,.0f} a day"
+    yield f"{cluster['name']}: {whose}, {age} old, {spent}. GPUs: {'ON' if gpu_nodes else 'off'}."
+    for node in gpu_nodes:
+        hardware, running = known_hardware(node["InstanceType"]), _hours(node["LaunchTime"], now)
+        price = hardware and pool_price(hardware, node.get("InstanceLifecycle") or "on-demand")
+        cost = f"about ${price.usd * running:,.0f} more at {price}" if price else "at an unknown price"
+        yield f"  {node['InstanceId']}, a {node['InstanceType']}, has run for {running:.1f} hours: {cost}."
+
+
+def _standing_usd(system_nodes: Sequence[dict[str, Any]]) -> float:
+    return standing_usd(system_nodes[0]["InstanceType"] if system_nodes else None)
+
+
+def _hours(since: datetime, now: datetime) -> float:
+    return max(0, (now - since).total_seconds() / 3600)
