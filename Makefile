@@ -1,17 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 export PULUMI_SKIP_UPDATE_CHECK := true
 export AWS_EC2_METADATA_DISABLED := true
 
-.PHONY: demo test lint bench setup venv
+.PHONY: demo test quick lint bench setup venv
 
 demo: setup
 	$(BIN)/dynorig run b200 --sandbox
 
 test: export PULUMI_DISABLE_AUTOMATIC_PLUGIN_ACQUISITION := true
 test: setup lint
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(PYTEST) $(ARGS)
+
+quick: lint
+	$(PYTEST) -m 'not slow' $(ARGS)
 
 lint: venv
 	$(BIN)/ruff check .

@@ -15,12 +15,28 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
 
-SLOWEST_FIRST = ("tests/e2e/test_faults.py", "tests/e2e/", "tests/infra/aws/", "tests/infra/preview/", "tests/upgrade/")
+SLOW = (
+    "tests/e2e/test_faults.py",
+    "tests/e2e/",
+    "tests/infra/aws/test_commands.py",
+    "tests/infra/aws/test_lifecycle.py",
+    "tests/infra/aws/test_scarcity.py",
+    "tests/infra/aws/test_tune.py",
+    "tests/infra/preview/test_branches.py",
+    "tests/infra/preview/test_workflows.py",
+    "tests/infra/config/test_pulumi_agrees.py",
+    "tests/perf/test_aiperf_hooks.py",
+)
+"""Paths whose tests all get the marker `slow`, the slowest first."""
 
 
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects by marker.
 def pytest_collection_modifyitems(items):
-    """Workers take whole files in this order. With the short files last, they finish together."""
-    items.sort(key=lambda item: [not item.nodeid.startswith(path) for path in SLOWEST_FIRST])
+    for item in items:
+        if item.nodeid.startswith(SLOW):
+            item.add_marker(pytest.mark.slow)
+    # Workers take whole files in this order. With the short files last, they finish together.
+    items.sort(key=lambda item: [not item.nodeid.startswith(path) for path in (*SLOW, "tests/upgrade/")])
 
 
 @pytest.fixture(scope="session")

@@ -40,6 +40,7 @@ def test_every_released_urn_is_still_declared(release, kind):
     assert set(URNS[release][kind]) - set(urns(kind, RELEASED / release / "project")) == set()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("release", RELEASES)
 def test_a_released_eks_stack_updates_with_no_cluster_file_system_or_network_replaced(tmp_path, release):
     stack = OfflineStack(tmp_path, "b200")
@@ -56,6 +57,7 @@ def test_a_released_eks_stack_updates_with_no_cluster_file_system_or_network_rep
     assert [name for name in lasting if after.get(name, {}).get("id") != before[name]["id"]] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("release", RELEASES)
 def test_down_reads_a_released_eks_state_even_when_the_stack_file_is_broken(cloud, project_on_mocks, release):
     project = project_on_mocks
@@ -71,6 +73,7 @@ def test_down_reads_a_released_eks_state_even_when_the_stack_file_is_broken(clou
     assert not project.json("pulumi stack export")["deployment"].get("resources")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("release", RELEASES)
 def test_a_preview_runs_a_released_commit_as_its_base(release):
     command = [Path(sys.executable).with_name("dynorig"), "preview", "b200", "--base", release]

@@ -75,6 +75,7 @@ def test_a_later_turn_is_replayed_with_its_history_and_shares_its_blocks(tmp_pat
     assert not set(other["hash_ids"]) & set(second["hash_ids"])
 
 
+@pytest.mark.slow
 def test_one_request_at_a_time_runs_at_the_speed_of_the_timing_table():
     sets = [FIXED, "benchmark.concurrency=1", "serving.engineConfig.speculative_config=null"]
 
@@ -84,6 +85,7 @@ def test_one_request_at_a_time_runs_at_the_speed_of_the_timing_table():
     assert not point.generated_trace
 
 
+@pytest.mark.slow
 def test_kv_events_hit_the_cache_more_often_than_round_robin():
     events, turns = predicted(
         *(
@@ -96,6 +98,7 @@ def test_kv_events_hit_the_cache_more_often_than_round_robin():
     assert events.output_tokens_per_second_per_gpu > turns.output_tokens_per_second_per_gpu
 
 
+@pytest.mark.slow
 def test_the_best_load_is_the_best_within_the_slo():
     sweep = [FIXED, "benchmark.concurrency=[1, 8, 64]"]
 
@@ -108,6 +111,7 @@ def test_the_best_load_is_the_best_within_the_slo():
     assert [(each.concurrency, each.slo_met) for each in (free, limited, missed)] == [(64, None), (8, True), (1, False)]
 
 
+@pytest.mark.slow
 def test_a_rate_that_the_workers_cannot_sustain_is_never_the_best_and_meets_no_slo():
     long = "benchmark.workload={kind: fixed, requests: 300, inputTokens: 30000, outputTokens: 20}"
 
@@ -120,6 +124,7 @@ def test_a_rate_that_the_workers_cannot_sustain_is_never_the_best_and_meets_no_s
     assert (flooded.overloaded, flooded.slo_met) == (True, False)
 
 
+@pytest.mark.slow
 def test_an_open_loop_and_prefill_workers_are_replayed():
     sets = [FIXED, "benchmark.requestRate=4", "serving.workers=5", "serving.prefill={workers: 3}"]
 
@@ -181,6 +186,7 @@ def test_only_the_published_settings_are_compared_with_the_published_row():
     assert [row.cells[3] for row in shortlist.as_table().rows] == ["1,206.4", "1,096.8", "+10.0%", "900.0"]
 
 
+@pytest.mark.slow
 def test_the_command_ranks_variants_and_names_what_it_cannot_see():
     draft = "serving.engineConfig.speculative_config.max_draft_len"
     vary = ["--vary", "serving.engineConfig.max_batch_size=[1,24]", "--vary", f"{draft}=[1,3]"]
