@@ -38,10 +38,9 @@ def find(changes: Sequence[Change], component: str, kind: str) -> Change | None:
 
 
 def input_of(job: dict[str, Any]) -> dict[str, Any]:
-    """What a Job with these inputs is told to do."""
+    """What a download or staging Job with these inputs is told to do. It is the one variable that holds JSON."""
     env = job["spec"]["template"]["spec"]["containers"][0].get("env", [])
-    names = ("DYNORIG_INPUT", "DYNORIG_ORDER")  # The base of a preview may be a commit that used the second.
-    return next((json.loads(each["value"]) for each in env if each["name"] in names), {})
+    return next((json.loads(each["value"]) for each in env if each.get("value", "").startswith("{")), {})
 
 
 def _following_workload(declared: list[Change]) -> list[Change]:

@@ -9,8 +9,8 @@ _WORKLOADS = ("DynamoGraphDeployment", "Deployment")
 
 
 def effects(changes: Sequence[Change]) -> list[str]:
-    """A clause for each of the model, the nodes, the pods and the benchmark that is affected."""
-    found = (_model(changes), _nodes(changes), _workers(changes), _frontend(changes), _benchmark(changes))
+    """A clause for each of the cluster, the PVC, the model, the nodes, the pods and the benchmark that is affected."""
+    found = (effect(changes) for effect in (_cluster, _claim, _model, _nodes, _workers, _frontend, _benchmark))
     return [clause for clause in found if clause]
 
 
@@ -26,6 +26,18 @@ def unaffected(changes: Sequence[Change]) -> list[str]:
 def only_measures_again(changes: Sequence[Change]) -> bool:
     job = find(changes, "Benchmark", "Job")
     return bool(job and job.operation == "replace") and all(change.component == "Benchmark" for change in changes)
+
+
+def _cluster(changes: Sequence[Change]) -> str | None:
+    if cluster := find(changes, "EksCluster", "Cluster"):
+        return {"replace": "the cluster is replaced", "delete": "the cluster is deleted"}.get(cluster.operation)
+    provider = find(changes, "kubernetes", "Provider")
+    return "the stack moves to another cluster" if provider and provider.operation == "replace" else None
+
+
+def _claim(changes: Sequence[Change]) -> str | None:
+    claim = find(changes, "SharedStorage", "PersistentVolumeClaim")
+    return {"replace": "the PVC is replaced", "delete": "the PVC is deleted"}.get(claim.operation) if claim else None
 
 
 def _model(changes: Sequence[Change]) -> str | None:

@@ -56,6 +56,12 @@ def test_the_base_runs_its_own_code_so_a_changed_component_shows_down_to_the_fie
     assert "**Settings**" not in preview
 
 
+def test_the_headline_names_a_replaced_cluster_and_pvc(branch):
+    preview = branch.sh("dynorig preview b200 --base HEAD --set cluster.name=other").stdout
+
+    assert preview.startswith("### `b200`: the cluster is replaced, the PVC is replaced")
+
+
 def test_nine_workers_are_refused_with_the_arithmetic(branch):
     edit(branch, STACK, "config:\n", "config:\n  dynorig:serving: {workers: 9}\n")
 

@@ -56,6 +56,20 @@ def test_a_setting_is_told_by_what_it_costs(base, setting, said):
     assert effects(found) == said
 
 
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        (("replace", "kubernetes", "Provider"), ["the stack moves to another cluster"]),
+        (("update", "kubernetes", "Provider"), []),
+        (("update", "EksCluster", "Cluster"), []),
+        (("delete", "EksCluster", "Cluster"), ["the cluster is deleted"]),
+        (("replace", "SharedStorage", "PersistentVolumeClaim"), ["the PVC is replaced", "the model cache is lost"]),
+    ],
+)
+def test_losing_a_cluster_or_a_pvc_is_named(change, said):
+    assert effects([Change(*change, "name", {}, {})]) == said
+
+
 def test_fields_are_found_inside_json_and_named_lists():
     old = {"env": [{"name": "A", "value": "1"}, {"name": "ORDER", "value": '{"n": 1, "on": true}'}]}
     new = {"env": [{"name": "ORDER", "value": '{"n": 1, "on": 1}'}]}
