@@ -12,10 +12,10 @@ from dynorig.cli.progress import Progress
 from dynorig.lifecycle.interrupts import Interrupts
 from dynorig.lifecycle.run import run_in_turn
 from dynorig.lifecycle.runner import RunRequest
-from dynorig.lifecycle.stacks import find_stack
+from dynorig.lifecycle.stacks import StackRef
 from dynorig.sandbox.hub.workloads import trace
 from dynorig.tune.trials import Tuning, measured_of
-from dynorig.tune.variants import Overrides, as_sets, expand
+from dynorig.tune.variants import Overrides, expand
 from dynorig_perf import store
 
 _REQUESTS = 640
@@ -39,12 +39,12 @@ def against_all(folder: Path) -> list[Pair]:
     flags = [word for flag, values in (("--set", _SETS), ("--vary", _VARY)) for each in values for word in (flag, each)]
     tuning = _tune(folder, "b200", *flags)
     with contextlib.chdir(folder):
-        variants = expand("b200", sets=_SETS, sandbox=True, vary=_VARY).variants
+        space = expand("b200", sets=_SETS, sandbox=True, vary=_VARY)
+        variants = space.variants
         requests = [
-            RunRequest(each.plan, [*_SETS, *as_sets(each.overrides)], folder / f"all/{number}", title=each.label)
-            for number, each in enumerate(variants)
+            RunRequest(each.plan, folder / f"all/{number}", title=each.label) for number, each in enumerate(variants)
         ]
-        summary = run_in_turn(find_stack("b200", sets=_SETS, sandbox=True), requests, Progress(), Interrupts())
+        summary = run_in_turn(StackRef.of(space.settings), requests, Progress(), Interrupts())
     summary.raise_failures()
     scores = [_score(path) for path in summary.folders]
     held = sum(store.load(path).timeline.gpu_held_seconds for path in summary.folders)

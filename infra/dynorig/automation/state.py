@@ -12,6 +12,12 @@ from dynorig.config.plan import Plan
 from dynorig_components.kube.api import Connection
 from dynorig_components.kube.results import Collection
 
+PLAN_TYPE = "dynorig:index:Plan"
+"""The component whose output keeps the plan of the last update."""
+_GPU_COMPONENTS = (
+    *("dynorig:index:ServingCheck", "dynorig:index:ModelServer", "dynorig:index:Benchmark"),
+    *("dynorig:aws:Deadline", "dynorig:aws:GpuPool"),
+)
 _GRAPH = ":DynamoGraphDeployment"
 """The end of the resource type, in either API version."""
 _SECRET_SIGNATURE = "4dabf18193072939515e22adb298388d"
@@ -32,6 +38,8 @@ class Deployed:
     warnings: Sequence[str] = ()
     frontend: str = "frontend"
     """The name of the graph's frontend component."""
+    plan: Plan | None = None
+    """That of the last update. None if the state keeps none that this version can read."""
 
     @property
     def is_empty(self) -> bool:
@@ -42,14 +50,23 @@ class Deployed:
         return f"{self.server}-{self.frontend.lower()}" if self.dynamo else self.server
 
     @property
+    def gpu_urns(self) -> list[str]:
+        """The resources that a parked stack lacks, without their children."""
+        return [
+            each["urn"] for each in self.resources if each["type"] in _GPU_COMPONENTS or ":Step::gpu-" in each["urn"]
+        ]
+
+    @property
     def owns_namespace(self) -> bool:
         return any(each["urn"].endswith("::kubernetes:core/v1:Namespace::namespace") for each in self.resources)
 
 
 def read_deployed(state: Mapping[str, Any], plan: Plan | None) -> Deployed:
-    """`state` is an exported deployment. The plan only names a server that a killed update did not record."""
+    """`state` is an exported deployment. A plan only names a server that a killed update did not record."""
     pending = [operation["resource"] for operation in state.get("pending_operations") or []]
     resources = _revealed([*(state.get("resources") or []), *pending])
+    kept = _kept_plan(resources)
+    plan = kept or plan
     objects = [each for each in resources if each["type"].startswith("kubernetes:")]
     provider = next((each for each in resources if each["type"] == "pulumi:providers:kubernetes"), None)
     server = next((each for each in objects if each["urn"].endswith(("::server-graph", "::server-deployment"))), None)
@@ -67,7 +84,18 @@ def read_deployed(state: Mapping[str, Any], plan: Plan | None) -> Deployed:
     created = (server or {}).get("outputs", {}).get("metadata", {}).get("creationTimestamp")
     collection, warnings = _collection(resources)
     since = created and datetime.fromisoformat(created)
-    return Deployed(resources, connection, name, dynamo, since, collection, warnings, _frontend(server))
+    return Deployed(resources, connection, name, dynamo, since, collection, warnings, _frontend(server), kept)
+
+
+def _kept_plan(resources: Sequence[Mapping[str, Any]]) -> Plan | None:
+    try:
+        return Plan.model_validate_json(_outputs(resources, PLAN_TYPE).get("json", ""))
+    except ValidationError:
+        return None
+
+
+def _outputs(resources: Sequence[Mapping[str, Any]], type_: str) -> Mapping[str, Any]:
+    return next((each.get("outputs") or {} for each in resources if each["type"] == type_), {})
 
 
 def _frontend(server: Mapping[str, Any] | None) -> str:
@@ -94,8 +122,8 @@ def _namespace(objects: Sequence[Mapping[str, Any]]) -> str:
 
 
 def _collection(resources: Sequence[Mapping[str, Any]]) -> tuple[Collection | None, list[str]]:
-    outputs = next((each.get("outputs") for each in resources if each["type"] == "dynorig:index:Benchmark"), None)
-    if not outputs or "collection" not in outputs:
+    outputs = _outputs(resources, "dynorig:index:Benchmark")
+    if "collection" not in outputs:
         return None, []
     try:
         return Collection.model_validate_json(outputs["collection"]), []

@@ -1,9 +1,12 @@
 """Runs Pulumi's operations, shows their events, and turns their failures into plain messages."""
 
 import copy
+import json
 import re
 import socket
-from collections.abc import Callable, Mapping
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -11,6 +14,8 @@ from pulumi import automation
 
 from dynorig.automation.progress import Progress
 from dynorig.automation.workspace import explained
+from dynorig.config.invocation import INVOCATION_VARIABLE, Invocation
+from dynorig.config.plan import Plan
 from dynorig_perf import events
 from dynorig_perf.errors import RunError
 
@@ -29,8 +34,12 @@ class LockedError(RunError):
 
 
 class Updates:
-    def __init__(self, stack: automation.Stack, progress: Progress) -> None:
+    def __init__(self, stack: automation.Stack, progress: Progress, stack_file: Path | None = None) -> None:
+        """Pulumi reads `stack_file` in place of the stack's own."""
         self._stack, self._progress = _without_summaries(stack), progress
+        self._stack_file = stack_file
+        config_file = stack_file and str(stack_file)
+        self._options: dict[str, Any] = {"color": "never", "show_secrets": False, "config_file": config_file}
         self._errors: list[str] = []
         self._under_way: dict[str, str] = {}
         self._on_event: Callable[[events.Event], None] = lambda _: None
@@ -43,21 +52,55 @@ class Updates:
         except automation.CommandError as error:
             raise explained(error) from None
 
-    def up(self, *, refresh: bool = False, on_event: Callable[[events.Event], None] = lambda _: None) -> None:
-        """`on_event` receives the events that the program's steps print, on another thread."""
+    def set_variable(self, name: str, value: str) -> None:
+        self._stack.workspace.env_vars = {**self._stack.workspace.env_vars, name: value}
+
+    def up(
+        self, plan: Plan, invocation: Invocation, *, refresh: bool, on_event: Callable[[events.Event], None]
+    ) -> None:
+        """Deploys the plan. `on_event` receives the events that the program's steps print, on another thread."""
         self._on_event, self._events_received = on_event, 0
-        self._run(lambda: self._stack.up(refresh=refresh, color="never", show_secrets=False, on_event=self._show))
+        with tempfile.TemporaryDirectory(prefix="dynorig-") as folder:
+            file = Path(folder, "plan.json")
+            file.write_text(plan.model_dump_json(exclude_unset=True), encoding="utf-8")
+            files = {"plan_file": file, "stack_file": self._stack_file}
+            self.set_variable(INVOCATION_VARIABLE, invocation.model_copy(update=files).model_dump_json())
+            self._run(lambda: self._stack.up(refresh=refresh, on_event=self._show, **self._options))
         if not self._events_received:
             self._progress("Pulumi reported no events, so its progress could not be followed.", "yellow")
 
     def destroy(self) -> None:
-        self._run(lambda: self._stack.destroy(color="never", show_secrets=False, on_event=self._show))
+        self._run(lambda: self._stack.destroy(on_event=self._show, **self._options))
+
+    def delete(self, urns: Sequence[str]) -> None:
+        """Deletes these resources, their children and their dependents. The program does not run."""
+        if urns:  # With no target, Pulumi would delete everything.
+            targets: dict[str, Any] = {"target": list(urns), "target_dependents": True}
+            self._run(lambda: self._stack.destroy(on_event=self._show, **targets, **self._options))
+
+    def change_outputs(self, change: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
+        """Rewrites the stack's outputs without running the program. Secrets stay encrypted throughout."""
+        workspace = self._stack.workspace
+
+        def stack_command(*words: str) -> None:
+            arguments = ["stack", *words, "--stack", self._stack.name]
+            self._run(lambda: workspace.pulumi_command.run(arguments, workspace.work_dir, workspace.env_vars))
+
+        with tempfile.TemporaryDirectory(prefix="dynorig-") as folder:
+            file = Path(folder, "state.json")
+            stack_command("export", "--file", str(file))
+            state = json.loads(file.read_bytes())
+            for each in state["deployment"].get("resources") or []:
+                if each["type"] == "pulumi:pulumi:Stack":
+                    each["outputs"] = change(each.get("outputs") or {})
+            file.write_text(json.dumps(state), encoding="utf-8")
+            stack_command("import", "--file", str(file))
 
     def recover(self) -> None:
         """Raises LockedError if an update is running, and clears the operations that a killed one left pending."""
         name = self._stack.name
         root = f"urn:pulumi:{name}::dynorig::pulumi:pulumi:Stack::dynorig-{name}"
-        self._run(lambda: self._stack.refresh(target=[root], clear_pending_creates=True, show_secrets=False))
+        self._run(lambda: self._stack.refresh(target=[root], clear_pending_creates=True, **self._options))
 
     def _run(self, operation: Callable[[], object]) -> None:
         self._errors, self._under_way = [], {}

@@ -27,7 +27,6 @@ def scratch_stack(
     stack_file: StackFile,
     *,
     root: Path,
-    sets: Sequence[str] = (),
     path: Sequence[Path] = (),
     python: str = sys.executable,
     env: Mapping[str, str] | None = None,
@@ -39,7 +38,7 @@ def scratch_stack(
     variables = scratch_variables(folder, [*path, cli]) | {
         "PULUMI_PYTHON_CMD": python,
         "GOGC": "400",  # Trades memory for CPU. A real stack keeps the default, because the AWS provider is large.
-        INVOCATION_VARIABLE: Invocation(root=root, sets=list(sets)).model_dump_json(),
+        INVOCATION_VARIABLE: Invocation(root=root).model_dump_json(),
         **(env or {}),
     }
     return _open(stack_file.name, project, PulumiCli(cli / "pulumi", PULUMI_VERSION), variables, progress)

@@ -29,24 +29,19 @@ def tune(
 
     from dynorig.cli.signals import attend
     from dynorig.lifecycle.folders import require_writable
-    from dynorig.lifecycle.stacks import find_stack
     from dynorig.tune import outputs, tuner
     from dynorig.tune.prepare import costs_after, prepare, require_enough
     from dynorig.tune.trials import FILE_NAME
-    from dynorig.tune.variants import describe
+    from dynorig.tune.variants import describe, expand
     from dynorig_perf.report.terminal import show_table
 
-    ref = find_stack(stack, sets=sets or (), sandbox=sandbox)
-    ref.require_plan()
-    folder = out or ref.root / "results" / ref.name / ("tune-sandbox" if sandbox else "tune")
+    space = expand(stack, sets=sets or (), sandbox=sandbox, vary=vary or ())
+    folder = out or space.settings.root / "results" / space.settings.file.name / ("tune-sandbox" if sandbox else "tune")
     progress, interrupts = attend(down_command(stack, sandbox))
     if not dry_run:
         require_writable(folder, "Give --out another folder.")
     with tempfile.TemporaryDirectory() as scratch:
-        files = Path(scratch) if dry_run else folder
-        prepared = prepare(
-            stack, files, progress, sandbox=sandbox, budget=budget, offline=dry_run, sets=sets or (), vary=vary or ()
-        )
+        prepared = prepare(space, Path(scratch) if dry_run else folder, progress, budget=budget, offline=dry_run)
     if dry_run:
         earlier = tuner.earlier_trials(prepared, folder)
         costs = costs_after(prepared, sum(trial.gpu_held_seconds for trial in earlier))

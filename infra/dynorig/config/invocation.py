@@ -14,11 +14,16 @@ SANDBOX_VARIABLE = "DYNORIG_SANDBOX"
 class Invocation(Record):
     root: Path | None = None
     """The project, or the user's folder outside one. Unset under bare Pulumi."""
+    plan_file: Path | None = None
+    """The resolved plan, as JSON. With a manifest, it can be larger than the environment allows."""
+    stack_file: Path | None = None
+    """The copy of the stack's file that Pulumi was given."""
+    out: Path | None = None
+    result_name: str | None = None
+    """Names the result and its folder, in place of the stack."""
     sets: list[str] = []
     sandbox: bool = False
-    out: Path | None = None
-    settings_from: str | None = None
-    """Another stack, whose recipe and settings this one runs on its own cluster."""
+    """With no `plan_file`, the program resolves the plan from these two. In a preview, each commit has its own way."""
 
     @staticmethod
     def current() -> "Invocation":

@@ -1,30 +1,26 @@
 """Several stacks' recipes, run in turn on the first stack's cluster and model cache."""
 
-from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
 
+from dynorig.config.load import StackSettings
 from dynorig.config.plan import Plan
-from dynorig.config.resolve import resolve
-from dynorig.config.stack_file import StackFile, find_root, read_stack
+from dynorig.config.stack_file import StackFile
 from dynorig_perf.errors import InputError
 
 _HOST_KEYS = ("dynorig:cluster", "dynorig:deadline", "aws:region")
 
 
-def config_on_host(host: Mapping[str, Any], guest: StackFile) -> dict[str, Any]:
-    """Returns the guest stack's config, with the host stack's cluster, deadline and region."""
+def _on_host(host: StackFile, guest: StackFile) -> StackFile:
+    """Returns the guest stack's config, with the host stack's name, cluster, deadline and region."""
     own = {key: value for key, value in guest.config.items() if key not in _HOST_KEYS}
-    return {"dynorig:recipe": guest.name, **own, **{key: host[key] for key in _HOST_KEYS if key in host}}
+    shared = {key: value for key, value in host.config.items() if key in _HOST_KEYS}
+    return replace(host, config={"dynorig:recipe": guest.name, **own, **shared})
 
 
-def ladder_plans(stacks: Sequence[str], *, sets: Sequence[str], sandbox: bool) -> list[Plan]:
-    project = find_root(Path.cwd())
-    files = [read_stack(stack, project) for stack in stacks]
-    host, root = files[0], project or Path.cwd()
-    plans = [
-        resolve(host.name, config_on_host(host.config, file), root=root, sets=sets, sandbox=sandbox) for file in files
-    ]
+def ladder_plans(stacks: Sequence[StackSettings]) -> list[Plan]:
+    host, files = stacks[0].file, [stack.file for stack in stacks]
+    plans = [replace(stack, file=_on_host(host, stack.file)).plan() for stack in stacks]
     for file, plan in zip(files, plans, strict=True):
         for section in ("hardware", "storage", "cluster"):
             if getattr(plan, section) != getattr(plans[0], section):

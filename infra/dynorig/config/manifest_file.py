@@ -46,15 +46,14 @@ class _KubernetesLoader(yaml.CSafeLoader):
 def placeholders(path: Path) -> list[str]:
     """Returns the names that `serving.manifestValues` must fill."""
     filler = _Filler({})
-    filler.fill(_load(path)[0], ())
+    filler.fill(_load(path, read_manifest(path)), ())
     return [_bare(token) for token in filler.unfilled]
 
 
-def read_objects(path: Path, values: Mapping[str, Any], problems: list[Problem]) -> list[Manifest]:
+def read_objects(path: Path, text: str, values: Mapping[str, Any], problems: list[Problem]) -> list[Manifest]:
     """Returns the file's objects. Adds unfilled placeholders to `problems`, and raises if the objects are unusable."""
-    written, text = _load(path)
     filler = _Filler({_bare(name): value for name, value in values.items()})
-    objects: list[Manifest] = filler.fill(written, ())
+    objects: list[Manifest] = filler.fill(_load(path, text), ())
     found = [*_secrets(objects, path.name, text), *(_unfilled(token, path.name, text) for token in filler.unfilled)]
     for name in values:
         if _bare(name) not in filler.seen:
@@ -66,13 +65,16 @@ def read_objects(path: Path, values: Mapping[str, Any], problems: list[Problem])
     return objects
 
 
-def _load(path: Path) -> tuple[list[Manifest], str]:
+def read_manifest(path: Path) -> str:
     if not path.is_file():
         raise config_error(KEY, f"{path} is not a file.", PATH_REMEDY)
     try:
-        text = read_text(path, limit_bytes=LIMIT_BYTES)
+        return read_text(path, limit_bytes=LIMIT_BYTES)
     except InputError as error:
         raise config_error(KEY, str(error), "") from None
+
+
+def _load(path: Path, text: str) -> list[Manifest]:
     objects = []
     for line, document in load_documents(text, path.name, _KubernetesLoader):
         listed = isinstance(document, dict) and document.get("kind") == "List" and document.get("items")
@@ -87,7 +89,7 @@ def _load(path: Path) -> tuple[list[Manifest], str]:
                     k: v for k, v in metadata.items() if k in ("name", "namespace", "labels", "annotations")
                 }
             objects.append(each)
-    return objects, text
+    return objects
 
 
 def _bare(token: str) -> str:

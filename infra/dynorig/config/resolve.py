@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from dynorig.config.errors import ConfigError, config_error, one_of
 from dynorig.config.layers import LayerReader
-from dynorig.config.manifest_file import read_objects
+from dynorig.config.manifest_file import read_manifest, read_objects
 from dynorig.config.merge import Tree, at, get, merge, remove, replaces
 from dynorig.config.overrides import changed_keys, overrides
 from dynorig.config.plan import Plan
@@ -26,20 +26,35 @@ from dynorig_perf.errors import Problem
 _SANDBOX = {"cluster": {"kind": "sandbox"}}
 
 
+class Files:
+    """Reads each recipe and manifest once, so that an edit during a command changes none of its plans."""
+
+    def __init__(self) -> None:
+        self.recipe = functools.cache(_read_recipe)
+        self.manifest = functools.cache(read_manifest)
+
+
 def resolve(
-    stack: str, config: Mapping[str, Any], *, root: Path, sets: Sequence[str] = (), sandbox: bool = False
+    stack: str,
+    config: Mapping[str, Any],
+    *,
+    root: Path,
+    sets: Sequence[str] = (),
+    sandbox: bool = False,
+    files: Files | None = None,
 ) -> Plan:
     """`config` has a stack file's keys, read from the file or passed by Pulumi. The error lists every problem."""
+    files = files or Files()
     problems: list[Problem] = []
     layers = [config_layer(config, LayerReader(problems=problems)), *set_layers(sets, problems)]
     name, region = _take(layers, "recipe"), _take(layers, REGION)
     for layer in layers:
         anchor_paths(layer, root)
     try:
-        name = _recipe_name(name, stack, root)
-        recipe = _with_defaults(read_recipe(name, root, problems))
+        name, recipe, found = files.recipe(name, stack, root)
     except ConfigError as error:
         raise ConfigError([*problems, *error.problems]) from None
+    problems += found
 
     settings = wanted = functools.reduce(merge, layers, recipe)
     if sandbox or get(settings, "cluster.kind") == "sandbox":
@@ -49,10 +64,10 @@ def resolve(
     if plan is None:
         raise ConfigError(problems)
     try:
-        plan = _with_manifest(plan, problems)
+        plan = _with_manifest(plan, files, problems)
     except ConfigError as error:
         raise ConfigError([*problems, *error.problems]) from None
-    original = _plan_if_complete(recipe | identity)
+    original = _plan_if_complete(recipe | identity, files)
     changed = overrides(recipe, original, settings, plan, root)
     asked = changed_keys(recipe, wanted) if settings is not wanted else changed.keys()
     plan = plan.model_copy(
@@ -68,10 +83,11 @@ def resolve(
     return plan
 
 
-def _with_manifest(plan: Plan, problems: list[Problem]) -> Plan:
+def _with_manifest(plan: Plan, files: Files, problems: list[Problem]) -> Plan:
     if not isinstance(spec := plan.serving, ManifestSpec):
         return plan
-    objects = read_objects(Path(spec.manifest), spec.manifest_values, problems)
+    path = Path(spec.manifest)
+    objects = read_objects(path, files.manifest(path), spec.manifest_values, problems)
     name = spec.name or next(each["metadata"]["name"] for each in objects if each["kind"] == KIND)
     return plan.model_copy(update={"serving": spec.model_copy(update={"name": name}), "manifest_objects": objects})
 
@@ -80,6 +96,16 @@ def _take(layers: list[Tree], key: str) -> str | None:
     """Removes the key from every layer, and returns its last value."""
     values = [layer.pop(key) for layer in layers if key in layer]
     return values[-1] if values else None
+
+
+def _read_recipe(name: str | None, stack: str, root: Path) -> tuple[str, Tree, list[Problem]]:
+    """Returns the recipe's name, its settings, and the problems of those that were left out."""
+    name = _recipe_name(name, stack, root)
+    problems: list[Problem] = []
+    try:
+        return name, _with_defaults(read_recipe(name, root, problems)), problems
+    except ConfigError as error:
+        raise ConfigError([*problems, *error.problems]) from None
 
 
 def _recipe_name(name: str | None, stack: str, root: Path) -> str:
@@ -118,9 +144,9 @@ def _on_sandbox(recipe: Tree, layers: list[Tree], wanted: Tree, problems: list[P
     return functools.reduce(merge, [_SANDBOX, scaled, stack, *sets, _SANDBOX], recipe)
 
 
-def _plan_if_complete(recipe: Tree) -> Plan | None:
+def _plan_if_complete(recipe: Tree, files: Files) -> Plan | None:
     """A recipe may leave required settings to its stacks."""
     try:
-        return _with_manifest(Plan.model_validate(recipe), [])
+        return _with_manifest(Plan.model_validate(recipe), files, [])
     except (ValidationError, ConfigError):
         return None

@@ -1,9 +1,10 @@
-"""`down` and `park`. Both release the GPUs first, and neither needs a usable config to do so."""
+"""`down` and `park`. Both release the GPUs first. They only delete what the state lists, and never run the program."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from typing import Any
 
 from pulumi.automation import ConfigValue
 
@@ -57,7 +58,6 @@ def park(
     name: str, progress: Progress, interrupts: Interrupts, *, sets: Sequence[str] = (), sandbox: bool = False
 ) -> None:
     """Releases the GPUs, saves the latest result, and keeps the cluster and the downloaded model."""
-    sets = [*sets, "parked=true"]
     with interrupts.protected(), _taken_over(find_stack(name, sets=sets, sandbox=sandbox), progress) as found:
         if not found:
             return
@@ -69,18 +69,22 @@ def park(
                 return
             if stack.ref.plan:
                 stack.pulumi.set_config("dynorig:parked", ConfigValue("true"))
-                stack.tell_program(sets)
-                try:
-                    stack.updates.up()
-                except RunError as failure:
-                    raise RunError(f"{events.plain(str(failure))}\n{teardown.gpu_state(released=released)}") from None
-            elif released:
-                progress(f"Fix the config and run `{stack.command('park')}` again to record this in it.", "yellow")
             else:
-                raise RunError(
-                    f"GPUs may still be on. `{stack.command('down')}` destroys the stack without its config."
-                )
+                progress(f"Fix the config and run `{stack.command('park')}` again to record this in it.", "yellow")
+            try:
+                stack.updates.delete(stack.deployed().gpu_urns)  # Taking over has dropped unfinished creations.
+                stack.updates.change_outputs(_parked_outputs)
+            except RunError as failure:
+                raise RunError(f"{events.plain(str(failure))}\n{teardown.gpu_state(released=released)}") from None
+            if sets:
+                progress("--set only helped to find the stack. What stays is as it was deployed.", "yellow")
             progress(f"Parked: no GPU is on, and the rest stays until `{stack.command('down')}`.", "bold")
+
+
+def _parked_outputs(outputs: dict[str, Any]) -> dict[str, Any]:
+    """The outputs that the program gives a parked stack."""
+    kept = {name: outputs[name] for name in outputs.keys() - {"endpoint", "portForward", "metrics", "expiresAt"}}
+    return kept | ({"hourlyCostUsd": 0} if "kubeconfig" in outputs else {})
 
 
 @contextlib.contextmanager

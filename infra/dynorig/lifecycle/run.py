@@ -7,13 +7,14 @@ from pathlib import Path
 from dynorig.automation.progress import Progress
 from dynorig.checks.findings import check
 from dynorig.config.ladder import ladder_plans
+from dynorig.config.load import load_settings
 from dynorig.lifecycle.folders import prepare_out, require_writable
 from dynorig.lifecycle.interrupts import Interrupts
 from dynorig.lifecycle.runner import RunRequest, Summary, running
-from dynorig.lifecycle.stacks import StackRef, find_stack, open_for_deploying
+from dynorig.lifecycle.stacks import StackRef, open_for_deploying
 from dynorig_perf.errors import InputError
 
-UNPARKED = "parked=false"
+_UNPARKED = "parked=false"
 
 
 def run(
@@ -28,14 +29,14 @@ def run(
     out: Path | None = None,
 ) -> Summary:
     """Raises only if nothing was deployed. Later failures are in the summary."""
-    sets = [*sets, UNPARKED]
+    sets = [*sets, _UNPARKED]
     if again:
         sets.append(f"benchmark.rerun=at-{datetime.now(UTC):%Y%m%d-%H%M%S}")
-    ref = find_stack(stack, sets=sets, sandbox=sandbox)
+    ref = StackRef.of(load_settings(stack, sets=sets, sandbox=sandbox))
     plan = ref.require_plan()
     if not plan.benchmark.enabled and not keep:
         raise InputError("benchmark.enabled: is false, so the GPUs would start only to be torn down. Pass --keep.")
-    return run_in_turn(ref, [RunRequest(plan, sets, out=out and out.absolute())], progress, interrupts, keep=keep)
+    return run_in_turn(ref, [RunRequest(plan, out=out and out.absolute())], progress, interrupts, keep=keep)
 
 
 def ladder(
@@ -47,10 +48,10 @@ def ladder(
     sandbox: bool = False,
 ) -> Summary:
     """Runs each stack's recipe and settings on the first stack's cluster, volume and GPU pool."""
-    sets = [*sets, UNPARKED]
-    plans = ladder_plans(stacks, sets=sets, sandbox=sandbox)
-    requests = [RunRequest(plan, sets, settings_from=name) for name, plan in zip(stacks, plans, strict=True)]
-    return run_in_turn(find_stack(stacks[0], sets=sets, sandbox=sandbox), requests, progress, interrupts)
+    rungs = [load_settings(stack, sets=[*sets, _UNPARKED], sandbox=sandbox) for stack in stacks]
+    plans = zip(rungs, ladder_plans(rungs), strict=True)
+    requests = [RunRequest(plan, result_name=rung.file.name) for rung, plan in plans]
+    return run_in_turn(StackRef.of(rungs[0]), requests, progress, interrupts)
 
 
 def run_in_turn(
@@ -63,8 +64,7 @@ def run_in_turn(
         if request.out:
             require_writable(request.out, "Give --out another folder.")
         elif request.plan.benchmark.enabled:
-            name = find_stack(request.settings_from).name if request.settings_from else ref.name
-            require_writable(ref.root / "results" / name, "Fix that, or pass --out DIR.")
+            require_writable(ref.root / "results" / (request.result_name or ref.name), "Fix that, or pass --out DIR.")
     with open_for_deploying(ref, progress, keep=keep) as stack, running(stack, interrupts, keep=keep) as runner:
         for position, request in enumerate(requests, start=1):
             if request.out:

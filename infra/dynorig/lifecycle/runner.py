@@ -4,13 +4,14 @@ import contextlib
 import shlex
 import tempfile
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 
 from dynorig.automation.state import Deployed
 from dynorig.automation.updates import LockedError
+from dynorig.config.invocation import Invocation
 from dynorig.config.plan import Plan
 from dynorig.lifecycle import teardown
 from dynorig.lifecycle.interrupts import Abandoned, Interrupts
@@ -29,11 +30,9 @@ class RunRequest:
     """One deployment to measure."""
 
     plan: Plan
-    sets: Sequence[str]
-    """The `--set` values from which the program resolves the same plan."""
     out: Path | None = None
-    settings_from: str | None = None
-    """Another stack whose recipe and settings are deployed on this stack's cluster."""
+    result_name: str | None = None
+    """Names the result and its folder, in place of the stack."""
     title: str = ""
     """Names the deployment in progress lines."""
     limit_seconds: float | None = None
@@ -104,7 +103,7 @@ class Runner:
         self.has_started_workers = False
         self._stack, self._interrupts, self._keep = stack, interrupts, keep
         self._deployed = stack.take_over(deploying=True)
-        self._plan: Plan | None = None
+        self._has_deployed = False
         self._unsaved: str | None = None
         self._one_stop_at_a_time = threading.Lock()
         self._released = False
@@ -114,20 +113,21 @@ class Runner:
     def measure(self, request: RunRequest, *, last: bool) -> Outcome:
         """Deploys and measures. The workers end as soon as they are idle, and after the `last` one the GPUs go off."""
         stack, before = self._stack, self._deployed
-        if self._plan is None and stack.ref.file.config.get("dynorig:parked") is not None:
+        if not self._has_deployed and stack.ref.file.config.get("dynorig:parked") is not None:
             stack.pulumi.remove_config("dynorig:parked")
-        stack.tell_program(request.sets, out=request.out, settings_from=request.settings_from)
+        invocation = Invocation(root=stack.ref.root, out=request.out, result_name=request.result_name)
         held_since, self._stopped_at, self._released = self._stopped_at, None, False
-        self._plan = request.plan
+        self._has_deployed = True
         watcher = Watcher(self.read_state, lambda deployed: self.stop(deployed, release=last), request.limit_seconds)
         failure: Failure | None = None
         try:
             with (
-                stack.progress.step(f"Deploying {request.title or request.settings_from or stack.ref.name}"),
+                stack.progress.step(f"Deploying {request.title or request.result_name or stack.ref.name}"),
                 self._interrupts.updating(self._release_during_update),
             ):
+                on_event = (lambda _: None) if self._keep else watcher.hear
                 # Pulumi has to learn that the previous workers were ended without it.
-                stack.updates.up(refresh=not before.is_empty, on_event=(lambda _: None) if self._keep else watcher.hear)
+                stack.updates.up(request.plan, invocation, refresh=not before.is_empty, on_event=on_event)
         except (Abandoned, LockedError):
             raise
         except KeyboardInterrupt:
@@ -162,7 +162,7 @@ class Runner:
 
     def read_state(self) -> Deployed:
         try:
-            return self._stack.deployed(self._plan)
+            return self._stack.deployed()
         except (InputError, RunError) as failure:
             self._stack.progress(f"The stack's state cannot be read, so an earlier copy is used. {failure}", "yellow")
             return self._deployed
@@ -192,7 +192,7 @@ class Runner:
             elif self._no_capacity and not self._interrupts.requested:
                 # The error says that the cluster is kept for the next attempt, and what that costs.
                 self.stop(self._deployed, release=True)
-            elif self._plan:
+            elif self._has_deployed:
                 self._tear_down()
         summary.interrupted = interrupted or self._interrupts.requested
 

@@ -53,13 +53,14 @@ def running_server(ref: StackRef, progress: Progress) -> RunningServer:
     if not deployed or not api or not deployed.server or api.get("services", deployed.service) is None:
         raise RunError(f"{ref.name} is not serving. {how_to_start(ref)}")
     listed = [each["id"] for each in read_service(api, deployed.service, "v1/models").get("data") or []]
+    plan = deployed.plan or ref.plan
     return RunningServer(
         api,
         deployed.service,
-        model=listed[0] if listed else ref.require_plan().deployment.model,
+        model=listed[0] if listed else (plan or ref.require_plan()).deployment.model,
         simulated=is_simulated(
             own_health(read_service(api, deployed.service, "health"), workers_of(api, deployed.server))
         ),
-        context_length=ref.plan.deployment.context_length if ref.plan else None,
+        context_length=plan.deployment.context_length if plan else None,
         image_url=ref.plan.benchmark.probe_image_url if ref.plan else None,
     )

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -18,10 +19,10 @@ from dynorig.automation.state import Deployed, read_deployed
 from dynorig.automation.updates import LockedError, Updates
 from dynorig.automation.workspace import scratch_stack, stack_from_state, user_stack
 from dynorig.clusters import Cluster, cluster_of, kind_of
-from dynorig.config.invocation import INVOCATION_VARIABLE, SANDBOX_VARIABLE, Invocation, refuse_sandbox_state
-from dynorig.config.load import load_plan
+from dynorig.config.invocation import SANDBOX_VARIABLE, refuse_sandbox_state
+from dynorig.config.load import StackSettings, load_settings
 from dynorig.config.plan import Plan
-from dynorig.config.stack_file import StackFile, find_root, read_stack, recipe_stack_name
+from dynorig.config.stack_file import StackFile, find_root, recipe_stack_name
 from dynorig.lifecycle.catalog import stack_names
 from dynorig.tools.folders import kept_sandboxes, state_home
 from dynorig_perf.errors import InputError, RunError
@@ -41,13 +42,21 @@ class StackRef:
     root: Path
     plan: Plan | None
     sets: Sequence[str] = ()
-    on_sandbox: bool = False
+    sandbox_flag: bool = False
     config_error: InputError | None = None
     """Why there is no plan."""
+
+    @staticmethod
+    def of(settings: StackSettings) -> "StackRef":
+        return StackRef(settings.file, settings.root, settings.plan(), settings.sets, settings.sandbox)
 
     @property
     def name(self) -> str:
         return self.file.name
+
+    @property
+    def on_sandbox(self) -> bool:
+        return kind_of(self.plan).simulated if self.plan else self.sandbox_flag
 
     def require_plan(self) -> Plan:
         if self.plan is None:
@@ -60,12 +69,10 @@ class StackRef:
 
 def find_stack(stack: str, *, sets: Sequence[str] = (), sandbox: bool = False) -> StackRef:
     """Never raises for a broken config, because a deployed stack must stay within reach."""
-    project = find_root(Path.cwd())
-    root = project or Path.cwd()
     try:
-        plan = load_plan(stack, sets=sets, sandbox=sandbox)
-        return StackRef(read_stack(stack, project), root, plan, sets, kind_of(plan).simulated)
+        return StackRef.of(load_settings(stack, sets=sets, sandbox=sandbox))
     except InputError as error:
+        root = find_root(Path.cwd()) or Path.cwd()
         return StackRef(StackFile(_name_without_config(stack, root), None, {}), root, None, sets, sandbox, error)
 
 
@@ -92,9 +99,9 @@ class OpenStack:
     def command(self, verb: str) -> str:
         return f"dynorig {verb} {self.ref.name}{' --sandbox' if self.sandbox else ''}"
 
-    def deployed(self, plan: Plan | None = None) -> Deployed:
-        """Reads the state again. `plan` is the one that was deployed last, if that is not the stack's own."""
-        return read_deployed(self.updates.export(), plan or self.ref.plan)
+    def deployed(self) -> Deployed:
+        """Reads the state again."""
+        return read_deployed(self.updates.export(), self.ref.plan)
 
     def take_over(self, *, deploying: bool = False) -> Deployed:
         """Like `deployed`, but first makes sure that the cluster is this user's and no other update is running."""
@@ -104,15 +111,6 @@ class OpenStack:
         if not deployed.is_empty:
             self.updates.recover()
         return deployed
-
-    def tell_program(self, sets: Sequence[str], *, out: Path | None = None, settings_from: str | None = None) -> None:
-        invocation = Invocation(
-            root=self.ref.root, sets=list(sets), sandbox=self.sandbox is not None, out=out, settings_from=settings_from
-        )
-        self.set_variable(INVOCATION_VARIABLE, invocation.model_dump_json())
-
-    def set_variable(self, name: str, value: str) -> None:
-        self.pulumi.workspace.env_vars = {**self.pulumi.workspace.env_vars, name: value}
 
 
 @contextmanager
@@ -125,7 +123,10 @@ def open_for_deploying(ref: StackRef, progress: Progress, *, keep: bool) -> Iter
             held.enter_context(_lock(ref.name, os.environ.get("PULUMI_BACKEND_URL", "")))
             stack = user_stack(ref.file, root=ref.root, create=True, progress=progress)
             assert stack
-            yield OpenStack(ref, stack, Updates(stack, progress), progress)
+            # Pulumi reads the providers' settings for every operation, so an edit could move or block the next one.
+            scratch = held.enter_context(tempfile.TemporaryDirectory(prefix="dynorig-"))
+            own = ref.file.path or Path(stack.workspace.work_dir, f"Pulumi.{ref.name}.yaml")
+            yield OpenStack(ref, stack, Updates(stack, progress, Path(shutil.copy(own, scratch))), progress)
             return
 
         from dynorig.sandbox import api
@@ -159,22 +160,25 @@ def open_for_deploying(ref: StackRef, progress: Progress, *, keep: bool) -> Iter
 def open_existing(ref: StackRef, progress: Progress, *, lock: bool) -> Iterator[OpenStack | None]:
     """Yields None if the stack has no state. If it has no usable config either, the config's error is raised."""
     with ExitStack() as held:
+        stack, unreadable = None, ""
         if ref.plan:
             refuse_sandbox_state(ref.plan.cluster.kind)
-            yield (_in_kept_sandbox if ref.on_sandbox else _in_backend)(held, ref, progress, lock)
-            return
-        # Only the config says whether the stack runs on a sandbox. Real GPUs come first.
-        stack, unreadable = None, ""
+            stack = (_in_kept_sandbox if ref.on_sandbox else _in_backend)(held, ref, progress, lock)
+            if stack or not ref.on_sandbox:
+                yield stack
+                return
+        # Real GPUs come first. Even a stack whose file names the sandbox may have got some, through `--set`.
         try:
-            stack = None if ref.on_sandbox else _in_backend(held, ref, progress, lock)
+            stack = None if ref.sandbox_flag else _in_backend(held, ref, progress, lock)
         except LockedError:
             raise
         except (InputError, RunError) as failure:
             unreadable = f"\nThe stack's state cannot be read either, so any GPUs that it has are still on. {failure}"
-        stack = stack or _in_kept_sandbox(held, ref, progress, lock)
-        if stack is None:
-            raise InputError(f"{ref.config_error}{unreadable}")
-        progress(f"The config of {ref.name} cannot be used, so this works from its state. {ref.config_error}", "yellow")
+        if error := ref.config_error:
+            stack = stack or _in_kept_sandbox(held, ref, progress, lock)
+            if stack is None:
+                raise InputError(f"{error}{unreadable}")
+            progress(f"The config of {ref.name} cannot be used, so this works from its state. {error}", "yellow")
         yield stack
 
 

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 
 from dynorig.automation.progress import Progress
 from dynorig.automation.state import Deployed
@@ -24,6 +25,8 @@ def status(ref: StackRef, progress: Progress) -> list[str]:
             raise
         progress(f"The stack's state cannot be read, so the config names the cluster. {failure}", "yellow")
         deployed = None
+    if deployed and deployed.plan and not ref.sets:
+        ref = replace(ref, plan=deployed.plan)
     cluster = ref.cluster(deployed)
     return cluster.status() if cluster else [f"{ref.name}: nothing is deployed, and no GPU is on."]
 

@@ -38,7 +38,7 @@ def destroy(stack: OpenStack, deployed: Deployed, *, released: bool) -> None:
     cluster = stack.ref.cluster(deployed)
     if cluster and cluster.disposable:
         # The objects go with the cluster. On a cluster that stays, an outage must not make Pulumi forget them.
-        stack.set_variable("PULUMI_K8S_DELETE_UNREACHABLE", "true")
+        stack.updates.set_variable("PULUMI_K8S_DELETE_UNREACHABLE", "true")
     try:
         if not deployed.is_empty:
             _destroy_with_orphans(stack, deployed)

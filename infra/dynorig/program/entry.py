@@ -1,4 +1,4 @@
-"""The Pulumi program: reads the stack's config, checks it, deploys it and exports the outputs."""
+"""The Pulumi program: takes the command's plan or reads the config, checks it, deploys it and exports the outputs."""
 
 import contextlib
 import json
@@ -8,11 +8,16 @@ from typing import Any
 
 import pulumi
 
+from dynorig.automation.state import PLAN_TYPE
 from dynorig.checks.findings import check
 from dynorig.config.invocation import Invocation, refuse_sandbox_state
-from dynorig.config.ladder import config_on_host
+from dynorig.config.layers import LayerReader
+from dynorig.config.merge import leaves
+from dynorig.config.plan import Plan
 from dynorig.config.resolve import resolve
+from dynorig.config.stack_config import REGION, config_layer
 from dynorig.config.stack_file import find_root, read_stack
+from dynorig.config.yaml_text import read_yaml
 from dynorig.program.stack import deploy
 from dynorig_perf.errors import InputError, RunError
 
@@ -30,7 +35,7 @@ def main() -> None:
     root.register_outputs(_UNFINISHED)
     outputs = _UNFINISHED
     try:
-        outputs = declare(Invocation.current(), pulumi.get_stack(), _settings())
+        outputs = declare(Invocation.current())
     except (InputError, RunError) as error:
         raise pulumi.RunError(str(error)) from None
     finally:
@@ -38,21 +43,19 @@ def main() -> None:
             pulumi.export(name, value)
 
 
-def declare(invocation: Invocation, stack: str, settings: dict[str, Any]) -> dict[str, Any]:
+def declare(invocation: Invocation) -> dict[str, Any]:
     root = invocation.root or find_root(Path.cwd()) or Path.cwd()
-    if (root / "stacks" / f"Pulumi.{stack}.yaml").is_file():
-        read_stack(stack, root)  # Only the file shows what Pulumi has retyped.
-    title = stack
-    if invocation.settings_from:
-        guest = read_stack(invocation.settings_from, find_root(root), cwd=root)
-        settings, title = config_on_host(settings, guest), guest.name
-    plan = resolve(stack, settings, root=root, sets=invocation.sets, sandbox=invocation.sandbox)
+    plan = _plan(invocation, root)
+    title = invocation.result_name or plan.stack
     refuse_sandbox_state(plan.cluster.kind)
     if not plan.parked:  # A stack that no longer fits must still be able to release its GPUs.
         findings = check(plan)
         findings.refuse()
         for warning in findings.problems:
             pulumi.log.warn(str(warning))
+    # A component's outputs reach the state even if the update fails. A setting may hold a secret that no check knows.
+    kept = pulumi.Output.secret(plan.model_dump_json(exclude_unset=True))
+    pulumi.ComponentResource(PLAN_TYPE, "plan").register_outputs({"json": kept})
     config = pulumi.Config("dynorig")
     token: pulumi.Input[str] | None = config.get_secret("hfToken")
     return deploy(
@@ -64,6 +67,28 @@ def declare(invocation: Invocation, stack: str, settings: dict[str, Any]) -> dic
         root=root,
         title=title,
     )
+
+
+def _plan(invocation: Invocation, root: Path) -> Plan:
+    if invocation.stack_file:
+        _refuse_settings_beyond(invocation.stack_file)
+    if invocation.plan_file:
+        return Plan.model_validate_json(invocation.plan_file.read_bytes())
+    stack, settings = pulumi.get_stack(), _settings()
+    if (root / "stacks" / f"Pulumi.{stack}.yaml").is_file():
+        read_stack(stack, root)  # Only the file shows what Pulumi has retyped.
+    return resolve(stack, settings, root=root, sets=invocation.sets, sandbox=invocation.sandbox)
+
+
+def _refuse_settings_beyond(stack_file: Path) -> None:
+    """Pulumi adds settings from ESC and Pulumi.yaml. A command's plan lacks them, and could replace their cluster."""
+    written = read_yaml(stack_file, stack_file.name)[0].get("config") or {}
+    given, read = (set(leaves(config_layer(config, LayerReader()))) for config in (_settings(), written))
+    if unread := sorted(".".join(path) for path in given - read - {(REGION,)}):
+        raise InputError(
+            f"{', '.join(unread)}: comes from Pulumi ESC or Pulumi.yaml, which dynorig's commands do not read."
+            " Move it to the stack file, or use `pulumi up`."
+        )
 
 
 def _settings() -> dict[str, Any]:

@@ -13,7 +13,6 @@ from dynorig.checks.findings import check
 from dynorig.clusters import kind_of
 from dynorig.config.duration import format_deadline
 from dynorig.config.errors import config_error, shown
-from dynorig.config.load import load_plan
 from dynorig.config.plan import Plan
 from dynorig.config.tune import Budget, parse_budget
 from dynorig.sandbox.hub.workloads import ROWS
@@ -22,7 +21,7 @@ from dynorig.tune.costs import BASELINE_REPEATS, Costs
 from dynorig.tune.ranking import Candidate
 from dynorig.tune.screening import Screening, plan_screening, trace_rows
 from dynorig.tune.trials import LoadSetting
-from dynorig.tune.variants import Overrides, Space, Variant, as_sets, expand
+from dynorig.tune.variants import Overrides, Space, Variant, as_sets
 from dynorig_perf.errors import InputError
 
 _FOR_RELEASE = 0.03
@@ -31,9 +30,6 @@ _FOR_RELEASE = 0.03
 
 @dataclass(frozen=True)
 class Prepared:
-    stack: str
-    sets: Sequence[str]
-    sandbox: bool
     space: Space
     screening: Screening
     hourly_usd: float | None
@@ -59,10 +55,7 @@ class Prepared:
         return digest.hexdigest()[:16]
 
     def plan_with(self, *overrides: Overrides) -> Plan:
-        return load_plan(self.stack, sets=self.sets_with(*overrides), sandbox=self.sandbox)
-
-    def sets_with(self, *overrides: Overrides) -> list[str]:
-        return [*self.sets, *as_sets({key: value for each in overrides for key, value in each.items()})]
+        return self.space.settings.plan(*as_sets({key: value for each in overrides for key, value in each.items()}))
 
     def screening_overrides(self, overrides: Overrides) -> Overrides:
         repeats = 1 if overrides else BASELINE_REPEATS
@@ -75,18 +68,9 @@ class Prepared:
 
 
 def prepare(
-    stack: str,
-    folder: Path,
-    progress: Callable[[str], None],
-    *,
-    sets: Sequence[str] = (),
-    sandbox: bool = False,
-    vary: Sequence[str] = (),
-    budget: str | None = None,
-    offline: bool = False,
+    space: Space, folder: Path, progress: Callable[[str], None], *, budget: str | None = None, offline: bool = False
 ) -> Prepared:
     """`folder` receives the screening workload. Unless `offline` is set, a trace's URL is fetched to choose that."""
-    space = expand(stack, sets=sets, sandbox=sandbox, vary=vary)
     plan = space.baseline.plan
     if not plan.benchmark.enabled:
         raise config_error("benchmark.enabled", "is false, so there is nothing to compare.", "Set it to true.")
@@ -96,7 +80,7 @@ def prepare(
     kind = kind_of(plan)
     price = kind.price(plan)
     seconds = _budget_seconds(plan, budget, price.usd if price else None)
-    prepared = Prepared(stack, sets, sandbox, space, Screening(), price.usd if price else None, seconds)
+    prepared = Prepared(space, Screening(), price.usd if price else None, seconds)
 
     rows = trace_rows(plan, folder, may_download=not offline and not kind.simulated)
     totals = check(plan).workload

@@ -10,9 +10,8 @@ from pydantic import ValidationError
 
 from dynorig.automation.progress import Progress
 from dynorig.lifecycle.interrupts import Interrupts
-from dynorig.lifecycle.run import UNPARKED
 from dynorig.lifecycle.runner import Outcome, Runner, RunRequest, Summary, running
-from dynorig.lifecycle.stacks import find_stack, open_for_deploying
+from dynorig.lifecycle.stacks import StackRef, open_for_deploying
 from dynorig.tune import outputs
 from dynorig.tune.costs import SLOWEST_SCREENING
 from dynorig.tune.prepare import Prepared, backstop, costs_after, require_enough
@@ -132,8 +131,8 @@ class _Recorder:
         self.save()
         began, outcome = time.monotonic(), None
         try:
-            plan, sets = prepared.plan_with(overrides), prepared.sets_with(overrides)
-            run = RunRequest(plan, sets, out.absolute(), title=title, limit_seconds=request.limit_seconds)
+            plan = prepared.plan_with(overrides)
+            run = RunRequest(plan, out.absolute(), title=title, limit_seconds=request.limit_seconds)
             outcome = runner.measure(run, last=request.last)
         finally:
             seconds = time.monotonic() - began
@@ -162,8 +161,7 @@ class _Recorder:
         write_atomically(self._folder / FILE_NAME, self.tuning.model_dump_json(indent=2) + "\n")
 
     def _start(self) -> Runner:
-        prepared = self._prepared
-        ref = find_stack(prepared.stack, sets=[*prepared.sets, UNPARKED], sandbox=prepared.sandbox)
+        ref = StackRef.of(self._prepared.space.settings)
         stack = self._held.enter_context(open_for_deploying(ref, self._progress, keep=False))
         self._runner = self._held.enter_context(running(stack, self._interrupts))
         return self._runner

@@ -12,7 +12,7 @@ from pydantic import JsonValue
 from dynorig.checks.findings import check
 from dynorig.config.errors import ConfigError, config_error, shown
 from dynorig.config.layers import LayerReader
-from dynorig.config.load import load_plan
+from dynorig.config.load import StackSettings, load_settings
 from dynorig.config.merge import get
 from dynorig.config.plan import Plan
 from dynorig.config.yaml_text import parse_yaml
@@ -52,6 +52,7 @@ class Space:
     variants: list[Variant]
     """The distinct combinations that pass `check`. One of them may equal the baseline."""
     dropped: list[Dropped]
+    settings: StackSettings
 
     @property
     def challengers(self) -> list[Variant]:
@@ -65,7 +66,8 @@ class Space:
 
 def expand(stack: str, *, sets: Sequence[str] = (), sandbox: bool = False, vary: Sequence[str] = ()) -> Space:
     """`vary` holds `KEY=LIST` texts, which replace the stack's `tune.vary`. With neither, there are no variants."""
-    base = load_plan(stack, sets=sets, sandbox=sandbox)
+    settings = load_settings(stack, sets=sets, sandbox=sandbox)
+    base = settings.plan()
     source = "--vary" if vary else "tune.vary"
     axes = list(_axes(_parse_vary(vary) if vary else base.tune.vary, source))
     _reject_shared_keys(axes, source)
@@ -79,7 +81,7 @@ def expand(stack: str, *, sets: Sequence[str] = (), sandbox: bool = False, vary:
     for choice in itertools.product(*axes) if axes else ():
         overrides = {key: value for part in choice for key, value in part.items()}
         try:
-            plan = load_plan(stack, sets=[*sets, *as_sets(overrides)], sandbox=sandbox)
+            plan = settings.plan(*as_sets(overrides))
             check(plan).refuse()
         except InputError as error:
             problems = error.problems if isinstance(error, ConfigError) else [error]
@@ -91,7 +93,7 @@ def expand(stack: str, *, sets: Sequence[str] = (), sandbox: bool = False, vary:
     if dropped and not any(variant.changed for variant in variants.values()):
         reasons = list(dict.fromkeys(each.reason for each in dropped))[:5]
         raise InputError("\n".join([f"{source}: no variant other than the baseline passes `check`.", *reasons]))
-    return Space(Variant({}, base), list(variants.values()), dropped)
+    return Space(Variant({}, base), list(variants.values()), dropped, settings)
 
 
 def as_sets(overrides: Mapping[str, Any]) -> list[str]:

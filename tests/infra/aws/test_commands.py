@@ -1,7 +1,10 @@
 """The commands on an EKS stack: the real engine on mock providers, moto for AWS, and a dead Kubernetes API."""
 
+import json
+
 import pytest
 
+from tests.e2e.harness import leaks
 from tests.upgrade.test_eks import import_released_stack
 
 
@@ -21,6 +24,8 @@ def test_park_and_down_release_the_gpus_first_with_kubernetes_dead_and_down_list
     assert cloud.pool_size() == 0
     assert park.index("Scaling the GPU pool") < park.index("deleted DynamoGraphDeployment") < park.index("Parked")
     assert project.sh("pulumi config get parked").stdout == "true\n"
+    left = project.json("pulumi preview --json")["steps"]
+    assert [step["urn"] for step in left if step["op"] == "delete"] == []  # The program parks the same resources.
 
     cloud["eks"].update_nodegroup_config(
         clusterName="dynorig-b200", nodegroupName="gpus", scalingConfig={"minSize": 0, "desiredSize": 1, "maxSize": 1}
@@ -34,6 +39,64 @@ def test_park_and_down_release_the_gpus_first_with_kubernetes_dead_and_down_list
     assert "these are left in AWS. Remove them:\nEKS cluster dynorig-b200" in down
     assert not project.json("pulumi stack export -s b200")["deployment"].get("resources")
     assert "Traceback" not in project.transcript
+
+
+def ids(project, stack="b200"):
+    resources = project.json(f"pulumi stack export -s {stack}")["deployment"].get("resources", [])
+    return {each["urn"].rpartition("::")[2]: each["id"] for each in resources if "id" in each}
+
+
+def test_status_park_and_down_act_on_what_was_deployed_and_the_state_keeps_it_encrypted(cloud, project, tmp_path):
+    # The stack's file names the sandbox, and nothing of this.
+    sets = ["cluster={kind: eks, name: other}", "serving.revision=v2", "hardware.hourlyUsd=77"]
+    project.sh("pulumi stack init sandbox && pulumi config set aws:region us-east-2")
+    invocation = json.dumps({"sets": [*sets, "description=PrivateWords", "benchmark.enabled=false"]})
+    project.sh("pulumi up --yes --skip-preview", DYNORIG_INVOCATION=invocation, HF_TOKEN="PrivateToken")
+    cloud.cluster("other")
+    cloud.node(cluster="other")
+    before = ids(project, "sandbox")
+    assert "$77.00/h" in project.sh("dynorig status sandbox").stdout
+
+    park = project.sh("dynorig park sandbox").stderr
+
+    after = ids(project, "sandbox")
+    assert (cloud.pool_size("other"), "created" in park, "replaced" in park) == (0, False, False)
+    assert after.items() < before.items()
+    assert after.keys() >= {"eks-control-plane", "storage-claim", "download-job", "credentials-token"}
+    outputs = project.json("pulumi stack output --json")
+    assert outputs == {"model": "nvidia/Gemma-4-31B-IT-NVFP4", "kubeconfig": "[secret]", "hourlyCostUsd": 0}
+    assert "PrivateWords" in project.sh("pulumi stack export --show-secrets").stdout
+    assert leaks("PrivateWords", park, tmp_path) == leaks("PrivateToken", park, tmp_path) == []
+
+    again = project.sh("dynorig park sandbox --set cluster.name=third --set cluster.kind=eks").stderr
+
+    assert ids(project, "sandbox") == after
+    assert "What stays is as it was deployed" in again
+    assert "EKS cluster other" in project.sh("dynorig down sandbox", code=1).stderr  # The mocks delete nothing in moto.
+    assert ids(project, "sandbox") == {}
+
+
+def test_park_replaces_nothing_of_a_released_stack_whose_file_has_changed(cloud, project):
+    import_released_stack(project)
+    cloud.cluster()
+    before = ids(project)
+    project.sh("pulumi config set --path cluster.name other && pulumi config set --path serving.revision v2")
+
+    project.sh("dynorig park b200")
+
+    gone = {name for name, _ in before.items() - ids(project).items()}
+    assert ids(project).items() < before.items()
+    assert (cloud.pool_size(), gone >= {"gpus-nodes", "gpu-clock", "server-graph", "benchmark-job"}) == (0, True)
+    assert [name for name in gone if not name.startswith(("gpu", "dynorig-gpus", "server-", "benchmark-"))] == []
+
+
+def test_run_refuses_a_setting_that_only_pulumi_reads(cloud, project):
+    project.sh("echo 'config: {dynorig:storage: {value: {sizeGi: 900}}}' >> Pulumi.yaml")
+
+    refusal = project.sh("dynorig run b200 --keep", code=1).stderr
+
+    assert "storage.sizeGi: comes from Pulumi ESC or Pulumi.yaml" in refusal
+    assert ids(project) == {}
 
 
 def test_a_colleagues_cluster_in_a_shared_state_is_untouched_by_run_park_and_down(cloud, project):

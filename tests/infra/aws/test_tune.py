@@ -5,6 +5,7 @@ import json
 from dynorig.lifecycle.interrupts import Interrupts
 from dynorig.tune import predict, tuner
 from dynorig.tune.prepare import prepare
+from dynorig.tune.variants import expand
 from dynorig_perf.result import Result
 from tests.e2e.harness import write_trace
 from tests.infra.lifecycle.fakes import Lines
@@ -13,18 +14,26 @@ COUNTS = {"planned": 8, "complete": 8, "tooLong": 0, "failed": 0, "cutShort": 0}
 POINT = {"concurrency": 2, "valid": True, "outputTokensPerSecond": 100, "requests": COUNTS}
 
 
-def test_a_whole_search_creates_the_pool_once_and_releases_it_once(cloud, project_on_mocks, monkeypatch):
+def test_a_search_creates_and_releases_one_pool_though_its_files_are_edited(cloud, project_on_mocks, monkeypatch):
     project, progress, sizes = project_on_mocks, Lines(), []
     monkeypatch.chdir(project.folder)
     for name, value in project.env.items():
         monkeypatch.setenv(name, value)
     write_trace(project.folder / "trace.jsonl", 8)
+    recipe, stack_file = project.folder / "mine.yaml", project.folder / "stacks/Pulumi.b200.yaml"
+    recipe.write_text("extends: b200")
+    stack_file.write_text("config: {dynorig:recipe: mine.yaml, aws:region: us-east-2}\n")
+    regions = []
 
     def collect(api, collection):
         if not sizes:
             cloud.cluster()  # The mock providers create nothing in moto.
             cloud.node()
         sizes.append(cloud.pool_size())
+        resources = project.json("pulumi stack export -s b200")["deployment"]["resources"]
+        regions.extend(each["inputs"]["region"] for each in resources if each["type"] == "pulumi:providers:aws")
+        recipe.write_text("{extends: b200, serving: {revision: v2}}")
+        stack_file.write_text(stack_file.read_text().replace("us-east-2", "us-west-2") + "<<<<<<<" * (len(sizes) - 1))
         return Result(stack="b200", run_id=str(len(sizes)), simulated=True, valid=True, points=[POINT])
 
     monkeypatch.setattr("dynorig.lifecycle.results.collect", collect)
@@ -34,7 +43,7 @@ def test_a_whole_search_creates_the_pool_once_and_releases_it_once(cloud, projec
     monkeypatch.setattr(predict, "predict", lambda plans, _: [None] * len(plans))
     sets, out = ["benchmark.workload.source=trace.jsonl", "benchmark.concurrency=2"], project.folder / "out"
     out.mkdir()
-    prepared = prepare("b200", out, progress, sets=sets, vary=["serving.kvEvents=[false,true]"])
+    prepared = prepare(expand("b200", sets=sets, vary=["serving.kvEvents=[false,true]"]), out, progress)
 
     tuner.tune(prepared, out, progress, Interrupts())
 
@@ -45,4 +54,5 @@ def test_a_whole_search_creates_the_pool_once_and_releases_it_once(cloud, projec
     )
     assert sum(line.startswith(("created Job download", "replaced Job download")) for line in progress) == 1
     assert sum(line.startswith("Scaling the GPU pool") for line in progress) == 1
+    assert regions == ["us-east-2"] * 2
     assert (sizes, progress.count("The workers ended.")) == ([1, 1], 2)

@@ -34,14 +34,14 @@ class World:
         self.calls, self.folder = [], folder
         self.progress = Lines() if progress is None else progress
         self.plan = load_plan("b200", cwd=folder)
-        self.request = RunRequest(self.plan, [])
+        self.request = RunRequest(self.plan)
         self.on_up = lambda emit: None
         self.on_destroy = lambda: None
         self.job_result = {"valid": True}
         self.fetch_error = self.gpus_since = self.out = None
         self.stopped = threading.Event()
         self._ups = 0
-        pulumi = SimpleNamespace(workspace=SimpleNamespace(env_vars={}), outputs=dict)
+        pulumi = SimpleNamespace(outputs=dict)
         self.ref = stacks.StackRef(StackFile("b200", None, {}), folder, self.plan)
         self.stack = stacks.OpenStack(self.ref, pulumi, self, self.progress)
         patch(stacks, "cluster_of", lambda *_, **__: self)
@@ -54,7 +54,8 @@ class World:
         for module in (teardown, results, down):
             patch(module, "KubeApi", lambda *_, **__: SimpleNamespace(list=lambda *_, **__: self.benchmark_pods))
 
-    def up(self, *, refresh=False, on_event=None):
+    def up(self, plan=None, invocation=None, *, refresh=False, on_event=None):
+        self.given, self.invocation = plan, invocation
         self._ups += 1
         self.stopped.clear()
         self.calls.append("up")

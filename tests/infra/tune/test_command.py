@@ -7,7 +7,6 @@ import pytest
 from typer.testing import CliRunner
 
 from dynorig.cli.main import app
-from dynorig.config.invocation import INVOCATION_VARIABLE, Invocation
 from dynorig.config.load import load_plan
 from dynorig.lifecycle.interrupts import Interrupts
 from dynorig.tune import predict
@@ -30,9 +29,8 @@ def world(tmp_path, monkeypatch):
     world.plans, world.before_result = [], lambda plan: None
 
     def up(emit):
-        invocation = Invocation.model_validate_json(world.stack.pulumi.workspace.env_vars[INVOCATION_VARIABLE])
-        world.plans.append(plan := load_plan("b200", sets=invocation.sets))
-        world.out, world.job_result = invocation.out, {"valid": False, "problems": ["The run has not finished."]}
+        world.plans.append(plan := world.given)
+        world.out, world.job_result = world.invocation.out, {"valid": False, "problems": ["The run has not finished."]}
         world.before_result(plan)
         requests = plan.benchmark.workload.requests or 3541
         point = {
