@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from dynorig.clusters import NotOwnerError, cluster_of
-from dynorig.clusters.eks.names import Address
+from dynorig.clusters.eks.names import Address, owner
 from dynorig_components.kube.api import Connection
 from tests.infra.aws.stacks import ROOT, plan_of
 from tests.upgrade.releases import LATEST, stored
@@ -58,6 +58,20 @@ def test_with_no_plan_a_colleagues_cluster_is_rejected_unless_set_names_its_owne
     cloud.node()
     assert "$113.93/h" in cluster.status()[0]
     cluster.release(print)
+    assert cloud.pool_size() == 0
+
+
+def test_only_the_caller_who_deployed_with_an_owner_need_not_set_it_again(cloud, resources):
+    [control_plane] = [each for each in resources if each["type"] == "aws:eks/cluster:Cluster"]
+    [claim] = [each for each in resources if each["urn"].endswith("::cluster-name")]
+    control_plane["inputs"]["tags"]["dynorig:owner"] = "team"
+    cloud.cluster(owner="team")
+    with pytest.raises(NotOwnerError, match="belongs to team"):
+        cluster_of("b200", state(resources), plan_of()).release(print)
+
+    claim["inputs"]["args"]["owner"] = owner(cloud["sts"].get_caller_identity()["Arn"])
+    cluster_of("b200", state(resources), plan_of()).release(print)
+
     assert cloud.pool_size() == 0
 
 

@@ -87,12 +87,13 @@ def _address(stack: Stack, resources: Resources, plan: Plan | None) -> Address:
     name = names.deployed_cluster_name(resources)
     provider = _last(resources, "pulumi:providers:aws").get("inputs", {})
     region = _last(resources, "aws:eks/cluster:Cluster").get("outputs", {}).get("region") or provider.get("region")
+    deployed_as = _deployed_as(resources)
     if plan:
         name, owner = name or names.cluster_name(plan), names.eks_spec(plan).owner
-        return Address(stack.name, name, region or plan.region, stack.profile, owner)
+        return Address(stack.name, name, region or plan.region, stack.profile, owner, deployed_as)
     assert name
     given = [each.removeprefix("cluster.owner=") for each in stack.sets if each.startswith("cluster.owner=")]
-    owner = given[-1] if given else _configured_owner(resources)
+    owner = given[-1] if given else deployed_as[0] if deployed_as else None
     return Address(stack.name, name, region, stack.profile or provider.get("profile"), owner)
 
 
@@ -103,11 +104,12 @@ def _known(resources: Resources) -> set[str]:
     return {value for each in made for value in (each["id"], *map(each.get("outputs", {}).get, keys)) if value}
 
 
-def _configured_owner(resources: Resources) -> str | None:
+def _deployed_as(resources: Resources) -> tuple[str, str] | None:
     """The owner tag came from `cluster.owner` if it differs from the caller that claimed the name."""
     tag = _last(resources, "aws:eks/cluster:Cluster").get("inputs", {}).get("tags", {}).get(names.OWNER_TAG)
     claims = [each for each in resources if each["urn"].endswith("::cluster-name")]
-    return tag if claims and tag != claims[-1]["inputs"]["args"]["owner"] else None
+    caller = claims[-1]["inputs"]["args"]["owner"] if claims else None
+    return (tag, caller) if tag and caller and tag != caller else None
 
 
 def _last(resources: Resources, type_: str) -> Mapping[str, Any]:

@@ -34,6 +34,8 @@ class Address:
     profile: str | None = None
     owner: str | None = None
     """The value of `cluster.owner`. The caller may act on a cluster with this owner, as on their own."""
+    deployed_as: tuple[str, str] | None = None
+    """The `cluster.owner` of the last update, and the caller who ran it. That caller need not give it again."""
 
 
 def eks_spec(plan: Plan) -> EksSpec:

@@ -74,7 +74,11 @@ class Aws:
             )
         owner = cluster["tags"].get(names.OWNER_TAG, "nobody")
         identity = self.client("sts").get_caller_identity
-        if owner != self.address.owner and owner != (me := names.owner(identity()["Arn"])):
+        if (
+            owner != self.address.owner
+            and owner != (me := names.owner(identity()["Arn"]))
+            and (owner, me) != self.address.deployed_as
+        ):
             raise NotOwnerError(
                 f"The cluster {self.cluster} belongs to {owner}, and you are {me}, so it is left alone. "
                 f"If you do mean that cluster, add `--set cluster.owner={owner}`. "
