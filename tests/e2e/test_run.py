@@ -111,7 +111,7 @@ def test_the_cpu_stack_measures_a_real_model_and_counts_as_llama_cpp_does(projec
     (measured,) = json.loads((project.folder / "measured/result.json").read_text())["points"]
     assert (measured["valid"], measured["requests"]["complete"]) == (True, 4)
 
-    project.sh("dynorig park cpu --sandbox")
+    assert not re.search(r" (created|replaced|updated) ", project.sh("dynorig park cpu --sandbox").stderr)
     assert "no worker is running" in project.sh("dynorig status cpu --sandbox").stdout
     assert len(api.list("persistentvolumeclaims")) == 1
     project.sh("dynorig down cpu --sandbox")

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.e2e.harness import leaks
+from tests.upgrade.releases import RELEASES
 from tests.upgrade.test_eks import import_released_stack
 
 
@@ -76,21 +77,25 @@ def test_status_park_and_down_act_on_what_was_deployed_and_the_state_keeps_it_en
     assert ids(project, "sandbox") == {}
 
 
-def test_park_replaces_nothing_of_a_released_stack_whose_file_has_changed(cloud, project):
-    import_released_stack(project)
+@pytest.mark.parametrize("release", RELEASES)
+def test_park_replaces_nothing_of_a_released_stack_whose_file_has_changed(cloud, project, release):
+    import_released_stack(project, release)
     cloud.cluster()
     before = ids(project)
     project.sh("pulumi config set --path cluster.name other && pulumi config set --path serving.revision v2")
 
     project.sh("dynorig park b200")
 
-    gone = {name for name, _ in before.items() - ids(project).items()}
-    assert ids(project).items() < before.items()
+    after = ids(project)
+    gone = before.keys() - after.keys()
+    assert after.items() < before.items()
     assert (cloud.pool_size(), gone >= {"gpus-nodes", "gpu-clock", "server-graph", "benchmark-job"}) == (0, True)
-    assert [name for name in gone if not name.startswith(("gpu", "dynorig-gpus", "server-", "benchmark-"))] == []
+    assert [
+        name for name in gone if not name.startswith(("gpu", "dynorig-gpus", "serving-", "server-", "benchmark-"))
+    ] == []
 
 
-def test_run_refuses_a_setting_that_only_pulumi_reads(cloud, project):
+def test_run_rejects_a_setting_that_only_pulumi_reads(cloud, project):
     project.sh("echo 'config: {dynorig:storage: {value: {sizeGi: 900}}}' >> Pulumi.yaml")
 
     refusal = project.sh("dynorig run b200 --keep", code=1).stderr
