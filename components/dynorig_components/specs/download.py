@@ -15,7 +15,7 @@ class Checkpoint(Spec):
     revision: str = "main"
     include: list[str] = []
     """Glob patterns of the files to download. An empty list means all files."""
-    folder: str | None = Field(default=None, exclude_if=lambda folder: folder is None)
+    folder: str | None = None
     """A path from the volume's root that becomes a link to the files, for workers that load a folder."""
 
 

@@ -117,7 +117,8 @@ def _pods(changes: Sequence[Change], role: str) -> tuple[dict[str, Any], dict[st
 
 
 def _download(job: dict[str, Any]) -> tuple[list[Any], list[Any]]:
-    """The PVCs that the Job writes to, and the checkpoints that it fetches."""
+    """The PVCs that the Job writes to, and the files that it fetches. A checkpoint's `folder` is only a link."""
     pod = job["spec"]["template"]["spec"]
     claims = [volume["persistentVolumeClaim"] for volume in pod.get("volumes", []) if "persistentVolumeClaim" in volume]
-    return claims, input_of(job).get("checkpoints", [])
+    checkpoints = input_of(job).get("checkpoints", [])
+    return claims, [(each["repository"], each["revision"], each["include"]) for each in checkpoints]
