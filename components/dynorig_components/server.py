@@ -8,12 +8,12 @@ import pulumi
 import pulumi_kubernetes as k8s
 
 from dynorig_components._component import KubeComponent, assigned
-from dynorig_components.deployment import resolve_deployment
-from dynorig_components.graphs.components import components_of, references
+from dynorig_components.deployment.bind import GROVE, Bound, bind, service_spec
+from dynorig_components.deployment.components import components_of, references
+from dynorig_components.deployment.render import resolve_deployment
 from dynorig_components.kube.dry_run import mark_replacement
 from dynorig_components.kube.serving import ServingWait, await_serving
 from dynorig_components.kube_target import SKIP_AWAIT, KubeTarget
-from dynorig_components.manifests.binding import Bound, bind, service_spec
 from dynorig_components.manifests.pods import HTTP_PORT, SERVING_LABEL, STACK_LABEL, PodSetup, digest
 from dynorig_components.specs.deployment import ModelDeployment
 from dynorig_components.specs.placement import WorkerPlacement
@@ -22,13 +22,8 @@ from dynorig_components.steps import FAILURE, Step
 from dynorig_perf.endpoint import Endpoint, PodGroup, WatchedPods
 
 _API_VERSIONS = {"nvidia.com/v1alpha1", "nvidia.com/v1beta1"}
-_GROVE = "nvidia.com/enable-grove"
-_GRAPH_ANNOTATIONS = {
-    # On a cluster with Grove, the operator would create PodCliques, which the waits and the release do not know.
-    _GROVE: "false",
-    # The operator rewrites some values, such as 1024Gi as 1Ti, and then owns them. The next apply would conflict.
-    "pulumi.com/patchForce": "true",
-}
+_FORCE = {"pulumi.com/patchForce": "true"}
+"""The operator rewrites some values, such as 1024Gi as 1Ti, and then owns them. The next apply would conflict."""
 _SHAPE = "dynorig.io/components"
 """The operator rejects adding, removing or renaming a component, so a change to this replaces the graph."""
 
@@ -57,8 +52,8 @@ class ModelServer(KubeComponent):
     """What a benchmark needs to know. Resolves before the model is ready."""
     spec_hashes: Mapping[str, pulumi.Output[str]]
     """The label of each component's up-to-date pods, by component name."""
-    graph: pulumi.Output[dict[str, Any]] | None = None
-    """The DynamoGraphDeployment as it is applied. Resolves before the model is ready."""
+    manifest: pulumi.Output[dict[str, Any]]
+    """The DynamoGraphDeployment or Deployment as it is applied. Resolves before the model is ready."""
     uid: pulumi.Output[str]
     """Of the DynamoGraphDeployment or the Deployment. Resolves as soon as that is accepted."""
 
@@ -75,7 +70,7 @@ class ModelServer(KubeComponent):
         opts: pulumi.ResourceOptions | None = None,
     ) -> None:
         super().__init__("ModelServer", name, target, opts)
-        deployment = resolve_deployment(spec) if isinstance(spec, ServingSpec) else spec
+        deployment = resolve_deployment(spec)
         self.spec, self.deployment, self.service = spec, deployment, deployment.service
         bound = bind(deployment, pods, placement)
         self.spec_hashes = _spec_hashes(deployment, bound, commits)
@@ -114,21 +109,26 @@ class ModelServer(KubeComponent):
         metadata = self._target.metadata(name, labels={STACK_LABEL: pulumi.get_stack()})
         return k8s.core.v1.ConfigMap(f"{self._prefix}-{suffix}", metadata=metadata, data=data, opts=self._child())
 
+    def _metadata(self, bound: Bound, annotations: Mapping[str, pulumi.Input[str]]) -> k8s.meta.v1.ObjectMetaArgs:
+        """Returns the served object's metadata, and sets `manifest`."""
+        given = bound.manifest["metadata"]
+        labels = given.get("labels", {}) | {STACK_LABEL: pulumi.get_stack()}
+        annotations = given["annotations"] | SKIP_AWAIT | annotations
+        metadata = self._target.metadata(self.deployment.name, labels=labels, annotations=annotations)
+        self.manifest = pulumi.Output.from_input(bound.manifest | {"metadata": vars(metadata)})
+        return metadata
+
     def _graph(self, bound: Bound, needs: list[pulumi.Resource]) -> pulumi.CustomResource:
         graph = bound.manifest
-        labels = graph["metadata"].get("labels", {}) | {STACK_LABEL: pulumi.get_stack()}
-        shape = [graph["apiVersion"], *sorted(bound.templates)]
-        annotations = graph["metadata"].get("annotations", {}) | SKIP_AWAIT | _GRAPH_ANNOTATIONS
-        annotations[_SHAPE] = digest(shape)
+        shape = [graph["apiVersion"], *sorted(bound.components)]
         # The provider previews a replacement as a change to the live graph, which the operator rejects. It skips
         # that dry run if an input is unknown.
         key = digest([shape, graph["spec"].get("backendFramework")])
         replacing = Step(
             f"{self._prefix}-shape", mark_replacement, {}, key=key, opts=pulumi.ResourceOptions(parent=self)
         )
-        annotations[_GROVE] = replacing.result.apply(lambda _: _GRAPH_ANNOTATIONS[_GROVE])
-        metadata = self._target.metadata(self.deployment.name, labels=labels, annotations=annotations)
-        self.graph = pulumi.Output.from_input(graph | {"metadata": vars(metadata)})
+        grove = replacing.result.apply(lambda _: graph["metadata"]["annotations"][GROVE])
+        metadata = self._metadata(bound, {**_FORCE, _SHAPE: digest(shape), GROVE: grove})
         other_versions = sorted(_API_VERSIONS - {graph["apiVersion"]})
         return k8s.apiextensions.CustomResource(
             f"{self._prefix}-graph",
@@ -146,8 +146,7 @@ class ModelServer(KubeComponent):
         )
 
     def _deployment(self, bound: Bound, needs: list[pulumi.Resource]) -> pulumi.CustomResource:
-        labels = {STACK_LABEL: pulumi.get_stack()}
-        metadata = self._target.metadata(self.deployment.name, labels=labels, annotations=SKIP_AWAIT)
+        metadata = self._metadata(bound, {})
         service = k8s.core.v1.Service(
             f"{self._prefix}-service",
             metadata=metadata,
@@ -165,38 +164,26 @@ class ModelServer(KubeComponent):
 def _spec_hashes(
     deployment: ModelDeployment, bound: Bound, commits: pulumi.Input[Mapping[str, str]]
 ) -> dict[str, pulumi.Output[str]]:
-    # Kubernetes restarts nothing when a ConfigMap changes, so the engine files are part of the workers' hash.
-    files = {file: text for data in deployment.config_maps.values() for file, text in data.items()}
-    pods = {name: template["spec"] for name, template in bound.templates.items()}
-    extras: dict[str, Any] = {name: [] for name in pods}
-    extras |= {group.name: [files, group.shared_memory_gi] for group in deployment.groups}
-    if deployment.manifest:
-        # A manifest also sets variables and resources outside the pod spec. A new replica count restarts nothing.
-        written = copy.deepcopy(dict(deployment.graph or {}))
-        components = components_of(written)
-        for component in components:
-            component.fields.pop("replicas", None)
-        shared = {key: value for key, value in written["spec"].items() if key not in ("services", "components")}
-        for component in components:
-            # The operator replaces every worker when any group changes.
-            fields = [each.fields for each in components if each.is_worker == component.is_worker]
-            used = [deployment.config_maps.get(each[key]) for each, key in references([shared, fields], "ConfigMap")]
-            extras[component.name] = [component.name, shared, fields, used]
-    elif len(deployment.groups) > 1:
+    """Hashes all that should restart each component's pods. A new replica count restarts nothing."""
+    written = copy.deepcopy(dict(deployment.manifest))
+    components = components_of(written)
+    for component in components:
+        component.fields.pop("replicas", None)
+    shared = {key: value for key, value in written["spec"].items() if key not in ("services", "components")}
+    hashes = {}
+    for component in components:
         # The operator replaces every worker when any group changes.
-        every = [dict(deployment.config_maps), [[pods[g.name], g.shared_memory_gi] for g in deployment.groups]]
-        extras |= {group.name: [group.name, every] for group in deployment.groups}
-    return {name: pulumi.Output.all(pod, commits, extras[name]).apply(digest) for name, pod in pods.items()}
+        fields = [each.fields for each in components if each.is_worker == component.is_worker]
+        # Kubernetes restarts nothing when a ConfigMap changes.
+        used = [deployment.config_maps.get(each[key]) for each, key in references([shared, fields], "ConfigMap")]
+        pod, rest = bound.components[component.name].pod, [component.name, shared, fields, used]
+        hashes[component.name] = pulumi.Output.all(pod, commits, rest).apply(digest)
+    return hashes
 
 
 def _endpoint(deployment: ModelDeployment, hashes: Mapping[str, str]) -> Endpoint:
     groups = [
-        PodGroup(
-            name=group.name if len(deployment.groups) > 1 else "worker",
-            role=group.role,
-            replicas=group.replicas,
-            spec_hash=hashes[group.name],
-        )
+        PodGroup(name=group.name, role=group.role, replicas=group.replicas, spec_hash=hashes[group.name])
         for group in deployment.groups
     ]
     if deployment.frontend:

@@ -5,11 +5,11 @@ import json
 import pulumi
 
 from dynorig_components._component import KubeComponent
-from dynorig_components.deployment import resolve_deployment
+from dynorig_components.deployment.bind import bind
+from dynorig_components.deployment.render import resolve_deployment
 from dynorig_components.kube.dry_run import dry_run_serving
 from dynorig_components.kube_target import KubeTarget
-from dynorig_components.manifests.binding import bind
-from dynorig_components.manifests.pods import Manifest, PodSetup, digest
+from dynorig_components.manifests.pods import PodSetup, digest
 from dynorig_components.specs.deployment import ModelDeployment
 from dynorig_components.specs.placement import WorkerPlacement
 from dynorig_components.specs.serving import ServingSpec
@@ -40,11 +40,9 @@ class ServingCheck(KubeComponent):
         opts: pulumi.ResourceOptions | None = None,
     ) -> None:
         super().__init__("ServingCheck", name, target, opts)
-        deployment = resolve_deployment(spec) if isinstance(spec, ServingSpec) else spec
-        manifest: Manifest = {"apiVersion": "apps/v1", "kind": "Deployment"}
-        manifest |= bind(deployment, pods, placement).manifest
-        given = {key: value for key, value in manifest.get("metadata", {}).items() if key != "namespace"}
-        manifest["metadata"] = given | {"name": deployment.name}
+        deployment = resolve_deployment(spec)
+        manifest = bind(deployment, pods, placement).manifest
+        manifest["metadata"].pop("namespace", None)
         text = pulumi.Output.from_input(manifest).apply(json.dumps)
         config_maps = list(deployment.config_maps)
         args = {"manifest": text, "configMaps": config_maps, "stack": pulumi.get_stack()}

@@ -51,8 +51,8 @@ def test_measure_scores_30_percent_of_wrong_answers_as_70_and_fails_a_min_of_90(
 
 
 def test_real_llama_cpp_passes_the_probes_that_a_small_model_can_and_fails_one_it_cannot(tmp_path):
-    serving = load_plan("cpu", cwd=ROOT).serving
-    model = real_repositories(real_models_for(serving), print)[serving.model][serving.model_file]
+    plan = load_plan("cpu", cwd=ROOT)
+    model = real_repositories(real_models_for(plan.deployment), print)[plan.serving.model][plan.serving.model_file]
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     flags = f"--host 127.0.0.1 --port {port} --alias small --threads 1 --parallel 4 --ctx-size 4096 --offline"

@@ -10,7 +10,8 @@ import yaml
 from dynorig.checks.findings import check
 from dynorig.config.load import load_plan
 from dynorig.config.resolve import resolve
-from dynorig_components.engines import checkpoints, engine_for
+from dynorig_components.engines import checkpoints
+from tests.components.engines import samples
 from tests.components.engines.samples import flags
 
 ROOT = Path(__file__).parents[2]
@@ -38,7 +39,7 @@ def plan(stack):
 
 
 def launch(stack):
-    return engine_for(plan(stack).serving).launch(plan(stack).serving)
+    return samples.launch(plan(stack).serving)
 
 
 def published(stack):
@@ -49,7 +50,7 @@ def published(stack):
 def test_every_recipe_has_a_stack_that_passes_the_check_and_is_documented(name):
     assert (ROOT / f"stacks/Pulumi.{name}.yaml").is_file()
     assert [problem for problem in check(plan(name)).problems if not problem.warning] == []
-    assert engine_for(plan(name).serving).problems(plan(name).serving, plan(name).hardware.gpu_product) == []
+    assert samples.problems(plan(name).serving, plan(name).hardware.gpu_product) == []
     assert f"| `{name}` |" in (ROOT / "docs/recipes.md").read_text()
 
 
@@ -162,7 +163,7 @@ def test_vllm_on_a_spark_starts_as_published(name, model, extra):
 def test_llamacpp_on_a_spark_starts_as_published():
     started, commit = launch("dgx-spark-q4"), "c1ac76e99d5513b141e8adde7288b85c3f9c32ec"
 
-    assert (started.command, started.port, started.health_path) == (["/app/llama-server"], 8080, "/health")
+    assert (started.command, started.port) == (["/app/llama-server"], 8080)
     assert flags(started.args) == {
         "--model": f"/model-cache/pinned/unsloth/gemma-4-31B-it-GGUF/{commit}/gemma-4-31B-it-Q4_K_M.gguf",
         "--alias": "unsloth/gemma-4-31B-it-GGUF",

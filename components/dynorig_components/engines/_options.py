@@ -7,12 +7,12 @@ A file in `options/` lists words of the form `name` or `name:kind`. A kind is a 
 
 import functools
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from importlib.resources import files
 
 from pydantic import JsonValue
 
-from dynorig_components.engines._settings import Settings, number
+from dynorig_components.engines._settings import Settings, is_unknown, number
 from dynorig_components.suggestions import TYPO, closest_key
 from dynorig_perf.errors import Problem
 
@@ -38,7 +38,7 @@ def known_options(*names: str) -> Options:
 
 
 def config_key(name: str) -> str:
-    return f"serving.engineConfig.{name}"
+    return f"engineConfig.{name}"
 
 
 def shown(value: JsonValue) -> str:
@@ -46,32 +46,48 @@ def shown(value: JsonValue) -> str:
     return text if len(text) <= 60 else f"{text[:57]}..."
 
 
-def option_problems(settings: Settings, options: Options, *, complete: bool, parent: str = "") -> Iterator[Problem]:
-    """`complete` says that `options` is all that this very image takes, so any other name is a mistake."""
+def option_problems(
+    settings: Settings, options: Options, *, complete: bool, strict: Collection[str], parent: str = ""
+) -> Iterator[Problem]:
+    """Checks each option's name and value.
+
+    Another version of the engine may know other names and choices, so those are only warnings, unless `options` is
+    `complete` for the image. Within the options named in `strict`, a typo and an unknown choice are always errors.
+    """
     for key, value in settings.items():
         name = parent + key
+        is_strict = name.partition(".")[0] in strict
         if "." in key and name.rpartition(".")[0] in options:
             yield Problem(config_key(name), "is one key with a dot in it.", "Write it as a key inside its map.")
         elif name not in options:
             guess = closest_key(name, options)
             hint = f"Did you mean {guess}? " if guess else ""
-            remedy = f"{hint}To pass an option that dynorig does not know, put it in serving.args."
-            certain = complete or closest_key(name, options, TYPO) is not None
-            yield Problem(config_key(name), "is not a known option of this engine.", remedy, warning=not certain)
-        elif problem := _kind_problem(name, value, options[name]):
+            if complete:
+                remedy = "This image does not take it."
+            elif is_strict:
+                remedy = "To pass an option that dynorig does not know, put it in serving.args."
+            else:
+                remedy = "Check that the image's version takes it."
+            certain = complete or (is_strict and closest_key(name, options, TYPO) is not None)
+            yield Problem(config_key(name), "is not a known option of this engine.", hint + remedy, warning=not certain)
+        elif is_unknown(value):
+            continue
+        elif problem := _kind_problem(name, value, options[name], in_config=is_strict, complete=complete):
             yield problem
         elif isinstance(value, dict) and any(option.startswith(f"{name}.") for option in options):
-            yield from option_problems(value, options, complete=complete, parent=f"{name}.")
+            yield from option_problems(value, options, complete=complete, strict=strict, parent=f"{name}.")
 
 
-def _kind_problem(name: str, value: JsonValue, kind: str) -> Problem | None:
-    if kind in _KINDS:
-        wanted, fits = _KINDS[kind]
-        if fits(value):
-            return None
-    elif value in (choices := kind.split("|")):
+def _kind_problem(name: str, value: JsonValue, kind: str, *, in_config: bool, complete: bool) -> Problem | None:
+    choices = kind.split("|")
+    wanted, fits = _KINDS.get(kind, (f"one of {', '.join(choices)}", lambda value: value in choices))
+    if fits(value):
         return None
-    else:
-        wanted = f"one of {', '.join(choices)}"
+    if not in_config and "_" not in name and kind in ("bool", "switch"):
+        return Problem(config_key(name), f"has {shown(value)}, but takes no value.", "Remove the value.")
+    if not in_config and value is True:
+        return Problem(config_key(name), "is without a value.", f"Add {wanted} as the next argument.")
     quote = " Put on and off in quotes, or YAML reads them as true and false." if isinstance(value, bool) else ""
-    return Problem(config_key(name), f"is {shown(value)}, which the engine rejects.", f"Use {wanted}.{quote}")
+    certain = kind in _KINDS or in_config or complete
+    message = f"is {shown(value)}, which the engine {'rejects' if certain else 'may reject'}."
+    return Problem(config_key(name), message, f"Use {wanted}.{quote}", warning=not certain)

@@ -1,4 +1,4 @@
-"""Reading `engineConfig`, whose values are whatever the user wrote."""
+"""Reads an engine's settings, whose values are whatever the user wrote."""
 
 import math
 import re
@@ -7,10 +7,13 @@ from fractions import Fraction
 
 from pydantic import JsonValue
 
-from dynorig_components.specs.serving import ServingSpec, is_repository
+from dynorig_components.specs.serving import ServingSpec
 from dynorig_perf.job.layout import VOLUME, pinned_path
 
 Settings = dict[str, JsonValue]
+
+UNKNOWN = "\0"
+"""Replaces a part of an argument that only a run could tell. No real argument can contain it."""
 
 
 def cleaned(settings: Mapping[str, JsonValue]) -> Settings:
@@ -29,8 +32,11 @@ def _restored(value: JsonValue) -> JsonValue:
 
 
 def lookup(settings: Settings, dotted_key: str) -> JsonValue:
+    """Returns None for a key that is not set, and UNKNOWN for one inside a map that cannot be read."""
     value: JsonValue = settings
     for part in dotted_key.split("."):
+        if isinstance(value, str) and UNKNOWN in value:
+            return UNKNOWN
         value = value.get(part) if isinstance(value, dict) else None
     return value
 
@@ -57,13 +63,8 @@ def number(value: JsonValue) -> float | None:
 
 
 def size_in_bytes(value: JsonValue, unit: int = 1) -> int:
-    """Returns 0 for a value that is not a size. The engine's `problems` reports it."""
+    """Returns 0 for a value that is not a size. The option's own check reports it."""
     return int(Fraction(max(0, number(value) or 0)) * unit)
-
-
-def repositories(value: JsonValue) -> list[str]:
-    """A list of the value if it names a Hugging Face repository, and otherwise an empty one."""
-    return [value] if isinstance(value, str) and is_repository(value) else []
 
 
 def model_location(serving: ServingSpec) -> str:
@@ -73,7 +74,15 @@ def model_location(serving: ServingSpec) -> str:
     return serving.model if serving.revision == "main" else str(pinned_path(serving.model, serving.revision))
 
 
-def count(settings: Settings, dotted_key: str, default: int) -> int:
-    """A positive whole number, or the default."""
-    value = int(number(lookup(settings, dotted_key)) or 0)
-    return value if value > 0 else default
+def is_on(value: JsonValue) -> bool:
+    return str(value).lower() in ("true", "1", "yes", "on")
+
+
+def is_off(value: JsonValue) -> bool:
+    return str(value).lower() in ("false", "0", "no", "off")
+
+
+def is_unknown(value: JsonValue) -> bool:
+    """Whether a value, or an item of a list, has a part that is known only at run time or was left unexpanded."""
+    texts = (each for each in (value if isinstance(value, list) else [value]) if isinstance(each, str))
+    return any(mark in text for text in texts for mark in (UNKNOWN, "$(", "${"))

@@ -1,110 +1,49 @@
-"""TensorRT-LLM, as a Dynamo worker."""
+"""TensorRT-LLM, as a Dynamo worker. Its flags have dashes, and the keys of its engine file have underscores."""
 
-import contextlib
-import json
 import re
 from collections.abc import Iterator
 
 import yaml
+from pydantic import JsonValue
 
 from dynorig_components.engines import _rules as rules
-from dynorig_components.engines._contract import (
-    CONFIG_DIR,
-    DYNAMO_COMMAND,
-    DYNAMO_WORKING_DIR,
-    Batching,
-    Images,
-    Launch,
-)
-from dynorig_components.engines._flags import args_problems, flag_settings, settings_in
-from dynorig_components.engines._options import config_key, known_options, option_problems
-from dynorig_components.engines._settings import (
-    Settings,
-    cleaned,
-    count,
-    lookup,
-    merged,
-    model_location,
-    number,
-    repositories,
-    size_in_bytes,
-)
-from dynorig_components.specs.deployment import KvCacheSettings
+from dynorig_components.engines._options import config_key
+from dynorig_components.engines._settings import Settings, cleaned, is_on, lookup, model_location
+from dynorig_components.engines._table import CONFIG_DIR, Engine, Launch, Option
+from dynorig_components.specs.deployment import WorkerGroup
 from dynorig_components.specs.serving import ServingSpec
 from dynorig_perf.errors import Problem
 
-IMAGES = Images(dynamo="nvcr.io/nvidia/ai-dynamo/tensorrtllm-runtime:1.5.0")
-REJECTS_LONG_ANSWERS = False
-PREDICTED_SETTINGS = (
-    "max_batch_size",
-    "max_num_tokens",
-    "kv_cache_config.dtype",
-    "kv_cache_config.free_gpu_memory_fraction",
-    "kv_cache_config.enable_block_reuse",
-)
-
-_DEFAULT_FREE_MEMORY_FRACTION = 0.9
 _ALSO_FLAGS = ("tensor_parallel_size", "max_batch_size", "max_num_tokens", "max_seq_len")
-_DRAFT_KEYS = ("speculative_config.speculative_model", "speculative_config.speculative_model_dir")
-_RESERVED_KEYS = {
-    "model": rules.SET_MODEL,
-    "revision": rules.SET_MODEL,
-    "tensor_parallel_size": rules.SET_GPUS,
-    "pipeline_parallel_size": rules.SET_GPUS,
-    "max_seq_len": rules.SET_CONTEXT,
-}
-_RESERVED_FLAGS = {key.replace("_", "-"): remedy for key, remedy in _RESERVED_KEYS.items()} | {
-    "model-path": rules.SET_MODEL,
+_HAVE_VARIABLES = (
+    *("served-model-name", "revision", "disaggregation-mode", "extra-engine-args", "override-engine-args"),
+    *("tensor-parallel-size", "pipeline-parallel-size", "max-batch-size", "max-num-tokens", "max-seq-len"),
+    *("model", "model-path", "free-gpu-memory-fraction"),
+)
+_RESERVED = {
+    **dict.fromkeys(("model", "model-path", "revision"), rules.SET_MODEL),
+    **dict.fromkeys(("tensor_parallel_size", "tensor-parallel-size"), rules.SET_GPUS),
+    **dict.fromkeys(("pipeline_parallel_size", "pipeline-parallel-size"), rules.SET_GPUS),
+    **dict.fromkeys(("max_seq_len", "max-seq-len"), rules.SET_CONTEXT),
+    **dict.fromkeys(("publish-kv-events", "publish-events-and-metrics"), rules.SET_KV_EVENTS),
+    **dict.fromkeys(("host", "port"), rules.SET_BY_FRONTEND),
+    **dict.fromkeys(
+        ("max-batch-size", "max-num-tokens", "free-gpu-memory-fraction"),
+        "Set it in serving.engineConfig, with underscores: the engine file silently wins over the flag.",
+    ),
     "served-model-name": rules.SET_BY_DYNORIG,
-    "extra-engine-args": "Put the file's keys in serving.engineConfig.",
-    "publish-kv-events": rules.SET_KV_EVENTS,
-    "publish-events-and-metrics": rules.SET_KV_EVENTS,
-    "host": rules.SET_BY_FRONTEND,
-    "port": rules.SET_BY_FRONTEND,
+    "extra-engine-args": rules.SET_IN_CONFIG,
     **rules.OTHER_ROLES,
 }
-# The engine file silently wins over these.
-_CONFIGURED_FLAGS = ("max-batch-size", "max-num-tokens", "free-gpu-memory-fraction")
-_MINIMUMS = {
-    "max_batch_size": 1,
-    "max_num_tokens": 1,
-    "kv_cache_config.host_cache_size": 0,
-    "speculative_config.max_draft_len": 1,
-}
 
 
-def _derived(serving: ServingSpec) -> Settings:
-    return {"tensor_parallel_size": serving.gpus_per_worker, "max_seq_len": serving.context_length}
-
-
-def _in_args(serving: ServingSpec) -> Settings:
-    return flag_settings(settings_in(serving.args), known_options("dynamo", "dynamo-trtllm"))
-
-
-def _overrides(serving: ServingSpec) -> Settings:
-    """Engine keys in `serving.args`, as --override-engine-args JSON or as --trtllm.<key>. They win over the file."""
-    flags, as_json = _in_args(serving), None
-    with contextlib.suppress(ValueError, RecursionError):
-        as_json = json.loads(str(flags.get("override-engine-args")))
-    dotted: Settings = {
-        name.removeprefix("trtllm."): {"true": True, "false": False}.get(str(value).lower(), value)
-        for name, value in flags.items()
-        if name.startswith("trtllm.")
-    }
-    return merged(as_json if isinstance(as_json, dict) else {}, dotted)
-
-
-def _effective(serving: ServingSpec) -> Settings:
-    return cleaned(merged(serving.engine_config, _overrides(serving)))
-
-
-def _engine_file(serving: ServingSpec) -> Settings:
+def _engine_file(serving: ServingSpec, derived: Settings) -> Settings:
     defaults: Settings = {}
     if serving.role != "aggregated":
         defaults["cache_transceiver_config"] = {"backend": "DEFAULT"}
     if serving.role == "prefill":
         defaults["disable_overlap_scheduler"] = True
-    settings = defaults | cleaned(serving.engine_config) | _derived(serving)
+    settings = defaults | cleaned(serving.engine_config) | derived
     if defaults and isinstance(transceiver := settings["cache_transceiver_config"], dict):
         transceiver.setdefault("backend", "DEFAULT")
     graphs = settings.get("cuda_graph_config")
@@ -113,9 +52,10 @@ def _engine_file(serving: ServingSpec) -> Settings:
     return settings
 
 
-def launch(serving: ServingSpec) -> Launch:
-    settings = _engine_file(serving)
-    args = ["-m", "dynamo.trtllm", "--model-path", model_location(serving), "--served-model-name", serving.model]
+def _launch(serving: ServingSpec) -> Launch:
+    derived: Settings = {"tensor_parallel_size": serving.gpus_per_worker, "max_seq_len": serving.context_length}
+    settings = _engine_file(serving, derived)
+    args = ["--model-path", model_location(serving), "--served-model-name", serving.model]
     for key in _ALSO_FLAGS:
         if key in settings:
             args += [f"--{key.replace('_', '-')}", str(settings[key])]
@@ -125,63 +65,51 @@ def launch(serving: ServingSpec) -> Launch:
         args += ["--disaggregation-mode", serving.role]
     if serving.kv_events:
         args.append("--publish-kv-events")
-    return Launch(
-        command=list(DYNAMO_COMMAND),
-        args=args + serving.args,
-        files={file: yaml.safe_dump(settings)},
-        env=dict(serving.env),
-        working_dir=DYNAMO_WORKING_DIR,
-    )
+    return Launch(args + serving.args, derived, files={file: yaml.safe_dump(settings)})
 
 
-def problems(serving: ServingSpec, gpu_product: str | None = None) -> list[Problem]:
-    given = _effective(serving)
-    flags = {name: value for name, value in _in_args(serving).items() if not name.startswith("trtllm.")}
-    return [
-        *rules.common_problems(serving),
-        *rules.dynamo_problems(serving),
-        *rules.tensor_parallel_problems(serving),
-        *rules.reserved_problems(given, _RESERVED_KEYS, _derived(serving) | {"pipeline_parallel_size": 1}),
-        *option_problems(cleaned(serving.engine_config), known_options("trtllm"), complete=False),
-        *rules.range_problems(given, _MINIMUMS, "kv_cache_config.free_gpu_memory_fraction"),
-        *rules.draft_problems(given, *_DRAFT_KEYS),
-        *args_problems(
-            flags, known_options("dynamo", "dynamo-trtllm"), reserved=_RESERVED_FLAGS, configured=_CONFIGURED_FLAGS
-        ),
-        *_own_problems(serving, given),
-        *(_hopper_problems(serving, given, gpu_product) if gpu_product else ()),
-    ]
+def _in_effect(settings: Settings, key: str) -> str:
+    """Returns the engine file's key if it is set, and otherwise the flag of the same meaning."""
+    return key if key in settings else key.replace("_", "-")
 
 
-def _own_problems(serving: ServingSpec, given: Settings) -> Iterator[Problem]:
-    if not serving.dynamo:
-        yield Problem("serving.dynamo", "is false, but trtllm runs only as a Dynamo worker.", "Set it to true.")
-    if not serving.gpus_per_worker:
-        yield Problem("serving.gpusPerWorker", "is 0, but trtllm needs a GPU.", "On CPUs use the engine llamacpp.")
+def _tensor_parallel(settings: Settings) -> JsonValue:
+    by_request = is_on(settings.get(_in_effect(settings, "enable_attention_dp")))
+    return None if by_request else settings.get(_in_effect(settings, "tensor_parallel_size"), 1)
+
+
+def _problems(group: WorkerGroup, model: str, gpu_product: str) -> Iterator[Problem]:
+    given = group.options.settings
     if isinstance(speculation := given.get("speculative_config"), dict) and "decoding_type" not in speculation:
         remedy = "Set one such as MTP, or set speculative_config to null."
         yield Problem(config_key("speculative_config.decoding_type"), "is missing.", remedy)
-    batch_tokens = number(given.get("max_num_tokens", 8192))
-    if given.get("enable_chunked_prefill", False) is False and batch_tokens and batch_tokens < serving.context_length:
+    tokens, context = group.options.count("max_tokens"), group.context_length or 0
+    # A decode worker computes no prompt.
+    if group.role != "decode" and given.get("enable_chunked_prefill", False) is False and tokens and tokens < context:
         yield Problem(
             config_key("enable_chunked_prefill"),
-            f"is off, so prompts above max_num_tokens ({batch_tokens:,.0f}) are rejected "
-            f"although the context is {serving.context_length:,}.",
-            "Set it to true, raise max_num_tokens or lower serving.contextLength.",
+            f"is off, so prompts above max_num_tokens ({tokens:,}) are rejected although the context is {context:,}.",
+            "Set it to true, raise max_num_tokens or lower the context.",
         )
-
-
-def _hopper_problems(serving: ServingSpec, given: Settings, gpu_product: str) -> Iterator[Problem]:
-    if not re.search(r"\bG?H(20|100|200|800)\b", gpu_product) or not rules.is_gemma_4(serving):
+    if not rules.is_gemma_4(model):
         return
+    if group.role == "prefill":
+        caveat = "TensorRT-LLM's list of supported models says that Gemma 4 cannot be disaggregated"
+        yield rules.gemma_4_prefill_warning(caveat)
+    if re.search(r"\bG?H(20|100|200|800)\b", gpu_product):
+        yield from _gemma_4_hopper_problems(group, model, gpu_product)
+
+
+def _gemma_4_hopper_problems(group: WorkerGroup, model: str, gpu_product: str) -> Iterator[Problem]:
+    given = group.options.settings
     # These are limits of the published image. A later one may lift them.
-    other_image = "gemma-4-31b-dev" not in serving.image
+    other_image = "gemma-4-31b-dev" not in group.image
 
     def limit(key: str, fault: str, remedy: str) -> Problem:
         return Problem(key, f"{fault} for Gemma 4 on {gpu_product}.", remedy, warning=other_image)
 
-    if "nvfp4" in serving.model.lower():
-        yield limit("serving.model", "is in NVFP4, which is not supported", "Use google/gemma-4-31B-it.")
+    if "nvfp4" in model.lower():
+        yield limit("model", "is in NVFP4, which is not supported", "Use google/gemma-4-31B-it.")
     if lookup(given, "kv_cache_config.dtype") == "fp8":
         yield limit(config_key("kv_cache_config.dtype"), "is fp8, which aborts the engine's start", "Use auto.")
     if given.get("attn_backend") != "FLASHINFER":
@@ -190,40 +118,45 @@ def _hopper_problems(serving: ServingSpec, given: Settings, gpu_product: str) ->
         yield limit(config_key("speculative_config"), "asks for MTP, which is not supported", "Set it to null.")
 
 
-def draft_models(serving: ServingSpec) -> list[str]:
-    return [name for key in _DRAFT_KEYS for name in repositories(lookup(_effective(serving), key))][:1]
-
-
-def prefix_caching(serving: ServingSpec) -> bool:
-    return lookup(_effective(serving), "kv_cache_config.enable_block_reuse") is not False
-
-
-def host_cache_bytes(serving: ServingSpec) -> int:
-    per_rank = size_in_bytes(lookup(_effective(serving), "kv_cache_config.host_cache_size"))
-    return per_rank * serving.gpus_per_worker
-
-
-def memory_fraction(serving: ServingSpec) -> float | None:
-    """`free_gpu_memory_fraction` is a share of what the weights leave, so it sets no limit on them."""
-    return None
-
-
-def offloads_weights(serving: ServingSpec) -> bool:
-    return False
-
-
-def kv_cache(serving: ServingSpec) -> KvCacheSettings:
-    settings = _effective(serving)
-    fraction = number(lookup(settings, "kv_cache_config.free_gpu_memory_fraction")) or _DEFAULT_FREE_MEMORY_FRACTION
-    return KvCacheSettings(
-        dtype=str(lookup(settings, "kv_cache_config.dtype") or "auto"), free_memory_fraction=fraction
-    )
-
-
-def batching(serving: ServingSpec) -> Batching:
-    settings = _effective(serving)
-    return Batching(
-        count(settings, "max_batch_size", 2048),
-        count(settings, "max_num_tokens", 8192),
-        count(settings, "speculative_config.max_draft_len", 0),
-    )
+ENGINE = Engine(
+    name="trtllm",
+    dynamo_module="dynamo.trtllm",
+    dynamo_image="nvcr.io/nvidia/ai-dynamo/tensorrtllm-runtime:1.5.0",
+    dynamo_options=("dynamo", "dynamo-trtllm"),
+    file_options=("trtllm",),
+    abbreviations=True,
+    variables={f"DYN_TRTLLM_{flag.upper().replace('-', '_')}": flag for flag in _HAVE_VARIABLES},
+    facts={
+        "model": Option("model", "model-path"),
+        "revision": Option("revision"),
+        "served_name": Option("served-model-name"),
+        "draft": Option("speculative_config.speculative_model_dir", "speculative_config.speculative_model"),
+        "draft_tokens": Option("speculative_config.max_draft_len"),
+        "config_file": Option("extra-engine-args"),
+        "mode": Option("disaggregation-mode"),
+        "context": Option("max_seq_len", "max-seq-len"),
+        "max_requests": Option("max_batch_size", "max-batch-size", default=2048),
+        "max_tokens": Option("max_num_tokens", "max-num-tokens", default=8192),
+        "tensor_parallel": _tensor_parallel,
+        "free_memory_fraction": Option(
+            "kv_cache_config.free_gpu_memory_fraction", "free-gpu-memory-fraction", default=0.9
+        ),
+        "kv_dtype": Option("kv_cache_config.dtype", default="auto"),
+        "kv_events": Option("publish-kv-events", "publish-events-and-metrics"),
+        "prefix_caching": Option("kv_cache_config.enable_block_reuse"),
+        "host_cache_bytes_per_gpu": Option("kv_cache_config.host_cache_size"),
+    },
+    parallel_sizes=lambda given: [
+        _in_effect(given, f"{kind}_parallel_size") for kind in ("tensor", "pipeline", "context")
+    ],
+    minimums={
+        "max_batch_size": 1,
+        "max_num_tokens": 1,
+        "kv_cache_config.host_cache_size": 0,
+        "speculative_config.max_draft_len": 1,
+    },
+    needs_gpu=True,
+    problems=_problems,
+    reserved=lambda serving: _RESERVED,
+    launch=_launch,
+)

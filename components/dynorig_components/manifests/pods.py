@@ -87,6 +87,16 @@ def pod_spec(setup: PodSetup, main: Manifest, *, volumes: Sequence[Manifest] = (
     )
 
 
+def http_probe(path: str, port: int, *, timeout_seconds: int, failures: int) -> Manifest:
+    # Every second that a ready pod goes unnoticed is GPU time.
+    return {
+        "httpGet": {"path": path, "port": port},
+        "periodSeconds": 1,
+        "timeoutSeconds": timeout_seconds,
+        "failureThreshold": failures,
+    }
+
+
 def literal(value: Input) -> Input:
     """Kubernetes would expand `$(NAME)` and reduce `$$` in arguments and variables."""
     return value.replace("$", "$$") if isinstance(value, str) and ("$(" in value or "$$" in value) else value

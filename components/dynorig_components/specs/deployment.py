@@ -1,30 +1,42 @@
 """A resolved deployment: a frontend and a list of worker groups. Checks and components read only this."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
 from dynorig_components.specs.download import Checkpoint
-from dynorig_components.specs.serving import ServingSpec
+from dynorig_components.specs.serving import PrefillSpec
 from dynorig_components.specs.serving import WorkerRole as WorkerRole
 from dynorig_perf.errors import Problem
 
-CLAIM = "shared-model-cache"
-"""The PVC name in a recipe's pod templates. It is replaced with the stack's own."""
-TOKEN_SECRET = "hf-token-secret"
-"""The name of the Hugging Face token's Secret in pod templates. It is replaced with the stack's own."""
+if TYPE_CHECKING:
+    from dynorig_components.engines import WorkerOptions
+
+GRAPH = "DynamoGraphDeployment"
+PLAIN = "Deployment"
+MANIFEST_KEY = "serving.manifest"
+_PREFILL_KEYS = {"", *(each.alias for each in PrefillSpec.model_fields.values())}
+_IN_A_MANIFEST = {"args": "command", "gpusPerWorker": "GPU limit", "memoryGi": "memory request"}
 
 
-@dataclass(frozen=True, kw_only=True)
-class KvCacheSettings:
-    """The engine settings that decide how many tokens a worker's KV cache holds."""
+@dataclass(frozen=True)
+class Origin:
+    """Where the user wrote a worker group's settings. It serves only to name keys in messages."""
 
-    dtype: str | None = None
-    """In the engine's own words. `auto` leaves it to the checkpoint, and None means that it is unknown."""
-    free_memory_fraction: float = 1
-    """The cache's share of the memory that the weights leave."""
-    needs_full_context: bool = False
-    """The engine does not start unless one request as long as the context fits."""
+    key: str = MANIFEST_KEY
+    """`serving`, `serving.prefill` or `serving.manifest`."""
+    engine_config: frozenset[str] = frozenset()
+    """The options that are written in `engineConfig`."""
+    args: frozenset[str] = frozenset()
+    """The options that are written in `args`."""
+
+    def setting(self, name: str) -> str:
+        """Returns the config key that a message about the `serving` key `name` should point at."""
+        if self.key == MANIFEST_KEY:
+            return self.key
+        return f"{self.key if name.partition('.')[0] in _PREFILL_KEYS else 'serving'}.{name}".removesuffix(".")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,51 +50,82 @@ class WorkerGroup:
     gpus: int
     """GPUs for each worker."""
     pod: Mapping[str, Any]
-    """The pod spec before it is bound to a stack. The engine runs in the container `main`."""
+    """The pod spec before it is bound to a stack, with only the engine's container."""
+    options: WorkerOptions
+    """What the engine is told. It states the facts in the engine's table."""
+    is_readable: bool = True
+    """False if the command cannot be read, so that `options` has only the engine's defaults."""
     memory_gi: int | None = None
-    """Each worker's memory request. None: a recipe's worker gets its share of the node, a manifest's gets none."""
+    """Each worker's memory request. None gives it its share of the node."""
+    memory_limit_gi: int | None = None
     shared_memory_gi: float = 8
     host_cache_bytes: int = 0
     """Host memory that each worker reserves for its KV cache."""
-    memory_fraction: float | None = None
-    """The share of GPU memory that weights and KV cache may use, if the engine has that setting."""
-    offloads_weights: bool = False
-    """An unknown part of the weights stays in host memory."""
-    kv_cache: KvCacheSettings = KvCacheSettings()
-    serving: ServingSpec | None = None
-    """The recipe keys that made this group. None for a manifest's group."""
-    key: str = "serving"
-    """Where the user configures the group: `serving`, `serving.prefill` or `serving.manifest`."""
+    origin: Origin = Origin()
+
+    @property
+    def image(self) -> str:
+        return str(self.pod["containers"][0].get("image", ""))
+
+    @property
+    def context_length(self) -> int | None:
+        return self.options.count("context")
+
+    @property
+    def memory_fraction(self) -> float | None:
+        """The share of GPU memory that weights and KV cache may use, if the engine has that setting."""
+        return self.options.share("memory_fraction")
+
+    @property
+    def offloads_weights(self) -> bool:
+        """Whether an unknown part of the weights stays in host memory."""
+        return self.options.is_on("offloads_weights")
+
+    @property
+    def kv_dtype(self) -> str | None:
+        """In the engine's own words. `auto` leaves it to the checkpoint, and None means that it is unknown."""
+        return self.options.text("kv_dtype") if self.is_readable and not self.options.unread_file else None
+
+    @property
+    def tensor_parallel(self) -> int | None:
+        """The GPUs over which the attention heads are split. None if they are not, or if that is unknown."""
+        return self.options.count("tensor_parallel") if self.is_readable and self.options.parallel_sizes else None
+
+    @property
+    def is_one_replica(self) -> bool:
+        """Whether the worker's GPUs hold one copy of the model and one KV cache, as the models of both assume."""
+        return self.gpus <= 1 or self.tensor_parallel == self.gpus
 
     def setting(self, name: str) -> str:
-        """The config key that an error about `name` should point at."""
-        return f"{self.key}.{name}" if self.serving else self.key
+        return self.origin.setting(name)
 
-
-@dataclass(frozen=True, kw_only=True)
-class ManifestReading:
-    """What reading `serving.manifest` found beside the deployment."""
-
-    problems: tuple[Problem, ...]
-    foreign_folders: tuple[str, ...]
-    """Folders of weights that are not on the stack's volume, as the container sees them."""
-    complete: bool
-    """The model, and each worker's role and GPUs, are known."""
+    def locate(self, problem: Problem) -> Problem:
+        """Gives a problem whose key is relative to `serving` the key that the user wrote."""
+        section, _, option = problem.key.partition(".")
+        if self.origin.key == MANIFEST_KEY:
+            subject = f"{self.name}'s {option or _IN_A_MANIFEST.get(section, section)} " if section else ""
+            return replace(problem, key=MANIFEST_KEY, message=subject + problem.message)
+        if section == "engineConfig" and option.partition(".")[0] in self.origin.args:
+            return replace(problem, key=self.setting("args"), message=f"{option} {problem.message}")
+        return replace(problem, key=self.setting(problem.key))
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelDeployment:
     """Everything that is known offline about what is served."""
 
-    name: str
-    """Of the DynamoGraphDeployment or the Deployment."""
+    manifest: Mapping[str, Any]
+    """The DynamoGraphDeployment or the Deployment, before it is bound to a stack."""
+    config_maps: Mapping[str, Mapping[str, str]]
+    """The data of each ConfigMap that the pods use, by name."""
     model: str
     """The served model name. It need not be a repository."""
-    engine: str
+    repository: str | None
+    """Where the model's weights come from, if that is known."""
     tokenizer: str
-    tokenizer_revision: str = "main"
+    tokenizer_revision: str
     context_length: int | None
-    """The smallest context of any group. None if a manifest leaves it to the checkpoint."""
+    """The smallest context of any group. None if it is left to the checkpoint."""
     groups: tuple[WorkerGroup, ...]
     checkpoints: tuple[Checkpoint, ...]
     """What must be on the volume: the model first, then draft models, then the tokenizer."""
@@ -90,34 +133,49 @@ class ModelDeployment:
     """The repositories that a worker loads into memory, the model first, each with its one file if it is GGUF."""
     images: tuple[str, ...]
     """Each distinct image, the frontend's first."""
-    prefix_caching: bool
     start_timeout_minutes: int
-    graph: Mapping[str, Any] | None
-    """The DynamoGraphDeployment before it is bound to a stack. None serves the one group as a plain Deployment."""
-    frontend: str | None = None
+    frontend: str | None
     """The name of the graph's frontend component."""
-    frontend_replicas: int = 1
-    model_folders: tuple[str, ...] = ()
+    frontend_replicas: int
+    router: str | None
+    """The frontend's `--router-mode`. None without a frontend, or if its command cannot be read."""
+    router_knows_caches: bool
+    """The router learns what each worker has cached, from their events or by its own estimate."""
+    model_folders: tuple[str, ...]
     """Folders of weights that must already be on the volume, from its root."""
-    config_maps: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
-    """The data of each ConfigMap that the pods use, by name."""
-    claims: frozenset[str] = frozenset({CLAIM})
+    foreign_folders: tuple[str, ...]
+    """Folders of weights that are not on the stack's volume, as the container sees them."""
+    claims: frozenset[str]
     """PVC names in the pod templates that mean the stack's volume."""
-    token_secrets: frozenset[str] = frozenset({TOKEN_SECRET})
+    token_secrets: frozenset[str]
     """Secret names in the pod templates that mean the stack's Hugging Face token."""
-    faked_acceptance: tuple[str, ...] = ()
+    faked_acceptance: tuple[str, ...]
     """The settings that accept draft tokens without verifying them."""
-    manifest: ManifestReading | None = None
-    """None for a recipe's `serving` keys."""
+    complete: bool
+    """The model, and each worker's role and GPUs, are known."""
+    problems: tuple[Problem, ...]
+    """What is wrong with the settings as they are written, or cannot be told from them."""
+
+    @property
+    def name(self) -> str:
+        return str(self.manifest["metadata"]["name"])
+
+    @property
+    def dynamo(self) -> bool:
+        return bool(self.manifest["kind"] == GRAPH)
+
+    @property
+    def engine(self) -> str:
+        return self.groups[0].options.engine.name
+
+    @property
+    def prefix_caching(self) -> bool:
+        return any(group.options.prefix_caching for group in self.groups)
 
     @property
     def max_request_tokens(self) -> int:
         """The context, or a number that no request reaches if it is unknown."""
         return self.context_length or 2**31 - 1
-
-    @property
-    def dynamo(self) -> bool:
-        return self.graph is not None
 
     @property
     def workers(self) -> int:

@@ -1,4 +1,4 @@
-"""A DynamoGraphDeployment that the user wrote."""
+"""A DynamoGraphDeployment or a Deployment that the user wrote."""
 
 from pydantic import Field, PositiveInt
 
@@ -10,7 +10,7 @@ class ManifestSpec(Spec):
     """The other keys supply only what the file does not say."""
 
     manifest: str = Field(min_length=1)
-    """A file with one DynamoGraphDeployment and its ConfigMaps, deployed as written. See [graphs.md](graphs.md)."""
+    """A file with one DynamoGraphDeployment or Deployment and its ConfigMaps. See [graphs.md](graphs.md)."""
     manifest_values: dict[str, str | dict[str, str] | list[dict[str, str]]] = {}
     """The text for each placeholder in `manifest`, such as `IMAGE_TAG` for `<IMAGE_TAG>`."""
     name: str = ""
@@ -21,7 +21,3 @@ class ManifestSpec(Spec):
     context_length: PositiveInt | None = None
     runtime_version: str | None = Field(default=None, pattern=f"^{RELEASE_PATTERN}$")
     start_timeout_minutes: PositiveInt = 90
-
-    @property
-    def dynamo(self) -> bool:
-        return True

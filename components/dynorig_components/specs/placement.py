@@ -10,7 +10,7 @@ NVME_FOLDER = "/var/lib/kubelet/dynorig"
 
 class WorkerPlacement(Spec):
     memory_gi: PositiveInt
-    """Each worker's memory request."""
+    """The memory request of each worker that states none."""
     group_memory_gi: dict[str, PositiveInt] = {}
     """Overrides `memory_gi` for the worker groups with these names."""
     gpu_product: str | None = None

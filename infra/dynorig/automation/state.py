@@ -74,7 +74,7 @@ def read_deployed(state: Mapping[str, Any], plan: Plan | None) -> Deployed:
         metadata = server["inputs"]["metadata"]
         name, namespace, dynamo = metadata["name"], metadata["namespace"], server["type"].endswith(_GRAPH)
     elif plan:
-        name, namespace, dynamo = plan.serving.name, _namespace(objects) or plan.namespace, plan.serving.dynamo
+        name, namespace, dynamo = plan.serving.name, _namespace(objects) or plan.namespace, plan.deployment.dynamo
     else:
         name, namespace, dynamo = "", _namespace(objects), False
     connection = None

@@ -3,14 +3,11 @@
 from dataclasses import dataclass, field
 
 from dynorig.checks.estimate import Estimate, estimate
-from dynorig.checks.rules import fit, load, manifest, model, names, quality, workload
-from dynorig.checks.rules.serving import disaggregation_problems, engine_problems, faked_acceptance_problems
+from dynorig.checks.rules import fit, load, manifest, model, names, quality, serving, workload
 from dynorig.checks.rules.workload import Totals
 from dynorig.clusters import kind_of
-from dynorig.config.errors import ConfigError, one_of, presentable, shown
+from dynorig.config.errors import ConfigError, presentable
 from dynorig.config.plan import Plan
-from dynorig_components.engines import ENGINES
-from dynorig_components.specs.serving import ServingSpec
 from dynorig_perf.errors import Problem
 
 
@@ -30,12 +27,7 @@ class Findings:
 
 
 def check(plan: Plan) -> Findings:
-    serving = plan.serving
-    problems = [*names.problems(plan), *kind_of(plan).problems(plan)]
-    if isinstance(serving, ServingSpec) and serving.engine not in ENGINES:
-        unknown = f"{shown(serving.engine)} is not an engine.", one_of(serving.engine, ENGINES)
-        return Findings(presentable([Problem("serving.engine", *unknown), *problems]), Estimate())
-    problems += quality.problems(plan)
+    problems = [*names.problems(plan), *kind_of(plan).problems(plan), *quality.problems(plan)]
     totals = questions = None
     if plan.benchmark.enabled:
         questions, of_questions = quality.examine(plan.benchmark, plan.deployment.context_length)
@@ -45,8 +37,7 @@ def check(plan: Plan) -> Findings:
     kv_cache, of_fit = [], []
     if manifest.fit_can_be_checked(plan):
         kv_cache = model.kv_fits(plan, totals)
-        of_fit = [*fit.problems(plan), *model.problems(plan, kv_cache), *disaggregation_problems(plan)]
-    of_engine = engine_problems(plan, serving) if isinstance(serving, ServingSpec) else ()
+        of_fit = [*fit.problems(plan), *model.problems(plan, kv_cache)]
     expected, of_time = estimate(plan, totals, questions)
-    problems = [*manifest.problems(plan), *of_fit, *of_engine, *problems, *faked_acceptance_problems(plan), *of_time]
+    problems = [*manifest.problems(plan), *of_fit, *serving.problems(plan), *problems, *of_time]
     return Findings(presentable(problems), expected, totals, kv_cache)

@@ -13,9 +13,7 @@ from dynorig.clusters import kind_of
 from dynorig.config.errors import ConfigError, presentable
 from dynorig.config.load import load_plan
 from dynorig.config.plan import Plan
-from dynorig_components.engines import ENGINES
 from dynorig_components.specs.deployment import WorkerGroup, WorkerRole
-from dynorig_components.specs.serving import ServingSpec
 from dynorig_perf.errors import InputError, Problem
 
 
@@ -56,10 +54,9 @@ class Review:
         missing = " and ".join(problem.key for problem in kind_of(plan).missing_for_a_run(plan))
         yield f"{plan.stack} passes the offline checks{f', but cannot run until you set {missing}' if missing else ''}."
         yield f"Serving    {deployment.model} on {deployment.engine}; workers: {workers}; cluster: {plan.cluster.kind}"
-        if deployment.manifest:
-            context = f"{deployment.context_length:,} tokens" if deployment.context_length else "the checkpoint's own"
-            downloads = ", ".join(each.repository for each in deployment.checkpoints) or "nothing"
-            yield f"Manifest   {deployment.name}; context: {context}; downloads: {downloads}"
+        context = f"{deployment.context_length:,} tokens" if deployment.context_length else "the checkpoint's own"
+        downloads = ", ".join(dict.fromkeys(each.repository for each in deployment.checkpoints)) or "nothing"
+        yield f"Deploys    {deployment.name}; context: {context}; downloads: {downloads}"
         if totals:
             rejected = (
                 f", of which {totals.too_long:,} exceed the context and will be rejected" if totals.too_long else ""
@@ -86,10 +83,8 @@ def _workers(group: WorkerGroup) -> str:
 
 def _deployment(plan: Plan) -> dict[str, object] | None:
     """Returns None where a part of the answer would be a guess."""
-    if isinstance(plan.serving, ServingSpec) and plan.serving.engine not in ENGINES:
-        return None
     deployment = plan.deployment
-    if deployment.manifest and not deployment.manifest.complete:
+    if not deployment.complete:
         return None
     roles = get_args(WorkerRole)
     return {

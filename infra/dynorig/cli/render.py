@@ -26,7 +26,8 @@ def render(stack: Stack, sets: Sets = None, sandbox: Sandbox = False) -> None:
     logging.disable()  # The program would warn that GPUs are on.
     os.environ.setdefault(SANDBOX_VARIABLE, "sandbox")
     objects = manifests(lambda: deploy(plan, results=Path("results")), plan.stack, {})
-    graph = next((each for each in objects if each["kind"] == "DynamoGraphDeployment"), None)
-    if changes := manifest_changes(plan, graph):
+    served = (plan.deployment.manifest["kind"], plan.deployment.name)
+    applied = next((each for each in objects if (each["kind"], each["metadata"]["name"]) == served), None)
+    if changes := manifest_changes(plan, applied):
         print("# dynorig makes these changes to serving.manifest:", *changes, sep="\n#   ")
     print(yaml.dump_all(objects, Dumper=QuotingDumper, sort_keys=False, explicit_start=True, width=120), end="")

@@ -13,12 +13,13 @@ from dynorig.config import secrets
 from dynorig.config.errors import ConfigError, config_error, one_of, shown
 from dynorig.config.recipes import PATH_REMEDY
 from dynorig.config.yaml_text import LIMIT_BYTES, load_documents, parse_yaml
-from dynorig_components.graphs.components import ALPHA, KIND, components_of, maps_in
+from dynorig_components.deployment.components import ALPHA, components_of, maps_in, servers_in
 from dynorig_components.manifests.pods import Manifest
+from dynorig_components.specs.deployment import GRAPH, PLAIN
+from dynorig_components.specs.deployment import MANIFEST_KEY as KEY
 from dynorig_perf.errors import InputError, Problem
 from dynorig_perf.text import read_text
 
-KEY = "serving.manifest"
 _VALUES = "serving.manifestValues"
 _CANDIDATE = re.compile(r"<[A-Za-z][\w-]*>|\$\{[A-Za-z_]\w*\}|(?<![\w-])(?:your|my)[-_][\w-]+")
 # Scripts and config files have variables of their own, and prompts have tags such as <think>.
@@ -188,13 +189,15 @@ def _secrets(objects: list[Manifest], name: str, text: str) -> Iterator[Problem]
 
 def _malformed(objects: list[Manifest], name: str, unfilled: Mapping[str, None]) -> list[Problem] | None:
     """Returns None if the objects are usable. A field that is wrong only for holding a placeholder is not listed."""
-    from dynorig_components.graphs import shapes  # Its 40 models would slow the start of every command.
+    from dynorig_components.deployment import shapes  # Its 40 models would slow the start of every command.
 
-    graphs = [each for each in objects if each["kind"] == KIND]
+    graphs = servers_in(objects)
     if len(graphs) != 1:
-        return [Problem(KEY, f"{name} holds {len(graphs)} {KIND}s.", "Give a file with exactly one.")]
+        kind = graphs[0]["kind"] if graphs else GRAPH
+        return [Problem(KEY, f"{name} holds {len(graphs)} {kind}s.", f"Give a file with one {GRAPH} or one {PLAIN}.")]
     models: dict[str, type[BaseModel]] = {
-        KIND: shapes.AlphaGraph if graphs[0].get("apiVersion") == ALPHA else shapes.BetaGraph,
+        PLAIN: shapes.Deployment,
+        GRAPH: shapes.AlphaGraph if graphs[0].get("apiVersion") == ALPHA else shapes.BetaGraph,
         "ConfigMap": shapes.ConfigMap,
     }
     errors = []

@@ -10,8 +10,7 @@ from pydantic import Discriminator, Field, PlainSerializer, PlainValidator, Tag
 from dynorig.config.duration import format_deadline, parse_deadline
 from dynorig.config.facts import bundled_model
 from dynorig.config.tune import TuneSpec
-from dynorig_components.deployment import resolve_deployment
-from dynorig_components.graphs.reading import read_deployment
+from dynorig_components.deployment.render import resolve_deployment
 from dynorig_components.specs.cluster import ExistingSpec
 from dynorig_components.specs.deployment import ModelDeployment, WorkerGroup
 from dynorig_components.specs.download import DownloadSpec, StorageSpec
@@ -88,9 +87,7 @@ class Plan(Recipe):
     @functools.cached_property
     def deployment(self) -> ModelDeployment:
         """What is served: worker groups, checkpoints and the objects to apply. Copy an object before changing it."""
-        if isinstance(self.serving, ManifestSpec):
-            return read_deployment(self.manifest_objects, self.serving)
-        return resolve_deployment(self.serving)
+        return resolve_deployment(self.serving, self.manifest_objects)
 
     @property
     def gpus(self) -> int:
@@ -110,7 +107,7 @@ class Plan(Recipe):
 
     def memory_gi_of(self, group: WorkerGroup) -> int:
         """One worker's memory request."""
-        return group.memory_gi or (self.hardware.worker_memory_gi(group.gpus) if group.serving else 0)
+        return group.memory_gi or self.hardware.worker_memory_gi(group.gpus)
 
     @property
     def shared_namespace(self) -> str | None:

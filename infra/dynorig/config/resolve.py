@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from dynorig.config.errors import ConfigError, config_error, one_of
+from dynorig.config.errors import ConfigError, config_error, one_of, shown
 from dynorig.config.layers import LayerReader
 from dynorig.config.manifest_file import read_manifest, read_objects
 from dynorig.config.merge import Tree, at, get, merge, remove, replaces
@@ -18,8 +18,8 @@ from dynorig.config.recipes import BUNDLED, anchor_paths, bundled_names, find_re
 from dynorig.config.stack_config import REGION, config_layer, set_layers
 from dynorig.config.validation import validate
 from dynorig.sandbox.overlay import overlay
-from dynorig_components.graphs.components import KIND
-from dynorig_components.specs.manifest import ManifestSpec
+from dynorig_components.deployment.components import servers_in
+from dynorig_components.engines import ENGINES, all_engines
 from dynorig_components.specs.serving import ServingSpec
 from dynorig_perf.errors import Problem
 
@@ -64,7 +64,7 @@ def resolve(
     if plan is None:
         raise ConfigError(problems)
     try:
-        plan = _with_manifest(plan, files, problems)
+        plan = _deployable(plan, files, problems)
     except ConfigError as error:
         raise ConfigError([*problems, *error.problems]) from None
     original = _plan_if_complete(recipe | identity, files)
@@ -83,12 +83,19 @@ def resolve(
     return plan
 
 
-def _with_manifest(plan: Plan, files: Files, problems: list[Problem]) -> Plan:
-    if not isinstance(spec := plan.serving, ManifestSpec):
-        return plan
+def _deployable(plan: Plan, files: Files, problems: list[Problem]) -> Plan:
+    """Returns the plan with all that its objects are made from: a known engine, or the manifest's content."""
+    if isinstance(spec := plan.serving, ServingSpec):
+        if spec.engine in ENGINES:
+            return plan
+        problems.append(
+            Problem("serving.engine", f"{shown(spec.engine)} is not an engine.", one_of(spec.engine, ENGINES))
+        )
+        likely = next((each.name for each in all_engines() if each.is_in(spec.image)), "vllm")
+        return plan.model_copy(update={"serving": spec.model_copy(update={"engine": likely})})
     path = Path(spec.manifest)
     objects = read_objects(path, files.manifest(path), spec.manifest_values, problems)
-    name = spec.name or next(each["metadata"]["name"] for each in objects if each["kind"] == KIND)
+    name = spec.name or servers_in(objects)[0]["metadata"]["name"]
     return plan.model_copy(update={"serving": spec.model_copy(update={"name": name}), "manifest_objects": objects})
 
 
@@ -147,6 +154,6 @@ def _on_sandbox(recipe: Tree, layers: list[Tree], wanted: Tree, problems: list[P
 def _plan_if_complete(recipe: Tree, files: Files) -> Plan | None:
     """A recipe may leave required settings to its stacks."""
     try:
-        return _with_manifest(Plan.model_validate(recipe), files, [])
+        return _deployable(Plan.model_validate(recipe), files, [])
     except (ValidationError, ConfigError):
         return None

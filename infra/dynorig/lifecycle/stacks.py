@@ -142,7 +142,7 @@ def open_for_deploying(ref: StackRef, progress: Progress, *, keep: bool) -> Iter
             api.require_support()
             with progress.step("Starting the sandbox: a real Kubernetes cluster with no GPUs"):
                 api.install(progress)
-                real_models = api.real_models_for(plan.serving)
+                real_models = api.real_models_for(plan.deployment)
                 sandbox = api.start(
                     folder,
                     hardware=plan.hardware,

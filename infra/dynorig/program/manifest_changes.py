@@ -1,4 +1,4 @@
-"""Lists how the applied DynamoGraphDeployment differs from the user's file. It compares the two, so it misses none."""
+"""Lists how the applied graph or Deployment differs from the user's file. It compares the two, so it misses none."""
 
 import json
 import textwrap
@@ -7,12 +7,12 @@ from typing import Any
 
 from dynorig.config.plan import Plan
 from dynorig.diffs.fields import differences
-from dynorig_components.graphs.components import KIND
+from dynorig_components.deployment.components import servers_in
 
 
 def manifest_changes(plan: Plan, applied: Mapping[str, Any] | None) -> list[str]:
     """Returns one line for each changed field; none if the plan has no manifest."""
-    written = next((each for each in plan.manifest_objects if each["kind"] == KIND), None)
+    written = next(iter(servers_in(plan.manifest_objects)), None)
     if not (written and applied):
         return []
     lines = []

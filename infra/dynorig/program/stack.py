@@ -166,7 +166,7 @@ def deploy(
             results=results,
             run_folders=run_folders,
             title=title,
-            context=pulumi.Output.all(download.summary, gpus.nodes, server.graph).apply(
+            context=pulumi.Output.all(download.summary, gpus.nodes, server.manifest).apply(
                 lambda found: run_context(plan, root, *found)
             ),
             gpus_since=gpus.since,
@@ -184,8 +184,8 @@ def _placement(plan: Plan, cluster: ExistingSpec) -> WorkerPlacement:
     groups = plan.deployment.groups
     disk = cluster.local_disk or (NVME_FOLDER if own_cluster(plan) and plan.hardware.local_nvme else None)
     return WorkerPlacement(
-        memory_gi=plan.memory_gi_of(groups[0]) or 1,
-        group_memory_gi={group.name: plan.memory_gi_of(group) for group in groups if group.serving},
+        memory_gi=plan.memory_gi_of(groups[0]),
+        group_memory_gi={group.name: plan.memory_gi_of(group) for group in groups},
         gpu_product=plan.hardware.gpu_product,
         runtime_class=cluster.runtime_class,
         own_cluster=own_cluster(plan),

@@ -6,23 +6,18 @@ from pathlib import Path
 from dynorig.sandbox.toolbox import HOST_SCRIPTS, llama_cpp, node_tools
 from dynorig.tools.cache import Progress, installed, run
 from dynorig.tools.installers import venv_tool
-from dynorig_components.engines import checkpoints
+from dynorig_components.specs.deployment import ModelDeployment
 from dynorig_components.specs.download import Checkpoint
-from dynorig_components.specs.manifest import ManifestSpec
-from dynorig_components.specs.serving import ServingSpec
 
 SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _GGUF = "model-Q4_K_M.gguf"
 
 
-def real_models_for(serving: ServingSpec | ManifestSpec) -> list[Checkpoint]:
+def real_models_for(deployment: ModelDeployment) -> list[Checkpoint]:
     """The checkpoints to serve for real: none, unless llama.cpp runs the small model in Q4_K_M on CPUs."""
     wanted = f"{SOURCE.partition('/')[2]}-Q4_K_M.gguf"
-    if isinstance(serving, ManifestSpec):
-        return []
-    if serving.engine == "llamacpp" and (serving.model_file or "").lower() == wanted.lower():
-        return [] if serving.gpus_per_worker else checkpoints(serving)
-    return []
+    file = deployment.weights.get(deployment.repository or "") or ""
+    return list(deployment.checkpoints) if file.lower() == wanted.lower() and not deployment.gpus else []
 
 
 def real_repositories(wanted: Sequence[Checkpoint], progress: Progress) -> dict[str, dict[str, str]]:

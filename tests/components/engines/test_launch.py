@@ -6,18 +6,14 @@ from fnmatch import fnmatch
 import pytest
 import yaml
 
-from dynorig_components.engines import DYNAMO_COMMAND, ENGINES, checkpoints, engine_for
+from dynorig_components.engines import DYNAMO_COMMAND, ENGINES, checkpoints
 from dynorig_perf.errors import InputError
-from tests.components.engines.samples import flags, serving
-
-
-def launch(spec):
-    return engine_for(spec).launch(spec)
+from tests.components.engines.samples import flags, group, launch, serving
 
 
 def test_an_unknown_engine_is_refused_with_the_known_ones():
     with pytest.raises(InputError, match=r"serving\.engine: '_rules'.*llamacpp, sglang, trtllm, vllm"):
-        engine_for(serving("_rules"))
+        launch(serving("_rules"))
 
 
 def test_the_engine_file_and_the_flags_come_from_one_value():
@@ -196,8 +192,8 @@ def test_llamacpp_downloads_only_its_gguf_model_and_a_tokenizer(changes, expecte
 )
 def test_the_checks_learn_what_the_engine_will_do(engine, config, caching, host_gi, fraction):
     spec = serving(engine, config, gpus_per_worker=4)
-    module = engine_for(spec)
+    found = group(spec)
 
-    assert module.prefix_caching(spec) is caching
-    assert module.host_cache_bytes(spec) == host_gi * 2**30
-    assert module.memory_fraction(spec) == fraction
+    assert found.options.prefix_caching is caching
+    assert found.host_cache_bytes == host_gi * 2**30
+    assert found.memory_fraction == fraction

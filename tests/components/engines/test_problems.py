@@ -2,16 +2,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dynorig_components.engines import ENGINES, checkpoints, engine_for, engine_named
+from dynorig_components.engines import ENGINES, checkpoints, engine_named
 from dynorig_components.engines._settings import merged
-from tests.components.engines.samples import serving
+from tests.components.engines.samples import group, launch, problems, serving
 
 PUBLISHED_IMAGE = "nvcr.io/nvidia/ai-dynamo/tensorrtllm-runtime:1.5.0-gemma-4-31b-dev.1"
+VLLM_RUNTIME = "nvcr.io/nvidia/ai-dynamo/vllm-runtime:1.5.0"
 MTP = {"decoding_type": "MTP", "max_draft_len": 3}
-
-
-def problems(spec, gpu_product=None):
-    return engine_for(spec).problems(spec, gpu_product)
 
 
 @pytest.mark.parametrize(
@@ -24,6 +21,7 @@ def problems(spec, gpu_product=None):
         serving("trtllm", image=f"{PUBLISHED_IMAGE}@sha256:{'0' * 64}"),
         serving("vllm", {"dyn-tool-call-parser": "gemma4", "max-num-batched-tokens": "16k"}, dynamo=True),
         serving("vllm", {"tool-call-parser": "gemma4"}, image="vllm/vllm-openai:cu130-nightly"),
+        serving("vllm", dynamo=True, image=VLLM_RUNTIME, args=["--router-mode", "kv", "--max-num-seq", "8"]),
         serving("llamacpp", {"flash-attn": "on", "no-mmap": True}, args=["--seed", "-1"]),
     ],
 )
@@ -72,10 +70,10 @@ def test_sound_settings_pass(spec):
         (serving("vllm", {"port": 9}), "engineConfig.port", "8000"),
         (serving("vllm", {"max_model_len": 8}), "engineConfig.max-model-len", "contextLength"),
         (serving("vllm", args=["-tp", "2"]), "args", "gpusPerWorker"),
-        (serving("vllm", args=["--no-enable-prefix-caching"]), "args", "serving.engineConfig"),
-        (serving("vllm", args=["--speculative-config.model", "a/b"]), "args", "serving.engineConfig"),
-        (serving("vllm", {"max-num-seq": 8}), "engineConfig.max-num-seq", "mean max-num-seqs?"),
-        (serving("vllm", {"turbo": True}, image="vllm/vllm-openai:v0.28.0"), "engineConfig.turbo", "serving.args"),
+        (serving("vllm", {"max-num-seqs": 4}, args=["--max-num-seqs", "8"]), "args", "one place"),
+        (serving("vllm", args=["--turbo"], image="vllm/vllm-openai:v0.28.0"), "args", "does not take it"),
+        (serving("vllm", {"max-num-sqs": 8}), "engineConfig.max-num-sqs", "mean max-num-seqs?"),
+        (serving("vllm", {"turbo": True}, image="vllm/vllm-openai:v0.28.0"), "engineConfig.turbo", "not take it"),
         (serving("vllm", {"gpu-memory-utilization": 85}), "engineConfig.gpu-memory-utilization", "at most 1"),
         (serving("vllm", {"enforce-eager": "no"}), "engineConfig.enforce-eager", "true or false"),
         (serving("vllm", {"speculative-config": "{oops"}), "engineConfig.speculative-config", "a map"),
@@ -114,7 +112,7 @@ def test_a_mistake_is_refused_once_by_key_with_a_way_out(spec, key, words):
     ("spec", "words"),
     [
         (serving("vllm", {"turbo": True}), "not a known option"),
-        (serving("trtllm", args=["--enable-multimodel"]), "--enable-multimodal?"),
+        (serving("trtllm", args=["--enable-multimodel"]), "enable-multimodal?"),
         (serving("trtllm", {"speculative_config": MTP | {"speculative_model": "/draft"}}), "does not download"),
         (serving("vllm", {"spec-model": "/draft"}), "does not download"),
         (serving("trtllm", kv_events=True, router="random"), "does not read"),
@@ -180,31 +178,29 @@ _VALUES = st.recursive(
 @given(config=st.dictionaries(_KEYS, _VALUES, max_size=4), args=st.lists(st.text("-=.a_", max_size=5), max_size=2))
 def test_no_engine_config_crashes_an_engine(engine, config, args):
     spec = serving(engine, config, args=args)
-    module = engine_for(spec)
 
-    assert all(problem.key.startswith("serving.") and problem.remedy for problem in problems(spec, "NVIDIA-H200"))
-    assert all(isinstance(arg, str) for arg in module.launch(spec).args)
+    assert all(problem.key.startswith("serving") and problem.remedy for problem in problems(spec, "NVIDIA-H200"))
+    assert all(isinstance(arg, str) for arg in launch(spec).args)
     assert checkpoints(spec)[0].repository == "acme/model"
-    assert module.host_cache_bytes(spec) >= 0
-    assert isinstance(module.memory_fraction(spec), float | None)
+    assert group(spec).host_cache_bytes >= 0
+    assert isinstance(group(spec).memory_fraction, float | None)
 
 
 @pytest.mark.parametrize("engine", ENGINES)
 def test_each_predicted_setting_changes_what_a_prediction_reads(engine):
-    module = engine_named(engine)
-
     def read(config):
-        spec = serving(engine, config)
-        return [
-            each(spec) for each in (module.batching, module.kv_cache, module.memory_fraction, module.prefix_caching)
-        ]
+        options = group(serving(engine, config)).options
+        shares = [options.get("memory_fraction"), options.get("free_memory_fraction")]
+        return [*shares, *map(options.text, ("max_requests", "max_tokens", "kv_dtype")), options.prefix_caching]
 
-    for key in module.PREDICTED_SETTINGS:
+    for key in engine_named(engine).predicted_settings:
+        if engine_named(engine).file_options and "-" in key:
+            continue  # A flag, which a recipe sets through the engine file.
         assert any(read(merged({}, {key: value})) != read({}) for value in (7, True, False)), key
 
 
 def test_a_batch_size_in_args_counts():
-    assert engine_named("llamacpp").batching(serving("llamacpp", args=["--batch-size", "64"])).max_tokens == 64
+    assert group(serving("llamacpp", args=["--batch-size", "64"])).options.count("max_tokens") == 64
 
 
 def test_a_runtime_version_with_a_leading_zero_is_rejected_as_the_operator_would():

@@ -5,18 +5,15 @@ import json
 import pytest
 import yaml
 
-from dynorig_components.deployment import resolve_deployment
-from dynorig_components.engines import checkpoints, engine_for
-from tests.components.engines.samples import flags, serving
+from dynorig.checks.rules.serving import deployment_problems
+from dynorig_components.deployment.render import resolve_deployment
+from dynorig_components.engines import checkpoints
+from tests.components.engines.samples import flags, launch, problems, serving
 
 
 def split(engine, config=None, **prefill):
     deployment = resolve_deployment(serving(engine, config, dynamo=True, workers=5, prefill={"workers": 3} | prefill))
     return deployment, {group.role: flags(group.pod["containers"][0]["args"]) for group in deployment.groups}
-
-
-def problems(spec):
-    return engine_for(spec).problems(spec)
 
 
 @pytest.mark.parametrize("engine", ["trtllm", "vllm", "sglang"])
@@ -29,8 +26,8 @@ def test_prefill_workers_make_the_others_decode_and_all_gpus_count(engine):
         ("decode", 5, 1),
     ]
     assert deployment.gpus == 11
-    assert [each["type"] for each in deployment.graph["spec"]["components"]] == ["frontend", "prefill", "decode"]
-    assert [problems(group.serving) for group in deployment.groups] == [[], []]
+    assert [each["type"] for each in deployment.manifest["spec"]["components"]] == ["frontend", "prefill", "decode"]
+    assert deployment_problems(deployment) == []
 
 
 def test_each_engine_gets_its_own_way_to_move_the_kv_cache():
@@ -64,16 +61,16 @@ def test_the_prefill_engine_file_is_merged_over_the_shared_one():
 
 def test_plain_sglang_listens_beyond_loopback_and_takes_any_spelling():
     spec = serving("sglang", {"tp": 2, "mem_fraction_static": 0.8, "speculative-algo": "EAGLE3"}, gpus_per_worker=2)
-    launch = engine_for(spec).launch(spec)
+    started = launch(spec)
 
-    assert launch.command == ["python3", "-m", "sglang.launch_server"]
-    assert flags(launch.args) == {
+    assert started.command == ["python3", "-m", "sglang.launch_server"]
+    assert flags(started.args) == {
         "--model-path": "acme/model",
         "--served-model-name": "acme/model",
         "--tp-size": "2",
         "--context-length": "4096",
         "--host": "0.0.0.0",
-        "--port": str(launch.port),
+        "--port": str(started.port),
         "--mem-fraction-static": "0.8",
         "--speculative-algorithm": "EAGLE3",
     }
@@ -83,8 +80,8 @@ def test_plain_sglang_listens_beyond_loopback_and_takes_any_spelling():
 def test_sglang_publishes_kv_events_only_when_asked():
     spec = serving("sglang", dynamo=True, kv_events=True)
 
-    assert json.loads(flags(engine_for(spec).launch(spec).args)["--kv-events-config"])["publisher"] == "zmq"
-    assert "--kv-events-config" not in engine_for(spec).launch(serving("sglang", dynamo=True)).args
+    assert json.loads(flags(launch(spec).args)["--kv-events-config"])["publisher"] == "zmq"
+    assert "--kv-events-config" not in launch(serving("sglang", dynamo=True)).args
 
 
 @pytest.mark.parametrize(
@@ -92,7 +89,7 @@ def test_sglang_publishes_kv_events_only_when_asked():
     [
         (serving("sglang", {"tensor-parallel-size": 4}), "engineConfig.tp-size", "gpusPerWorker"),
         (serving("sglang", {"max-runing-requests": 4}), "engineConfig.max-runing-requests", "max-running-requests?"),
-        (serving("sglang", {"dp": 2}), "engineConfig.dp-size", "enable-dp-attention"),
+        (serving("sglang", {"dp": 2}), "engineConfig.dp-size", "needs 2 GPUs"),
         (serving("sglang", {"speculative-draft-model": "a/b"}), "engineConfig.speculative-algorithm", "no effect"),
         (
             serving("sglang", {"attention-backend": "flashinfer"}, model="google/gemma-4-31B-it"),
@@ -156,7 +153,7 @@ def test_the_memory_rules_read_every_spelling():
         group("sglang", {"enable-hierarchical-cache": True, "hicache_size": 3}, gpus_per_worker=2).host_cache_bytes
         == 6e9
     )
-    assert group("vllm", args=["--kv_cache_dtype=fp8"]).kv_cache.dtype == "fp8"
+    assert group("vllm", args=["--kv_cache_dtype=fp8"]).kv_dtype == "fp8"
     assert group("vllm", args=["--cpu-offload-gb", "20"]).offloads_weights
     assert group("vllm", {"--cpu_offload_gb": 20}).offloads_weights
     assert group("llamacpp", {"gpu-layers": 0}).offloads_weights

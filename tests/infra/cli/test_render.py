@@ -30,16 +30,13 @@ def test_workers_are_placed_and_sized_for_their_node(stack, replicas, gpus, memo
     workers = components(stack)["agg"]
     pod = workers["podTemplate"]["spec"]
     (main,) = pod["containers"]
-    (term,) = pod["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]["nodeSelectorTerms"]
 
     assert (workers["replicas"], workers["sharedMemorySize"]) == (replicas, "40Gi")
     assert main["resources"] == {
         "requests": {"memory": memory, "nvidia.com/gpu": gpus},
         "limits": {"nvidia.com/gpu": gpus},
     }
-    assert term["matchExpressions"] == [
-        {"key": "nvidia.com/gpu.product", "operator": "In", "values": [f"NVIDIA-{stack.upper()}"]}
-    ]
+    assert pod["nodeSelector"] == {"nvidia.com/gpu.product": f"NVIDIA-{stack.upper()}"}
     assert pod["tolerations"] == [
         {"key": "nvidia.com/gpu", "operator": "Equal", "value": "true", "effect": "NoSchedule"}
     ]

@@ -69,7 +69,7 @@ def test_every_bundled_stack_passes_with_all_its_sizes_known(path, sandbox):
         ("b200", "serving.env.1A=x", "serving.env.1A", "environment variable"),
         ("b200", "serving.prefill.env.1A=x", "serving.prefill.env.1A", "environment variable"),
         ("b200", "serving.image=https://example.com/a", "serving.image", "image reference"),
-        ("b200", f"serving.name={'a' * 50}", "serving.name", "the limit is 45. Use 37 or fewer"),
+        ("b200", f"serving.name={'a' * 51}", "serving.name", "the limit is 63. Use 50 or fewer"),
         ("b200", "benchmark.name=model-download", "benchmark.name", "taken"),
     ],
 )
@@ -183,7 +183,7 @@ def test_names_pass_exactly_when_every_consumer_takes_them(serving, job, stack, 
     plan = B200.model_copy(
         update={
             "stack": stack,
-            "serving": B200.serving.model_copy(update={"name": serving, "dynamo": dynamo}),
+            "serving": B200.serving.model_copy(update={"name": serving, "engine": "vllm", "dynamo": dynamo}),
             "benchmark": B200.benchmark.model_copy(update={"name": job}),
             "cluster": B200.cluster.model_copy(update={"namespace": namespace}),
         }
@@ -192,7 +192,7 @@ def test_names_pass_exactly_when_every_consumer_takes_them(serving, job, stack, 
     if dynamo:
         labels += [f"{plan.namespace}-{serving}", f"{serving}-agg-12345678", f"{serving}-frontend"]
     valid = all(re.fullmatch(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", label) for label in labels)
-    valid = valid and serving[0].isalpha() and not (dynamo and len(serving + "Frontend") > 45)
+    valid = valid and serving[0].isalpha()
     assert (list(names.problems(plan)) == []) == valid
 
 

@@ -113,8 +113,8 @@ def test_prefill_workers_count_toward_the_pool_and_their_risks_are_named(project
 
     assert project.errors("b200", *sets) == {}
     assert [("TCP" in message, "cannot be disaggregated" in message) for message in warnings] == [
-        (True, False),
         (False, True),
+        (True, False),
     ]
     assert "3 prefill workers x 1 GPU + 8 decode" in project.errors("b200", sets[1])["serving.workers"]
 

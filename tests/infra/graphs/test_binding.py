@@ -14,7 +14,8 @@ from dynorig.preview.effects import effects
 from dynorig.program.manifest_changes import manifest_changes
 from dynorig.program.provenance import run_context
 from dynorig.program.stack import deploy
-from dynorig_components.graphs.components import KIND, components_of
+from dynorig_components.deployment.components import components_of
+from dynorig_components.specs.deployment import GRAPH
 
 SELECTOR = "nodeSelector: {nvidia.com/gpu.product: NVIDIA-B200}"
 EXISTING = "cluster={kind: existing, namespace: ours}"
@@ -31,7 +32,7 @@ def applied(graph, *sets):
     plan = graph.plan("team.yaml", *sets)
     objects = manifests(lambda: deploy(plan, results=Path("results")), "team", {})
     config_maps = [each["metadata"]["name"] for each in objects if each["kind"] == "ConfigMap"]
-    return plan, next(each for each in objects if each["kind"] == KIND), config_maps
+    return plan, next(each for each in objects if each["kind"] == GRAPH), config_maps
 
 
 def test_render_lists_every_change_and_they_are_few(graph, monkeypatch):
@@ -49,18 +50,18 @@ def test_render_lists_every_change_and_they_are_few(graph, monkeypatch):
     worker = {key.split("podTemplate.")[1]: text for key, text in changes.items() if "[VllmDecodeWorker]" in key}
     assert worker.pop("spec.volumes[cache].persistentVolumeClaim.claimName") == '"model-cache" -> "shared-model-cache"'
     assert {key.removeprefix("spec.").removeprefix("containers[main].") for key in worker} == {
-        *("metadata", "tolerations", "terminationGracePeriodSeconds", "livenessProbe"),
+        *("metadata", "tolerations", "terminationGracePeriodSeconds", "livenessProbe", "resources.requests"),
         *("env[DYN_HEALTH_CHECK_ENABLED]", "env[HF_HUB_OFFLINE]"),
     }
     assert changes["metadata.namespace"] == 'added "dynorig-team"'
-    assert KIND in [each["kind"] for each in yaml.safe_load_all(printed)]
+    assert GRAPH in [each["kind"] for each in yaml.safe_load_all(printed)]
 
 
 @pytest.mark.parametrize("sample", ["alpha", "beta"])
 def test_every_pod_finds_the_download_on_the_stacks_volume_and_keeps_its_command(graph, sample):
     plan, found, _ = applied(graph.use(sample), EXISTING)
 
-    assert found["apiVersion"] == plan.deployment.graph["apiVersion"]
+    assert found["apiVersion"] == plan.deployment.manifest["apiVersion"]
     for component, written in zip(components_of(found), components_of(plan.manifest_objects[1]), strict=True):
         home = component.env["HF_HOME"]["value"]
         assert (str(component.mount_of(home).path), component.mount_of(home).claim) == (home, "team-shared-model-cache")
@@ -94,9 +95,9 @@ def test_under_another_name_a_graph_shares_no_config_map_with_the_original(graph
 
 @pytest.mark.parametrize("sample", ["alpha", "beta"])
 def test_teardown_finds_the_graph_and_its_frontend_from_the_state_alone(graph, sample):
-    written = graph.use(sample, ("Frontend", "Api")).plan("team.yaml").deployment.graph
+    written = graph.use(sample, ("Frontend", "Api")).plan("team.yaml").deployment.manifest
     inputs = {"metadata": {"name": "team", "namespace": "ours"}, "spec": written["spec"]}
-    resource = {"type": f"kubernetes:{written['apiVersion']}:{KIND}", "urn": "urn::server-graph", "inputs": inputs}
+    resource = {"type": f"kubernetes:{written['apiVersion']}:{GRAPH}", "urn": "urn::server-graph", "inputs": inputs}
 
     deployed = read_deployed({"resources": [resource]}, None)
 
@@ -124,4 +125,4 @@ def test_the_result_lists_the_changes_and_is_marked_if_acceptance_is_faked(graph
 )
 def test_a_preview_tells_what_an_edit_of_the_file_restarts(graph, sample, edit, said):
     old, new = (applied(graph.use(sample, *edits), EXISTING)[1] for edits in ([], [edit]))
-    assert effects([Change("update", "ModelServer", KIND, "server-graph", old, new)]) == said
+    assert effects([Change("update", "ModelServer", GRAPH, "server-graph", old, new)]) == said

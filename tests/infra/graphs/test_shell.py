@@ -3,7 +3,7 @@ import subprocess
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dynorig_components.graphs.shell import UNKNOWN, ScriptError, commands
+from dynorig_components.deployment.shell import UNKNOWN, ScriptError, commands
 
 ENV = {"A": "one two", "B": "x", "EMPTY": ""}
 PARTS = [

@@ -35,9 +35,8 @@ def _pool(plan: Plan) -> Iterator[Problem]:
     wanted, key = f"{terms} = {_count(plan.gpus, 'GPU')}", groups[-1].setting("workers")
     if too_wide := [group for group in groups if group.gpus > per_node]:
         for group in too_wide:
-            asked = f"is {group.gpus}" if group.serving else f"gives {group.name} {group.gpus} GPUs"
-            message = f"{asked}, but a worker stays on one node, which has {_count(per_node, 'GPU')}."
-            yield Problem(group.setting("gpusPerWorker"), message, f"Use {per_node} or fewer, or other hardware.")
+            message = f"is {group.gpus}, but a worker stays on one node, which has {_count(per_node, 'GPU')}."
+            yield group.locate(Problem("gpusPerWorker", message, f"Use {per_node} or fewer, or other hardware."))
     elif (needed := nodes_needed(groups, per_node)) > nodes:
         packing, fewer = "", "Use fewer workers"
         if len(groups) == 1:
@@ -96,15 +95,22 @@ def _node_memory(plan: Plan) -> Iterator[Problem]:
 
 
 def _worker_memory(plan: Plan, group: WorkerGroup) -> Iterator[Problem]:
-    cache, request = group.host_cache_bytes / _GIB, plan.memory_gi_of(group)
+    cache, room = group.host_cache_bytes / _GIB, group.memory_limit_gi or plan.memory_gi_of(group)
+    # Shared memory counts only as far as it is used, so its size alone is no fault.
     needed = cache + group.shared_memory_gi
-    if group.serving and needed > request:
+    if cache and needed > room:
+        has = (
+            "its limit is"
+            if group.memory_limit_gi
+            else "it requests"
+            if group.memory_gi
+            else "its share of the node is"
+        )
         yield Problem(
             group.setting("memoryGi"),
-            f"a worker's host cache of {cache:,.4g} GiB + {group.shared_memory_gi} GiB of shared memory = "
-            f"{needed:,.4g} GiB, but {'it requests' if group.memory_gi else 'its share of the node is'} {request} GiB.",
-            f"Shrink the host cache in {group.key}.engineConfig or {group.key}.sharedMemoryGi, "
-            f"or raise {group.key}.memoryGi.",
+            f"a {_worker(group)}'s host cache of {cache:,.4g} GiB + {group.shared_memory_gi:g} GiB of shared memory = "
+            f"{needed:,.4g} GiB, but {has} {room} GiB.",
+            "Shrink the host cache or the shared memory, or give the worker more memory.",
         )
 
 
@@ -169,7 +175,7 @@ def _weights(plan: Plan, group: WorkerGroup, total: int, terms: str) -> Iterator
     if needed > memory * fraction:
         room = f"{_gb(memory)} x the memory fraction {fraction:g} = " if fraction != 1 else ""
         yield Problem(
-            "serving.model" if group.serving else group.key,
+            group.setting("model"),
             f"{f'({terms}) / {gpus} GPUs' if gpus > 1 else terms} + {_gb(WORKING_BYTES)} to work in = {_gb(needed)}, "
             f"but one GPU offers {room}{_gb(memory * fraction)}.",
             f"Use a smaller checkpoint or more GPUs a worker{', or a higher fraction' if needed <= memory else ''}.",
@@ -189,8 +195,12 @@ def _gb(size: float) -> str:
     return f"{size / 1e9:,.1f} GB"
 
 
+def _worker(group: WorkerGroup) -> str:
+    return "worker" if group.role == "aggregated" else f"{group.role} worker"
+
+
 def _workers(number: float, group: WorkerGroup) -> str:
-    return _count(number, "worker" if group.role == "aggregated" else f"{group.role} worker")
+    return _count(number, _worker(group))
 
 
 def _count(number: float, noun: str) -> str:

@@ -1,4 +1,4 @@
-"""Checks a user's DynamoGraphDeployment against what the stack and its cluster provide."""
+"""Checks the deployment's Kubernetes objects against what the stack and its cluster provide."""
 
 import copy
 import re
@@ -8,11 +8,11 @@ from collections.abc import Iterable, Iterator
 from dynorig.clusters import kind_of
 from dynorig.config.plan import Plan
 from dynorig.sandbox.overlay import RDMA_RESOURCES
-from dynorig_components.graphs.components import KIND, Component, components_of, references
-from dynorig_components.graphs.reading import image_version
-from dynorig_components.graphs.weights import KEY
-from dynorig_components.graphs.workers import quantity
+from dynorig_components.deployment.components import Component, components_of, references
+from dynorig_components.deployment.read import image_version
+from dynorig_components.deployment.workers import quantity
 from dynorig_components.manifests.pods import GPU, PRODUCT_LABEL
+from dynorig_components.specs.deployment import MANIFEST_KEY as KEY
 from dynorig_components.suggestions import TYPO, closest
 from dynorig_perf.errors import Problem
 
@@ -25,28 +25,22 @@ _OWN_NAMESPACE = "Set cluster.namespace to a namespace that has it, or remove it
 
 
 def problems(plan: Plan) -> Iterator[Problem]:
-    deployment = plan.deployment
-    if not deployment.manifest:
-        return
-    yield from deployment.manifest.problems
     components = _components(plan)
     yield from _objects(plan)
-    yield from _graph(components)
+    if plan.deployment.dynamo:
+        yield from _graph(components)
     for component in components:
         yield from _unsupported(component)
-        yield from _container(component)
+        yield from container_problems(component)
         yield from _placement(plan, component)
     if not plan.shared_namespace:
         yield from _references(plan, components)
-    yield from _foreign_folders(plan, components, deployment.manifest.foreign_folders)
+    yield from _foreign_folders(plan, components, plan.deployment.foreign_folders)
 
 
 def fit_can_be_checked(plan: Plan) -> bool:
     """The rules in `fit` assume that each worker runs on one node, and that its GPUs can be counted."""
-    deployment = plan.deployment
-    if not deployment.manifest:
-        return True
-    return deployment.manifest.complete and all(each.nodes == 1 for each in _components(plan))
+    return plan.deployment.complete and all(each.nodes == 1 for each in _components(plan))
 
 
 def own_cluster(plan: Plan) -> bool:
@@ -56,7 +50,7 @@ def own_cluster(plan: Plan) -> bool:
 
 
 def _components(plan: Plan) -> list[Component]:
-    return components_of(copy.deepcopy(dict(plan.deployment.graph or {})))
+    return components_of(copy.deepcopy(dict(plan.deployment.manifest)))
 
 
 def _repeated(names: Iterable[str]) -> list[str]:
@@ -64,12 +58,12 @@ def _repeated(names: Iterable[str]) -> list[str]:
 
 
 def _objects(plan: Plan) -> Iterator[Problem]:
-    objects = plan.manifest_objects
-    for kind in sorted({each["kind"] for each in objects} - {KIND, "ConfigMap"}):
+    objects, served = plan.manifest_objects, plan.deployment.manifest["kind"]
+    for kind in sorted({each["kind"] for each in objects} - {served, "ConfigMap"}):
         remedy = _NOT_YET if kind in ("ComputeDomain", "ResourceClaimTemplate") else "Remove it from the file."
         remedy = "Did you mean ConfigMap?" if closest(kind, ["ConfigMap"], TYPO) else remedy
         what = "a compute domain (ComputeDomain)" if kind == "ComputeDomain" else f"a {kind}"
-        yield Problem(KEY, f"holds {what}, and only a {KIND} and ConfigMaps are deployed.", remedy)
+        yield Problem(KEY, f"holds {what}, and only a {served} and ConfigMaps are deployed.", remedy)
     for name in _repeated(each["metadata"]["name"] for each in objects if each["kind"] == "ConfigMap"):
         yield Problem(KEY, f"holds two ConfigMaps named {name}.", "Remove one.")
     if any("binaryData" in each for each in objects):
@@ -106,17 +100,18 @@ def _unsupported(component: Component) -> Iterator[Problem]:
         yield Problem(KEY, message, "Use the type worker.", warning=True)
 
 
-def _container(component: Component) -> Iterator[Problem]:
+def container_problems(component: Component) -> Iterator[Problem]:
     name, image = component.name, component.main.get("image", "")
     if not image:
         yield Problem(KEY, f"{name} has no image for its main container.", "Name the container `main`, and set one.")
-    elif not image_version(component) and not re.search(r"[<$]|:my-tag", image):
-        message = f"is not set, and the operator rejects {name}, because the tag of {image} is not a version."
+    elif not (component.plain or image_version(component) or re.search(r"[<$]|:my-tag", image)):
+        message = f"is not set, and Dynamo's operator can read no version from the tag of {image}."
         yield Problem("serving.runtimeVersion", message, "Set it to the image's Dynamo release, such as 1.5.0.")
-    gpus = component.resources("limits").get(GPU, 0)
+    limits = component.resources("limits")
+    gpus = limits.get(GPU, 0)
     if (count := quantity(gpus)) is None or count != int(count):
         yield Problem(KEY, f"{name} has the GPU limit {gpus!r}.", "Use a whole number.")
-    elif component.is_worker and not count and not component.pod.get("resourceClaims"):
+    elif component.is_worker and not (GPU in limits or component.plain or component.pod.get("resourceClaims")):
         yield Problem(KEY, f"{name} has no {GPU} limit, so its GPUs cannot be counted.", "Set one.")
     elsewhere = [each for each in component.containers[1:] if GPU in each.get("resources", {}).get("limits", {})]
     if elsewhere or (count and not component.is_worker):
@@ -149,7 +144,7 @@ def _references(plan: Plan, components: list[Component]) -> Iterator[Problem]:
     """The stack's own namespace holds only what the stack creates."""
     deployment = plan.deployment
     for kind, present in (("ConfigMap", deployment.config_maps), ("Secret", deployment.token_secrets)):
-        for reference, key in references(dict(deployment.graph or {}), kind):
+        for reference, key in references(dict(deployment.manifest), kind):
             if reference[key] not in present and not reference.get("optional"):
                 message = f"uses the {kind} {reference[key]}, which a new namespace does not have."
                 yield Problem(KEY, message, _OWN_NAMESPACE)

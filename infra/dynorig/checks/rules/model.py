@@ -15,7 +15,7 @@ from dynorig_perf.errors import Problem
 _GIB = 2**30
 _EXTENDS_CONTEXT = re.compile(r"ALLOW_LONG_MAX_MODEL_LEN|ALLOW_OVERWRITE_LONGER|hf.overrides|model.override|rope.scal")
 _QUANTIZES = re.compile(r"quantization|\"-q\"|quant.algo")
-_DATA_PARALLEL = re.compile(r"dp.attention|attention.dp")
+_SPLITS_CONTEXT = re.compile(r"context.parallel|\bdcp\b|\bcp.size")
 
 
 @dataclass(frozen=True)
@@ -34,10 +34,7 @@ class KvFit:
 
 
 def _served_model(plan: Plan) -> ModelFacts | None:
-    """A manifest does not say which repository a folder of weights came from."""
-    deployment = plan.deployment
-    unnamed = deployment.manifest and deployment.model_folders
-    return None if unnamed else plan.model_facts(next(iter(deployment.weights), ""))
+    return plan.model_facts(plan.deployment.repository or "")
 
 
 def kv_fits(plan: Plan, totals: Totals | None) -> list[KvFit]:
@@ -49,7 +46,7 @@ def kv_fits(plan: Plan, totals: Totals | None) -> list[KvFit]:
     lengths = (totals.typical_tokens, totals.longest_tokens or context) if totals else (None, context)
     typical, longest = (min(tokens, context) if tokens and context else tokens for tokens in lengths)
     for group in plan.deployment.groups:
-        if (size := kv_size(facts, group.kv_cache.dtype, group.gpus)) is None:
+        if (size := kv_size(facts, group.kv_dtype, group.gpus)) is None:
             return []
         fits.append(KvFit(group, size, _pool_bytes(plan, group, WORKING_BYTES), typical, longest))
     return fits
@@ -84,7 +81,7 @@ def download_limits(plan: Plan) -> ModelLimits:
 
 
 def _mentions(plan: Plan, setting: re.Pattern[str]) -> bool:
-    """Searches the workers' commands, variables and files, so it finds a setting in a recipe or in a manifest."""
+    """Searches the workers' commands, variables and files."""
     deployment = plan.deployment
     texts = [
         json.dumps(dict(each))
@@ -106,14 +103,15 @@ def _context(plan: Plan, facts: ModelFacts) -> Iterator[Problem]:
 
 
 def _heads(plan: Plan, facts: ModelFacts) -> Iterator[Problem]:
-    """Only a recipe's GPUs are certain to form one tensor-parallel group, and llama.cpp splits by layer."""
     heads = {layers.attention_heads for layers in facts.layers if layers.kind in ("full", "sliding")} - {1}
     for group in plan.deployment.groups:
-        splits_heads = group.serving and group.serving.engine != "llamacpp" and not _mentions(plan, _DATA_PARALLEL)
-        if splits_heads and (uneven := [count for count in heads if count % max(1, group.gpus)]):
-            message = f"is {group.gpus}, which does not divide the model's {min(uneven)} attention heads."
+        if uneven := [count for count in heads if count % (group.tensor_parallel or 1)]:
+            size = group.tensor_parallel
+            message = f"is {group.gpus}, and {size} does not divide the model's {min(uneven)} attention heads."
             choices = [str(gpus) for gpus in range(1, 9) if not any(count % gpus for count in heads)]
-            yield Problem(group.setting("gpusPerWorker"), message, f"Use one of {', '.join(choices)}.")
+            yield group.locate(
+                Problem("gpusPerWorker", message, f"Use a tensor parallel size of {', '.join(choices)}.")
+            )
 
 
 def _pool_bytes(plan: Plan, group: WorkerGroup, working_bytes: int) -> int | None:
@@ -127,7 +125,7 @@ def _pool_bytes(plan: Plan, group: WorkerGroup, working_bytes: int) -> int | Non
 def _room(plan: Plan, fit: KvFit) -> Iterator[Problem]:
     """It is an error only if one request would not fit even with no memory for activations."""
     group = fit.group
-    at_start = group.kv_cache.needs_full_context and plan.deployment.context_length
+    at_start = group.options.engine.needs_full_context and group.context_length
     tokens = at_start or fit.longest_tokens
     # With no pool at all the weights do not fit, which another rule reports.
     if not tokens or not fit.pool_bytes or fit.requests(tokens):
@@ -135,11 +133,11 @@ def _room(plan: Plan, fit: KvFit) -> Iterator[Problem]:
     why = "The engine does not start without room for one full context" if at_start else "That is the longest request"
     impossible = fit.size.of(tokens) > (_pool_bytes(plan, group, 0) or 0) and not _mentions(plan, _QUANTIZES)
     yield Problem(
-        "serving.contextLength" if group.serving else group.key,
+        group.setting("contextLength"),
         f"{tokens:,} tokens need {fit.size.of(tokens) / _GIB:,.1f} GiB of KV cache, but the weights leave "
         f"{'a worker' if group.role == 'aggregated' else f'a {group.role} worker'} about "
         f"{fit.pool_bytes / _GIB:,.1f} GiB. {why}.",
         "Lower the context, use an FP8 KV cache, or give each worker more GPUs.",
-        # A manifest may split the cache in ways that are not modelled.
-        warning=not (impossible and group.serving),
+        # Other kinds of parallelism split the cache in ways that are not modelled.
+        warning=not (impossible and group.is_one_replica) or _mentions(plan, _SPLITS_CONTEXT),
     )

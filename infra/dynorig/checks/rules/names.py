@@ -1,14 +1,12 @@
 """Checks every name derived from the settings against the rules of Kubernetes, Dynamo and Pulumi."""
 
 import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 
-from dynorig.checks.rules.manifest import own_cluster
 from dynorig.config.errors import one_of, shown
 from dynorig.config.plan import Plan
 from dynorig_components.specs.cluster import ExistingSpec
-from dynorig_components.specs.manifest import ManifestSpec
 from dynorig_perf.errors import Problem
 
 _LABEL = r"[a-z0-9]([a-z0-9-]*[a-z0-9])?"
@@ -62,21 +60,10 @@ def _serving(plan: Plan) -> Iterator[Problem]:
         message = f"{shown(name)} cannot name a Service."
         yield Problem("serving.name", message, f"Start with a letter, and use {_LABEL_FORM}.")
     uses = [_Use("the Service", name)]
-    deployment = plan.deployment if isinstance(plan.serving, ManifestSpec) else None
-    workers = [group.name for group in deployment.groups] if deployment else ["agg"]
-    if deployment:
-        # Grove is optional, and a manifest's names may be in use on a cluster without it.
-        grove = [
-            _Use("Grove's sum of graph and component", name + each, 45)
-            for each in (*workers, deployment.frontend or "")
-        ]
-        found = _too_long("serving.name", name, grove) if not own_cluster(plan) else ()
-        yield from (replace(problem, warning=True) for problem in found)
-    elif plan.serving.dynamo:
-        uses.append(_Use("Grove's sum of graph and component", f"{name}Frontend", 45))
-    if plan.serving.dynamo:
+    deployment = plan.deployment
+    if deployment.dynamo:
         uses += [
-            *(_Use("the workers' Service", f"{name}-{each.lower()}-0123abcd") for each in workers),
+            *(_Use("the workers' Service", f"{name}-{each.name.lower()}-0123abcd") for each in deployment.groups),
             _Use("Dynamo's label of namespace and graph", f"{plan.namespace}-{name}"),
         ]
     if plan.shared_namespace:
@@ -111,15 +98,10 @@ def _too_long(key: str, name: str, uses: list[_Use]) -> Iterator[Problem]:
 
 
 def _pod_settings(plan: Plan) -> Iterator[Problem]:
-    serving = plan.serving
     images = [("download.image", plan.download.image), ("benchmark.image", plan.benchmark.image)]
-    if isinstance(serving, ManifestSpec):
-        # An image with a placeholder has its own error.
-        images += [("serving.manifest", image) for image in plan.deployment.images if not re.search("[<$]", image)]
-    else:
-        images.append(("serving.image", serving.image))
-        yield from _variables("serving.env", serving.env)
-        yield from _variables("serving.prefill.env", serving.prefill.env if serving.prefill else ())
+    # An image with a placeholder has its own error.
+    served = (image for image in plan.deployment.images if not (plan.manifest_objects and re.search("[<$]", image)))
+    images += [(plan.deployment.groups[-1].setting("image"), image) for image in served]
     for key, image in images:
         if len(image) > 512 or not re.fullmatch(_IMAGE, image, re.ASCII):
             remedy = "Write registry/name:tag, with the name in lower case and no https://."
@@ -128,13 +110,6 @@ def _pod_settings(plan: Plan) -> Iterator[Problem]:
     if product is not None and not re.fullmatch(_LABEL_VALUE, product):
         remedy = "Copy it from `kubectl get nodes -L nvidia.com/gpu.product`, such as NVIDIA-B200."
         yield Problem("hardware.gpuProduct", f"{shown(product)} is not the value of a label.", remedy)
-
-
-def _variables(key: str, names: Iterable[str]) -> Iterator[Problem]:
-    for name in names:
-        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
-            remedy = "Use letters, digits and underscores, and start with no digit."
-            yield Problem(f"{key}.{name}", "is not the name of an environment variable.", remedy)
 
 
 def _references(cluster: ExistingSpec) -> Iterator[Problem]:

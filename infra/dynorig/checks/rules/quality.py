@@ -26,13 +26,14 @@ def problems(plan: Plan) -> Iterator[Problem]:
             message = "is not checked, because benchmark.enabled is false."
             yield Problem(_KEY, message, "Remove it, or enable the benchmark.", warning=True)
         return
-    if getattr(plan.serving, "engine", None) == "llamacpp":  # It chooses its parsers from the chat template.
+    deployment = plan.deployment
+    if deployment.groups[0].options.engine.chooses_parsers:
         return
     # A parser may be a flag, an engine option or an environment variable.
-    settings = json.dumps(plan.model_dump(mode="json", include={"serving", "manifest_objects"}))
+    settings = json.dumps([deployment.manifest, deployment.config_maps])
     for probe, parser in _PARSERS.items():
         if probe in plan.benchmark.probes and parser not in settings.lower().replace("_", "-"):
-            flag = f"--dyn-{parser}" if getattr(plan.serving, "dynamo", True) else f"--{parser}"
+            flag = f"--dyn-{parser}" if deployment.dynamo else f"--{parser}"
             message = f"has `{probe}`, which is likely to fail, because the workers have no {flag}."
             yield Problem("benchmark.probes", message, "Add that argument, or remove the probe.", warning=True)
 

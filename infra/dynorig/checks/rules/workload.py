@@ -12,7 +12,6 @@ from dynorig.config.facts import published_workload
 from dynorig.config.plan import Plan
 from dynorig.config.recipes import PATH_REMEDY, is_url
 from dynorig.sandbox.overlay import HUB
-from dynorig_components.engines import rejects_long_answers
 from dynorig_perf.errors import InputError, Problem
 from dynorig_perf.specs import WorkloadSpec
 from dynorig_perf.workloads import TEMPLATE_TOKENS, Survey, survey
@@ -109,7 +108,7 @@ def _local(plan: Plan, path: Path, context: int, problems: list[Problem]) -> Tot
         return None
     if spec.sha256 and spec.sha256 != found.sha256:
         problems.append(_other_hash(spec.sha256, f"{path} has", found.sha256))
-    rejects = rejects_long_answers(plan.deployment.engine)
+    rejects = plan.deployment.groups[-1].options.engine.rejects_long_answers
     if too_long := found.too_long + rejects * found.overflowing:
         share = f"{too_long:,} of {found.rows:,} rows ({too_long / found.rows:.0%})"
         problems.append(_too_long(share, context, mostly=too_long * 2 > found.rows))

@@ -95,7 +95,7 @@ class EksSite:
         platform = Platform(
             "platform",
             spec=self._spec,
-            dynamo=plan.serving.dynamo,
+            dynamo=plan.deployment.dynamo,
             provider=self.provider,
             cluster=control_plane,
             opts=in_cluster,

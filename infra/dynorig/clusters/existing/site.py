@@ -37,7 +37,7 @@ class ExistingSite:
             cluster_identifier=self._context,
         )
         target = KubeTarget(self.provider, plan.namespace, self.kubeconfig, self.context)
-        graph = plan.serving.name if plan.serving.dynamo else None
+        graph = plan.serving.name if plan.deployment.dynamo else None
         self.ready: Sequence[pulumi.Resource] = [ClusterCheck("cluster-check", target=target, spec=spec, graph=graph)]
 
     def port_forward_prefix(self) -> str:

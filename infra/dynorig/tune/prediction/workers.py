@@ -7,10 +7,9 @@ from dynorig.config.plan import Plan
 from dynorig.tune.prediction import UnpredictableError
 from dynorig.tune.prediction.timing import Roofline
 from dynorig.tune.prediction.traces import Trace
-from dynorig_components.engines import engine_for
+from dynorig_components.engines import Fact, WorkerOptions
 from dynorig_components.kv_cache import kv_pool_bytes, kv_size
 from dynorig_components.specs.deployment import WorkerGroup
-from dynorig_components.specs.serving import ServingSpec
 
 _DRAFT_ACCEPTANCE = 0.8
 """The assumed chance that a draft token is accepted, if the one before it was."""
@@ -24,46 +23,57 @@ _ARGUMENTS = {
 
 
 def draft_tokens(plan: Plan) -> int:
-    serving = _recipe_keys(plan.deployment.groups[-1])
-    return min(engine_for(serving).batching(serving).draft_tokens, _MOST_DRAFT_TOKENS)
+    return min(plan.deployment.groups[-1].options.count("draft_tokens") or 0, _MOST_DRAFT_TOKENS)
 
 
 def replay_arguments(plan: Plan, trace: Trace, drafts: int) -> dict[str, Any]:
     """Everything but the trace file and the load. `drafts` is the number of draft tokens in a step."""
-    groups = plan.deployment.groups
-    serving = _recipe_keys(groups[-1])
+    deployment = plan.deployment
+    groups = deployment.groups
+    if len({group.role for group in groups}) < len(groups):
+        raise UnpredictableError("several kinds of worker in one role are not modelled")
+    if deployment.dynamo and deployment.router not in ("kv", "round-robin", "random"):
+        raise UnpredictableError(
+            f"the frontend's router, {deployment.router or 'which cannot be read'}, is not modelled"
+        )
     arguments: dict[str, Any] = {"trace_block_size": trace.block_tokens}
     for group in groups:
         engine, workers = _ARGUMENTS[group.role]
         arguments |= {engine: _engine(plan, group, trace, drafts * (group.role != "prefill")), workers: group.replicas}
-    if serving.dynamo and serving.router == "kv":
+    if deployment.router == "kv":
         # Without events, the router gives no credit for what a worker has cached, and so routes by load.
-        arguments |= {"router_mode": "kv_router", "router_config": {"overlap_score_credit": float(serving.kv_events)}}
+        credit = float(deployment.router_knows_caches)
+        arguments |= {"router_mode": "kv_router", "router_config": {"overlap_score_credit": credit}}
     if cap := plan.benchmark.workload.time_cap_seconds:
         arguments["max_sim_time_ms"] = 1000 * cap
     return arguments
 
 
-def _recipe_keys(group: WorkerGroup) -> ServingSpec:
-    if group.serving is None:
-        raise UnpredictableError("the batch settings of a manifest are not modelled")
-    return group.serving
+def _limit(options: WorkerOptions, fact: Fact) -> int:
+    """A value such as -1 leaves the limit to the engine, and counts as its default."""
+    return options.count(fact) or WorkerOptions(options.engine).count(fact) or 1
 
 
 def _engine(plan: Plan, group: WorkerGroup, trace: Trace, drafts: int) -> dict[str, Any]:
-    serving = _recipe_keys(group)
-    if not group.gpus or serving.model_file or group.offloads_weights:
+    options, repository = group.options, plan.deployment.repository
+    if not group.is_readable or options.unread_file:
+        raise UnpredictableError(f"the settings of {group.name} cannot be read")
+    if not group.is_one_replica:
+        raise UnpredictableError("only tensor parallelism is modelled")
+    if not group.gpus or options.engine.loads_gguf or group.offloads_weights:
         raise UnpredictableError("only models that vLLM, SGLang or TensorRT-LLM hold wholly in GPU memory are modelled")
     rates = gpu_rates(plan.hardware.gpu_product or "")
     if not rates or not plan.hardware.gpu_memory_gi:
         raise UnpredictableError(f"the peak rates of {plan.hardware.gpu_product or 'its GPU'} are not known")
-    model = plan.model_facts(serving.model)
-    kv = model and kv_size(model, group.kv_cache.dtype, group.gpus)
+    model = plan.model_facts(repository or "")
+    kv = model and kv_size(model, group.kv_dtype, group.gpus)
     if not model or not kv or not model.parameters_billion or not (weights := model.weight_bytes()):
-        raise UnpredictableError(f"the shape of {serving.model} is not known. `dynorig init` adds it to a recipe")
-    batching = engine_for(serving).batching(serving)
+        name = repository or plan.deployment.model
+        raise UnpredictableError(f"the shape of {name} is not known. `dynorig init` adds it to a recipe")
+    if not (context := group.context_length or model.max_context_length):
+        raise UnpredictableError("its context is not known")
     # The replay has one pool, so a sliding window's share is spread over a typical request's tokens.
-    typical = max(1, sum(min(row["input_length"], serving.context_length) for row in trace.rows) // len(trace.rows))
+    typical = max(1, sum(min(row["input_length"], context) for row in trace.rows) // len(trace.rows))
     token_bytes = kv.of(typical) / typical
     loaded = sum(filter(None, plan.weight_bytes().values()))
     pool_tokens = int(kv_pool_bytes(group, plan.hardware.gpu_memory_gi * 2**30, loaded) / token_bytes)
@@ -79,17 +89,17 @@ def _engine(plan: Plan, group: WorkerGroup, trace: Trace, drafts: int) -> dict[s
         draft_tokens=drafts,
     )
     engine: dict[str, Any] = {
-        "backend": serving.engine,
+        "backend": options.engine.name,
         "worker_type": group.role,
         "block_size": trace.block_tokens,
         "num_gpu_blocks": max(1, pool_tokens // trace.block_tokens),
-        "max_model_len": serving.context_length,
-        "max_num_seqs": batching.max_requests,
-        "max_num_batched_tokens": batching.max_tokens,
-        "enable_prefix_caching": engine_for(serving).prefix_caching(serving),
+        "max_model_len": context,
+        "max_num_seqs": _limit(options, "max_requests"),
+        "max_num_batched_tokens": _limit(options, "max_tokens"),
+        "enable_prefix_caching": options.prefix_caching,
         "timing_model": roofline.table(
-            prefill_context=trace.prefill_context(serving.context_length),
-            context_length=serving.context_length,
+            prefill_context=trace.prefill_context(context),
+            context_length=context,
             pool_tokens=pool_tokens,
         ),
     }

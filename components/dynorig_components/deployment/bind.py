@@ -1,59 +1,138 @@
-"""Changes a user's graph as little as possible: only what ties it to the stack, and what keeps a run safe."""
+"""Ties a deployment to a stack. It changes only what names the stack's parts, and what keeps a run safe."""
 
 import copy
 import re
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import PurePosixPath
 
-from dynorig_components.graphs.components import Component, components_of, references
-from dynorig_components.graphs.weights import hub_cache
+from dynorig_components.deployment.components import Component, components_of, references
+from dynorig_components.deployment.weights import hub_cache
 from dynorig_components.manifests.local_copy import use_local_copy
 from dynorig_components.manifests.pods import (
     GPU,
     GPU_TOLERATION,
+    HTTP_PORT,
     PRODUCT_LABEL,
+    ROLE_LABEL,
+    SERVING_LABEL,
+    SPEC_LABEL,
     TERMINATION_GRACE_SECONDS,
+    Input,
     Manifest,
     PodSetup,
+    http_probe,
 )
-from dynorig_components.manifests.serving import EARLY_ERRORS, LIVENESS, NO_CANARY, OFFLINE, RECREATE
-from dynorig_components.specs.deployment import ModelDeployment
+from dynorig_components.specs.deployment import ModelDeployment, WorkerGroup
 from dynorig_components.specs.placement import WorkerPlacement
 
+GROVE = "nvidia.com/enable-grove"
+"""On a cluster with Grove, the operator would create PodCliques, which the waits and the release do not know."""
+_OFFLINE = {"HF_HUB_OFFLINE": "1"}
+"""Without it, an engine would fetch a newer commit than the verified one, on GPU time."""
+_NO_CANARY = {"DYN_HEALTH_CHECK_ENABLED": "false"}
+"""From 1.5, the operator turns on canary requests, which fail while a worker is busy with long prompts."""
+_EARLY_ERRORS = {"DYN_HTTP_PRE_COMMIT_ERROR_PEEK_MS": "500"}
+"""Without it, a worker's error arrives inside a stream that began with HTTP 200. Older frontends ignore it."""
+_RECREATE = {"nvidia.com/deployment-strategy": "Recreate"}
+"""A rolling update stalls when the old workers hold every GPU."""
+_LIVENESS = {
+    "httpGet": {"path": "/live", "port": "system"},
+    "periodSeconds": 5,
+    "timeoutSeconds": 4,
+    "failureThreshold": 12,
+}
+"""The operator's default can restart a loaded worker after one slow answer."""
 _ADDED_VOLUME = "dynorig-cache"
 # A graph that was exported from a cluster carries these, and they describe that cluster's copy.
 _LIVE_ANNOTATIONS = re.compile(r"kubectl\.kubernetes\.io/last-applied-.*|nvidia\.com/current-worker-hash.*")
 
 
-def bind_graph(
-    deployment: ModelDeployment, setup: PodSetup, placement: WorkerPlacement
-) -> tuple[Manifest, list[Component]]:
-    """Returns the graph to apply, and its components."""
-    graph = copy.deepcopy(dict(deployment.graph or {}))
-    annotations = graph["metadata"].get("annotations", {})
+@dataclass(frozen=True)
+class Bound:
+    """The DynamoGraphDeployment or Deployment to apply."""
+
+    manifest: Manifest
+    components: Mapping[str, Component]
+    """Views into `manifest`, by name."""
+
+    def label(self, hashes: Mapping[str, Input]) -> None:
+        """Marks each component's pods with the hash that identifies them as up to date."""
+        for name, component in self.components.items():
+            component.metadata["labels"][SPEC_LABEL] = hashes[name]
+
+
+def bind(deployment: ModelDeployment, setup: PodSetup, placement: WorkerPlacement) -> Bound:
+    manifest = copy.deepcopy(dict(deployment.manifest))
+    annotations = manifest["metadata"].setdefault("annotations", {})
     for name in list(filter(_LIVE_ANNOTATIONS.fullmatch, annotations)):
         del annotations[name]
-    _use_token(graph, deployment, setup)
-    components = components_of(graph)
+    _use_token(manifest, deployment, setup)
+    components = components_of(manifest)
+    groups = {group.name: group for group in deployment.groups}
     for component in components:
         if placement.own_namespace:
             _drop_other_claims(component, deployment.claims)
         _use_volume(component, deployment.claims, setup)
         _place(component, setup, placement)
         _add_safeguards(component)
+        role = "worker" if component.is_worker else "frontend"
+        component.metadata.setdefault("labels", {}).update(_labels(deployment, role))
+        if (group := groups.get(component.name)) and not group.memory_gi:
+            requests = component.main.setdefault("resources", {}).setdefault("requests", {})
+            requests["memory"] = f"{placement.group_memory_gi.get(group.name, placement.memory_gi)}Gi"
         if component.is_worker and placement.local_disk and deployment.checkpoints:
             _use_local_copy(component, deployment, placement.local_disk)
-    if "pvcs" in graph["spec"] or any(each.fields.get("volumeMounts") for each in components):
-        others = [each for each in graph["spec"].get("pvcs", []) if each["name"] not in deployment.claims]
-        graph["spec"]["pvcs"] = [{"create": False, "name": setup.claim}, *([] if placement.own_namespace else others)]
-    return graph, components
+    spec = manifest["spec"]
+    if "pvcs" in spec or any(each.fields.get("volumeMounts") for each in components):
+        others = [each for each in spec.get("pvcs", []) if each["name"] not in deployment.claims]
+        spec["pvcs"] = [{"create": False, "name": setup.claim}, *([] if placement.own_namespace else others)]
+    if deployment.dynamo:
+        annotations[GROVE] = "false"
+    else:
+        spec |= {"strategy": {"type": "Recreate"}, "selector": {"matchLabels": _labels(deployment, "worker")}}
+        _expose(components[0], deployment.groups[0])
+    return Bound(manifest, {each.name: each for each in components})
 
 
-def _use_token(graph: Manifest, deployment: ModelDeployment, setup: PodSetup) -> None:
-    for reference, key in references(graph["spec"], "Secret"):
-        if reference[key] in deployment.token_secrets and setup.token_secret is not None:
+def service_spec(deployment: ModelDeployment) -> Manifest:
+    """The Service of a plain Deployment."""
+    return {
+        "type": "ClusterIP",
+        "selector": _labels(deployment, "worker"),
+        "ports": [{"name": "http", "port": HTTP_PORT, "targetPort": "http"}],
+    }
+
+
+def _labels(deployment: ModelDeployment, role: str) -> dict[str, str]:
+    return {SERVING_LABEL: deployment.name, ROLE_LABEL: role}
+
+
+def _expose(component: Component, group: WorkerGroup) -> None:
+    """Gives a plain server what the operator gives a Dynamo worker: a named port and a readiness probe."""
+    main, port = component.main, group.options.count("port") or HTTP_PORT
+    others = [each for each in main.get("ports", []) if each["containerPort"] != port and each.get("name") != "http"]
+    names = {each.get("name") for each in main.get("ports", []) if each not in others}
+    main["ports"] = [*others, {"name": "http", "containerPort": port}]
+    for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
+        for action in main.get(probe, {}).values():
+            if isinstance(action, dict) and action.get("port") in names - {None}:
+                action["port"] = port
+    main.setdefault("readinessProbe", http_probe("/health", port, timeout_seconds=4, failures=30))
+    # A Service named `vllm` would otherwise set VLLM_PORT, which vLLM reads as its own.
+    component.pod.setdefault("enableServiceLinks", False)
+
+
+def _use_token(manifest: Manifest, deployment: ModelDeployment, setup: PodSetup) -> None:
+    for reference, key in references(manifest["spec"], "Secret"):
+        if reference[key] not in deployment.token_secrets:
+            continue
+        if setup.token_secret is not None:
             reference[key] = setup.token_secret
-            if "key" in reference:  # The stack's Secret is empty if there is no token.
-                reference |= {"key": "HF_TOKEN", "optional": True}
+        if "key" in reference:  # The stack's Secret is empty if there is no token.
+            reference |= {"key": "HF_TOKEN", "optional": True}
+        elif setup.token_secret is None and key != "envFromSecret":
+            reference["optional"] = True
 
 
 def _drop_other_claims(component: Component, claims: frozenset[str]) -> None:
@@ -130,7 +209,7 @@ def _place(component: Component, setup: PodSetup, placement: WorkerPlacement) ->
                 requirement["values"] = [product]
         if PRODUCT_LABEL in pod.get("nodeSelector", {}) or not labels.get(PRODUCT_LABEL):
             pod.setdefault("nodeSelector", {})[PRODUCT_LABEL] = product
-    on_gpu_nodes = component.is_worker or any(label.startswith(GPU) for label in labels)
+    on_gpu_nodes = GPU in component.resources("limits") or any(label.startswith(GPU) for label in labels)
     for toleration in [*([GPU_TOLERATION] if on_gpu_nodes else []), *setup.tolerations]:
         if toleration not in pod.get("tolerations", []):
             pod.setdefault("tolerations", []).append(dict(toleration))
@@ -147,12 +226,14 @@ def _place(component: Component, setup: PodSetup, placement: WorkerPlacement) ->
 
 
 def _add_safeguards(component: Component) -> None:
-    """Adds what a recipe's pods also get. The file's own variables and liveness probe take precedence."""
-    for name, value in (OFFLINE | NO_CANARY if component.is_worker else EARLY_ERRORS).items():
+    """The manifest's own variables and liveness probe take precedence."""
+    variables = _EARLY_ERRORS if not component.is_worker else _OFFLINE if component.plain else _OFFLINE | _NO_CANARY
+    for name, value in variables.items():
         if name not in component.env:
             _set_env(component, name, value)
-    if component.is_worker:
-        component.metadata.setdefault("annotations", {}).update(RECREATE)
-    if component.type in ("worker", "prefill", "decode") and "livenessProbe" not in component.fields:
-        component.main.setdefault("livenessProbe", copy.deepcopy(LIVENESS))
     component.pod["terminationGracePeriodSeconds"] = TERMINATION_GRACE_SECONDS
+    if component.plain or not component.is_worker:
+        return
+    component.metadata.setdefault("annotations", {}).update(_RECREATE)
+    if component.type in ("worker", "prefill", "decode") and "livenessProbe" not in component.fields:
+        component.main.setdefault("livenessProbe", copy.deepcopy(_LIVENESS))

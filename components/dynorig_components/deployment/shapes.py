@@ -51,6 +51,11 @@ class _Resources(_Shape):
     limits: Quantities = {}
 
 
+class _Port(_Shape):
+    name: str = ""
+    container_port: int
+
+
 class _Container(_Shape):
     name: str = ""
     image: str = ""
@@ -60,6 +65,10 @@ class _Container(_Shape):
     env: list[_Variable] = []
     env_from: list[_EnvSource] = []
     volume_mounts: list[_Mount] = []
+    ports: list[_Port] = []
+    startup_probe: dict[str, object] = {}
+    readiness_probe: dict[str, object] = {}
+    liveness_probe: dict[str, object] = {}
     resources: _Resources | None = None
 
 
@@ -80,7 +89,12 @@ class _SecretVolume(_Shape):
     secret_name: str
 
 
+class _EmptyDir(_Shape):
+    size_limit: str | int = 0
+
+
 class _Volume(_Named):
+    empty_dir: _EmptyDir | None = None
     config_map: _ConfigMapVolume | None = None
     persistent_volume_claim: _ClaimVolume | None = None
     secret: _SecretVolume | None = None
@@ -137,7 +151,13 @@ class _Switch(_Shape):
     enabled: bool = False
 
 
+class _SharedMemory(_Shape):
+    disabled: bool = False
+    size: str | int = 0
+
+
 class _Shared(_Shape):
+    shared_memory: _SharedMemory | None = None
     replicas: Count = 1
     multinode: _Multinode | None = None
     scaling_adapter: _Switch | None = None
@@ -191,6 +211,25 @@ class _BetaSpec(_Shape):
     backend_framework: str = ""
     components: list[_Component] = Field(min_length=1, max_length=25)
     env: list[_Variable] = []
+
+
+class _DeploymentSpec(_Shape):
+    model_config = ConfigDict(extra="forbid")
+
+    replicas: Count = 1
+    template: _PodTemplate
+    # The others that a Deployment has. Fields of a graph's component would be misread here.
+    selector: object = None
+    strategy: object = None
+    min_ready_seconds: object = None
+    progress_deadline_seconds: object = None
+    revision_history_limit: object = None
+
+
+class Deployment(_Shape):
+    api_version: Literal["apps/v1"]
+    metadata: _ObjectMetadata
+    spec: _DeploymentSpec
 
 
 class AlphaGraph(_Shape):

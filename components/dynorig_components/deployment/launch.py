@@ -1,25 +1,30 @@
-"""Finds the command that starts a component's engine, as Kubernetes and the shell would expand it."""
+"""Finds the command that starts a component's engine or frontend, as Kubernetes and the shell would expand it."""
 
 import posixpath
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from dynorig_components.graphs import shell
-from dynorig_components.graphs.components import Component
-from dynorig_components.graphs.shell import UNKNOWN, Command, ScriptError
+from dynorig_components.deployment import shell
+from dynorig_components.deployment.components import Component
+from dynorig_components.deployment.shell import Command, ScriptError
+from dynorig_components.engines import UNKNOWN
 
 ConfigMaps = Mapping[str, Mapping[str, str]]
 
-_MODULES = {"dynamo.vllm": "vllm", "dynamo.trtllm": "trtllm", "dynamo.sglang": "sglang"}
+Programs = Mapping[tuple[str, ...], str]
+"""From the words that start a program, such as `-m dynamo.vllm`, to a name for it."""
+
 _SHELLS = ("sh", "bash", "dash", "ash")
 _ONLY_PRINT = ("echo", "printf", ":", "pgrep", "pkill")
 _LIMIT_SCRIPTS = 16
 
 
 @dataclass(frozen=True)
-class WorkerCommand:
-    engine: str
+class Invocation:
+    """One command that starts a program."""
+
+    program: str
     arguments: Sequence[str]
     env: Mapping[str, str]
 
@@ -37,27 +42,30 @@ class Container:
         """Returns the text of a file that a ConfigMap in the manifest supplies."""
         return self._files.get(posixpath.normpath(posixpath.join(self._main.get("workingDir", ""), path)))
 
-    def launches(self) -> list[WorkerCommand]:
-        """Returns every command that starts a Dynamo worker. Raises ScriptError for a script that cannot be read."""
-        # With no command, the operator runs the arguments as a script.
-        words = [*(self._main.get("command") or ["/bin/sh", "-c"]), *self._main.get("args", [])]
-        return list(self._search(Command([_expand(word, self.env) for word in words], self.env)))
+    def invocations(self, programs: Programs, entrypoint: Sequence[str]) -> list[Invocation]:
+        """Returns every command that starts one of the programs. Raises ScriptError for an unreadable script.
 
-    def _search(self, command: Command) -> Iterator[WorkerCommand]:
+        `entrypoint` runs if the container has no command.
+        """
+        words = [*(self._main.get("command") or entrypoint), *self._main.get("args", [])]
+        return list(self._search(Command([_expand(word, self.env) for word in words], self.env), programs))
+
+    def _search(self, command: Command, programs: Programs) -> Iterator[Invocation]:
         words, env = command.words, dict(command.env)
         for index, word in enumerate(words):
             rest = words[index + 1 :]
             if word in _ONLY_PRINT:
                 return
-            if word == "-m" and rest and (engine := _MODULES.get(rest[0].removesuffix(".main"))):
-                yield WorkerCommand(engine, rest[1:], env)
-                return
+            for start, program in programs.items():
+                if _plain_words(words[index : index + len(start)]) == _plain_words(start):
+                    yield Invocation(program, words[index + len(start) :], env)
+                    return
             if script := self._script(word, rest, first=index == 0 or words[index - 1] == "exec"):
                 self._scripts += 1
                 if self._scripts > _LIMIT_SCRIPTS:
                     raise ScriptError(f"it runs more than {_LIMIT_SCRIPTS} nested scripts")
                 for inner in shell.commands(script[0], env, script[1]):
-                    yield from self._search(inner)
+                    yield from self._search(inner, programs)
                 return
             if assignment := re.fullmatch(r"(\w+)=(.*)", word, re.DOTALL):  # As in `env NAME=value python3`.
                 env[assignment[1]] = assignment[2]
@@ -76,6 +84,11 @@ class Container:
                     return option.replace(UNKNOWN, "$(:)"), rest[index + 1 :]
                 return (text, rest[index:]) if (text := self.read(option)) else None
         return None
+
+
+def _plain_words(words: Sequence[str]) -> list[str]:
+    """A program may be given by its path, and a Python package by its `main` module."""
+    return [posixpath.basename(word).removesuffix(".main") for word in words]
 
 
 def _expand(text: str, env: Mapping[str, str]) -> str:

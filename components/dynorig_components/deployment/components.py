@@ -1,14 +1,16 @@
-"""One view of a component for both API versions. It points into the manifest, so a change to it changes the graph."""
+"""One view of a pod template in a graph or a Deployment. A change to the view changes the manifest."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
 
 from dynorig_components.manifests.pods import GPU, Manifest
+from dynorig_components.specs.deployment import GRAPH, PLAIN
 
-KIND = "DynamoGraphDeployment"
 ALPHA = "nvidia.com/v1alpha1"
+AGGREGATED = "agg"
+"""The name of a recipe's only worker group, and of a plain Deployment's."""
 _NOT_WORKERS = ("frontend", "epp", "planner")
 
 
@@ -24,19 +26,22 @@ class Mount:
 
 
 class Component:
-    """A service of v1alpha1 or a component of v1beta1."""
+    """A service of v1alpha1, a component of v1beta1, or the workers of a plain Deployment."""
 
-    def __init__(self, name: str, fields: Manifest, graph: Mapping[str, Any]) -> None:
-        self.name, self.fields, self.alpha = name, fields, graph["apiVersion"] == ALPHA
-        self._graph_env: list[Manifest] = graph["spec"].get("envs" if self.alpha else "env", [])
-        self.type: str = fields.get("componentType" if self.alpha else "type", "")
+    def __init__(self, name: str, fields: Manifest, manifest: Mapping[str, Any]) -> None:
+        self.name, self.fields = name, fields
+        self.alpha, self.plain = manifest["apiVersion"] == ALPHA, manifest["kind"] == PLAIN
+        self._graph_env: list[Manifest] = manifest["spec"].get("envs" if self.alpha else "env", [])
+        self.type: str = "worker" if self.plain else fields.get("componentType" if self.alpha else "type", "")
         if self.type == "worker" and fields.get("subComponentType") in ("prefill", "decode"):
             self.type = fields["subComponentType"]
         self.replicas: int = fields.get("replicas", 1)
         self.nodes: int = fields["multinode"].get("nodeCount", 2) if "multinode" in fields else 1
-        self.pod: Manifest = fields.setdefault("extraPodSpec", {}) if self.alpha else fields["podTemplate"]["spec"]
-        mains = (each for each in self.pod.get("containers", []) if each.get("name") == "main")
-        self.main: Manifest = self.pod.setdefault("mainContainer", {}) if self.alpha else next(mains, {})
+        self._template: Manifest = fields if self.alpha else fields["template" if self.plain else "podTemplate"]
+        self.pod: Manifest = self._template.setdefault("extraPodSpec" if self.alpha else "spec", {})
+        containers = self.pod.get("containers", [])
+        mains = [each for each in containers if each.get("name") == "main"] or containers[: self.plain]
+        self.main: Manifest = self.pod.setdefault("mainContainer", {}) if self.alpha else next(iter(mains), {})
 
     @property
     def is_worker(self) -> bool:
@@ -44,8 +49,7 @@ class Component:
 
     @property
     def metadata(self) -> Manifest:
-        owner, key = (self.fields, "extraPodMetadata") if self.alpha else (self.fields["podTemplate"], "metadata")
-        return owner.setdefault(key, {})  # type: ignore[no-any-return]
+        return self._template.setdefault("extraPodMetadata" if self.alpha else "metadata", {})  # type: ignore[no-any-return]
 
     @property
     def containers(self) -> list[Manifest]:
@@ -56,7 +60,8 @@ class Component:
     def env(self) -> dict[str, Manifest]:
         """The main container's variables by name. The operator sorts them, which decides what `$(NAME)` can see."""
         entries = [*self._graph_env, *self.fields.get("envs", []), *self.main.get("env", [])]
-        return dict(sorted({entry["name"]: entry for entry in entries}.items()))
+        by_name = {entry["name"]: entry for entry in entries}
+        return by_name if self.plain else dict(sorted(by_name.items()))
 
     @property
     def mounts(self) -> list[Mount]:
@@ -85,6 +90,15 @@ class Component:
         return {**named, **custom, **self.main.get("resources", {}).get(kind, {})}
 
     @property
+    def shared_memory(self) -> Any:
+        """The size of `/dev/shm`, as a Kubernetes quantity. The operator's default is 8Gi."""
+        if self.plain:
+            mount = self.mount_of("/dev/shm")
+            return mount.volume.get("emptyDir", {}).get("sizeLimit", 0) if mount else 0
+        short = self.fields.get("sharedMemory", {})
+        return 0 if short.get("disabled") else short.get("size") or self.fields.get("sharedMemorySize", "8Gi")
+
+    @property
     def node_requirements(self) -> list[Manifest]:
         """The expressions of the pod's required node affinity."""
         affinity = self.pod.get("affinity", {}).get("nodeAffinity", {})
@@ -100,11 +114,19 @@ class Component:
         return labels | {key: [value] for key, value in self.pod.get("nodeSelector", {}).items()}
 
 
-def components_of(graph: Mapping[str, Any]) -> list[Component]:
-    spec = graph["spec"]
-    if graph["apiVersion"] == ALPHA:
-        return [Component(name, fields, graph) for name, fields in spec["services"].items()]
-    return [Component(fields["name"], fields, graph) for fields in spec["components"]]
+def servers_in(objects: Sequence[Manifest]) -> list[Manifest]:
+    """Returns the graphs or, if there is none, the Deployments."""
+    by_kind = {kind: [each for each in objects if each["kind"] == kind] for kind in (GRAPH, PLAIN)}
+    return by_kind[GRAPH] or by_kind[PLAIN]
+
+
+def components_of(manifest: Mapping[str, Any]) -> list[Component]:
+    spec = manifest["spec"]
+    if manifest["kind"] == PLAIN:
+        return [Component(AGGREGATED, spec, manifest)]
+    if manifest["apiVersion"] == ALPHA:
+        return [Component(name, fields, manifest) for name, fields in spec["services"].items()]
+    return [Component(fields["name"], fields, manifest) for fields in spec["components"]]
 
 
 def maps_in(tree: Any) -> Iterator[Manifest]:

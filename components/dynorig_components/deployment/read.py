@@ -1,15 +1,16 @@
-"""Reads a manifest's objects into a `ModelDeployment`. What cannot be determined is reported as a problem."""
+"""Reads a recipe's or a user's objects into a `ModelDeployment`. What cannot be determined is reported as a problem."""
 
 import copy
 import re
 from collections.abc import Iterator, Sequence
 
-from dynorig_components.graphs.components import KIND, Component, components_of, maps_in, references
-from dynorig_components.graphs.shell import UNKNOWN
-from dynorig_components.graphs.weights import KEY, model_claims, read_weights
-from dynorig_components.graphs.workers import Worker, read_worker
+from dynorig_components.deployment.components import Component, components_of, maps_in, references, servers_in
+from dynorig_components.deployment.weights import model_claims, read_weights
+from dynorig_components.deployment.workers import Worker, read_router, read_worker
+from dynorig_components.engines import UNKNOWN
 from dynorig_components.manifests.pods import GRAPH_LABEL, Manifest
-from dynorig_components.specs.deployment import ManifestReading, ModelDeployment, WorkerRole
+from dynorig_components.specs.deployment import MANIFEST_KEY as KEY
+from dynorig_components.specs.deployment import ModelDeployment, WorkerRole
 from dynorig_components.specs.manifest import ManifestSpec
 from dynorig_components.specs.serving import VERSION_TAG_PATTERN, image_name_and_tag
 from dynorig_perf.errors import Problem
@@ -21,7 +22,7 @@ _STRICT_ROLES = (1, 5, 0)
 
 
 def read_deployment(objects: Sequence[Manifest], spec: ManifestSpec) -> ModelDeployment:
-    """`objects` hold one graph with at least one worker, and have passed the validation in `shapes`."""
+    """`objects` hold one graph or Deployment with at least one worker, in the form that `shapes` describes."""
     graph, config_maps = _renamed(objects, spec.name)
     components = components_of(copy.deepcopy(graph))
     backend = graph["spec"].get("backendFramework", "")
@@ -30,42 +31,42 @@ def read_deployment(objects: Sequence[Manifest], spec: ManifestSpec) -> ModelDep
     weights = read_weights(workers, spec)
     modes = {worker.mode for worker in workers}
     groups = tuple(worker.group(_role(worker, "prefill" in modes)) for worker in workers)
-    contexts = [worker.context for worker in workers if worker.context]
-    served = workers[0].served_name or (None if workers[0].options.get("served_name") else spec.model)
-    loaded = [*filter(None, [weights.model]), *weights.drafts]
+    contexts = [group.context_length for group in groups if group.context_length]
+    served = workers[0].served_name or (None if workers[0].options.text("served_name") else spec.model)
+    repository = weights.model.repository if weights.model else spec.model
     problems = [*_commands(workers, backend), *_roles(workers, spec), *_names(workers), *_contexts(workers, spec)]
+    router, estimates_caches = read_router(frontend, config_maps) if frontend else (None, False)
     for index, component in enumerate(components):
-        if spec.runtime_version and not image_version(component):
+        if spec.runtime_version and not component.plain and not image_version(component):
             fields = (
                 graph["spec"]["services"][component.name] if component.alpha else graph["spec"]["components"][index]
             )
             fields.setdefault("runtimeVersionOverride", spec.runtime_version)
     return ModelDeployment(
-        name=graph["metadata"]["name"],
+        manifest=graph,
+        config_maps=config_maps,
         model=served or "",
-        engine=workers[0].options.engine,
+        repository=repository,
         tokenizer=weights.tokenizer.repository if weights.tokenizer else str(VOLUME / (spec.model_path or "")),
         tokenizer_revision=weights.tokenizer.revision if weights.tokenizer else "main",
         context_length=min([*contexts, *filter(None, [spec.context_length])], default=None),
         groups=groups,
         checkpoints=tuple(weights.checkpoints),
-        weights={checkpoint.repository: None for checkpoint in loaded},
+        weights=({repository: weights.file} if repository else {})
+        | {each.repository: None for each in weights.drafts if each.repository != repository},
         images=tuple(dict.fromkeys(_images(sorted(components, key=lambda each: each is not frontend)))),
-        prefix_caching=any(worker.prefix_caching for worker in workers),
         start_timeout_minutes=spec.start_timeout_minutes,
-        graph=graph,
         frontend=frontend.name if frontend else None,
         frontend_replicas=frontend.replicas if frontend else 0,
+        router=router,
+        router_knows_caches=estimates_caches or any(worker.options.is_on("kv_events") for worker in workers),
         model_folders=tuple(dict.fromkeys(weights.volume_folders)),
-        config_maps=config_maps,
+        foreign_folders=tuple(dict.fromkeys(weights.foreign_folders)),
         claims=model_claims(workers),
         token_secrets=frozenset(_token_secrets(graph)),
         faked_acceptance=tuple(dict.fromkeys(name for worker in workers for name in worker.faked_acceptance())),
-        manifest=ManifestReading(
-            problems=tuple(dict.fromkeys([*problems, *weights.problems])),
-            foreign_folders=tuple(dict.fromkeys(weights.foreign_folders)),
-            complete=bool(served) and all(group.gpus for group in groups) and modes <= {None, "prefill", "decode"},
-        ),
+        complete=bool(served) and all(each.gpus_are_known for each in workers) and modes <= {None, "prefill", "decode"},
+        problems=tuple(dict.fromkeys([*problems, *weights.problems])),
     )
 
 
@@ -79,7 +80,7 @@ def image_version(component: Component) -> tuple[int, ...] | None:
 
 def _renamed(objects: Sequence[Manifest], name: str) -> tuple[Manifest, dict[str, dict[str, str]]]:
     """Under another name the graph gets its own ConfigMaps, so that it can run beside the original."""
-    graph = copy.deepcopy(next(each for each in objects if each["kind"] == KIND))
+    graph = copy.deepcopy(servers_in(objects)[0])
     config_maps = {each["metadata"]["name"]: each.get("data", {}) for each in objects if each["kind"] == "ConfigMap"}
     if name in ("", original := graph["metadata"]["name"]):
         return graph, config_maps
@@ -123,12 +124,6 @@ def _commands(workers: Sequence[Worker], backend: str) -> Iterator[Problem]:
             message = f"cannot read the command of {name}: {worker.unreadable}."
             remedy = "Its role is taken from its type. A draft model or faked acceptance would go unnoticed."
             yield Problem(KEY, message, remedy, warning=True)
-        if options.spaced_flag:
-            message = f"gives {name} the argument {options.spaced_flag!r}, with a space before its dashes."
-            remedy = (
-                "A backslash is followed by a space, as when `>` folds a script's lines. Write the script after `|`."
-            )
-            yield Problem(KEY, message, remedy)
         if options.hidden_flags:
             message = f"has an argument of {name} that only a run could tell, and it may hold flags."
             yield Problem(KEY, message, "If it is a variable, set it in the container's env.", warning=True)
@@ -141,7 +136,7 @@ def _commands(workers: Sequence[Worker], backend: str) -> Iterator[Problem]:
             path = options.unread_file.replace(UNKNOWN, "...")
             message = f"gives {name} the file {path}, which is in no ConfigMap of the manifest."
             yield Problem(KEY, message, "Add it, so that dynorig can read its settings.", warning=not absent)
-    engines = sorted({backend, *(worker.options.engine for worker in workers)} - {""})
+    engines = sorted({backend, *(worker.options.engine.name for worker in workers)} - {""})
     if len(engines) > 1:
         yield Problem(KEY, f"mixes the engines {' and '.join(engines)}.", "Use one, also in backendFramework.")
 
@@ -170,7 +165,7 @@ def _roles(workers: Sequence[Worker], spec: ManifestSpec) -> Iterator[Problem]:
 
 def _names(workers: Sequence[Worker]) -> Iterator[Problem]:
     names = {worker.served_name for worker in workers}
-    if any(worker.options.get("served_name") and not worker.served_name for worker in workers):
+    if any(worker.options.text("served_name") and not worker.served_name for worker in workers):
         remedy = "Write --served-model-name in the file, or fill its variable with serving.manifestValues."
         yield Problem(KEY, "cannot tell the served model name.", remedy)
     elif len(names - {None}) > 1:
@@ -181,9 +176,9 @@ def _names(workers: Sequence[Worker]) -> Iterator[Problem]:
 def _contexts(workers: Sequence[Worker], spec: ManifestSpec) -> Iterator[Problem]:
     key = "serving.contextLength"
     hidden = next((worker.component.name for worker in workers if worker.context_is_hidden), None)
-    contexts = [worker.context or 0 for worker in workers]
+    contexts = [worker.options.count("context") or 0 for worker in workers]
     if hidden and not spec.context_length:
         yield Problem(key, f"is not set, and dynorig cannot tell the context of {hidden}.", "Set it.")
     elif spec.context_length and all(contexts) and spec.context_length != min(contexts):
-        message = f"is {spec.context_length:,}, but the manifest's workers take {min(contexts):,}."
-        yield Problem(key, message, "The file is deployed as written: change it there, or remove this key.")
+        message = f"is {spec.context_length:,}, but the workers take {min(contexts):,}."
+        yield Problem(key, message, "The workers are deployed as written: change it there, or remove this key.")

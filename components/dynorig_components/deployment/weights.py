@@ -1,27 +1,48 @@
-"""Decides which checkpoints a manifest's workers need, and where on the volume they expect them."""
+"""Decides which checkpoints the workers need, and where on the volume they expect them."""
 
+import glob
 import posixpath
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
+from urllib.parse import unquote
 
-from dynorig_components.engines import TOKENIZER_FILES
-from dynorig_components.graphs.components import Component
-from dynorig_components.graphs.workers import Worker, known
+from dynorig_components.deployment.components import Component
+from dynorig_components.deployment.workers import Worker, known
+from dynorig_components.engines import Fact
+from dynorig_components.specs.deployment import MANIFEST_KEY as KEY
 from dynorig_components.specs.download import Checkpoint
 from dynorig_components.specs.manifest import ManifestSpec
 from dynorig_components.specs.serving import is_repository
 from dynorig_perf.errors import Problem
 
-KEY = "serving.manifest"
-_SNAPSHOT = re.compile(r"hub/models--([^/]+?)--([^/]+)/snapshots/([0-9a-f]{40})")
+# The folders in which the download leaves a revision of a repository, each with an optional GGUF file in it.
+_DOWNLOADED = (
+    re.compile(r"hub/models--([^/]+?)--([^/]+)/snapshots/([0-9a-f]{40})(?:/(.+\.gguf))?"),
+    re.compile(r"pinned/([^/]+)/([^/]+)/([^/]+)(?:/(.+\.gguf))?"),
+)
+# The first file of a split GGUF model stands for all of them.
+_SHARD = re.compile(r"-00001(-of-\d{5}\.gguf)$")
+_TOKENIZER_FILES = [
+    "config.json",
+    "tokenizer*",
+    "tokenization*.py",
+    "*tiktoken*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.*",
+    "merges.txt",
+    "chat_template.*",
+]
 
 
 @dataclass
 class Weights:
     model: Checkpoint | None = None
     """None if the workers load a folder that dynorig does not fill."""
+    file: str | None = None
+    """The model's one file, if it is GGUF."""
     drafts: list[Checkpoint] = field(default_factory=list)
     tokenizer: Checkpoint | None = None
     foreign_folders: list[str] = field(default_factory=list)
@@ -34,9 +55,11 @@ class Weights:
     def checkpoints(self) -> list[Checkpoint]:
         loaded = [*filter(None, [self.model]), *self.drafts]
         tokenizer = self.tokenizer
-        if tokenizer and all((c.repository, c.revision) != (tokenizer.repository, tokenizer.revision) for c in loaded):
-            loaded.append(tokenizer)
-        return loaded
+        for index, each in enumerate(loaded):
+            if tokenizer and (each.repository, each.revision) == (tokenizer.repository, tokenizer.revision):
+                loaded[index] = each.model_copy(update={"include": each.include and each.include + tokenizer.include})
+                return loaded
+        return [*loaded, *filter(None, [tokenizer])]
 
 
 def hub_cache(component: Component) -> str:
@@ -57,7 +80,7 @@ def model_claims(workers: Sequence[Worker]) -> frozenset[str]:
 
 def read_weights(workers: Sequence[Worker], spec: ManifestSpec) -> Weights:
     weights = Weights()
-    places = {(_place(each), known(each.options.get("revision"))): each for each in workers}
+    places = {(_place(each), known(each.options.text("revision"))): each for each in workers}
     if len(places) > 1:
         loads = "; ".join(f"{each.component.name} loads {each.model or 'an unknown model'}" for each in places.values())
         message = f"has workers with different models or revisions: {loads}."
@@ -80,8 +103,8 @@ def _on_volume(worker: Worker, path: str) -> str | None:
     return str(mount.sub_path / PurePosixPath(path).relative_to(mount.path)) if mount and mount.claim else None
 
 
-def _revision(worker: Worker, fact: str, weights: Weights) -> str:
-    revision = worker.options.get(fact) or "main"
+def _revision(worker: Worker, fact: Fact, weights: Weights) -> str:
+    revision = worker.options.text(fact) or "main"
     if not re.fullmatch(r"\w[\w./-]*", revision):
         message = f"cannot tell the {fact.replace('_', ' ')} of {worker.component.name}."
         weights.problems.append(Problem(KEY, message, "Write it in the file, or fill it with serving.manifestValues."))
@@ -92,6 +115,11 @@ def _revision(worker: Worker, fact: str, weights: Weights) -> str:
 def _read_model(worker: Worker, spec: ManifestSpec, weights: Weights) -> None:
     name, model = worker.component.name, worker.model
     folder = _on_volume(worker, model or "")
+    downloaded = next(filter(None, (each.fullmatch(folder or "") for each in _DOWNLOADED)), None)
+    if folder and folder.endswith(".gguf"):
+        inside = f"{posixpath.normpath(spec.model_path)}/" if spec.model_path else f"{posixpath.dirname(folder)}/"
+        weights.file = downloaded[4] if downloaded and not spec.model_path else folder.removeprefix(inside)
+        folder = folder.removesuffix(f"/{weights.file}")
     if spec.model_path and (not folder or folder != posixpath.normpath(spec.model_path)):
         loads = f"{folder} on the volume" if folder else "no folder on a PVC"
         message = f"is {spec.model_path}, but {name} loads {loads}."
@@ -117,11 +145,15 @@ def _read_model(worker: Worker, spec: ManifestSpec, weights: Weights) -> None:
         weights.foreign_folders.append(model)
     elif spec.model_path:
         weights.volume_folders.append(folder)
-    elif (snapshot := _SNAPSHOT.fullmatch(folder)) and is_repository(f"{snapshot[1]}/{snapshot[2]}"):
-        weights.model = Checkpoint(repository=f"{snapshot[1]}/{snapshot[2]}", revision=snapshot[3])
+    elif downloaded and is_repository(repository := f"{downloaded[1]}/{downloaded[2]}"):
+        weights.model = Checkpoint(repository=repository, revision=unquote(downloaded[3]), include=_files(weights))
         _require_agreement(spec, weights.model, name, weights)
     else:
         _read_folder(worker, folder, spec, weights)
+
+
+def _files(weights: Weights) -> list[str]:
+    return [_SHARD.sub(r"-*\1", glob.escape(weights.file))] if weights.file else []
 
 
 def _read_folder(worker: Worker, folder: str, spec: ManifestSpec, weights: Weights) -> None:
@@ -136,7 +168,8 @@ def _read_folder(worker: Worker, folder: str, spec: ManifestSpec, weights: Weigh
         message = f"{loads}, which is the whole volume, so dynorig cannot download to it."
         weights.problems.append(Problem(KEY, message, "Load a folder inside the volume."))
     elif repository:
-        weights.model = Checkpoint(repository=repository, revision=spec.revision or "main", folder=folder)
+        revision = spec.revision or "main"
+        weights.model = Checkpoint(repository=repository, revision=revision, include=_files(weights), folder=folder)
     else:
         weights.problems.append(Problem("serving.model", f"is not set, and {loads}, not a repository.", remedy))
 
@@ -149,7 +182,7 @@ def _require_agreement(spec: ManifestSpec, model: Checkpoint, name: str, weights
 
 
 def _read_draft(worker: Worker, weights: Weights) -> None:
-    stated = worker.options.get("draft")
+    stated = worker.options.text("draft")
     draft = known(stated)
     if stated and draft is None:
         message = f"cannot tell the draft model of {worker.component.name}."
@@ -163,19 +196,25 @@ def _read_draft(worker: Worker, weights: Weights) -> None:
             weights.volume_folders.append(folder)
         else:
             weights.foreign_folders.append(draft)
+        if mount is None:
+            message = f"gives {worker.component.name} the draft model {draft}, which dynorig does not download."
+            weights.problems.append(Problem(KEY, message, "Write it as owner/name, or put it on the volume.", True))
 
 
 def _read_tokenizer(worker: Worker, spec: ManifestSpec, weights: Weights) -> None:
-    own, model = known(worker.options.get("tokenizer")), weights.model
+    own, model = known(worker.options.text("tokenizer")), weights.model
+    if worker.options.engine.loads_gguf and not spec.tokenizer:
+        message = "is not set, and AIPerf cannot read the tokenizer inside a GGUF file."
+        weights.problems.append(Problem("serving.tokenizer", message, "Name a repository with its tokenizer.json."))
     if own and is_repository(own):
         revision = _revision(worker, "tokenizer_revision", weights)
-        weights.tokenizer = Checkpoint(repository=own, revision=revision, include=TOKENIZER_FILES)
+        weights.tokenizer = Checkpoint(repository=own, revision=revision, include=_TOKENIZER_FILES)
         if spec.tokenizer not in (None, own):
             message = f"is {spec.tokenizer}, but {worker.component.name} uses {own}."
             weights.problems.append(Problem("serving.tokenizer", message, "Remove it."))
     elif repository := spec.tokenizer or (model.repository if model else None if spec.model_path else spec.model):
         revision = model.revision if model and model.repository == repository else "main"
-        weights.tokenizer = Checkpoint(repository=repository, revision=revision, include=TOKENIZER_FILES)
+        weights.tokenizer = Checkpoint(repository=repository, revision=revision, include=_TOKENIZER_FILES)
     elif worker.model in weights.foreign_folders:
         message = f"is not set, and {worker.component.name} loads the folder {worker.model}, which names none."
         weights.problems.append(Problem("serving.tokenizer", message, "Set it to a repository with the tokenizer."))

@@ -11,11 +11,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from dynorig_components.engines import UNKNOWN
+
 if TYPE_CHECKING:
     from tree_sitter import Node, Parser
 
-UNKNOWN = "\0"
-"""Replaces a part of a word that cannot be known. No real argument can contain it."""
 LIMIT_CHARACTERS = 1 << 17
 """Linux accepts no longer argument. The limit also stops a script that doubles a variable again and again."""
 
@@ -51,7 +51,7 @@ def commands(script: str, env: Mapping[str, str], arguments: Sequence[str] = ())
 
 @functools.cache
 def _parser() -> Parser:
-    # Imported here, because only a stack with a manifest needs it.
+    # Imported here, because most commands read no script.
     import tree_sitter_bash
     from tree_sitter import Language, Parser
 

@@ -1,0 +1,158 @@
+"""Checks that a recipe's `serving` keys can be rendered as they are meant. The workers' own rules come after."""
+
+import itertools
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+
+from pydantic import JsonValue
+from pydantic.alias_generators import to_camel
+
+from dynorig_components.engines import (
+    SET_GPUS,
+    as_flag_settings,
+    cleaned,
+    engine_named,
+    form_problems,
+    read_options,
+    settings_in,
+    shown,
+)
+from dynorig_components.specs.deployment import ModelDeployment, Origin, WorkerGroup
+from dynorig_components.specs.manifest import ManifestSpec
+from dynorig_components.specs.serving import ServingSpec
+from dynorig_perf.errors import Problem
+
+_MODEL_SPECIFIC = re.compile(r"[\w-]*(?:tool.call.parser|reasoning.parser|jinja.template|chat.template)\b")
+
+
+def origin_of(serving: ServingSpec) -> Origin:
+    """`serving` holds the keys of one worker group."""
+    in_args = frozenset(_in_args(serving))
+    key = "serving.prefill" if serving.role == "prefill" else "serving"
+    return Origin(key, frozenset(name.partition(".")[0] for name in _in_config(serving)) - in_args, in_args)
+
+
+def key_problems(groups: Sequence[tuple[ServingSpec, WorkerGroup]]) -> list[Problem]:
+    """Takes each worker group with its keys. A problem that prefill workers inherit is reported under `serving`."""
+    found: dict[Problem, Problem] = {}
+    for serving, group in groups:
+        for problem in (*_dynamo(serving, group), *_model(serving), *_variables(serving), *_options(serving)):
+            found[problem] = Problem(group.setting(problem.key), problem.message, problem.remedy, problem.warning)
+    return list(found.values())
+
+
+def _in_config(serving: ServingSpec) -> Mapping[str, JsonValue]:
+    engine = engine_named(serving.engine)
+    if engine.file_options:
+        return cleaned(serving.engine_config)
+    return as_flag_settings(serving.engine_config, engine, serving.dynamo)
+
+
+def _in_args(serving: ServingSpec) -> Mapping[str, JsonValue]:
+    flags = list(itertools.dropwhile(lambda word: not settings_in([word]), serving.args))
+    return read_options(engine_named(serving.engine), flags, dynamo=serving.dynamo).settings
+
+
+def _dynamo(serving: ServingSpec, group: WorkerGroup) -> Iterator[Problem]:
+    if serving.dynamo and not group.options.dynamo:
+        yield Problem("dynamo", f"is true, but {serving.engine} is not a Dynamo backend.", "Set it to false.")
+    elif group.options.dynamo and not serving.dynamo:
+        yield Problem("dynamo", f"is false, but {serving.engine} runs only as a Dynamo worker.", "Set it to true.")
+    elif not serving.dynamo:
+        if serving.kv_events:
+            yield Problem("kvEvents", "is true, but only Dynamo's router reads the events.", "Set it to false.")
+        if serving.prefill:
+            message = "is set, but only Dynamo routes a request through two workers."
+            yield Problem("prefill", message, "Remove it, or use a Dynamo image with serving.dynamo true.")
+        for key, value in (("router", serving.router), ("runtime_version", serving.runtime_version)):
+            if value and key in serving.model_fields_set:
+                message = f"is {value}, which has no effect, because serving.dynamo is false."
+                yield Problem(to_camel(key), message, "Set it to null, or serve with Dynamo.", warning=True)
+    elif serving.kv_events and not group.options.prefix_caching:
+        message = "is true, but the engine's prefix cache is off, so it has no events to send."
+        yield Problem("kvEvents", message, "Turn the cache on, or the events off.")
+    elif serving.kv_events and serving.router != "kv":
+        message = f"is true, but the {serving.router} router does not read the events."
+        yield Problem("kvEvents", message, "Set serving.router to kv.", warning=True)
+
+
+def _model(serving: ServingSpec) -> Iterator[Problem]:
+    file = serving.model_file or ""
+    if serving.model_path and serving.revision != "main":
+        message = "is set, but serving.modelPath serves a folder as it is."
+        yield Problem("revision", message, "Set one of the two to null.")
+    if not engine_named(serving.engine).loads_gguf:
+        if file:
+            message = f"is set, but {serving.engine} loads a whole repository."
+            yield Problem("modelFile", message, "Remove it, or use the engine llamacpp.")
+    elif not re.fullmatch(r"(\w[\w.+-]*/)*\w[\w.+-]*\.gguf", file):
+        message = f"is {shown(serving.model_file)}, but {serving.engine} loads one GGUF file."
+        yield Problem("modelFile", message, "Give its path in the repository, such as model-Q4_K_M.gguf.")
+    elif re.search(r"-(?!00001)\d{5}-of-\d{5}\.gguf$", file):
+        yield Problem("modelFile", "is a later part of a split model.", "Name the part numbered 00001.")
+
+
+def _variables(serving: ServingSpec) -> Iterator[Problem]:
+    for name in serving.env:
+        if name in ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"):
+            message = "would hide the downloaded model, so that each worker fetches it again with its GPUs on."
+            yield Problem(f"env.{name}", message, "Remove it.")
+        elif name == "POD_UID":
+            yield Problem("env.POD_UID", "is already set to the pod's own uid.", "Remove it.")
+        elif not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+            remedy = "Use letters, digits and underscores, and start with no digit."
+            yield Problem(f"env.{name}", "is not the name of an environment variable.", remedy)
+
+
+def _options(serving: ServingSpec) -> Iterator[Problem]:
+    """An option that dynorig derives may be repeated in `engineConfig`, as in a pasted file, but not contradicted."""
+    engine = engine_named(serving.engine)
+    reserved, derived = engine.reserved(serving), engine.launch(serving).derived
+    in_config = _in_config(serving)
+    for name in filter(reserved.__contains__, in_config):
+        value = derived.get(name, 1 if reserved[name] == SET_GPUS else None)
+        if value is None:
+            yield Problem(f"engineConfig.{name}", "cannot be set here.", reserved[name])
+        elif str(in_config[name]) != str(value):
+            message = f"is {shown(in_config[name])}, but the other settings make it {shown(value)}."
+            yield Problem(f"engineConfig.{name}", message, reserved[name])
+    if malformed := list(form_problems(serving.args)):
+        yield from malformed
+    elif serving.args and not serving.args[0].startswith("-"):
+        remedy = "List only flags and their values. dynorig writes the command and the model."
+        yield Problem("args", f"starts with {shown(serving.args[0])}, which is not a flag.", remedy)
+    for name in _in_args(serving):
+        if name in reserved:
+            yield Problem("args", f"has --{name}, which cannot be set here.", reserved[name])
+        elif name in in_config and not engine.file_options:
+            yield Problem("args", f"has --{name}, which serving.engineConfig sets too.", "Set it in one place.")
+
+
+def kept_from_other_model(
+    serving: ServingSpec | ManifestSpec, deployment: ModelDeployment, overrides: Mapping[str, object]
+) -> Iterator[Problem]:
+    """Warns of the recipe's keys that were written for its own model, if a stack replaces that model."""
+    if not isinstance(serving, ServingSpec) or "serving.model" not in overrides:
+        return
+
+    def inherited(key: str) -> bool:
+        return not any(override.startswith(f"serving.{key}") for override in overrides)
+
+    changed = json.dumps(overrides)
+    kept = [f"the draft model {name}" for name in list(deployment.weights)[1:] if name not in changed]
+    flags = " ".join([*serving.engine_config, *serving.args])
+    kept += [flag.lstrip("-") for flag in _MODEL_SPECIFIC.findall(flags) if flag.lstrip("-") not in changed]
+    if serving.revision != "main" and inherited("revision"):
+        kept.append(f"the revision {serving.revision}")
+    if serving.tokenizer and inherited("tokenizer"):
+        kept.append(f"the tokenizer {serving.tokenizer}")
+    if serving.model_path and inherited("modelPath"):
+        kept.append(f"the weights in {serving.model_path}")
+    if kept:
+        yield Problem(
+            "serving.model",
+            f"is not the recipe's model, but these settings for that model remain: {', '.join(kept)}.",
+            f"Change those that do not suit it, or start from `dynorig init NAME --model {serving.model}`.",
+            warning=True,
+        )

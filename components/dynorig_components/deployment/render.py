@@ -1,0 +1,148 @@
+"""Writes a recipe's `serving` keys as Kubernetes objects, which are then read like a user's own."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from dynorig_components.deployment.components import AGGREGATED
+from dynorig_components.deployment.keys import key_problems, origin_of
+from dynorig_components.deployment.read import read_deployment
+from dynorig_components.engines import CONFIG_DIR, DYNAMO_COMMAND, Launch, engine_named
+from dynorig_components.manifests.pods import (
+    GPU,
+    HTTP_PORT,
+    NAME_LABEL,
+    Manifest,
+    PodSetup,
+    container,
+    http_probe,
+    pod_spec,
+    without_empty,
+)
+from dynorig_components.specs.deployment import GRAPH, MANIFEST_KEY, PLAIN, ModelDeployment
+from dynorig_components.specs.manifest import ManifestSpec
+from dynorig_components.specs.serving import ServingSpec
+
+_SYSTEM_PORT = 9090
+_POD_UID = {"POD_UID": "metadata.uid"}
+_UNBOUND = PodSetup(claim="shared-model-cache", token_secret="hf-token-secret")
+"""`bind` replaces these names with the stack's own."""
+
+
+def resolve_deployment(
+    serving: ServingSpec | ManifestSpec | ModelDeployment, manifest_objects: Sequence[Manifest] = ()
+) -> ModelDeployment:
+    """Returns what `serving` deploys. `manifest_objects` are the content of a `ManifestSpec`'s file."""
+    if isinstance(serving, ModelDeployment):
+        return serving
+    if isinstance(serving, ManifestSpec):
+        return read_deployment(manifest_objects, serving)
+    deployment = read_deployment(*render(serving))
+    specs = _worker_specs(serving)
+    groups = tuple(replace(group, origin=origin_of(specs[group.name])) for group in deployment.groups)
+    problems = key_problems([(specs[group.name], group) for group in groups])
+    if all(problem.warning for problem in problems):  # Otherwise the reading would only repeat them.
+        problems += [replace(each, key=each.key.replace(MANIFEST_KEY, "serving")) for each in deployment.problems]
+    return replace(deployment, groups=groups, problems=tuple(problems))
+
+
+def render(serving: ServingSpec) -> tuple[list[Manifest], ManifestSpec]:
+    """Returns the recipe's objects, and the keys that say what objects cannot."""
+    config_maps, components = [], []
+    for name, spec in _worker_specs(serving).items():
+        launch = engine_named(spec.engine).launch(spec)
+        config_map = f"{spec.name}-config" if name == AGGREGATED else f"{spec.name}-{name}-config"
+        if launch.files:
+            metadata = {"name": config_map}
+            config_maps.append({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": launch.files})
+        kind = "worker" if name == AGGREGATED else name
+        component = _component(spec, name, kind, spec.workers, _worker_pod(spec, launch, config_map))
+        components.append(component | {"sharedMemorySize": f"{spec.shared_memory_gi}Gi"})
+    beside = ManifestSpec.model_construct(
+        manifest=f"{serving.name}.yaml",
+        model=serving.model,
+        model_path=serving.model_path,
+        tokenizer=serving.tokenizer,
+        start_timeout_minutes=serving.start_timeout_minutes,
+    )
+    return [
+        *config_maps,
+        _graph(serving, components) if _uses_dynamo(serving) else _deployment(serving, components[0]),
+    ], beside
+
+
+def _uses_dynamo(serving: ServingSpec) -> bool:
+    """If the engine cannot be served as `serving.dynamo` asks, its other way is read, and `keys` reports that."""
+    engine = engine_named(serving.engine)
+    return bool(engine.dynamo_module) if serving.dynamo else not engine.commands
+
+
+def _worker_specs(serving: ServingSpec) -> dict[str, ServingSpec]:
+    """By component name, the keys of each worker group."""
+    prefill = serving.for_prefill()
+    return {"prefill": prefill, "decode": serving} if prefill and _uses_dynamo(serving) else {AGGREGATED: serving}
+
+
+def _graph(serving: ServingSpec, workers: list[Manifest]) -> Manifest:
+    frontend = _component(serving, "Frontend", "frontend", 1, _frontend_pod(serving))
+    return {
+        "apiVersion": "nvidia.com/v1beta1",
+        "kind": GRAPH,
+        "metadata": {"name": serving.name, "labels": {NAME_LABEL: serving.name, "app.kubernetes.io/part-of": "dynamo"}},
+        "spec": {"backendFramework": serving.engine, "components": [frontend, *workers]},
+    }
+
+
+def _deployment(serving: ServingSpec, workers: Manifest) -> Manifest:
+    spec = {"replicas": workers["replicas"], "template": workers["podTemplate"]}
+    return {"apiVersion": "apps/v1", "kind": PLAIN, "metadata": {"name": serving.name}, "spec": spec}
+
+
+def _component(serving: ServingSpec, name: str, kind: str, replicas: int, pod: Manifest) -> Manifest:
+    version = serving.runtime_version
+    return without_empty(
+        name=name, type=kind, replicas=replicas, runtimeVersionOverride=version, podTemplate={"spec": pod}
+    )
+
+
+def _frontend_pod(serving: ServingSpec) -> Manifest:
+    args = ["-m", "dynamo.frontend", "--router-mode", serving.router, "--http-port", str(HTTP_PORT)]
+    probes = {
+        "startupProbe": http_probe("/health", HTTP_PORT, timeout_seconds=60, failures=600),
+        "readinessProbe": http_probe("/health", HTTP_PORT, timeout_seconds=3, failures=30),
+    }
+    return pod_spec(_UNBOUND, container(_UNBOUND, serving.image, DYNAMO_COMMAND, args=args, fields=_POD_UID) | probes)
+
+
+def _worker_pod(serving: ServingSpec, launch: Launch, config_map: str) -> Manifest:
+    engine = engine_named(serving.engine)
+    mounts: list[Manifest] = []
+    volumes: list[Manifest] = []
+    if launch.files:
+        mounts.append({"name": "engine-config", "mountPath": CONFIG_DIR, "readOnly": True})
+        volumes.append({"name": "engine-config", "configMap": {"name": config_map}})
+    own: Manifest = {}
+    command: tuple[str, ...]
+    gpus = {GPU: str(serving.gpus_per_worker)}
+    if _uses_dynamo(serving):
+        command, args = DYNAMO_COMMAND, ["-m", str(engine.dynamo_module), *launch.args]
+        started, port = "/live", _SYSTEM_PORT
+        own["workingDir"] = "/workspace/"
+        own["securityContext"] = {"runAsUser": 0, "capabilities": {"add": ["IPC_LOCK", "SYS_RESOURCE"]}}
+    else:
+        words = engine.commands[0]
+        command, args = ("python3", *words) if words[0] == "-m" else words, launch.args
+        started, port = "/health", int(str(launch.derived.get("port", HTTP_PORT)))
+        mounts.append({"name": "shared-memory", "mountPath": "/dev/shm"})
+        size = f"{serving.shared_memory_gi}Gi"
+        volumes.append({"name": "shared-memory", "emptyDir": {"medium": "Memory", "sizeLimit": size}})
+        gpus = gpus if serving.gpus_per_worker else {}
+    memory = {"memory": f"{serving.memory_gi}Gi"} if serving.memory_gi else {}
+    env = launch.env | serving.env
+    main = container(_UNBOUND, serving.image, command, args=args, env=env, fields=_POD_UID, mounts=mounts, token=True)
+    main |= without_empty(
+        resources=without_empty(requests=gpus | memory, limits=gpus),
+        startupProbe=http_probe(started, port, timeout_seconds=20, failures=60 * serving.start_timeout_minutes),
+        readinessProbe=http_probe("/health", port, timeout_seconds=4, failures=30),
+        **own,
+    )
+    return pod_spec(_UNBOUND, main, volumes=volumes)

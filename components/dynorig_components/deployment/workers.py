@@ -1,0 +1,156 @@
+"""What one component does, as far as its command tells."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from dynorig_components.deployment.components import Component
+from dynorig_components.deployment.launch import ConfigMaps, Container, Programs
+from dynorig_components.deployment.shell import ScriptError
+from dynorig_components.engines import (
+    ENGINES,
+    Engine,
+    WorkerOptions,
+    all_engines,
+    engine_named,
+    is_off,
+    is_on,
+    is_unknown,
+    number,
+    read_options,
+    settings_in,
+)
+from dynorig_components.manifests.pods import GPU
+from dynorig_components.specs.deployment import WorkerGroup, WorkerRole
+
+_AGGREGATED = (None, "agg", "pd", "null", "prefill_and_decode", "aggregated")
+_UNITS = {"": 1, "m": 1e-3, "k": 1e3, "M": 1e6, "G": 1e9, "T": 1e12, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30, "Ti": 2**40}
+_SCRIPT = ("/bin/sh", "-c")
+"""With no command, the operator runs a component's arguments as a script."""
+_FAKE_ACCEPTANCE = ("SGLANG_SIMULATE_ACC_LEN", "TLLM_SPEC_DECODE_FORCE_NUM_ACCEPTED_TOKENS")
+_SYNTHETIC = re.compile(r"rejection[-_]sample[-_]method\W+synthetic")
+_HOST_CACHE_GB = ("DYN_KVBM_CPU_CACHE_GB", "LMCACHE_MAX_LOCAL_CPU_SIZE")
+"""The sizes of the host caches that are not part of an engine."""
+
+
+@dataclass
+class Worker:
+    component: Component
+    options: WorkerOptions
+    env: Mapping[str, str]
+    unreadable: str | None = None
+    """Why the command cannot be read. Then `options` is empty."""
+
+    @property
+    def mode(self) -> str | None:
+        """The `--disaggregation-mode`, or None for an aggregated worker."""
+        if self.unreadable:
+            return self.component.type if self.component.type in ("prefill", "decode") else None
+        flags = self.options.flags
+        older = next((role for role in ("prefill", "decode") if is_on(flags.get(f"is-{role}-worker"))), None)
+        mode = self.options.text("mode") or older
+        return None if mode in _AGGREGATED else mode
+
+    @property
+    def model(self) -> str | None:
+        """A repository or a folder; None if it is unknown."""
+        return known(self.options.text("model"))
+
+    @property
+    def served_name(self) -> str | None:
+        names = known(self.options.text("served_name") or self.options.text("model"))
+        return next(iter(re.findall(r"[^,\s]+", names or "")), None)
+
+    @property
+    def context_is_hidden(self) -> bool:
+        """Whether something that cannot be read may set the context."""
+        stated = self.options.text("context")
+        return bool(self.unreadable or (stated and not known(stated)) or (not stated and self.options.unread_file))
+
+    @property
+    def gpus_are_known(self) -> bool:
+        """A Dynamo worker with no GPU limit takes its GPUs in some other way."""
+        return self.component.plain or GPU in self.component.resources("limits")
+
+    def group(self, role: WorkerRole) -> WorkerGroup:
+        component = self.component
+        limits, requests = component.resources("limits"), component.resources("requests")
+        gpus = component.nodes * int(quantity((requests | limits).get(GPU, 0)) or 0)
+        other_caches = sum(max(0, number(self.env.get(name)) or 0) for name in _HOST_CACHE_GB)
+        return WorkerGroup(
+            name=component.name,
+            role=role,
+            replicas=component.replicas,
+            gpus=gpus,
+            pod=component.pod | {"containers": [component.main]},
+            options=self.options,
+            is_readable=not self.unreadable,
+            memory_gi=math.ceil(_gi((limits | requests).get("memory"))) or None,
+            memory_limit_gi=math.ceil(_gi(limits.get("memory"))) or None,
+            shared_memory_gi=_gi(component.shared_memory),
+            host_cache_bytes=self.options.host_cache_bytes(gpus) + int(min(other_caches, 1e9) * 1e9),
+        )
+
+    def faked_acceptance(self) -> list[str]:
+        """The settings that make the engine accept draft tokens without verifying them."""
+        found = [name for name in _FAKE_ACCEPTANCE if not re.fullmatch(r"|0(\.0*)?|-.*", self.env.get(name, ""))]
+        synthetic = _SYNTHETIC.search(str(self.options.settings))
+        return [*found, *(["rejection_sample_method: synthetic"] if synthetic else [])]
+
+
+def read_worker(component: Component, config_maps: ConfigMaps, backend: str) -> Worker:
+    """`backend` is the graph's `backendFramework`, which is used if the command cannot be read."""
+    container, engines, dynamo = Container(component, config_maps), all_engines(), not component.plain
+    in_image = next((each for each in engines if each.is_in(component.main.get("image", ""))), None)
+    programs: Programs
+    if dynamo:
+        programs = {("-m", each.dynamo_module): each.name for each in engines if each.dynamo_module}
+        entrypoint: tuple[str, ...] = _SCRIPT
+    else:
+        programs = {command: each.name for each in engines for command in each.commands}
+        entrypoint = in_image.commands[0] if in_image and in_image.commands else ()
+    try:
+        found = container.invocations(programs, entrypoint)
+    except ScriptError as error:
+        reason = str(error)
+    else:
+        if len(found) == 1:
+            engine, arguments, env = engine_named(found[0].program), found[0].arguments, found[0].env
+            options = read_options(engine, arguments, dynamo=dynamo, env=env, read_file=container.read)
+            return Worker(component, options, env)
+        starts = ", ".join(f"`{' '.join(words)}`" for words in programs)
+        reason = f"its script has {len(found)} commands that start a worker" if found else f"it has none of {starts}"
+    engine = engine_named(backend) if backend in ENGINES else in_image or Engine(name=backend)
+    return Worker(component, WorkerOptions(engine, dynamo), container.env, reason)
+
+
+def read_router(frontend: Component, config_maps: ConfigMaps) -> tuple[str | None, bool]:
+    """Returns the router's mode, or None if it is unknown, and whether it estimates the caches without events."""
+    container = Container(frontend, config_maps)
+    flags, env = {}, container.env
+    if frontend.main.get("command") or frontend.main.get("args"):
+        try:
+            (found,) = container.invocations({("-m", "dynamo.frontend"): "frontend"}, _SCRIPT)
+        except ValueError:  # The script cannot be read, or it does not start exactly one frontend.
+            return None, False
+        flags, env = settings_in(found.arguments), dict(found.env)
+    mode = flags.get("--router-mode", env.get("DYN_ROUTER_MODE", "round-robin"))
+    no_events = bool({"--no-router-kv-events", "--no-kv-events"} & flags.keys())
+    return known(str(mode)), no_events or is_off(env.get("DYN_ROUTER_USE_KV_EVENTS"))
+
+
+def known(value: str | None) -> str | None:
+    """Returns None for a value with a part that is known only at run time, or that Kubernetes could not expand."""
+    return None if is_unknown(value) else value
+
+
+def quantity(value: Any) -> float | None:
+    """Parses a Kubernetes quantity such as `64Gi`."""
+    match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?(?:e\+?\d{1,2})?)([A-Za-z]*)", str(value), re.ASCII)
+    return float(match[1]) * _UNITS[match[2]] if match and match[2] in _UNITS else None
+
+
+def _gi(size: Any) -> float:
+    return (quantity(size) or 0) / 2**30

@@ -1,1 +1,0 @@
-"""Reads a DynamoGraphDeployment that a user wrote, and ties it to a stack."""
