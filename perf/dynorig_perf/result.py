@@ -1,7 +1,7 @@
 """The stored result, format 1."""
 
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field, field_validator
@@ -190,6 +190,10 @@ class Phase(Record):
     started_at: datetime
     seconds: float
     gpu_held: bool
+
+    @property
+    def ended_at(self) -> datetime:
+        return self.started_at + timedelta(seconds=self.seconds)
 
 
 class Timeline(Record):

@@ -11,7 +11,7 @@ from dynorig_components.kube.interrupt import INTERRUPTED
 from dynorig_components.kube.jobs import follow_job
 from dynorig_components.kube.volume import CopyError, Volume
 from dynorig_perf import events, store
-from dynorig_perf.costs import priced
+from dynorig_perf.costs import finalize
 from dynorig_perf.errors import InputError, RunError
 from dynorig_perf.events import Kind
 from dynorig_perf.job.inputs import Context
@@ -36,6 +36,12 @@ class Collection(Record):
 
     def folder_of(self, result: Result) -> Path:
         return self.folder / result.run_id if self.run_folders else self.folder
+
+    def save(self, result: Result) -> None:
+        try:
+            store.save(result, self.folder_of(result))
+        except OSError as error:
+            raise CopyError(f"Copying to {self.folder_of(result)} failed: {error}.") from None
 
 
 def await_benchmark(args: dict[str, Any]) -> dict[str, Any]:
@@ -90,19 +96,9 @@ def collect(api: KubeApi, collection: Collection) -> Result | None:
             "timeline": measured.timeline.model_copy(update={"phases": phases}),
         }
     )
-    result = with_gpu_time(completed, collection, until=datetime.now(UTC), released=False)
-    try:
-        store.save(result, folder)
-    except OSError as error:
-        raise CopyError(f"Copying to {folder} failed: {error}.") from None
+    result = finalize(completed, since=collection.gpus_since, until=datetime.now(UTC), released=False)
+    collection.save(result)
     return result
-
-
-def with_gpu_time(result: Result, collection: Collection, *, until: datetime, released: bool) -> Result:
-    starts = [phase.started_at for phase in result.timeline.phases if phase.gpu_held]
-    since = collection.gpus_since or min(starts, default=until)
-    held = {"gpu_held_seconds": round((until - since).total_seconds(), 1), "gpus_released": released}
-    return priced(result.model_copy(update={"timeline": result.timeline.model_copy(update=held)}))
 
 
 def _keep_records(api: KubeApi, collection: Collection) -> str:

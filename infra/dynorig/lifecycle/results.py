@@ -1,14 +1,13 @@
 """Saves the result once the workers have ended."""
 
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime
 from pathlib import Path
 
 from dynorig.automation.state import Deployed
 from dynorig_components.kube.api import KubeApi
-from dynorig_components.kube.results import collect, with_gpu_time
-from dynorig_components.kube.volume import CopyError
-from dynorig_perf import store
+from dynorig_components.kube.results import collect
+from dynorig_perf.costs import finalize
 from dynorig_perf.result import Result
 
 INTERRUPTED = "The run was interrupted before it finished."
@@ -38,23 +37,15 @@ def save_result(deployed: Deployed, ending: Ending, *, out: Path | None = None) 
     result = collect(KubeApi(deployed.connection, patience_seconds=PATIENCE_SECONDS), collection)
     if result is None:
         return None
-    folder = collection.folder_of(result)
-    if result.timeline.gpus_released:
-        return folder
-    if collection.gpus_since and ending.held_since:
-        collection = collection.model_copy(update={"gpus_since": ending.held_since})
-        phases = [each for each in result.timeline.phases if each.name != "node start"]  # The first run paid for it.
-        result = result.model_copy(update={"timeline": result.timeline.model_copy(update={"phases": phases})})
-    elif not collection.gpus_since and not any(phase.gpu_held for phase in result.timeline.phases):
-        # The Job records no phase until the workers serve, but they hold their GPUs from the start.
-        collection = collection.model_copy(update={"gpus_since": deployed.server_created_at})
-    if ending.released_at:
-        result = with_gpu_time(result, collection, until=ending.released_at, released=True)
-    try:
-        store.save(_with_cause(result, ending.cause), folder)
-    except OSError as error:
-        raise CopyError(f"Copying to {folder} failed: {error}.") from None
-    return folder
+    if not result.timeline.gpus_released:
+        since = collection.gpus_since and (ending.held_since or collection.gpus_since)
+        if not since and not any(phase.gpu_held for phase in result.timeline.phases):
+            # The Job records no phase until the workers serve, but they hold their GPUs from the start.
+            since = deployed.server_created_at
+        until = ending.released_at or datetime.now(UTC)
+        result = finalize(result, since=since, until=until, released=ending.released_at is not None)
+        collection.save(_with_cause(result, ending.cause))
+    return collection.folder_of(result)
 
 
 def _with_cause(result: Result, cause: str) -> Result:

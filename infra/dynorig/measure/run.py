@@ -137,16 +137,9 @@ def _run(benchmark: Benchmark, folder: Path) -> Measured:
         benchmark.run()
     except RunError as error:
         failure = error
-    result = with_final_cost(benchmark.writer.result)
+    result = costs.finalize(benchmark.writer.result)
     store.save(result, folder)
     return Measured(result, folder, failure)
-
-
-def with_final_cost(result: Result) -> Result:
-    """This run holds no GPUs of its own, so it counts only the time in which it sent requests."""
-    seconds = round(sum(phase.seconds for phase in result.timeline.phases), 3)
-    timeline = result.timeline.model_copy(update={"gpu_held_seconds": seconds, "gpus_released": True})
-    return costs.priced(result.model_copy(update={"timeline": timeline}))
 
 
 def _folder_name(model: str) -> str:

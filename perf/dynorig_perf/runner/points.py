@@ -293,5 +293,4 @@ class PointRunner:
     def _announce_idle_gpus(self) -> None:
         if not self._gpus_idle:
             self._gpus_idle = True
-            self._writer.note_gpus_idle()
             self._log(str(Event(Kind.GPUS_IDLE, "The workers are no longer needed for this benchmark.")))

@@ -1,6 +1,5 @@
-"""The run's result, saved after every change."""
+"""The run's result, saved after every change. Whoever knows when the GPUs went off adds their time and cost."""
 
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -37,8 +36,6 @@ class ResultWriter:
                 tools=tools, gpus=job.endpoint.gpus, workload_sha256=job.workload.sha256 if job.workload else None
             ),
         )
-        self._held_since = time.time()
-        self._held_until: float | None = None
         folder.mkdir(parents=True, exist_ok=True)
         self.update()
 
@@ -59,7 +56,6 @@ class ResultWriter:
         """Adds time on the GPUs to the timeline, and to the total that `span` names."""
         timeline, seconds = self.result.timeline, round(max(0, end - start), 3)
         phase = Phase(name=name, started_at=datetime.fromtimestamp(start, UTC), seconds=seconds, gpu_held=True)
-        self._held_since = min(self._held_since, start) if timeline.phases else start
         changes: dict[str, object] = {"phases": [*timeline.phases, phase]}
         if span:
             changes[span] = round(getattr(timeline, span) + seconds, 3)
@@ -71,19 +67,12 @@ class ResultWriter:
         text = describe(point, simulated=self.result.simulated)
         self._log(str(Event(Kind.POINT_FINISHED, text, {"valid": point.valid, "folder": point.folder})))
 
-    def note_gpus_idle(self) -> None:
-        self._held_until = time.time()
-
     def finish(self, problems: list[str], search: SearchOutcome | None) -> None:
         self.update(valid=not problems, problems=problems, search=search)
 
     def update(self, **changes: object) -> None:
         """Sets fields of the result, and saves it."""
-        result = self.result.model_copy(update=changes)
-        held = round((self._held_until or time.time()) - self._held_since, 3)
-        self.result = result.model_copy(
-            update={"timeline": result.timeline.model_copy(update={"gpu_held_seconds": held})}
-        )
+        self.result = self.result.model_copy(update=changes)
         save(self.result, self._folder)
 
 
