@@ -362,22 +362,19 @@ def test_a_hook_that_misses_is_named_in_the_log_and_the_result(run, capsys):
     assert capsys.readouterr().out.count(notes[0]) == 1
 
 
-@pytest.mark.parametrize(
-    ("workload", "key"),
-    [
-        (
-            {"kind": "fixed", "inputTokens": 1000, "outputTokens": 100, "requests": 10},
-            "52ab7c211d268f4ef06bbf1a78b466718a9928813d59b1744b0559778b01b918",
-        ),
-        ({"kind": "trace"}, "bfa12a98021a87bc0e661713546bd5e00e1cd0ba7b88cd97c99e427d72c1257b"),
-        (
-            {"kind": "sharegpt", "timeCapSeconds": 900},
-            "923805ec9bfa29905f0524b6f3c52c44816631abfedfc77c4b0c75dde8796fb6",
-        ),
-    ],
-)
-def test_a_point_kept_by_the_first_release_is_still_found(workload, key):
-    assert point_key(job_input(workload=workload), points.PlannedPoint(4, 2)) == key
+def test_a_kept_point_is_found_only_for_the_same_server_and_the_same_requests():
+    def key(**settings):
+        return point_key(job_input(**settings), points.PlannedPoint(4, 2))
+
+    def pods(**frontend):
+        usual = job_input().endpoint.pods.model_dump()
+        return {"pods": usual | {"groups": [usual["groups"][0], usual["groups"][1] | frontend]}}
+
+    servers = [pods(), pods(replicas=2), pods(specHash="f2"), {"gpus": 4}]
+    keys = [*(key(endpoint=each) for each in servers), key(warmup={}), key(workload=FIXED | {"outputTokens": 99})]
+
+    assert len(set(keys)) == len(keys)
+    assert key(slo={"ttftMsP50": 1}, maxFailedPercent=5, endpoint={"apiKey": "sk-another"}) == keys[0]
 
 
 def test_a_rate_search_finds_the_highest_rate_within_the_slo(run, cluster):

@@ -92,7 +92,6 @@ def _generated(input_tokens: int, output_tokens: int, requests: int) -> Flags:
 
 
 def aiperf_command(job: BenchmarkInput, pace: Flags, requests: int, prompt_tokens: int, own: Flags) -> AiperfCommand:
-    """The order of the flags is part of the key of a kept point."""
     endpoint, concurrency = job.endpoint, pace.get("concurrency")
     in_flight = concurrency if isinstance(concurrency, int) else requests  # An open loop may have them all in flight.
     processes = min(job.benchmark.processes or (in_flight if concurrency else _OPEN_LOOP_PROCESSES), in_flight)

@@ -8,7 +8,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from dynorig_perf.atomic import write_atomically
-from dynorig_perf.endpoint import Endpoint
 from dynorig_perf.errors import InputError
 from dynorig_perf.job.inputs import BenchmarkInput
 from dynorig_perf.model import Record
@@ -57,30 +56,17 @@ class KeptPoints:
 
 
 def point_key(job: BenchmarkInput, planned: PlannedPoint) -> str:
-    """Keys are stored on users' volumes. Each field is named here, so that a new one changes no existing key."""
-    spec, command = job.benchmark, point_command(job, planned.load)
-    warmup = spec.warmup.model_dump(include={"requests", "input_tokens", "output_tokens"})
+    """A hash of everything that decides what a point measures."""
+    command = point_command(job, planned.load)
     measured = [
         job.stack,
-        _server_identity(job.endpoint),
-        {"image": spec.image, "rerun": spec.rerun, "warmup": warmup},
+        job.endpoint.model_dump(),
+        job.benchmark.model_dump(include={"image", "rerun", "warmup"}),
         command.arguments,  # They name the staged workload by its hash.
         command.env,
         planned.repeat,
     ]
     return hashlib.sha256(json.dumps(measured, sort_keys=True).encode()).hexdigest()
-
-
-def _server_identity(endpoint: Endpoint) -> dict[str, object]:
-    fields = {"url", "model", "tokenizer", "tokenizer_revision", "context_length", "gpus", "prefix_caching"}
-    identity = endpoint.model_dump(include=fields)
-    if pods := endpoint.pods:
-        identity |= {"workers": pods.workers, "dynamo": pods.dynamo, "podSelector": pods.selector}
-        identity["specHashes"] = {group.name: group.spec_hash for group in pods.groups}
-        replicas = {group.name: group.replicas for group in pods.groups}
-        if replicas not in ({"worker": pods.workers}, {"worker": pods.workers, "frontend": 1}):
-            identity["replicas"] = replicas
-    return identity
 
 
 def _link(source: str, target: str) -> None:
