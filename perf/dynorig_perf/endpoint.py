@@ -46,6 +46,11 @@ class Abilities(Spec):
     keep_alive: bool = True
     """It takes another request on a connection that has carried a stream. Otherwise each request opens its own."""
 
+    @property
+    def limit_field(self) -> str:
+        """The request's field that limits the answer's length."""
+        return "max_completion_tokens" if self.max_completion_tokens else "max_tokens"
+
 
 class Endpoint(Spec):
     """An OpenAI-compatible server. A `ModelServer` gives one, and so does a URL."""

@@ -5,17 +5,15 @@ import re
 import shlex
 import socket
 import subprocess
-from functools import partial
 
 import pytest
 
 from dynorig.config.load import load_plan
 from dynorig.sandbox.real_models import real_models_for, real_repositories
 from dynorig.sandbox.toolbox import llama_cpp
-from dynorig_perf.endpoint import Endpoint
+from dynorig_perf.client import HttpTransport, ServerClient
 from dynorig_perf.probes.features import PROBES
 from dynorig_perf.probes.run import run_probes
-from dynorig_perf.runner.probe_step import post
 from tests.e2e.harness import ROOT, SMALL, Project, eventually
 from tests.scripted_model import scripted_model
 
@@ -56,7 +54,7 @@ def test_real_llama_cpp_passes_the_probes_that_a_small_model_can_and_fails_one_i
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     flags = f"--host 127.0.0.1 --port {port} --alias small --threads 1 --parallel 4 --ctx-size 4096 --offline"
-    send = partial(post, Endpoint(url=f"http://127.0.0.1:{port}", model="small", tokenizer="small"), 300)
+    client = ServerClient(HttpTransport(f"http://127.0.0.1:{port}"), post_seconds=300)
     log = tmp_path / "llama.log"
 
     with log.open("w") as file:
@@ -66,7 +64,7 @@ def test_real_llama_cpp_passes_the_probes_that_a_small_model_can_and_fails_one_i
         assert eventually(lambda: "server is listening" in log.read_text(), 120), log.read_text()
         names = ["chat", "responses", "json", "image"]
         results = {
-            result.name: result for result in run_probes(names, send, "small", simulated=False, context_length=96)
+            result.name: result for result in run_probes(names, client, "small", simulated=False, context_length=96)
         }
     finally:
         server.kill()

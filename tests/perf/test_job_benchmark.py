@@ -8,7 +8,6 @@ import pytest
 
 from dynorig_perf.errors import RunError
 from dynorig_perf.events import Kind, parse
-from dynorig_perf.job.deployment import Deployment
 from dynorig_perf.job.inputs import BenchmarkInput
 from dynorig_perf.job.watched_server import WatchedServer
 from dynorig_perf.runner import aiperf_run, points
@@ -65,7 +64,7 @@ def run(cluster, tmp_path, monkeypatch):
         job.folder, job.error = tmp_path / "perf/runs" / uuid.uuid4().hex, None
         cluster.runs.clear()
         try:
-            server = WatchedServer(Deployment(wanted.endpoint, cluster), tmp_path, 1)
+            server = WatchedServer(wanted.endpoint, cluster, tmp_path, 1)
             kept = KeptPoints(wanted, job.folder, tmp_path)
             Benchmark(wanted, server, job.folder, log=log, kept=kept, steps=steps).run()
         except RunError as error:

@@ -1,19 +1,29 @@
+import json
+from contextlib import nullcontext
+from types import SimpleNamespace
+
 import pytest
 
-from dynorig_perf.endpoint import PodGroup, WatchedPods
-from dynorig_perf.job.readiness import (
-    completion_request,
-    completion_text,
-    is_simulated,
-    own_health,
-    pods_pending,
-    route_pending,
-    serving_pending,
-)
+from dynorig_perf.client import CHAT, HEALTH, MODELS, Reply, ServerClient
+from dynorig_perf.endpoint import Endpoint, PodGroup, WatchedPods
+from dynorig_perf.job.readiness import Pending, Serving, check_readiness, is_simulated, pods_pending
 from tests.perf.mock_cluster import HASHES, pod
 
 SERVING = [pod("frontend"), pod("worker"), pod("worker")]
-MODELS = {"data": [{"id": "m"}]}
+HELLO = {"choices": [{"message": {"content": "Hi"}}]}
+
+
+def check(watched, health, *, pods=SERVING, model="m", answer=HELLO, sent=None, **options):
+    """Asks a server that lists the model `m`. The bodies that it gets are added to `sent`."""
+
+    def reply(method, path, body, seconds):
+        if body and sent is not None:
+            sent.append(body)
+        document = {HEALTH: health, MODELS: {"data": [{"id": "m"}]}, CHAT: answer}[path]
+        return nullcontext((Reply(path, 200, "application/json"), [json.dumps(document)]))
+
+    endpoint = Endpoint(url="", model=model, tokenizer=model, pods=watched)
+    return check_readiness(ServerClient(SimpleNamespace(open=reply)), endpoint, pods, **options)
 
 
 def watched(workers, dynamo=True):
@@ -57,30 +67,33 @@ def test_each_worker_group_must_be_complete():
 
 
 def test_a_healthy_frontend_must_list_every_worker_and_the_model():
-    assert serving_pending(health(1, 2), MODELS, "m", watched(2)) is None
-    assert "lists 1 workers" in serving_pending(health(1), MODELS, "m", watched(2))
-    assert "lists 3 workers" in serving_pending(health(1, 2, 3), MODELS, "m", watched(2))
-    assert "does not list other" in serving_pending(health(1, 2), MODELS, "other", watched(2))
+    assert check(watched(2), health(1, 2)) == Serving(SERVING, health(1, 2))
+    assert check(watched(2), health(1)) == Pending("the frontend lists 1 workers, not 2")
+    assert "lists 3 workers" in check(watched(2), health(1, 2, 3)).reason
+    assert "does not list other" in check(watched(2), health(1, 2), model="other").reason
+    assert "was stopped" in check(watched(2), health(1, 2), retired={"2"}).reason
+    assert "1 of 2 worker pods" in check(watched(2), health(1, 2), pods=SERVING[:2]).reason
 
 
 def test_a_plain_server_needs_no_list_of_workers_and_is_real():
-    assert serving_pending({}, MODELS, "m", watched(1, dynamo=False)) is None
-    assert not is_simulated({})
+    assert not is_simulated(check(watched(2, dynamo=False), "OK").health)
 
 
 @pytest.mark.parametrize(
-    ("body", "text"),
+    ("body", "serves"),
     [
-        ({"choices": [{"message": {"content": "Hi"}}]}, "Hi"),
-        ({"choices": [{"message": {"content": None, "reasoning_content": "Hm"}}]}, "Hm"),
-        ({"choices": [{"message": {"content": ""}}]}, None),
-        ({"choices": [{"message": {"content": "H"}, "finish_reason": "error"}]}, None),
-        ({"error": {"message": "no instances"}}, None),
-        ([], None),
+        (HELLO, True),
+        ({"choices": [{"message": {"content": None, "reasoning_content": "Hm"}}]}, True),
+        ({"choices": [{"message": {"content": ""}}]}, False),
+        ({"choices": [{"message": {"content": "H"}, "finish_reason": "error"}]}, False),
+        ({"error": {"message": "no instances"}}, False),
+        ([], False),
     ],
 )
-def test_only_a_real_answer_counts(body, text):
-    assert completion_text(body) == text
+def test_only_a_real_answer_counts(body, serves):
+    failure = Pending(f"A chat completion failed with HTTP 200: {json.dumps(body)}", listed=True)
+
+    assert check(watched(2), health(1, 2), answer=body) == (Serving(SERVING, health(1, 2)) if serves else failure)
 
 
 def test_a_neighbours_workers_neither_count_nor_make_a_run_simulated():
@@ -93,10 +106,9 @@ def test_a_neighbours_workers_neither_count_nor_make_a_run_simulated():
         for namespace, component in listed.items()
     ]
 
-    own = own_health({"instances": instances}, [pod("frontend"), worker])
+    serving = check(watched(1), {"instances": instances}, pods=[pod("frontend"), worker])
 
-    assert serving_pending(own, MODELS, "m", watched(1)) is None
-    assert not is_simulated(own)
+    assert not is_simulated(serving.health)
 
 
 @pytest.mark.parametrize(
@@ -109,7 +121,9 @@ def test_a_neighbours_workers_neither_count_nor_make_a_run_simulated():
 )
 def test_with_prefill_workers_a_request_must_go_through_both_roles(workers, both):
     groups = [PodGroup(name=role, role=role, replicas=1, spec_hash=role) for role in ("prefill", "decode")]
+    split, pods = WatchedPods(selector="", groups=groups, dynamo=True), [pod("worker", spec=g.name) for g in groups]
+    answer, sent = HELLO | {"nvext": {"worker_id": workers}}, []
 
-    assert completion_request("m", groups)["nvext"] == {"extra_fields": ["worker_id"]}
-    assert (route_pending({"nvext": {"worker_id": workers}}, groups) is None) == both
-    assert route_pending({"nvext": {"worker_id": workers}}, watched(1).groups) is None
+    assert isinstance(check(split, health(1, 2), pods=pods, answer=answer, sent=sent), Serving) == both
+    assert isinstance(check(watched(2), health(1, 2), answer=answer, sent=sent), Serving)
+    assert [body.get("nvext") for body in sent] == [{"extra_fields": ["worker_id"]}, None]

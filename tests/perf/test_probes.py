@@ -2,15 +2,14 @@ import base64
 import json
 import struct
 import time
-from functools import partial
 
 import pytest
 
+from dynorig_perf.client import ServerClient
 from dynorig_perf.endpoint import Endpoint
 from dynorig_perf.probes.features import PROBES
 from dynorig_perf.probes.run import describe, run_probes
 from dynorig_perf.quality import ProbeResult
-from dynorig_perf.runner.probe_step import post
 from tests.scripted_model import MODEL, scripted_model
 
 FAULTS = [
@@ -47,7 +46,7 @@ FAULTS = [
 
 def probe(server, names=PROBES, *, key=None, simulated=False, **options):
     endpoint = Endpoint(url=server.url, model=MODEL, tokenizer=MODEL, api_key=key)
-    results = run_probes(names, partial(post, endpoint, 30), MODEL, simulated=simulated, **options)
+    results = run_probes(names, ServerClient.of(endpoint), MODEL, simulated=simulated, **options)
     return {result.name: result for result in results}
 
 

@@ -1,8 +1,11 @@
 """Waits until a deployment really serves."""
 
-import json
+import io
 import re
 import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import httpx2
@@ -13,12 +16,12 @@ from dynorig_components.kube.interrupt import pause
 from dynorig_components.kube.operator import GraphWatch
 from dynorig_components.kube.triage import GRACE_SECONDS, PROVISIONING_SECONDS, Timers, Triage, unready_container
 from dynorig_components.manifests.pods import GPU, HTTP_PORT
+from dynorig_perf.client import Json, NoReplyError, Reply, ServerClient
 from dynorig_perf.endpoint import Endpoint
 from dynorig_perf.errors import RunError
 from dynorig_perf.events import Event, Kind
 from dynorig_perf.job import readiness
 from dynorig_perf.model import Spec
-from dynorig_perf.probes.client import CHAT, TIMEOUT_SECONDS, Reply
 
 _COLOURS_AND_TIMES = re.compile(r"\x1b\[[\d;]*m|\d{4}-\d\d-\d\dT[\d:.]+Z")
 _REMINDER_SECONDS = 15
@@ -43,43 +46,22 @@ def await_serving(args: dict[str, Any]) -> dict[str, Any]:
     return {}
 
 
-def complete_chat(api: KubeApi, service: str, model: str, **fields: object) -> str:
-    """Sends one real request, and returns the answer's text. `fields` replace those of a short greeting."""
-    return readiness.completion_text(_completion(api, service, readiness.completion_request(model) | fields)) or ""
+@dataclass(frozen=True)
+class ProxyTransport:
+    """Reaches a Service from outside the cluster, through the API server. Replies arrive whole."""
 
+    api: KubeApi
+    service: str
 
-def _completion(api: KubeApi, service: str, request: Object) -> Object:
-    """Returns the response's body. Raises RunError if it has no answer in it."""
-    try:
-        reply = post_to_service(api, service, CHAT, request)
-        body: Object = json.loads(reply.text) if reply.status == 200 else {}
-    except (ConnectionError, ValueError) as error:
-        raise RunError(f"A chat completion got no answer ({error}).") from None
-    if readiness.completion_text(body) is None:
-        raise RunError(f"A chat completion failed with HTTP {reply.status}: {reply.text[:300].strip()}")
-    return body
-
-
-def post_to_service(api: KubeApi, service: str, path: str, body: Object) -> Reply:
-    """Goes through the API server's proxy. Raises ConnectionError if there is no reply."""
-    try:
-        response = api.send("POST", _proxy(api, service, path.lstrip("/")), body=body, timeout=TIMEOUT_SECONDS)
-    except httpx2.TransportError as error:
-        raise ConnectionError(str(error) or type(error).__name__) from None
-    return Reply(response.status_code, response.headers.get("content-type", ""), response.text)
-
-
-def read_service(api: KubeApi, service: str, path: str) -> Object:
-    """Empty while the service does not answer with a JSON object."""
-    try:
-        body = api.send("GET", _proxy(api, service, path)).raise_for_status().json()
-    except (httpx2.HTTPError, ValueError):
-        return {}
-    return body if isinstance(body, dict) else {}
-
-
-def _proxy(api: KubeApi, service: str, path: str) -> str:
-    return api.path("services", f"{service}:{HTTP_PORT}/proxy/{path}")
+    @contextmanager
+    def open(self, method: str, path: str, body: Json | None, seconds: float) -> Iterator[tuple[Reply, Iterable[str]]]:
+        proxied = self.api.path("services", f"{self.service}:{HTTP_PORT}/proxy{path}")
+        try:
+            response = self.api.send(method, proxied, body=body, timeout=seconds)
+        except httpx2.RequestError as error:
+            raise NoReplyError(self.service, str(error) or type(error).__name__, "Check the cluster.") from None
+        reply = Reply(self.service + path, response.status_code, response.headers.get("content-type", ""))
+        yield reply, io.StringIO(response.text)
 
 
 class _Wait:
@@ -87,6 +69,7 @@ class _Wait:
         assert deployment.endpoint.pods
         self._api, self._wanted = api, deployment
         self._model, self._watched = deployment.endpoint.model, deployment.endpoint.pods
+        self._client = ServerClient(ProxyTransport(api, deployment.service))
         self._triage = Triage(api, deployment.name)
         self._started = time.monotonic()
         self._graph = GraphWatch(api, deployment.name, self._watched.groups) if self._watched.dynamo else None
@@ -125,23 +108,15 @@ class _Wait:
         self._require_old_workers_to_end([pod for pod in pods if pod not in current])
         if pending or graph_pending:
             return pending or graph_pending
-        health, models = (read_service(self._api, wanted.service, path) for path in ("health", "v1/models"))
-        unlisted = readiness.serving_pending(readiness.own_health(health, pods), models, self._model, watched)
-        problem = unlisted and f"Every pod is ready, but {unlisted}.\n{_READ_LOGS}"
-        self._timers.fail_if_lasting("unlisted", problem, 2 * GRACE_SECONDS)
-        return unlisted or self._completion_pending()
-
-    def _completion_pending(self) -> str | None:
-        request = readiness.completion_request(self._model, self._watched.groups)
-        try:
-            pending = readiness.route_pending(
-                _completion(self._api, self._wanted.service, request), self._watched.groups
-            )
-        except RunError as failure:
-            pending = str(failure)
-        problem = pending and f"{self._model} is listed but does not serve. {pending}\n{_READ_LOGS}"
-        self._timers.fail_if_lasting("completion", problem, _FAILING_COMPLETION_SECONDS)
-        return pending
+        found = readiness.check_readiness(self._client, wanted.endpoint, pods)
+        if isinstance(found, readiness.Serving):
+            return None
+        unlisted = None if found.listed else f"Every pod is ready, but {found.reason}.\n{_READ_LOGS}"
+        self._timers.fail_if_lasting("unlisted", unlisted, 2 * GRACE_SECONDS)
+        if found.listed:
+            failing = f"{self._model} is listed but does not serve. {found.reason}\n{_READ_LOGS}"
+            self._timers.fail_if_lasting("completion", failing, _FAILING_COMPLETION_SECONDS)
+        return found.reason
 
     def _require_old_workers_to_end(self, old: list[Object]) -> None:
         """They hold the GPUs, so the new workers would wait until the timeout."""

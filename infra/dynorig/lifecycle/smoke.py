@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
 from dynorig.automation.progress import Progress
 from dynorig.lifecycle.stacks import StackRef
 from dynorig.lifecycle.status import PATIENCE_SECONDS, how_to_start, read_deployed
 from dynorig_components.kube.api import KubeApi
 from dynorig_components.kube.release import workers_of
-from dynorig_components.kube.serving import complete_chat, post_to_service, read_service
+from dynorig_components.kube.serving import ProxyTransport
+from dynorig_perf.client import HEALTH, MODELS, ServerClient, listed_models
 from dynorig_perf.errors import RunError
-from dynorig_perf.job.readiness import is_simulated, own_health
+from dynorig_perf.job.readiness import complete_chat, is_simulated, own_health
 from dynorig_perf.probes.run import run_probes
 from dynorig_perf.quality import ProbeResult
 
@@ -20,8 +20,7 @@ _ANSWER_TOKENS = 1024
 
 @dataclass(frozen=True)
 class RunningServer:
-    api: KubeApi
-    service: str
+    client: ServerClient
     model: str
     simulated: bool
     context_length: int | None = None
@@ -34,12 +33,12 @@ class RunningServer:
             request["messages"] = [{"role": "user", "content": prompt}]
         if prompt is not None and not self.simulated:  # A mock worker never stops before its limit.
             request["max_tokens"] = min(_ANSWER_TOKENS, (self.context_length or 2 * _ANSWER_TOKENS) // 2)
-        return complete_chat(self.api, self.service, self.model, **request)
+        return complete_chat(self.client, self.model, **request)[0]
 
     def probe(self, names: Sequence[str]) -> list[ProbeResult]:
         return run_probes(
             names,
-            partial(post_to_service, self.api, self.service),
+            self.client,
             self.model,
             simulated=self.simulated,
             context_length=self.context_length,
@@ -52,15 +51,12 @@ def running_server(ref: StackRef, progress: Progress) -> RunningServer:
     api = deployed and deployed.connection and KubeApi(deployed.connection, patience_seconds=PATIENCE_SECONDS)
     if not deployed or not api or not deployed.server or api.get("services", deployed.service) is None:
         raise RunError(f"{ref.name} is not serving. {how_to_start(ref)}")
-    listed = [each["id"] for each in read_service(api, deployed.service, "v1/models").get("data") or []]
-    plan = deployed.plan or ref.plan
+    client, plan = ServerClient(ProxyTransport(api, deployed.service)), deployed.plan or ref.plan
+    listed = list(listed_models(client.read(MODELS)))
     return RunningServer(
-        api,
-        deployed.service,
+        client,
         model=listed[0] if listed else (plan or ref.require_plan()).deployment.model,
-        simulated=is_simulated(
-            own_health(read_service(api, deployed.service, "health"), workers_of(api, deployed.server))
-        ),
+        simulated=is_simulated(own_health(client.read(HEALTH), workers_of(api, deployed.server))),
         context_length=plan.deployment.context_length if plan else None,
         image_url=ref.plan.benchmark.probe_image_url if ref.plan else None,
     )

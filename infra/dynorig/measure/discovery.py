@@ -1,26 +1,20 @@
 """Asks a server what it serves and which parts of the API it has, so that a mistake fails before AIPerf starts."""
 
-import json
 import os
 import re
-import ssl
-from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
-from typing import NamedTuple
 
 import httpx
 from pydantic import SecretStr
 
+from dynorig_perf.client import HEALTH, MODELS, HttpTransport, Json, Reply, ServerClient, StreamedAnswer, listed_models
 from dynorig_perf.endpoint import Abilities
 from dynorig_perf.errors import InputError, RunError, redact
-from dynorig_perf.job.readiness import Json, is_simulated
+from dynorig_perf.job.readiness import is_simulated
 from dynorig_perf.records import server_message
 
 _TRIAL_TOKENS = 12
 _CONTEXT_KEYS = ("max_model_len", "context_window", "context_length", "max_context_length")
-_QUICK = httpx.Timeout(10, connect=5)
-_FIRST_ANSWER = httpx.Timeout(120, connect=5)  # Some servers load the model on its first request.
 
 
 @dataclass(frozen=True)
@@ -33,13 +27,6 @@ class Discovered:
     abilities: Abilities
     simulated: bool
     api_key: SecretStr | None
-
-
-class _Trial(NamedTuple):
-    chunks: int
-    counted: int | None
-    """The answer's length by the server's own count."""
-    finish_reason: str | None
 
 
 class _RejectedError(InputError):
@@ -61,50 +48,44 @@ def base_url(text: str) -> str:
     return f"{url.scheme}://{url.netloc.decode()}{path}"
 
 
-def discover(url: str, model: str | None) -> Discovered:
+def _api_key() -> SecretStr | None:
     key = os.environ.get("OPENAI_API_KEY", "").strip()
     if not re.fullmatch(r"[!-~]*", key):
         raise InputError("OPENAI_API_KEY holds a space or a character that is not ASCII. Set it to the key alone.")
-    headers = {"Authorization": f"Bearer {key}"} if key else {}
-    # Like AIPerf, this uses the system's certificates and no proxy.
-    connect = partial(httpx.Client, base_url=url, headers=headers, verify=ssl.create_default_context(), trust_env=False)
-    with connect(limits=httpx.Limits(max_keepalive_connections=0)) as client, connect() as reusing:
-        try:
-            entry = _model_entry(client, model)
-            abilities = _abilities(client, entry["id"])
-            abilities = abilities.model_copy(update={"keep_alive": _keeps_alive(reusing, entry["id"], abilities)})
-        except httpx.TransportError as error:
-            reason = redact(str(error)) or type(error).__name__
-            raise RunError(f"{url} does not answer ({reason}). {_next_step(url, error)}") from None
-        context = next((entry[name] for name in _CONTEXT_KEYS if entry.get(name)), None) or _llama_cpp_context(client)
-        return Discovered(
-            url=url,
-            model=entry["id"],
-            repository=str(entry.get("root") or entry["id"]),
-            context_length=context if isinstance(context, int) and context > 0 else None,
-            abilities=abilities,
-            simulated=is_simulated(_optional(client, "/health")),
-            api_key=SecretStr(key) if key else None,
-        )
+    return SecretStr(key) if key else None
 
 
-def _model_entry(client: httpx.Client, model: str | None) -> Json:
-    response = client.get("/v1/models", timeout=_QUICK)
-    if not response.is_success and not (model and response.status_code in (404, 405)):
-        raise _failure(response)
-    listed = _json(response.text).get("data")
-    entries = {
-        entry["id"]: entry
-        for entry in (listed if isinstance(listed, list) else [])
-        if isinstance(entry, dict) and isinstance(entry.get("id"), str)
-    }
+def discover(url: str, model: str | None) -> Discovered:
+    transport = HttpTransport(url, _api_key())
+    client = ServerClient(transport)
+    entry = _model_entry(client, model)
+    abilities = _abilities(client, entry["id"])
+    # llama.cpp closes the connection after a stream without saying so, and a tunnel can pass that on late.
+    keep_alive = transport.keeps_alive(_request(entry["id"], "Hello.") | {"stream": True, abilities.limit_field: 1})
+    context = next((entry[name] for name in _CONTEXT_KEYS if entry.get(name)), None) or _llama_cpp_context(client)
+    return Discovered(
+        url=url,
+        model=entry["id"],
+        repository=str(entry.get("root") or entry["id"]),
+        context_length=context if isinstance(context, int) and context > 0 else None,
+        abilities=abilities.model_copy(update={"keep_alive": keep_alive}),
+        simulated=is_simulated(client.read(HEALTH)),
+        api_key=transport.api_key,
+    )
+
+
+def _model_entry(client: ServerClient, model: str | None) -> Json:
+    reply = client.get(MODELS)
+    if not reply.ok and not (model and reply.status in (404, 405)):
+        raise _failure(reply)
+    entries = listed_models(reply.json)
     names = _printable(", ".join(entries))
     if not model and len(entries) == 1:
         return next(iter(entries.values()))
     if not model and entries:
         raise InputError(f"The server has {len(entries)} models: {names}. Choose one with --model.")
     if not model:
-        message = f"{response.url} lists no model: {_message(response.text)}"
+        message = f"{reply.url} lists no model: {_message(reply.text)}"
         raise InputError(f"{message} Check the URL, wait until the model has loaded, or pass --model.")
     if entries and model not in entries:
         said = ""
@@ -116,7 +97,7 @@ def _model_entry(client: httpx.Client, model: str | None) -> Json:
     return entries.get(model, {"id": model})
 
 
-def _abilities(client: httpx.Client, model: str) -> Abilities:
+def _abilities(client: ServerClient, model: str) -> Abilities:
     """Some servers reject a field that they do not know, and others ignore it. Both show in a short answer."""
     usage: Json = {"stream_options": {"include_usage": True}}
     rejection = None
@@ -127,77 +108,47 @@ def _abilities(client: httpx.Client, model: str) -> Abilities:
             except _RejectedError as error:
                 rejection = error
                 continue
-            length = trial.counted or trial.chunks
+            length = trial.tokens or trial.chunks
             was_cut = length >= _TRIAL_TOKENS or trial.finish_reason == "length"
             forced = "ignore_eos" in extras and was_cut
             if limit == "max_completion_tokens" and not forced:
                 # The answer was too short to show whether the limit holds.
                 trial = _try(client, model, extras | {limit: _TRIAL_TOKENS}, "Count from 1 to 100.")
-                length = trial.counted or trial.chunks
+                length = trial.tokens or trial.chunks
             if length <= _TRIAL_TOKENS + 2 or limit == "max_tokens":
                 modern = limit == "max_completion_tokens"
-                return Abilities(usage=trial.counted is not None, ignore_eos=forced, max_completion_tokens=modern)
+                return Abilities(usage=trial.tokens is not None, ignore_eos=forced, max_completion_tokens=modern)
     raise rejection or RunError("The server ignores the limit on an answer's length.")
 
 
-def _keeps_alive(client: httpx.Client, model: str, abilities: Abilities) -> bool:
-    """llama.cpp closes the connection after a stream without saying so, and a tunnel can pass that on late."""
-    limit = "max_completion_tokens" if abilities.max_completion_tokens else "max_tokens"
-    body = {"model": model, "messages": [{"role": "user", "content": "Hello."}], "stream": True, limit: 1}
-    first = client.post("/v1/chat/completions", json=body, timeout=_FIRST_ANSWER)
-    try:
-        second = client.get("/v1/models", timeout=_QUICK)
-    except httpx.TransportError:
-        return False
-    return second.extensions["network_stream"] is first.extensions["network_stream"]
+def _request(model: str, prompt: str) -> Json:
+    return {"model": model, "messages": [{"role": "user", "content": prompt}]}
 
 
-def _try(client: httpx.Client, model: str, fields: Json, prompt: str = "Reply with only the word OK.") -> _Trial:
-    body = {"model": model, "messages": [{"role": "user", "content": prompt}], "stream": True, **fields}
-    chunks, counted, finish_reason, other = 0, None, None, ""
-    with client.stream("POST", "/v1/chat/completions", json=body, timeout=_FIRST_ANSWER) as response:
-        if not response.is_success:
-            response.read()
-            raise _failure(response)
-        for line in response.iter_lines():
-            event = _json(line.removeprefix("data:")) if line.startswith("data:") else {}
-            if event.get("error"):
-                raise _RejectedError(f"{response.url} answered with an error: {_message(json.dumps(event))}")
-            other = (other + line)[:1000]
-            for choice in event.get("choices") or []:
-                chunks += any(value for name, value in (choice.get("delta") or {}).items() if name != "role")
-                finish_reason = choice.get("finish_reason") or finish_reason
-            counted = (event.get("usage") or {}).get("completion_tokens") or counted
-            if chunks > 2 * _TRIAL_TOKENS:
-                return _Trial(chunks, None, None)
-    if not chunks and not counted:
-        raise RunError(f"{response.url} did not stream a chat completion. It answered: {_message(other)}")
-    return _Trial(chunks, counted, finish_reason)
-
-
-def _next_step(url: str, error: httpx.TransportError) -> str:
-    """A server that speaks the other scheme accepts the connection, and then fails in one of these ways."""
-    scheme, _, address = url.partition("://")
-    if re.search(r"WRONG_VERSION_NUMBER|record layer failure|handshake operation timed out", str(error)):
-        return f"The server does not seem to use TLS. Try http://{address}."
-    if scheme == "http" and isinstance(error, httpx.ReadError | httpx.RemoteProtocolError):
-        return f"Check the server's log. If it uses TLS, try https://{address}."
-    return "Check the URL, and that the server is up."
-
-
-def _failure(response: httpx.Response) -> Exception:
-    status = response.status_code
-    text = f"{response.url} answered HTTP {status}: {_message(response.text)}"
-    if status in (401, 403):
-        has_key = "Authorization" in response.request.headers
-        return InputError(f"{text} {'Check' if has_key else 'Set'} OPENAI_API_KEY.")
-    if response.is_redirect:
-        return InputError(
-            f"{text} Use the URL that it redirects to: {_printable(response.headers.get('location', ''))}"
+def _try(
+    client: ServerClient, model: str, fields: Json, prompt: str = "Reply with only the word OK."
+) -> StreamedAnswer:
+    answer = client.stream_chat(_request(model, prompt) | fields, max_chunks=2 * _TRIAL_TOKENS + 1)
+    if not answer.reply.ok:
+        raise _failure(answer.reply)
+    if answer.error:
+        raise _RejectedError(f"{answer.reply.url} answered with an error: {_message(answer.error)}")
+    if not answer.chunks and not answer.tokens:
+        raise RunError(
+            f"{answer.reply.url} did not stream a chat completion. It answered: {_message(answer.reply.text)}"
         )
-    if status in (400, 422):
+    return answer
+
+
+def _failure(reply: Reply) -> Exception:
+    text = f"{reply.url} answered HTTP {reply.status}: {_message(reply.text)}"
+    if reply.status in (401, 403):
+        return InputError(f"{text} {'Check' if _api_key() else 'Set'} OPENAI_API_KEY.")
+    if 300 <= reply.status < 400:
+        return InputError(f"{text} Use the URL that it redirects to: {_printable(reply.location)}")
+    if reply.status in (400, 422):
         return _RejectedError(text)
-    if status == 404:
+    if reply.status == 404:
         return InputError(f"{text} Check the URL and the model's name.")
     return RunError(f"{text} Check the server's log, or wait until it is ready.")
 
@@ -210,19 +161,6 @@ def _printable(text: str) -> str:
     return "".join(filter(str.isprintable, " ".join(redact(text).split())))[:400]
 
 
-def _llama_cpp_context(client: httpx.Client) -> object:
-    settings = _optional(client, "/props").get("default_generation_settings")
+def _llama_cpp_context(client: ServerClient) -> object:
+    settings = client.read("/props").get("default_generation_settings")
     return settings.get("n_ctx") if isinstance(settings, dict) else None
-
-
-def _optional(client: httpx.Client, path: str) -> Json:
-    with suppress(httpx.HTTPError):
-        return _json(client.get(path, timeout=3).text)
-    return {}
-
-
-def _json(text: str) -> Json:
-    with suppress(ValueError, RecursionError):
-        if isinstance(found := json.loads(text), dict):
-            return found
-    return {}

@@ -2,7 +2,6 @@
 
 import os
 
-from dynorig_perf.job.deployment import Deployment
 from dynorig_perf.job.inputs import BenchmarkInput
 from dynorig_perf.job.layout import POINTS, RUNS
 from dynorig_perf.job.pods import Pods
@@ -17,8 +16,7 @@ def benchmark(input_json: str) -> dict[str, object]:
     assert job.endpoint.pods
     os.umask(0)  # The next Job, or whoever clears the volume, may be another user.
     folder, index = on_volume(RUNS) / os.environ["JOB_UID"], on_volume(POINTS)
-    deployment = Deployment(job.endpoint, Pods(job.endpoint.pods.selector))
-    server = WatchedServer(deployment, index, job.start_timeout_minutes)
+    server = WatchedServer(job.endpoint, Pods(job.endpoint.pods.selector), index, job.start_timeout_minutes)
     result = Benchmark(job, server, folder, log=say, kept=KeptPoints(job, folder, index)).run()
     return {"runId": result.run_id, "points": len(result.points)}
 

@@ -1,16 +1,80 @@
-"""When a deployment counts as serving. Pure, so that the Job and the program outside the cluster agree."""
+"""When a deployment counts as serving. The Job and the program outside the cluster both ask `check_readiness`."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
-from dynorig_perf.endpoint import PodGroup, WatchedPods
+from dynorig_perf.client import CHAT, HEALTH, MODELS, Json, NoReplyError, ServerClient, listed_models, objects
+from dynorig_perf.endpoint import Endpoint, PodGroup
+from dynorig_perf.errors import RunError
 
 ROLE_LABEL = "dynorig.io/role"
 """`frontend`, or `worker` for every worker group."""
 SPEC_LABEL = "dynorig.io/spec"
 """A hash that differs between groups, and between versions of a group."""
 
-Json = dict[str, Any]
+
+class Serving(NamedTuple):
+    """The deployment at the moment when it was found to serve."""
+
+    pods: list[Json]
+    health: Json
+
+
+class Pending(NamedTuple):
+    reason: str
+    listed: bool = False
+    """The server lists the model and its workers, so only a chat completion fails."""
+
+
+def check_readiness(
+    client: ServerClient, endpoint: Endpoint, pods: list[Json], retired: frozenset[str] = frozenset()
+) -> Serving | Pending:
+    """A deployment serves once its pods are ready, it lists exactly their workers and the model, and it answers.
+
+    `retired` has the instance ids of workers that were stopped. Dynamo reports "healthy" even with no worker.
+    """
+    assert endpoint.pods
+    watched, pods = endpoint.pods, live_pods(pods)
+    if reason := pods_pending(pods, watched.groups):
+        return Pending(reason)
+    health = own_health(client.read(HEALTH), pods)
+    if (workers := worker_instances(health)) & retired:
+        return Pending("the frontend still lists a worker that was stopped")
+    if watched.dynamo and len(workers) != watched.workers:
+        return Pending(f"the frontend lists {len(workers)} workers, not {watched.workers}")
+    if endpoint.model not in listed_models(client.read(MODELS)):
+        return Pending(f"the server does not list {endpoint.model} yet")
+    has_prefill = any(group.role == "prefill" for group in watched.groups)
+    ask_for_route = {"nvext": {"extra_fields": ["worker_id"]}} if has_prefill else {}
+    try:
+        _, body = complete_chat(client, endpoint.model, **ask_for_route)
+    except RunError as failure:
+        return Pending(str(failure), listed=True)
+    # Older frontends may skip the prefill workers. Some releases name no workers without the `kv` router.
+    route = (body.get("nvext") or {}).get("worker_id") or {}
+    if (
+        has_prefill
+        and (prefill := route.get("prefill_worker_id")) is not None
+        and prefill == route.get("decode_worker_id")
+    ):
+        return Pending("A chat completion was served by one worker, not by a prefill and a decode worker.", listed=True)
+    return Serving(pods, health)
+
+
+def complete_chat(client: ServerClient, model: str, **fields: object) -> tuple[str, Json]:
+    """The answer and the whole body. `fields` replace those of a short greeting. Raises RunError without an answer."""
+    request = {"model": model, "messages": [{"role": "user", "content": "Say hello."}], "max_tokens": 16}
+    try:
+        reply = client.post(CHAT, request | {"stream": False} | fields)
+    except NoReplyError as error:
+        raise RunError(f"A chat completion got no answer ({error.reason}).") from None
+    for choice in objects(reply.json, "choices"):
+        message = choice.get("message")
+        if isinstance(message, dict) and choice.get("finish_reason") != "error":
+            for key in ("content", "reasoning_content", "reasoning"):  # A model may not get past its thinking.
+                if isinstance(text := message.get(key), str) and text:
+                    return text, reply.json
+    raise RunError(f"A chat completion failed with HTTP {reply.status}: {reply.text[:300].strip()}")
 
 
 def pods_pending(pods: list[Json], groups: Sequence[PodGroup]) -> str | None:
@@ -30,75 +94,31 @@ def pods_pending(pods: list[Json], groups: Sequence[PodGroup]) -> str | None:
     return None
 
 
-def serving_pending(health: Json, models: Json, model: str, watched: WatchedPods) -> str | None:
-    """What `/health` and `/v1/models` are still missing. Dynamo reports "healthy" even with no worker."""
-    if watched.dynamo and (listed := len(worker_instances(health))) != watched.workers:
-        return f"the frontend lists {listed} workers, not {watched.workers}"
-    return None if lists_model(models, model) else f"the server does not list {model} yet"
-
-
-def lists_model(models: Json, model: str) -> bool:
-    return model in [entry.get("id") for entry in _objects(models, "data")]
-
-
 def own_health(health: Json, pods: list[Json]) -> Json:
     """`/health` with only the instances of these pods. A frontend lists every graph in its Kubernetes namespace."""
     namespaces = {_dynamo_namespace(pod) for pod in pods if role_of(pod) == "worker"}
     if not namespaces or None in namespaces or "instances" not in health:
         return health
     return health | {
-        "instances": [each for each in _objects(health, "instances") if each.get("namespace") in namespaces]
+        "instances": [each for each in objects(health, "instances") if each.get("namespace") in namespaces]
     }
 
 
 def _dynamo_namespace(pod: Json) -> str | None:
     """Where a worker registers, from the variables that the operator gives it."""
-    main = next((each for each in _objects(pod.get("spec"), "containers") if each.get("name") == "main"), None)
-    env = {each["name"]: each.get("value") for each in _objects(main, "env")}
+    main = next((each for each in objects(pod.get("spec"), "containers") if each.get("name") == "main"), None)
+    env = {each["name"]: each.get("value") for each in objects(main, "env")}
     namespace, suffix = env.get("DYN_NAMESPACE"), env.get("DYN_NAMESPACE_WORKER_SUFFIX")
     return f"{namespace}-{suffix}" if namespace and suffix else namespace
 
 
-def completion_request(model: str, groups: Sequence[PodGroup] = ()) -> Json:
-    """With prefill workers, it also asks Dynamo which workers served it."""
-    request = {"model": model, "messages": [{"role": "user", "content": "Say hello."}], "max_tokens": 16}
-    return request | {"stream": False} | ({"nvext": {"extra_fields": ["worker_id"]}} if _has_prefill(groups) else {})
-
-
-def route_pending(body: Json, groups: Sequence[PodGroup]) -> str | None:
-    """Whether the answer to `completion_request` skipped the prefill workers, as older frontends allow.
-
-    Some releases name the workers only with the `kv` router. An answer that names none is accepted.
-    """
-    workers = (body.get("nvext") or {}).get("worker_id") or {}
-    prefill = workers.get("prefill_worker_id")
-    if _has_prefill(groups) and prefill is not None and prefill == workers.get("decode_worker_id"):
-        return "A chat completion was served by one worker, not by a prefill and a decode worker."
-    return None
-
-
-def _has_prefill(groups: Sequence[PodGroup]) -> bool:
-    return any(group.role == "prefill" for group in groups)
-
-
-def completion_text(body: Json) -> str | None:
-    """The answer in a chat completion, or None if there is none. A reasoning model may not get past its thinking."""
-    for choice in _objects(body, "choices"):
-        message = choice.get("message")
-        if isinstance(message, dict) and choice.get("finish_reason") != "error":
-            for key in ("content", "reasoning_content", "reasoning"):
-                if isinstance(text := message.get(key), str) and text:
-                    return text
-    return None
-
-
 def is_simulated(health: Json) -> bool:
-    return any(instance.get("component") == "mocker" for instance in _objects(health, "instances"))
+    return any(instance.get("component") == "mocker" for instance in objects(health, "instances"))
 
 
 def worker_instances(health: Json) -> frozenset[str]:
     """The ids of the workers that a Dynamo frontend lists. Each also registers endpoints other than `generate`."""
-    instances = _objects(health, "instances")
+    instances = objects(health, "instances")
     return frozenset(str(each.get("instance_id")) for each in instances if each.get("endpoint") == "generate")
 
 
@@ -119,11 +139,5 @@ def group_of(pod: Json, groups: Sequence[PodGroup]) -> PodGroup | None:
 
 
 def is_ready(pod: Json) -> bool:
-    conditions = _objects(pod.get("status"), "conditions")
+    conditions = objects(pod.get("status"), "conditions")
     return any(each.get("type") == "Ready" and each.get("status") == "True" for each in conditions)
-
-
-def _objects(body: object, key: str) -> list[Json]:
-    """The objects in a body's list, whatever a server that is still starting has sent."""
-    items = body.get(key) if isinstance(body, dict) else None
-    return [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []

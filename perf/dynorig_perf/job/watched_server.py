@@ -2,12 +2,19 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from datetime import datetime
+from functools import partial
 from pathlib import Path
 
+from dynorig_perf.client import HEALTH, MODELS, Json, ServerClient, concurrently, listed_models
+from dynorig_perf.endpoint import Endpoint
 from dynorig_perf.errors import RunError
 from dynorig_perf.events import Event, Kind
-from dynorig_perf.job.deployment import Deployment, Serving, passes_readiness_probes
-from dynorig_perf.job.runtime import TransientError, say
+from dynorig_perf.job import readiness
+from dynorig_perf.job.pods import Pods, image_digests, passes_readiness_probe, pod_change
+from dynorig_perf.job.readiness import Pending, Serving, worker_instances
+from dynorig_perf.job.runtime import TransientError, say, with_retries
 from dynorig_perf.result import ColdStart
 from dynorig_perf.runner.server import ServerStart
 
@@ -19,9 +26,13 @@ class WatchedServer:
     """The kubelet checks its containers once a second, and then reports."""
     _serving: Serving
 
-    def __init__(self, deployment: Deployment, markers: Path, timeout_minutes: int) -> None:
+    def __init__(self, endpoint: Endpoint, pods: Pods, markers: Path, timeout_minutes: int) -> None:
         """Files in `markers` tell later Jobs which worker pods have been used, and which have cached a workload."""
-        self._deployment, self._markers, self._timeout_minutes = deployment, markers, timeout_minutes
+        assert endpoint.pods
+        self._endpoint, self._watched, self._pods = endpoint, endpoint.pods, pods
+        self._client = ServerClient.of(endpoint, get_seconds=1)
+        self._markers, self._timeout_minutes = markers, timeout_minutes
+        self._retired: frozenset[str] = frozenset()
         self._restarted = False
         self._api_error = ""
 
@@ -29,29 +40,33 @@ class WatchedServer:
         began, checked_at, shown = time.time(), 0.0, ""
         while True:
             tick()
-            if self._deployment.answers() or time.time() > checked_at + 2:
-                checked_at, found = time.time(), self._deployment.look()
+            if self._may_serve() or time.time() > checked_at + 2:
+                checked_at, found = time.time(), self._check_readiness()
                 if isinstance(found, Serving):
                     break
                 if time.time() > began + self._timeout_minutes * 60:
                     raise RunError(
-                        f"The deployment did not serve within {self._timeout_minutes} minutes: {found}. See its logs."
+                        f"The deployment did not serve within {self._timeout_minutes} minutes: "
+                        f"{found.reason.rstrip('.')}. See its logs."
                     )
-                if found != shown:
-                    shown = found
-                    say(str(Event(Kind.WAITING, f"Waiting: {found}")))
+                if found.reason != shown:
+                    shown = found.reason
+                    say(str(Event(Kind.WAITING, f"Waiting: {shown}")))
             time.sleep(0.1)
-        self._serving = found
+        self._serving, pods = found, [*found.pods]
+        created = min(datetime.fromisoformat(pod["metadata"]["creationTimestamp"]) for pod in self._workers)
         # The start of workers that an earlier run used is not this run's cost.
-        since = began if self._restarted or self._is_marked(_USED) else found.created_at
+        since = began if self._restarted or self._is_marked(_USED) else created.timestamp()
         self._mark(_USED)
         if self._restarted:
             self._mark(_HOLDS_PROMPTS)
-        return ServerStart(since, found.simulated, self._deployment.images(found))
+        with suppress(TransientError):
+            pods.append(self._pods.own())
+        return ServerStart(since, readiness.is_simulated(found.health), image_digests(pods))
 
     def verify(self) -> bool:
         try:
-            disturbance = self._deployment.disturbance(self._serving)
+            disturbance = self._disturbance()
         except TransientError as error:
             if str(error) != self._api_error:
                 self._api_error = str(error)
@@ -63,7 +78,8 @@ class WatchedServer:
 
     def is_alive(self) -> bool:
         """A container that died cannot answer, and its replacement takes longer to be ready than to be reported."""
-        return passes_readiness_probes(self._serving.pods)
+        containers = [(pod, each) for pod in self._serving.pods for each in pod["spec"]["containers"]]
+        return all(concurrently(lambda pair: passes_readiness_probe(*pair), containers))
 
     def reserve_cold_cache(self, before_restart: Callable[[], None]) -> ColdStart:
         if not self._is_marked(_HOLDS_PROMPTS):
@@ -71,9 +87,43 @@ class WatchedServer:
             return "freshWorkers"
         before_restart()
         say("Restarting the workers, because their caches hold these prompts")
-        self._deployment.restart_workers(self._serving)
-        self._restarted = True
+        self._retired, self._restarted = worker_instances(self._serving.health), True
+        for pod in self._workers:
+            with_retries(partial(self._pods.delete, pod["metadata"]["name"]))
         return "restartedWorkers"
+
+    @property
+    def _workers(self) -> list[Json]:
+        return [pod for pod in self._serving.pods if readiness.role_of(pod) == "worker"]
+
+    def _may_serve(self) -> bool:
+        """A cheap sign that the pods are worth a call to the API server."""
+        # Without the pods, a neighbour's workers cannot be told from ours, so only too few count.
+        listed = len(worker_instances(self._client.read(HEALTH)) - self._retired)
+        if self._watched.dynamo and listed < self._watched.workers:
+            return False
+        return self._endpoint.model in listed_models(self._client.read(MODELS))
+
+    def _check_readiness(self) -> Serving | Pending:
+        try:
+            return readiness.check_readiness(self._client, self._endpoint, self._pods.list(), self._retired)
+        except TransientError as error:
+            return Pending(str(error))
+
+    def _disturbance(self) -> str | None:
+        """What has restarted or left since the deployment served. Raises TransientError if the cluster cannot say."""
+        pods, workers = self._serving.pods, worker_instances(self._serving.health)
+        # A frontend under load may be slow to answer, which is no fault; one that died shows in its pod.
+        health = self._client.read(HEALTH) if self._watched.dynamo else None
+        now = {pod["metadata"]["uid"]: pod for pod in readiness.live_pods(self._pods.list())}
+        for before in pods:
+            if change := pod_change(before, now.get(before["metadata"]["uid"])):
+                group = readiness.group_of(before, self._watched.groups)
+                name = group.name if group else readiness.role_of(before)
+                return f"The {name} pod {before['metadata']['name']} {change}"
+        if health and worker_instances(readiness.own_health(health, pods)) != workers:
+            return "A worker left or joined the frontend's list"
+        return None
 
     def _mark(self, use: str) -> None:
         for marker in self._marker_files(use):
@@ -83,4 +133,4 @@ class WatchedServer:
         return any(marker.exists() for marker in self._marker_files(use))
 
     def _marker_files(self, use: str) -> list[Path]:
-        return [self._markers / f"worker-{pod['metadata']['uid']}.{use}" for pod in self._serving.workers]
+        return [self._markers / f"worker-{pod['metadata']['uid']}.{use}" for pod in self._workers]

@@ -1,33 +1,15 @@
 """How a probe talks to a server, and how it fails."""
 
 import json
-import threading
-from collections.abc import Callable, Iterable
-from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from dynorig_perf.client import CHAT, Json, NoReplyError, Reply, ServerClient
 from dynorig_perf.probes.protocol import Completion, Message
 
-Json = dict[str, Any]
-CHAT = "/v1/chat/completions"
-TIMEOUT_SECONDS = 120
-
 _Model = TypeVar("_Model", bound=BaseModel)
-_In = TypeVar("_In")
-_Out = TypeVar("_Out")
-
-
-class Reply(NamedTuple):
-    status: int
-    content_type: str
-    text: str
-
-
-Post = Callable[[str, Json], Reply]
-"""Sends a JSON body to a path of the server. Raises ConnectionError if there is no reply."""
 
 
 class ProbeError(Exception):
@@ -81,7 +63,7 @@ class Exchange:
 
 @dataclass(frozen=True)
 class Client:
-    post: Post
+    server: ServerClient
     model: str
     max_tokens: int
     """Room for a model that thinks before it answers."""
@@ -93,9 +75,9 @@ class Client:
         """Sends no penalty or `min_tokens`, which multi-token prediction rejects."""
         body = {"model": self.model, "temperature": 0, **fields}
         try:
-            reply = self.post(path, body)
-        except ConnectionError as error:
-            Exchange(path, body, None).fail(f"The request got no complete reply ({error}).")
+            reply = self.server.post(path, body)
+        except NoReplyError as error:
+            Exchange(path, body, None).fail(f"The request got no complete reply ({error.reason}).")
         exchange = Exchange(path, body, reply)
         exchange.require(reply.status == 200, f"The server answered with HTTP {reply.status}.")
         return exchange
@@ -105,22 +87,6 @@ class Client:
         messages = [{"role": "user", "content": content}, *later]
         fields["max_tokens" if self.legacy_max_tokens else "max_completion_tokens"] = max_tokens or self.max_tokens
         return self.send(CHAT, messages=messages, **fields)
-
-
-def concurrently(work: Callable[[_In], _Out], items: Iterable[_In]) -> list[_Out]:
-    """Uses daemon threads, because an executor would make Ctrl-C wait for a server that hangs."""
-
-    def run(item: _In, future: Future[_Out]) -> None:
-        try:
-            future.set_result(work(item))
-        except Exception as error:
-            future.set_exception(error)
-
-    futures: list[Future[_Out]] = []
-    for item in items:
-        futures.append(Future())
-        threading.Thread(target=run, args=(item, futures[-1]), daemon=True).start()
-    return [future.result() for future in futures]
 
 
 def shown_request(exchange: Exchange) -> str:

@@ -11,7 +11,8 @@ from collections.abc import Callable
 
 from pydantic import ConfigDict
 
-from dynorig_perf.probes.client import Client, Exchange, Json, concurrently
+from dynorig_perf.client import Json, concurrently
+from dynorig_perf.probes.client import Client, Exchange
 from dynorig_perf.probes.protocol import Chunk, Response, Strict
 
 _GREETING_TOKENS = 32

@@ -3,7 +3,8 @@
 import time
 from collections.abc import Iterable
 
-from dynorig_perf.probes.client import Client, Post, ProbeError, concurrently, shown_request
+from dynorig_perf.client import ServerClient, concurrently
+from dynorig_perf.probes.client import Client, ProbeError, shown_request
 from dynorig_perf.probes.features import PROBES
 from dynorig_perf.quality import ProbeResult
 
@@ -15,7 +16,7 @@ _STORED_CHARACTERS = 2000
 
 def run_probes(
     names: Iterable[str],
-    post: Post,
+    server: ServerClient,
     model: str,
     *,
     simulated: bool,
@@ -24,7 +25,7 @@ def run_probes(
     legacy_max_tokens: bool = False,
 ) -> list[ProbeResult]:
     max_tokens = _MOCK_TOKENS if simulated else min(_MAX_TOKENS, (context_length or 2 * _MAX_TOKENS) // 2)
-    client = Client(post, model, max_tokens, image_url, legacy_max_tokens)
+    client = Client(server, model, max_tokens, image_url, legacy_max_tokens)
 
     def run(name: str) -> ProbeResult:
         began, result = time.monotonic(), ProbeResult(name=name, status="passed")

@@ -1,0 +1,243 @@
+"""The client for an OpenAI-compatible server. Everything that dynorig itself sends to a server goes through it.
+
+It uses only the standard library, because it also runs in AIPerf's image.
+"""
+
+import json
+import re
+import ssl
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
+from typing import Any, NamedTuple, Protocol, TypeVar
+from urllib.parse import urlsplit
+
+from pydantic import SecretStr
+
+from dynorig_perf.endpoint import Endpoint
+from dynorig_perf.errors import SHORTEST_KEY, RunError
+
+Json = dict[str, Any]
+CHAT = "/v1/chat/completions"
+MODELS = "/v1/models"
+HEALTH = "/health"
+POST_SECONDS = 120
+"""Some servers load the model on their first request."""
+
+_CONNECT_SECONDS = 10
+_REPLY_BYTES = 64 << 20
+_In = TypeVar("_In")
+_Out = TypeVar("_Out")
+
+
+class NoReplyError(RunError):
+    """The server cannot be reached, or its reply broke off."""
+
+    def __init__(self, url: str, reason: str, advice: str = "Check the URL, and that the server is up.") -> None:
+        super().__init__(f"{url} does not answer ({reason}). {advice}")
+        self.reason = reason
+
+
+@dataclass(frozen=True)
+class Reply:
+    url: str
+    status: int
+    content_type: str
+    location: str = ""
+    """Where a redirect points. None is followed, so that the key goes nowhere else."""
+    text: str = ""
+
+    @property
+    def ok(self) -> bool:
+        return 200 <= self.status < 300
+
+    @property
+    def json(self) -> Json:
+        """Empty unless the request succeeded and the body is an object."""
+        return _parse(self.text) if self.ok else {}
+
+
+class StreamedAnswer(NamedTuple):
+    """A streamed chat completion, put together."""
+
+    reply: Reply
+    text: str
+    """Without the model's reasoning, if the server keeps that apart."""
+    chunks: int
+    """Those that held text of any kind."""
+    tokens: int | None
+    """The length by the server's own count."""
+    finish_reason: str | None
+    error: str | None
+    """The body of a refusal, or an error event in the stream."""
+
+
+class Transport(Protocol):
+    def open(
+        self, method: str, path: str, body: Json | None, seconds: float
+    ) -> AbstractContextManager[tuple[Reply, Iterable[str]]]:
+        """Sends one request. Gives the reply without its text, and the text's lines. Raises NoReplyError."""
+
+
+@dataclass(frozen=True)
+class HttpTransport:
+    """Straight to a URL, on a new connection each time. Like AIPerf, it uses the system's certificates and no proxy."""
+
+    url: str
+    api_key: SecretStr | None = None
+
+    @contextmanager
+    def open(self, method: str, path: str, body: Json | None, seconds: float) -> Iterator[tuple[Reply, Iterable[str]]]:
+        deadline = time.monotonic() + seconds
+        with self._connection(seconds) as connection, self._send(connection, method, path, body) as response:
+            content_type, location = response.headers.get_content_type(), response.headers.get("Location", "")
+            yield Reply(self.url + path, response.status, content_type, location), self._lines(response, deadline)
+
+    def keeps_alive(self, streamed_request: Json) -> bool:
+        """Whether a connection that has carried this chat completion takes another request."""
+        with self._connection(POST_SECONDS) as connection:
+            self._send(connection, "POST", CHAT, streamed_request).read()
+            if connection.sock:  # It is closed if the server said that it would hang up.
+                connection.sock.settimeout(_CONNECT_SECONDS)
+                with suppress(OSError, HTTPException), self._send(connection, "GET", MODELS, None):
+                    return True
+        return False
+
+    @contextmanager
+    def _connection(self, seconds: float) -> Iterator[HTTPConnection]:
+        url = urlsplit(self.url)
+        create = partial(HTTPSConnection, context=_tls()) if url.scheme == "https" else HTTPConnection
+        try:
+            with closing(create(url.netloc, timeout=min(seconds, _CONNECT_SECONDS))) as connection:
+                connection.connect()
+                connection.sock.settimeout(seconds)
+                yield connection
+        except (OSError, HTTPException, UnicodeError) as error:
+            raise self._explain(error) from None
+
+    def _send(self, connection: HTTPConnection, method: str, path: str, body: Json | None) -> HTTPResponse:
+        headers = {"User-Agent": "dynorig", "Content-Type": "application/json"}
+        if self.api_key:
+            headers["Authorization"] = f"Bearer {self.api_key.get_secret_value()}"
+        connection.request(method, urlsplit(self.url).path + path, None if body is None else json.dumps(body), headers)
+        return connection.getresponse()
+
+    def _lines(self, response: HTTPResponse, deadline: float) -> Iterator[str]:
+        room = _REPLY_BYTES
+        while line := response.readline(room + 1):
+            if (room := room - len(line)) < 0:
+                raise HTTPException(f"the reply is over {_REPLY_BYTES >> 20} MiB")
+            if time.monotonic() > deadline:
+                raise TimeoutError("timed out")
+            yield self._hide_key(line.decode(errors="replace"))
+
+    def _hide_key(self, text: str) -> str:
+        """Some servers quote the key in an error."""
+        key = self.api_key.get_secret_value() if self.api_key else ""
+        return text.replace(key, "[key]") if len(key) >= SHORTEST_KEY else text
+
+    def _explain(self, error: Exception) -> NoReplyError:
+        """A server that speaks the other scheme accepts the connection, and then fails in one of these ways."""
+        reason = "".join(filter(str.isprintable, self._hide_key(str(error))))[:200] or type(error).__name__
+        scheme, _, address = self.url.partition("://")
+        if re.search(r"WRONG_VERSION_NUMBER|record layer failure|handshake operation timed out", reason):
+            return NoReplyError(self.url, reason, f"The server does not seem to use TLS. Try http://{address}.")
+        if scheme == "http" and isinstance(error, ConnectionResetError | BrokenPipeError | HTTPException):
+            return NoReplyError(self.url, reason, f"Check the server's log. If it uses TLS, try https://{address}.")
+        return NoReplyError(self.url, reason)
+
+
+@dataclass(frozen=True)
+class ServerClient:
+    """`get`, `post` and `stream_chat` raise NoReplyError. A reply of any status is returned."""
+
+    transport: Transport
+    get_seconds: float = 10
+    post_seconds: float = POST_SECONDS
+
+    @classmethod
+    def of(cls, endpoint: Endpoint, **timeouts: float) -> "ServerClient":
+        return cls(HttpTransport(endpoint.url, endpoint.api_key), **timeouts)
+
+    def get(self, path: str) -> Reply:
+        with self.transport.open("GET", path, None, self.get_seconds) as (reply, lines):
+            return replace(reply, text="".join(lines))
+
+    def post(self, path: str, body: Json) -> Reply:
+        with self.transport.open("POST", path, body, self.post_seconds) as (reply, lines):
+            return replace(reply, text="".join(lines))
+
+    def read(self, path: str) -> Json:
+        """Empty while the server does not answer with a JSON object."""
+        try:
+            return self.get(path).json
+        except NoReplyError:
+            return {}
+
+    def stream_chat(self, body: Json, *, max_chunks: int | None = None) -> StreamedAnswer:
+        """Hangs up after `max_chunks`, for a server that may ignore the limit on an answer's length."""
+        received, text, chunks, tokens, finish_reason, error = [], "", 0, None, None, None
+        with self.transport.open("POST", CHAT, body | {"stream": True}, self.post_seconds) as (reply, lines):
+            for line in lines:
+                received.append(line)
+                event = _parse(line.removeprefix("data:")) if line.startswith("data:") else {}
+                for choice in objects(event, "choices"):
+                    delta = _object(choice, "delta")
+                    chunks += any(value for name, value in delta.items() if name != "role")
+                    text += str(delta.get("content") or "")
+                    finish_reason = choice.get("finish_reason") or finish_reason
+                tokens = _object(event, "usage").get("completion_tokens") or tokens
+                error = json.dumps(event) if event.get("error") else None
+                if error or chunks == max_chunks:
+                    break
+        reply = replace(reply, text="".join(received))
+        return StreamedAnswer(reply, text, chunks, tokens, finish_reason, error if reply.ok else reply.text)
+
+
+def listed_models(models: Json) -> dict[str, Json]:
+    """By name, the entries of a reply from `/v1/models`."""
+    return {entry["id"]: entry for entry in objects(models, "data") if isinstance(entry.get("id"), str)}
+
+
+def objects(body: object, key: str) -> list[Json]:
+    """The objects in a body's list, whatever a server that is still starting has sent."""
+    items = body.get(key) if isinstance(body, dict) else None
+    return [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []
+
+
+def in_background(work: Callable[[], _Out]) -> Future[_Out]:
+    """Uses a daemon thread, because an executor would make Ctrl-C wait for a server that hangs."""
+    future: Future[_Out] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+def concurrently(work: Callable[[_In], _Out], items: Iterable[_In]) -> list[_Out]:
+    futures = [in_background(partial(work, item)) for item in items]
+    return [future.result() for future in futures]
+
+
+def _object(body: Json, key: str) -> Json:
+    return found if isinstance(found := body.get(key), dict) else {}
+
+
+def _parse(text: str) -> Json:
+    with suppress(ValueError, RecursionError):
+        if isinstance(found := json.loads(text), dict):
+            return found
+    return {}
+
+
+_tls = cache(ssl.create_default_context)
