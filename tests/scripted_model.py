@@ -68,10 +68,12 @@ class _Handler(BaseHTTPRequestHandler):
         if isinstance(reply, int):
             self._send({"error": {"message": "The engine failed."}}, reply)
             return
-        tokens = body["max_completion_tokens"] * [" the"] if body.get("ignore_eos") else re.findall(r"\s*\S+", reply)
+        limit = body.get("max_completion_tokens") or body["max_tokens"]
+        tokens = limit * [" the"] if body.get("ignore_eos") else re.findall(r"\s*\S+", reply)[:limit]
+        ending = "length" if len(tokens) == limit else "stop"
         chunks = [{"choices": [{"index": 0, "delta": {"content": token}}]} for token in tokens]
         if self.fault != "no finish reason":
-            chunks.append({"choices": [{"index": 0, "delta": {}, "finish_reason": "stop"}]})
+            chunks.append({"choices": [{"index": 0, "delta": {}, "finish_reason": ending}]})
         if self.fault != "no usage":
             chunks.append({"choices": [], "usage": self._usage(20, len(tokens))})
         events = [json.dumps({"object": "chat.completion.chunk", **chunk}) for chunk in chunks]

@@ -42,7 +42,7 @@ class Accuracy(Record):
     met: bool | None = None
     """Whether the score reaches `min`. Null without one, and on mock workers."""
     folder: str | None = None
-    """AIPerf's files, relative to the result."""
+    """Where the graded replies are, relative to the result."""
 
 
 def wilson_interval(correct: int, total: int) -> tuple[float, float]:

@@ -1,4 +1,4 @@
-"""Probes and accuracy with the real AIPerf: on a scripted model and on real llama.cpp."""
+"""Probes and accuracy: under `measure` on a scripted model and on real llama.cpp."""
 
 import json
 import re

@@ -44,6 +44,8 @@ class Cluster(ThreadingHTTPServer):
         self.dead = set()
         """The paths at which the connection is dropped."""
         self.replay = self.record
+        self.reply = lambda: "#### 42"
+        """Gives the text of a streamed answer."""
         self.closing = threading.Event()
         self.deploy()
 
@@ -91,7 +93,12 @@ class _Handler(BaseHTTPRequestHandler):
         if self.path in self.server.dead:
             return
         asked = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        answer = json.dumps(self.server.answer(self.path, json.loads(asked or "null"))).encode()
+        body = json.loads(asked or "null")
+        if isinstance(body, dict) and body.get("stream"):
+            chunk = {"choices": [{"delta": {"content": self.server.reply()}, "finish_reason": "stop"}]}
+            answer = f"data: {json.dumps(chunk)}\n\n".encode()
+        else:
+            answer = json.dumps(self.server.answer(self.path, body)).encode()
         self.send_response_only(200)
         self.end_headers()
         self.wfile.write(answer)

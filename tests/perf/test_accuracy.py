@@ -1,5 +1,8 @@
 import gzip
 import json
+import re
+import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -10,19 +13,18 @@ from dynorig_perf.errors import InputError, RunError
 from dynorig_perf.job.stage import stage, stage_questions
 from dynorig_perf.quality import wilson_interval
 from dynorig_perf.runner.accuracy import AccuracyCheck
-from dynorig_perf.runner.aiperf_hooks import grade_text
 from dynorig_perf.runner.result_writer import ResultWriter
 from dynorig_perf.specs import AccuracySpec
+from dynorig_perf.workloads.questions import grade
 from tests.perf.test_job_benchmark import job_input
 from tests.perf.test_workloads import lines
+from tests.scripted_model import scripted_model
 
 ROWS = [
     {"question": "How many GPUs are in 125 nodes of 8?", "answer": "125 x 8 = 1000\n#### 1,000"},
     {"question": "What is 6 x 7?", "answer": 42},
     {"question": "Which city is the capital of Colombia?", "answer": "Bogotá", "topic": "geography"},
 ]
-RECORD = json.loads((Path(__file__).parent / "fixtures/accuracy-record.json").read_text())
-"""From AIPerf 0.11.0, for a correct answer."""
 
 
 def staged(folder, content, **settings):
@@ -109,7 +111,30 @@ def test_a_file_that_does_not_fit_the_settings_is_rejected(tmp_path, content, se
     ],
 )
 def test_a_text_answer_is_graded_by_its_last_line_whatever_its_case(reply, correct, unparsed):
-    assert grade_text(reply, "New York")[1:] == (correct, unparsed)
+    assert grade(reply, "New York") == (correct, unparsed)
+
+
+@pytest.mark.parametrize(
+    ("reply", "correct", "unparsed"),
+    [
+        ("#### 1. Multiply\n125 x 8\n#### 1000", True, False),
+        ("#### **$1,000.00**.\nThat is 8 for each node.", True, False),
+        ("Not 1000.\n#### 100", False, False),
+        ("#### -1000", False, False),
+        ("125 x 8 is 1,000.", True, True),
+        ("#### Answer\nIt is 1000", True, True),
+        ("1000, or rather 999", False, True),
+        ("", False, True),
+    ],
+)
+def test_a_number_is_graded_by_its_value(reply, correct, unparsed):
+    assert grade(reply, "1,000") == (correct, unparsed)
+
+
+@given(st.text(alphabet="#019,.-$ \na"), st.integers())
+def test_only_the_last_marked_number_counts_whatever_precedes_it(working, number):
+    assert grade(f"{working}\n#### {number:,}", str(number)) == (True, False)
+    assert grade(f"{working}\n#### {number + 1}", str(number)) == (False, False)
 
 
 def test_the_interval_matches_published_values():
@@ -125,70 +150,115 @@ def test_the_interval_contains_the_score(counts):
     assert 0 <= low <= counts[0] / counts[1] <= high <= 1
 
 
-def record(number, correct=1, tokens=5, **extra):
-    metrics = {"accuracy.correct": correct, "output_sequence_length": tokens, "usage_completion_tokens": tokens}
-    metrics = RECORD["metrics"] | {name: {"value": value, "unit": ""} for name, value in metrics.items()}
-    return {
-        "metadata": RECORD["metadata"] | {"session_num": number, "x_request_id": str(number)},
-        "metrics": metrics,
-        **extra,
-    }
-
-
 @pytest.fixture
 def judge(tmp_path):
-    """Judges records of ten questions. The result is left on the function."""
+    """Asks ten questions, of which `answer` gets the number. The writer and the server are left on the function."""
 
-    def judge(records, *, simulated=False, max_failed=1, **settings):
-        questions = staged(tmp_path, lines(ROWS[:1] * 10))
-        job = job_input(accuracy=settings, maxFailedPercent=max_failed)
-        judge.writer = ResultWriter(job, tmp_path, print, "run")
-        judge.writer.note_simulated(simulated)
-        (tmp_path / "profile_export.jsonl").write_text(lines(records))
-        AccuracyCheck(job, job.benchmark.accuracy, questions).judge(tmp_path, judge.writer)
+    def judge(answer, *, fault=None, simulated=False, benchmark=(), endpoint=(), tick=None, **settings):
+        questions = staged(tmp_path, lines([{"question": f"Say {n}.", "answer": n} for n in range(10)]))
+        with scripted_model(fault, lambda prompt: answer(int(re.search(r"\d", prompt)[0]))) as judge.server:
+            job = job_input(judge.server.url, accuracy=settings, endpoint=endpoint, **dict(benchmark))
+            judge.writer = ResultWriter(job, tmp_path, print, "run")
+            judge.writer.note_simulated(simulated)
+            check = AccuracyCheck(job.model_copy(update={"questions": questions}), judge.writer)
+            check.ask(tick or (lambda: time.sleep(0.01)))
+        check.judge()
         return judge.writer.result
 
     return judge
 
 
-def test_a_score_at_min_passes_and_one_below_it_fails_but_is_recorded(judge):
-    records = [record(number, correct=number < 7) for number in range(10)]
-    assert judge(records, min=0.7).accuracy.met is True
+def right(number):
+    return f"#### {number}"
+
+
+def saved_answers(folder):
+    return [json.loads(line) for line in (folder / "accuracy/answers.jsonl").read_text().splitlines()]
+
+
+def test_a_score_at_min_passes_and_one_below_it_fails_but_is_recorded(judge, tmp_path):
+    assert judge(lambda number: right(min(number, 6)), min=0.7).accuracy.met is True
 
     with pytest.raises(RunError, match=r"70.0% \(7 of 10; 95% interval 39.7% to 89.2%\), below"):
-        judge(records, min=0.71)
+        judge(lambda number: right(min(number, 6)), min=0.71)
     assert judge.writer.result.accuracy.met is False
+    saved = [(row["expected"], row["reply"], row["correct"]) for row in saved_answers(tmp_path)]
+    assert saved == [(str(number), right(min(number, 6)), number < 7) for number in range(10)]
+
+
+def test_each_question_is_asked_once_at_the_set_concurrency_with_the_limit_that_the_server_knows(judge):
+    together = threading.Barrier(5, timeout=20)
+
+    def answer(number):
+        assert len(judge.server.requests) <= (5 if number < 5 else 10)
+        together.wait()
+        return right(number)
+
+    assert judge(answer, concurrency=5, endpoint={"abilities": {"maxCompletionTokens": False}}).accuracy.score == 1
+    asked = sorted((body["messages"][1]["content"], body["max_tokens"]) for body in judge.server.requests)
+    assert asked == [(f"Question: Say {number}.\nAnswer:", 2048) for number in range(10)]
 
 
 def test_mock_workers_are_not_held_to_min(judge):
-    assert judge([record(number, correct=0) for number in range(10)], simulated=True, min=0.9).accuracy.met is None
+    assert judge(lambda _: "noise", simulated=True, min=0.9).accuracy.met is None
 
 
 def test_a_failed_request_counts_as_wrong_and_too_many_leave_no_score(judge):
-    records = [*map(record, range(9)), record(9, error={"code": 500, "type": "Error", "message": "The engine died."})]
-    accuracy = judge(records, max_failed=10).accuracy
+    def answer(number):
+        return 500 if number == 3 else right(number)
+
+    accuracy = judge(answer, benchmark={"maxFailedPercent": 10}).accuracy
     assert (accuracy.score, accuracy.failed) == (0.9, 1)
 
-    with pytest.raises(RunError, match=r"1 of 10 questions failed.*The engine died"):
-        judge(records)
+    with pytest.raises(RunError, match=r"1 of 10 questions failed.*HTTP 500 The engine failed"):
+        judge(answer, concurrency=1)
     assert judge.writer.result.accuracy is None
+    assert len(judge.server.requests) == 4
 
 
-@pytest.mark.parametrize("numbers", [range(9), [*range(9), 8], [*range(10), 9]], ids=["lost", "swapped", "repeated"])
-def test_every_question_needs_exactly_one_record(judge, numbers):
-    with pytest.raises(RunError, match="not one for each of the 10 questions"):
-        judge([record(number) for number in numbers])
+@pytest.mark.parametrize(
+    ("fault", "error"),
+    [
+        ("no finish reason", "the stream was cut short"),
+        ("error in the stream", "worker died"),
+        ("hangs up", "no complete reply"),
+        ("echoes the key", r"HTTP 401 Incorrect key: Bearer \[key\]"),
+    ],
+)
+def test_a_reply_that_did_not_end_well_is_not_graded(judge, tmp_path, fault, error):
+    with pytest.raises(RunError, match=f"The accuracy is not known.*{error}"):
+        judge(right, fault=fault, endpoint={"apiKey": "sk-marker"})
+
+    assert {row["correct"] for row in saved_answers(tmp_path)} == {False}
+    assert "sk-marker" not in str(saved_answers(tmp_path))
+
+
+def test_an_interrupt_does_not_wait_for_the_server_and_keeps_the_answers_so_far(judge, tmp_path):
+    ended = threading.Event()
+
+    def answer(number):
+        return right(number) if number < 2 else str(ended.wait(60))
+
+    def tick():
+        if len(judge.server.requests) == 3:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        judge(answer, tick=tick, concurrency=1)
+    ended.set()
+
+    assert [row["number"] for row in saved_answers(tmp_path)] == [1, 2]
 
 
 def test_answers_that_reach_the_limit_are_counted_and_noted(judge):
-    result = judge([record(number, tokens=60 + number // 2) for number in range(10)], outputTokens=64)
+    result = judge(lambda number: "word " * (56 + number), outputTokens=64)
 
     assert result.accuracy.truncated == 2
     assert "Raise benchmark.accuracy.outputTokens" in result.notes[0]
 
 
 def test_other_questions_are_never_called_gsm8k(judge):
-    result = judge([record(number) for number in range(10)], task="gsm8k")
+    result = judge(right, task="gsm8k")
 
     assert result.accuracy.task == "custom"
     assert "not the published GSM8K file" in result.notes[0]

@@ -2,20 +2,19 @@ import threading
 import time
 import uuid
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
 from dynorig_perf.errors import RunError
 from dynorig_perf.events import Kind, parse
 from dynorig_perf.job.inputs import BenchmarkInput
+from dynorig_perf.job.stage import stage_questions
 from dynorig_perf.job.watched_server import WatchedServer
 from dynorig_perf.runner import aiperf_run, points
 from dynorig_perf.runner.aiperf_command import point_command, warmup_command
 from dynorig_perf.runner.benchmark import Benchmark
 from dynorig_perf.runner.kept import KeptPoints, point_key
 from dynorig_perf.runner.prepared_runs import PreparedRuns
-from dynorig_perf.runner.steps import Steps
 from dynorig_perf.store import load
 from tests.perf.mock_cluster import HASHES, MODEL, Cluster
 
@@ -59,14 +58,18 @@ def run(cluster, tmp_path, monkeypatch):
     monkeypatch.setattr(points, "_TICK_SECONDS", 0.02)
     monkeypatch.setattr(points, "_WATCH_SECONDS", 0.1)
 
-    def job(steps=None, log=print, **settings):
+    def job(log=print, **settings):
         wanted = job_input(cluster.url, **settings)
+        if accuracy := wanted.benchmark.accuracy:
+            (tmp_path / "questions").write_text('{"question": "What is 6 x 7?", "answer": 42}\n')
+            accuracy = accuracy.model_copy(update={"source": str(tmp_path / "questions")})
+            wanted = wanted.model_copy(update={"questions": stage_questions(accuracy, tmp_path, print)})
         job.folder, job.error = tmp_path / "perf/runs" / uuid.uuid4().hex, None
         cluster.runs.clear()
         try:
             server = WatchedServer(wanted.endpoint, cluster, tmp_path, 1)
             kept = KeptPoints(wanted, job.folder, tmp_path)
-            Benchmark(wanted, server, job.folder, log=log, kept=kept, steps=steps).run()
+            Benchmark(wanted, server, job.folder, log=log, kept=kept).run()
         except RunError as error:
             job.error = str(error)
         result = load(job.folder)
@@ -184,6 +187,7 @@ def test_pods_that_answer_are_released_without_waiting_for_a_late_report(run, cl
 
 @pytest.mark.parametrize("has_probe", [True, False])
 def test_a_worker_that_died_and_is_reported_late_voids_the_point(run, cluster, monkeypatch, has_probe):
+    monkeypatch.setattr(WatchedServer, "restart_lag_seconds", 10)
     give_readiness_probes(cluster)
     worker, is_alive = cluster.pods[1], WatchedServer.is_alive
     if has_probe:
@@ -204,8 +208,8 @@ def test_a_worker_that_died_and_is_reported_late_voids_the_point(run, cluster, m
 
 @pytest.mark.parametrize("fails", [False, True])
 def test_probes_end_before_the_first_point_even_if_they_overlap_the_warm_up(run, cluster, monkeypatch, fails):
-    def probe(context):
-        context.log("Probed")
+    def probe(job, writer):
+        writer.log("Probed")
         if fails:
             raise RunError("A probe failed.")
 
@@ -215,9 +219,10 @@ def test_probes_end_before_the_first_point_even_if_they_overlap_the_warm_up(run,
         return taken
 
     monkeypatch.setattr(PreparedRuns, "take", take_when_prepared)
+    monkeypatch.setattr(points, "probe_server", probe)
     lines, expected = [], ["Warming up", "Probed", "Measuring concurrency 1, repeat 1"]
 
-    run(steps=Steps(before=[probe]), log=lines.append, concurrency=1, warmup={})
+    run(probes=["chat"], log=lines.append, concurrency=1, warmup={})
 
     assert [line for line in lines if line in expected] == expected[: 2 if fails else 3]
     assert run.error == ("A probe failed." if fails else None)
@@ -309,20 +314,27 @@ def test_the_warm_up_is_shortened_to_fit_the_context():
     assert "--isl 3632 --isl-stddev 0 --osl 400" in " ".join(warmup_command(job_input(warmup={})).arguments)
 
 
-def last_check(cluster, judge):
-    """An accuracy check that the mock AIPerf can run."""
-    return SimpleNamespace(
-        name="accuracy", requests=10, command=lambda: point_command(job_input(cluster.url), 1), judge=judge
-    )
+def test_a_restart_during_the_questions_leaves_no_score_even_if_it_is_reported_late(run, cluster, monkeypatch):
+    run(concurrency=1)
+    monkeypatch.setattr(WatchedServer, "restart_lag_seconds", 10)
+
+    def report_late(server):
+        cluster.pods[1]["status"]["containerStatuses"][0]["restartCount"] = 1
+        return False
+
+    monkeypatch.setattr(WatchedServer, "is_alive", report_late)
+    result = run(concurrency=1, accuracy={})
+
+    assert ([point.reused for point in result.points], result.accuracy) == ([True], None)
+    assert "restarted" in run.error
 
 
 def test_a_low_score_makes_the_run_invalid_and_keeps_its_points_and_its_search(run, cluster):
-    def judge(*_):
-        raise RunError("The accuracy is too low.")
+    cluster.component, cluster.reply = "backend", lambda: "#### 41"
 
-    result = run(steps=Steps(after=last_check(cluster, judge)), search={"min": 1, "max": 1}, slo={"ttftMsP50": 99})
+    result = run(accuracy={"min": 0.5}, search={"min": 1, "max": 1}, slo={"ttftMsP50": 99})
 
-    assert result.problems == ["The accuracy is too low."]
+    assert [problem[:20] for problem in result.problems] == ["The accuracy is 0.0%"]
     assert [point.valid for point in result.points] == [True]
     assert result.search.best_concurrency == 1
 
@@ -343,14 +355,13 @@ def test_a_failed_probe_ends_the_run_before_any_point_unless_it_only_warns(run, 
 
 
 @pytest.mark.parametrize("settings", [{"concurrency": 1}, {"search": {"min": 1, "max": 1}, "slo": {"ttftMsP50": 99}}])
-def test_steps_run_once_around_the_points_and_before_the_gpus_are_released(run, cluster, settings):
-    steps = Steps(before=[lambda context: context.log("first")], after=last_check(cluster, lambda *_: "judged"))
-    expected = ["first", "Measuring concurrency 1, repeat 1", "Measuring accuracy", GPUS_IDLE, "judged"]
+def test_probes_and_questions_come_once_around_the_points_and_before_the_gpus_are_released(run, cluster, settings):
+    expected = ["Probes:", "Measuring concurrency 1, repeat 1", "Measuring accuracy", GPUS_IDLE, "Accuracy:"]
 
     for wanted in (expected, [expected[0], *expected[2:]]):  # The second run reuses its point.
         lines = []
-        assert run(steps=steps, log=lines.append, **settings).valid
-        assert [line for line in lines if line in expected] == wanted
+        assert run(probes=["chat"], accuracy={}, log=lines.append, **settings).accuracy.correct == 1
+        assert [start for line in lines for start in expected if line.startswith(start)] == wanted
 
 
 def test_a_hook_that_misses_is_named_in_the_log_and_the_result(run, capsys):

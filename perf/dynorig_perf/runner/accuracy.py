@@ -1,95 +1,106 @@
-"""Asks the staged questions through AIPerf's accuracy mode, and scores them from its per-request records."""
+"""Asks the staged questions, grades the replies and records the score."""
 
 import json
-from dataclasses import dataclass
+import time
+from collections import deque
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
 
-from dynorig_perf.errors import InputError, RunError
-from dynorig_perf.export import RECORDS, read_requests
-from dynorig_perf.job.inputs import BenchmarkInput, StagedQuestions
+from dynorig_perf.client import Json, NoReplyError, ServerClient, in_background
+from dynorig_perf.errors import RunError
+from dynorig_perf.job.inputs import BenchmarkInput
+from dynorig_perf.model import Record
 from dynorig_perf.quality import Accuracy, wilson_interval
-from dynorig_perf.records import Outcome
-from dynorig_perf.runner.aiperf_command import AiperfCommand, aiperf_command
-from dynorig_perf.runner.aiperf_hooks import QUESTIONS_VARIABLE
+from dynorig_perf.records import server_message
 from dynorig_perf.runner.result_writer import ResultWriter
-from dynorig_perf.specs import AccuracySpec
-from dynorig_perf.workloads.questions import GSM8K_SHA256, MARK, output_tokens
+from dynorig_perf.workloads.questions import GSM8K_SHA256, MARK, Question, grade, output_tokens, read_questions
 
 _INSTRUCTION = f"Work out the answer. End your reply with a line that has only `{MARK} ` and the final answer."
+_FOLDER = "accuracy"
+_ANSWERS = f"{_FOLDER}/answers.jsonl"
+_PROGRESS_SECONDS = 30
 
 
-class _Grade(NamedTuple):
-    """Of a request that completed."""
+class _GradedReply(Record):
+    """A line of `answers.jsonl`."""
 
-    correct: bool
-    unparsed: bool
-    truncated: bool
+    number: int
+    question: str
+    expected: str
+    reply: str = ""
+    correct: bool = False
+    unparsed: bool = False
+    truncated: bool = False
+    error: str | None = None
 
 
-@dataclass(frozen=True)
 class AccuracyCheck:
-    job: BenchmarkInput
-    spec: AccuracySpec
-    questions: StagedQuestions
-    name: str = "accuracy"
+    def __init__(self, job: BenchmarkInput, writer: ResultWriter) -> None:
+        assert job.benchmark.accuracy
+        assert job.questions, "benchmark.accuracy is set, but no questions were staged"
+        self._job, self._spec, self._staged, self._writer = job, job.benchmark.accuracy, job.questions, writer
+        self._client = ServerClient.of(job.endpoint, post_seconds=job.benchmark.request_timeout_seconds)
+        self._output_tokens = output_tokens(self._spec, job.endpoint.context_length)
+        self._questions = read_questions(self._spec, Path(self._staged.path), "The staged question file")
+        self._waiting = deque(enumerate(self._questions, 1))
+        self._replies: list[_GradedReply] = []
+        self._errors: list[str] = []
 
-    @property
-    def requests(self) -> int:
-        return self.questions.rows
+    def ask(self, tick: Callable[[], None]) -> None:
+        """Calls `tick` while it waits. Stops early once too many requests have failed for a score."""
+        writer, total, minutes = self._writer, len(self._questions), self._job.benchmark.timeout_minutes
+        writer.log("Measuring accuracy")
+        began = reported_at = time.time()
+        askers = [in_background(self._ask_in_turn) for _ in range(min(self._spec.concurrency, total))]
+        try:
+            while not self._has_lost_too_many and not all(asker.done() for asker in askers):
+                if time.time() > began + minutes * 60:
+                    raise RunError(f"The questions took over {minutes} minutes. Raise benchmark.timeoutMinutes.")
+                if time.time() > reported_at + _PROGRESS_SECONDS:
+                    reported_at = time.time()
+                    writer.log(f"{len(self._replies):,} of {total:,} questions are answered")
+                tick()
+        finally:
+            self._waiting.clear()
+            writer.add_phase("accuracy", None, began, time.time())
+            replies = sorted(self._replies, key=lambda reply: reply.number)
+            (writer.folder / _FOLDER).mkdir(exist_ok=True)
+            (writer.folder / _ANSWERS).write_text("".join(f"{json.dumps(each.model_dump())}\n" for each in replies))
+        for asker in askers:
+            if asker.done():
+                asker.result()  # Raises what the thread raised.
 
-    @property
-    def _output_tokens(self) -> int:
-        return output_tokens(self.spec, self.job.endpoint.context_length)
-
-    def command(self) -> AiperfCommand:
-        limit = "max_completion_tokens" if self.job.endpoint.abilities.max_completion_tokens else "max_tokens"
-        flags: dict[str, object] = {
-            "accuracy-benchmark": "gsm8k",
-            "accuracy-system-prompt": _INSTRUCTION,
-            "accuracy-verbose": True,  # Logs each grade with the start of the reply.
-            # The task's own limit of 256 tokens cuts most chat models short.
-            "extra-inputs": json.dumps({"temperature": 0, limit: self._output_tokens}),
-        }
-        pace: dict[str, object] = {"concurrency": min(self.spec.concurrency, self.requests)}
-        command = aiperf_command(self.job, pace, self.requests, 0, flags)
-        # AIPerf writes each request's grade only in developer mode. Its own total leaves out failed requests.
-        command.env.update(AIPERF_DEV_MODE="1", AIPERF_DEV_SHOW_INTERNAL_METRICS="1")
-        command.env[QUESTIONS_VARIABLE] = self.questions.path
-        return command
-
-    def judge(self, folder: Path, writer: ResultWriter) -> str:
+    def judge(self) -> str:
         """Records the score and returns it in words. Raises RunError if it makes the run invalid."""
-        grades, errors = self._read(folder / RECORDS)
-        total, limit = self.requests, self.job.benchmark.max_failed_percent
-        if len(errors) * 100 > limit * total:
+        writer, replies, errors, total = self._writer, self._replies, self._errors, len(self._questions)
+        if self._has_lost_too_many:
             raise RunError(
                 f"The accuracy is not known: {len(errors):,} of {total:,} questions failed or were cut short, over "
-                f"{limit:g}%. The first error: {errors[0][:300]}"
+                f"{self._job.benchmark.max_failed_percent:g}%. The first error: {errors[0]}"
             )
-        correct = sum(grade.correct for grade in grades)
+        correct = sum(each.correct for each in replies)
         low, high = wilson_interval(correct, total)
-        is_gsm8k = self.questions.source_sha256 == GSM8K_SHA256 or (self.spec.task and writer.result.simulated)
-        is_judged = self.spec.min is not None and not writer.result.simulated
+        is_gsm8k = self._staged.source_sha256 == GSM8K_SHA256 or (self._spec.task and writer.result.simulated)
+        is_judged = self._spec.min is not None and not writer.result.simulated
         accuracy = Accuracy(
             task="gsm8k" if is_gsm8k else "custom",
-            sha256=self.questions.sha256,
+            sha256=self._staged.sha256,
             score=correct / total,
             low=low,
             high=high,
             correct=correct,
             total=total,
-            unparsed=sum(grade.unparsed for grade in grades),
+            unparsed=sum(each.unparsed for each in replies),
             failed=len(errors),
-            truncated=sum(grade.truncated for grade in grades),
-            min=self.spec.min,
-            met=correct / total >= (self.spec.min or 0) if is_judged else None,
-            folder=folder.name,
+            truncated=sum(each.truncated for each in replies),
+            min=self._spec.min,
+            met=correct / total >= (self._spec.min or 0) if is_judged else None,
+            folder=_FOLDER,
         )
         writer.update(accuracy=accuracy)
         if writer.result.simulated:
             return f"Accuracy: not judged, because mock workers produce random text. {total:,} questions were asked."
-        if self.spec.task and not is_gsm8k:
+        if self._spec.task and not is_gsm8k:
             writer.add_note("benchmark.accuracy.source is not the published GSM8K file, so the task is called custom.")
         if accuracy.truncated:
             writer.add_note(
@@ -99,32 +110,43 @@ class AccuracyCheck:
         score = f"{accuracy.score:.1%} ({correct:,} of {total:,}; 95% interval {low:.1%} to {high:.1%})"
         if accuracy.met is False:
             raise RunError(
-                f"The accuracy is {score}, below the benchmark.accuracy.min of {self.spec.min:.1%}. "
-                f"{folder.name}/console.log has the grade of each reply."
+                f"The accuracy is {score}, below the benchmark.accuracy.min of {self._spec.min:.1%}. "
+                f"{_ANSWERS} has the grade of each reply."
             )
         return f"Accuracy: {score}, {accuracy.unparsed:,} unparsed"
 
-    def _read(self, records: Path) -> tuple[list[_Grade], list[str]]:
-        """The grades, and an error for each request that has none. Every question must have exactly one record."""
+    @property
+    def _has_lost_too_many(self) -> bool:
+        return len(self._errors) * 100 > self._job.benchmark.max_failed_percent * len(self._questions)
+
+    def _ask_in_turn(self) -> None:
+        while not self._has_lost_too_many:
+            try:
+                number, question = self._waiting.popleft()
+            except IndexError:
+                return
+            outcome = self._ask_one(question)
+            reply = _GradedReply(number=number, question=question.question, expected=question.answer, **outcome)
+            self._replies.append(reply)
+            if reply.error:
+                self._errors.append(reply.error)
+
+    def _ask_one(self, question: Question) -> Json:
+        endpoint = self._job.endpoint
+        messages = [
+            {"role": "system", "content": _INSTRUCTION},
+            {"role": "user", "content": f"Question: {question.question}\nAnswer:"},  # As lighteval asks GSM8K.
+        ]
+        body = {"model": endpoint.model, "messages": messages, "temperature": 0}
         try:
-            requests = list(read_requests(records, None))
-        except InputError as error:
-            raise RunError(f"The accuracy is not known. {error}") from None
-        with records.open(encoding="utf-8") as file:
-            rows = [json.loads(line) for line in file if line.strip()]
-        if sorted(row["metadata"]["session_num"] for row in rows) != list(range(self.requests)):
-            raise RunError(
-                f"The accuracy is not known: AIPerf's {len(rows):,} records are not one for each of the "
-                f"{self.requests:,} questions. See {records.parent.name}/console.log."
-            )
-        grades, errors = [], []
-        for request, row in zip(requests, rows, strict=True):
-            values = {name: metric["value"] for name, metric in (row.get("metrics") or {}).items()}
-            if request.outcome is not Outcome.COMPLETE:
-                errors.append(f"{request.error} {request.message}".strip() or "the stream was cut short")
-            elif "accuracy.correct" not in values:
-                errors.append("AIPerf recorded no grade. Use AIPerf 0.11.0.")
-            else:
-                truncated = request.output_tokens >= self._output_tokens
-                grades.append(_Grade(bool(values["accuracy.correct"]), bool(values["accuracy.unparsed"]), truncated))
-        return grades, errors
+            answer = self._client.stream_chat(body | {endpoint.abilities.limit_field: self._output_tokens})
+        except NoReplyError as error:
+            return {"error": f"no complete reply ({error.reason})"}
+        if answer.error is not None:
+            message = "".join(filter(str.isprintable, " ".join(server_message(answer.error).split())))
+            return {"reply": answer.text, "error": f"HTTP {answer.reply.status} {message[:300]}"}
+        if answer.finish_reason in (None, "abort", "cancelled", "error"):
+            return {"reply": answer.text, "error": "the stream was cut short"}
+        correct, unparsed = grade(answer.text, question.answer)
+        truncated = answer.finish_reason == "length"
+        return {"reply": answer.text, "correct": correct, "unparsed": unparsed, "truncated": truncated}

@@ -45,7 +45,7 @@ def warmup_command(job: BenchmarkInput) -> AiperfCommand:
     output_tokens = min(warmup.output_tokens, context // 2)
     input_tokens = max(1, min(warmup.input_tokens, context - output_tokens - _TEMPLATE_TOKENS))
     flags = _generated(input_tokens, output_tokens, warmup.requests)
-    return aiperf_command(job, {"concurrency": 1}, warmup.requests, input_tokens * warmup.requests, flags)
+    return _command(job, {"concurrency": 1}, warmup.requests, input_tokens * warmup.requests, flags)
 
 
 def point_command(job: BenchmarkInput, load: float) -> AiperfCommand:
@@ -74,7 +74,7 @@ def point_command(job: BenchmarkInput, load: float) -> AiperfCommand:
         "requestRate": {"request-rate": load, "arrival-pattern": "poisson"},
         "timestamps": {"fixed-schedule": True, "fixed-schedule-auto-offset": True},
     }
-    command = aiperf_command(job, paces[job.benchmark.pace], requests, prompt_tokens, flags)
+    command = _command(job, paces[job.benchmark.pace], requests, prompt_tokens, flags)
     if workload.block_tokens not in (None, BLOCK_TOKENS):
         command.env[BLOCK_TOKENS_VARIABLE] = str(workload.block_tokens)
     return command
@@ -91,7 +91,7 @@ def _generated(input_tokens: int, output_tokens: int, requests: int) -> Flags:
     }
 
 
-def aiperf_command(job: BenchmarkInput, pace: Flags, requests: int, prompt_tokens: int, own: Flags) -> AiperfCommand:
+def _command(job: BenchmarkInput, pace: Flags, requests: int, prompt_tokens: int, own: Flags) -> AiperfCommand:
     endpoint, concurrency = job.endpoint, pace.get("concurrency")
     in_flight = concurrency if isinstance(concurrency, int) else requests  # An open loop may have them all in flight.
     processes = min(job.benchmark.processes or (in_flight if concurrency else _OPEN_LOOP_PROCESSES), in_flight)

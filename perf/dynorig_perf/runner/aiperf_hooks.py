@@ -9,7 +9,6 @@ import asyncio
 import functools
 import json
 import os
-import re
 import signal
 import sys
 import tempfile
@@ -23,7 +22,6 @@ from typing import Any
 SIGNALS_VARIABLE = "DYNORIG_SIGNALS"
 API_KEY_VARIABLE = "DYNORIG_API_KEY"
 BLOCK_TOKENS_VARIABLE = "DYNORIG_BLOCK_TOKENS"
-QUESTIONS_VARIABLE = "DYNORIG_QUESTIONS"
 PREPARED = "prepared"
 GO = "go"
 STARTED = "started"
@@ -91,8 +89,6 @@ def install_hooks() -> dict[Callable[[], None], str]:
     }
     if BLOCK_TOKENS_VARIABLE in os.environ:
         effects[_set_block_size] = "it rejects a trace whose blocks do not have 512 tokens"
-    if QUESTIONS_VARIABLE in os.environ:
-        _use_staged_questions()  # There is no accuracy check without it, so a miss is fatal.
     missed = {}
     for hook, effect in effects.items():
         try:
@@ -198,43 +194,6 @@ def _share_corpus() -> None:
             own.replace(shared)
 
     generator._initialize_corpus = tokenize_once
-
-
-def _use_staged_questions() -> None:
-    """Its GSM8K task loads from Hugging Face while the GPUs are on, and its grader knows only numbers."""
-    task = import_module("aiperf.accuracy.benchmarks.gsm8k")
-    grader = import_module("aiperf.accuracy.graders.gsm8k_grader").LightevalGSM8KGrader
-    grade_number = grader.grade
-
-    @functools.wraps(task.load_dataset)  # Fails if the function is gone.
-    def load(*_: Any, **__: Any) -> list[Any]:
-        return [json.loads(line) for line in Path(os.environ[QUESTIONS_VARIABLE]).read_text().splitlines()]
-
-    async def grade(self: Any, response_text: str, ground_truth: str, **options: Any) -> Any:
-        result = await grade_number(self, response_text, ground_truth, **options)
-        expected = ground_truth.removeprefix("#### ")
-        if re.fullmatch(r"-?[0-9][0-9,]*(\.[0-9]+)?", expected):
-            return result
-        answer, correct, unparsed = grade_text(response_text or "", expected)
-        found = {"correct": correct, "unparsed": unparsed, "extracted_answer": answer}
-        return result.model_copy(update=found | {"reasoning": f"expected {expected!r}"})
-
-    vars(task)["load_dataset"] = load
-    grader.grade = grade
-
-
-def grade_text(reply: str, expected: str) -> tuple[str, bool, bool]:
-    """The reply's answer, whether it is correct, and whether it lacks the mark. Case and decoration are ignored."""
-
-    def plain(text: str) -> str:
-        return " ".join(text.casefold().split()).strip(" .!*`\"'")
-
-    _, mark, answer = reply.rpartition("####")
-    if mark:
-        answer = plain(answer.strip().partition("\n")[0])
-        return answer, answer == plain(expected), False
-    answer = plain(reply.strip().rpartition("\n")[2])
-    return answer, bool(re.search(rf"(^|[\s*`\"']){re.escape(plain(expected))}$", answer)), True
 
 
 if __name__ == "__main__":

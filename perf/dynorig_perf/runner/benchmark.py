@@ -16,7 +16,6 @@ from dynorig_perf.runner.kept import KeptPoints
 from dynorig_perf.runner.points import ActiveRun, PlannedPoint, PointRunner
 from dynorig_perf.runner.result_writer import ResultWriter, describe, new_run_id
 from dynorig_perf.runner.server import Server
-from dynorig_perf.runner.steps import RunContext, Steps, steps_for
 from dynorig_perf.search import best, likely_next, next_load
 from dynorig_perf.specs import SearchSpec
 from dynorig_perf.verdict import judge, meets
@@ -35,20 +34,18 @@ class Benchmark:
         *,
         log: Callable[[str], None],
         kept: KeptPoints | None = None,
-        steps: Steps | None = None,
         aiperf_python: str = sys.executable,
         run_id: str | None = None,
         grace_seconds: float = 4,
     ) -> None:
-        """Without `kept`, every point is measured. `steps` defaults to those that the spec asks for.
+        """Without `kept`, every point is measured.
 
         `grace_seconds` is how long AIPerf has to write its records after an interrupt.
         """
         self._grace_seconds = grace_seconds
         self._job, self._folder, self._log, self._kept = job, folder, log, kept
         self.writer = ResultWriter(job, folder, log, run_id or new_run_id(folder.name))
-        context = RunContext(job, folder, self.writer, log, aiperf_python)
-        self._runner = PointRunner(context, server, steps or steps_for(job), self._on_finished)
+        self._runner = PointRunner(job, server, self.writer, aiperf_python, self._on_finished)
         if job.workload and job.workload.repeated and job.endpoint.prefix_caching:
             self.writer.add_note(repeats_warning(job.workload.repeated, job.workload.rows))
 

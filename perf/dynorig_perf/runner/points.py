@@ -10,15 +10,16 @@ from typing import NamedTuple
 
 from dynorig_perf.errors import RunError
 from dynorig_perf.events import Event, Kind
+from dynorig_perf.job.inputs import BenchmarkInput
 from dynorig_perf.records import Outcome
 from dynorig_perf.result import ColdStart
 from dynorig_perf.runner.accuracy import AccuracyCheck
-from dynorig_perf.runner.aiperf_command import AiperfCommand, planned_requests, point_command, warmup_command
+from dynorig_perf.runner.aiperf_command import planned_requests, point_command, warmup_command
 from dynorig_perf.runner.aiperf_run import AiperfRun
 from dynorig_perf.runner.prepared_runs import PreparedRuns
-from dynorig_perf.runner.result_writer import Span
+from dynorig_perf.runner.probe_step import probe_server
+from dynorig_perf.runner.result_writer import ResultWriter, Span
 from dynorig_perf.runner.server import Server
-from dynorig_perf.runner.steps import RunContext, Steps
 
 _TICK_SECONDS = 0.05
 _WATCH_SECONDS = 1
@@ -50,20 +51,13 @@ class ActiveRun:
 
     run: AiperfRun
     point: PlannedPoint | None
-    """None for a warm-up and for the accuracy check."""
+    """None for a warm-up."""
     cold_start: ColdStart | None = None
-    check: AccuracyCheck | None = None
     problems: list[str] = field(default_factory=list)
-    verified: bool = False
-    """The server is known not to have restarted before the last request ended."""
 
     @property
     def name(self) -> str:
-        return self.point.name if self.point else self.check.name if self.check else "warm-up"
-
-    @property
-    def kind(self) -> str:
-        return "point" if self.point else "accuracy check" if self.check else "warm-up"
+        return self.point.name if self.point else "warm-up"
 
     @property
     def started_at(self) -> datetime:
@@ -78,23 +72,27 @@ class PointRunner:
 
     def __init__(
         self,
-        context: RunContext,
+        job: BenchmarkInput,
         server: Server,
-        steps: Steps,
+        writer: ResultWriter,
+        aiperf_python: str,
         on_finished: Callable[[ActiveRun, PlannedPoint], None],
     ) -> None:
-        self._context, self._server, self._on_finished = context, server, on_finished
-        self._job, self._writer, self._log = context.job, context.writer, context.log
-        self._first_steps, self._check = list(steps.before), steps.after
+        self._job, self._server, self._on_finished = job, server, on_finished
+        self._writer, self._log = writer, writer.log
+        self._needs_probes = bool(job.benchmark.probes)
         self.problems: list[str] = []
         """What makes the run invalid although it has finished."""
-        self._prepared = PreparedRuns(self._job.benchmark, context.aiperf_python)
+        self._prepared = PreparedRuns(self._job.benchmark, aiperf_python)
         # A new seed gives new generated prompts, but a file's literal prompts stay in the server's cache.
         self._needs_cold_cache = self._job.benchmark.workload.kind == "sharegpt" and self._job.endpoint.prefix_caching
         self._active: list[ActiveRun] = []
         self._warmups = 0
         self._serving = self._warm = self._gpus_idle = False
         self._watched_at = 0.0
+        self._verified_until = 0.0
+        """The server is known not to have restarted before this time."""
+        self._questions_ended_at: float | None = None
 
     def measure(self, point: PlannedPoint, upcoming: list[PlannedPoint]) -> None:
         """Returns when the point's last request has ended. `upcoming` points are prepared in the meantime."""
@@ -108,8 +106,8 @@ class PointRunner:
             self._run(self._warmup_folder(self._warmups), None, None)
             self._warmups += 1
         self._warm = True
-        self._run_first_steps()
-        self._run(self._context.folder / point.folder, point, cold_start)
+        self._probe_once()
+        self._run(self._writer.folder / point.folder, point, cold_start)
 
     def judge_all(self) -> None:
         while self._active:
@@ -118,13 +116,20 @@ class PointRunner:
     def finish(self) -> None:
         """Runs the accuracy check, announces that the GPUs are idle, and judges what remains."""
         if not self._gpus_idle:
-            self._prepared.expect(self._last_runs())
+            self._prepared.expect({})
             self._wait_for_server()
-            self._run_first_steps()
-            for folder in self._last_runs():
-                self._run(folder, None, None, self._check)
+            self._probe_once()
+            check = AccuracyCheck(self._job, self._writer) if self._job.benchmark.accuracy else None
+            if check:
+                check.ask(self._tick)
+                self._questions_ended_at = time.time()
             self._wait_until_verified()
             self._announce_idle_gpus()
+            try:
+                if check:
+                    self._log(check.judge())
+            except RunError as error:
+                self.problems.append(str(error))
         self.judge_all()
         self._prepared.close()
 
@@ -135,7 +140,7 @@ class PointRunner:
         for active in self._active:
             if active.run.ended_at is None:
                 active.run.cancel()
-            if not active.verified and not active.problems:
+            if not self._is_verified(active) and not active.problems:
                 active.problems.append(reason)
         deadline = time.time() + patience_seconds
         while self._active:
@@ -154,13 +159,14 @@ class PointRunner:
         self._writer.note_simulated(start.simulated)
         self._writer.note_images(start.images)
         self._log(str(Event(Kind.SERVING, "The model is serving.")))
-        # Dynamo's engines batch, so the steps can overlap the warm-up. Another server may have room for only one.
+        # Dynamo's engines batch, so the probes can overlap the warm-up. Another server may have room for only one.
         if not ((pods := self._job.endpoint.pods) and pods.dynamo):
-            self._run_first_steps()
+            self._probe_once()
 
-    def _run_first_steps(self) -> None:
-        while self._first_steps:
-            self._first_steps.pop(0)(self._context)
+    def _probe_once(self) -> None:
+        if self._needs_probes:
+            self._needs_probes = False
+            probe_server(self._job, self._writer)
 
     def _before_restart(self) -> None:
         self._wait_until_verified()
@@ -173,34 +179,29 @@ class PointRunner:
             if self._job.benchmark.warmup.requests and (restarts or (position == 0 and not self._warm)):
                 upcoming[self._warmup_folder(warmups)] = warmup_command(self._job)
                 warmups += 1
-            upcoming[self._context.folder / point.folder] = point_command(self._job, point.load)
-        self._prepared.expect(upcoming | self._last_runs())
-
-    def _last_runs(self) -> dict[Path, AiperfCommand]:
-        return {self._context.folder / self._check.name: self._check.command()} if self._check else {}
+            upcoming[self._writer.folder / point.folder] = point_command(self._job, point.load)
+        self._prepared.expect(upcoming)
 
     def _warmup_folder(self, earlier: int) -> Path:
-        return self._context.folder / "warmups" / f"warmup-{earlier + 1}"
+        return self._writer.folder / "warmups" / f"warmup-{earlier + 1}"
 
-    def _run(
-        self, folder: Path, point: PlannedPoint | None, cold_start: ColdStart | None, check: AccuracyCheck | None = None
-    ) -> None:
+    def _run(self, folder: Path, point: PlannedPoint | None, cold_start: ColdStart | None) -> None:
         if not (run := self._prepared.take(folder)):
             self._log("AIPerf is preparing its prompts")
-            self._run_first_steps()
+            self._probe_once()
         while not run:
             self._tick()
             run = self._prepared.take(folder)
-        active = ActiveRun(run, point, cold_start, check)
+        active = ActiveRun(run, point, cold_start)
         self._active.append(active)
         run.start()
-        self._log(f"Measuring {active.name}" if point or check else "Warming up")
+        self._log(f"Measuring {active.name}" if point else "Warming up")
         for warning in run.missed_hooks():
             self._writer.add_note(warning)
         began = reported_at = time.time()
         minutes = self._job.benchmark.timeout_minutes
         try:
-            self._run_first_steps()  # Only a warm-up finds any left.
+            self._probe_once()  # Only a warm-up finds them still to be sent.
             while active in self._active and run.ended_at is None:
                 if time.time() > began + minutes * 60:
                     raise RunError(f"AIPerf ran for over {minutes} minutes. Raise benchmark.timeoutMinutes.")
@@ -209,29 +210,35 @@ class PointRunner:
                     reported_at = time.time()
                 self._tick()
         finally:
-            span: Span | None = "replay_seconds" if point else None if check else "warmup_seconds"
+            span: Span = "replay_seconds" if point else "warmup_seconds"
             self._writer.add_phase(active.name, span, run.started_at or began, run.ended_at or time.time())
 
     def _report_progress(self, active: ActiveRun, seconds: float) -> None:
         """Also stops a point that has already lost more requests than the whole point may."""
         outcomes = active.run.outcomes()
         planned = planned_requests(self._job) if active.point else self._job.benchmark.warmup.requests
-        planned = active.check.requests if active.check else planned
         self._log(f"{outcomes.total():,} of {planned:,} requests are recorded after {seconds:.0f} s ({active.name})")
         lost, limit = outcomes[Outcome.FAILED] + outcomes[Outcome.CUT_SHORT], self._job.benchmark.max_failed_percent
-        if (active.point or active.check) and lost * 100 > limit * planned:
+        if active.point and lost * 100 > limit * planned:
             raise RunError(
-                f"The {active.kind} was stopped, because {lost:,} requests had "
+                f"The point was stopped, because {lost:,} requests had "
                 f"failed or been cut short: over {limit:g}% of the {planned:,} planned. See the server's logs."
             )
 
     def _wait_until_verified(self) -> None:
         """The GPUs are idle here, so this asks the server's processes before it waits for a late restart report."""
-        if self._active and self._server.is_alive() and self._server.verify():
-            for active in self._active:
-                active.verified = True
-        while not all(active.verified for active in self._active):
+        if self._unverified_ends() and self._server.is_alive() and self._server.verify():
+            self._verified_until = time.time()
+        while self._unverified_ends():
             self._tick()
+
+    def _unverified_ends(self) -> list[float]:
+        """When each run ended whose requests a restart may yet turn out to have hit."""
+        ends = [*(active.run.ended_at for active in self._active), self._questions_ended_at]
+        return [at for at in ends if at and at > self._verified_until]
+
+    def _is_verified(self, active: ActiveRun) -> bool:
+        return (ended_at := active.run.ended_at) is not None and ended_at <= self._verified_until
 
     def _tick(self) -> None:
         time.sleep(_TICK_SECONDS)
@@ -239,7 +246,7 @@ class PointRunner:
             measuring=any(active.point and active.run.ended_at is None for active in self._active),
             used_bytes=sum(active.run.command.memory_bytes for active in self._active),
         )
-        if self._active and self._active[0].verified:
+        if self._active and self._is_verified(self._active[0]):
             run = self._active[0].run
             if run.exit_code is not None or run.silent_seconds > _EXPORT_SECONDS:
                 self._judge_first()
@@ -247,16 +254,15 @@ class PointRunner:
 
     def _watch_server(self) -> None:
         now = time.time()
-        ended = [(active, active.run.ended_at) for active in self._active if not active.verified]
-        due = [(active, at) for active, at in ended if at and now >= at + self._server.restart_lag_seconds]
+        reported_until = now - self._server.restart_lag_seconds
+        due = [at for at in self._unverified_ends() if at <= reported_until]
         interval = _TICK_SECONDS if due else _WATCH_SECONDS
         if not self._serving or self._gpus_idle or now < self._watched_at + interval:
             return
         self._watched_at = now
         if self._server.verify():
-            for active, _ in due:
-                active.verified = True
-        elif any(now > at + _UNVERIFIED_SECONDS for _, at in due):
+            self._verified_until = max(self._verified_until, reported_until)
+        elif any(now > at + _UNVERIFIED_SECONDS for at in due):
             raise RunError(
                 f"It is not known whether the server restarted: it could not be checked for {_UNVERIFIED_SECONDS} s. "
                 "The log says why."
@@ -273,12 +279,7 @@ class PointRunner:
         if active.point:
             self._on_finished(active, active.point)
         elif active.problems:
-            raise RunError(f"The {active.kind} failed. {' '.join(active.problems)}")
-        elif active.check:
-            try:
-                self._log(active.check.judge(run.folder, self._writer))
-            except RunError as error:
-                self.problems.append(str(error))
+            raise RunError(f"The warm-up failed. {' '.join(active.problems)}")
 
     def _failure_of(self, active: ActiveRun) -> str:
         """AIPerf blames its own services when the time cap passes before any request has ended."""

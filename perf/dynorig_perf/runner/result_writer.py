@@ -22,7 +22,7 @@ def new_run_id(uid: str) -> str:
 
 class ResultWriter:
     def __init__(self, job: BenchmarkInput, folder: Path, log: Callable[[str], None], run_id: str) -> None:
-        self._folder, self._log = folder, log
+        self.folder, self.log = folder, log
         tools = {}
         with suppress(PackageNotFoundError):
             tools["aiperf"] = version("aiperf")
@@ -49,7 +49,7 @@ class ResultWriter:
     def add_note(self, note: str) -> None:
         """Logs and records, once, something that the run could not know or do."""
         if note not in self.result.notes:
-            self._log(f"Note: {note}")
+            self.log(f"Note: {note}")
             self.update(notes=[*self.result.notes, note])
 
     def add_phase(self, name: str, span: Span | None, start: float, end: float) -> None:
@@ -65,7 +65,7 @@ class ResultWriter:
         points = sorted([*self.result.points, point], key=lambda each: (each.load.order, each.repeat))
         self.update(points=points, repeats=summarize(points))
         text = describe(point, simulated=self.result.simulated)
-        self._log(str(Event(Kind.POINT_FINISHED, text, {"valid": point.valid, "folder": point.folder})))
+        self.log(str(Event(Kind.POINT_FINISHED, text, {"valid": point.valid, "folder": point.folder})))
 
     def finish(self, problems: list[str], search: SearchOutcome | None) -> None:
         self.update(valid=not problems, problems=problems, search=search)
@@ -73,7 +73,7 @@ class ResultWriter:
     def update(self, **changes: object) -> None:
         """Sets fields of the result, and saves it."""
         self.result = self.result.model_copy(update=changes)
-        save(self.result, self._folder)
+        save(self.result, self.folder)
 
 
 def describe(point: Point, *, simulated: bool) -> str:

@@ -1,7 +1,9 @@
 """Questions with known answers. One reader serves the offline check, the staging Job and `measure`."""
 
 import json
+import re
 from collections.abc import Iterator
+from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,6 +24,7 @@ MARK = "####"
 
 _EXAMPLE = 'Write each row like {"question": "What is 6 x 7?", "answer": "42"}.'
 _OUTPUT_TOKENS = 2048
+_NUMBER = re.compile(r"-?[0-9][0-9,]*(?:\.[0-9]+)?")
 
 
 class Question(NamedTuple):
@@ -29,6 +32,7 @@ class Question(NamedTuple):
     answer: str
 
     def as_gsm8k_row(self) -> str:
+        """Results hold the hash of these rows, so another form would make old and new scores incomparable."""
         return json.dumps({"question": self.question, "answer": f"{MARK} {self.answer}"})
 
 
@@ -53,6 +57,29 @@ def read_questions(spec: AccuracySpec, path: Path, name: str) -> list[Question]:
             f"Set it to {len(questions)} or less."
         )
     return questions[: spec.requests]
+
+
+def grade(reply: str, expected: str) -> tuple[bool, bool]:
+    """Whether the reply is correct, and whether it lacks a marked answer and so was graded by how it ends."""
+    _, mark, rest = reply.rpartition(MARK)
+    marked = rest.strip().partition("\n")[0] if mark else ""
+    if _NUMBER.fullmatch(expected):
+        number = _NUMBER.search(marked)
+        found = [number[0]] if number else _NUMBER.findall(reply)[-1:]
+        return [_value(each) for each in found] == [_value(expected)], not number
+    if mark:
+        return _plain(marked) == _plain(expected), False
+    ending = _plain(reply.strip().rpartition("\n")[2])
+    return bool(re.search(rf"(^|[\s*`\"']){re.escape(_plain(expected))}$", ending)), True
+
+
+def _value(number: str) -> Decimal:
+    return Decimal(number.replace(",", ""))
+
+
+def _plain(text: str) -> str:
+    """Without case and decoration."""
+    return " ".join(text.casefold().split()).strip(" .!*`\"'")
 
 
 def _questions(path: Path, name: str) -> Iterator[Question]:
