@@ -3,6 +3,7 @@
 It uses only the standard library, because it also runs in AIPerf's image.
 """
 
+import io
 import json
 import re
 import ssl
@@ -13,7 +14,7 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
+from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection, IncompleteRead
 from typing import Any, NamedTuple, Protocol, TypeVar
 from urllib.parse import urlsplit
 
@@ -30,7 +31,7 @@ POST_SECONDS = 120
 """Some servers load the model on their first request."""
 
 _CONNECT_SECONDS = 10
-_REPLY_BYTES = 64 << 20
+_REPLY_CHARACTERS = 50_000_000
 _In = TypeVar("_In")
 _Out = TypeVar("_Out")
 
@@ -128,13 +129,15 @@ class HttpTransport:
         return connection.getresponse()
 
     def _lines(self, response: HTTPResponse, deadline: float) -> Iterator[str]:
-        room = _REPLY_BYTES
-        while line := response.readline(room + 1):
+        text, room = io.TextIOWrapper(response, encoding="utf-8", errors="replace", newline=""), _REPLY_CHARACTERS
+        while line := text.readline(room + 1):
             if (room := room - len(line)) < 0:
-                raise HTTPException(f"the reply is over {_REPLY_BYTES >> 20} MiB")
+                raise HTTPException(f"the reply has over {_REPLY_CHARACTERS:,} characters")
             if time.monotonic() > deadline:
                 raise TimeoutError("timed out")
-            yield self._hide_key(line.decode(errors="replace"))
+            yield self._hide_key(line)
+        if response.length:
+            raise IncompleteRead(b"", response.length)
 
     def _hide_key(self, text: str) -> str:
         """Some servers quote the key in an error."""
