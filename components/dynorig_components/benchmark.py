@@ -13,7 +13,7 @@ from dynorig_components.manifests.jobs import BENCHMARK_RIGHTS, benchmark_job
 from dynorig_components.manifests.pods import PodSetup
 from dynorig_components.server import ModelServer
 from dynorig_components.steps import FAILURE
-from dynorig_perf.endpoint import Endpoint
+from dynorig_perf.endpoint import Abilities, Endpoint
 from dynorig_perf.errors import InputError
 from dynorig_perf.job.inputs import BenchmarkInput, Context, StagedQuestions, StagedWorkload
 from dynorig_perf.specs import BenchmarkSpec
@@ -125,6 +125,8 @@ def _job_input(
     unsourced = spec.model_copy(
         update={key: section.model_copy(update={"source": None}) for key, section in sections.items() if section}
     )
+    if not server.deployment.dynamo:  # llama.cpp closes the connection after each stream without saying so.
+        endpoint = endpoint.model_copy(update={"abilities": Abilities(keep_alive=False)})
     return BenchmarkInput(
         stack=title,
         benchmark=unsourced,

@@ -96,6 +96,10 @@ def test_the_cpu_stack_measures_a_real_model_and_counts_as_llama_cpp_does(projec
     result = json.loads((project.folder / "out/result.json").read_text())
     assert (result["valid"], result["simulated"], "simulated" in run.output) == (True, False, False)
     assert result["points"][0]["outputTokens"] == pytest.approx(after_run - smoke_tests, rel=0.02)
+    export = json.loads(
+        (project.folder / "out" / result["points"][0]["folder"] / "profile_export_aiperf.json").read_text()
+    )
+    assert export["input_config"]["endpoint"]["connection_reuse"] == "never"
 
     probed = project.sh("dynorig smoke cpu --sandbox --probe chat --prompt 'Say hello.'").stdout
     assert "hello" in probed.lower()
