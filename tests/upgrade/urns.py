@@ -12,7 +12,7 @@ from dynorig.program import deploy
 
 STACKS = {
     "eks-dynamo": ("b200", "cluster.admins=['arn:aws:iam::000000000000:role/ci']"),
-    "eks-plain": ("b200", "serving.dynamo=false"),
+    "eks-plain": ("b200", "serving.dynamo=false", "serving.engine=vllm", "serving.image=vllm/vllm-openai:v0.20.0"),
     "eks-block": ("gb200", "cluster.reservationId=cr-0123456789abcdef0"),
     "existing-dynamo": ("b200", "cluster.kind=existing"),
     "existing-plain": ("cpu",),
