@@ -1,7 +1,6 @@
 """`dynorig measure` against a mock server of known timing, beside the truth and beside plain AIPerf commands."""
 
 import json
-import os
 import subprocess
 import time
 from pathlib import Path
@@ -80,7 +79,7 @@ def _plain_aiperf(aiperf: Path, server: TimedServer, folder: Path, files: Path, 
 
 
 def _run(command: list[str | Path]) -> None:
-    done = subprocess.run(command, env=os.environ | {"OPENAI_API_KEY": ""}, capture_output=True, text=True)
+    done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         raise SystemExit(f"{command[0]} failed:\n{done.stdout}{done.stderr}")
 

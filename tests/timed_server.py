@@ -31,6 +31,8 @@ class TimedServer:
     hangs_up_after: float | None = None
     """The seconds after a stream at which it closes the connection unannounced, as llama.cpp does behind a tunnel."""
     api_key: str | None = None
+    intercept: object = None
+    """Gets each request's handler, and returns True if it has answered."""
     model: str = "timed/model"
     context_length: int = 32768
     default_tokens: int = 16
@@ -156,6 +158,8 @@ class _Handler(BaseHTTPRequestHandler):
             self.close_connection = True
 
     def _admitted(self, path):
+        if self.server.owner.intercept and self.server.owner.intercept(self):
+            return False
         key = self.server.owner.api_key
         if key and self.headers.get("Authorization") != f"Bearer {key}":
             self._reject(401, "Incorrect API key provided.")

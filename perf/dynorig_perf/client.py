@@ -18,10 +18,8 @@ from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnec
 from typing import Any, NamedTuple, Protocol, TypeVar
 from urllib.parse import urlsplit
 
-from pydantic import SecretStr
-
-from dynorig_perf.endpoint import Endpoint
-from dynorig_perf.errors import SHORTEST_KEY, RunError
+from dynorig_perf.endpoint import ApiKey, Endpoint
+from dynorig_perf.errors import RunError
 
 Json = dict[str, Any]
 CHAT = "/v1/chat/completions"
@@ -90,14 +88,15 @@ class HttpTransport:
     """Straight to a URL, on a new connection each time. Like AIPerf, it uses the system's certificates and no proxy."""
 
     url: str
-    api_key: SecretStr | None = None
+    api_key: ApiKey | None = None
 
     @contextmanager
     def open(self, method: str, path: str, body: Json | None, seconds: float) -> Iterator[tuple[Reply, Iterable[str]]]:
         deadline = time.monotonic() + seconds
         with self._connection(seconds) as connection, self._send(connection, method, path, body) as response:
-            content_type, location = response.headers.get_content_type(), response.headers.get("Location", "")
-            yield Reply(self.url + path, response.status, content_type, location), self._lines(response, deadline)
+            location = self._hide_key(response.headers.get("Location", ""))
+            reply = Reply(self.url + path, response.status, response.headers.get_content_type(), location)
+            yield reply, (self._hide_key(line, failed=not reply.ok) for line in self._lines(response, deadline))
 
     def keeps_alive(self, streamed_request: Json) -> bool:
         """Whether a connection that has carried this chat completion takes another request."""
@@ -124,7 +123,7 @@ class HttpTransport:
     def _send(self, connection: HTTPConnection, method: str, path: str, body: Json | None) -> HTTPResponse:
         headers = {"User-Agent": "dynorig", "Content-Type": "application/json"}
         if self.api_key:
-            headers["Authorization"] = f"Bearer {self.api_key.get_secret_value()}"
+            headers |= self.api_key.headers
         connection.request(method, urlsplit(self.url).path + path, None if body is None else json.dumps(body), headers)
         return connection.getresponse()
 
@@ -135,14 +134,13 @@ class HttpTransport:
                 raise HTTPException(f"the reply has over {_REPLY_CHARACTERS:,} characters")
             if time.monotonic() > deadline:
                 raise TimeoutError("timed out")
-            yield self._hide_key(line)
+            yield line
         if response.length:
             raise IncompleteRead(b"", response.length)
 
-    def _hide_key(self, text: str) -> str:
+    def _hide_key(self, text: str, *, failed: bool = True) -> str:
         """Some servers quote the key in an error."""
-        key = self.api_key.get_secret_value() if self.api_key else ""
-        return text.replace(key, "[key]") if len(key) >= SHORTEST_KEY else text
+        return self.api_key.hide(text, failed=failed) if self.api_key else text
 
     def _explain(self, error: Exception) -> NoReplyError:
         """A server that speaks the other scheme accepts the connection, and then fails in one of these ways."""

@@ -1,9 +1,11 @@
 """What a benchmark needs to know about the server that it measures."""
 
+import re
 from typing import Literal
 
 from pydantic import Field, SecretStr
 
+from dynorig_perf.errors import SHORTEST_KEY
 from dynorig_perf.model import Spec
 
 Role = Literal["frontend", "aggregated", "prefill", "decode"]
@@ -52,6 +54,38 @@ class Abilities(Spec):
         return "max_completion_tokens" if self.max_completion_tokens else "max_tokens"
 
 
+class ApiKey(Spec):
+    """The key that the user named for one server."""
+
+    value: SecretStr
+    header: str = "Authorization"
+
+    @property
+    def headers(self) -> dict[str, str]:
+        """`Authorization` takes a bearer token, and any other header the key alone."""
+        scheme = "Bearer " if self.header.lower() == "authorization" else ""
+        return {self.header: scheme + self.value.get_secret_value()}
+
+    @property
+    def is_short(self) -> bool:
+        """Such a key, like `EMPTY` or `1`, turns up in ordinary answers by chance. It is hidden only in errors."""
+        return len(self.value.get_secret_value()) < SHORTEST_KEY
+
+    @property
+    def pattern(self) -> str:
+        """Matches the key as a server may quote it: plain, or escaped for JSON, a URL or HTML."""
+        spellings = "".join(
+            char if char.isalnum() else rf"(?:\\{{0,3}}{re.escape(char)}|(?i:(?:\\{{1,2}}u00|%){ord(char):x}|&#?\w+;))"
+            for char in self.value.get_secret_value()
+        )
+        # A short key must be a whole word, and not the name of a JSON field.
+        return rf'(?:(?<![^\W_])|(?<=%20)){spellings}(?![^\W_]|":)' if self.is_short else spellings
+
+    def hide(self, text: str, *, failed: bool = True) -> str:
+        """`failed` is False for the text of a reply with a good status, which may still hold an error event."""
+        return re.sub(self.pattern, "[key]", text) if failed or not self.is_short or '"error"' in text else text
+
+
 class Endpoint(Spec):
     """An OpenAI-compatible server. A `ModelServer` gives one, and so does a URL."""
 
@@ -70,7 +104,7 @@ class Endpoint(Spec):
     prefix_caching: bool = True
     """False only if the server is known not to cache prompts."""
     abilities: Abilities = Abilities()
-    api_key: SecretStr | None = Field(default=None, exclude=True)
+    api_key: ApiKey | None = Field(default=None, exclude=True)
     """Never serialized."""
     pods: WatchedPods | None = None
     """None outside Kubernetes, where restarts cannot be seen."""

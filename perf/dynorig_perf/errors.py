@@ -4,7 +4,11 @@ import os
 from dataclasses import dataclass
 
 SHORTEST_KEY = 8
-"""A shorter API key, such as `EMPTY` or `1`, is a placeholder, and removing it would garble other text."""
+"""Removing a shorter key, such as `EMPTY` or `1`, from any text would garble that text."""
+KEY_ADVICE = (
+    "Check --api-key-env NAME, the variable that holds this server's key: no key is sent without it. "
+    "If the server wants it in a header such as `api-key`, add --api-key-header."
+)
 
 
 class InputError(Exception):

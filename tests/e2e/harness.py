@@ -75,6 +75,7 @@ class Project:
             if process.info["status"] != psutil.STATUS_ZOMBIE
             and (
                 (process.info["environ"] or {}).get("DYNORIG_TEST_MARK") == self._mark
+                or (process.info["environ"] or {}).get("TMPDIR", "").startswith(str(self.home))
                 or (process.info["cwd"] or "").startswith(str(self.home))
             )
         ]

@@ -14,12 +14,13 @@ from tests.perf.test_workloads import lines
 from tests.timed_server import TimedServer
 
 KEY = "sk-" + "Marker" * 4
+UNNAMED = "sk-" + "Unnamed" * 4
 
 
 @pytest.fixture
 def project(tmp_path):
     project = Project(tmp_path)
-    project.env |= {"HF_HUB_OFFLINE": "1", "OPENAI_API_KEY": ""}
+    project.env |= {"HF_HUB_OFFLINE": "1", "OPENAI_API_KEY": UNNAMED}
     return project
 
 
@@ -45,7 +46,9 @@ def test_from_a_wheel_in_an_empty_folder_it_counts_goodput_hides_the_key_and_kee
 
     with TimedServer(slots=4, api_key=KEY) as server:
         run = project.start(
-            command(server, "--gpus 2 --hourly-usd 3.6", **settings), OPENAI_API_KEY=KEY, PYTHONPATH=f"{tmp_path}/site"
+            command(server, "--gpus 2 --hourly-usd 3.6 --api-key-env MINE", **settings),
+            MINE=KEY,
+            PYTHONPATH=f"{tmp_path}/site",
         )
         run.until("Point at concurrency 8")
         run.until("Measuring concurrency 1")
@@ -64,6 +67,46 @@ def test_from_a_wheel_in_an_empty_folder_it_counts_goodput_hides_the_key_and_kee
     assert "cannot see restarts or other traffic" in result["notes"][0]
     assert leaks(KEY, output + str(listed), project.folder, project.home) == []
     assert eventually(lambda: not project.processes(), 10), project.processes()
+
+
+def test_a_key_that_the_server_quotes_is_in_no_file_after_a_kill_and_follows_no_redirect(project):
+    key, seen = "q7/Zx", []
+
+    with TimedServer() as server, TimedServer() as elsewhere:
+
+        def misbehave(handler):
+            """Answers dynorig's own trials well. AIPerf gets a refusal, a redirect and an error event in turn."""
+            seen.append((handler.headers["api-key"], handler.headers["Authorization"]))
+            if handler.headers["User-Agent"] == "dynorig":
+                return False
+            error = json.dumps({"error": {"message": f"The key {key} has expired"}})
+            replies = [
+                f"401 Bad key {key}\r\n\r\n{error}",
+                f"307 Moved\r\nLocation: {elsewhere.url}/v1/chat/completions\r\n\r\nMoved",
+                f"200 OK\r\nContent-Type: text/event-stream\r\n\r\nevent: error\ndata: {error}\n\n",
+            ]
+            handler.wfile.write(f"HTTP/1.0 {replies[len(seen) % 3]}".encode())
+            handler.close_connection = True
+            return True
+
+        server.intercept = misbehave
+        options = "--api-key-env MINE --api-key-header api-key --out out"
+        run = project.start(command(server, options, requestRate=5, workload={"requests": 200}), MINE=key)
+        run.until("Measuring")
+        records = eventually(lambda: list(project.folder.glob("out/points/*/profile_export.jsonl")), 60)[0]
+        assert eventually(lambda: records.read_text().count("\n") >= 3, 60)
+        inherited = [child.environ() for child in psutil.Process(run.process.pid).children()]
+        run.process.kill()
+        output = run.ends(-signal.SIGKILL)
+
+    assert eventually(lambda: not project.processes(), 10), project.processes()
+    assert "The key [key] has expired" in records.read_text()
+    files = [file for folder in (project.folder / "out", project.home) for file in folder.rglob("*") if file.is_file()]
+    assert [file for file in files if key.encode() in file.read_bytes()] == []
+    assert key not in output
+    assert (set(seen), elsewhere.requests) == ({(key, None)}, [])
+    assert inherited
+    assert UNNAMED not in str(inherited)
 
 
 def test_a_request_rate_sends_prompts_that_share_a_prefix(project):

@@ -36,7 +36,7 @@ def test_measure_scores_30_percent_of_wrong_answers_as_70_and_fails_a_min_of_90(
     settings = shlex.quote(json.dumps(SMALL | {"workload": TINY, "probes": list(PROBES), "accuracy": accuracy}))
     with scripted_model(answer=answer) as server:
         command = f"dynorig measure {server.url} --out out --set benchmark={settings}"
-        output = project.sh(command, code=1, HF_HUB_OFFLINE="1", OPENAI_API_KEY="").output
+        output = project.sh(command, code=1, HF_HUB_OFFLINE="1").output
 
     result = json.loads((project.folder / "out/result.json").read_text())
     score = {key: result["accuracy"][key] for key in ("task", "score", "total", "unparsed", "failed", "met")}

@@ -227,7 +227,7 @@ def test_a_failed_request_counts_as_wrong_and_too_many_leave_no_score(judge):
 )
 def test_a_reply_that_did_not_end_well_is_not_graded(judge, tmp_path, fault, error):
     with pytest.raises(RunError, match=f"The accuracy is not known.*{error}"):
-        judge(right, fault=fault, endpoint={"apiKey": "sk-marker"})
+        judge(right, fault=fault, endpoint={"apiKey": {"value": "sk-marker"}})
 
     assert {row["correct"] for row in saved_answers(tmp_path)} == {False}
     assert "sk-marker" not in str(saved_answers(tmp_path))

@@ -93,7 +93,7 @@ def test_aiperf_reads_the_flags_of_each_load_as_they_are_meant(tmp_path):
         job_input(workload={"kind": "sharegpt", "turns": "all"}),
     ]
     jobs = [job.model_copy(update={"workload": job.workload and staged}) for job in jobs]
-    commands = json.dumps([[*point_command(job, 2).arguments, "--api-key=-1"] for job in jobs])
+    commands = json.dumps([point_command(job, 2).arguments for job in jobs])
 
     python = toolbox(print).aiperf / "bin/python"
     done = subprocess.run([python, "-c", PARSE_FLAGS], input=commands, cwd=tmp_path, capture_output=True, text=True)

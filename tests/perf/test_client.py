@@ -1,15 +1,17 @@
+import html
 import json
 import socket
 import threading
 from contextlib import contextmanager
+from urllib.parse import quote
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from pydantic import SecretStr
 
 from dynorig_perf import client
 from dynorig_perf.client import HttpTransport, NoReplyError, Reply, ServerClient
+from dynorig_perf.endpoint import ApiKey
 from tests.timed_server import WORD, TimedServer
 
 ASK = {"model": "timed/model", "messages": [{"role": "user", "content": "Hi."}]}
@@ -32,16 +34,45 @@ def answering(response):
 
 def test_a_request_goes_under_the_urls_path_with_the_key_and_a_redirect_is_not_followed():
     with answering(b"HTTP/1.1 307 Moved\r\nLocation: /elsewhere\r\n\r\n") as (url, requests):
-        reply = ServerClient(HttpTransport(f"{url}/team", SecretStr("sk-marker"))).get("/v1/models")
+        reply = ServerClient(HttpTransport(f"{url}/team", ApiKey(value="sk-marker"))).get("/v1/models")
 
     assert (reply.status, reply.location) == (307, "/elsewhere")
     assert requests[0].startswith("GET /team/v1/models HTTP/1.1")
     assert "Authorization: Bearer sk-marker" in requests[0]
 
 
+def test_a_key_goes_bare_in_the_header_that_is_named():
+    with answering(b"HTTP/1.1 307 Moved\r\nLocation: /login?key=abc\r\n\r\n") as (url, requests):
+        reply = ServerClient(HttpTransport(url, ApiKey(value="abc", header="api-key"))).get("/")
+
+    assert "\r\napi-key: abc\r\n" in requests[0]
+    assert "Authorization" not in requests[0]
+    assert reply.location == "/login?key=[key]"
+
+
+SPELLINGS = [
+    str,
+    html.escape,
+    lambda key: quote(key, safe=""),
+    lambda key: json.dumps(key)[1:-1].replace("/", r"\/").replace("+", r"\u002B"),
+]
+
+
+@given(st.from_regex(r"[A-Za-z0-9][!-~]{0,40}[A-Za-z0-9]|[0-9]", fullmatch=True), st.sampled_from(SPELLINGS))
+def test_a_quoted_key_is_hidden_whatever_its_length_and_spelling(key, spell):
+    assert ApiKey(value=key).hide(f"\u2192 {spell(key)} \u2190") == "\u2192 [key] \u2190"
+
+
+def test_a_short_key_is_hidden_in_a_refusal_which_stays_readable():
+    with answering(b'HTTP/1.1 401 No\r\n\r\n{"error": "No errors but the key: error"}') as (url, _):
+        reply = ServerClient(HttpTransport(url, ApiKey(value="error"))).get("/")
+
+    assert json.loads(reply.text) == {"error": "No errors but the key: [key]"}
+
+
 def test_a_placeholder_key_does_not_garble_the_reply():
     with answering(b'HTTP/1.1 200 OK\r\n\r\n{"tokens": 12}') as (url, _):
-        assert ServerClient(HttpTransport(url, SecretStr("1"))).read("/") == {"tokens": 12}
+        assert ServerClient(HttpTransport(url, ApiKey(value="1"))).read("/") == {"tokens": 12}
 
 
 @pytest.mark.parametrize(

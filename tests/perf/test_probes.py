@@ -45,7 +45,7 @@ FAULTS = [
 
 
 def probe(server, names=PROBES, *, key=None, simulated=False, **options):
-    endpoint = Endpoint(url=server.url, model=MODEL, tokenizer=MODEL, api_key=key)
+    endpoint = Endpoint(url=server.url, model=MODEL, tokenizer=MODEL, api_key=key and {"value": key})
     results = run_probes(names, ServerClient.of(endpoint), MODEL, simulated=simulated, **options)
     return {result.name: result for result in results}
 

@@ -14,6 +14,12 @@ def measure(
     model: Annotated[
         str | None, typer.Option(metavar="NAME", help="The served model. Defaults to the one in /v1/models.")
     ] = None,
+    api_key_env: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The variable that holds this server's API key.")
+    ] = None,
+    api_key_header: Annotated[
+        str | None, typer.Option(metavar="HEADER", help="Send the key in this header, and not as a bearer token.")
+    ] = None,
     tokenizer: Annotated[
         str | None, typer.Option(metavar="NAME", help="A Hugging Face repository or a folder. Defaults to the model's.")
     ] = None,
@@ -32,13 +38,14 @@ def measure(
         Path | None, typer.Option(metavar="DIR", help="Where result.json goes, in place of results/NAME/RUN-ID.")
     ] = None,
 ) -> None:
-    """Benchmark a running server, with no cluster and no Pulumi. The key comes from OPENAI_API_KEY."""
+    """Benchmark a running server, with no cluster and no Pulumi. No key is sent unless you name it."""
     import signal
 
     from rich.console import Console
 
     from dynorig.cli.progress import Progress
     from dynorig.measure import run
+    from dynorig.measure.settings import read_api_key
     from dynorig_perf import events
     from dynorig_perf.errors import redact
     from dynorig_perf.report.terminal import show
@@ -55,7 +62,9 @@ def measure(
         if not event or event.kind not in (events.Kind.SERVING, events.Kind.GPUS_IDLE):
             progress(redact(events.plain(line)))
 
-    measured = run.measure(run.MeasureRequest(url, model, tokenizer, gpus, hourly_usd, like, sets or (), out), log)
+    key = read_api_key(api_key_env, api_key_header)
+    request = run.MeasureRequest(url, model, tokenizer, gpus, hourly_usd, like, sets or (), out, api_key=key)
+    measured = run.measure(request, log)
     show([measured.result], Console())
     progress(f"The result is in {measured.folder / 'result.json'}")
     if measured.failure and isinstance(measured.failure.__cause__, KeyboardInterrupt):

@@ -1,15 +1,13 @@
 """Asks a server what it serves and which parts of the API it has, so that a mistake fails before AIPerf starts."""
 
-import os
 import re
 from dataclasses import dataclass
 
 import httpx
-from pydantic import SecretStr
 
 from dynorig_perf.client import HEALTH, MODELS, HttpTransport, Json, Reply, ServerClient, StreamedAnswer, listed_models
-from dynorig_perf.endpoint import Abilities
-from dynorig_perf.errors import InputError, RunError, redact
+from dynorig_perf.endpoint import Abilities, ApiKey
+from dynorig_perf.errors import KEY_ADVICE, InputError, RunError, redact
 from dynorig_perf.job.readiness import is_simulated
 from dynorig_perf.records import server_message
 
@@ -26,7 +24,6 @@ class Discovered:
     context_length: int | None
     abilities: Abilities
     simulated: bool
-    api_key: SecretStr | None
 
 
 class _RejectedError(InputError):
@@ -37,7 +34,7 @@ def base_url(text: str) -> str:
     """The URL without `/v1` and what follows it."""
     text = text.strip()
     if "@" in text or "?" in text:
-        raise InputError("The URL has credentials or a query. Remove them, and put the key in OPENAI_API_KEY.")
+        raise InputError("The URL has credentials or a query. Remove them, and name a key with --api-key-env.")
     try:
         url = httpx.URL(text if "://" in text else f"http://{text}")
     except httpx.InvalidURL:
@@ -48,15 +45,8 @@ def base_url(text: str) -> str:
     return f"{url.scheme}://{url.netloc.decode()}{path}"
 
 
-def _api_key() -> SecretStr | None:
-    key = os.environ.get("OPENAI_API_KEY", "").strip()
-    if not re.fullmatch(r"[!-~]*", key):
-        raise InputError("OPENAI_API_KEY holds a space or a character that is not ASCII. Set it to the key alone.")
-    return SecretStr(key) if key else None
-
-
-def discover(url: str, model: str | None) -> Discovered:
-    transport = HttpTransport(url, _api_key())
+def discover(url: str, model: str | None, api_key: ApiKey | None = None) -> Discovered:
+    transport = HttpTransport(url, api_key)
     client = ServerClient(transport)
     entry = _model_entry(client, model)
     abilities = _abilities(client, entry["id"])
@@ -70,7 +60,6 @@ def discover(url: str, model: str | None) -> Discovered:
         context_length=context if isinstance(context, int) and context > 0 else None,
         abilities=abilities.model_copy(update={"keep_alive": keep_alive}),
         simulated=is_simulated(client.read(HEALTH)),
-        api_key=transport.api_key,
     )
 
 
@@ -143,7 +132,7 @@ def _try(
 def _failure(reply: Reply) -> Exception:
     text = f"{reply.url} answered HTTP {reply.status}: {_message(reply.text)}"
     if reply.status in (401, 403):
-        return InputError(f"{text} {'Check' if _api_key() else 'Set'} OPENAI_API_KEY.")
+        return InputError(f"{text} {KEY_ADVICE}")
     if 300 <= reply.status < 400:
         return InputError(f"{text} Use the URL that it redirects to: {_printable(reply.location)}")
     if reply.status in (400, 422):

@@ -16,7 +16,7 @@ from dynorig.measure.settings import Settings, read_settings
 from dynorig.tools import aiperf
 from dynorig.tools.cache import Progress, cache_folder
 from dynorig_perf import costs, store
-from dynorig_perf.endpoint import Endpoint
+from dynorig_perf.endpoint import ApiKey, Endpoint
 from dynorig_perf.errors import InputError, RunError
 from dynorig_perf.job.inputs import BenchmarkInput, StagedWorkload, StagingInput
 from dynorig_perf.job.stage import stage_questions, stage_workload
@@ -39,6 +39,7 @@ class MeasureRequest:
     sets: Sequence[str] = ()
     out: Path | None = None
     cwd: Path = field(default_factory=Path.cwd)
+    api_key: ApiKey | None = None
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ def measure(request: MeasureRequest, log: Progress) -> Measured:
     url, settings = base_url(request.url), read_settings(request.like, request.sets, request.cwd)
     for warning in settings.warnings:
         log(f"warning: {warning}")
-    server = discover(url, request.model)
+    server = discover(url, request.model, request.api_key)
     context = settings.context_length or server.context_length
     log(f"{url} serves {server.model}" + (f", with a context of {context:,} tokens" if context else ""))
     name = settings.like.stack if settings.like else _folder_name(server.model)
@@ -101,7 +102,7 @@ def measure(request: MeasureRequest, log: Progress) -> Measured:
             context_length=context,
             gpus=request.gpus,
             abilities=server.abilities,
-            api_key=server.api_key,
+            api_key=request.api_key,
         )
         job = BenchmarkInput(
             stack=name, benchmark=settings.benchmark, endpoint=endpoint, workload=workload, questions=questions

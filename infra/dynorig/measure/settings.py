@@ -2,12 +2,13 @@
 
 import functools
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pydantic import PositiveInt, ValidationError
+from pydantic import PositiveInt, SecretStr, ValidationError
 
 from dynorig.checks.rules import load, quality
 from dynorig.config.errors import ConfigError
@@ -17,7 +18,8 @@ from dynorig.config.plan import Plan
 from dynorig.config.recipes import anchor_paths, is_url
 from dynorig.config.stack_config import set_layers
 from dynorig.config.validation import problems_of
-from dynorig_perf.errors import Problem
+from dynorig_perf.endpoint import ApiKey
+from dynorig_perf.errors import InputError, Problem
 from dynorig_perf.model import Spec
 from dynorig_perf.specs import BenchmarkSpec, WorkloadSpec
 
@@ -79,6 +81,24 @@ def read_settings(like: str | None, sets: Sequence[str], cwd: Path) -> Settings:
     if errors := [problem for problem in problems if not problem.warning]:
         raise ConfigError(errors)
     return Settings(spec, keys.serving.context_length, plan, overrides, problems)
+
+
+def read_api_key(variable: str | None, header: str | None) -> ApiKey | None:
+    """The key that `--api-key-env` names. No message quotes an option's value, which may be the key by mistake."""
+    if variable is None:
+        if header is not None:
+            raise InputError("--api-key-header has no key to send. Name its variable with --api-key-env NAME.")
+        return None
+    if not (key := os.environ.get(variable, "").strip()):
+        raise InputError(
+            "--api-key-env names a variable that is empty or not set. "
+            "Export the key, and give the variable's name without `$`, such as OPENAI_API_KEY."
+        )
+    if not re.fullmatch(r"[!-~]+", key):
+        raise InputError(f"{variable} holds a space or a character that is not ASCII. Set it to the key alone.")
+    if header is not None and not re.fullmatch(r"[\w-]+", header, re.ASCII):
+        raise InputError("--api-key-header is not a header's name. Give only the name, such as api-key.")
+    return ApiKey(value=SecretStr(key), header=header or "Authorization")
 
 
 def _applies(key: str) -> bool:

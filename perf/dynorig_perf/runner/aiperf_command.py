@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from pydantic import SecretStr
-
+from dynorig_perf.endpoint import ApiKey
 from dynorig_perf.job.inputs import BenchmarkInput
 from dynorig_perf.runner.aiperf_hooks import BLOCK_TOKENS_VARIABLE
 from dynorig_perf.workloads.sharegpt import DEFAULT_OUTPUT_TOKENS
@@ -29,7 +28,7 @@ class AiperfCommand:
     env: dict[str, str]
     memory_bytes: int
     """An estimate of its peak."""
-    api_key: SecretStr | None = None
+    api_key: ApiKey | None = None
 
 
 def planned_requests(job: BenchmarkInput) -> int:

@@ -8,7 +8,9 @@ point runner through files in the folder that `DYNORIG_SIGNALS` names. The hooks
 import asyncio
 import functools
 import json
+import logging
 import os
+import re
 import signal
 import sys
 import tempfile
@@ -21,6 +23,7 @@ from typing import Any
 
 SIGNALS_VARIABLE = "DYNORIG_SIGNALS"
 API_KEY_VARIABLE = "DYNORIG_API_KEY"
+"""A JSON list of an `ApiKey`'s `headers`, `pattern` and `is_short`."""
 BLOCK_TOKENS_VARIABLE = "DYNORIG_BLOCK_TOKENS"
 PREPARED = "prepared"
 GO = "go"
@@ -47,9 +50,7 @@ def main() -> None:
             time.sleep(_POLL_SECONDS)
         (signals / STARTED).touch()
     sys.argv[0] = "aiperf"
-    # AIPerf takes a key only as a flag. Added here, it is in neither the process list nor the command that AIPerf logs.
-    key = os.environ.pop(API_KEY_VARIABLE, None)
-    sys.exit(import_module("aiperf.cli").app([*sys.argv[1:], *([f"--api-key={key}"] if key else [])]))
+    sys.exit(import_module("aiperf.cli").app(sys.argv[1:]))
 
 
 def as_hub_cache(tokenizer: Path, cache: Path) -> Path:
@@ -80,6 +81,7 @@ def _exit_with_parent(parent: int) -> None:
 def install_hooks() -> dict[Callable[[], None], str]:
     """Returns a warning for each hook that could not be installed."""
     effects = {
+        _guard_requests: "it sends no API key, and follows redirects",  # First, so that no other hook sees the key.
         _pause_before_first_request: "it prepares its prompts while the GPUs wait",
         _signal_last_request: "the GPUs are held until each export is written",
         _read_prompts_in_turn: "its threads may garble a prompt and hang",
@@ -100,6 +102,50 @@ def install_hooks() -> dict[Callable[[], None], str]:
 
 def _signals() -> Path:
     return Path(os.environ[SIGNALS_VARIABLE])
+
+
+def _guard_requests() -> None:
+    """Follows no redirect, adds the API key to each request, and removes it from the reply before AIPerf reads that.
+
+    AIPerf itself is never told the key, so none of its files can hold it, however the run ends.
+    """
+    client = import_module("aiperf.transports.aiohttp_client").AioHttpClient
+    send = client._request
+    key_headers, pattern, is_short = json.loads(os.environ.get(API_KEY_VARIABLE, '[{}, "", false]'))
+    hide = functools.partial(re.compile(pattern).sub, "[key]")
+
+    async def send_guarded(self: Any, method: str, url: str, headers: dict[str, str], **options: Any) -> Any:
+        record = await send(self, method, url, headers | key_headers, allow_redirects=False, **options)
+        if key_headers:
+            _hide_in_record(record, hide, only_errors=is_short)
+        return record
+
+    client._request = send_guarded
+    if key_headers:
+        _hide_in_log(hide)
+
+
+def _hide_in_record(record: Any, hide: Callable[[str], str], *, only_errors: bool) -> None:
+    record.trace_data.request_headers = record.trace_data.response_headers = None
+    texts = [(record.error, name) for name in ("type", "message", "cause")]
+    for response in record.responses:
+        texts += [(packet, "value") for packet in getattr(response, "packets", ())] or [(response, "text")]
+    for owner, name in texts:
+        if (text := getattr(owner, name, None)) and (record.error or not only_errors or '"error"' in text):
+            setattr(owner, name, hide(text))
+
+
+def _hide_in_log(hide: Callable[[str], str]) -> None:
+    """AIPerf logs a request's exception, with the server's words, before it returns the record."""
+    create = logging.getLogRecordFactory()
+
+    def create_hidden(*arguments: Any, **options: Any) -> logging.LogRecord:
+        entry = create(*arguments, **options)
+        if entry.levelno >= logging.WARNING:
+            entry.msg, entry.args = hide(entry.getMessage()), ()
+        return entry
+
+    logging.setLogRecordFactory(create_hidden)
 
 
 def _pause_before_first_request() -> None:

@@ -1,5 +1,6 @@
 """One AIPerf process tree: prepared ahead, started on demand, and always cleaned up."""
 
+import json
 import os
 import re
 import secrets
@@ -12,7 +13,7 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
-from dynorig_perf.errors import SHORTEST_KEY, InputError, redact
+from dynorig_perf.errors import InputError, redact
 from dynorig_perf.export import RECORDS, read_requests
 from dynorig_perf.records import Outcome
 from dynorig_perf.runner import aiperf_hooks
@@ -29,6 +30,11 @@ from dynorig_perf.runner.aiperf_hooks import (
 
 SCRIPT = aiperf_hooks.__file__
 _CONSOLE = "console.log"
+_INHERITED = re.compile(
+    r"PATH|HOME|USER|LOGNAME|LANG|TZ|VIRTUAL_ENV|SSL_CERT_(FILE|DIR)|HF_(HOME|HUB_CACHE)|TIKTOKEN_CACHE_DIR"
+    r"|(PYTHON|LC_|LD_|DYLD_|XDG_|AIPERF_)\w+|\w+_NUM_THREADS"
+)
+"""The variables that AIPerf needs. Any other may hold a secret."""
 
 
 class AiperfRun:
@@ -45,12 +51,14 @@ class AiperfRun:
         folder.mkdir(parents=True, exist_ok=True)
         own = ["--random-seed", str(self.seed), "--artifact-dir", str(folder)]
         own_env = {"TMPDIR": str(self._scratch), "HF_MODULES_CACHE": str(self._scratch / "modules"), "COLUMNS": "200"}
-        self._key = command.api_key.get_secret_value() if command.api_key else ""
-        own_env |= {SIGNALS_VARIABLE: str(self._scratch), API_KEY_VARIABLE: self._key}
+        own_env[SIGNALS_VARIABLE] = str(self._scratch)
+        if key := command.api_key:
+            own_env[API_KEY_VARIABLE] = json.dumps([key.headers, key.pattern, key.is_short])
+        inherited = {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}
         with (folder / _CONSOLE).open("wb") as console:
             self._process = subprocess.Popen(
                 [python, "-P", SCRIPT, *command.arguments, *own],  # -P keeps our modules off its import path.
-                env=os.environ | command.env | own_env,
+                env=inherited | command.env | own_env,
                 stdin=subprocess.DEVNULL,
                 stdout=console,
                 stderr=console,
@@ -121,7 +129,6 @@ class AiperfRun:
             self._signalled_at(name)
         shutil.rmtree(self._scratch, ignore_errors=True)
         (self.folder / "inputs.json").unlink(missing_ok=True)
-        self._remove_key()
 
     def discard(self) -> None:
         self.close()
@@ -143,13 +150,6 @@ class AiperfRun:
         lines = [" ".join(line.split()) for line in text.splitlines() if line.strip()]
         causes = [line for line in lines if re.search(r"Reason:|\w*Error\b|ERROR", line)]
         return f"AIPerf exited with code {self.exit_code}: {redact(' '.join((causes or lines)[-3:]))[:600]}"
-
-    def _remove_key(self) -> None:
-        """Some servers quote the key in an error, which AIPerf then records."""
-        key = self._key.encode()
-        for file in self.folder.rglob("*") if len(key) >= SHORTEST_KEY else ():
-            if file.is_file() and key in (content := file.read_bytes()):
-                file.write_bytes(content.replace(key, b"[key]"))
 
     def _signalled_at(self, name: str) -> float | None:
         if name not in self._signals:

@@ -6,16 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dynorig.measure.discovery import base_url, discover
-from dynorig_perf.endpoint import Abilities
+from dynorig_perf.endpoint import Abilities, ApiKey
 from dynorig_perf.errors import InputError, RunError
 from tests.timed_server import WORD, TimedServer
 
 FAST = {"tokens_per_second": 10_000, "ttft_seconds": 0}
-
-
-@pytest.fixture(autouse=True)
-def no_key(monkeypatch):
-    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
 
 
 @pytest.mark.parametrize("ending", ["", "/", "/v1", "/v1/", "/v1/models", "/v1/chat/completions", " "])
@@ -61,23 +56,15 @@ def test_a_server_that_hangs_up_after_a_stream_is_not_sent_another_request_on_th
 
 
 def test_a_wrong_model_path_or_key_fails_in_the_servers_own_words(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "right")
     with TimedServer(api_key="right", **FAST) as server:
-        with pytest.raises(InputError, match=r"HTTP 401: Incorrect API key provided\. Set OPENAI_API_KEY"):
+        with pytest.raises(InputError, match=r"HTTP 401: Incorrect API key provided\. Check --api-key-env"):
             discover(server.url, None)
-        monkeypatch.setenv("OPENAI_API_KEY", "right\n")
+        key = ApiKey(value="right")
         with pytest.raises(InputError, match=r"The model `other` does not exist.* one of: timed/model"):
-            discover(server.url, "other")
+            discover(server.url, "other", key)
         with pytest.raises(InputError, match="HTTP 404: There is no route /api/v1/models"):
-            discover(f"{server.url}/api", None)
-
-
-def test_a_key_that_cannot_be_sent_is_rejected_unseen(monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", "Bearer sk-secret")
-
-    with pytest.raises(InputError, match="Set it to the key alone") as rejection:
-        discover("http://127.0.0.1:1", None)
-
-    assert "sk-secret" not in str(rejection.value)
+            discover(f"{server.url}/api", None, key)
 
 
 def test_a_port_that_nothing_listens_on_is_named():

@@ -1,7 +1,8 @@
 import pytest
 
 from dynorig.config.errors import ConfigError
-from dynorig.measure.settings import read_settings
+from dynorig.measure.settings import read_api_key, read_settings
+from dynorig_perf.errors import InputError
 
 
 def test_with_no_options_the_sweep_is_short(tmp_path):
@@ -45,3 +46,30 @@ def test_like_takes_a_recipes_workload_and_published_rows(tmp_path):
 def test_a_setting_that_cannot_work_is_rejected_by_name(tmp_path, setting, message):
     with pytest.raises(ConfigError, match=message):
         read_settings(None, [setting], tmp_path)
+
+
+def test_only_a_key_that_is_named_is_read(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-secret\n")
+
+    assert read_api_key(None, None) is None
+    assert read_api_key("OPENAI_API_KEY", None).headers == {"Authorization": "Bearer sk-secret"}
+    assert read_api_key("OPENAI_API_KEY", "X-Key").headers == {"X-Key": "sk-secret"}
+
+
+@pytest.mark.parametrize(
+    ("variable", "header", "advice"),
+    [
+        ("sk-secret", None, "give the variable's name"),
+        ("WITH_SCHEME", None, "Set it to the key alone"),
+        ("MINE", "api-key: sk-secret", "Give only the name"),
+        (None, "api-key", "Name its variable with --api-key-env"),
+    ],
+)
+def test_a_key_that_cannot_be_sent_is_rejected_unseen(monkeypatch, variable, header, advice):
+    monkeypatch.setenv("WITH_SCHEME", "Bearer sk-secret")
+    monkeypatch.setenv("MINE", "sk-secret")
+
+    with pytest.raises(InputError, match=advice) as rejection:
+        read_api_key(variable, header)
+
+    assert "sk-secret" not in str(rejection.value)
