@@ -59,6 +59,6 @@ def kv_size(facts: ModelFacts, dtype: str | None, gpus: int) -> KvSize | None:
 
 
 def kv_pool_bytes(group: WorkerGroup, gpu_bytes: float, weight_bytes: int, working_bytes: int = WORKING_BYTES) -> int:
-    """Returns the most that one replica has left for its KV cache. `gpu_bytes` is the memory of one GPU."""
-    free = group.gpus * (gpu_bytes * (group.memory_fraction or 1) - working_bytes) - weight_bytes
+    """Returns the most that one copy of the model has left for its KV cache. `gpu_bytes` is the memory of one GPU."""
+    free = group.gpus_per_copy * (gpu_bytes * (group.memory_fraction or 1) - working_bytes) - weight_bytes
     return max(0, int(free * (group.options.share("free_memory_fraction") or 1)))

@@ -117,7 +117,7 @@ def _options(serving: ServingSpec) -> Iterator[Problem]:
         elif str(in_config[name]) != str(value):
             message = f"is {shown(in_config[name])}, but the other settings make it {shown(value)}."
             yield Problem(f"engineConfig.{name}", message, reserved[name])
-    if malformed := list(form_problems(serving.args)):
+    if malformed := list(form_problems(serving.args, engine)):
         yield from malformed
     elif serving.args and not serving.args[0].startswith("-"):
         remedy = "List only flags and their values. dynorig writes the command and the model."

@@ -76,7 +76,12 @@ class WorkerOptions:
         return is_on(self.get(fact))
 
     def host_cache_bytes(self, gpus: int) -> int:
-        return size_in_bytes(self.get("host_cache_bytes")) + size_in_bytes(self.get("host_cache_bytes_per_gpu"), gpus)
+        per_copy = size_in_bytes(self.get("host_cache_bytes"), self.count("model_copies") or 1)
+        return per_copy + size_in_bytes(self.get("host_cache_bytes_per_gpu"), self.gpus_in_use(gpus))
+
+    def gpus_in_use(self, gpus: int) -> int:
+        """Returns how many of the worker's GPUs the engine uses: all, unless its options say fewer."""
+        return min(gpus, math.prod(sizes.values())) if (sizes := self.parallel_sizes) else gpus
 
     @property
     def prefix_caching(self) -> bool:
@@ -90,6 +95,12 @@ class WorkerOptions:
         if not sizes or self.unread_file or self.hidden_flags or not all(size and size >= 1 for size in sizes.values()):
             return None
         return {name: math.floor(size or 1) for name, size in sizes.items()}
+
+    @property
+    def stray_words(self) -> list[str]:
+        """The words before the first flag that the engine has no use for."""
+        words = _split(self.arguments)[0][1][bool(self.engine.positional and not self.dynamo) :]
+        return [word for word in words if not is_unknown(word)]
 
     @property
     def hidden_flags(self) -> bool:

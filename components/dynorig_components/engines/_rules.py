@@ -52,9 +52,13 @@ def worker_problems(group: WorkerGroup, model: str, gpu_product: str, engines: S
     """What the engine would reject, or would serve wrongly. `engines` are those that the image may hold instead."""
     options, engine = group.options, group.options.engine
     yield from _image_problems(group, engines)
-    if malformed := list(form_problems(options.arguments)):
+    if malformed := list(form_problems(options.arguments, engine)):
         yield from malformed  # The other rules would only report the words around the mistake.
         return
+    if stray := options.stray_words:
+        yield Problem("args", f"has {shown(stray[0])}, which is neither a flag nor a flag's value.", "Remove it.")
+    if not options.dynamo:
+        yield from _server_problems(group)
     complete, strict = image_name_and_tag(group.image) in engine.known_images, group.origin.engine_config
     flags = engine.flags(options.dynamo)
     if engine.file_options:
@@ -68,7 +72,7 @@ def worker_problems(group: WorkerGroup, model: str, gpu_product: str, engines: S
         yield from engine.problems(group, model, gpu_product)
 
 
-def form_problems(args: Sequence[str]) -> Iterator[Problem]:
+def form_problems(args: Sequence[str], engine: Engine) -> Iterator[Problem]:
     """Finds an argument that was meant as a flag, and that the engine does not take for one."""
     if spaced := [arg for arg in args if re.match(r"\s+--\w", arg)]:
         remedy = "A backslash is followed by a space, as when `>` folds a script's lines. Write the script after `|`."
@@ -78,6 +82,22 @@ def form_problems(args: Sequence[str]) -> Iterator[Problem]:
         yield Problem("args", f"has {shown(joined[0])} as one item, which the engine rejects.", remedy)
     elif one_dash := [arg for arg in args if re.match(r"-(?!no-)[a-z]{2,}(-[a-z]+)+(=|$)", arg)]:
         yield Problem("args", f"has {shown(one_dash[0])} with one dash.", "Write a long flag with two.")
+    elif not engine.underscores and (
+        underscored := [m[0] for arg in args if (m := re.match(r"--[a-z-]+_[\w-]*", arg))]
+    ):
+        yield Problem("args", f"has {underscored[0]}, which {engine.name} does not take.", "Write it with dashes.")
+
+
+def _server_problems(group: WorkerGroup) -> Iterator[Problem]:
+    """Finds what would keep the benchmark's requests from a plain server."""
+    options, engine = group.options, group.options.engine
+    if options.text("host") in ("localhost", "127.0.0.1", "::1"):
+        message = "is loopback, so no request would reach the server."
+        yield Problem(config_key(engine.options_of("host")[0]), message, "Use 0.0.0.0.")
+    if options.get("api_key"):
+        yield Problem(
+            config_key(engine.options_of("api_key")[0]), "is set, but the benchmark sends no key.", "Remove it."
+        )
 
 
 def _image_problems(group: WorkerGroup, engines: Sequence[Engine]) -> Iterator[Problem]:
@@ -93,7 +113,8 @@ def _image_problems(group: WorkerGroup, engines: Sequence[Engine]) -> Iterator[P
 
 def _range_problems(group: WorkerGroup) -> Iterator[Problem]:
     settings, engine = group.options.settings, group.options.engine
-    for name, minimum in engine.minimums.items():
+    sizes = dict.fromkeys(engine.parallel_sizes(settings) if group.gpus else (), 1)
+    for name, minimum in {**sizes, **engine.minimums}.items():
         if (value := number(lookup(settings, name))) is not None and value < minimum:
             yield Problem(config_key(name), f"is {value:g}.", f"Use {minimum} or more.")
     for name in (*engine.options_of("memory_fraction"), *engine.options_of("free_memory_fraction")):
@@ -108,6 +129,10 @@ def _gpu_problems(group: WorkerGroup) -> Iterator[Problem]:
     if not (group.gpus and sizes):
         return
     used = math.prod(sizes.values())
+    for name in engine.inner_parallel_sizes:
+        if (inner := number(lookup(group.options.settings, name)) or 0) > 1 and used % inner:
+            message = f"is {inner:g}, which does not divide the {used} that the worker's parallel sizes make."
+            yield Problem(config_key(name), message, "Lower it, or raise the tensor parallel size.")
     above_one = {name: size for name, size in sizes.items() if size > 1}
     terms = f" ({' x '.join(f'{name} {size}' for name, size in above_one.items())})" if len(above_one) > 1 else ""
     if used > group.gpus:

@@ -31,19 +31,23 @@ Fact = Literal[
     "draft_tokens",  # In one step.
     "config_file",
     "mode",  # Prefill, decode or aggregated.
-    "port",  # Of a plain server.
+    "host",  # Of a plain server, as are the next two.
+    "port",
+    "api_key",
     "context",  # Tokens of one request.
     "max_requests",  # In one step.
     "max_tokens",  # In one step.
     "tensor_parallel",  # The GPUs over which each attention head is split. None if the heads are not split.
+    "model_copies",  # The data-parallel ranks that each load all the weights.
     "memory_fraction",  # The share of GPU memory for weights plus KV cache.
     "free_memory_fraction",  # The KV cache's share of the memory that the weights leave.
     "kv_dtype",
     "kv_events",
     "prefix_caching",
     "no_prefix_caching",
-    "host_cache_bytes",  # Of the whole worker.
+    "host_cache_bytes",  # For each copy of the model.
     "host_cache_bytes_per_gpu",
+    "host_cache_ratio",  # A host cache, as a multiple of the KV cache on the GPUs.
     "offloads_weights",
 ]
 _PREDICTED: tuple[Fact, ...] = (
@@ -98,6 +102,8 @@ class Engine:
     """Set if `engineConfig` is an engine file with keys of its own, which win over the flags."""
     abbreviations: bool = False
     """A prefix of exactly one flag means that flag, as it does in argparse."""
+    underscores: bool = False
+    """It takes a flag with underscores for its dashes."""
     positional: str | None = None
     """The option that a plain server takes with no flag."""
     variables: Mapping[str, str] = field(default_factory=dict)
@@ -106,6 +112,8 @@ class Engine:
     """Where the options state each fact. Leave out those that the engine does not have."""
     parallel_sizes: Callable[[Settings], Collection[str]] = lambda settings: ()
     """The options whose product is the number of GPUs that a worker uses."""
+    inner_parallel_sizes: Collection[str] = ()
+    """The options that split the GPUs in use once more, and so must divide their number."""
     minimums: Mapping[str, int] = field(default_factory=dict)
     needs_gpu: bool = False
     loads_gguf: bool = False

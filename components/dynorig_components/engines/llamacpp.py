@@ -62,9 +62,12 @@ ENGINE: Engine = Engine(
     commands=(("/app/llama-server",),),
     image="ghcr.io/ggml-org/llama.cpp:server-cuda13-b11669",
     plain_options=("llamacpp",),
+    underscores=True,
     facts={
         "model": Option("model"),
         "served_name": Option("alias"),
+        "host": Option("host"),  # The official image sets it to 0.0.0.0.
+        "api_key": Option("api-key", "api-key-file"),
         "port": Option("port", default=_PORT),
         "context": lambda given: int(number(given.get("ctx-size")) or 0) // _context_shares(given) or None,
         "max_requests": Option("parallel", default=4),

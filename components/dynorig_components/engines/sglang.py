@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from pydantic import JsonValue
+
 from dynorig_components.engines import _rules as rules
 from dynorig_components.engines._flags import command_line
 from dynorig_components.engines._options import config_key, shown
@@ -59,10 +61,13 @@ def _splits_attention_by_request(settings: Settings) -> bool:
     return is_on(settings.get("enable-dp-attention"))
 
 
+def _host_cache_ratio(settings: Settings) -> JsonValue:
+    by_ratio = is_on(settings.get("enable-hierarchical-cache")) and not number(settings.get("hicache-size"))
+    return settings.get("hicache-ratio", 2) if by_ratio else None
+
+
 def _problems(group: WorkerGroup, model: str, gpu_product: str) -> Iterator[Problem]:
     given = group.options.settings
-    if not group.options.dynamo and given.get("host", "localhost") in ("localhost", "127.0.0.1"):
-        yield Problem(config_key("host"), "is loopback, so no request would reach the server.", "Use 0.0.0.0.")
     if "tool-call-parser" in given and "dyn-tool-call-parser" in given:
         message = "is set beside dyn-tool-call-parser, and the worker exits if it gets both."
         yield Problem(config_key("tool-call-parser"), message, "Remove it.")
@@ -103,11 +108,14 @@ ENGINE: Engine = Engine(
         "draft_tokens": Option("speculative-num-steps"),
         "config_file": Option("config", "disagg-config"),
         "mode": Option("disaggregation-mode"),
+        "host": Option("host", default="127.0.0.1"),
+        "api_key": Option("api-key"),
         "port": Option("port", default=30000),
         "context": Option("context-length"),
         "max_requests": Option("max-running-requests", default=256),
         "max_tokens": Option("chunked-prefill-size", default=8192),
         "tensor_parallel": lambda given: None if _splits_attention_by_request(given) else given.get("tp-size", 1),
+        "model_copies": lambda given: 1 if _splits_attention_by_request(given) else given.get("dp-size"),
         "memory_fraction": Option("mem-fraction-static"),  # Its default depends on the GPU and the batch size.
         "kv_dtype": Option("kv-cache-dtype", default="auto"),
         "kv_events": lambda given: lookup(given, "kv-events-config.publisher") == "zmq",
@@ -115,11 +123,13 @@ ENGINE: Engine = Engine(
         "host_cache_bytes_per_gpu": lambda given: size_in_bytes(
             given.get("hicache-size"), 10**9 * is_on(given.get("enable-hierarchical-cache"))
         ),
+        "host_cache_ratio": _host_cache_ratio,
         "offloads_weights": lambda given: any(
             (number(given.get(name)) or 0) > 0 for name in ("cpu-offload-gb", "offload-group-size")
         ),
     },
     parallel_sizes=lambda given: ["tp-size", "pp-size", *([] if _splits_attention_by_request(given) else ["dp-size"])],
+    inner_parallel_sizes=("dp-size", "ep-size", "dcp-size"),
     minimums={"max-running-requests": 1, "page-size": 1, "hicache-size": 0, "speculative-num-steps": 1},
     needs_gpu=True,
     rejects_long_answers=True,

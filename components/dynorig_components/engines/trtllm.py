@@ -149,6 +149,7 @@ ENGINE = Engine(
     parallel_sizes=lambda given: [
         _in_effect(given, f"{kind}_parallel_size") for kind in ("tensor", "pipeline", "context")
     ],
+    inner_parallel_sizes=("moe_expert_parallel_size", "moe_tensor_parallel_size", "expert-parallel-size"),
     minimums={
         "max_batch_size": 1,
         "max_num_tokens": 1,

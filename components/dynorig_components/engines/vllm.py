@@ -57,6 +57,11 @@ def _parallel_sizes(settings: Settings) -> list[str]:
     return [*sizes, "data-parallel-size-local" if on_one_node else "data-parallel-size"]
 
 
+def _model_copies(settings: Settings) -> JsonValue:
+    last = _parallel_sizes(settings)[-1]
+    return settings.get(last) if last.startswith("data") and not is_on(settings.get("enable-expert-parallel")) else 1
+
+
 def _host_cache_bytes(settings: Settings) -> int:
     """`kv-offloading-size` is a short way to set up the offloading connector, whose setting it replaces."""
     offloading = size_in_bytes(settings.get("kv-offloading-size"), 2**30)
@@ -97,6 +102,7 @@ ENGINE: Engine = Engine(
     plain_options=("vllm", "vllm-server"),
     dynamo_options=("vllm", "dynamo", "dynamo-vllm"),
     abbreviations=True,
+    underscores=True,
     positional="model",
     variables={"DYN_VLLM_DISAGGREGATION_MODE": "disaggregation-mode"},
     facts={
@@ -110,11 +116,14 @@ ENGINE: Engine = Engine(
         "draft_tokens": Option("spec-tokens", "speculative-config.num_speculative_tokens"),
         "config_file": Option("config"),
         "mode": Option("disaggregation-mode"),
+        "host": Option("host"),
+        "api_key": Option("api-key"),
         "port": Option("port", default=_PORT),
         "context": Option("max-model-len"),
         "max_requests": Option("max-num-seqs", default=256),
         "max_tokens": Option("max-num-batched-tokens", default=8192),
         "tensor_parallel": Option("tensor-parallel-size", default=1),
+        "model_copies": _model_copies,
         "memory_fraction": Option("gpu-memory-utilization", default=0.92),
         "kv_dtype": Option("kv-cache-dtype", default="auto"),
         "kv_events": Option("kv-events-config.enable_kv_cache_events"),
@@ -128,6 +137,7 @@ ENGINE: Engine = Engine(
         ),
     },
     parallel_sizes=_parallel_sizes,
+    inner_parallel_sizes=("decode-context-parallel-size", "speculative-config.draft_tensor_parallel_size"),
     minimums={"max-num-seqs": 1, "kv-offloading-size": 0, "speculative-config.num_speculative_tokens": 1},
     needs_full_context=True,
     rejects_long_answers=True,

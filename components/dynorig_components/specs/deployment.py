@@ -92,6 +92,17 @@ class WorkerGroup:
         return self.options.count("tensor_parallel") if self.is_readable and self.options.parallel_sizes else None
 
     @property
+    def model_copies(self) -> int:
+        """The data-parallel ranks that each load all the weights. For a mixture of experts, there may be fewer."""
+        return self.options.count("model_copies") or 1
+
+    @property
+    def gpus_per_copy(self) -> int:
+        """The GPUs that hold one copy of the model and its KV cache."""
+        in_use = self.options.gpus_in_use(self.gpus) if self.is_readable else self.gpus
+        return min(in_use, max(1, in_use // self.model_copies))
+
+    @property
     def is_one_replica(self) -> bool:
         """Whether the worker's GPUs hold one copy of the model and one KV cache, as the models of both assume."""
         return self.gpus <= 1 or self.tensor_parallel == self.gpus
@@ -103,7 +114,8 @@ class WorkerGroup:
         """Gives a problem whose key is relative to `serving` the key that the user wrote."""
         section, _, option = problem.key.partition(".")
         if self.origin.key == MANIFEST_KEY:
-            subject = f"{self.name}'s {option or _IN_A_MANIFEST.get(section, section)} " if section else ""
+            owner = self.name if self.options.dynamo else "the server"
+            subject = f"{owner}'s {option or _IN_A_MANIFEST.get(section, section)} " if section else ""
             return replace(problem, key=MANIFEST_KEY, message=subject + problem.message)
         if section == "engineConfig" and option.partition(".")[0] in self.origin.args:
             return replace(problem, key=self.setting("args"), message=f"{option} {problem.message}")

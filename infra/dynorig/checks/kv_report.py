@@ -45,4 +45,5 @@ def as_lines(fits: list[KvFit]) -> Iterator[str]:
         else:
             counts = f"{fit.requests(longest):,} requests of {longest:,} tokens"
         worker = "worker" if fit.group.role == "aggregated" else f"{fit.group.role} worker"
+        worker = f"data-parallel rank of a {worker}" if fit.group.model_copies > 1 else worker
         yield f"A {worker}'s {fit.pool_bytes / 2**30:,.1f} GiB hold at most {counts}"

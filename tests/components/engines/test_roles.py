@@ -89,6 +89,8 @@ def test_sglang_publishes_kv_events_only_when_asked():
     [
         (serving("sglang", {"tensor-parallel-size": 4}), "engineConfig.tp-size", "gpusPerWorker"),
         (serving("sglang", {"max-runing-requests": 4}), "engineConfig.max-runing-requests", "max-running-requests?"),
+        (serving("sglang", {"ep": 2}), "engineConfig.ep-size", "does not divide"),
+        (serving("sglang", args=["--page_size", "8"]), "args", "with dashes"),
         (serving("sglang", {"dp": 2}), "engineConfig.dp-size", "needs 2 GPUs"),
         (serving("sglang", {"speculative-draft-model": "a/b"}), "engineConfig.speculative-algorithm", "no effect"),
         (

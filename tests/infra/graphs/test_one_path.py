@@ -130,6 +130,8 @@ def connector(**extra):
             "host cache of 64 GiB",
         ),
         (["--max-num-sqs", "8"], "max-num-sqs is not a known option of this engine. Did you mean max-num-seqs?"),
+        (["-tp", "0"], "1 or more"),
+        (["--decode-context-parallel-size", "4"], "is 4, which does not divide the 1"),
         (["--gpu-memory-utilization", "85"], "at most 1"),
         (["--enforce-eager", "true"], "takes no value"),
         (["--max-num-seqs 8"], "two items"),
@@ -149,6 +151,43 @@ def test_a_manifests_kv_cache_must_hold_one_full_context(graph):
     graph.use("beta", with_flags("--gpu-memory-utilization=0.2"), KNOWN, ("len=4096", "len=40960"))
 
     assert "40,960 tokens need 4.4 GiB of KV cache" in graph.said("hardware.instanceType=g6.12xlarge")
+
+
+@pytest.mark.parametrize(("flag", "fits"), [("-tp=4", True), ("-pp=4", True), ("-dp=4", False), ("--seed=1", False)])
+def test_the_weights_must_fit_the_gpus_that_share_one_copy(graph, flag, fits):
+    graph.use("beta", with_flags(flag), (MODEL, "- --model=google/gemma-4-31B-it"), ('gpu: "1"', 'gpu: "4"'))
+
+    said = graph.said("hardware.instanceType=g6.12xlarge", "hardware.nodes=2")
+
+    assert ("but one GPU offers" not in said, said == "") == (fits, fits)
+
+
+def test_idle_gpus_add_no_room_and_each_copy_has_its_own_host_cache(graph):
+    def read(gpus, *flags):
+        graph.use("beta", with_flags("--kv-offloading-size=10", *flags), KNOWN, ('gpu: "1"', f'gpu: "{gpus}"'))
+        return graph.checked()["kvCache"], graph.plan("team.yaml").deployment.groups[0].host_cache_bytes / 2**30
+
+    one, _ = read(1)
+
+    assert (read(4), read(4, "-dp=4")) == ((one, 10), (one, 40))
+
+
+def test_a_host_cache_that_is_a_multiple_of_the_gpus_counts(graph):
+    sglang = "serving={engine: sglang, image: 'example.com/sglang:1.5.0'}"
+    cache = "serving.engineConfig={enable-hierarchical-cache: true, mem-fraction-static: 0.9, hicache-ratio: %s}"
+
+    assert "serving.memoryGi" not in graph.errors("l4", sglang, cache % 0.5)
+    assert "host cache of" in graph.errors("l4", sglang, cache % 4)["serving.memoryGi"]
+
+
+@pytest.mark.parametrize(
+    ("more", "words"),
+    [("--host, 127.0.0.1", "host is loopback"), ("--api-key, $(KEY)", "sends no key"), ("stray", "neither a flag")],
+)
+def test_a_plain_server_that_would_not_answer_is_refused(graph, more, words):
+    graph.use("beta").write("deploy.yaml", PLAIN.replace("0.6B, ", f"0.6B, {more}, "))
+
+    assert words in graph.said()
 
 
 def test_another_version_of_an_engine_may_know_other_flags(graph):

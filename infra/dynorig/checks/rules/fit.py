@@ -4,8 +4,10 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from dynorig.checks.rules.model import gpus_sharing_weights, pool_bytes
 from dynorig.clusters import kind_of
 from dynorig.config.plan import Plan
+from dynorig_components.engines import number
 from dynorig_components.kv_cache import WORKING_BYTES
 from dynorig_components.specs.cluster import ExistingSpec
 from dynorig_components.specs.deployment import WorkerGroup
@@ -13,6 +15,8 @@ from dynorig_perf.errors import Problem
 
 _GIB = 2**30
 _RISKY_UNIFIED_FRACTION = 0.7
+_LOW_DEFAULT_FRACTION = 0.6
+"""Where the engine chooses its share of GPU memory, its KV cache is taken to get only this much of the room."""
 
 
 def problems(plan: Plan) -> Iterator[Problem]:
@@ -95,7 +99,9 @@ def _node_memory(plan: Plan) -> Iterator[Problem]:
 
 
 def _worker_memory(plan: Plan, group: WorkerGroup) -> Iterator[Problem]:
-    cache, room = group.host_cache_bytes / _GIB, group.memory_limit_gi or plan.memory_gi_of(group)
+    ratio = max(0, number(group.options.get("host_cache_ratio")) or 0) * group.model_copies
+    on_gpus = (pool_bytes(plan, group) or 0) * (1 if group.memory_fraction else _LOW_DEFAULT_FRACTION)
+    cache, room = (group.host_cache_bytes + ratio * on_gpus) / _GIB, group.memory_limit_gi or plan.memory_gi_of(group)
     # Shared memory counts only as far as it is used, so its size alone is no fault.
     needed = cache + group.shared_memory_gi
     if cache and needed > room:
@@ -158,7 +164,7 @@ def _checkpoints(plan: Plan) -> Iterator[Problem]:
 
 
 def _weights(plan: Plan, group: WorkerGroup, total: int, terms: str) -> Iterator[Problem]:
-    gpus, memory = group.gpus, plan.hardware.gpu_memory_gi * _GIB
+    gpus, memory = gpus_sharing_weights(plan, group), plan.hardware.gpu_memory_gi * _GIB
     if not gpus:
         if total > plan.memory_gi_of(group) * _GIB:
             message = f"is {plan.memory_gi_of(group)} GiB, but the worker holds {terms} in memory."
@@ -178,7 +184,7 @@ def _weights(plan: Plan, group: WorkerGroup, total: int, terms: str) -> Iterator
             group.setting("model"),
             f"{f'({terms}) / {gpus} GPUs' if gpus > 1 else terms} + {_gb(WORKING_BYTES)} to work in = {_gb(needed)}, "
             f"but one GPU offers {room}{_gb(memory * fraction)}.",
-            f"Use a smaller checkpoint or more GPUs a worker{', or a higher fraction' if needed <= memory else ''}.",
+            f"Use a smaller checkpoint or more GPUs for it{', or a higher fraction' if needed <= memory else ''}.",
             warning=group.offloads_weights,
         )
 
@@ -199,9 +205,9 @@ def _worker(group: WorkerGroup) -> str:
     return "worker" if group.role == "aggregated" else f"{group.role} worker"
 
 
-def _workers(number: float, group: WorkerGroup) -> str:
-    return _count(number, _worker(group))
+def _workers(count: float, group: WorkerGroup) -> str:
+    return _count(count, _worker(group))
 
 
-def _count(number: float, noun: str) -> str:
-    return f"{number if isinstance(number, int) else f'{number:g}'} {noun}{'' if number == 1 else 's'}"
+def _count(count: float, noun: str) -> str:
+    return f"{count if isinstance(count, int) else f'{count:g}'} {noun}{'' if count == 1 else 's'}"

@@ -46,9 +46,9 @@ def kv_fits(plan: Plan, totals: Totals | None) -> list[KvFit]:
     lengths = (totals.typical_tokens, totals.longest_tokens or context) if totals else (None, context)
     typical, longest = (min(tokens, context) if tokens and context else tokens for tokens in lengths)
     for group in plan.deployment.groups:
-        if (size := kv_size(facts, group.kv_dtype, group.gpus)) is None:
+        if (size := kv_size(facts, group.kv_dtype, group.tensor_parallel or group.gpus_per_copy)) is None:
             return []
-        fits.append(KvFit(group, size, _pool_bytes(plan, group, WORKING_BYTES), typical, longest))
+        fits.append(KvFit(group, size, pool_bytes(plan, group), typical, longest))
     return fits
 
 
@@ -107,16 +107,23 @@ def _heads(plan: Plan, facts: ModelFacts) -> Iterator[Problem]:
     for group in plan.deployment.groups:
         if uneven := [count for count in heads if count % (group.tensor_parallel or 1)]:
             size = group.tensor_parallel
-            message = f"is {group.gpus}, and {size} does not divide the model's {min(uneven)} attention heads."
+            message = f"splits the model {size} ways, which does not divide its {min(uneven)} attention heads."
             choices = [str(gpus) for gpus in range(1, 9) if not any(count % gpus for count in heads)]
-            yield group.locate(
-                Problem("gpusPerWorker", message, f"Use a tensor parallel size of {', '.join(choices)}.")
-            )
+            key = "gpusPerWorker" if size == group.gpus else "args"
+            yield group.locate(Problem(key, message, f"Use one of {', '.join(choices)}."))
 
 
-def _pool_bytes(plan: Plan, group: WorkerGroup, working_bytes: int) -> int | None:
-    model, *drafts = plan.weight_bytes().values()
-    if not (model and group.gpus and plan.hardware.gpu_memory_gi) or group.offloads_weights:
+def gpus_sharing_weights(plan: Plan, group: WorkerGroup) -> int:
+    """Data-parallel ranks may share the experts of a mixture of experts, which are most of its weights."""
+    facts = _served_model(plan)
+    return group.gpus_per_copy * (group.model_copies if facts and facts.active_parameters_billion else 1)
+
+
+def pool_bytes(plan: Plan, group: WorkerGroup, working_bytes: int = WORKING_BYTES) -> int | None:
+    """Returns the room for the KV cache of one copy of the model, or None if it is unknown."""
+    model, *drafts = plan.weight_bytes().values() if plan.deployment.repository else [None]
+    is_modelled = not group.offloads_weights and gpus_sharing_weights(plan, group) == group.gpus_per_copy
+    if not (model and group.gpus and plan.hardware.gpu_memory_gi and is_modelled):
         return None
     weights = model + sum(filter(None, drafts))
     return kv_pool_bytes(group, plan.hardware.gpu_memory_gi * _GIB, weights, working_bytes)
@@ -131,7 +138,7 @@ def _room(plan: Plan, fit: KvFit) -> Iterator[Problem]:
     if not tokens or not fit.pool_bytes or fit.requests(tokens):
         return
     why = "The engine does not start without room for one full context" if at_start else "That is the longest request"
-    impossible = fit.size.of(tokens) > (_pool_bytes(plan, group, 0) or 0) and not _mentions(plan, _QUANTIZES)
+    impossible = fit.size.of(tokens) > (pool_bytes(plan, group, 0) or 0) and not _mentions(plan, _QUANTIZES)
     yield Problem(
         group.setting("contextLength"),
         f"{tokens:,} tokens need {fit.size.of(tokens) / _GIB:,.1f} GiB of KV cache, but the weights leave "
