@@ -10,7 +10,7 @@ from dynorig_perf.model import Record, Spec
 from dynorig_perf.quality import Accuracy, ProbeResult
 
 ColdStart = Literal["freshPrompts", "freshWorkers", "restartedWorkers", "noPrefixCache"]
-"""Why the server's cache held none of a point's prompts."""
+"""Why the server's cache held none of a point's prompts. Only results of earlier releases name workers."""
 
 
 @dataclass(frozen=True)

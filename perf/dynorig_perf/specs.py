@@ -39,7 +39,7 @@ class WorkloadSpec(Spec):
     shared_prefix_tokens: int | None = Field(default=None, ge=0)
     """For `fixed`, how many of the `inputTokens` are the same at the start of every prompt."""
     turns: Literal["first", "all"] | None = None
-    """For `sharegpt`: `first`, the default, sends the first user turn; `all` replays whole chats, with their tools."""
+    """For `sharegpt`: `first`, the default, sends a chat up to its first user turn; `all` replays whole chats."""
 
 
 class WarmupSpec(Spec):

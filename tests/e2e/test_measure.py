@@ -144,6 +144,7 @@ def test_whole_chats_are_sent_once_each_with_their_system_prompts_and_tools(proj
         point, sent = measured(project, server, concurrency=2, workload=workload)
 
     agent = [request for request in sent if "tools" in request]
-    assert [request["messages"] for request in agent] == [AGENT["messages"][:end] for end in (2, 4, 6)]
-    assert (point["requests"]["complete"], point["coldStart"], agent[0]["tools"]) == (4, None, AGENT["tools"])
-    assert "may not be cold" in " ".join(project.results("model")[0]["notes"])
+    assert [request["messages"][1:] for request in agent] == [AGENT["messages"][1:end] for end in (2, 4, 6)]
+    assert (point["requests"]["complete"], point["coldStart"]) == (4, "freshPrompts")
+    (prefix,) = {request["messages"][0]["content"].removesuffix("Be brief.") for request in agent}
+    assert agent[0]["tools"][0]["function"] == {"name": "weather", "description": prefix}

@@ -66,9 +66,6 @@ class Cluster(ThreadingHTTPServer):
     def own(self):
         return {}
 
-    def delete(self, name):
-        self.pods = [pod("worker") if each["metadata"]["name"] == name else each for each in self.pods]
-
     def answer(self, path, body):
         if path == "/health":
             listed = {"component": self.component, "endpoint": "generate"}

@@ -70,6 +70,30 @@ def test_aiperf_sleeps_only_when_no_slot_is_free():
     assert done.stdout.splitlines() == ["True", "slept 0.001", "None"], done.stderr
 
 
+SAME_PLACES = """
+from types import SimpleNamespace as Fake
+from random import Random
+from aiperf.dataset.generator.prompt import PromptGenerator
+from dynorig_perf.runner import aiperf_hooks
+
+def prompts(seed):
+    generator = Fake(_tokenized_corpus=list(range(1000)), _corpus_size=1000, _corpus_rng=Random(seed), trace=id)
+    return {tuple(PromptGenerator._sample_tokens(generator, 32)) for _ in range(500)}
+
+print(bool(prompts(1) & prompts(2)))
+aiperf_hooks.install_hooks()
+print(bool(prompts(1) & prompts(2)), *set(map(len, prompts(1))))
+"""
+
+
+def test_two_large_points_generate_no_prompt_in_common():
+    python = toolbox(print).aiperf / "bin/python"
+
+    done = subprocess.run([python, "-c", SAME_PLACES], cwd=ROOT / "perf", capture_output=True, text=True)
+
+    assert done.stdout.splitlines() == ["True", "False 32"], done.stderr
+
+
 PARSE_FLAGS = """
 import json, sys
 from aiperf.cli import app

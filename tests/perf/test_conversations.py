@@ -5,6 +5,7 @@ import json
 import pytest
 
 from dynorig_perf.errors import InputError
+from dynorig_perf.workloads.cold import write_with_prefix
 from tests.perf.test_workloads import chat, lines, read
 
 
@@ -84,18 +85,44 @@ AGENT = {
 }
 
 
-def test_by_default_a_chat_gives_its_first_prompt_and_says_what_it_drops(tmp_path):
+def test_by_default_a_chat_gives_its_first_prompt_with_its_system_prompt_tools_and_images(tmp_path):
     found, kept = read(tmp_path, lines([AGENT | {"temperature": 0}, chat(("gpt", "alone"))]), "sharegpt")
 
-    assert kept == [{"text": "Rain?"}]
-    assert [warning.split()[0] for warning in found.warnings] == [
-        "Conversations",
-        "System",
-        "Tools",
-        "Later",
-        "Images",
-        "`temperature`",
-    ]
+    assert kept == [{"messages": AGENT["messages"][:2], "tools": AGENT["tools"], "output_length": 256}]
+    assert [warning.split()[0] for warning in found.warnings] == ["Conversations", "`temperature`", "Later"]
+
+
+def test_a_system_prompt_counts_against_the_context_and_an_image_alone_is_a_prompt(tmp_path):
+    image = {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]}
+
+    found, kept = read(tmp_path, lines([chat(("human", "Hi")) | {"system": "word" * 3000}, image]), "sharegpt")
+
+    assert (found.too_long, kept[1]["messages"]) == (1, image["messages"])
+
+
+def test_a_chat_of_thousands_of_turns_is_refused_unless_only_its_first_is_sent(tmp_path):
+    long = lines([chat(*[("human", "Hi"), ("gpt", "Hello")] * 4000)])
+
+    assert read(tmp_path, long, "sharegpt")[0].rows == 1
+    with pytest.raises(InputError, match="line 1: this chat has more than 500 turns"):
+        read(tmp_path, long, "sharegpt", turns="all")
+
+
+@pytest.mark.parametrize("order", [("tools", "messages"), ("messages", "tools")], ids="-".join)
+@pytest.mark.parametrize("system", ["Rule. " * 200, [{"type": "text", "text": "Rule. " * 200}]], ids=["text", "parts"])
+def test_points_share_no_prefix_and_the_rows_of_one_point_keep_theirs(tmp_path, order, system):
+    tools = [{"parameters": {"description": "Long. " * 200}, "name": "weather"}]
+    rows = [chat(("human", question)) | {"system": system, "tools": tools} for question in "AB"]
+    (tmp_path / "staged").write_text(lines(read(tmp_path, lines(rows), "sharegpt")[1]))
+
+    def prompts(seed):
+        write_with_prefix(tmp_path / "staged", tmp_path / "point", seed)
+        sent = map(json.loads, (tmp_path / "point").read_text().splitlines())
+        return [json.dumps([row[key] for key in order]) for row in sent]
+
+    (first, second), (later, _) = prompts(1), prompts(2)
+    assert first[:80] != later[:80]
+    assert first.replace('"A"', '"B"') == second
 
 
 def test_on_request_a_chat_is_replayed_whole_up_to_each_answer(tmp_path):

@@ -1,3 +1,4 @@
+import json
 import threading
 import time
 import uuid
@@ -64,6 +65,10 @@ def run(cluster, tmp_path, monkeypatch):
             (tmp_path / "questions").write_text('{"question": "What is 6 x 7?", "answer": 42}\n')
             accuracy = accuracy.model_copy(update={"source": str(tmp_path / "questions")})
             wanted = wanted.model_copy(update={"questions": stage_questions(accuracy, tmp_path, print)})
+        if wanted.workload:
+            (tmp_path / "clean.jsonl").write_text('{"messages": [{"role": "user", "content": "Hello"}]}\n' * 10)
+            staged = wanted.workload.model_copy(update={"path": str(tmp_path / "clean.jsonl")})
+            wanted = wanted.model_copy(update={"workload": staged})
         job.folder, job.error = tmp_path / "perf/runs" / uuid.uuid4().hex, None
         cluster.runs.clear()
         try:
@@ -105,19 +110,27 @@ def test_a_sweep_warms_up_once_and_gives_each_point_fresh_prompts(run, cluster, 
     assert printed.index(GPUS_IDLE) > printed.index("Measuring concurrency 4, repeat 2")
 
 
-def test_literal_prompts_get_workers_that_have_not_seen_them(run, cluster):
-    cluster.component = "backend"
+def test_literal_prompts_are_new_in_each_point_of_each_run_unless_the_server_has_no_cache(run, cluster):
+    sent = []
+
+    def replay(flags):
+        if "input-file" in flags:
+            rows = Path(flags["input-file"]).read_text().splitlines()
+            sent.extend({json.loads(row)["messages"][0]["content"] for row in rows})
+        return cluster.record(flags)
+
+    cluster.component, cluster.replay = "backend", replay
     first = run(concurrency=[1, 2], workload={"kind": "sharegpt"}, warmup={})
 
-    assert [point.cold_start for point in first.points] == ["freshWorkers", "restartedWorkers"]
-    assert measured(cluster) == ["warmup-1", "c1-r1", "warmup-2", "c2-r1"]
+    assert [point.cold_start for point in first.points] == ["freshPrompts"] * 2
+    assert measured(cluster) == ["warmup-1", "c1-r1", "c2-r1"]
     assert not first.simulated
-    assert run(concurrency=3, workload={"kind": "sharegpt"}).points[0].cold_start == "restartedWorkers"
 
-    pods = cluster.list()
+    run(concurrency=3, workload={"kind": "sharegpt"})
     uncached = run(concurrency=4, workload={"kind": "sharegpt"}, endpoint={"prefixCaching": False})
-    assert uncached.points[0].cold_start == "noPrefixCache"
-    assert cluster.list() == pods
+
+    assert len(sent) == len({prompt[:8] for prompt in sent}) == 4
+    assert (uncached.points[0].cold_start, sent[-1]) == ("noPrefixCache", "Hello")
 
 
 def test_adding_a_point_runs_only_it_and_a_new_deployment_measures_afresh(run, cluster):
@@ -305,7 +318,7 @@ def test_each_workload_gets_the_flags_that_make_it_sound():
 
     assert "--num-dataset-entries 10 --extra-inputs ignore_eos:true" in flags(FIXED)
     assert "mooncake_trace --extra-inputs ignore_eos:true" in flags({"kind": "trace"})
-    assert "single_turn --osl 256 --benchmark-duration 900" in flags({"kind": "sharegpt", "timeCapSeconds": 900})
+    assert "mooncake_trace --benchmark-duration 900" in flags({"kind": "sharegpt", "timeCapSeconds": 900})
     assert "ignore_eos" not in flags({"kind": "sharegpt"})
     assert int(point_command(job_input(), 512).env["AIPERF_HTTP_CONNECTION_LIMIT"]) > 512
 
@@ -367,7 +380,7 @@ def test_probes_and_questions_come_once_around_the_points_and_before_the_gpus_ar
 def test_a_hook_that_misses_is_named_in_the_log_and_the_result(run, capsys):
     notes = run().notes  # The mock AIPerf has only a controller.
 
-    assert len(notes) == 4
+    assert len(notes) == 5
     assert "its threads may garble a prompt" in notes[0]
     assert capsys.readouterr().out.count(notes[0]) == 1
 

@@ -71,7 +71,6 @@ def test_a_healthy_frontend_must_list_every_worker_and_the_model():
     assert check(watched(2), health(1)) == Pending("the frontend lists 1 workers, not 2")
     assert "lists 3 workers" in check(watched(2), health(1, 2, 3)).reason
     assert "does not list other" in check(watched(2), health(1, 2), model="other").reason
-    assert "was stopped" in check(watched(2), health(1, 2), retired={"2"}).reason
     assert "1 of 2 worker pods" in check(watched(2), health(1, 2), pods=SERVING[:2]).reason
 
 

@@ -120,7 +120,7 @@ def test_sharegpt_gives_the_first_human_turn_of_each_usable_conversation(tmp_pat
 
     found, kept = read(tmp_path, json.dumps(conversations), "sharegpt", output_tokens=10)
 
-    assert kept == [{"text": "12345678"}, {"text": "four"}]
+    assert [row["messages"] for row in kept] == [[{"role": "user", "content": text}] for text in ("12345678", "four")]
     assert (found.input_tokens, found.output_tokens, found.skipped) == (3, 20, 4)
 
 

@@ -34,8 +34,8 @@ for folder in "$@"; do
 done
 """
 
-BENCHMARK_RIGHTS = [{"apiGroups": [""], "resources": ["pods"], "verbs": ["get", "list", "watch", "delete"]}]
-"""The benchmark watches for workers that restart, and restarts workers to empty their caches."""
+BENCHMARK_RIGHTS = [{"apiGroups": [""], "resources": ["pods"], "verbs": ["get", "list"]}]
+"""The benchmark watches for workers that restart."""
 
 
 @dataclass(frozen=True)

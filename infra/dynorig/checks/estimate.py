@@ -140,10 +140,6 @@ def _between_points(plan: Plan) -> Iterator[_Step]:
     text = f"{points} x {_POINT_START_MINUTES} min for AIPerf's start and the warm-up (assumed)"
     yield _Step(_POINT_START_MINUTES, text, times=points)
     yield from _long_warmup(plan, points)
-    same_prompts = plan.benchmark.workload.kind == "sharegpt"
-    if points > 1 and same_prompts and plan.deployment.prefix_caching:
-        minutes, _ = _load_minutes(plan)
-        yield _Step(minutes, f"{points - 1} x {minutes:.1f} min to restart workers, for cold caches", times=points - 1)
 
 
 def _replays(plan: Plan, totals: Totals | None) -> list[_Step]:

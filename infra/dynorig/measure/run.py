@@ -52,7 +52,7 @@ class Measured:
 
 @dataclass
 class _UnwatchedServer:
-    """Someone else runs it, so it cannot be watched or restarted."""
+    """Someone else runs it, so it cannot be watched."""
 
     simulated: bool
     restart_lag_seconds: float = 0
@@ -65,9 +65,6 @@ class _UnwatchedServer:
 
     def is_alive(self) -> bool:
         return True
-
-    def reserve_cold_cache(self, before_restart: Callable[[], None]) -> None:
-        return None
 
 
 def measure(request: MeasureRequest, log: Progress) -> Measured:
@@ -188,11 +185,7 @@ def _unknowns(request: MeasureRequest, settings: Settings, server: Discovered, *
     yield "dynorig did not run this server, so it cannot see restarts or other traffic."
     if request.gpus is None:
         yield "The per-GPU rate is unknown. Pass --gpus to get it."
-    if spec.workload.kind == "sharegpt":
-        several = spec.search or spec.repeats > 1 or len(spec.listed_loads) > 1
-        later = " Every point after the first sends the same prompts again." if several else ""
-        yield f"The server's cache may not be cold for these real prompts.{later} Restart it for a cold point."
-    elif not has_tokenizer:
+    if spec.workload.kind != "sharegpt" and not has_tokenizer:
         yield "Prompt lengths are approximate, because the model's tokenizer was not found. Pass --tokenizer."
     if spec.workload.kind != "sharegpt" and not server.abilities.ignore_eos:
         yield "The server does not obey `ignore_eos`, so answers may be shorter than the workload asks."

@@ -13,8 +13,6 @@ from dynorig_perf.client import HttpTransport, Json, NoReplyError, ServerClient
 from dynorig_perf.job.runtime import TransientError
 
 _ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
-_GRACE_SECONDS = 5
-"""A worker that is restarted between points has no request to finish."""
 
 
 def _url_host(address: str) -> str:
@@ -32,19 +30,16 @@ class Pods:
         self._opener = build_opener(ProxyHandler({}), HTTPSHandler(context=trust))
 
     def list(self) -> list[Json]:
-        pods: list[Json] = self._call("GET", f"?{urlencode({'labelSelector': self._selector})}").get("items") or []
+        pods: list[Json] = self._get(f"?{urlencode({'labelSelector': self._selector})}").get("items") or []
         return pods
 
     def own(self) -> Json:
-        return self._call("GET", f"/{os.uname().nodename}")
+        return self._get(f"/{os.uname().nodename}")
 
-    def delete(self, name: str) -> None:
-        self._call("DELETE", f"/{name}?gracePeriodSeconds={_GRACE_SECONDS}")
-
-    def _call(self, method: str, suffix: str) -> Json:
+    def _get(self, suffix: str) -> Json:
         """Empty for a pod that is gone."""
         token = (_ACCOUNT / "token").read_text().strip()  # The kubelet rotates it.
-        request = Request(self._url + suffix, method=method, headers={"Authorization": f"Bearer {token}"})
+        request = Request(self._url + suffix, headers={"Authorization": f"Bearer {token}"})
         try:
             with self._opener.open(request, timeout=5) as response:
                 body: Json = json.load(response)
@@ -53,7 +48,7 @@ class Pods:
                 return {}
             raise TransientError(
                 f"The Kubernetes API answered HTTP {error.code} about pods. "
-                "The Job's service account must be allowed to get, list and delete them."
+                "The Job's service account must be allowed to get and list them."
             ) from None
         except (OSError, HTTPException, ValueError) as error:
             raise TransientError(f"The Kubernetes API does not answer ({error}). Check the cluster.") from None

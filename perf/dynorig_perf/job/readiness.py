@@ -26,20 +26,17 @@ class Pending(NamedTuple):
     """The server lists the model and its workers, so only a chat completion fails."""
 
 
-def check_readiness(
-    client: ServerClient, endpoint: Endpoint, pods: list[Json], retired: frozenset[str] = frozenset()
-) -> Serving | Pending:
+def check_readiness(client: ServerClient, endpoint: Endpoint, pods: list[Json]) -> Serving | Pending:
     """A deployment serves once its pods are ready, it lists exactly their workers and the model, and it answers.
 
-    `retired` has the instance ids of workers that were stopped. Dynamo reports "healthy" even with no worker.
+    Dynamo reports "healthy" even with no worker.
     """
     assert endpoint.pods
     watched, pods = endpoint.pods, live_pods(pods)
     if reason := pods_pending(pods, watched.groups):
         return Pending(reason)
     health = own_health(client.read(HEALTH), pods)
-    if (workers := worker_instances(health)) & retired:
-        return Pending("the frontend still lists a worker that was stopped")
+    workers = worker_instances(health)
     if watched.dynamo and len(workers) != watched.workers:
         return Pending(f"the frontend lists {len(workers)} workers, not {watched.workers}")
     if endpoint.model not in listed_models(client.read(MODELS)):

@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
-from functools import partial
 from pathlib import Path
 
 from dynorig_perf.client import HEALTH, MODELS, Json, ServerClient, concurrently, listed_models
@@ -14,11 +13,8 @@ from dynorig_perf.events import Event, Kind
 from dynorig_perf.job import readiness
 from dynorig_perf.job.pods import Pods, image_digests, passes_readiness_probe, pod_change
 from dynorig_perf.job.readiness import Pending, Serving, worker_instances
-from dynorig_perf.job.runtime import TransientError, say, with_retries
-from dynorig_perf.result import ColdStart
+from dynorig_perf.job.runtime import TransientError, say
 from dynorig_perf.runner.server import ServerStart
-
-_USED, _HOLDS_PROMPTS = "used", "prompts"
 
 
 class WatchedServer:
@@ -27,13 +23,11 @@ class WatchedServer:
     _serving: Serving
 
     def __init__(self, endpoint: Endpoint, pods: Pods, markers: Path, timeout_minutes: int) -> None:
-        """Files in `markers` tell later Jobs which worker pods have been used, and which have cached a workload."""
+        """Files in `markers` tell later Jobs which worker pods have been used."""
         assert endpoint.pods
         self._endpoint, self._watched, self._pods = endpoint, endpoint.pods, pods
         self._client = ServerClient.of(endpoint, get_seconds=1)
         self._markers, self._timeout_minutes = markers, timeout_minutes
-        self._retired: frozenset[str] = frozenset()
-        self._restarted = False
         self._api_error = ""
 
     def wait_until_serving(self, tick: Callable[[], None]) -> ServerStart:
@@ -56,10 +50,10 @@ class WatchedServer:
         self._serving, pods = found, [*found.pods]
         created = min(datetime.fromisoformat(pod["metadata"]["creationTimestamp"]) for pod in self._workers)
         # The start of workers that an earlier run used is not this run's cost.
-        since = began if self._restarted or self._is_marked(_USED) else created.timestamp()
-        self._mark(_USED)
-        if self._restarted:
-            self._mark(_HOLDS_PROMPTS)
+        markers = [self._markers / f"worker-{pod['metadata']['uid']}.used" for pod in self._workers]
+        since = began if any(marker.exists() for marker in markers) else created.timestamp()
+        for marker in markers:
+            marker.touch()
         with suppress(TransientError):
             pods.append(self._pods.own())
         return ServerStart(since, readiness.is_simulated(found.health), image_digests(pods))
@@ -81,17 +75,6 @@ class WatchedServer:
         containers = [(pod, each) for pod in self._serving.pods for each in pod["spec"]["containers"]]
         return all(concurrently(lambda pair: passes_readiness_probe(*pair), containers))
 
-    def reserve_cold_cache(self, before_restart: Callable[[], None]) -> ColdStart:
-        if not self._is_marked(_HOLDS_PROMPTS):
-            self._mark(_HOLDS_PROMPTS)
-            return "freshWorkers"
-        before_restart()
-        say("Restarting the workers, because their caches hold these prompts")
-        self._retired, self._restarted = worker_instances(self._serving.health), True
-        for pod in self._workers:
-            with_retries(partial(self._pods.delete, pod["metadata"]["name"]))
-        return "restartedWorkers"
-
     @property
     def _workers(self) -> list[Json]:
         return [pod for pod in self._serving.pods if readiness.role_of(pod) == "worker"]
@@ -99,14 +82,14 @@ class WatchedServer:
     def _may_serve(self) -> bool:
         """A cheap sign that the pods are worth a call to the API server."""
         # Without the pods, a neighbour's workers cannot be told from ours, so only too few count.
-        listed = len(worker_instances(self._client.read(HEALTH)) - self._retired)
+        listed = len(worker_instances(self._client.read(HEALTH)))
         if self._watched.dynamo and listed < self._watched.workers:
             return False
         return self._endpoint.model in listed_models(self._client.read(MODELS))
 
     def _check_readiness(self) -> Serving | Pending:
         try:
-            return readiness.check_readiness(self._client, self._endpoint, self._pods.list(), self._retired)
+            return readiness.check_readiness(self._client, self._endpoint, self._pods.list())
         except TransientError as error:
             return Pending(str(error))
 
@@ -124,13 +107,3 @@ class WatchedServer:
         if health and worker_instances(readiness.own_health(health, pods)) != workers:
             return "A worker left or joined the frontend's list"
         return None
-
-    def _mark(self, use: str) -> None:
-        for marker in self._marker_files(use):
-            marker.touch()
-
-    def _is_marked(self, use: str) -> bool:
-        return any(marker.exists() for marker in self._marker_files(use))
-
-    def _marker_files(self, use: str) -> list[Path]:
-        return [self._markers / f"worker-{pod['metadata']['uid']}.{use}" for pod in self._workers]

@@ -1,11 +1,10 @@
 """AIPerf's flags and environment for a warm-up and for a point."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dynorig_perf.endpoint import ApiKey
 from dynorig_perf.job.inputs import BenchmarkInput
 from dynorig_perf.runner.aiperf_hooks import BLOCK_TOKENS_VARIABLE
-from dynorig_perf.workloads.sharegpt import DEFAULT_OUTPUT_TOKENS
 from dynorig_perf.workloads.trace import BLOCK_TOKENS
 
 _TEMPLATE_TOKENS = 64
@@ -29,6 +28,8 @@ class AiperfCommand:
     memory_bytes: int
     """An estimate of its peak."""
     api_key: ApiKey | None = None
+    needs_prefix: bool = False
+    """Whether its input file holds literal prompts, which the server's cache may have seen."""
 
 
 def planned_requests(job: BenchmarkInput) -> int:
@@ -50,20 +51,17 @@ def warmup_command(job: BenchmarkInput) -> AiperfCommand:
 def point_command(job: BenchmarkInput, load: float) -> AiperfCommand:
     """`load` is a concurrency or a request rate, as the spec's `pace` says."""
     workload, staged, requests = job.benchmark.workload, job.workload, planned_requests(job)
-    first_turns = workload.kind == "sharegpt" and workload.turns != "all"
     if staged is None:
         prefix = workload.shared_prefix_tokens or 0
         flags = _generated((workload.input_tokens or 0) - prefix, workload.output_tokens or 0, requests)
         flags |= {"prefix-prompt-pool-size": 1, "prefix-prompt-length": prefix} if prefix else {}
         prompt_tokens = (workload.input_tokens or 0) * requests
     else:
-        flags = {"input-file": staged.path, "custom-dataset-type": "single_turn" if first_turns else "mooncake_trace"}
+        flags = {"input-file": staged.path, "custom-dataset-type": "mooncake_trace"}
         if 0 < staged.conversations < requests and not workload.schedule:
             # With only a request count, AIPerf starts the first conversations again while the last ones finish.
             flags["conversation-num"] = staged.conversations
         prompt_tokens = staged.input_tokens
-    if first_turns:
-        flags["osl"] = workload.output_tokens or DEFAULT_OUTPUT_TOKENS
     if forces_length(job):
         flags["extra-inputs"] = "ignore_eos:true"  # Not min_tokens, which MTP rejects.
     if workload.time_cap_seconds:
@@ -76,7 +74,7 @@ def point_command(job: BenchmarkInput, load: float) -> AiperfCommand:
     command = _command(job, paces[job.benchmark.pace], requests, prompt_tokens, flags)
     if workload.block_tokens not in (None, BLOCK_TOKENS):
         command.env[BLOCK_TOKENS_VARIABLE] = str(workload.block_tokens)
-    return command
+    return replace(command, needs_prefix=workload.kind == "sharegpt" and job.endpoint.prefix_caching)
 
 
 def _generated(input_tokens: int, output_tokens: int, requests: int) -> Flags:

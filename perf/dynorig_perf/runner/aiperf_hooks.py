@@ -88,6 +88,7 @@ def install_hooks() -> dict[Callable[[], None], str]:
         _sleep_while_slots_are_full: "it keeps a CPU core busy while it waits for answers",
         _skip_inputs_file: "it spends time writing every prompt to disk",
         _share_corpus: "it takes longer to prepare each point",
+        _start_with_own_token: "a few generated prompts may be in the cache from an earlier point",
     }
     if BLOCK_TOKENS_VARIABLE in os.environ:
         effects[_set_block_size] = "it rejects a trace whose blocks do not have 512 tokens"
@@ -240,6 +241,23 @@ def _share_corpus() -> None:
             own.replace(shared)
 
     generator._initialize_corpus = tokenize_once
+
+
+def _start_with_own_token() -> None:
+    """Generated text is cut from one corpus at random places, so a large point would hit places of earlier points.
+
+    Each cut starts with one token that the run's seed picks. It replaces the first, so lengths stay exact.
+    """
+    generator = import_module("aiperf.dataset.generator.prompt").PromptGenerator
+    sample = generator._sample_tokens
+
+    def sample_with_own_token(self: Any, num_tokens: int) -> list[int]:
+        tokens: list[int] = sample(self, num_tokens)
+        if not hasattr(self, "own_token"):
+            self.own_token = self._corpus_rng.choice(sorted(set(self._tokenized_corpus)))
+        return [self.own_token, *tokens[1:]] if len(tokens) > 1 else tokens
+
+    generator._sample_tokens = sample_with_own_token
 
 
 if __name__ == "__main__":

@@ -27,6 +27,7 @@ from dynorig_perf.runner.aiperf_hooks import (
     SIGNALS_VARIABLE,
     STARTED,
 )
+from dynorig_perf.workloads.cold import write_with_prefix
 
 SCRIPT = aiperf_hooks.__file__
 _CONSOLE = "console.log"
@@ -43,7 +44,7 @@ class AiperfRun:
         self.command = command
         self.folder = folder
         self.seed = secrets.randbelow(2**31)
-        """A new seed changes every generated prompt, and keeps the pattern of what they share."""
+        """A new seed changes every prompt, and keeps the pattern of what they share."""
         self.told_to_start_at: float | None = None
         self._exited_at: float | None = None
         self._signals: dict[str, float] = {}
@@ -57,7 +58,7 @@ class AiperfRun:
         inherited = {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}
         with (folder / _CONSOLE).open("wb") as console:
             self._process = subprocess.Popen(
-                [python, "-P", SCRIPT, *command.arguments, *own],  # -P keeps our modules off its import path.
+                [python, "-P", SCRIPT, *self._arguments(), *own],  # -P keeps our modules off its import path.
                 env=inherited | command.env | own_env,
                 stdin=subprocess.DEVNULL,
                 stdout=console,
@@ -150,6 +151,16 @@ class AiperfRun:
         lines = [" ".join(line.split()) for line in text.splitlines() if line.strip()]
         causes = [line for line in lines if re.search(r"Reason:|\w*Error\b|ERROR", line)]
         return f"AIPerf exited with code {self.exit_code}: {redact(' '.join((causes or lines)[-3:]))[:600]}"
+
+    def _arguments(self) -> list[str]:
+        """The command's arguments, with this run's own copy of a file of literal prompts."""
+        arguments = list(self.command.arguments)
+        if self.command.needs_prefix:
+            place = arguments.index("--input-file") + 1
+            staged = Path(arguments[place])
+            write_with_prefix(staged, self._scratch / staged.name, self.seed)
+            arguments[place] = str(self._scratch / staged.name)
+        return arguments
 
     def _signalled_at(self, name: str) -> float | None:
         if name not in self._signals:

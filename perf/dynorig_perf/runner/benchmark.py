@@ -125,7 +125,8 @@ class Benchmark:
         return True
 
     def _on_finished(self, active: ActiveRun, planned: PlannedPoint) -> None:
-        how = {"cold_start": active.cold_start, "seed": active.run.seed, "started_at": active.started_at}
+        cold_start = "freshPrompts" if self._job.endpoint.prefix_caching else "noPrefixCache"
+        how = {"cold_start": cold_start, "seed": active.run.seed, "started_at": active.started_at}
         point = self._judge(planned, active.problems).model_copy(update=how)
         self._add(planned, point)
         if not point.valid:

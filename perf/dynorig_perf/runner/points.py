@@ -12,7 +12,6 @@ from dynorig_perf.errors import RunError
 from dynorig_perf.events import Event, Kind
 from dynorig_perf.job.inputs import BenchmarkInput
 from dynorig_perf.records import Outcome
-from dynorig_perf.result import ColdStart
 from dynorig_perf.runner.accuracy import AccuracyCheck
 from dynorig_perf.runner.aiperf_command import planned_requests, point_command, warmup_command
 from dynorig_perf.runner.aiperf_run import AiperfRun
@@ -52,7 +51,6 @@ class ActiveRun:
     run: AiperfRun
     point: PlannedPoint | None
     """None for a warm-up."""
-    cold_start: ColdStart | None = None
     problems: list[str] = field(default_factory=list)
 
     @property
@@ -84,11 +82,10 @@ class PointRunner:
         self.problems: list[str] = []
         """What makes the run invalid although it has finished."""
         self._prepared = PreparedRuns(self._job.benchmark, aiperf_python)
-        # A new seed gives new generated prompts, but a file's literal prompts stay in the server's cache.
-        self._needs_cold_cache = self._job.benchmark.workload.kind == "sharegpt" and self._job.endpoint.prefix_caching
         self._active: list[ActiveRun] = []
-        self._warmups = 0
-        self._serving = self._warm = self._gpus_idle = False
+        self._needs_warmup = bool(job.benchmark.warmup.requests)
+        self._warmup_folder = writer.folder / "warmups/warmup-1"
+        self._serving = self._gpus_idle = False
         self._watched_at = 0.0
         self._verified_until = 0.0
         """The server is known not to have restarted before this time."""
@@ -98,16 +95,11 @@ class PointRunner:
         """Returns when the point's last request has ended. `upcoming` points are prepared in the meantime."""
         self._prepare([point, *upcoming])
         self._wait_for_server()
-        cold_start: ColdStart | None = "freshPrompts" if self._job.endpoint.prefix_caching else "noPrefixCache"
-        if self._needs_cold_cache:
-            cold_start = self._server.reserve_cold_cache(self._before_restart)
-            self._wait_for_server()
-        if not self._warm and self._job.benchmark.warmup.requests:
-            self._run(self._warmup_folder(self._warmups), None, None)
-            self._warmups += 1
-        self._warm = True
+        if self._needs_warmup:
+            self._needs_warmup = False
+            self._run(self._warmup_folder, None)
         self._probe_once()
-        self._run(self._writer.folder / point.folder, point, cold_start)
+        self._run(self._writer.folder / point.folder, point)
 
     def judge_all(self) -> None:
         while self._active:
@@ -168,31 +160,20 @@ class PointRunner:
             self._needs_probes = False
             probe_server(self._job, self._writer)
 
-    def _before_restart(self) -> None:
-        self._wait_until_verified()
-        self._serving = self._warm = False
-
     def _prepare(self, points: list[PlannedPoint]) -> None:
-        upcoming, warmups = {}, self._warmups
-        restarts = self._needs_cold_cache and self._job.endpoint.pods is not None
-        for position, point in enumerate(points):
-            if self._job.benchmark.warmup.requests and (restarts or (position == 0 and not self._warm)):
-                upcoming[self._warmup_folder(warmups)] = warmup_command(self._job)
-                warmups += 1
+        upcoming = {self._warmup_folder: warmup_command(self._job)} if self._needs_warmup else {}
+        for point in points:
             upcoming[self._writer.folder / point.folder] = point_command(self._job, point.load)
         self._prepared.expect(upcoming)
 
-    def _warmup_folder(self, earlier: int) -> Path:
-        return self._writer.folder / "warmups" / f"warmup-{earlier + 1}"
-
-    def _run(self, folder: Path, point: PlannedPoint | None, cold_start: ColdStart | None) -> None:
+    def _run(self, folder: Path, point: PlannedPoint | None) -> None:
         if not (run := self._prepared.take(folder)):
             self._log("AIPerf is preparing its prompts")
             self._probe_once()
         while not run:
             self._tick()
             run = self._prepared.take(folder)
-        active = ActiveRun(run, point, cold_start)
+        active = ActiveRun(run, point)
         self._active.append(active)
         run.start()
         self._log(f"Measuring {active.name}" if point else "Warming up")

@@ -4,8 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from dynorig_perf.result import ColdStart
-
 
 @dataclass(frozen=True)
 class ServerStart:
@@ -29,9 +27,3 @@ class Server(Protocol):
 
     def is_alive(self) -> bool:
         """True if every process of the server answers now, so that `verify` need not wait for a late report."""
-
-    def reserve_cold_cache(self, before_restart: Callable[[], None]) -> ColdStart | None:
-        """Gets the server ready for a file's literal prompts, and says how. None if its cache may hold them.
-
-        After `restartedWorkers`, the caller waits for the server again.
-        """

@@ -93,8 +93,8 @@ def survey(
             found.overflowing += length > (context_length or length)
             found.input_tokens += request.input_tokens
             found.output_tokens += request.output_tokens
-        if spec.kind == "sharegpt":
-            prompts.add(hash(repr([request.row.get(key) for key in ("text", "messages", "tools")])))
+        if request.prompt_hash is not None:
+            prompts.add(request.prompt_hash)
             found.repeated = found.rows - len(prompts)
         if request.opens_conversation and "timestamp" in request.row:
             first, last = min(first, request.row["timestamp"]), max(last, request.row["timestamp"])

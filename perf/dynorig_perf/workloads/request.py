@@ -13,6 +13,8 @@ class Request(NamedTuple):
     opens_conversation: bool = True
     changes: Collection[str] = ()
     """How the request differs from the file's row. Each is a sentence in which `{}` stands for a number of rows."""
+    prompt_hash: int | None = None
+    """Equal for literal prompts that are the same."""
 
 
 class RowError(Exception):

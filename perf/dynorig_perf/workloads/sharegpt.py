@@ -17,7 +17,9 @@ _ROLES = {
     **dict.fromkeys(("human", "observation"), "user"),
     **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "model", "function_call"), "assistant"),
 }
-_USE_ALL = "Set benchmark.workload.turns to all to send them."
+_INSTRUCTIONS = ("system", "developer")
+_MOST_TURNS = 500
+"""Each turn is sent with all the earlier ones, so a chat's cost grows with the square of its length."""
 
 Message = dict[str, Any]
 
@@ -34,52 +36,50 @@ class ChatReader:
             raise RowError("this is a row of a trace. Set benchmark.workload.kind to trace.")
         turns = row.get("conversations", row.get("messages"))
         turns = [turn for turn in turns if isinstance(turn, dict)] if isinstance(turns, list) else []
-        return self._every_turn(row, turns) if self._all_turns else self._first_turn(row, turns)
-
-    def _first_turn(self, row: dict[str, Any], turns: list[Message]) -> Iterator[Request]:
-        speakers = [_speaker(turn) for turn in turns]
-        prompts = [turn for turn, speaker in zip(turns, speakers, strict=True) if speaker in ("human", "user")]
-        content = _content(prompts[0]) if prompts else None
-        if not _is_sendable(text := _text(content)):
-            return
-        dropped = {
-            f"System prompts are dropped from {{}}. {_USE_ALL}": row.get("system")
-            or {"system", "developer"} & {*speakers},
-            f"Tools are dropped from {{}}. {_USE_ALL}": row.get("tools"),
-            f"Later user turns are dropped from {{}}. {_USE_ALL}": len(prompts) > 1,
-            f"Images and other parts that are not text are dropped from {{}}. {_USE_ALL}": isinstance(content, list)
-            and not all(map(_text_of_part, content)),
-        }
-        changes = [*(change for change, applies in dropped.items() if applies), *unknown_keys(row, _KEYS)]
-        yield Request({"text": text}, _tokens(text), self._output_tokens, changes=changes)
-
-    def _every_turn(self, row: dict[str, Any], turns: list[Message]) -> Iterator[Request]:
-        """One request for each place where the assistant speaks next. The history holds the file's own answers."""
-        messages = [_message(turn) for turn in turns]
+        changes = unknown_keys(row, _KEYS)
+        messages = [_message(turn) for turn in (turns if self._all_turns else _first_turn(turns, changes))]
         if row.get("system"):
-            messages.insert(0, {"role": "system", "content": row["system"]})
-        tools, changes = _tools(row.get("tools")), unknown_keys(row, _KEYS)
+            messages.insert(0, _message({"role": "system", "content": row["system"]}))
         first = next((at for at, message in enumerate(messages) if message["role"] == "user"), None)
-        whole = json.dumps([messages, tools], ensure_ascii=False)
-        if first is None or not messages[first]["content"] or not _is_sendable(whole):
+        if first is None or _is_blank(messages[first]["content"]):
             return
-        if any(message["role"] in ("assistant", "tool") for message in messages[:first]):
+        if any(message["role"] not in _INSTRUCTIONS for message in messages[:first]):
             # The public file splits long chats. Many chat templates reject one that starts with an answer.
             changes.append("Answers that come before the first user turn are dropped from {}.")
-            messages[:first] = [message for message in messages[:first] if message["role"] in ("system", "developer")]
+            messages[:first] = [message for message in messages[:first] if message["role"] in _INSTRUCTIONS]
         for message in messages:
-            if not isinstance(message["content"], str | list) and "tool_calls" not in message:
+            is_call = message["role"] == "assistant" and "tool_calls" in message
+            if not isinstance(message["content"], str | list) and not is_call:
                 raise RowError(f"a message from {message['role']} has no text. Give it `content`, or remove it.")
+        if _is_sendable([messages, tools := _tools(row.get("tools"))]):
+            yield from self._requests(messages, tools, changes)
+
+    def _requests(self, messages: list[Message], tools: list[Message], changes: list[str]) -> Iterator[Request]:
+        """One request for each place where the assistant speaks next. The history holds the file's own answers."""
         self._conversations += 1
-        common = {"session_id": f"s{self._conversations}", "output_length": self._output_tokens}
-        common |= {"tools": tools} if tools else {}
-        tokens, opens = _tokens(json.dumps(tools)) if tools else 0, True
+        common: dict[str, Any] = {"session_id": f"s{self._conversations}"} if self._all_turns else {}
+        common |= {"output_length": self._output_tokens} | ({"tools": tools} if tools else {})
+        tokens, turns = _tokens(json.dumps(tools)) if tools else 0, 0
+        prompt_hash = hash(repr(tools))
         for end, message in enumerate(messages, 1):
             tokens += _tokens(_text(message["content"]))
+            prompt_hash = hash((prompt_hash, repr(message)))
             if message["role"] in ("user", "tool") and (end == len(messages) or messages[end]["role"] == "assistant"):
-                clean = {**common, "messages": messages[:end]}
-                yield Request(clean, tokens, self._output_tokens, opens, changes if opens else ())
-                opens = False
+                if (turns := turns + 1) > _MOST_TURNS:
+                    raise RowError(f"this chat has more than {_MOST_TURNS} turns. Split it, or shorten it.")
+                clean, opens = {**common, "messages": messages[:end]}, turns == 1
+                yield Request(clean, tokens, self._output_tokens, opens, changes if opens else (), prompt_hash)
+
+
+def _first_turn(turns: list[Message], changes: list[str]) -> list[Message]:
+    """The first user turn, after the system prompts that precede it."""
+    prompts = [at for at, turn in enumerate(turns) if _speaker(turn) in ("human", "user")]
+    if not prompts:
+        return []
+    if len(prompts) > 1:
+        changes.append("Later user turns are dropped from {}. Set benchmark.workload.turns to all to send them.")
+    earlier = turns[: prompts[0]]
+    return [*(turn for turn in earlier if _speaker(turn) in _INSTRUCTIONS and _content(turn)), turns[prompts[0]]]
 
 
 def _speaker(turn: Message) -> str:
@@ -87,7 +87,10 @@ def _speaker(turn: Message) -> str:
 
 
 def _content(turn: Message) -> object:
-    return turn.get("value", turn.get("content"))
+    content = turn.get("value", turn.get("content"))
+    if isinstance(content, list):
+        return [{"type": "text", "text": part} if isinstance(part, str) else part for part in content]
+    return content
 
 
 def _message(turn: Message) -> Message:
@@ -105,9 +108,12 @@ def _tools(tools: object) -> list[Message]:
         listed = json.loads(tools) if isinstance(tools, str) and tools else tools or []
     except (ValueError, RecursionError):
         listed = None
-    if not isinstance(listed, list) or not all(isinstance(tool, dict) for tool in listed):
-        raise RowError("`tools` is not a list of objects. Write it as in an OpenAI chat completion request.")
-    return [tool if "function" in tool else {"type": "function", "function": tool} for tool in listed]
+    functions: list[Any] = [None]
+    if isinstance(listed, list):
+        functions = [tool.get("function", tool) if isinstance(tool, dict) else None for tool in listed]
+    if not all(isinstance(function, dict) and function.get("name") for function in functions):
+        raise RowError("`tools` is not a list of named functions. Write it as in an OpenAI chat completion request.")
+    return [{"type": "function", "function": function} for function in functions]
 
 
 def _text(content: object) -> str:
@@ -125,8 +131,15 @@ def _tokens(text: str) -> int:
     return -(-len(text) // CHARACTERS_PER_TOKEN)
 
 
-def _is_sendable(text: str) -> bool:
+def _is_blank(content: object) -> bool:
+    """An image alone is a prompt."""
+    parts = content if isinstance(content, list) else []
+    has_media = any(isinstance(part, dict) and part.get("type", "text") != "text" for part in parts)
+    return not has_media and not _text(content).strip()
+
+
+def _is_sendable(value: object) -> bool:
     try:
-        return bool(text.strip().encode())
+        return bool(json.dumps(value, ensure_ascii=False).encode())
     except UnicodeEncodeError:  # Half of a surrogate pair, which AIPerf's JSON reader rejects.
         return False
