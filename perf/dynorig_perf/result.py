@@ -235,6 +235,8 @@ class Provenance(Record):
     git_commit: str | None = None
     hourly_cost_usd: float | None = None
     """The hourly price of the GPU nodes."""
+    price_basis: str | None = None
+    """Where that price comes from: its region or zone, the way of buying and its date."""
     cost_usd: float | None = None
 
 
