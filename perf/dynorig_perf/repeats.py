@@ -1,12 +1,13 @@
 """Mean and spread of the points that share a load."""
 
 from collections.abc import Iterable, Sequence
-from statistics import fmean, stdev
+from statistics import fmean
 from typing import Any, TypeVar
 
 from pydantic.alias_generators import to_camel
 
 from dynorig_perf.result import METRICS, Load, Metrics, MetricsAtLoad, Point, RepeatSummary, Spread
+from dynorig_perf.significance import Sample, mean_interval
 
 AtLoad = TypeVar("AtLoad", bound=MetricsAtLoad)
 
@@ -61,4 +62,10 @@ def summarize(points: Sequence[Point]) -> list[RepeatSummary]:
 def spread(repeats: Sequence[Metrics], metric: str) -> Spread | None:
     """Of two or more repeats. None unless each has the metric."""
     values = [getattr(point, metric) for point in repeats]
-    return None if None in values else Spread(mean=fmean(values), stdev=stdev(values), min=min(values), max=max(values))
+    if None in values:
+        return None
+    sample = Sample.of(values)
+    interval = mean_interval(sample)
+    return Spread(
+        mean=sample.mean, stdev=sample.stdev, min=min(values), max=max(values), low=interval.low, high=interval.high
+    )

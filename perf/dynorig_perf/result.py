@@ -159,6 +159,9 @@ class Spread(Record):
     stdev: float
     min: float
     max: float
+    low: float | None = None
+    high: float | None = None
+    """The bounds of the mean's 95% interval."""
 
 
 class RepeatSummary(Record):

@@ -8,7 +8,7 @@ from dynorig_perf import store
 from dynorig_perf.costs import priced
 from dynorig_perf.errors import InputError
 from dynorig_perf.repeats import summarize
-from dynorig_perf.result import Provenance, Spread, Timeline
+from dynorig_perf.result import Provenance, Timeline
 from tests.perf.exports import broken_point, point, result
 
 # Never regenerate this file: it stands for the results that users keep.
@@ -89,7 +89,9 @@ def test_repeats_give_the_mean_and_spread_of_the_valid_ones():
     [summary] = summarize([point(8, 90), point(16, 5), point(8, 100), broken_point(8), point(8, 110)])
 
     assert (summary.concurrency, summary.repeats) == (8, 3)
-    assert summary.figures["outputTokensPerSecond"] == Spread(mean=100, stdev=10, min=90, max=110)
+    assert summary.figures["outputTokensPerSecond"].model_dump() == pytest.approx(
+        {"mean": 100, "stdev": 10, "min": 90, "max": 110, "low": 75.159, "high": 124.841}, abs=1e-3
+    )
     assert "cacheHitPercent" not in summary.figures
 
 
