@@ -33,7 +33,7 @@ class Accuracy(Record):
     correct: int
     total: int
     unparsed: int = 0
-    """Replies without the final `#### answer` line that was asked for. They are graded by how they end."""
+    """Replies without the final `#### answer` line that was asked for. They are graded by their last line."""
     failed: int = 0
     """Requests that failed or were cut short. They count as wrong."""
     truncated: int = 0

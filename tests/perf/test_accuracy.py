@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 import pytest
-from hypothesis import given
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from dynorig_perf.errors import InputError, RunError
@@ -77,6 +77,9 @@ def test_a_file_as_people_save_it_gives_the_same_questions(tmp_path, content):
         ('{"question": "Why?", "answer": "First this.\\nThen that."}', "one line of text"),
         ('{"question": "Why?", "answer": "It follows. ####"}', "one line of text"),
         ('{"question": "Why?", "answer": 1, "Answer": 2}', "more than one `answer`"),
+        ('{"Body": "A box has 6.", "Question": "How many?", "Answer": 6}', 'line 4: .* would not see "Body"'),
+        ('{"question": "Which?", "choices": ["wood", "iron"], "answer": 1}', 'would not see "choices"'),
+        ('{"question": "Which?", "A": "wood", "B": "iron", "answer": "B"}', 'would not see "A"'),
         ("question,answer", "line 4: expected a JSON object"),
     ],
 )
@@ -135,6 +138,70 @@ def test_a_number_is_graded_by_its_value(reply, correct, unparsed):
 def test_only_the_last_marked_number_counts_whatever_precedes_it(working, number):
     assert grade(f"{working}\n#### {number:,}", str(number)) == (True, False)
     assert grade(f"{working}\n#### {number + 1}", str(number)) == (False, False)
+
+
+@pytest.mark.parametrize(
+    ("reply", "expected", "correct"),
+    [
+        ("#### 1/2", "1", False),
+        ("#### 1/2", "0.5", True),
+        ("#### .5", "5", False),
+        ("#### 12 million", "12", False),
+        ("#### 12", "12 million", False),
+        ("#### $12 million", "$12", False),
+        ("#### 12k", "12", False),
+        ("#### 12 or 13", "12", False),
+        ("#### 1,2", "12", False),
+        ("#### 3:30", "30", False),
+        ("#### 2^3", "2", False),
+        ("#### x >= 12", "12", False),
+        ("#### \u221212", "12", False),
+        ("#### 12 cups", "12", True),
+        ("#### 12 boxes", "12", False),
+        ("#### 18", "$18", True),
+        ("#### 18 dollars", "$18.00", True),
+        ("#### €18", "$18", False),
+        ("#### 50%", "50", True),
+        ("#### 24", "24.0", True),
+        ("#### 0.00001", "1e-05", True),
+        ("#### $\\boxed{18}$", "18", True),
+        ("#### **Final answer:** 18", "18", True),
+        ("#### Answer\nParis", "Paris", True),
+        ("It is not Paris", "Paris", False),
+        ("#### It is not Paris", "Paris", False),
+        ("I don't think it is Paris.", "Paris", False),
+        ("London or Paris", "Paris", False),
+        ("It is not London. It is Paris.", "Paris", True),
+        ("It is less than 18", "18", False),
+        ("The answer is 1/2", "2", False),
+        ("#### " + "9" * 5000, "9", False),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_the_whole_answer_must_match(reply, expected, correct):
+    assert grade(reply, expected, "How many cups are there?")[0] is correct
+
+
+@settings(derandomize=True)
+@given(
+    st.integers(-(10**9), 10**9),
+    st.sampled_from(["{}", "{:,}", "{}.00", "${:,}"]),
+    st.sampled_from(["#### {}", "#### **{}**.", "So:\n####\n`{}`\nBye", "The answer is {}.", "#### \\boxed{{{}}}"]),
+    st.sampled_from(["{}/7", "{} thousand", "{}1", "{} + 1", "not {}", "7 to {}", "{} or more", "{}e3", "1/{}"]),
+)
+def test_decoration_never_changes_a_grade_and_any_addition_to_the_answer_does(number, spelling, frame, addition):
+    assume(abs(number) > 1)
+    written = spelling.format(number)
+
+    assert grade(frame.format(written), str(number))[0]
+    assert grade(frame.format(number), written)[0]
+    assert not grade(frame.format(addition.format(written)), str(number))[0]
+
+
+def test_labels_and_empty_keys_beside_a_question_are_ignored(tmp_path):
+    labelled = [row | {"ID": 1, "task_id": "a", "_note": "checked", "context": ""} for row in ROWS]
+
+    assert staged(tmp_path, lines(labelled)).sha256 == staged(tmp_path, lines(ROWS)).sha256
 
 
 def test_the_interval_matches_published_values():
@@ -255,6 +322,12 @@ def test_answers_that_reach_the_limit_are_counted_and_noted(judge):
 
     assert result.accuracy.truncated == 2
     assert "Raise benchmark.accuracy.outputTokens" in result.notes[0]
+
+
+def test_an_answer_that_the_limit_cut_off_is_not_correct(judge):
+    result = judge(lambda number: "word " * 62 + f"#### {number} million", outputTokens=64)
+
+    assert (result.accuracy.truncated, result.accuracy.correct) == (10, 0)
 
 
 def test_other_questions_are_never_called_gsm8k(judge):

@@ -147,6 +147,9 @@ class AccuracyCheck:
             return {"reply": answer.text, "error": f"HTTP {answer.reply.status} {message[:300]}"}
         if answer.finish_reason in (None, "abort", "cancelled", "error"):
             return {"reply": answer.text, "error": "the stream was cut short"}
-        correct, unparsed = grade(answer.text, question.answer)
         truncated = answer.finish_reason == "length"
+        # The last line of a truncated reply may be the start of another answer, and an earlier one is only working.
+        whole = answer.text.rpartition("\n")[0] if truncated else answer.text
+        correct, unparsed = grade(whole, question.answer, question.question)
+        correct &= not (truncated and unparsed)
         return {"reply": answer.text, "correct": correct, "unparsed": unparsed, "truncated": truncated}

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
-from decimal import Decimal
+from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,7 +24,22 @@ MARK = "####"
 
 _EXAMPLE = 'Write each row like {"question": "What is 6 x 7?", "answer": "42"}.'
 _OUTPUT_TOKENS = 2048
-_NUMBER = re.compile(r"-?[0-9][0-9,]*(?:\.[0-9]+)?")
+_LABELS = frozenset(
+    {"id", "idx", "index", "topic", "category", "subject", "type", "level", "difficulty", "tags", "split"}
+    | {"solution", "explanation", "rationale"}
+)
+"""Keys that a question can be answered without."""
+_QUANTITY = re.compile(
+    r"(?P<sign>[-+]?)(?P<currency>[$€£¥]?) ?"
+    r"(?P<number>-?(?:(?:\d{1,3}(?:,\d{3}){1,30}|\d{1,99})(?:\.\d{1,99})?|\.\d{1,99})(?:e[-+]?\d{1,3})?)"
+    r"(?: ?/ ?(?P<divisor>[1-9]\d{0,99}))?(?: ?(?P<symbol>[%$€£¥])| (?P<word>[^\W\d]+))?"
+)
+_SYMBOLS = {"dollar": "$", "dollars": "$", "usd": "$", "euro": "€", "euros": "€", "percent": "%"}
+_LATEX = re.compile(r"\\(?:boxed|text)\{([^{}]*)\}")
+_LEAD_IN = re.compile(r"(?:\b(?:is|are|was|were|be|equals)|:)[*`]* |(?<![<>!])=")
+_DOUBT = re.compile(r"\b(?:not|no|never|neither|nor|or|cannot|if|whether|unless|wrong|incorrect|false)\b|n['\u2019]t\b")
+_ANSWER_HEADING = re.compile(r"(?:final )?answer:?")
+_DECORATION_CHARACTERS = 200
 
 
 class Question(NamedTuple):
@@ -59,27 +74,50 @@ def read_questions(spec: AccuracySpec, path: Path, name: str) -> list[Question]:
     return questions[: spec.requests]
 
 
-def grade(reply: str, expected: str) -> tuple[bool, bool]:
-    """Whether the reply is correct, and whether it lacks a marked answer and so was graded by how it ends."""
+def grade(reply: str, expected: str, question: str = "") -> tuple[bool, bool]:
+    """Whether the reply is correct, and whether it lacks a marked answer and so was graded by its last line.
+
+    The whole answer must match. A number may be followed by one word of `question`, as its unit.
+    """
     _, mark, rest = reply.rpartition(MARK)
-    marked = rest.strip().partition("\n")[0] if mark else ""
-    if _NUMBER.fullmatch(expected):
-        number = _NUMBER.search(marked)
-        found = [number[0]] if number else _NUMBER.findall(reply)[-1:]
-        return [_value(each) for each in found] == [_value(expected)], not number
-    if mark:
-        return _plain(marked) == _plain(expected), False
-    ending = _plain(reply.strip().rpartition("\n")[2])
-    return bool(re.search(rf"(^|[\s*`\"']){re.escape(_plain(expected))}$", ending)), True
+    line, wanted = _plain(rest.strip().partition("\n")[0]), _plain(expected)
+    # Markdown's headings begin with the mark too.
+    is_heading = _ANSWER_HEADING.fullmatch(line) or (_QUANTITY.fullmatch(wanted) and not re.search(r"\d", line))
+    if unparsed := not mark or bool(is_heading and line != wanted):
+        line = _plain(reply.strip().rpartition("\n")[2])
+    units = set(re.findall(r"\w+", question.casefold()))
+    lead_ins = _LEAD_IN.finditer(line, max(0, len(line) - len(wanted) - _DECORATION_CHARACTERS))
+    for start in (0, *(found.end() for found in lead_ins)):
+        if _is_same(_plain(line[start:]), wanted, units) and not _DOUBT.search(line[:start].rpartition(". ")[2]):
+            return True, unparsed
+    return False, unparsed
 
 
-def _value(number: str) -> Decimal:
-    return Decimal(number.replace(",", ""))
+def _is_same(given: str, expected: str, units: set[str]) -> bool:
+    ours, theirs = _QUANTITY.fullmatch(given), _QUANTITY.fullmatch(expected)
+    if not ours or not theirs:
+        return given == expected
+    unit, wanted = _unit(ours), _unit(theirs)
+    left_out = (not unit and not wanted.isalpha()) or (not wanted and (not unit.isalpha() or unit in units))
+    return _value(ours) == _value(theirs) and (unit == wanted or left_out)
+
+
+def _value(quantity: re.Match[str]) -> Fraction:
+    value = Fraction(quantity["number"].replace(",", "")) / int(quantity["divisor"] or 1)
+    return -value if quantity["sign"] == "-" else value
+
+
+def _unit(quantity: re.Match[str]) -> str:
+    """A word, a symbol or nothing."""
+    word = quantity["word"] or ""
+    return _SYMBOLS.get(word, word) or quantity["symbol"] or quantity["currency"]
 
 
 def _plain(text: str) -> str:
-    """Without case and decoration."""
-    return " ".join(text.casefold().split()).strip(" .!*`\"'")
+    """Without case and decoration. A leading point stays, because it may begin a number."""
+    text = _LATEX.sub(r"\1", text).replace("\\$", "$").replace("\\%", "%").replace("\u2212", "-").replace("**", "")
+    text = " ".join(text.casefold().split()).lstrip(" *`\"'").rstrip(" .!*`\"'")
+    return text.strip("$ ") if text.startswith("$") and text.endswith("$") else text
 
 
 def _questions(path: Path, name: str) -> Iterator[Question]:
@@ -87,6 +125,7 @@ def _questions(path: Path, name: str) -> Iterator[Question]:
         if count > MAX_QUESTIONS:
             raise InputError(f"{name} has more than {MAX_QUESTIONS:,} questions. Use a smaller file.")
         question, solution = _text(row, "question", place), _text(row, "answer", place)
+        _require_nothing_else(row, place)
         answer = solution.rpartition(MARK)[2].strip()
         if len(answer.splitlines()) != 1 or not any(char.isalnum() for char in answer):
             raise InputError(
@@ -94,6 +133,17 @@ def _questions(path: Path, name: str) -> Iterator[Question]:
                 f"End a worked solution with a line such as `{MARK} 42`."
             )
         yield Question(question, answer)
+
+
+def _require_nothing_else(row: dict[str, Any], place: str) -> None:
+    for name, value in row.items():
+        key = name.strip().lower()
+        is_label = key in _LABELS or key.startswith("_") or key.endswith("_id")
+        if key not in ("question", "answer") and not is_label and value not in (None, "", [], {}):
+            raise InputError(
+                f"{place}: only `question` is sent, so the model would not see {json.dumps(name[:40])}. Move its text "
+                "into `question` or, if the answer does not depend on it, begin the key with `_`."
+            )
 
 
 def _text(row: dict[str, Any], key: str, place: str) -> str:
