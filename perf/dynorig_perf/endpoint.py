@@ -5,8 +5,8 @@ from typing import Literal
 
 from pydantic import Field, SecretStr
 
-from dynorig_perf.errors import SHORTEST_KEY
 from dynorig_perf.model import Spec
+from dynorig_perf.secrets import SHORTEST_KEY
 
 Role = Literal["frontend", "aggregated", "prefill", "decode"]
 

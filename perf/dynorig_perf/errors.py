@@ -3,8 +3,8 @@
 import os
 from dataclasses import dataclass
 
-SHORTEST_KEY = 8
-"""Removing a shorter key, such as `EMPTY` or `1`, from any text would garble that text."""
+from dynorig_perf.secrets import redact as redact
+
 KEY_ADVICE = (
     "Check --api-key-env NAME, the variable that holds this server's key: no key is sent without it. "
     "If the server wants it in a header such as `api-key`, add --api-key-header."
@@ -33,14 +33,6 @@ def explain(error: BaseException) -> str:
     else:
         message = f"The run failed unexpectedly, with {type(error).__name__}: {error}. Please report this."
     return redact(message)
-
-
-def redact(text: str) -> str:
-    """Removes the Hugging Face token and the API key."""
-    if token := os.environ.get("HF_TOKEN", "").strip():
-        text = text.replace(token, "[token]")
-    key = os.environ.get("OPENAI_API_KEY", "").strip()
-    return text.replace(key, "[key]") if len(key) >= SHORTEST_KEY else text
 
 
 @dataclass(frozen=True)

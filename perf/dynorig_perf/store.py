@@ -8,7 +8,9 @@ from pydantic import ValidationError
 
 from dynorig_perf.atomic import write_atomically
 from dynorig_perf.errors import InputError
+from dynorig_perf.model import Record
 from dynorig_perf.result import Point, Result
+from dynorig_perf.secrets import redact_tree
 
 FILE_NAME = "result.json"
 FORMAT = 1
@@ -18,8 +20,14 @@ MAX_NUMBER = 1e15
 
 def save(result: Result, folder: Path) -> Path:
     """Writes `folder/result.json`, and returns that path."""
-    write_atomically(folder / FILE_NAME, result.model_dump_json(indent=2) + "\n")
+    write_record(folder / FILE_NAME, result)
     return folder / FILE_NAME
+
+
+def write_record(path: Path, record: Record) -> None:
+    """Writes JSON with no credential in it."""
+    document = redact_tree(json.loads(record.model_dump_json()))
+    write_atomically(path, json.dumps(document, indent=2, ensure_ascii=False) + "\n")
 
 
 def load(file_or_folder: Path) -> Result:
@@ -33,7 +41,9 @@ def load(file_or_folder: Path) -> Result:
     if version > FORMAT:
         raise InputError(f"{path} is in format {version}, and this dynorig reads format {FORMAT}. Upgrade dynorig.")
     try:
-        result = Result.model_validate(document)
+        result = Result.model_validate(redact_tree(document))  # An earlier release stored credentials.
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply to be a dynorig result.") from None
     except ValidationError as invalid:
         faults = "; ".join(f"{'.'.join(map(str, error['loc']))}: {error['msg']}" for error in invalid.errors()[:3])
         raise InputError(f"{path} is damaged ({faults}). Copy it again from the run's folder.") from None

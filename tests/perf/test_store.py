@@ -105,3 +105,13 @@ def test_a_price_gives_the_runs_cost_and_dollars_per_million_tokens():
     assert [each.usd_per_million_output_tokens for each in dollars.points] == [3, 6, None]
     assert dollars.repeats[0].figures["usdPerMillionOutputTokens"].mean == 4.5
     assert priced(result()) == result()
+
+
+def test_a_credential_is_neither_written_nor_shown_from_a_result_that_holds_one(tmp_path):
+    env = {"AWS_SECRET_ACCESS_KEY": "MadeUp0123456789", "TLLM_SPEC_DECODE_FORCE_NUM_ACCEPTED_TOKENS": "2.88"}
+    measured = result(point(8), provenance={"config": {"serving": {"env": env}}})
+    (tmp_path / "earlier.json").write_text(measured.model_dump_json())
+
+    assert "MadeUp" not in store.save(measured, tmp_path).read_text()
+    shown = store.load(tmp_path / "earlier.json").provenance.config["serving"]["env"]
+    assert shown == env | {"AWS_SECRET_ACCESS_KEY": "[hidden]"}

@@ -12,6 +12,7 @@ from dynorig_components.kube.interrupt import pause
 from dynorig_components.kube.kubeconfig import connect
 from dynorig_perf.errors import RunError
 from dynorig_perf.model import Spec
+from dynorig_perf.secrets import redact
 
 Object = dict[str, Any]
 T = TypeVar("T")
@@ -101,12 +102,12 @@ class KubeApi:
             _accepted(response)
 
     def log(self, pod: str, **params: str) -> str:
-        """Empty when the container has not started or its node does not answer."""
+        """With credentials hidden. Empty when the container has not started or its node does not answer."""
         try:
             response = self.send("GET", self.path("pods", f"{pod}/log"), params=params)
         except httpx2.TransportError:
             return ""
-        return response.text if response.is_success else ""
+        return redact(response.text) if response.is_success else ""
 
     def python(self, pod: str, script: str, *args: str, stdin: IO[bytes], stdout: IO[bytes]) -> None:
         """Runs a script in a pod. It is tried again after a broken connection, so both streams must be seekable."""

@@ -15,6 +15,7 @@ from dynorig.config.load import load_plan
 from dynorig.config.plan import Plan
 from dynorig_components.specs.deployment import WorkerGroup, WorkerRole
 from dynorig_perf.errors import InputError, Problem
+from dynorig_perf.secrets import redact_tree
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Review:
             "estimate": {"gpuMinutes": estimate.gpu_minutes, "usd": estimate.usd, "arithmetic": estimate.arithmetic},
             "plan": self.plan and self.plan.model_dump(mode="json"),
         }
-        return json.dumps(document, indent=2)
+        return json.dumps(redact_tree(document), indent=2)
 
     def as_text(self) -> str:
         return "\n".join(self._lines(self.plan)) if self.plan else ""

@@ -27,6 +27,7 @@ from dynorig.cli.smoke import smoke
 from dynorig.cli.status import logs, status
 from dynorig.cli.tune import tune
 from dynorig_perf.errors import InputError, RunError
+from dynorig_perf.secrets import redact
 
 
 def _reporting_interrupts(command: Callable[..., None]) -> Callable[..., None]:
@@ -79,5 +80,5 @@ def main() -> None:
     try:
         app()
     except (InputError, RunError, OSError) as failure:
-        print(f"error: {failure}", file=sys.stderr)
+        print(redact(f"error: {failure}"), file=sys.stderr)
         sys.exit(2 if isinstance(failure, InputError) else 1)

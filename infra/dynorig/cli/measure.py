@@ -47,8 +47,8 @@ def measure(
     from dynorig.measure import run
     from dynorig.measure.settings import read_api_key
     from dynorig_perf import events
-    from dynorig_perf.errors import redact
     from dynorig_perf.report.terminal import show
+    from dynorig_perf.secrets import redact
 
     if hourly_usd is not None and not 0 <= hourly_usd < 1e9:
         raise InputError(f"--hourly-usd is {hourly_usd}. Give dollars an hour, such as 113.93.")

@@ -8,6 +8,8 @@ from rich.console import Console
 from rich.status import Status
 from rich.text import Text
 
+from dynorig_perf.secrets import redact
+
 
 class Progress:
     def __init__(self) -> None:
@@ -17,11 +19,11 @@ class Progress:
 
     def __call__(self, line: str, style: str = "") -> None:
         minutes, seconds = divmod(int(time.monotonic() - self._started), 60)
-        self._console.print(Text.assemble((f"{minutes:2}:{seconds:02} ", "dim"), (line, style)))
+        self._console.print(Text.assemble((f"{minutes:2}:{seconds:02} ", "dim"), (redact(line), style)))
 
     def waiting_for(self, what: str) -> None:
         if self._status:
-            self._status.update(Text(what))
+            self._status.update(Text(redact(what)))
 
     @contextlib.contextmanager
     def step(self, title: str) -> Iterator[None]:

@@ -15,6 +15,7 @@ def render(stack: Stack, sets: Sets = None, sandbox: Sandbox = False) -> None:
     from dynorig.config.invocation import SANDBOX_VARIABLE
     from dynorig.config.load import load_plan
     from dynorig.config.yaml_text import QuotingDumper
+    from dynorig_perf.secrets import redact_tree
 
     plan = load_plan(stack, sets=sets or [], sandbox=sandbox)
     check(plan).refuse()
@@ -25,7 +26,7 @@ def render(stack: Stack, sets: Sets = None, sandbox: Sandbox = False) -> None:
 
     logging.disable()  # The program would warn that GPUs are on.
     os.environ.setdefault(SANDBOX_VARIABLE, "sandbox")
-    objects = manifests(lambda: deploy(plan, results=Path("results")), plan.stack, {})
+    objects = redact_tree(manifests(lambda: deploy(plan, results=Path("results")), plan.stack, {}))
     served = (plan.deployment.manifest["kind"], plan.deployment.name)
     applied = next((each for each in objects if (each["kind"], each["metadata"]["name"]) == served), None)
     if changes := manifest_changes(plan, applied):

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from dynorig.config.plan import Plan
-from dynorig.config.secrets import redact
 from dynorig_components.suggestions import closest
 from dynorig_perf.errors import InputError, Problem
+from dynorig_perf.secrets import redact
 
 _LISTED = 50
 

@@ -1,29 +1,21 @@
-"""Finds credentials written in plain text, and keeps them out of messages."""
+"""Rejects Hugging Face tokens and URLs with credentials while settings are read. `checks` rejects all others."""
 
 import re
 from collections.abc import Iterator
 
 from dynorig_perf.errors import Problem
+from dynorig_perf.secrets import HF_TOKEN, IN_URL
 
-# Long or mixed enough not to match names such as hf_transfer and hf_quant_config.
-_TOKEN = re.compile(r"hf_(?:[A-Za-z0-9]{16}|(?=[a-z_]{0,64}[A-Z0-9])\w{10})[\w-]*")
-_IN_URL = re.compile(
-    r"(?<=://)[^/\s@]{1,2048}(?=@)|(?<=[?&])[\w-]{0,32}(?:token|api_?key|password|signature|sig)=[^&\s]+", re.IGNORECASE
-)
 _TOKEN_NAME = re.compile(r"(?:\w+:|-*)(?:hf|hugging[_-]?face(?:[_-]?hub)?)[_-]?token(?:=.*)?", re.IGNORECASE)
 TOKEN_REMEDY = (
     "Remove it, and export HF_TOKEN or run `pulumi config set --secret hfToken`. If it was ever committed, revoke it."
 )
 
 
-def redact(text: str) -> str:
-    return _IN_URL.sub("[hidden]", _TOKEN.sub("[hidden]", text))
-
-
 def in_text(key: str, text: str) -> Problem | None:
-    if _TOKEN.search(text):
+    if HF_TOKEN.search(text):
         return _plain_token(key)
-    if _IN_URL.search(text):
+    if IN_URL.search(text):
         remedy = "Results and pod specs show this address: use one that needs none, or a local file."
         return Problem(key, "holds credentials in a URL.", remedy)
     return None
@@ -41,7 +33,7 @@ def in_setting(key: str, name: str, value: object) -> Problem | None:
 def in_lines(name: str, text: str) -> Iterator[Problem]:
     """Finds tokens anywhere in a file, including its comments."""
     for number, line in enumerate(text.split("\n"), 1):
-        if _TOKEN.search(line):
+        if HF_TOKEN.search(line):
             yield _plain_token(f"{name}, line {number}")
 
 

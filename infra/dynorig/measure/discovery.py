@@ -7,9 +7,10 @@ import httpx
 
 from dynorig_perf.client import HEALTH, MODELS, HttpTransport, Json, Reply, ServerClient, StreamedAnswer, listed_models
 from dynorig_perf.endpoint import Abilities, ApiKey
-from dynorig_perf.errors import KEY_ADVICE, InputError, RunError, redact
+from dynorig_perf.errors import KEY_ADVICE, InputError, RunError
 from dynorig_perf.job.readiness import is_simulated
 from dynorig_perf.records import server_message
+from dynorig_perf.secrets import redact
 
 _TRIAL_TOKENS = 12
 _CONTEXT_KEYS = ("max_model_len", "context_window", "context_length", "max_context_length")

@@ -21,6 +21,7 @@ from dynorig.config.validation import problems_of
 from dynorig_perf.endpoint import ApiKey
 from dynorig_perf.errors import InputError, Problem
 from dynorig_perf.model import Spec
+from dynorig_perf.secrets import remember
 from dynorig_perf.specs import BenchmarkSpec, WorkloadSpec
 
 _SHORT_SWEEP: Tree = {
@@ -98,6 +99,7 @@ def read_api_key(variable: str | None, header: str | None) -> ApiKey | None:
         raise InputError(f"{variable} holds a space or a character that is not ASCII. Set it to the key alone.")
     if header is not None and not re.fullmatch(r"[\w-]+", header, re.ASCII):
         raise InputError("--api-key-header is not a header's name. Give only the name, such as api-key.")
+    remember(key)
     return ApiKey(value=SecretStr(key), header=header or "Authorization")
 
 

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from dynorig.tools.aiperf import generated_tokenizer
 from dynorig.tools.cache import Progress
-from dynorig_perf.errors import InputError, redact
+from dynorig_perf.errors import InputError
+from dynorig_perf.secrets import redact
 
 _FILES = ("tokenizer*", "config.json", "special_tokens_map.json", "vocab.*", "merges.txt", "*.model", "*.jinja")
 _DOWNLOAD = "import sys, huggingface_hub as hub; print(hub.snapshot_download(sys.argv[1], allow_patterns=sys.argv[2:]))"

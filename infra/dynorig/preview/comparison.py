@@ -16,6 +16,7 @@ from dynorig.preview.checkout import Checkout, check_out
 from dynorig.preview.rehearsal import Rehearsal, without_credentials
 from dynorig.preview.side import Revision, examine
 from dynorig_perf.errors import InputError, RunError
+from dynorig_perf.secrets import redact_tree
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class Comparison:
         return Outcome(self.head, self.base, self.rehearsal.up(self.head, self.sets))
 
     def pulumi_plan(self) -> str:
-        return self.rehearsal.plan(self.head, self.sets)
+        return json.dumps(redact_tree(json.loads(self.rehearsal.plan(self.head, self.sets))), indent=2)
 
 
 @contextmanager
@@ -100,7 +101,7 @@ def _brought_up(checkout: Checkout, stack: str, cwd: Path, head: Revision, rehea
     ):
         return Base(checkout.commit, obstacle="has no such stack")
     before = json.loads(unmirrored(json.dumps(revision.settings, ensure_ascii=False)))
-    settings = list(differences(before, head.settings)) if before else []
+    settings = list(differences(redact_tree(before), redact_tree(head.settings))) if before else []
     if revision.refusal:
         return Base(checkout.commit, None, "fails its own check", unmirrored(revision.refusal), settings)
     try:

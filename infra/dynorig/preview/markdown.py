@@ -12,6 +12,7 @@ from dynorig.preview.comparison import Outcome
 from dynorig.preview.effects import effects, only_measures_again, unaffected
 from dynorig.preview.side import Revision
 from dynorig_perf.report.words import plain
+from dynorig_perf.secrets import redact, redact_tree
 
 LIMIT = 12_000
 """In characters. GitHub takes 65,536 in a comment, which may hold several stacks."""
@@ -36,7 +37,7 @@ def _blocks(outcome: Outcome) -> Iterator[str]:
     before, settings = (base.revision, base.settings) if base else (None, [])
     yield f"### {_code(head.file.name)}: {_headline(outcome)}"
     if base and base.obstacle:
-        detail = f" {_code(base.detail, _MESSAGE_LENGTH)}" if base.detail else ""
+        detail = f" {_code(redact(base.detail), _MESSAGE_LENGTH)}" if base.detail else ""
         yield f"The base, {_code(base.commit[:7])}, {base.obstacle}, so this is what a first `up` does.{detail}"
     elif base:
         calm = unaffected(changes) if changes else []
@@ -98,7 +99,7 @@ def _resources(changes: Sequence[Change]) -> Iterator[str]:
             continue
         for change in group:
             yield f"- **{_DONE[operation]}** {_named(change)}"
-            fields = _lines(list(differences(change.old, change.new)), _MOST_FIELDS)
+            fields = _lines(list(differences(redact_tree(change.old), redact_tree(change.new))), _MOST_FIELDS)
             yield from (f"  - {line}" for line in fields or ["follows a secret, or a resource that it depends on"])
 
 

@@ -23,6 +23,7 @@ from dynorig_perf.report import files
 from dynorig_perf.report.builder import Row, Table, build
 from dynorig_perf.report.runs import Run
 from dynorig_perf.report.words import MISSING, dollars, number
+from dynorig_perf.secrets import redact, redact_tree
 
 
 def write(prepared: Prepared, tuning: Tuning, folder: Path) -> None:
@@ -61,7 +62,9 @@ def best_recipe(prepared: Prepared, tuning: Tuning, folder: Path) -> str:
         flags = shlex.join(word for each in as_sets(tuning.best.overrides) for word in ("--set", each))
         header.append(f"This recipe runs only on the sandbox. Elsewhere, run the original with: {flags}")
     comment = "".join(f"# {line}\n" for line in "\n".join(header).splitlines())
-    return comment + yaml.dump(recipe, Dumper=QuotingDumper, sort_keys=False, allow_unicode=True, width=120)
+    return redact(comment) + yaml.dump(
+        redact_tree(recipe), Dumper=QuotingDumper, sort_keys=False, allow_unicode=True, width=120
+    )
 
 
 def outcome(trial: Trial) -> str:

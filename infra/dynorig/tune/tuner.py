@@ -19,8 +19,8 @@ from dynorig.tune.search import Search, TrialRequest
 from dynorig.tune.trials import FILE_NAME, Measured, Trial, Tuning, measured_of, migrated
 from dynorig.tune.variants import Overrides, describe
 from dynorig_perf import store
-from dynorig_perf.atomic import write_atomically
 from dynorig_perf.errors import InputError, RunError
+from dynorig_perf.store import write_record
 
 
 @dataclass(frozen=True)
@@ -158,7 +158,7 @@ class _Recorder:
             "notes": list(prepared.notes),
         }
         self.tuning = self.tuning.model_copy(update=facts)
-        write_atomically(self._folder / FILE_NAME, self.tuning.model_dump_json(indent=2) + "\n")
+        write_record(self._folder / FILE_NAME, self.tuning)
 
     def _start(self) -> Runner:
         ref = StackRef.of(self._prepared.space.settings)

@@ -8,8 +8,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path, PurePosixPath
 from typing import NoReturn, TypeVar
 
-from dynorig_perf.errors import RunError, explain, redact
+from dynorig_perf.errors import RunError, explain
 from dynorig_perf.job.layout import VOLUME
+from dynorig_perf.secrets import redact
 
 SUMMARY_LIMIT_BYTES = 4096
 RETRY_PAUSES_SECONDS: tuple[float, ...] = (1, 2, 4, 8, 15)

@@ -1,0 +1,113 @@
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dynorig_perf import secrets
+from dynorig_perf.secrets import HIDDEN, redact, redact_tree, remember
+
+SEEDED = settings(derandomize=True, max_examples=200, deadline=None)
+VALUES = st.from_regex(r"[A-Z0-9][A-Za-z0-9+/_-]{6,30}[0-9]=?", fullmatch=True)
+NAMES = st.sampled_from(
+    "AWS_SECRET_ACCESS_KEY AWS_ACCESS_KEY_ID AWS_SESSION_TOKEN NGC_API_KEY OPENAI_KEY DB_PASSWORD REDIS_PASS"  # noqa: SIM905
+    " api-key admin-api-key ssl-keyfile-password apiKey client_secret Authorization x-auth-token".split()
+)
+TEXTS = [
+    "{name}={value}",
+    "export {name}='{value}' && serve",
+    "serve --{name} {value} --port 80",
+    "serve --{name} \\\n  {value}",
+    "--{name}={value}",
+    "store:\n  {name}: {value}\n",
+    '{{"{name}": "{value}", "n": 1}}',
+    '"{{\\"{name}\\": \\"{value}\\"}}"',
+    "HEADERS=team=a,{name}={value}",
+    "Authorization: Basic {value}",
+    "401 for Bearer {value}",
+    "https://example.com/t.jsonl?v=2&key={value}&x=1",
+]
+ORDINARY = {
+    "max_num_tokens": 123456789,
+    "tokenizer": "Qwen/Qwen3-0.6B",
+    "TLLM_SPEC_DECODE_FORCE_NUM_ACCEPTED_TOKENS": "2.88000000",
+    "TOKENIZERS_PARALLELISM": "false",
+    "eos_token": "end_of_turn",
+    "begin_thinking_phase_token": 128798,
+    "DYN_SGL_DISAGG_CONFIG_KEY": "prefill-workers",
+    "api-key-file": "keys-of-the-lab.txt",
+    "GOOGLE_APPLICATION_CREDENTIALS": "/var/run/gcp/key.json",
+    "VLLM_API_KEY": "EMPTY",
+    "NGC_API_KEY": "$(FROM_A_SECRET)",
+    "image": "docker-pullable://python@sha256:" + "a1" * 32,
+    "model": "lab/sk-llama-3-8b-instruct-slovak",
+    "pullSecret": "registry-login",
+    "envFromSecret": "hf-token-secret",
+    "secretKeyRef": {"name": "object-store", "key": "AWS_SECRET_ACCESS_KEY"},
+    "secretEnv": {"AWS_SECRET_ACCESS_KEY": "object-store"},
+    "serving.secretEnv.AWS_SECRET_ACCESS_KEY": "object-store",
+    "tolerations": [{"key": "nvidia.com/gpu", "value": "present-here"}],
+    "topologyKey": "kubernetes.io/hostname",
+    "args": ["--allow-credentials", "--max-num-batched-tokens", "81920000", "--api-key", "$API_KEY"],
+    "remedy": "serving.env.DB_PASSWORD: holds a value. Run `pulumi config set --secret pullCredentials`.",
+}
+
+
+@SEEDED
+@given(NAMES, VALUES, st.sampled_from(TEXTS))
+def test_a_credential_in_text_is_hidden_and_nothing_else_changes(name, value, text):
+    assert redact(text.format(name=name, value=value)) == text.format(name=name, value=HIDDEN)
+
+
+@SEEDED
+@given(NAMES, VALUES, st.integers(0, 3))
+def test_a_credential_in_settings_is_hidden_at_any_depth(name, value, depth):
+    def settings_with(secret):
+        env = [{"name": name, "value": secret}]
+        tree = {name: secret, f"serving.env.{name}": secret, "env": env, "argv": [f"--{name}", secret, "--port", "80"]}
+        for _ in range(depth):
+            tree = {"inner": [tree]}
+        return tree | ORDINARY
+
+    assert redact_tree(settings_with(value)) == settings_with(HIDDEN)
+
+
+@SEEDED
+@given(st.lists(NAMES | VALUES | st.sampled_from([*"=: \"'\n&?@", "--", "://", "Bearer "]), max_size=12).map("".join))
+def test_hiding_twice_changes_nothing_more(text):
+    assert redact(redact(text)) == redact(text)
+
+
+@pytest.mark.parametrize(
+    "secret",
+    [
+        "hf_" + "MadeUp" * 5,
+        "sk-" + "made-up-0" * 3,
+        "nvapi-" + "MadeUp0" * 4,
+        "AKIA" + "MADEUP00" * 2,
+        "-----BEGIN PRIVATE KEY-----\nbWFkZSB1cA==\n-----END PRIVATE KEY-----",
+    ],
+)
+def test_a_well_known_form_needs_no_name(secret):
+    assert redact(f"It said {secret}, twice.") == f"It said {HIDDEN}, twice."
+
+
+def test_a_login_in_a_url_is_hidden():
+    assert redact("redis://me:made=up@cache:6379/0") == f"redis://{HIDDEN}@cache:6379/0"
+
+
+def test_ordinary_values_stay_in_text_too():
+    assert redact(json.dumps(ORDINARY | {"secretEnv": {}})) == json.dumps(ORDINARY | {"secretEnv": {}})
+
+
+def test_a_value_that_this_process_holds_is_hidden_in_any_form(monkeypatch):
+    monkeypatch.setattr(secrets, "_remembered", set())
+    monkeypatch.setenv("DYNORIG_SECRET_STORE", "plainwords\n")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "longer plain words")
+    monkeypatch.setenv("PULUMI_CONFIG_PASSPHRASE", "benchmark")
+    remember("otherwords")
+    remember("EMPTY")
+
+    hidden = redact("benchmark: plainwords, longer plain words, otherwords, EMPTY")
+
+    assert hidden == f"benchmark: {HIDDEN}, {HIDDEN}, {HIDDEN}, EMPTY"
