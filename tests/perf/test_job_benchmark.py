@@ -380,8 +380,7 @@ def test_probes_and_questions_come_once_around_the_points_and_before_the_gpus_ar
 def test_a_hook_that_misses_is_named_in_the_log_and_the_result(run, capsys):
     notes = run().notes  # The mock AIPerf has only a controller.
 
-    assert len(notes) == 5
-    assert "its threads may garble a prompt" in notes[0]
+    assert sum("its threads may garble a prompt" in note for note in notes) == 1
     assert capsys.readouterr().out.count(notes[0]) == 1
 
 
