@@ -62,6 +62,14 @@ class Deployed(Protocol):
     def dynamo(self) -> bool:
         """Whether the server is a DynamoGraphDeployment."""
 
+    @property
+    def owns_namespace(self) -> bool:
+        """Whether the stack created its namespace."""
+
+    @property
+    def plan(self) -> Plan | None:
+        """That of the last update, if the state keeps it."""
+
 
 @dataclass(frozen=True)
 class Stack:

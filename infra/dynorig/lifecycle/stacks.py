@@ -19,6 +19,7 @@ from dynorig.automation.state import Deployed, read_deployed
 from dynorig.automation.updates import LockedError, Updates
 from dynorig.automation.workspace import scratch_stack, stack_from_state, user_stack
 from dynorig.clusters import Cluster, cluster_of, kind_of
+from dynorig.clusters.moves import refuse_move
 from dynorig.config.invocation import SANDBOX_VARIABLE, refuse_sandbox_state
 from dynorig.config.load import StackSettings, load_settings
 from dynorig.config.plan import Plan
@@ -104,8 +105,13 @@ class OpenStack:
         return read_deployed(self.updates.export(), self.ref.plan)
 
     def take_over(self, *, deploying: bool = False) -> Deployed:
-        """Like `deployed`, but first makes sure that the cluster is this user's and no other update is running."""
+        """Like `deployed`, but first makes sure that the cluster is this user's and no other update is running.
+
+        With `deploying`, the plan must also keep the cluster and the PVC that are deployed.
+        """
         deployed = self.deployed()
+        if deploying:
+            refuse_move(deployed, self.ref.require_plan(), down=self.command("down"))
         if cluster := self.ref.cluster(deployed):
             cluster.check_owner(deploying=deploying)
         if not deployed.is_empty:

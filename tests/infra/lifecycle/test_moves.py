@@ -1,0 +1,94 @@
+"""A run that forgets an earlier `--set` must not replace the cluster or the PVC."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from dynorig.automation.state import PLAN_TYPE
+from dynorig.config.load import load_plan
+from dynorig.lifecycle.interrupts import Interrupts
+from dynorig.lifecycle.runner import RunRequest, running
+from dynorig_perf.errors import InputError
+
+EXISTING = ["cluster.kind=existing"]
+SHARED = [*EXISTING, "cluster.namespace=team"]
+
+
+def state(plan, *, with_plan=True, with_volume=True):
+    def resource(type_, name, **inputs):
+        return {"urn": f"urn::{type_}::{name}", "type": type_, "inputs": inputs}
+
+    kept = {"urn": "plan", "type": PLAN_TYPE, "outputs": {"json": plan.model_dump_json(exclude_unset=True)}}
+    if plan.cluster.kind == "eks":
+        own = [resource("aws:ec2/vpc:Vpc", "vpc", tags={"dynorig:cluster": plan.cluster.name or "dynorig-b200"})]
+    else:
+        own = [resource("pulumi:providers:kubernetes", "cluster", context=plan.cluster.context or "home")]
+        own += [resource("kubernetes:core/v1:Namespace", "namespace")] * (not plan.cluster.namespace)
+        claim = resource("kubernetes:core/v1:PersistentVolumeClaim", "claim", metadata={"namespace": plan.namespace})
+        own += [claim] * with_volume
+    return {"resources": own + [kept] * with_plan}
+
+
+@pytest.fixture
+def run_again(world, tmp_path, monkeypatch):
+    kubeconfig = {
+        "current-context": "home",
+        "contexts": [{"name": "home", "context": {"cluster": "c", "user": "u"}}],
+        "clusters": [{"name": "c", "cluster": {"server": "https://127.0.0.1:1"}}],
+        "users": [{"name": "u", "user": {"token": "t"}}],
+    }
+    (tmp_path / "kubeconfig").write_text(json.dumps(kubeconfig))
+    monkeypatch.setenv("KUBECONFIG", str(tmp_path / "kubeconfig"))
+    monkeypatch.setenv("AWS_REGION", "us-east-2")
+
+    def run(before, after, **options):
+        deployed, wanted = (load_plan("b200", sets=sets, cwd=tmp_path) for sets in (before, after))
+        world.export = lambda: state(deployed, **options)
+        world.stack.ref = replace(world.ref, plan=wanted)
+        with running(world.stack, Interrupts(), keep=True) as runner:
+            runner.measure(RunRequest(wanted), last=True)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("base", "setting", "values"),
+    [
+        ([], "cluster.name=mine", "'dynorig-b200'.*'mine'"),
+        ([], "aws:region=us-west-2", "'us-east-2'.*'us-west-2'"),
+        ([], "cluster.kind=existing", "'eks'.*'existing'"),
+        (EXISTING, "cluster.namespace=team", "null.*'team'"),
+        (EXISTING, "cluster.context=lab", "'home'.*'lab'"),
+        (EXISTING, "cluster.storageClass=nfs", "null.*'nfs'"),
+        (EXISTING, "cluster.accessMode=ReadWriteOnce", "'ReadWriteMany'.*'ReadWriteOnce'"),
+        (SHARED, "serving.name=mine", "'.+'.*'mine'"),
+    ],
+)
+def test_a_forgotten_setting_is_refused_with_both_values_and_nothing_is_torn_down(
+    world, run_again, base, setting, values
+):
+    with pytest.raises(InputError, match=f"^{setting.partition('=')[0]}: is {values}.*`dynorig down b200` first"):
+        run_again([*base, setting], base)
+
+    assert world.calls == []
+
+
+@pytest.mark.parametrize(("before", "after"), [(["cluster.name=mine"], []), (SHARED, EXISTING), (EXISTING, SHARED)])
+def test_a_state_that_keeps_no_plan_still_guards_the_cluster_and_the_namespace(run_again, before, after):
+    with pytest.raises(InputError, match="would replace its cluster or PVC"):
+        run_again(before, after, with_plan=False)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "options"),
+    [
+        (["cluster.name=dynorig-b200", "serving.name=mine", "deadline=1h"], [], {}),
+        ([*EXISTING, "cluster.context=home", "serving.name=mine"], EXISTING, {}),
+        (SHARED, EXISTING, {"with_volume": False}),
+    ],
+)
+def test_a_change_that_loses_nothing_is_deployed(world, run_again, before, after, options):
+    run_again(before, after, **options)
+
+    assert world.calls == ["up", "up ended"]
