@@ -31,6 +31,7 @@ class Step(dynamic.Resource, module="dynorig", name="Step"):
     """Calls `action(args)` during `up`, never in a preview, and again only when `key` changes.
 
     `action` is a module-level function. In its `args`, integers have become floats and nulls are gone.
+    `again` calls it under an unchanged key too, for when its work has been undone outside Pulumi.
 
     A failed resource keeps the program from exporting its outputs, even the kubeconfig. With `defer_failure`,
     a failed action gives the result `{"failure": message}`, the update fails when its outputs have been written,
@@ -46,10 +47,13 @@ class Step(dynamic.Resource, module="dynorig", name="Step"):
         args: Mapping[str, pulumi.Input[Any]],
         *,
         key: pulumi.Input[Any],
+        again: bool = False,
         defer_failure: bool = False,
         opts: pulumi.ResourceOptions | None = None,
     ) -> None:
         inputs = {"action": f"{action.__module__}:{action.__name__}", "args": args, "key": key, "result_json": None}
+        if again:
+            inputs["again"] = True
         if defer_failure:
             inputs["defer_failure"] = True
         # There is nothing to delete, and so `destroy` works even where this code cannot be imported.
@@ -78,7 +82,8 @@ class _StepProvider(dynamic.ResourceProvider):
         threading.Thread(target=_exit_with_engine, daemon=True).start()
 
     def diff(self, _id: str, _olds: dict[str, Any], _news: dict[str, Any]) -> dynamic.DiffResult:
-        changed = _olds.get("key") != _news.get("key") or FAILURE in json.loads(_olds["result_json"])
+        failed = FAILURE in json.loads(_olds["result_json"])
+        changed = _olds.get("key") != _news.get("key") or "again" in _news or failed
         return dynamic.DiffResult(changes=changed, replaces=["key"] if changed else [])
 
     def create(self, props: dict[str, Any]) -> dynamic.CreateResult:

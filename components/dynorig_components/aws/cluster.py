@@ -2,13 +2,13 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import pulumi
 import pulumi_aws as aws
 
-from dynorig_components.aws.node_template import ami_type, node_template
+from dynorig_components.aws.node_template import POOL_SIZE, ami_type, node_template
 from dynorig_components.aws.roles import ServiceRole
 from dynorig_components.specs.eks import EksSpec
 
@@ -29,6 +29,8 @@ class SystemNode:
     instance_type: str
     arch: str
     subnet_ids: Sequence[pulumi.Input[str]]
+    fill: Callable[["EksCluster", aws.eks.NodeGroup], pulumi.Resource] | None = None
+    """If set, the pool is created empty, and this declares the resource that starts the node and waits for it."""
 
 
 class EksCluster(pulumi.ComponentResource):
@@ -88,6 +90,11 @@ class EksCluster(pulumi.ComponentResource):
             tags={**tags, **(cluster_tags or {})},
             opts=self._after(role),
         )
+        self.kubeconfig = pulumi.Output.secret(
+            pulumi.Output.all(self.control_plane.endpoint, self.control_plane.certificate_authority.data).apply(
+                lambda found: _kubeconfig(cluster_name, account, server=found[0], authority=found[1])
+            )
+        )
         for principal in dict.fromkeys(spec.admins):
             self._grant_admin(principal)
         node_role = self._role(
@@ -98,7 +105,8 @@ class EksCluster(pulumi.ComponentResource):
         # A node turns Ready only with these, and the add-ons below turn active only with a node.
         daemons = [self._addon(addon) for addon in ("vpc-cni", "kube-proxy", "eks-pod-identity-agent")]
         template = node_template(f"{name}-system", root_volume_gi=spec.root_volume_gi, tags=tags, opts=self._after())
-        nodes = aws.eks.NodeGroup(
+        size = 0 if system.fill else 1
+        group = aws.eks.NodeGroup(
             f"{name}-system",
             cluster_name=self.control_plane.name,
             node_group_name=system.pool_name,
@@ -109,12 +117,13 @@ class EksCluster(pulumi.ComponentResource):
             capacity_type="ON_DEMAND",
             instance_types=[system.instance_type],
             launch_template=template,
-            scaling_config={"min_size": 1, "desired_size": 1, "max_size": 1},
+            scaling_config={"min_size": size, "desired_size": size, "max_size": 1},
             tags=tags,
             opts=self._after(node_role, *daemons, *nodes_after).merge(
-                pulumi.ResourceOptions(delete_before_replace=True)
+                pulumi.ResourceOptions(delete_before_replace=True, ignore_changes=[POOL_SIZE] if system.fill else None)
             ),
         )
+        nodes = system.fill(self, group) if system.fill else group
         self._addon("coredns", nodes)
         efs_role = self._role(
             "efs-driver",
@@ -128,11 +137,6 @@ class EksCluster(pulumi.ComponentResource):
         self._addon("aws-efs-csi-driver", nodes, efs_role, identities=[identity])
 
         self.node_role_arn = node_role.arn
-        self.kubeconfig = pulumi.Output.secret(
-            pulumi.Output.all(self.control_plane.endpoint, self.control_plane.certificate_authority.data).apply(
-                lambda found: _kubeconfig(cluster_name, account, server=found[0], authority=found[1])
-            )
-        )
         self.register_outputs({})
 
     def _after(self, *resources: pulumi.Resource) -> pulumi.ResourceOptions:

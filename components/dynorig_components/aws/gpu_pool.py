@@ -6,7 +6,7 @@ import pulumi
 import pulumi_aws as aws
 
 from dynorig_components.aws.cluster import EksCluster
-from dynorig_components.aws.node_template import ami_type, node_template
+from dynorig_components.aws.node_template import POOL_SIZE, ami_type, node_template
 from dynorig_components.manifests.pods import GPU, PRODUCT_LABEL
 from dynorig_components.specs.eks import EksSpec
 from dynorig_components.specs.hardware import HardwareSpec, Purchase
@@ -71,7 +71,8 @@ class GpuPool(pulumi.ComponentResource):
         # The device plugin selects by the first label, and workers by the second.
         labels = {f"{GPU}.present": "true", PRODUCT_LABEL: hardware.gpu_product}
         gpus = hardware.gpus_per_node > 0
-        resized = ["scalingConfig.maxSize"] if empty else []
+        # Pulumi ignores the size of a pool that it creates empty, so a tag makes a new size replace the pool.
+        size_tag = {"dynorig:nodes": str(hardware.nodes)} if empty and hardware.nodes > 1 else {}
         self.group = aws.eks.NodeGroup(
             f"{name}-nodes",
             cluster_name=cluster.control_plane.name,
@@ -87,13 +88,13 @@ class GpuPool(pulumi.ComponentResource):
             scaling_config={"min_size": 0, "desired_size": 0 if empty else hardware.nodes, "max_size": hardware.nodes},
             labels={key: value for key, value in labels.items() if value} if gpus else None,
             taints=[{"key": GPU, "value": "true", "effect": "NO_SCHEDULE"}] if gpus else None,
-            tags={**tags, **(pool_tags or {})},
+            tags={**tags, **size_tag, **(pool_tags or {})},
             opts=pulumi.ResourceOptions(
                 parent=self,
                 depends_on=[cluster, *after],
                 # A rolling update would rent a second set of nodes beside the first.
-                replace_on_changes=["launchTemplate", "version", "releaseVersion", "tags", *resized],
-                ignore_changes=["scalingConfig.desiredSize"] if empty else None,
+                replace_on_changes=["launchTemplate", "version", "releaseVersion", "tags"],
+                ignore_changes=[POOL_SIZE] if empty else None,
                 delete_before_replace=True,
                 custom_timeouts=pulumi.CustomTimeouts(create="30m"),
             ),

@@ -6,6 +6,10 @@ from collections.abc import Mapping
 import pulumi
 import pulumi_aws as aws
 
+POOL_SIZE = "scalingConfig"
+"""What Pulumi ignores of a node group that is filled outside it. If it ignored only `desiredSize` within this, it would
+carry the old group's value over to a replacement, which would then start full."""
+
 # EKS merges the cluster's own fields into this. The kubelet's and containerd's folders move to the array.
 _STRIPE_LOCAL_DISKS = """\
 MIME-Version: 1.0

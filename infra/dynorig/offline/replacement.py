@@ -50,6 +50,8 @@ class Difference:
 
 def difference(type_: str, old: Properties, new: Properties) -> Difference:
     if type_ == STEP:
+        if new.get("again"):
+            return Difference({"key": "UPDATE"}, ["key"])
         old, new = {"key": old.get("key")}, {"key": new.get("key")}
     paths = {
         _property_path(keys): "ADD" if before is None else "DELETE" if after is None else "UPDATE"

@@ -107,8 +107,8 @@ class Cloud:
         ec2.reservations.clear()
         ec2.tags.clear()
 
-    def pool_size(self, cluster="dynorig-b200"):
-        group = self["eks"].describe_nodegroup(clusterName=cluster, nodegroupName="gpus")["nodegroup"]
+    def pool_size(self, cluster="dynorig-b200", pool="gpus"):
+        group = self["eks"].describe_nodegroup(clusterName=cluster, nodegroupName=pool)["nodegroup"]
         return group["scalingConfig"]["desiredSize"]
 
 

@@ -106,5 +106,6 @@ class OfflineStack:
             "getClusters": {"names": [cluster["name"]]},
             "getCluster": {"tags": cluster["tags"]},
             "getNodeGroups": {"names": ["system", *(["gpus"] if pool else [])]},
+            "getSystemNodeGroup": {"status": "ACTIVE", "scalingConfigs": [{"desiredSize": 1}]},
             "getNodeGroup": {**(found or {}), **pool_changes},
         }

@@ -30,7 +30,8 @@ class Scenario:
     stuck: dict = field(default_factory=dict)
     """The same for its deletion."""
     invokes: dict = field(default_factory=dict)
-    """From a function, such as `getServiceQuota`, to fields of its answer, or to an error."""
+    """From a function, such as `getServiceQuota`, to fields of its answer, or to an error. The system pool's
+    `getNodeGroup` is under `getSystemNodeGroup`."""
     drift: dict = field(default_factory=dict)
     """From a resource's name to the fields that a refresh finds."""
     connection: dict | None = None
@@ -49,7 +50,8 @@ class Scenario:
         return cls(**json.loads(path.read_text())) if path.exists() else cls()
 
     def invoke(self, token, args, region):
-        given = self.invokes.get(token.rpartition(":")[2])
+        function = token.rpartition(":")[2]
+        given = self.invokes.get("getSystemNodeGroup" if args.get("nodeGroupName") == "system" else function)
         if isinstance(given, str):
             raise LookupError(given)
         try:

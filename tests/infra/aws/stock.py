@@ -22,13 +22,15 @@ class Stock:
         self.refusals, self.message = 0, SHORTAGE
         """How many more attempts fail, and how."""
         self.available = 100
+        self.system_refusal = None
+        """Why the system node does not start. The fields above are about the GPU nodes."""
         self.gpus = "8"
         """What the device plugin reports for a node."""
         self.api_errors = []
         """The statuses with which Kubernetes answers its next requests."""
         self.activities, self.resized = [], []
         self._cloud = cloud
-        patch.setattr(AutoScalingResponse, "describe_scaling_activities", lambda _: self._attempt())
+        patch.setattr(AutoScalingResponse, "describe_scaling_activities", lambda call: self._attempt(call))
         patch.setattr(AutoScalingResponse, "update_auto_scaling_group", lambda call: self._resize(call))
         self.server = ThreadingHTTPServer(("127.0.0.1", 0), self._handler())
         threading.Thread(target=self.server.serve_forever, args=(0.01,), daemon=True).start()
@@ -40,22 +42,35 @@ class Stock:
         kubeconfig = {"clusters": [cluster], "contexts": [context], "users": [{"name": "u", "user": {"token": "t"}}]}
         return {"namespace": "default", "kubeconfig": json.dumps({**kubeconfig, "current-context": "c"})}
 
-    def running(self):
+    def running(self, pool=None):
         filters = [{"Name": "instance-state-name", "Values": ["running"]}]
+        filters += [{"Name": "tag:eks:nodegroup-name", "Values": [pool]}] if pool else []
         found = self._cloud["ec2"].describe_instances(Filters=filters)["Reservations"]
         return [instance for each in found for instance in each["Instances"]]
 
-    def _attempt(self):
-        if len(self.running()) < self._cloud.pool_size():
-            if self.refusals or not self.available:
+    def _attempt(self, call):
+        pools = self._cloud.backend("eks").clusters["dynorig-b200"].nodegroups
+        [pool] = [
+            name
+            for name, each in pools.items()
+            if {"name": call._get_param("AutoScalingGroupName")} in each.resources["autoScalingGroups"]
+        ]
+        if len(self.running(pool)) < self._cloud.pool_size(pool=pool):
+            if pool == "system" and self.system_refusal:
+                self._refuse(self.system_refusal)
+            elif pool == "system":
+                self._cloud.node("m7i.8xlarge", pool=pool)
+            elif self.refusals or not self.available:
                 self.refusals = max(0, self.refusals - 1)
-                zone = f"us-east-2{'abc'[len(self.activities) % 3]}"
-                failed = {"StatusCode": "Failed", "StatusMessage": self.message.format(zone=zone)}
-                self.activities.insert(0, {"ActivityId": uuid.uuid4().hex, "StartTime": datetime.now(UTC), **failed})
+                self._refuse(self.message.format(zone=f"us-east-2{'abc'[len(self.activities) % 3]}"))
             else:
                 self.available -= 1
                 self._cloud.node(Placement={"AvailabilityZone": "us-east-2c"})
         return ActionResult({"Activities": self.activities})
+
+    def _refuse(self, message):
+        failed = {"StatusCode": "Failed", "StatusMessage": message}
+        self.activities.insert(0, {"ActivityId": uuid.uuid4().hex, "StartTime": datetime.now(UTC), **failed})
 
     def _resize(self, call):
         self.resized.append((int(call._get_param("DesiredCapacity")), len(self.running())))

@@ -90,6 +90,37 @@ def test_the_first_ctrl_c_ends_the_wait_and_the_pool(wait, cloud, stock):
     assert is_gone(cloud, stock)
 
 
+@pytest.mark.parametrize(
+    ("refusal", "advice"),
+    [
+        ("Client.InvalidKMSKey.InvalidState: The KMS key provided is in an incorrect state", "RoleForAutoScaling"),
+        ("You are not authorized to perform this operation. Launching EC2 instance failed.", "cluster.tags"),
+        ("InsufficientInstanceCapacity - We currently do not have sufficient capacity", "cluster.systemInstanceType"),
+    ],
+)
+def test_a_system_node_that_cannot_start_says_why_and_leaves_its_pool_empty(wait, cloud, stock, refusal, advice):
+    cloud.pool("system", nodes=0)
+    stock.system_refusal = refusal
+
+    with pytest.raises(RunError) as failure:
+        wait(pool="system", needsGpus=False, waitSeconds=0.1)
+
+    assert refusal in str(failure.value)
+    assert advice in str(failure.value)
+    assert (cloud.pool_size(pool="system"), cloud.pool_size()) == (0, 0)
+
+
+def test_a_system_node_that_was_on_stays_on_when_the_wait_for_it_fails(wait, cloud, stock):
+    cloud.pool("system", nodes=1)
+    cloud.node("m7i.8xlarge", pool="system")
+    stock.api_errors = [403]
+
+    with pytest.raises(RunError):
+        wait(pool="system", needsGpus=False)
+
+    assert cloud.pool_size(pool="system") == len(stock.running("system")) == 1
+
+
 def test_a_release_terminates_the_nodes_at_once_and_gives_ec2s_own_time(cloud, stock):
     cloud.cluster()
     cloud.node()

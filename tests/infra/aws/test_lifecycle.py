@@ -110,6 +110,19 @@ def test_on_demand_gpus_come_last_go_first_and_restart_after_the_deadline_only_i
     assert expiry(stack) > datetime.now(UTC) + timedelta(hours=2.9)
 
 
+def test_a_pool_that_replaces_a_filled_one_starts_empty_and_is_waited_for(tmp_path):
+    stack = OfflineStack(tmp_path, "b200")
+    assert stack.up("hardware.nodes=2").ok
+    full = {"minSize": 0, "desiredSize": 2, "maxSize": 2}
+    drift = {POOL: {"scalingConfig": full}, "eks-system": {"scalingConfig": AT_ZERO | {"desiredSize": 1}}}
+
+    smaller = stack.up("cluster.systemInstanceType=m7i.12xlarge", refresh=True, invokes=stack.live(), drift=drift)
+
+    assert smaller.ok, smaller.text
+    assert [stack.state()[pool]["inputs"]["scalingConfig"] for pool in drift] == [AT_ZERO, AT_ZERO]
+    assert names(smaller) >= {"gpu-capacity-wait", "system-node-wait"}
+
+
 def test_a_stack_survives_a_failed_pool_and_a_blocked_teardown(tmp_path):
     stack = OfflineStack(tmp_path, "b200")
 

@@ -206,14 +206,6 @@ def test_a_throttled_leak_check_fails_and_never_reports_a_clean_account(stub):
         live_cluster().leftovers()
 
 
-def test_a_shortage_of_the_system_node_is_explained_and_one_of_gpus_is_left_to_their_wait():
-    shortage = "AsgInstanceLaunchFailures: InsufficientInstanceCapacity"
-    explain = live_cluster().explain_failure
-
-    assert "cluster.systemInstanceType" in explain(f"eks-system: 1 error occurred:\n\t* {shortage}")
-    assert explain(f"Its last answer was: {shortage}") is None
-
-
 def tagged_network(ec2):
     def tags(kind):
         return {"TagSpecifications": [{"ResourceType": kind, "Tags": OURS}]}

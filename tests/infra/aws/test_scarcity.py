@@ -2,6 +2,9 @@
 
 from datetime import UTC, datetime, timedelta
 
+from dynorig.clusters.eks import pool
+from dynorig.clusters.eks.names import Address
+from dynorig.clusters.eks.session import Aws
 from tests.infra.aws.engine import POOL, OfflineStack
 from tests.infra.aws.faults import Scenario
 from tests.infra.aws.test_company import setting
@@ -28,14 +31,20 @@ def test_a_shortage_leaves_no_pool_and_a_retry_waits_runs_and_keeps_its_pool(tmp
     assert pools(cloud) == ["system"]
     assert not [name for _, name in short.changed if name.startswith("server-")]
     assert short.done_before("namespace") >= {"eks-api-wait"}
-    assert [urn for urn in stack.state()["eks"]["dependencies"] if urn.endswith("::eks-api-wait")]
+    assert short.done_before("eks-coredns") >= {"eks-api-wait", "system-node-wait"}
+    assert [urn for urn in stack.state()["eks"]["dependencies"] if urn.endswith("::eks-coredns")]
+    [system] = stock.running("system")
+
+    pool.stop(Aws(Address("b200", "dynorig-b200", "us-east-2")), print, "system")
 
     stock.available, stock.refusals = 1, 3
     retry = stack.up(connection=stock.connection, seconds_ago=600)
 
     assert retry.ok, retry.text
     assert not {name for _, name in retry.changed} & {"eks-system", "cache-files", "download-wait"}
-    [node] = stock.running()
+    assert [each["InstanceId"] != system["InstanceId"] for each in stock.running("system")] == [True]
+    assert retry.done_before(POOL) >= {"system-node-wait"}
+    [node] = stock.running("gpus")
     expires_at = datetime.fromisoformat(stack.outputs()["expiresAt"])
     assert expires_at == deadline(cloud) == node["LaunchTime"] + timedelta(hours=3)
     assert expires_at > datetime.now(UTC) + timedelta(hours=2.8)
@@ -46,8 +55,8 @@ def test_a_shortage_leaves_no_pool_and_a_retry_waits_runs_and_keeps_its_pool(tmp
 
     assert variant.ok, variant.text
     assert ("update", "server-graph") in variant.changed
-    assert not {name for _, name in variant.changed} & {POOL, "gpu-capacity-wait", "gpu-clock"}
-    assert (stock.running(), deadline(cloud)) == ([node], expires_at)
+    assert not {name for _, name in variant.changed} & {POOL, "gpu-capacity-wait", "gpu-clock", "system-node-wait"}
+    assert (stock.running("gpus"), deadline(cloud)) == ([node], expires_at)
 
     assert stack.destroy(connection=stock.connection).ok
     assert cloud["eks"].list_clusters()["clusters"] == []

@@ -40,6 +40,8 @@ class Live:
     pool_nodes: int = 0
     """Nodes that a working pool asks for."""
     pool_generation: str | None = None
+    system_nodes: int = 0
+    """Nodes that a working system pool asks for."""
 
 
 def caller() -> tuple[Account, str]:
@@ -81,11 +83,18 @@ def live(plan: Plan) -> Live:
     cluster = Live(
         tags.get(names.OWNER_TAG, "someone else"), tags, found.vpc_config.vpc_id if found.vpc_config else None
     )
-    if names.GPU_POOL not in (aws.eks.get_node_groups(cluster_name=name).names or ()):
+    pools = aws.eks.get_node_groups(cluster_name=name).names or ()
+    if names.SYSTEM_POOL in pools:
+        system = aws.eks.get_node_group(cluster_name=name, node_group_name=names.SYSTEM_POOL)
+        cluster = replace(cluster, system_nodes=_wanted_nodes(system))
+    if names.GPU_POOL not in pools:
         return cluster
     pool = aws.eks.get_node_group(cluster_name=name, node_group_name=names.GPU_POOL)
-    nodes = 0 if pool.status in _DEAD_STATES else int(pool.scaling_configs[0].desired_size)
-    return replace(cluster, pool_nodes=nodes, pool_generation=(pool.tags or {}).get(names.GENERATION_TAG))
+    return replace(cluster, pool_nodes=_wanted_nodes(pool), pool_generation=(pool.tags or {}).get(names.GENERATION_TAG))
+
+
+def _wanted_nodes(pool: aws.eks.GetNodeGroupResult) -> int:
+    return 0 if pool.status in _DEAD_STATES else int(pool.scaling_configs[0].desired_size)
 
 
 def own_instances(plan: Plan, filters: dict[str, list[str]]) -> set[str]:

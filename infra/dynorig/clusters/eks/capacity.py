@@ -1,7 +1,7 @@
-"""Fills the GPU pool, which Pulumi creates empty.
+"""Fills the GPU pool or the system pool, which Pulumi creates empty.
 
 EKS reports that a new pool has no nodes only after half an hour, and then keeps trying to start them. So this step
-asks for the nodes itself, prints each failed launch, and deletes the pool if it gives up.
+asks for the nodes itself, prints each failed launch, and leaves no node behind if it gives up.
 """
 
 import re
@@ -34,41 +34,63 @@ Instance = dict[str, Any]
 
 class NodeRequest(Spec):
     address: Address
+    pool: str = names.GPU_POOL
     instance_type: str
-    nodes: int
-    needs_gpus: bool
+    nodes: int = 1
+    needs_gpus: bool = False
     zones: list[str]
-    wait_seconds: float
-    standing_usd_per_day: float
+    wait_seconds: float = DEFAULT_WAIT.total_seconds()
+    standing_usd_per_day: float = 0
     """What the cluster costs with no GPU node."""
     deadline_seconds: float | None = None
     """If set, the deadline moves to this long after the launch of the last node."""
 
+    @property
+    def is_system(self) -> bool:
+        return self.pool == names.SYSTEM_POOL
+
+    @property
+    def title(self) -> str:
+        return "system node" if self.is_system else "GPU nodes"
+
 
 def await_nodes(args: dict[str, Any]) -> dict[str, Any]:
-    """Returns once every node has joined the cluster. However it fails, no pool is left."""
+    """The step that calls `fill`."""
     request = NodeRequest.model_validate_json(args["request"])
+    return fill(request, KubeApi(Connection.model_validate(args["connection"])))
+
+
+def fill(request: NodeRequest, api: KubeApi) -> dict[str, Any]:
+    """Returns once every node has joined the cluster. If it fails, only a system node that was on before stays on."""
+    was_off = False
     try:
-        with connect(request.address, "The GPU nodes could not be started") as aws:
-            return _fill(aws, request, KubeApi(Connection.model_validate(args["connection"])))
+        with connect(request.address, f"The {request.title} could not be started") as aws:
+            group = aws.pool(request.pool)
+            if group is None or group["status"] == "DELETING":
+                raise RunError(
+                    f"The {pool.TITLES[request.pool]} was deleted before it could be filled. Run the update again."
+                )
+            was_off = not group["scalingConfig"]["desiredSize"]
+            return _fill(aws, request, group, api)
     except Exception as failure:
-        outcome = _give_up(request)
+        if request.is_system and not was_off:
+            raise
+        outcome = _empty_system_pool(request) if request.is_system else _give_up(request)
         if isinstance(failure, RunError):
             raise RunError(f"{failure}\n{outcome}") from None
         raise
 
 
-def _fill(aws: Aws, request: NodeRequest, api: KubeApi) -> dict[str, Any]:
-    group = aws.pool()
-    if group is None or group["status"] == "DELETING":
-        raise RunError("The GPU pool was deleted before its nodes could start. Run the update again.")
+def _fill(aws: Aws, request: NodeRequest, group: dict[str, Any], api: KubeApi) -> dict[str, Any]:
     failures = _FailedLaunches(aws, group)
-    if group["scalingConfig"]["desiredSize"] != request.nodes and (error := pool.scale(aws, request.nodes)):
-        raise RunError(f"EKS would not start the GPU nodes. {error}")
+    if group["scalingConfig"]["desiredSize"] != request.nodes and (
+        error := pool.scale(aws, request.nodes, request.pool)
+    ):
+        raise RunError(f"EKS would not start the {request.title}. {error}")
     print(f"Asking EC2 for {request.nodes} x {request.instance_type} in {', '.join(request.zones)}")
     began, launched, seen, clock_start = time.monotonic(), None, set[str](), None
     while True:
-        nodes = _poll(aws, failures)
+        nodes = _poll(aws, request, failures)
         for node in (node for node in nodes if node["InstanceId"] not in seen):
             print(f"{node['InstanceId']} started in {node['Placement']['AvailabilityZone']}, and is billing.")
             seen.add(node["InstanceId"])
@@ -118,13 +140,13 @@ class _FailedLaunches:
             return []
 
 
-def _poll(aws: Aws, failures: _FailedLaunches) -> list[Instance]:
+def _poll(aws: Aws, request: NodeRequest, failures: _FailedLaunches) -> list[Instance]:
     """Prints new failed launches and returns the pool's instances. It retries through a brief loss of the network."""
     give_up = time.monotonic() + OUTAGE_SECONDS
     while True:
         try:
             failures.print_new()
-            return aws.instances(names.GPU_POOL, states=("pending", "running"))
+            return aws.instances(request.pool, states=("pending", "running"))
         except (BotoCoreError, ClientError):
             if time.monotonic() > give_up:
                 raise
@@ -180,6 +202,8 @@ def _no_capacity(request: NodeRequest, started: int, seconds: float, failures: l
     )
     if not failures:
         advice = "It gave no reason. Look at the Auto Scaling group's activities in the EC2 console, then try again."
+    elif any(map(SHORTAGE.search, failures)) and request.is_system:
+        advice = "Try again, or choose another type with cluster.systemInstanceType."
     elif any(map(SHORTAGE.search, failures)):
         advice = (
             "Try again later, wait longer with cluster.waitForCapacity, choose another type or region, or get a "
@@ -187,6 +211,13 @@ def _no_capacity(request: NodeRequest, started: int, seconds: float, failures: l
         )
     elif re.search("LimitExceeded|MaxSpotInstanceCountExceeded", failures[-1]):
         advice = "An EC2 vCPU quota is too low. Raise it in the Service Quotas console, then try again."
+    elif re.search("KMS|Client error on launch", failures[-1]):
+        advice = (
+            "If the account encrypts EBS volumes with a key of its own (`aws ec2 get-ebs-default-kms-key-id`), "
+            "that key's policy must let the role AWSServiceRoleForAutoScaling use it and create grants."
+        )
+    elif re.search("not authorized|UnauthorizedOperation", failures[-1]):
+        advice = "A policy of the account forbids the launch. If it demands tags, set them in cluster.tags."
     else:
         advice = "Waiting does not help against that, so fix it before you try again."
     last = [f"Its last answer was: {failures[-1]}"] if failures else []
@@ -195,6 +226,8 @@ def _no_capacity(request: NodeRequest, started: int, seconds: float, failures: l
 
 def _kept(request: NodeRequest) -> str:
     stack = request.address.stack
+    if request.is_system:
+        return f"The cluster is kept. `dynorig run {stack}` tries again, and `dynorig down {stack}` removes it."
     return (
         f"The cluster and the downloaded model are kept, and bill about ${request.standing_usd_per_day:.0f} a day. "
         f"`dynorig run {stack}` or `pulumi up` tries again without building them again, and `dynorig down {stack}` "
@@ -203,13 +236,23 @@ def _kept(request: NodeRequest) -> str:
 
 
 def _not_joined(aws: Aws, request: NodeRequest, instances: list[Instance]) -> RunError:
-    issues = (aws.pool() or {}).get("health", {}).get("issues", [])
+    issues = (aws.pool(request.pool) or {}).get("health", {}).get("issues", [])
     return RunError(
         f"{', '.join(instance['InstanceId'] for instance in instances)} started, but Kubernetes shows no ready node"
         f"{' with GPUs' * request.needs_gpus} after {_JOIN_SECONDS // 60} minutes. "
         + "".join(f"EKS reports {issue['code']}: {issue['message']} " for issue in issues)
-        + "Check the subnets' route to the internet, or pin an earlier AMI with cluster.amiRelease."
+        + "Check the subnets' route to the internet"
+        + ("." if request.is_system else ", or pin an earlier AMI with cluster.amiRelease.")
     )
+
+
+def _empty_system_pool(request: NodeRequest) -> str:
+    try:
+        with connect(request.address, "The system node may still start, as its pool could not be emptied") as aws:
+            pool.stop(aws, print, names.SYSTEM_POOL)
+    except RunError as failure:
+        return str(failure)
+    return "The system pool is empty, so no node is billing."
 
 
 def _give_up(request: NodeRequest) -> str:

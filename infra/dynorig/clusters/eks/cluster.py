@@ -1,6 +1,5 @@
 """What the commands do to a stack's cluster. It needs neither Pulumi nor the Kubernetes API."""
 
-import re
 from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
@@ -63,12 +62,7 @@ class LiveEksCluster:
             remove_leftovers(aws, (), progress)
 
     def explain_failure(self, text: str) -> str | None:
-        """The wait for the GPU nodes explains its own failures."""
-        system = "\n".join(re.findall(r"^eks-system: .*(?:\n\s.*)*", text, re.MULTILINE))
-        if pool.SHORTAGE.search(system):
-            return "AWS has no capacity for the system node. Try again, or set cluster.systemInstanceType."
-        if "VcpuLimitExceeded" in system:
-            return "The quota of standard vCPUs is too low for the system node. Raise it in the Service Quotas console."
+        """A wait for nodes explains its own failures."""
         if "NodeGroup already exists" in text or "Cluster already exists" in text:
             return (
                 "An interrupted update left a resource that is not in the stack's state. "

@@ -1,4 +1,4 @@
-"""Starts and stops the GPU nodes through AWS's own APIs."""
+"""Starts and stops a pool's nodes through AWS's own APIs."""
 
 import re
 import time
@@ -18,31 +18,34 @@ SHORTAGE = re.compile(
 )
 """How EC2 says that it has no such instance to give."""
 
+TITLES = {names.GPU_POOL: "GPU pool", names.SYSTEM_POOL: "system pool"}
+
 _PAUSE_SECONDS = 5
 _SCALE_ATTEMPTS = 12
 _DELETE_ATTEMPTS = 120
 _TRANSIENT_ERRORS = {"ResourceInUse", "Throttling", "TooManyRequests", "ServiceUnavailable", "Server"}
 
 
-def scale(aws: Aws, nodes: int) -> ClientError | None:
+def scale(aws: Aws, nodes: int, name: str = names.GPU_POOL) -> ClientError | None:
     """Returns EKS's error if it does not accept the new size."""
-    size = {"minSize": 0, "desiredSize": nodes}
-    return _request(aws, "update_nodegroup_config", _SCALE_ATTEMPTS, scalingConfig=size)
+    size = {"minSize": 0, "desiredSize": nodes} | ({"maxSize": nodes} if nodes else {})
+    return _request(aws, name, "update_nodegroup_config", _SCALE_ATTEMPTS, scalingConfig=size)
 
 
-def stop(aws: Aws, progress: Progress, *, delete: bool = False) -> datetime | None:
+def stop(aws: Aws, progress: Progress, name: str = names.GPU_POOL, *, delete: bool = False) -> datetime | None:
     """Scales the pool to zero or deletes it, then terminates its instances. Returns when EC2 ended the last one."""
-    pool = aws.pool()
-    if pool and pool["status"] != "DELETING" and (delete or not _emptied(aws, pool, progress)):
-        progress(f"Deleting the GPU pool of {aws.cluster}")
-        if error := _request(aws, "delete_nodegroup", _DELETE_ATTEMPTS):
+    pool = aws.pool(name)
+    if pool and pool["status"] != "DELETING" and (delete or not _emptied(aws, name, pool, progress)):
+        progress(f"Deleting the {TITLES[name]} of {aws.cluster}")
+        if error := _request(aws, name, "delete_nodegroup", _DELETE_ATTEMPTS):
             raise RunError(
-                f"The GPUs may still be on: EKS would not release the pool. {error}\n"
+                f"The {'GPUs' if name == names.GPU_POOL else 'nodes'} may still be on: "
+                f"EKS would not release the pool. {error}\n"
                 f"Try again, or run `aws eks delete-nodegroup --cluster-name {aws.cluster} "
-                f"--nodegroup-name {names.GPU_POOL} --region {aws.region}`."
+                f"--nodegroup-name {name} --region {aws.region}`."
             )
     try:
-        return _terminate(aws, pool or {}, progress)
+        return _terminate(aws, name, pool or {}, progress)
     except ClientError as error:
         progress(f"The nodes cannot be terminated at once, so they bill for up to 15 minutes as they drain. {error}")
         return None
@@ -52,17 +55,17 @@ def scaling_groups(pool: dict[str, Any]) -> list[str]:
     return [group["name"] for group in pool.get("resources", {}).get("autoScalingGroups", [])]
 
 
-def _emptied(aws: Aws, pool: dict[str, Any], progress: Progress) -> bool:
+def _emptied(aws: Aws, name: str, pool: dict[str, Any], progress: Progress) -> bool:
     """EKS does not scale a pool that it is still creating, or that has failed."""
     if pool["scalingConfig"]["desiredSize"] == 0:
         return True
     if pool["status"] in ("CREATING", "CREATE_FAILED", "DELETE_FAILED"):
         return False
-    progress(f"Scaling the GPU pool of {aws.cluster} to zero")
-    return scale(aws, 0) is None
+    progress(f"Scaling the {TITLES[name]} of {aws.cluster} to zero")
+    return scale(aws, 0, name) is None
 
 
-def _terminate(aws: Aws, pool: dict[str, Any], progress: Progress) -> datetime | None:
+def _terminate(aws: Aws, name: str, pool: dict[str, Any], progress: Progress) -> datetime | None:
     """EKS would drain the nodes first, and they would bill meanwhile."""
     for group in scaling_groups(pool):
         try:
@@ -73,10 +76,10 @@ def _terminate(aws: Aws, pool: dict[str, Any], progress: Progress) -> datetime |
         except ClientError as error:
             if error_code(error) != "ValidationError":  # That is the code for a group that is gone.
                 raise
-    if ids := [node["InstanceId"] for node in aws.instances(names.GPU_POOL)]:
+    if ids := [node["InstanceId"] for node in aws.instances(name)]:
         progress(f"Terminating {', '.join(ids)}")
         aws.client("ec2").terminate_instances(InstanceIds=ids)
-    ended = aws.instances(names.GPU_POOL, states=("shutting-down", "terminated"))
+    ended = aws.instances(name, states=("shutting-down", "terminated"))
     times = {node["InstanceId"]: time for node in ended if (time := _ended_at(node))}
     # EC2's replies are eventually consistent, and may not show the termination yet.
     return max(times.values(), default=None) if times.keys() >= set(ids) else None
@@ -88,11 +91,11 @@ def _ended_at(instance: dict[str, Any]) -> datetime | None:
     return datetime.fromisoformat(found[1]).replace(tzinfo=UTC) if found else None
 
 
-def _request(aws: Aws, call: str, attempts: int, **request: object) -> ClientError | None:
+def _request(aws: Aws, name: str, call: str, attempts: int, **request: object) -> ClientError | None:
     """Repeats a call while EKS is busy. Returns None once it is accepted or the pool is gone."""
     for remaining in reversed(range(attempts)):
         try:
-            getattr(aws.client("eks"), call)(clusterName=aws.cluster, nodegroupName=names.GPU_POOL, **request)
+            getattr(aws.client("eks"), call)(clusterName=aws.cluster, nodegroupName=name, **request)
         except ClientError as error:
             if error_code(error) == "ResourceNotFound":
                 break

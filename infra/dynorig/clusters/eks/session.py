@@ -56,8 +56,8 @@ class Aws:
                 return None
             raise
 
-    def pool(self) -> dict[str, Any] | None:
-        reply = self.find("eks", "describe_nodegroup", clusterName=self.cluster, nodegroupName=names.GPU_POOL)
+    def pool(self, name: str = names.GPU_POOL) -> dict[str, Any] | None:
+        reply = self.find("eks", "describe_nodegroup", clusterName=self.cluster, nodegroupName=name)
         return reply["nodegroup"] if reply else None
 
     def control_plane(self) -> dict[str, Any] | None:

@@ -5,10 +5,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pulumi
+import pulumi_aws as aws
 import pulumi_kubernetes as k8s
 
-from dynorig.clusters.eks import account, names, steps
+from dynorig.clusters.eks import account, capacity, names, steps
 from dynorig.clusters.eks.gpus import EksGpus
+from dynorig.clusters.eks.names import Address
 from dynorig.clusters.eks.preflight import preflight, require_one_identity
 from dynorig.clusters.site import Gpus
 from dynorig.config.plan import Plan
@@ -72,6 +74,7 @@ class EksSite:
                 names.system_instance_type(plan),
                 self._placement.system_arch,
                 [subnets[zone] for zone in self._placement.system_zones],
+                fill=self._start_system_node,
             ),
             tags=self._tags,
             cluster_tags={names.OWNER_TAG: self._spec.owner or creator, names.CREATOR_TAG: creator, **clock_tags},
@@ -81,16 +84,12 @@ class EksSite:
         control_plane = self._cluster.control_plane
         self.kubeconfig = self._cluster.kubeconfig
         in_cluster = pulumi.ResourceOptions(depends_on=[self._cluster])
-        connection = {"namespace": "default", "kubeconfig": self.kubeconfig}
-        api_ready = Step(
-            "eks-api-wait", steps.await_api, {"connection": connection}, key=control_plane.endpoint, opts=in_cluster
-        )
         # With an identifier, an edit of the kubeconfig does not replace every object. A new cluster has a new endpoint.
         self.provider = k8s.Provider(
             "eks",
             kubeconfig=self.kubeconfig,
             cluster_identifier=control_plane.endpoint,
-            opts=pulumi.ResourceOptions(depends_on=[api_ready]),
+            opts=in_cluster,
         )
         platform = Platform(
             "platform",
@@ -118,6 +117,27 @@ class EksSite:
     def start_gpus(self, after: Sequence[pulumi.Resource]) -> Gpus:
         gpus = EksGpus(self._plan, self._account, self._live, self._placement, self._cluster, self._subnet_ids)
         return gpus.start(self.ready, after)
+
+    def _start_system_node(self, cluster: EksCluster, group: aws.eks.NodeGroup) -> Step:
+        """Waits for the API, then fills the system pool. It does so again whenever the pool has been scaled to zero."""
+        connection = {"namespace": "default", "kubeconfig": cluster.kubeconfig}
+        api_ready = Step(
+            "eks-api-wait", steps.await_api, {"connection": connection}, key=cluster.control_plane.endpoint
+        )
+        request = capacity.NodeRequest(
+            address=Address(self._plan.stack, self._name, self._account.region, self._account.profile),
+            pool=names.SYSTEM_POOL,
+            instance_type=names.system_instance_type(self._plan),
+            zones=self._placement.system_zones,
+        )
+        return Step(
+            "system-node-wait",
+            capacity.await_nodes,
+            {"request": request.model_dump_json(), "connection": connection},
+            key=group.arn,
+            again=self._live.owner is not None and not self._live.system_nodes,
+            opts=pulumi.ResourceOptions(depends_on=[api_ready, group]),
+        )
 
     def _declare_network(self, checked: pulumi.ResourceOptions) -> tuple[list[pulumi.Resource], SharedFileSystem]:
         """Returns what the nodes depend on, and the file system among it."""
