@@ -1,5 +1,6 @@
 """Makes a result from AIPerf exports that dynorig did not run."""
 
+import itertools
 import shutil
 from collections import Counter
 from collections.abc import Sequence
@@ -107,18 +108,27 @@ def as_result(exports: Sequence[Analyzed], terms: Terms, name: str) -> Result:
 
 
 def save(result: Result, exports: Sequence[Analyzed], folder: Path) -> Path:
-    """Writes the result with a copy of each export's records, from which a report draws the distributions."""
+    """Writes the result with a copy of each export's records, from which a report draws the distributions.
+
+    An earlier analysis is moved aside. A run stays where it is, as its exports are likely the ones that were read.
+    """
     if (folder / store.FILE_NAME).exists() and _TOOL not in store.load(folder).provenance.tools:
-        raise InputError(f"--out: {folder} holds the result of a run, which would be lost. Choose another folder.")
-    points = []
+        raise InputError(f"--out: {folder} holds the result of a run, which would be displaced. Choose another folder.")
+    points, folder = [], folder.resolve()
     try:
-        for number, (point, each) in enumerate(zip(result.points, exports, strict=True), 1):
-            if each.records.name == export.RECORDS and each.records.resolve().is_relative_to(folder.resolve()):
-                place = each.records.resolve().parent.relative_to(folder.resolve())
+        sources = [each.records.resolve() for each in exports]
+        aside = store.move_aside(folder)
+        for source in sources:
+            if aside and not source.exists():  # The same command must find its inputs again.
+                shutil.copytree(aside / source.parent.relative_to(folder), source.parent, dirs_exist_ok=True)
+        places = (Path("points", f"export-{number}") for number in itertools.count(1))
+        for point, source in zip(result.points, sources, strict=True):
+            if source.name == export.RECORDS and source.is_relative_to(folder):
+                place = source.parent.relative_to(folder)
             else:
-                place = Path("points", f"export-{number}")
-                (folder / place).mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(each.records, folder / place / export.RECORDS)
+                place = next(each for each in places if not (folder / each).exists())
+                (folder / place).mkdir(parents=True)
+                shutil.copyfile(source, folder / place / export.RECORDS)
             points.append(point.model_copy(update={"folder": place.as_posix()}))
         return store.save(result.model_copy(update={"points": points}), folder)
     except OSError as error:

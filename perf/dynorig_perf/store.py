@@ -1,7 +1,8 @@
 """Results on disk."""
 
 import json
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -16,6 +17,8 @@ FILE_NAME = "result.json"
 FORMAT = 1
 MAX_BYTES = 16 * 2**20
 MAX_NUMBER = 1e15
+_RUN_FILES = ("points", "warmups", "accuracy", "logs")
+_REPORTS = ("report.html", "report.md", "report.csv")
 
 
 def save(result: Result, folder: Path) -> Path:
@@ -28,6 +31,23 @@ def write_record(path: Path, record: Record) -> None:
     """Writes JSON with no credential in it."""
     document = redact_tree(json.loads(record.model_dump_json()))
     write_atomically(path, json.dumps(document, indent=2, ensure_ascii=False) + "\n")
+
+
+def move_aside(folder: Path, also: Sequence[str] = ()) -> Path | None:
+    """Moves all that a run or its report left in the folder to a new `earlier/N`, which it returns. None if nothing.
+
+    Files of other names stay, because the folder may be the user's own, such as `.`.
+    """
+    own = (*_REPORTS, FILE_NAME) if (folder / FILE_NAME).exists() else ()
+    found = [name for name in dict.fromkeys((*_RUN_FILES, *also, *own)) if os.path.lexists(folder / name)]
+    if not found:
+        return None
+    numbers = [int(path.name) for path in folder.glob("earlier/*") if path.name.isdecimal()]
+    aside = folder / "earlier" / str(max(numbers, default=0) + 1)
+    aside.mkdir(parents=True)
+    for name in found:
+        (folder / name).rename(aside / name)
+    return aside
 
 
 def load(file_or_folder: Path) -> Result:

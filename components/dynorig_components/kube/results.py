@@ -80,7 +80,9 @@ def collect(api: KubeApi, collection: Collection) -> Result | None:
     measured = Result.model_validate_json(index)
     folder = collection.folder_of(measured)
     with contextlib.suppress(InputError):  # A missing or damaged file is fetched again.
-        if (saved := store.load(folder / _INDEX)).timeline.gpus_released and saved.run_id == measured.run_id:
+        if (saved := store.load(folder / _INDEX)).run_id != measured.run_id:
+            _move_aside(folder)  # Another command has used the folder since this run began.
+        elif saved.timeline.gpus_released:
             return saved
     volume.download(remote, folder, exclude={_INDEX, "inputs.json"})
     known = collection.context.provenance.model_dump(exclude_defaults=True)
@@ -99,6 +101,13 @@ def collect(api: KubeApi, collection: Collection) -> Result | None:
     result = finalize(completed, since=collection.gpus_since, until=datetime.now(UTC), released=False)
     collection.save(result)
     return result
+
+
+def _move_aside(folder: Path) -> None:
+    try:
+        store.move_aside(folder)
+    except OSError as error:
+        raise CopyError(f"The earlier files in {folder} cannot be moved aside: {error.strerror}.") from None
 
 
 def _keep_records(api: KubeApi, collection: Collection) -> str:

@@ -38,6 +38,7 @@ def analyze(
 
     from rich.console import Console
 
+    from dynorig.lifecycle.folders import locked
     from dynorig_perf import analysis
     from dynorig_perf.report import terminal, words
     from dynorig_perf.report.runs import name_runs
@@ -55,7 +56,8 @@ def analyze(
     )
     result = analysis.as_result(exports, terms, (out or exports[0].records.parent).resolve().name)
     if out:
-        typer.echo(f"Wrote {analysis.save(result, exports, out)}", err=True)
+        with locked(out):
+            typer.echo(f"Wrote {analysis.save(result, exports, out)}", err=True)
     if as_json:
         points = [
             point.model_dump(mode="json") | {"simulated": each.owner and each.owner.simulated, "notes": result.notes}

@@ -28,7 +28,7 @@ def tune(
     from rich.console import Console
 
     from dynorig.cli.signals import attend
-    from dynorig.lifecycle.folders import require_writable
+    from dynorig.lifecycle.folders import locked
     from dynorig.tune import outputs, tuner
     from dynorig.tune.prepare import costs_after, prepare, require_enough
     from dynorig.tune.trials import FILE_NAME
@@ -38,20 +38,20 @@ def tune(
     space = expand(stack, sets=sets or (), sandbox=sandbox, vary=vary or ())
     folder = out or space.settings.root / "results" / space.settings.file.name / ("tune-sandbox" if sandbox else "tune")
     progress, interrupts = attend(down_command(stack, sandbox))
-    if not dry_run:
-        require_writable(folder, "Give --out another folder.")
-    with tempfile.TemporaryDirectory() as scratch:
-        prepared = prepare(space, Path(scratch) if dry_run else folder, progress, budget=budget, offline=dry_run)
     if dry_run:
+        with tempfile.TemporaryDirectory() as scratch:
+            prepared = prepare(space, Path(scratch), progress, budget=budget, offline=True)
         earlier = tuner.earlier_trials(prepared, folder)
         costs = costs_after(prepared, sum(trial.gpu_held_seconds for trial in earlier))
         show_table(outputs.schedule_table(prepared, costs, earlier), Console())
         if not earlier:
             require_enough(prepared, costs)
         return
-    for dropped in prepared.space.dropped:
-        progress(f"Rejected, {describe(dropped.overrides)}: {dropped.reason}", "yellow")
-    tuned = tuner.tune(prepared, folder, progress, interrupts)
+    with locked(folder):
+        prepared = prepare(space, folder, progress, budget=budget)
+        for dropped in prepared.space.dropped:
+            progress(f"Rejected, {describe(dropped.overrides)}: {dropped.reason}", "yellow")
+        tuned = tuner.tune(prepared, folder, progress, interrupts)
     show_table(outputs.trials_table(prepared, tuned.tuning), Console())
     if tuned.tuning.finished:
         command = shlex.join(["dynorig", "run", str(folder / "best.yaml"), *["--sandbox"] * sandbox])

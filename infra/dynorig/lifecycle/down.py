@@ -13,7 +13,7 @@ from dynorig.automation.state import Deployed
 from dynorig.automation.updates import LockedError
 from dynorig.clusters import NotOwnerError, kind_of
 from dynorig.lifecycle import teardown
-from dynorig.lifecycle.folders import prepare_out
+from dynorig.lifecycle.folders import locked, prepare_out
 from dynorig.lifecycle.interrupts import Interrupts
 from dynorig.lifecycle.results import INTERRUPTED, PATIENCE_SECONDS, Ending, save_result
 from dynorig.lifecycle.stacks import OpenStack, StackRef, find_stack, open_existing
@@ -128,10 +128,8 @@ def _release_and_save(stack: OpenStack, deployed: Deployed, out: Path | None) ->
     for warning in deployed.warnings:
         progress(warning, "yellow")
     try:
-        if out and deployed.collection:
-            prepare_out(out)
         ending = Ending(released_at, INTERRUPTED if _was_measuring(deployed, began) else "")
-        if folder := save_result(deployed, ending, out=out):
+        if folder := _save(deployed, ending, out, progress):
             progress(f"The result is in {folder / 'result.json'}")
     except (CopyError, InputError) as failure:
         if released_at:
@@ -143,6 +141,17 @@ def _release_and_save(stack: OpenStack, deployed: Deployed, out: Path | None) ->
     except RunError as failure:
         progress(f"The result could not be fetched again; the files on disk stay. {failure}", "yellow")
     return released_at is not None
+
+
+def _save(deployed: Deployed, ending: Ending, out: Path | None, progress: Progress) -> Path | None:
+    if not (collection := deployed.collection):
+        return None
+    earlier_out = None if collection.run_folders or not collection.folder.is_dir() else collection.folder
+    with locked(out or earlier_out):
+        # In the run's own folder, the files that were already fetched stay, in case this fetch fails.
+        if out and not (earlier_out and out.samefile(earlier_out)):
+            prepare_out(out, progress)
+        return save_result(deployed, ending, out=out)
 
 
 def _was_measuring(deployed: Deployed, when: datetime) -> bool:

@@ -1,11 +1,16 @@
-"""Prepares the folder for a result."""
+"""Gives one command a results folder of its own."""
 
-import shutil
+import fcntl
+import os
 import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from dynorig_perf import store
 from dynorig_perf.errors import InputError
+
+_OTHER_OUT = "Give --out another folder."
 
 
 def require_writable(folder: Path, remedy: str) -> None:
@@ -18,12 +23,30 @@ def require_writable(folder: Path, remedy: str) -> None:
         raise InputError(f"Results cannot be written to {folder}: {reason}. {remedy}") from None
 
 
-def prepare_out(out: Path) -> None:
-    """Moves an earlier result into `earlier/`, so that it is neither lost nor mistaken for the new one."""
-    require_writable(out, "Give --out another folder.")
-    if (out / store.FILE_NAME).exists():
-        aside = out / "earlier" / str(len(list(out.glob("earlier/*"))) + 1)
-        require_writable(aside, "Give --out another folder.")
-        for name in (store.FILE_NAME, "points", "warmups"):
-            if (out / name).exists():
-                shutil.move(out / name, aside)
+@contextmanager
+def locked(folder: Path | None) -> Iterator[None]:
+    """Creates the folder, and keeps other commands out of it. The lock is no file, and ends with its holder."""
+    if folder is None:
+        yield
+        return
+    require_writable(folder, _OTHER_OUT)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            message = f"Another dynorig command is writing to {folder}. Wait for it, or give --out another folder."
+            raise InputError(message) from None
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def prepare_out(out: Path, progress: Callable[[str], None], *, also: Sequence[str] = ()) -> None:
+    """Moves an earlier run's files aside, and those named in `also`. The caller holds the folder's lock."""
+    try:
+        aside = store.move_aside(out, also)
+    except OSError as error:
+        raise InputError(f"The earlier files in {out} cannot be moved aside: {error.strerror}. {_OTHER_OUT}") from None
+    if aside:
+        progress(f"The earlier files in {out} are now in {aside}")

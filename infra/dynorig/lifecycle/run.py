@@ -1,6 +1,7 @@
 """`run`: check, deploy, measure, save the result and tear down."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from dynorig.automation.progress import Progress
 from dynorig.checks.findings import check
 from dynorig.config.ladder import ladder_plans
 from dynorig.config.load import load_settings
-from dynorig.lifecycle.folders import prepare_out, require_writable
+from dynorig.lifecycle.folders import locked, prepare_out, require_writable
 from dynorig.lifecycle.interrupts import Interrupts
 from dynorig.lifecycle.runner import RunRequest, Summary, running
 from dynorig.lifecycle.stacks import StackRef, open_for_deploying
@@ -60,14 +61,16 @@ def run_in_turn(
     """Checks every request and every result folder before anything starts."""
     for request in requests:
         check(request.plan).refuse()
-    for request in requests:
-        if request.out:
-            require_writable(request.out, "Give --out another folder.")
-        elif request.plan.benchmark.enabled:
-            require_writable(ref.root / "results" / (request.result_name or ref.name), "Fix that, or pass --out DIR.")
-    with open_for_deploying(ref, progress, keep=keep) as stack, running(stack, interrupts, keep=keep) as runner:
-        for position, request in enumerate(requests, start=1):
+    with ExitStack() as held:
+        for request in requests:
             if request.out:
-                prepare_out(request.out)
-            runner.measure(request, last=position == len(requests))
+                held.enter_context(locked(request.out))
+            elif request.plan.benchmark.enabled:
+                folder = ref.root / "results" / (request.result_name or ref.name)
+                require_writable(folder, "Fix that, or pass --out DIR.")
+        with open_for_deploying(ref, progress, keep=keep) as stack, running(stack, interrupts, keep=keep) as runner:
+            for position, request in enumerate(requests, start=1):
+                if request.out:
+                    prepare_out(request.out, progress)
+                runner.measure(request, last=position == len(requests))
     return runner.summary

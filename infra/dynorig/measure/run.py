@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 
-from dynorig.lifecycle.folders import prepare_out, require_writable
+from dynorig.lifecycle.folders import locked, prepare_out, require_writable
 from dynorig.measure import tokenizer
 from dynorig.measure.discovery import Discovered, base_url, discover
 from dynorig.measure.settings import Settings, read_settings
@@ -19,6 +19,7 @@ from dynorig_perf import costs, store
 from dynorig_perf.endpoint import ApiKey, Endpoint
 from dynorig_perf.errors import InputError, RunError
 from dynorig_perf.job.inputs import BenchmarkInput, StagedWorkload, StagingInput
+from dynorig_perf.job.sources import is_url
 from dynorig_perf.job.stage import stage_questions, stage_workload
 from dynorig_perf.result import Result
 from dynorig_perf.runner.aiperf_hooks import CACHED_TOKENIZER, as_hub_cache
@@ -69,6 +70,11 @@ class _UnwatchedServer:
 
 def measure(request: MeasureRequest, log: Progress) -> Measured:
     """Raises for whatever goes wrong before the first point. Sets HF_HUB_CACHE for the AIPerf that it starts."""
+    with locked(request.out), tempfile.TemporaryDirectory(prefix="dynorig-") as copies:
+        return _measure(request, Path(copies), log)
+
+
+def _measure(request: MeasureRequest, copies: Path, log: Progress) -> Measured:
     url, settings = base_url(request.url), read_settings(request.like, request.sets, request.cwd)
     for warning in settings.warnings:
         log(f"warning: {warning}")
@@ -77,9 +83,9 @@ def measure(request: MeasureRequest, log: Progress) -> Measured:
     log(f"{url} serves {server.model}" + (f", with a context of {context:,} tokens" if context else ""))
     name = settings.like.stack if settings.like else _folder_name(server.model)
     require_writable(request.out or request.cwd / "results" / name, "Fix that, or pass another --out DIR.")
-    workload = _stage(settings.benchmark.workload, context, log)
+    workload = _stage(settings.benchmark.workload, context, copies, log)
     accuracy = settings.benchmark.accuracy
-    questions = stage_questions(accuracy, _staging_folder(), log) if accuracy else None
+    questions = stage_questions(accuracy, _staging_folder(accuracy.source, copies), log) if accuracy else None
     tools = aiperf.aiperf_environment(log)
     with tempfile.TemporaryDirectory(prefix="dynorig-") as scratch:
         source = request.tokenizer or _tokenizer_repository(settings, server)
@@ -106,7 +112,7 @@ def measure(request: MeasureRequest, log: Progress) -> Measured:
         )
         run_id = new_run_id(uuid.uuid4().hex)
         folder = (request.out or request.cwd / "results" / name / run_id).absolute()
-        prepare_out(folder)
+        prepare_out(folder, log)
         python = str(tools / "bin/python")
         benchmark = Benchmark(
             job,
@@ -144,15 +150,19 @@ def _folder_name(model: str) -> str:
     return re.sub(r"[^a-z0-9.]+", "-", model.rstrip("/").rpartition("/")[2].lower()).strip("-.")[:60] or "endpoint"
 
 
-def _staging_folder() -> Path:
+def _staging_folder(source: str | None, copies: Path) -> Path:
+    """What was fetched is kept for the next run. The copy of a local file ends with this one."""
+    if source and not is_url(source):
+        return copies
     folder = cache_folder() / "workloads"
     folder.mkdir(parents=True, exist_ok=True, mode=0o700)  # Prompts may be private.
     return folder
 
 
-def _stage(workload: WorkloadSpec, context: int | None, log: Progress) -> StagedWorkload | None:
+def _stage(workload: WorkloadSpec, context: int | None, copies: Path, log: Progress) -> StagedWorkload | None:
     if workload.source:
-        return stage_workload(StagingInput(workload=workload, context_length=context), _staging_folder(), log)
+        folder = _staging_folder(workload.source, copies)
+        return stage_workload(StagingInput(workload=workload, context_length=context), folder, log)
     if context and (length := (workload.input_tokens or 0) + (workload.output_tokens or 0)) > context:
         raise InputError(
             f"A request has {length:,} tokens, but the server's context is {context:,}. "

@@ -9,6 +9,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from dynorig.automation.progress import Progress
+from dynorig.lifecycle.folders import prepare_out
 from dynorig.lifecycle.interrupts import Interrupts
 from dynorig.lifecycle.runner import Outcome, Runner, RunRequest, Summary, running
 from dynorig.lifecycle.stacks import StackRef, open_for_deploying
@@ -57,6 +58,7 @@ def tune(prepared: Prepared, folder: Path, progress: Progress, interrupts: Inter
         progress(f"Resuming the search in {folder}, after {len(trials)} trials")
     else:
         require_enough(prepared, costs)
+        prepare_out(folder, progress, also=(FILE_NAME, "trials", "best.yaml", "report.html"))
     baseline, *challengers = prepared.candidates
     with ExitStack() as held:
         recorder = _Recorder(prepared, folder, trials, held, progress, interrupts)

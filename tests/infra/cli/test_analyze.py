@@ -98,15 +98,29 @@ def test_exports_become_a_priced_result_that_is_judged_by_the_slo_and_that_a_rep
     assert "does not show what served it" in html
 
 
-def test_an_analysis_replaces_an_earlier_one_but_never_the_result_of_a_run(tmp_path):
+def test_an_analysis_moves_an_earlier_one_aside_and_never_replaces_the_result_of_a_run(tmp_path):
     folder = write_export(tmp_path / "export", [*in_a_row(9), record(9, tokens=None)])
     assert isinstance(run(folder, "--out", folder).exception, RunError)
     assert run(folder, "--out", folder, "--max-failed-percent", 10).exit_code == 0
-    assert store.load(folder).valid
+    assert (store.load(folder).valid, store.load(folder / "earlier/1").valid) == (True, False)
 
     store.save(result(), tmp_path / "run")
-    assert "would be lost" in str(run(folder, "--out", tmp_path / "run").exception)
+    assert "holds the result of a run" in str(run(folder, "--out", tmp_path / "run").exception)
     assert store.load(tmp_path / "run") == result()
+
+
+def test_an_analysis_keeps_the_earlier_ones_records_even_if_it_reads_them(tmp_path):
+    first, second = (write_export(tmp_path / str(count), in_a_row(count)) for count in (3, 5))
+    out = tmp_path / "out"
+    run(first, "--out", out)
+
+    run(second, out / "points/export-1", "--out", out)
+
+    def rows(folder):
+        files = [folder / point.folder / "profile_export.jsonl" for point in store.load(folder).points]
+        return [file.read_text().count("\n") for file in files]
+
+    assert (rows(out), rows(out / "earlier/1")) == ([5, 3], [3])
 
 
 @pytest.mark.parametrize("below", [".", "points/c8"])
