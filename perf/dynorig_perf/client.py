@@ -74,6 +74,8 @@ class StreamedAnswer(NamedTuple):
     finish_reason: str | None
     error: str | None
     """The body of a refusal, or an error event in the stream."""
+    model: str | None = None
+    """The name under which the server answered."""
 
 
 class Transport(Protocol):
@@ -183,6 +185,7 @@ class ServerClient:
     def stream_chat(self, body: Json, *, max_chunks: int | None = None) -> StreamedAnswer:
         """Hangs up after `max_chunks`, for a server that may ignore the limit on an answer's length."""
         received, text, chunks, tokens, finish_reason, error = [], "", 0, None, None, None
+        model = None
         with self.transport.open("POST", CHAT, body | {"stream": True}, self.post_seconds) as (reply, lines):
             for line in lines:
                 received.append(line)
@@ -190,6 +193,7 @@ class ServerClient:
                 for choice in objects(event, "choices"):
                     delta = _object(choice, "delta")
                     chunks += any(value for name, value in delta.items() if name != "role")
+                    model = str(event["model"])[:200] if event.get("model") else model
                     text += str(delta.get("content") or "")
                     finish_reason = choice.get("finish_reason") or finish_reason
                 tokens = _object(event, "usage").get("completion_tokens") or tokens
@@ -197,7 +201,7 @@ class ServerClient:
                 if error or chunks == max_chunks:
                     break
         reply = replace(reply, text="".join(received))
-        return StreamedAnswer(reply, text, chunks, tokens, finish_reason, error if reply.ok else reply.text)
+        return StreamedAnswer(reply, text, chunks, tokens, finish_reason, error if reply.ok else reply.text, model)
 
 
 def listed_models(models: Json) -> dict[str, Json]:

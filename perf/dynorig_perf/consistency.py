@@ -37,7 +37,7 @@ def clock_problem(requests: Sequence[Request], summary: Summary) -> str | None:
     """Every rate is divided by the records' span, so their timestamps must be those of one steady clock."""
     slack = _CLOCK_SLACK_SECONDS + span_seconds(requests) / 1000
     if answered := _summarized(requests, summary):
-        last_token = max(request.start_ns + (request.e2e_ms or 0) * 1e6 for request in answered)
+        last_token = max(request.start_ns + (request.summarized_ms or 0) * 1e6 for request in answered)
         seconds = (last_token - min(request.start_ns for request in answered)) / 1e9
         if summary.answered_seconds is not None and abs(seconds - summary.answered_seconds) > slack:
             said = f"The records span {seconds:,.1f} s, but the summary says {summary.answered_seconds:,.1f} s."
@@ -73,7 +73,7 @@ def span_seconds(requests: Sequence[Request]) -> float:
 def _summarized(requests: Sequence[Request], summary: Summary) -> list[Request]:
     """Those without an error that the summary covers. Requests that end after a time cap can be missing from it."""
     covered = sorted(requests, key=lambda request: request.end_ns)[: summary.records]
-    return [request for request in covered if not request.error]
+    return [request for request in covered if request.summarized_ms is not None]
 
 
 def _by_number(requests: Sequence[Request]) -> dict[int, Request]:

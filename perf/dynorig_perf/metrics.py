@@ -1,17 +1,18 @@
 """Computes a point's metrics from its complete requests."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
-from statistics import median
 
 from dynorig_perf.records import TIMINGS, Outcome, Request
-from dynorig_perf.result import RequestCounts
+from dynorig_perf.result import Metrics, RequestCounts
 from dynorig_perf.specs import GoodputSpec
+from dynorig_perf.streams import Untimed
 
 PERCENTILES = (50, 95, 99)
-_CHUNKING_MATTERS = 1.03
-"""Below this ratio, as with the few tokens of a speculative step, TPOT stays comparable with AIPerf's own."""
+_CORRECTION_MATTERS = 0.02
+"""A smaller one, as for the few tokens of a speculative step, is not made, so that the figure stays AIPerf's own."""
+_SPEEDS = ("user_tokens_per_second", "tpot_ms")
 
 
 class Answers:
@@ -21,18 +22,35 @@ class Answers:
         self._complete = [request for request in requests if request.outcome is Outcome.COMPLETE]
         self.output_tokens = sum(request.output_tokens for request in self._complete)
         self.slowest_seconds = max((request.e2e_ms or 0 for request in self._complete), default=0) / 1000
-        self.in_one_piece = sum(request.tpot_ms == 0 for request in self._complete)
+        self._untimed = Counter(request.untimed for request in self._complete if request.untimed)
+        self.untimed, self.in_one_piece = self._untimed.total(), self._untimed[Untimed.ONE_PIECE]
         self.tokens_per_chunk: float | None = None
-        ratios = [(each.chunk_tpot_ms or each.tpot_ms) / each.tpot_ms for each in self._complete if each.tpot_ms]
-        if ratios and median(ratios) > _CHUNKING_MATTERS:
-            self.tokens_per_chunk = self.output_tokens / sum(request.chunks for request in self._complete)
-            self._complete = [_with_a_full_first_chunk(request) for request in self._complete]
+        self._timed = [request for request in self._complete if request.tpot_ms]
+        guessed = [each for each in self._timed if not each.observed and len(each.arrivals_ms) > 1]
+        size = sum(each.output_tokens for each in guessed) / (sum(len(each.arrivals_ms) for each in guessed) or 1)
+        if size >= 1.5 and self.timing("tpot_ms") and self._percentile("tpot_ms", 50) != self._aiperfs("tpot_ms", 50):
+            self.tokens_per_chunk = size
 
     def timing(self, name: str) -> list[float]:
-        """The sorted values of one of `TIMINGS`."""
-        values = (getattr(request, name) for request in self._complete)
-        # An answer in one piece has a TPOT of 0 and no user rate. Left in, it would flatter the one and not the other.
-        return sorted(value for value in values if value is not None and (value or name != "tpot_ms"))
+        """The sorted values of one of `TIMINGS`. Empty if most answers should have one and do not."""
+        values = sorted(value for request in self._complete if (value := getattr(request, name)) is not None)
+        lacking = self.untimed if name in _SPEEDS else len(self._complete) - len(values)
+        return values if len(values) >= lacking else []
+
+    def null_metrics(self, goodput: GoodputSpec | None) -> dict[str, str]:
+        """By key in `result.json`, why the records cannot support a metric."""
+        causes = " and ".join(f"{count:,} {cause.value}" for cause, count in self._untimed.most_common())
+        no_speed = f"Of {len(self._complete):,} answers, {causes}." if causes else "No answer had a second token."
+        reasons = {
+            name: no_speed if name in _SPEEDS else "Most answers had no text."
+            for name in TIMINGS
+            if not self.timing(name)
+        }
+        found = {f"{name}_p{percent}": reason for name, reason in reasons.items() for percent in PERCENTILES}
+        if goodput and self._good(goodput) is None:
+            reason = reasons.get("tpot_ms") or reasons["ttft_ms"]
+            found |= dict.fromkeys(("goodput_requests_per_second", "good_percent"), reason)
+        return {Metrics.model_fields[name].alias or name: reason for name, reason in found.items()}
 
     def metrics(self, seconds: float, gpus: int) -> dict[str, float]:
         found = {
@@ -46,17 +64,44 @@ class Answers:
             if cached := [each.cached_tokens for each in self._complete if each.cached_tokens is not None]:
                 found["cache_hit_percent"] = 100 * sum(cached) / input_tokens
         for name in TIMINGS:
-            if ordered := self.timing(name):
-                found |= {f"{name}_p{percent}": percentile(ordered, percent) for percent in PERCENTILES}
+            if self.timing(name):
+                found |= {f"{name}_p{percent}": self._percentile(name, percent) for percent in PERCENTILES}
         return found
 
     def goodput(self, spec: GoodputSpec, seconds: float, counts: RequestCounts) -> dict[str, float]:
         """Failed and cut requests count against the share. Those too long for the context could never be good."""
-        good = sum(_is_good(request, spec) for request in self._complete)
+        if (good := self._good(spec)) is None:
+            return {}
         return {
             "goodput_requests_per_second": good / seconds,
             "good_percent": 100 * good / (counts.complete + counts.failed + counts.cut_short),
         }
+
+    def _percentile(self, name: str, percent: float) -> float:
+        ours = percentile(self.timing(name), percent)
+        theirs = self._aiperfs(name, percent) if name in _SPEEDS else ours
+        return theirs if abs(theirs - ours) <= _CORRECTION_MATTERS * ours else ours
+
+    def _aiperfs(self, speed: str, percent: float) -> float:
+        tpots = (request.aiperf_tpot_ms or request.tpot_ms or 1 for request in self._timed)
+        return percentile(sorted(tpot if speed == "tpot_ms" else 1000 / tpot for tpot in tpots), percent)
+
+    def _good(self, spec: GoodputSpec) -> float | None:
+        """The number of good requests. One that lacks a timing meets that limit as often as the others do."""
+        limits = {name: limit for name, limit in spec if limit is not None}
+        shares = {}
+        for name, limit in limits.items():
+            values = self.timing(name)
+            if not values and (name != "tpot_ms" or self.untimed):
+                return None
+            shares[name] = sum(value <= limit for value in values) / (len(values) or 1)
+
+        def chance(request: Request, name: str) -> float:
+            if (value := getattr(request, name)) is not None:
+                return float(value <= limits[name])
+            return 1 if name == "tpot_ms" and request.output_tokens == 1 else shares[name]
+
+        return sum(math.prod(chance(request, name) for name in limits) for request in self._complete)
 
 
 def percentile(ordered: Sequence[float], percent: float) -> float:
@@ -64,17 +109,3 @@ def percentile(ordered: Sequence[float], percent: float) -> float:
     position = (len(ordered) - 1) * percent / 100
     low, high = ordered[math.floor(position)], ordered[math.ceil(position)]
     return low + (high - low) * (position % 1)
-
-
-def _with_a_full_first_chunk(request: Request) -> Request:
-    tpot = request.chunk_tpot_ms
-    return replace(request, tpot_ms=tpot, user_tokens_per_second=1000 / tpot) if tpot else request
-
-
-def _is_good(request: Request, spec: GoodputSpec) -> bool:
-    for name, limit in spec:
-        value = getattr(request, name)
-        one_token = name == "tpot_ms" and request.output_tokens == 1
-        if limit is not None and not one_token and (value is None or value > limit):
-            return False
-    return True

@@ -3,10 +3,15 @@
 import json
 import math
 import re
-from dataclasses import dataclass
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from datetime import datetime
 from enum import Enum, auto
+from itertools import accumulate
 from typing import Any
+
+from dynorig_perf.streams import Stream, Untimed, guess_sizes
 
 CLIENT_COUNT_SLACK_PERCENT = 10
 """Text that the client tokenizes again comes out several percent off the length that the server made."""
@@ -18,6 +23,11 @@ TIMINGS = {
 }
 """From a field of `Request`, which is a metric's name without its percentile, to AIPerf's name."""
 
+STREAM_ERROR = "with an error in the stream"
+
+_GOOD_ENDINGS = {"stop", "length", "tool_calls", "function_call", "eos", "eos_token", "stop_sequence", "end_turn"}
+_NO_TEXT = "InvalidInferenceResultError"
+_LATE_END = 1.01
 _CONTEXT_EXCEEDED = re.compile(
     r"""type\W+context_length\b|context_length_exceeded|accepts at most [\d,]+ combined input"""  # Dynamo, OpenAI
     r"|maximum context length|context length is only"  # vLLM, SGLang, older Dynamo
@@ -68,13 +78,15 @@ class Summary:
 class Request:
     outcome: Outcome
     error: str = ""
-    """The HTTP status or the client's exception."""
+    """Why it is not complete, such as the HTTP status or the client's exception."""
     message: str = ""
     """What the server or the client said about a failure."""
     id: int | None = None
     """A hash of what identifies the request."""
     number: int | None = None
     """Its place in the order of sending, from 0."""
+    row: int | None = None
+    """Its row in the workload's file, from 0, if that has no conversations."""
     opens_session: bool = True
     issued_ns: float = 0
     """When AIPerf decided to send it."""
@@ -82,16 +94,30 @@ class Request:
     end_ns: float = 0
     input_tokens: float = 0
     output_tokens: float = 0
+    asked_tokens: float | None = None
+    server_counted: bool = False
+    """Whether `input_tokens` is the server's count."""
+    prompt_bytes: int | None = None
+    fewest_prompt_tokens: float = 0
+    """No tokenizer makes fewer of the prompt that was sent."""
     summarized_tokens: float = 0
     """The output length that AIPerf adds to its summary, which may be the client's own count."""
+    summarized_ms: float | None = None
+    """The latency that AIPerf adds to its summary. None if it saw an error."""
     cached_tokens: float | None = None
     user_tokens_per_second: float | None = None
     ttft_ms: float | None = None
     tpot_ms: float | None = None
     e2e_ms: float | None = None
-    chunks: int = 0
-    chunk_tpot_ms: float | None = None
-    """The TPOT if the first chunk held as many tokens as the others. None unless that is possible."""
+    arrivals_ms: Sequence[float] = ()
+    """When each chunk of text arrived, from `start_ns`."""
+    untimed: Untimed | None = None
+    """Why an answer of several tokens has no TPOT and no user rate."""
+    aiperf_tpot_ms: float | None = None
+    observed: bool = False
+    """Whether the record has what dynorig's hook adds: how the stream ended, and what was sent."""
+    models: tuple[str, ...] = ()
+    """The names under which the server answered."""
 
 
 def parse_summary(document: dict[str, Any]) -> Summary:
@@ -140,73 +166,137 @@ def parse_summary(document: dict[str, Any]) -> Summary:
 
 def parse_request(record: dict[str, Any], asked: Summary, usage_expected: bool) -> Request:
     metadata, metrics, error = record["metadata"], record.get("metrics") or {}, record.get("error")
+    seen = metadata.get("dynorig") or {}
+    usage = seen.get("usage") or {}  # Only for an answer without text, of which AIPerf records nothing.
 
     def metric(name: str, *, signed: bool = False) -> float | None:
-        return _number(metrics[name]["value"], signed=signed) if name in metrics else None
+        value = metrics[name]["value"] if name in metrics else usage.get(name)
+        return None if name not in metrics and value is None else _number(value, signed=signed)
 
-    length, usage = metric("output_sequence_length"), metric("usage_completion_tokens")
-    reason = message = ""
-    if error is not None:
-        code, message = error.get("code"), str(error.get("message", ""))
-        reason = " ".join(str(part) for part in (code and f"HTTP {code}", error.get("type")) if part) or "error"
-        outcome = Outcome.TOO_LONG if _CONTEXT_EXCEEDED.search(message) else Outcome.FAILED
-    elif not length or metadata.get("was_cancelled") or (usage_expected and usage is None):
-        outcome = Outcome.CUT_SHORT
-    else:
-        short = asked.forced_length and _is_short(length, usage, metric("osl_mismatch_diff_pct", signed=True), asked)
-        outcome = Outcome.CUT_SHORT if short else Outcome.COMPLETE
-    prompt = metric("usage_prompt_tokens") or metric("input_sequence_length") or 0
-    cached = metric("usage_prompt_cache_read_tokens")
+    length, counted_prompt = metric("output_sequence_length"), metric("usage_prompt_tokens")
+    prompt, cached = counted_prompt or metric("input_sequence_length") or 0, metric("usage_prompt_cache_read_tokens")
     if cached and prompt and cached > prompt:
         raise ValueError(f"{cached:,.0f} cached tokens in a prompt of {prompt:,.0f}")
-    timings = {ours: metric(theirs) for ours, theirs in TIMINGS.items()}
+    mismatch = metric("osl_mismatch_diff_pct", signed=True)
+    wanted = _whole(seen.get("asked_tokens")) or _asked_tokens(length, mismatch, asked)
     gaps = metrics["inter_chunk_latency"]["value"] if "inter_chunk_latency" in metrics else []
+    timings = {ours: metric(theirs) for ours, theirs in TIMINGS.items()}
+    ttft, thought = timings["ttft_ms"], metric("usage_reasoning_tokens") or 0
+    arrivals = array("d", () if ttft is None else accumulate(gaps, initial=ttft))
+    if arrivals and _number(arrivals[-1]) and min(gaps, default=0) < 0:
+        raise ValueError("a chunk arrived before the one before it")
+
+    counted = metric("usage_completion_tokens")
+    if counted is not None and thought:  # Some servers count the reasoning apart.
+        whole = counted + thought
+        if thought > counted or whole in (wanted, (metric("usage_total_tokens") or 0) - prompt):
+            counted = whole
     start, number = _number(metadata["request_start_ns"]), _whole(metadata.get("session_num"))
     identity = metadata.get("x_request_id") or (number is not None and (number, metadata.get("turn_index")))
-    return Request(
-        outcome=outcome,
-        error=reason[:80],
-        message=" ".join(server_message(message).split())[:200] if outcome is Outcome.FAILED else "",
+    row = re.fullmatch(r"session_(\d{1,12})", str(metadata.get("conversation_id")))
+    request = Request(
+        outcome=Outcome.COMPLETE,
         id=hash(identity) if identity else None,
         number=number,
+        row=int(row[1]) if row else None,
         opens_session=not metadata.get("turn_index"),
         issued_ns=_number(metadata.get("credit_issued_ns") or start),
         start_ns=start,
         end_ns=_number(metadata["request_end_ns"]),
         input_tokens=prompt,
-        output_tokens=usage or length or 0,
+        output_tokens=counted or length or 0,
+        asked_tokens=wanted,
+        server_counted=bool(counted_prompt),
+        prompt_bytes=_whole(seen.get("prompt_bytes")),
+        fewest_prompt_tokens=_number(seen.get("fewest_prompt_tokens", 0)),
         summarized_tokens=length or 0,
+        summarized_ms=None if error is not None else timings["e2e_ms"] or 0,
         cached_tokens=cached,
-        chunks=len(gaps) + 1,
-        chunk_tpot_ms=None if asked.counts_chunks else _chunk_tpot(gaps, usage or length or 0, timings["ttft_ms"] or 0),
-        **timings,
+        user_tokens_per_second=timings["user_tokens_per_second"],
+        ttft_ms=ttft,
+        tpot_ms=timings["tpot_ms"],
+        aiperf_tpot_ms=timings["tpot_ms"],
+        e2e_ms=timings["e2e_ms"],
+        arrivals_ms=arrivals,
+        observed=bool(seen),
+        models=tuple(str(name) for name in seen.get("models", ())),
     )
+    if failure := _failure(error, seen, streamed=bool(arrivals), counted=bool(counted)):
+        return replace(request, outcome=failure[0], error=failure[1][:80], message=_one_line(failure[2]))
+    if metadata.get("was_cancelled") or not request.output_tokens or (usage_expected and counted is None):
+        return replace(request, outcome=Outcome.CUT_SHORT, error="ended without a token count")
+    exact = counted is not None or asked.server_counts
+    if reason := _cut_short(request, seen, forced=asked.forced_length, exact=exact):
+        return replace(request, outcome=Outcome.CUT_SHORT, error=reason[:80])
+    if seen and wanted and exact and request.output_tokens - thought > 1.05 * wanted + 8:
+        message = f"{request.output_tokens:,.0f} tokens for a limit of {wanted:,.0f}"
+        return replace(request, outcome=Outcome.FAILED, error="longer than asked", message=message)
+    if asked.counts_chunks and request.tpot_ms:
+        return request
+    # If the first text was already the answer, the reasoning was not streamed.
+    return _timed(request, seen, hidden=thought if metric("time_to_first_output_token") == ttft else 0)
+
+
+def _failure(error: Any, seen: dict[str, Any], *, streamed: bool, counted: bool) -> tuple[Outcome, str, str] | None:
+    """The outcome, cause and message of a request that had an error."""
+    if seen.get("error"):
+        cause, message = STREAM_ERROR, str(seen["error"])
+    elif error is not None and not (counted and error.get("type") == _NO_TEXT):
+        code, message = error.get("code"), str(error.get("message", ""))
+        cause = " ".join(str(part) for part in (code and f"HTTP {code}", error.get("type")) if part) or "error"
+    else:
+        return None
+    return Outcome.TOO_LONG if _CONTEXT_EXCEEDED.search(message) and not streamed else Outcome.FAILED, cause, message
+
+
+def _cut_short(request: Request, seen: dict[str, Any], *, forced: bool, exact: bool) -> str | None:
+    """Why an answer without an error is not whole. `exact` says that the server counted it."""
+    wanted, ending = request.asked_tokens or 0, str(seen.get("finish_reason") or "").lower()
+    missing = wanted - request.output_tokens
+    if ending and ending not in _GOOD_ENDINGS:
+        return f"ended with the finish reason {ending!r}"
+    if seen and not ending and not (exact and wanted and missing <= 0):
+        return "ended without a finish reason"
+    if forced and missing > (0 if exact else max(2, wanted * CLIENT_COUNT_SLACK_PERCENT / 100)):
+        return "ended before the forced length"
+    return None
+
+
+def _timed(request: Request, seen: dict[str, Any], hidden: float) -> Request:
+    """Replaces AIPerf's TPOT, user rate and latency where the stream shows them to be wrong."""
+    arrivals, tokens = request.arrivals_ms, request.output_tokens
+    finish_ms = _number(seen.get("finish_ms") or max(0, request.end_ns - request.start_ns) / 1e6)
+    if not arrivals:
+        return replace(request, e2e_ms=request.e2e_ms or finish_ms, untimed=Untimed.UNSEEN)
+    if tokens <= 1 or (len(arrivals) == 1 and request.tpot_ms):  # The second is an export without the chunks' times.
+        return request
+    sizes = [max(1, _number(size)) for size in seen.get("sizes", ())]
+    if max(len(arrivals), sum(sizes) / 2) <= tokens - hidden:  # Otherwise the reasoning is part of the text.
+        tokens -= hidden
+    if len(sizes) != len(arrivals):
+        sizes = guess_sizes(arrivals, tokens)
+    stream = Stream(tokens, arrivals, sizes, [_number(at) for at in seen.get("empty_ms", ())], finish_ms)
+    if stream.last_token_ms > _LATE_END * (request.e2e_ms or 0):
+        request = replace(request, e2e_ms=stream.last_token_ms)
+    tpot = stream.tpot_ms()
+    if isinstance(tpot, Untimed):
+        return replace(request, tpot_ms=None, user_tokens_per_second=None, untimed=tpot)
+    return replace(request, tpot_ms=tpot, user_tokens_per_second=1000 / tpot)
 
 
 def _labels(phase: dict[str, Any]) -> tuple[object, object]:
     return phase.get("name"), phase.get("kind")
 
 
-def _is_short(length: float, usage: float | None, mismatch_percent: float | None, asked: Summary) -> bool:
-    """The records hold the asked length only as AIPerf's distance from it."""
-    if mismatch_percent is None and asked.output_tokens:
-        mismatch_percent = (length / asked.output_tokens - 1) * 100
-    if mismatch_percent is None:
-        return False
-    wanted = round(length / (1 + mismatch_percent / 100)) if mismatch_percent > -100 else math.inf
-    if usage is not None or asked.server_counts:
-        return (length if usage is None else usage) < wanted
-    return mismatch_percent < -CLIENT_COUNT_SLACK_PERCENT and wanted - length > 2
+def _asked_tokens(length: float | None, mismatch_percent: float | None, asked: Summary) -> float | None:
+    """AIPerf's records hold the asked length only as their distance from it."""
+    if mismatch_percent is None or not length:
+        return asked.output_tokens
+    return round(length / (1 + mismatch_percent / 100)) if mismatch_percent > -100 else math.inf
 
 
-def _chunk_tpot(gaps: list[float], tokens: float, ttft_ms: float) -> float | None:
-    """AIPerf assumes one token in the first chunk. A full first chunk took as long to generate as any other."""
-    if not gaps or tokens < 1.5 * (len(gaps) + 1):
-        return None
-    full = gaps[:-1] or gaps  # The last chunk holds only what was left.
-    usual = _number(sum(full) / len(full))
-    # A first chunk that came much sooner than the others cannot have been full.
-    return (_number(sum(gaps)) + usual) / tokens if 0 < usual <= 2 * ttft_ms else None
+def _one_line(body: str) -> str:
+    return " ".join(server_message(body).split())[:200]
 
 
 def server_message(body: str) -> str:

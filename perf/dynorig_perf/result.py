@@ -139,10 +139,16 @@ class Point(MetricsAtLoad):
     """How many conversations the requests were turns of. Null when each request stands alone."""
     capped: bool = False
     """Whether the point ended at its time cap."""
+    untimed_answers: int = 0
+    """Complete answers whose speed the stream does not show. They are left out of TPOT and the user rate."""
     answers_in_one_piece: int = 0
-    """Complete answers whose tokens all arrived at once, and which so have no TPOT and no user rate."""
+    """Those of them that arrived all at once."""
+    null_metrics: dict[str, str] = {}
+    """By key, why a metric of a valid point is null."""
     tokens_per_chunk: float | None = None
-    """Set when the stream's chunks were so large that TPOT and the user rate allow for a full first chunk."""
+    """Set when an export has large chunks but not their sizes, so that TPOT assumes a full first chunk."""
+    served_model: str | None = None
+    """The name under which the server answered."""
     output_tokens: int | None = None
     duration_seconds: float | None = None
     cold_start: ColdStart | None = None

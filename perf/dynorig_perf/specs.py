@@ -28,6 +28,8 @@ class WorkloadSpec(Spec):
     """Prompt length, for `fixed`."""
     output_tokens: PositiveInt | None = None
     """Output length: exact for `fixed`, a maximum for `sharegpt`."""
+    force_length: bool = True
+    """`false` stops sending `ignore_eos` for `fixed` and `trace`, so that answers may end before their length."""
     time_cap_seconds: PositiveInt | None = None
     """Ends a point after this long. A capped point is still valid."""
     schedule: Literal["timestamps"] | None = None
@@ -40,6 +42,11 @@ class WorkloadSpec(Spec):
     """For `fixed`, how many of the `inputTokens` are the same at the start of every prompt."""
     turns: Literal["first", "all"] | None = None
     """For `sharegpt`: `first`, the default, sends a chat up to its first user turn; `all` replays whole chats."""
+
+    @property
+    def forces_length(self) -> bool:
+        """Whether answers are to have exactly the length that is asked for."""
+        return self.force_length and self.kind != "sharegpt"
 
 
 class WarmupSpec(Spec):

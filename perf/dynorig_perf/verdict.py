@@ -8,7 +8,8 @@ from pathlib import Path
 from dynorig_perf import consistency, open_loop
 from dynorig_perf.export import find_records, read_requests, read_summary
 from dynorig_perf.metrics import Answers
-from dynorig_perf.records import Outcome, Request, Summary
+from dynorig_perf.prompts import PromptPlan, check_prompts
+from dynorig_perf.records import STREAM_ERROR, Outcome, Request, Summary
 from dynorig_perf.repeats import mean, throughput
 from dynorig_perf.result import METRICS, Metrics, MetricsAtLoad, Point, RequestCounts
 from dynorig_perf.specs import GoodputSpec, SloSpec
@@ -24,18 +25,21 @@ def judge(
     problems: Sequence[str] = (),
     goodput: GoodputSpec | None = None,
     scheduled_seconds: float | None = None,
+    prompts: PromptPlan | None = None,
+    served_model: str | None = None,
 ) -> Point:
     """Judges an AIPerf export, and returns its point.
 
     `planned` replaces the summary's count, and `forced_length` applies where there is no summary.
     `problems` are faults that the records cannot show, such as a worker's restart. Any makes the point not valid.
     `scheduled_seconds` is the time from the first to the last first turn of a trace that ran on its timestamps.
+    `served_model` is the name under which the server answered before this point.
     Raises InputError for an export that is missing, damaged or not of one run.
     """
     records = find_records(folder)
     summary = read_summary(records)
     asked = summary or Summary(forced_length=forced_length)
-    requests = list(read_requests(records, asked))
+    requests = check_prompts(list(read_requests(records, asked)), prompts or PromptPlan())
     consistency.require_one_run(records, requests, summary)
     planned, seconds, answers = planned or asked.planned, consistency.span_seconds(requests), Answers(requests)
     rate = asked.request_rate
@@ -48,7 +52,11 @@ def judge(
     hung = consistency.count_hung(requests, patience) if capped or (planned is None and not asked.cancelled) else 0
     counts = _counts(requests, planned, hung)
 
-    found = [*problems, *_request_problems(requests, counts, hung, max_failed_percent)]
+    found = [*problems, *_request_problems(requests, counts, hung, max_failed_percent, asked.forced_length)]
+    in_order = sorted(requests, key=lambda request: request.start_ns)
+    models = list(dict.fromkeys(filter(None, [served_model, *(name for each in in_order for name in each.models)])))
+    if len(models) > 1:
+        found.append(f"The model changed: the server answered as {models[0]!r}, and then as {models[1]!r}.")
     if capped:
         found += _stall_problems(requests, asked, answers, max(patience, 10 / rate if rate else 0))
     else:
@@ -75,6 +83,9 @@ def judge(
             "hung": hung,
             "conversations": conversations if conversations < len(requests) else None,
             "capped": capped,
+            "served_model": models[-1] if models else None,
+            "untimed_answers": answers.untimed,
+            "null_metrics": {} if found else answers.null_metrics(goodput),
             "answers_in_one_piece": answers.in_one_piece,
             "tokens_per_chunk": answers.tokens_per_chunk,
             "output_tokens": round(answers.output_tokens),
@@ -124,11 +135,13 @@ def _is_capped(requests: Sequence[Request], asked: Summary, planned: int | None)
     return max(asked.seconds, consistency.span_seconds(requests)) >= asked.cap_seconds * 0.98
 
 
-def _request_problems(requests: Sequence[Request], counts: RequestCounts, hung: int, limit: float) -> list[str]:
+def _request_problems(
+    requests: Sequence[Request], counts: RequestCounts, hung: int, limit: float, forced: bool
+) -> list[str]:
     failed, cut, sent = counts.failed, counts.cut_short, len(requests) + hung
     found = []
     if (failed + cut) * 100 > limit * sent:
-        failures = [request for request in requests if request.outcome is Outcome.FAILED]
+        failures = [request for request in requests if request.outcome in (Outcome.FAILED, Outcome.CUT_SHORT)]
         messages = {request.error: f" ({request.message})" if request.message else "" for request in failures}
         errors = Counter(request.error for request in failures).most_common(3)
         causes = [f"{count:,} {error}{messages[error]}" for error, count in errors]
@@ -138,6 +151,8 @@ def _request_problems(requests: Sequence[Request], counts: RequestCounts, hung: 
             f"{(failed + cut) * 100 / sent:.3g}%, over the limit of {limit:g}%."
             + (f" Errors: {'; '.join(causes)}." if causes else "")
         )
+        if forced and any(request.error == STREAM_ERROR and request.arrivals_ms for request in failures):
+            found.append("If the server cannot go past an answer's end, set benchmark.workload.forceLength to false.")
     if counts.too_long * 2 > sent:
         found.append(
             f"{counts.too_long:,} of {sent:,} requests were too long for the model's context. "

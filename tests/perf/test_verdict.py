@@ -50,7 +50,7 @@ def test_a_point_that_is_not_valid_has_counts_and_no_metrics(tmp_path):
 
     assert judged.problems == [
         "Of 10 requests, 2 failed and 1 was cut short: 30%, over the limit of 1%. Errors: 2 ClientOSError"
-        " (Connection reset by peer)."
+        " (Connection reset by peer); 1 ended without a token count."
     ]
     assert {getattr(judged, name) for name in Metrics.model_fields} == {None}
 
@@ -279,8 +279,10 @@ def test_a_stream_of_50_tokens_a_second_reads_as_50_however_it_is_chunked(tmp_pa
     gaps, tokens = [20.0 * size for size in chunks[1:]], sum(chunks)
     row = record(tokens=tokens, asked=tokens, ttft=ttft, tpot=sum(gaps) / (tokens - 1))
     row["metrics"]["inter_chunk_latency"] = {"value": gaps}
+    row["metrics"]["request_latency"]["value"] = ttft + sum(gaps)
+    row["metadata"]["request_end_ns"] = row["metadata"]["request_start_ns"] + int((ttft + sum(gaps)) * 1e6)
 
-    judged = judge(write_export(tmp_path, [row]), gpus=1)
+    judged = judge(write_export(tmp_path, [row], seconds=9), gpus=1)
 
     assert (judged.user_tokens_per_second_p50, judged.tpot_ms_p50) == pytest.approx((50, 20))
     assert bool(judged.tokens_per_chunk) == flagged

@@ -1,18 +1,32 @@
 """Asks a server what it serves and which parts of the API it has, so that a mistake fails before AIPerf starts."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 
 import httpx
 
-from dynorig_perf.client import HEALTH, MODELS, HttpTransport, Json, Reply, ServerClient, StreamedAnswer, listed_models
+from dynorig_perf.client import (
+    HEALTH,
+    MODELS,
+    HttpTransport,
+    Json,
+    NoReplyError,
+    Reply,
+    ServerClient,
+    StreamedAnswer,
+    listed_models,
+)
 from dynorig_perf.endpoint import Abilities, ApiKey
 from dynorig_perf.errors import KEY_ADVICE, InputError, RunError
 from dynorig_perf.job.readiness import is_simulated
 from dynorig_perf.records import server_message
 from dynorig_perf.secrets import redact
+from dynorig_perf.specs import WorkloadSpec
 
 _TRIAL_TOKENS = 12
+_LONG_TRIAL_TOKENS = 512
+_SHORT_PROMPT = "Reply with only the word OK."
 _CONTEXT_KEYS = ("max_model_len", "context_window", "context_length", "max_context_length")
 
 
@@ -23,6 +37,8 @@ class Discovered:
     repository: str
     """What the server loaded the model from, if it says; else the model's name."""
     context_length: int | None
+    served_model: str | None
+    """The name in its streams, which may be another than the one that it lists."""
     abilities: Abilities
     simulated: bool
 
@@ -46,19 +62,28 @@ def base_url(text: str) -> str:
     return f"{url.scheme}://{url.netloc.decode()}{path}"
 
 
-def discover(url: str, model: str | None, api_key: ApiKey | None = None) -> Discovered:
+def discover(
+    url: str, model: str | None, api_key: ApiKey | None = None, workload: WorkloadSpec | None = None
+) -> Discovered:
     transport = HttpTransport(url, api_key)
     client = ServerClient(transport)
     entry = _model_entry(client, model)
-    abilities = _abilities(client, entry["id"])
+    abilities, trial = _abilities(client, entry["id"], forced=workload is None or workload.forces_length)
     # llama.cpp closes the connection after a stream without saying so, and a tunnel can pass that on late.
     keep_alive = transport.keeps_alive(_request(entry["id"], "Hello.") | {"stream": True, abilities.limit_field: 1})
     context = next((entry[name] for name in _CONTEXT_KEYS if entry.get(name)), None) or _llama_cpp_context(client)
+    context = context if isinstance(context, int) and context > 0 else None
+    if abilities.ignore_eos:
+        length = min((workload and workload.output_tokens) or _LONG_TRIAL_TOKENS, _LONG_TRIAL_TOKENS)
+        length = min(length, context // 2) if context else length
+        obeys = not _ends_by_itself(client, entry["id"], abilities.limit_field, length)
+        abilities = abilities.model_copy(update={"ignore_eos": obeys})
     return Discovered(
         url=url,
         model=entry["id"],
         repository=str(entry.get("root") or entry["id"]),
-        context_length=context if isinstance(context, int) and context > 0 else None,
+        context_length=context,
+        served_model=trial.model,
         abilities=abilities.model_copy(update={"keep_alive": keep_alive}),
         simulated=is_simulated(client.read(HEALTH)),
     )
@@ -87,37 +112,45 @@ def _model_entry(client: ServerClient, model: str | None) -> Json:
     return entries.get(model, {"id": model})
 
 
-def _abilities(client: ServerClient, model: str) -> Abilities:
+def _abilities(client: ServerClient, model: str, *, forced: bool) -> tuple[Abilities, StreamedAnswer]:
     """Some servers reject a field that they do not know, and others ignore it. Both show in a short answer."""
     usage: Json = {"stream_options": {"include_usage": True}}
     rejection = None
-    for extras in ({"ignore_eos": True, **usage}, usage, {}):
+    for extras in [{"ignore_eos": True, **usage}] * forced + [usage, {}]:
         for limit in ("max_completion_tokens", "max_tokens"):
             try:
                 trial = _try(client, model, extras | {limit: _TRIAL_TOKENS})
             except _RejectedError as error:
                 rejection = error
                 continue
-            length = trial.tokens or trial.chunks
+            length = max(trial.tokens or 0, trial.chunks)
             was_cut = length >= _TRIAL_TOKENS or trial.finish_reason == "length"
-            forced = "ignore_eos" in extras and was_cut
-            if limit == "max_completion_tokens" and not forced:
+            obeys = "ignore_eos" in extras and was_cut
+            if limit == "max_completion_tokens" and not obeys:
                 # The answer was too short to show whether the limit holds.
                 trial = _try(client, model, extras | {limit: _TRIAL_TOKENS}, "Count from 1 to 100.")
-                length = trial.tokens or trial.chunks
+                length = max(trial.tokens or 0, trial.chunks)
             if length <= _TRIAL_TOKENS + 2 or limit == "max_tokens":
                 modern = limit == "max_completion_tokens"
-                return Abilities(usage=trial.tokens is not None, ignore_eos=forced, max_completion_tokens=modern)
+                return Abilities(usage=trial.tokens is not None, ignore_eos=obeys, max_completion_tokens=modern), trial
     raise rejection or RunError("The server ignores the limit on an answer's length.")
+
+
+def _ends_by_itself(client: ServerClient, model: str, limit: str, length: int) -> bool:
+    """Whether an answer ends early in spite of `ignore_eos`. A model that thinks first fills a short trial anyway."""
+    request = _request(model, _SHORT_PROMPT)
+    with suppress(NoReplyError):  # The points will show what is wrong.
+        if length > _TRIAL_TOKENS and client.stream_chat(request | {limit: _TRIAL_TOKENS}).finish_reason != "stop":
+            answer = client.stream_chat(request | {limit: length, "ignore_eos": True}, max_chunks=length)
+            return answer.finish_reason == "stop" and max(answer.tokens or 0, answer.chunks) < length
+    return False
 
 
 def _request(model: str, prompt: str) -> Json:
     return {"model": model, "messages": [{"role": "user", "content": prompt}]}
 
 
-def _try(
-    client: ServerClient, model: str, fields: Json, prompt: str = "Reply with only the word OK."
-) -> StreamedAnswer:
+def _try(client: ServerClient, model: str, fields: Json, prompt: str = _SHORT_PROMPT) -> StreamedAnswer:
     answer = client.stream_chat(_request(model, prompt) | fields, max_chunks=2 * _TRIAL_TOKENS + 1)
     if not answer.reply.ok:
         raise _failure(answer.reply)

@@ -78,7 +78,7 @@ def _measure(request: MeasureRequest, copies: Path, log: Progress) -> Measured:
     url, settings = base_url(request.url), read_settings(request.like, request.sets, request.cwd)
     for warning in settings.warnings:
         log(f"warning: {warning}")
-    server = discover(url, request.model, request.api_key)
+    server = discover(url, request.model, request.api_key, settings.benchmark.workload)
     context = settings.context_length or server.context_length
     log(f"{url} serves {server.model}" + (f", with a context of {context:,} tokens" if context else ""))
     name = settings.like.stack if settings.like else _folder_name(server.model)
@@ -122,6 +122,7 @@ def _measure(request: MeasureRequest, copies: Path, log: Progress) -> Measured:
             aiperf_python=python,
             run_id=run_id,
             grace_seconds=20,
+            served_model=server.served_model,
         )
         _describe(benchmark.writer, request, settings, endpoint, source if own else None)
         notes = [*benchmark.writer.result.notes, *_unknowns(request, settings, server, has_tokenizer=bool(own))]
@@ -197,7 +198,7 @@ def _unknowns(request: MeasureRequest, settings: Settings, server: Discovered, *
         yield "The per-GPU rate is unknown. Pass --gpus to get it."
     if spec.workload.kind != "sharegpt" and not has_tokenizer:
         yield "Prompt lengths are approximate, because the model's tokenizer was not found. Pass --tokenizer."
-    if spec.workload.kind != "sharegpt" and not server.abilities.ignore_eos:
+    if spec.workload.forces_length and not server.abilities.ignore_eos:
         yield "The server does not obey `ignore_eos`, so answers may be shorter than the workload asks."
     if not server.abilities.usage:
         yield "The server does not count tokens, so the client did, and a stream that was cut short may go unnoticed."

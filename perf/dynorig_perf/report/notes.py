@@ -1,5 +1,6 @@
 """The notes beside a run's table: problems, warnings, probes, GPU time and cost."""
 
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -38,13 +39,16 @@ def notes(run: Run) -> list[Note]:
 
 def _cautions(run: Run, point: Point) -> Iterator[Note]:
     place = f"At {_place(run, point)},"
-    if point.answers_in_one_piece * 20 > point.requests.complete:  # A few short answers always come in one piece.
-        share = f"{point.answers_in_one_piece:,} of {point.requests.complete:,} answers"
+    for reason in dict.fromkeys(point.null_metrics.values()):
+        keys = dict.fromkeys(re.sub(r"P\d+$", "", key) for key, why in point.null_metrics.items() if why == reason)
+        yield Note("Not measured", f"{place} there is no {' or '.join(keys)}. {reason}", alarming=True)
+    untimed = max(point.untimed_answers, point.answers_in_one_piece)
+    if untimed * 20 > point.requests.complete and not point.null_metrics:  # A few short answers are always untimed.
         text = (
-            f"{place} {share} arrived in one piece, so TPOT and user tok/s leave them out."
-            " Unless they are very short, AIPerf or the frontend lacked CPU time, and TTFT is too high."
+            f"{place} TPOT and user tok/s leave out {untimed:,} of {point.requests.complete:,} answers,"
+            " which arrived in one piece or had tokens that were not streamed."
         )
-        yield Note("Caution", text, alarming=True)
+        yield Note("Note", text)
     if point.tokens_per_chunk:
         text = (
             f"{place} the stream had about {point.tokens_per_chunk:,.0f} tokens to a chunk, which inflates AIPerf's own"

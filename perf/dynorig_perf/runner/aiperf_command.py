@@ -1,9 +1,12 @@
 """AIPerf's flags and environment for a warm-up and for a point."""
 
+import json
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from dynorig_perf.endpoint import ApiKey
 from dynorig_perf.job.inputs import BenchmarkInput
+from dynorig_perf.prompts import PromptPlan
 from dynorig_perf.runner.aiperf_hooks import BLOCK_TOKENS_VARIABLE
 from dynorig_perf.workloads.trace import BLOCK_TOKENS
 
@@ -37,7 +40,21 @@ def planned_requests(job: BenchmarkInput) -> int:
 
 
 def forces_length(job: BenchmarkInput) -> bool:
-    return job.benchmark.workload.kind != "sharegpt" and job.endpoint.abilities.ignore_eos
+    return job.benchmark.workload.forces_length and job.endpoint.abilities.ignore_eos
+
+
+def prompt_plan(job: BenchmarkInput) -> PromptPlan:
+    workload, staged = job.benchmark.workload, job.workload
+    if staged is None:
+        return PromptPlan(job.endpoint.context_length, tokens=workload.input_tokens)
+    lengths = {}
+    if workload.kind == "trace" and staged.conversations == staged.rows:
+        with Path(staged.path).open(encoding="utf-8") as file:
+            for place, row in enumerate(map(json.loads, file)):
+                if row.get("session_id") is not None:  # AIPerf numbers only the rows that have no name.
+                    return PromptPlan(job.endpoint.context_length)
+                lengths[place] = row.get("input_length")
+    return PromptPlan(job.endpoint.context_length, tokens_by_row=lengths)
 
 
 def warmup_command(job: BenchmarkInput) -> AiperfCommand:

@@ -16,7 +16,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -36,6 +36,10 @@ CACHED_TOKENIZER = "dynorig/tokenizer"
 
 _POLL_SECONDS = 0.02
 _COMMIT = "0" * 40
+_SMALLEST_TOKEN = re.compile(r" ?[A-Za-z]{1,4}| ?\S|\s")
+"""Tokenizers make no more tokens of a text than it has of these."""
+_ONE_WORD = re.compile(r" [A-Za-z]+")
+_TWO_WORDS = re.compile(r"\S\s+\S")
 
 
 def main() -> None:
@@ -84,6 +88,7 @@ def install_hooks() -> dict[Callable[[], None], str]:
         _guard_requests: "it sends no API key, and follows redirects",  # First, so that no other hook sees the key.
         _pause_before_first_request: "it prepares its prompts while the GPUs wait",
         _signal_last_request: "the GPUs are held until each export is written",
+        _describe_requests: "an aborted answer or a truncated prompt may count as complete",
         _read_prompts_in_turn: "its threads may garble a prompt and hang",
         _sleep_while_slots_are_full: "it keeps a CPU core busy while it waits for answers",
         _skip_inputs_file: "it spends time writing every prompt to disk",
@@ -173,6 +178,98 @@ def _signal_last_request() -> None:
         await complete(self, message)
 
     controller._process_credits_complete_message = signal_and_complete
+
+
+def _describe_requests() -> None:
+    """Adds to each record, as `metadata.dynorig`, the evidence that AIPerf drops."""
+    parser = import_module("aiperf.records.inference_result_parser").InferenceResultParser
+    processor = import_module("aiperf.records.record_processor_service").RecordProcessor
+    parse, create_metadata = parser.parse_request_record, processor._create_metric_record_metadata
+
+    async def describe_and_parse(self: Any, record: Any) -> Any:
+        events = (((each.perf_ns - record.start_perf_ns) / 1e6, each.get_json()) for each in record.responses)
+        record.dynorig = describe_prompt(json.loads(record.request_info.payload_bytes or "{}")) | describe_stream(
+            events
+        )
+        return await parse(self, record)
+
+    def create_with_description(self: Any, record: Any, *others: Any) -> Any:
+        metadata = create_metadata(self, record, *others)
+        metadata.dynorig = record.dynorig
+        return metadata
+
+    parser.parse_request_record = describe_and_parse
+    processor._create_metric_record_metadata = create_with_description
+
+
+def describe_prompt(body: dict[str, Any]) -> dict[str, Any]:
+    """The sizes of what was sent, without its text."""
+    size, fewest, only_text = len(json.dumps(body["tools"])) if body.get("tools") else 0, 0.0, True
+    for message in _objects(body.get("messages")):
+        content = message.get("content") or ""
+        parts = [content] if isinstance(content, str) else [part.get("text") for part in _objects(content)]
+        text = " ".join(part for part in parts if isinstance(part, str))
+        only_text &= None not in parts
+        size += len(text.encode(errors="replace")) + len(str(message.get("tool_calls") or ""))
+        if message.get("role") != "assistant":  # Templates drop the reasoning of earlier answers.
+            unspaced = len(text) - len(text.encode("ascii", "ignore"))
+            fewest += max(0.9 * min(len(text.split()), len(text) / 4), unspaced / 8)
+    return {
+        "asked_tokens": body.get("max_completion_tokens") or body.get("max_tokens"),
+        "prompt_bytes": size if only_text else None,
+        "fewest_prompt_tokens": int(fewest),
+    }
+
+
+def describe_stream(events: Iterable[tuple[float, Any]]) -> dict[str, Any]:
+    """How a stream ended and what its chunks held, from each event's time in ms and its JSON. It keeps no answer."""
+    found: dict[str, Any] = {"finish_reason": None}
+    usage: dict[str, Any] = {}
+    texts, empty_ms, models = [], [], {}
+    for place, (at, event) in enumerate(events):
+        if not isinstance(event, dict):
+            continue
+        if event.get("error") or event.get("object") == "error":
+            found.setdefault("error", json.dumps(event)[:4000])
+            continue
+        usage = _object(event, "usage") or usage
+        for choice in _objects(event.get("choices"))[:1]:
+            delta = _object(choice, "delta")
+            calls = [_object(call, "function") for call in _objects(delta.get("tool_calls"))]
+            parts = [delta.get("reasoning_content") or delta.get("reasoning"), delta.get("content")]
+            parts += [call.get(key) for call in calls for key in ("name", "arguments")]
+            if text := "".join(str(part) for part in parts if part):
+                texts.append(text)
+                models[str(event.get("model") or "")[:200]] = True
+            elif not choice.get("finish_reason") and not found["finish_reason"] and (place or "role" not in delta):
+                empty_ms.append(round(at, 3))
+            if choice.get("finish_reason") and found["finish_reason"] in (None, "stop", "length"):
+                found["finish_reason"] = str(choice["finish_reason"])[:40]
+                found.setdefault("finish_ms", at)
+    if usage and not texts:
+        counts = {f"usage_{name}": usage.get(name) for name in ("prompt_tokens", "completion_tokens", "total_tokens")}
+        counts["usage_reasoning_tokens"] = _object(usage, "completion_tokens_details").get("reasoning_tokens")
+        counts["usage_prompt_cache_read_tokens"] = _object(usage, "prompt_tokens_details").get("cached_tokens")
+        found["usage"] = {name: count for name, count in counts.items() if isinstance(count, int)}
+    return found | {"models": [name for name in models if name], "sizes": _sizes(texts), "empty_ms": empty_ms}
+
+
+def _sizes(texts: list[str]) -> list[int]:
+    """The most tokens that each chunk can hold. Where chunks are single words and never two, each is one token."""
+    words, phrases = sum(map(bool, map(_ONE_WORD.fullmatch, texts))), sum(map(bool, map(_TWO_WORDS.search, texts)))
+    single = words * 2 > len(texts) and phrases * 50 < len(texts)
+    return [
+        1 if single and text.isascii() and not _TWO_WORDS.search(text) else len(_SMALLEST_TOKEN.findall(text))
+        for text in texts
+    ]
+
+
+def _object(holder: dict[str, Any], key: str) -> dict[str, Any]:
+    return found if isinstance(found := holder.get(key), dict) else {}
+
+
+def _objects(items: object) -> list[dict[str, Any]]:
+    return [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []
 
 
 def _read_prompts_in_turn() -> None:

@@ -11,7 +11,7 @@ from statistics import fmean
 from dynorig_perf.errors import InputError, RunError, explain
 from dynorig_perf.job.inputs import BenchmarkInput
 from dynorig_perf.result import Point, RequestCounts, Result, SearchOutcome
-from dynorig_perf.runner.aiperf_command import forces_length, planned_requests
+from dynorig_perf.runner.aiperf_command import forces_length, planned_requests, prompt_plan
 from dynorig_perf.runner.kept import KeptPoints
 from dynorig_perf.runner.points import ActiveRun, PlannedPoint, PointRunner
 from dynorig_perf.runner.result_writer import ResultWriter, describe, new_run_id
@@ -37,12 +37,14 @@ class Benchmark:
         aiperf_python: str = sys.executable,
         run_id: str | None = None,
         grace_seconds: float = 4,
+        served_model: str | None = None,
     ) -> None:
         """Without `kept`, every point is measured.
 
         `grace_seconds` is how long AIPerf has to write its records after an interrupt.
+        `served_model` is the name in the server's streams. By default, it is the one in the first point's.
         """
-        self._grace_seconds = grace_seconds
+        self._grace_seconds, self._served_model = grace_seconds, served_model
         self._job, self._folder, self._log, self._kept = job, folder, log, kept
         self.writer = ResultWriter(job, folder, log, run_id or new_run_id(folder.name))
         self._runner = PointRunner(job, server, self.writer, aiperf_python, self._on_finished)
@@ -144,6 +146,8 @@ class Benchmark:
                 problems=problems,
                 goodput=spec.goodput,
                 scheduled_seconds=self._job.workload.scheduled_seconds if self._job.workload else None,
+                prompts=prompt_plan(self._job),
+                served_model=self._served_model,
             )
         except InputError as error:
             counts = RequestCounts(planned=requests, complete=0, too_long=0, failed=0, cut_short=0)
@@ -160,6 +164,7 @@ class Benchmark:
     def _add(self, planned: PlannedPoint, point: Point) -> None:
         if self._kept and point.valid:
             self._kept.keep(planned, point, simulated=self.writer.result.simulated)
+        self._served_model = self._served_model or point.served_model
         self.writer.add_point(point)
 
 

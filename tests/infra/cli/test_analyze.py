@@ -78,8 +78,8 @@ def test_answers_that_arrive_in_one_piece_flatter_no_metric_and_are_pointed_out(
 
     printed = json.loads(run(tmp_path, "--gpus", 8, "--json").stdout)
 
-    assert (printed["answersInOnePiece"], printed["tpotMsP50"], printed["userTokensPerSecondP50"]) == (6, 20, 50)
-    assert "6 of 10 answers arrived in one piece" in " ".join(run(tmp_path, "--gpus", 8).stdout.split())
+    assert (printed["answersInOnePiece"], printed["tpotMsP50"], printed["userTokensPerSecondP50"]) == (6, None, None)
+    assert "Of 10 answers, 6 arrived in one piece" in " ".join(run(tmp_path, "--gpus", 8).stdout.split())
 
 
 def test_exports_become_a_priced_result_that_is_judged_by_the_slo_and_that_a_report_reads(tmp_path):

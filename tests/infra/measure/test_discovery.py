@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from dynorig.measure.discovery import base_url, discover
 from dynorig_perf.endpoint import Abilities, ApiKey
 from dynorig_perf.errors import InputError, RunError
+from dynorig_perf.specs import WorkloadSpec
 from tests.timed_server import WORD, TimedServer
 
 FAST = {"tokens_per_second": 10_000, "ttft_seconds": 0}
@@ -34,6 +35,28 @@ def test_the_model_and_its_context_come_from_the_server():
 
     assert (found.model, found.context_length, found.simulated) == ("timed/model", 32768, False)
     assert all(found.abilities.model_dump().values())
+
+
+@pytest.mark.parametrize(("natural", "obeys"), [(2, True), (2, False), (40, True), (40, False)])
+def test_a_model_that_thinks_first_does_not_pass_for_one_that_obeys_ignore_eos(natural, obeys):
+    class Thinker(TimedServer):
+        def answer(self, body):
+            return super().answer(body)[: None if obeys and body.get("ignore_eos") else natural]
+
+        def finish_reason(self, body, tokens):
+            return "length" if len(tokens) == body["max_completion_tokens"] else "stop"
+
+    with Thinker(**FAST) as server:
+        found = discover(server.url, None, workload=WorkloadSpec(kind="fixed", output_tokens=64))
+
+    assert (found.abilities.ignore_eos, found.served_model) == (obeys, "timed/model")
+
+
+def test_ignore_eos_is_not_tried_when_lengths_are_not_forced():
+    with TimedServer(**FAST) as server:
+        discover(server.url, None, workload=WorkloadSpec(kind="fixed", force_length=False))
+
+    assert {"ignore_eos" in body for body in server.requests} == {False}
 
 
 def test_a_server_that_ignores_newer_fields_is_measured_with_the_older_ones():
