@@ -49,3 +49,10 @@ class Problem:
 
     def __str__(self) -> str:
         return f"{self.key}: {self.message} {self.remedy}"
+
+
+@dataclass(frozen=True)
+class Advice(Problem):
+    """A warning that the result need not repeat, such as one about whether the run will start."""
+
+    warning: bool = True

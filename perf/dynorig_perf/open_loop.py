@@ -1,6 +1,7 @@
 """Judges an open-loop point: did the client keep to its schedule, and did the server keep up with it?"""
 
 import math
+from bisect import bisect
 from collections.abc import Sequence
 from statistics import median
 
@@ -11,7 +12,11 @@ _LATE_PERCENT = 5
 _SCHEDULE_SLACK = 1.02
 _CHANCE_DEVIATIONS = 4.3
 """Poisson arrivals take longer than this many standard deviations about once in 100,000 points."""
+FEW_ARRIVALS = 40
+"""With fewer, a point is too short to be judged by what is still in flight at its end."""
 _FEWEST_FOR_A_TREND = 12
+_FEWEST_FOR_A_SPEED = 5
+_BACKLOG_SHARE = 0.05
 _BEHIND = "The client fell behind its schedule"
 _MORE_CPU = "Give it more CPUs or `benchmark.processes`, or lower the rate."
 
@@ -49,13 +54,39 @@ def schedule_problem(requests: Sequence[Request], asked: Summary, scheduled_seco
 
 
 def is_overloaded(requests: Sequence[Request]) -> bool:
-    """Whether the wait for a first token grew through the whole point, by more than a burst of arrivals explains."""
+    """Whether the server fell further and further behind, by queueing requests or by slowing all of them down."""
     complete = sorted((each for each in requests if each.outcome is Outcome.COMPLETE), key=lambda each: each.start_ns)
-    if len(complete) < _FEWEST_FOR_A_TREND:
-        return False
+    return len(complete) >= _FEWEST_FOR_A_TREND and (_waits_grow(complete) or _backlog_grows(complete))
+
+
+def _backlog_grows(complete: Sequence[Request]) -> bool:
+    """Whether the requests in flight grew through the whole point.
+
+    They also grow while a healthy server fills up, so those that would be in flight at its first speed are left out.
+    """
+    timed = [(each, each.ttft_ms or 0, max(1, each.output_tokens - 1)) for each in complete]
+    early = timed[: max(_FEWEST_FOR_A_SPEED, len(timed) // 50)]
+    wait_ms = median(wait for _, wait, _ in early)
+    token_ms = median(((each.e2e_ms or 0) - wait) / tokens for each, wait, tokens in early)
+    ends = sorted(each.start_ns + (each.e2e_ms or 0) * 1e6 for each in complete)
+    if len(complete) >= FEW_ARRIVALS and bisect(ends, complete[-1].start_ns) * 2 < len(complete):
+        return True  # Most were still in flight at the last arrival. No first speed is left to compare with.
+    unhindered_ends = sorted(each.start_ns + (wait_ms + token_ms * tokens) * 1e6 for each, _, tokens in timed)
+    backlog = [bisect(unhindered_ends, each.start_ns) - bisect(ends, each.start_ns) for each in complete]
+    first, middle, last = _thirds(backlog)
+    # Near its capacity, a server's backlog wanders by about the square root of the arrivals.
+    return first < middle < last and last - first > max(len(complete) * _BACKLOG_SHARE, math.sqrt(len(complete)))
+
+
+def _thirds(values: Sequence[float]) -> tuple[float, float, float]:
+    third = len(values) // 3
+    return median(values[:third]), median(values[third:-third]), median(values[-third:])
+
+
+def _waits_grow(complete: Sequence[Request]) -> bool:
+    """Whether the wait for a first token grew through the whole point, by more than a burst of arrivals explains."""
     waits = [(each.ttft_ms if each.ttft_ms is not None else each.e2e_ms or 0) / 1000 for each in complete]
-    third = len(waits) // 3
-    first, middle, last = median(waits[:third]), median(waits[third:-third]), median(waits[-third:])
+    first, middle, last = _thirds(waits)
     # A passing burst delays a request by about the time that another takes to finish.
     decoding = median((each.e2e_ms or 0) / 1000 - wait for each, wait in zip(complete, waits, strict=True))
     return first < middle < last and last - first > max(first / 2, decoding, _sending_seconds(complete) / 100)

@@ -36,6 +36,8 @@ class WorkloadSpec(Spec):
     """`timestamps` replays a trace at its own pace, in place of `concurrency` or `requestRate`."""
     speedup: float | None = Field(default=None, ge=0.001, le=1_000_000)
     """With `schedule`, divides the trace's timestamps and delays by this."""
+    time_unit: Literal["s", "ms", "us"] | None = None
+    """The unit of a trace's `timestamp` and `delay`. Defaults to `ms`; required if they look like seconds."""
     block_tokens: PositiveInt | None = None
     """The tokens that one of a trace's `hash_ids` stands for. Defaults to 512."""
     shared_prefix_tokens: int | None = Field(default=None, ge=0)

@@ -42,10 +42,45 @@ def test_a_schedule_that_cannot_be_followed_is_rejected(tmp_path, second, messag
         read(tmp_path, lines([turn(5, timestamp=0), turn(5, **second)]), schedule="timestamps")
 
 
-def test_unix_seconds_get_a_warning(tmp_path):
-    found, _ = read(tmp_path, lines(turn(5, timestamp=1.8e9 + at) for at in (0, 60)), schedule="timestamps")
+@pytest.mark.parametrize(
+    "seconds", [[0, 0.513, 1.026], [5, 6, 9], [0.5, 30.25, 61], [1.8e9, 1.8e9 + 600, 1.8e9 + 900]], ids=str
+)
+@pytest.mark.parametrize("speedup", [1, 0.001])
+def test_timestamps_that_look_like_seconds_need_their_unit(tmp_path, seconds, speedup):
+    rows, settings = lines(turn(5, timestamp=at) for at in seconds), {"schedule": "timestamps", "speedup": speedup}
+    span = (seconds[-1] - seconds[0]) / speedup
 
-    assert "In 2 rows, `timestamp` looks like Unix time in seconds" in found.warnings[0]
+    with pytest.raises(InputError, match=r"Set benchmark\.workload\.timeUnit"):
+        read(tmp_path, rows, **settings)
+    assert read(tmp_path, rows, time_unit="s", **settings)[0].scheduled_seconds == pytest.approx(span)
+    assert read(tmp_path, rows, time_unit="ms", **settings)[0].scheduled_seconds == pytest.approx(span / 1000)
+
+
+def test_the_time_unit_applies_to_delays_too(tmp_path):
+    rows = lines([turn(5, session_id=1), turn(5, session_id=1.0, delay=1.5)])
+
+    assert read(tmp_path, rows, time_unit="s")[1][1] == turn(5, session_id="s1", delay=1500)
+
+
+@pytest.mark.parametrize("missing", [float("nan"), "NaN", "None", "null", " ", -1, -1.0], ids=repr)
+def test_rows_whose_session_is_a_missing_value_stand_alone(tmp_path, missing):
+    found, kept = read(tmp_path, lines([turn(500, session_id=missing)] * 3))
+
+    assert (kept, found.conversations, found.input_tokens) == ([turn(500)] * 3, 3, 1500)
+    assert "missing value" in found.warnings[0]
+
+
+@pytest.mark.parametrize("session", [False, [], float("inf"), 1e18], ids=repr)
+def test_a_session_id_that_could_join_unrelated_rows_is_refused(tmp_path, session):
+    with pytest.raises(InputError, match="line 1: `session_id` is"):
+        read(tmp_path, lines([turn(5, session_id=session)]))
+
+
+def test_a_whole_prompt_that_is_shorter_than_its_history_is_refused(tmp_path):
+    rows = [turn(512, session_id="a", hash_ids=[1], output_length=900), turn(600, session_id="a", hash_ids=[1, 2])]
+
+    with pytest.raises(InputError, match=r"line 2: `input_length` is 600, .* already hold 1,412"):
+        read(tmp_path, lines(rows))
 
 
 def test_a_turn_counts_against_the_context_with_its_history(tmp_path):
@@ -66,7 +101,7 @@ def test_turns_that_list_their_whole_prompt_are_sent_at_that_length(tmp_path):
 
 
 def test_blocks_of_another_size_can_be_replayed(tmp_path):
-    rows = [turn(40, hash_ids=[1, 2, 3])]
+    rows = [turn(48, hash_ids=[1, 2, 3])]
 
     assert read(tmp_path, lines(rows), block_tokens=16)[1] == rows
 

@@ -133,6 +133,11 @@ def test_literal_prompts_are_new_in_each_point_of_each_run_unless_the_server_has
     assert (uncached.points[0].cold_start, sent[-1]) == ("noPrefixCache", "Hello")
 
 
+def test_a_concurrency_that_the_workload_cannot_reach_is_not_measured(run, cluster):
+    assert run(concurrency=[2, 64], workload={"kind": "trace"}).points == []
+    assert "is 64, but the workload can have only 10 requests in flight" in run.error
+
+
 def test_adding_a_point_runs_only_it_and_a_new_deployment_measures_afresh(run, cluster):
     run(concurrency=2)
     added = run(concurrency=[1, 2], slo={"ttftMsP50": 15})

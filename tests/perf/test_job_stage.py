@@ -13,7 +13,7 @@ import pytest
 from dynorig_perf.errors import InputError, RunError
 from dynorig_perf.job import runtime
 from dynorig_perf.job.stage import stage
-from tests.perf.test_workloads import ROWS, lines
+from tests.perf.test_workloads import ROWS, STAGED, lines
 
 PACKED = gzip.compress(lines(row | {"timestamp": 0} for row in ROWS).encode("utf-8-sig"), mtime=0)
 SHA256 = hashlib.sha256(PACKED).hexdigest()
@@ -56,7 +56,8 @@ def test_a_url_is_retried_cleaned_and_not_fetched_again(site):
 
     staged = stage(order(site.url, sha256=SHA256.upper(), requests=2))
 
-    assert Path(staged["path"]).read_text() == lines(ROWS[:2])
+    assert list(map(json.loads, Path(staged["path"]).read_text().splitlines())) == STAGED[:2]
+    assert staged["differences"][0].startswith("`timestamp` is ignored in 2 rows")
     assert (staged["sha256"], staged["rows"], staged["inputTokens"]) == (SHA256, 2, 1612)
     assert stage(order(site.url, sha256=SHA256, requests=2)) == staged
 

@@ -5,6 +5,8 @@ import random
 
 import pytest
 
+from dynorig_perf.open_loop import is_overloaded
+from dynorig_perf.records import Outcome, Request
 from dynorig_perf.repeats import summarize
 from dynorig_perf.result import Load
 from dynorig_perf.specs import GoodputSpec, SloSpec
@@ -51,6 +53,36 @@ def test_only_a_rate_beyond_the_capacity_is_overloaded_and_chance_never_looks_la
 
     assert (judged.valid, judged.overloaded) == (True, overloaded)
     assert meets(judged, SloSpec(ttft_ms_p50=1e6)) != overloaded
+
+
+def batched(arrivals, lengths, *, full_speed_up_to):
+    """A continuous batch at 200 tok/s for each request. It queues nothing, and shares its rate when it is full."""
+    now, waiting, left, done = 0, list(enumerate(arrivals))[::-1], {}, []
+    while waiting or left:
+        speed = 200 * min(1, full_speed_up_to / max(1, len(left)))
+        next_end = now + min(left.values(), default=1e12) / speed
+        until = min(next_end, waiting[-1][1]) if waiting else next_end
+        left, now = {number: tokens - (until - now) * speed for number, tokens in left.items()}, until
+        for number in [number for number, tokens in left.items() if tokens < 1e-6]:
+            del left[number]
+            times = {"start_ns": arrivals[number] * 1e9, "ttft_ms": 5, "e2e_ms": (now - arrivals[number]) * 1000}
+            done.append(Request(Outcome.COMPLETE, output_tokens=lengths[number], **times))
+        if until < next_end:
+            number, _ = waiting.pop()
+            left[number] = lengths[number]
+    return done
+
+
+@pytest.mark.parametrize("lengths", [[64], [8, 24, 160]], ids=["equal", "mixed"])
+@pytest.mark.parametrize(("rate", "overloaded"), [(5, False), (10, False), (17, True), (40, True), (200, True)])
+def test_a_batch_that_slows_every_request_is_overloaded_beyond_its_12_a_second(rate, overloaded, lengths):
+    points = [batched(poisson(rate, 300, seed), lengths * 300, full_speed_up_to=4) for seed in range(10)]
+
+    assert [is_overloaded(requests) for requests in points] == [overloaded] * 10
+
+
+def test_a_server_that_is_still_filling_up_at_full_speed_is_not_overloaded():
+    assert not is_overloaded(batched(poisson(10, 200), [1400] * 200, full_speed_up_to=1000))
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 import hashlib
 import json
 import tracemalloc
+from unittest.mock import ANY
 
 import pytest
 from hypothesis import given
@@ -17,6 +18,8 @@ ROWS = [
     {"input_length": 512, "output_length": 2, "hash_ids": [7]},
     {"input_length": 2048, "output_length": 100, "hash_ids": [7, 8, 10, 11]},
 ]
+STAGED = [ROWS[0] | {"hash_ids": [7, 8, ANY]}, *ROWS[1:]]
+"""A block that is cut short gets an id of its own."""
 
 
 def lines(rows):
@@ -38,7 +41,7 @@ def test_rows_beyond_the_context_are_sent_but_counted_apart(tmp_path):
 
     assert (found.rows, found.too_long, found.input_tokens, found.output_tokens) == (3, 1, 1612, 42)
     assert found.sha256 == hashlib.sha256(lines(ROWS).encode()).hexdigest()
-    assert kept == ROWS
+    assert kept == STAGED
 
 
 @pytest.mark.parametrize(
@@ -55,7 +58,7 @@ def test_rows_beyond_the_context_are_sent_but_counted_apart(tmp_path):
     ],
 )
 def test_a_trace_as_people_save_it_gives_the_clean_rows(tmp_path, content):
-    assert read(tmp_path, content)[1] == ROWS
+    assert read(tmp_path, content)[1] == STAGED
 
 
 def test_timing_reaches_aiperf_only_on_request_and_what_is_dropped_is_named(tmp_path):
@@ -63,7 +66,7 @@ def test_timing_reaches_aiperf_only_on_request_and_what_is_dropped_is_named(tmp_
 
     found, kept = read(tmp_path, lines(timed))
 
-    assert kept == ROWS
+    assert kept == STAGED
     assert sorted(warning.split(" 3 rows")[0] for warning in found.warnings) == [
         f"`{key}` is ignored in" for key in ("delay", "timestamp", "user")
     ]
@@ -97,7 +100,7 @@ def test_a_row_that_cannot_be_replayed_as_meant_is_rejected_by_line(tmp_path, ro
 
 
 def test_a_file_is_cut_to_its_first_rows_and_never_replayed_twice(tmp_path):
-    assert read(tmp_path, lines(ROWS), requests=2)[1] == ROWS[:2]
+    assert read(tmp_path, lines(ROWS), requests=2)[1] == STAGED[:2]
     with pytest.raises(InputError, match=r"holds 3 usable rows, but benchmark\.workload\.requests is 4"):
         read(tmp_path, lines(ROWS), requests=4)
 
@@ -138,6 +141,32 @@ def test_a_large_file_is_never_held_whole(tmp_path):
 
     assert found.rows == 4000
     assert peak < (tmp_path / "large").stat().st_size / 5
+
+
+@pytest.mark.parametrize(("form", "place"), [("{}\n", "line 1"), ("[{}]", "item 1")])
+def test_an_endless_row_is_refused_without_being_held(tmp_path, monkeypatch, form, place):
+    monkeypatch.setattr("dynorig_perf.workloads.rows.ROW_LIMIT_CHARACTERS", 1000)
+    (tmp_path / "large").write_text(form.format(json.dumps({"text": "x" * 20_000_000})))
+    tracemalloc.start()
+    with pytest.raises(InputError, match=f"{place}: the row is longer than 1,000"):
+        survey(WorkloadSpec(kind="sharegpt"), tmp_path / "large", 2048)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+
+    assert peak < 4_000_000
+
+
+@given(st.lists(st.tuples(st.integers(1, 12), st.lists(st.integers(0, 2), min_size=3, max_size=3)), min_size=1))
+def test_each_block_id_stands_for_one_length_so_every_row_is_sent_at_its_own(tmp_path_factory, shapes):
+    rows = [{"input_length": size, "output_length": 1, "hash_ids": ids[: -(-size // 4)]} for size, ids in shapes]
+
+    kept = read(tmp_path_factory.getbasetemp(), lines(rows * 2), block_tokens=4)[1]
+
+    blocks = {}  # As in AIPerf, the first use of an id fixes its length.
+    for row in kept:
+        sizes = [blocks.setdefault(id_, min(4, row["input_length"] - 4 * at)) for at, id_ in enumerate(row["hash_ids"])]
+        assert sum(sizes) == row["input_length"]
+    assert kept[: len(rows)] == kept[len(rows) :]
 
 
 VALUES = st.recursive(st.none() | st.booleans() | st.floats(allow_nan=False) | st.text(), st.lists, max_leaves=4)

@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import timedelta
 
+from dynorig.checks.roofline import roofline_of
 from dynorig.checks.rules.workload import Totals
 from dynorig.clusters import kind_of
 from dynorig.config.duration import format_deadline
 from dynorig.config.overrides import GPU_KEYS
 from dynorig.config.plan import Plan
-from dynorig_perf.errors import Problem
+from dynorig_perf.errors import Advice, Problem
 from dynorig_perf.search import next_load
 from dynorig_perf.workloads.questions import GSM8K_ROWS
 
@@ -23,6 +24,8 @@ _ANSWER_TOKENS = 300
 _ACCURACY_USER_TOKENS_PER_SECOND = 20
 _WARMUP_TOKENS_PER_SECOND = 50
 _INCLUDED_WARMUP_MINUTES = 1
+_PREFILL_BATCH_TOKENS = 8192
+_PREFILL_TOKENS_PER_SECOND_PER_GPU = 10_000
 
 _LONGEST_LOAD_SECONDS = 86_400
 
@@ -165,6 +168,11 @@ def _spans(plan: Plan, totals: Totals | None, load: float) -> tuple[str, list[tu
     pace, spans = plan.benchmark.pace, []
     if totals and (rate := _rate(plan, load if pace == "concurrency" else math.inf)):
         spans.append((totals.output_tokens / rate, f"{totals.output_tokens:,} output tokens / {rate:,.0f} tok/s"))
+    if totals and totals.prefill_tokens and (spans or pace != "concurrency"):  # Alone, it would be far too low.
+        rate = _prefill_rate(plan, totals, load if pace == "concurrency" else math.inf)
+        spans.append(
+            (totals.prefill_tokens / rate, f"{totals.prefill_tokens:,} input tokens / {rate:,.0f} tok/s (predicted)")
+        )
     if pace == "concurrency":
         return f"at concurrency {load:.0f}", spans
     if pace == "requestRate":
@@ -172,6 +180,16 @@ def _spans(plan: Plan, totals: Totals | None, load: float) -> tuple[str, list[tu
         return f"at {load:g} req/s", [*spans, (requests / load, f"{requests:,} requests")] if requests else []
     span = totals.scheduled_seconds if totals else None
     return "on the trace's timestamps", [*spans, (span, f"{span:,.0f} s of arrivals")] if span else []
+
+
+def _prefill_rate(plan: Plan, totals: Totals, concurrency: float) -> float:
+    """Input tok/s, from the GPU's peak rates if they and the model's shape are known."""
+    group = min(plan.deployment.groups, key=lambda each: each.role != "prefill")
+    workers, length = min(concurrency, group.replicas), totals.typical_tokens or 1
+    if roofline := roofline_of(plan, group):
+        batch = max(length, _PREFILL_BATCH_TOKENS)
+        return workers * batch * 1000 / roofline.prefill_ms(batch, length / 2)
+    return workers * max(1, group.gpus) * _PREFILL_TOKENS_PER_SECOND_PER_GPU
 
 
 def _accuracy(plan: Plan, questions: int | None) -> Iterator[_Step]:
@@ -239,12 +257,11 @@ def _deadline(plan: Plan, minutes: float, steps: list[_Step]) -> Iterator[Proble
     overhead = sum(step.minutes * step.times for step in steps if not step.is_replay)
     terms = [f"{overhead:,.0f} min to start", *(f"{s.minutes * s.times:,.0f} min for {s.text}" for s in replays)]
     wanted = format_deadline(timedelta(minutes=min(_with_margin(minutes), 366 * 24 * 60)))
-    yield Problem(
+    yield (Advice if minutes <= limit else Problem)(
         "deadline",
         f"is {format_deadline(plan.deadline)}, {'but' if minutes > limit else 'with little to spare:'} "
         f"the run takes about {minutes:,.0f} min ({' + '.join(terms)}).",
         f"Use {wanted} or more, or measure less.",
-        warning=minutes <= limit,
     )
 
 

@@ -1,5 +1,6 @@
 """Runs every offline check on a plan. `dynorig check` and the Pulumi program both call it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from dynorig.checks.estimate import Estimate, estimate
@@ -8,7 +9,7 @@ from dynorig.checks.rules.workload import Totals
 from dynorig.clusters import kind_of
 from dynorig.config.errors import ConfigError, presentable
 from dynorig.config.plan import Plan
-from dynorig_perf.errors import Problem
+from dynorig_perf.errors import Advice, Problem
 
 
 @dataclass(frozen=True)
@@ -26,14 +27,22 @@ class Findings:
             raise ConfigError(errors)
 
 
+def result_warnings(problems: Iterable[Problem]) -> list[str]:
+    """The warnings that a result records. Each counts as changing what the figures mean, unless it is `Advice`."""
+    return [f"{each.key}: {each.message}" for each in problems if each.warning and not isinstance(each, Advice)]
+
+
 def check(plan: Plan) -> Findings:
-    problems = [*names.problems(plan), *kind_of(plan).problems(plan), *quality.problems(plan)]
+    # A cluster's warnings are about getting and paying for nodes.
+    of_cluster = [Advice(**vars(each)) if each.warning else each for each in kind_of(plan).problems(plan)]
+    problems = [*names.problems(plan), *of_cluster, *quality.problems(plan)]
     totals = questions = None
     if plan.benchmark.enabled:
         questions, of_questions = quality.examine(plan.benchmark, plan.deployment.context_length)
         totals, of_workload = workload.examine(plan)
         problems += [*of_questions, *of_workload, *workload.warmup_problems(plan)]
-        problems += load.problems(plan.benchmark, totals.requests if totals else None)
+        requests, conversations = (totals.requests, totals.conversations) if totals else (None, None)
+        problems += load.problems(plan.benchmark, requests, conversations)
     kv_cache, of_fit = [], []
     if manifest.fit_can_be_checked(plan):
         kv_cache = model.kv_fits(plan, totals)

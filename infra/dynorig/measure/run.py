@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 
+from dynorig.checks.findings import result_warnings
 from dynorig.lifecycle.folders import locked, prepare_out, require_writable
 from dynorig.measure import tokenizer
 from dynorig.measure.discovery import Discovered, base_url, discover
@@ -23,7 +24,7 @@ from dynorig_perf.job.sources import is_url
 from dynorig_perf.job.stage import stage_questions, stage_workload
 from dynorig_perf.result import Result
 from dynorig_perf.runner.aiperf_hooks import CACHED_TOKENIZER, as_hub_cache
-from dynorig_perf.runner.benchmark import Benchmark
+from dynorig_perf.runner.benchmark import Benchmark, require_reachable_load
 from dynorig_perf.runner.result_writer import ResultWriter, new_run_id
 from dynorig_perf.runner.server import ServerStart
 from dynorig_perf.specs import WorkloadSpec
@@ -110,6 +111,7 @@ def _measure(request: MeasureRequest, copies: Path, log: Progress) -> Measured:
         job = BenchmarkInput(
             stack=name, benchmark=settings.benchmark, endpoint=endpoint, workload=workload, questions=questions
         )
+        require_reachable_load(job)
         run_id = new_run_id(uuid.uuid4().hex)
         folder = (request.out or request.cwd / "results" / name / run_id).absolute()
         prepare_out(folder, log)
@@ -183,6 +185,7 @@ def _describe(
             "benchmark": settings.benchmark.model_dump(mode="json", exclude={"enabled", "name", "image", "rerun"}),
         },
         "overrides": settings.overrides,
+        "warnings": result_warnings(settings.warnings),
         "tools": {"aiperf": aiperf.VERSION, "dynorig": version("dynorig")},
         "hourly_cost_usd": request.hourly_usd,
     }

@@ -7,6 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from dynorig.checks.findings import check, result_warnings
 from dynorig.clusters import kind_of
 from dynorig.config.plan import Plan
 from dynorig.program.manifest_changes import manifest_changes
@@ -24,13 +25,14 @@ def run_context(
     """`nodes` describes the GPU nodes that the stack started, if it starts any. `graph` is as it was applied."""
     kind = kind_of(plan)
     price = kind.price(plan)
+    faked = [f"Draft acceptance is faked by {name}." for name in plan.deployment.faked_acceptance]
     provenance = Provenance(
         recipe=plan.recipe,
         config=plan.model_dump(mode="json", exclude={"published", "overrides", "sandbox_overrides"}),
         overrides=plan.overrides,
         sandbox_overrides=plan.sandbox_overrides,
         manifest_changes=manifest_changes(plan, graph),
-        warnings=[f"Draft acceptance is faked by {name}." for name in plan.deployment.faked_acceptance],
+        warnings=[*faked, *result_warnings(check(plan).problems)],
         models=download["commits"],
         tools={name: version(name) for name in ("dynorig", "pulumi", "pulumi-kubernetes")},
         node_type="sandbox" if kind.simulated else plan.hardware.instance_type or plan.hardware.gpu_product,

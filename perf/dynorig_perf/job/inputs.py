@@ -28,6 +28,8 @@ class StagedWorkload(Record):
     """Fewer than `rows` if some have several turns."""
     repeated: int = 0
     """Literal prompts that are the same as an earlier one."""
+    differences: list[str] = []
+    """What in the file is not sent as it stands."""
     scheduled_seconds: float | None = None
     """With `schedule`, the time from the first conversation's start to the last one's."""
 

@@ -3,7 +3,10 @@
 import json
 import time
 from collections.abc import Callable
+from functools import partial
+from itertools import accumulate
 from pathlib import Path
+from typing import TextIO
 
 from dynorig_perf.errors import InputError, RunError
 from dynorig_perf.job.inputs import StagedQuestions, StagedWorkload, StagingInput
@@ -13,8 +16,10 @@ from dynorig_perf.job.sources import draft_in, is_url, obtain
 from dynorig_perf.specs import AccuracySpec
 from dynorig_perf.workloads import sha256_of, survey
 from dynorig_perf.workloads.questions import read_questions, with_source
+from dynorig_perf.workloads.rows import FILE_LIMIT_BYTES
 
 _UPLOAD_WAIT_SECONDS = 3600
+_DIFFERENCES_BYTES = 2000
 
 
 def stage(input_json: str) -> dict[str, object]:
@@ -70,7 +75,7 @@ def _write_clean(job: StagingInput, path: Path, name: str, folder: Path, log: Ca
                 path,
                 job.context_length,
                 name=name,
-                keep=lambda row: print(json.dumps(row), file=file),
+                keep=partial(_write_row, file, name),
             )
         # Only a trace forces the length of its answers.
         misfits = found.too_long + (found.overflowing if job.workload.kind == "trace" else 0)
@@ -83,7 +88,23 @@ def _write_clean(job: StagingInput, path: Path, name: str, folder: Path, log: Ca
     log(f"Staged {found.rows:,} requests, of which {found.too_long:,} are too long for the context")
     for warning in found.warnings:
         log(warning)
-    return StagedWorkload.model_validate(vars(found) | {"path": str(clean)})
+    return StagedWorkload.model_validate(
+        vars(found) | {"path": str(clean), "differences": _shortened(found.differences)}
+    )
+
+
+def _write_row(file: TextIO, name: str, row: object) -> None:
+    """Each turn of a chat is written with all the earlier ones, so the copy can be far larger than the file."""
+    print(json.dumps(row), file=file)
+    if file.buffer.tell() > FILE_LIMIT_BYTES:
+        raise InputError(f"{name}: its requests hold over {FILE_LIMIT_BYTES:,} bytes. Set benchmark.workload.requests.")
+
+
+def _shortened(differences: list[str]) -> list[str]:
+    """Kubernetes cuts a Job's summary at 4,096 bytes."""
+    sizes = accumulate(len(json.dumps(text)) for text in differences)
+    kept = [text for text, size in zip(differences, sizes, strict=True) if size <= _DIFFERENCES_BYTES]
+    return kept if kept == differences else [*kept, "The staging log names more keys that are ignored."]
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ from dynorig_perf.runner.server import Server
 from dynorig_perf.search import best, likely_next, next_load
 from dynorig_perf.specs import SearchSpec
 from dynorig_perf.verdict import judge, meets
-from dynorig_perf.workloads import repeats_warning
+from dynorig_perf.workloads import repeats_warning, unreachable_load
 
 _OPEN_FILES = 600_000
 _PATIENCE_SECONDS = 30
@@ -50,6 +50,8 @@ class Benchmark:
         self._runner = PointRunner(job, server, self.writer, aiperf_python, self._on_finished)
         if job.workload and job.workload.repeated and job.endpoint.prefix_caching:
             self.writer.add_note(repeats_warning(job.workload.repeated, job.workload.rows))
+        for difference in job.workload.differences if job.workload else ():
+            self.writer.add_note(difference)
 
     def run(self) -> Result:
         """Raises RunError if the run is not valid or is interrupted. The result is saved either way."""
@@ -57,6 +59,7 @@ class Benchmark:
         spec = self._job.benchmark
         outcome = None
         try:
+            require_reachable_load(self._job)
             if spec.search:
                 outcome = self._search(spec.search)
             else:
@@ -166,6 +169,12 @@ class Benchmark:
             self._kept.keep(planned, point, simulated=self.writer.result.simulated)
         self._served_model = self._served_model or point.served_model
         self.writer.add_point(point)
+
+
+def require_reachable_load(job: BenchmarkInput) -> None:
+    conversations = (job.workload and job.workload.conversations) or planned_requests(job)
+    if problem := unreachable_load(job.benchmark, conversations):
+        raise InputError(str(problem))
 
 
 def _raise_open_file_limit() -> None:

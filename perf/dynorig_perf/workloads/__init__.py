@@ -1,7 +1,6 @@
 """Workloads. One reader serves the offline check and staging, so that they agree."""
 
 import hashlib
-import math
 from array import array
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -9,12 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from dynorig_perf.errors import InputError
-from dynorig_perf.specs import WorkloadSpec
+from dynorig_perf.errors import InputError, Problem
+from dynorig_perf.specs import BenchmarkSpec, WorkloadSpec
 from dynorig_perf.workloads.request import Request, RowError
 from dynorig_perf.workloads.rows import read_rows
 from dynorig_perf.workloads.sharegpt import ChatReader
-from dynorig_perf.workloads.trace import TraceReader
+from dynorig_perf.workloads.trace import TraceReader, look_like_seconds
 
 _MOST_CHANGES = 20
 TEMPLATE_TOKENS = 8
@@ -40,6 +39,8 @@ class Survey:
     """The total of the requests that fit."""
     output_tokens: int = 0
     """The total of the requests that fit."""
+    shared_tokens: int = 0
+    """The part of `input_tokens` that a perfect prefix cache would skip."""
     skipped: int = 0
     """Conversations that were ignored because they have no usable prompt."""
     repeated: int = 0
@@ -50,18 +51,34 @@ class Survey:
 
     @property
     def warnings(self) -> list[str]:
-        """Everything in the file that is not sent as it stands, and prompts that repeat."""
+        return [*([repeats_warning(self.repeated, self.rows)] if self.repeated else []), *self.differences]
+
+    @property
+    def differences(self) -> list[str]:
+        """Everything in the file that is not sent as it stands."""
         counts = self.changes.most_common()
         found = [change.replace("{}", _rows(count), 1) for change, count in counts[:_MOST_CHANGES]]
         if len(counts) > _MOST_CHANGES:
             found.append(f"{len(counts) - _MOST_CHANGES:,} more keys are ignored.")
         if self.skipped:
             found.insert(0, f"Conversations with no usable user turn are ignored: {_rows(self.skipped)}.")
-        return [*([repeats_warning(self.repeated, self.rows)] if self.repeated else []), *found]
+        return found
 
 
 def repeats_warning(repeated: int, rows: int) -> str:
     return f"{repeated:,} of {rows:,} prompts repeat an earlier one, so the server can answer them from its cache."
+
+
+def unreachable_load(spec: BenchmarkSpec, conversations: int) -> Problem | None:
+    """A conversation has one request in flight at a time, so a point needs as many as its concurrency."""
+    top = spec.search.max if spec.search else max(spec.listed_loads)
+    if spec.pace != "concurrency" or top <= conversations:
+        return None
+    return Problem(
+        "benchmark.search.max" if spec.search else "benchmark.concurrency",
+        f"is {top:,.0f}, but the workload can have only {conversations:,} requests in flight.",
+        f"Use {conversations} or less, or a larger workload.",
+    )
 
 
 def survey(
@@ -75,7 +92,7 @@ def survey(
     """Reads all of a `trace` or `sharegpt` file. `keep` is given each request's clean row; `name` is for messages."""
     name, found = name or str(path), Survey()
     prompts: set[int] = set()
-    first, last = math.inf, -math.inf
+    starts = array("d")
     for request in _requests(spec, path, name):
         if found.rows == spec.requests:
             continue
@@ -92,16 +109,23 @@ def survey(
             found.lengths.append(length)
             found.overflowing += length > (context_length or length)
             found.input_tokens += request.input_tokens
+            found.shared_tokens += request.shared_tokens
             found.output_tokens += request.output_tokens
         if request.prompt_hash is not None:
             prompts.add(request.prompt_hash)
             found.repeated = found.rows - len(prompts)
         if request.opens_conversation and "timestamp" in request.row:
-            first, last = min(first, request.row["timestamp"]), max(last, request.row["timestamp"])
-            found.scheduled_seconds = (last - first) / 1000
+            starts.append(request.row["timestamp"])
         if keep:
             keep(request.row)
+    found.scheduled_seconds = (max(starts) - min(starts)) / 1000 if starts else None
     _require_enough(spec, found, name)
+    if starts and not spec.time_unit and look_like_seconds([start * (spec.speedup or 1) for start in starts]):
+        rate = found.rows * 1000 / (max(starts) - min(starts)) / (spec.speedup or 1)
+        raise InputError(
+            f"{name}: `timestamp` may count seconds, which gives {rate / 1000:,.3g} req/s, or milliseconds, which "
+            f"gives {rate:,.0f}. Set benchmark.workload.timeUnit to s or ms."
+        )
     found.sha256 = sha256_of(path)
     return found
 

@@ -15,6 +15,8 @@ class Request(NamedTuple):
     """How the request differs from the file's row. Each is a sentence in which `{}` stands for a number of rows."""
     prompt_hash: int | None = None
     """Equal for literal prompts that are the same."""
+    shared_tokens: int = 0
+    """The start of the prompt that an earlier request had too, and that a prefix cache can skip."""
 
 
 class RowError(Exception):

@@ -1,10 +1,10 @@
 """Reads the objects of a JSON Lines file or a JSON array, one at a time."""
 
+import itertools
 import json
 import mmap
-import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,8 @@ from dynorig_perf.text import stream_text
 
 FILE_LIMIT_BYTES = 2 << 30
 ROW_LIMIT_CHARACTERS = 16 << 20
+_LOADABLE_BYTES = 256 << 20
+"""The largest array that may be built whole in memory."""
 _REMEDY = (
     "The file must be one JSON object per line, or a JSON array of objects. Fix it there, or fetch it again if it "
     "was cut short."
@@ -23,31 +25,55 @@ _REMEDY = (
 
 def read_rows(path: Path, name: str) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yields each object after its place for messages, such as `name, line 3` or `name, item 3`."""
-    with tempfile.TemporaryFile() as utf8:
-        utf8.writelines(chunk.encode() for chunk in stream_text(path, limit_bytes=FILE_LIMIT_BYTES, name=name))
-        utf8.write(b"\n")  # An empty file cannot be mapped.
-        utf8.flush()
-        content = mmap.mmap(utf8.fileno(), 0, access=mmap.ACCESS_READ)
-    is_array = re.match(rb"\s*\[", content)
-    for number, raw in enumerate(_items(content, name) if is_array else iter(content.readline, b""), 1):
+    chunks = stream_text(path, limit_bytes=FILE_LIMIT_BYTES, name=name)
+    head = []
+    for chunk in chunks:
+        head.append(chunk)
+        if chunk.strip() or len(head) * len(chunk) > ROW_LIMIT_CHARACTERS:
+            break
+    is_array = head[-1].lstrip().startswith("[")
+    text = itertools.chain(head, chunks)
+    for number, raw in enumerate(_items(text, name) if is_array else _lines(text), 1):
         place = f"{name}, {'item' if is_array else 'line'} {number}"
+        if len(raw) > ROW_LIMIT_CHARACTERS:
+            raise InputError(f"{place}: the row is longer than {ROW_LIMIT_CHARACTERS:,} characters. {_REMEDY}")
         # Joining files that each have a BOM leaves some inside.
-        if text := raw.decode().lstrip("\ufeff").strip():
-            yield place, _parse(text, place)
+        if row := raw.lstrip("\ufeff").strip():
+            yield place, _parse(row, place)
 
 
-def _items(array: mmap.mmap, name: str) -> Iterator[bytes]:
+def _lines(chunks: Iterable[str]) -> Iterator[str]:
+    """Stops reading within a line that is over the limit."""
+    rest = ""
+    for chunk in chunks:
+        *lines, last = chunk.split("\n")
+        for line in lines:
+            yield rest + line
+            rest = ""
+        rest += last
+        if len(rest) > ROW_LIMIT_CHARACTERS:
+            break
+    yield rest
+
+
+def _items(chunks: Iterable[str], name: str) -> Iterator[str]:
+    """Only the start of an item that is over the limit is decoded."""
+    with tempfile.TemporaryFile() as utf8:
+        utf8.writelines(chunk.encode() for chunk in chunks)
+        utf8.flush()
+        array = mmap.mmap(utf8.fileno(), 0, access=mmap.ACCESS_READ)
     try:
         # This finds the items without building them, which takes gigabytes for the public ShareGPT file.
-        return map(bytes, msgspec.json.decode(array, type=list[msgspec.Raw]))
-    except (msgspec.DecodeError, RecursionError):
+        items = msgspec.json.decode(array, type=list[msgspec.Raw])
+    except (msgspec.DecodeError, RecursionError) as error:
+        if len(array) > _LOADABLE_BYTES:
+            raise InputError(f"{name}: this is not valid JSON ({error}). {_REMEDY}") from None
         # `json` names the line, and it accepts the NaN and the lone surrogates that Python programs write.
-        return (json.dumps(item).encode() for item in _loads(array[:].decode(), name, whole_file=True))
+        return (json.dumps(item) for item in _loads(array[:].decode(), name, whole_file=True))
+    return (str(memoryview(item)[: 4 * (ROW_LIMIT_CHARACTERS + 1)], "utf-8", "replace") for item in items)
 
 
 def _parse(text: str, place: str) -> dict[str, Any]:
-    if len(text) > ROW_LIMIT_CHARACTERS:
-        raise InputError(f"{place}: the row is longer than {ROW_LIMIT_CHARACTERS:,} characters. {_REMEDY}")
     if not text.startswith("{"):
         raise InputError(f"{place}: expected a JSON object, found {text[:30]!r}. {_REMEDY}")
     row: dict[str, Any] = _loads(text, place)

@@ -29,6 +29,7 @@ class ChatReader:
         self._all_turns = spec.turns == "all"
         self._output_tokens = spec.output_tokens or DEFAULT_OUTPUT_TOKENS
         self._conversations = 0
+        self._known_prefixes: set[int] = set()
 
     def __call__(self, row: dict[str, Any]) -> Iterator[Request]:
         """Yields nothing for a conversation that has no usable prompt; the public file holds some."""
@@ -61,14 +62,22 @@ class ChatReader:
         common |= {"output_length": self._output_tokens} | ({"tools": tools} if tools else {})
         tokens, turns = _tokens(json.dumps(tools)) if tools else 0, 0
         prompt_hash = hash(repr(tools))
+        shared = tokens if self._is_known(prompt_hash) else 0
         for end, message in enumerate(messages, 1):
             tokens += _tokens(_text(message["content"]))
             prompt_hash = hash((prompt_hash, repr(message)))
+            shared = tokens if self._is_known(prompt_hash) else shared
             if message["role"] in ("user", "tool") and (end == len(messages) or messages[end]["role"] == "assistant"):
                 if (turns := turns + 1) > _MOST_TURNS:
                     raise RowError(f"this chat has more than {_MOST_TURNS} turns. Split it, or shorten it.")
                 clean, opens = {**common, "messages": messages[:end]}, turns == 1
-                yield Request(clean, tokens, self._output_tokens, opens, changes if opens else (), prompt_hash)
+                yield Request(clean, tokens, self._output_tokens, opens, changes if opens else (), prompt_hash, shared)
+                shared = tokens
+
+    def _is_known(self, prefix_hash: int) -> bool:
+        known = prefix_hash in self._known_prefixes
+        self._known_prefixes.add(prefix_hash)
+        return known
 
 
 def _first_turn(turns: list[Message], changes: list[str]) -> list[Message]:

@@ -1,7 +1,9 @@
 """Mooncake traces: lengths, hashes that say which blocks the prompts share, and optional sessions and timing."""
 
+import hashlib
 import json
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from dynorig_perf.specs import WorkloadSpec
@@ -11,7 +13,16 @@ BLOCK_TOKENS = 512
 LENGTH_LIMIT_TOKENS = 10_000_000
 
 _KEYS = ("input_length", "output_length", "hash_ids", "session_id", "timestamp", "delay")
+_NO_SESSION = ("", "nan", "none", "null", "n/a", "<na>", "-1")
+"""How data tools write a missing value."""
+_UNIT_KEY = "benchmark.workload.timeUnit"
+_UNITS = {"s": (1000, "seconds"), "ms": (1, "milliseconds"), "us": (0.001, "microseconds")}
 _UNIX_SECONDS = (1e9, 4e9)
+_LIKELY_RATE = 50
+_LIKELY_RATE_WITH_FRACTIONS = 10
+"""In requests per second. Timestamps in seconds give 1,000 times their true rate, and often have fractions."""
+_LENGTH_SLACK = 1.05
+_MOST_KNOWN_BLOCKS = 2_000_000
 
 
 class _Session(NamedTuple):
@@ -30,7 +41,9 @@ class TraceReader:
         self._block_tokens = spec.block_tokens or BLOCK_TOKENS
         self._scheduled = spec.schedule == "timestamps"
         self._speedup = (spec.speedup or 1) if self._scheduled else 1
+        self._unit = spec.time_unit
         self._sessions: dict[str, _Session] = {}
+        self._known_blocks: set[int] = set()
 
     def __call__(self, row: dict[str, Any]) -> Iterator[Request]:
         _check_keys(row)
@@ -39,11 +52,16 @@ class TraceReader:
         if row.get("hash_ids") not in (None, []):
             clean["hash_ids"] = _hash_ids(row["hash_ids"], length, self._block_tokens)
         changes, history_tokens = unknown_keys(row, _KEYS), 0
-        if row.get("session_id") not in (None, ""):
-            key, ids = str(row["session_id"]), clean.get("hash_ids", [])
+        if (key := _session_key(row.get("session_id"), changes)) is not None:
+            ids = clean.get("hash_ids", [])
             before = self._sessions.get(key) or _Session(f"s{len(self._sessions) + 1}")
             history_tokens, blocks = before.history_tokens, before.full_blocks
             if blocks and length > before.input_length and ids[: len(blocks)] == blocks:
+                if history_tokens > length * _LENGTH_SLACK:
+                    raise RowError(
+                        f"`input_length` is {length:,}, but the earlier turns of its session and their answers already "
+                        f"hold {history_tokens:,} tokens. Remove `session_id`: the hash_ids keep the sharing."
+                    )
                 clean = {"input_length": max(1, length - history_tokens), "output_length": output_tokens}
                 changes.append(
                     "In {}, hash_ids repeat those of the turn before, so input_length is read as the whole prompt, "
@@ -53,7 +71,23 @@ class TraceReader:
             total = history_tokens + clean["input_length"] + output_tokens
             self._sessions[key] = _Session(before.name, total, length, ids[: length // self._block_tokens])
         clean |= self._timing(row, changes, opens=not history_tokens)
-        yield Request(clean, history_tokens + clean["input_length"], output_tokens, not history_tokens, changes)
+        if "hash_ids" in clean and (rest := length % self._block_tokens):
+            clean["hash_ids"] = [*clean["hash_ids"][:-1], _partial_block(clean["hash_ids"][-1], rest)]
+        yield Request(
+            clean,
+            history_tokens + clean["input_length"],
+            output_tokens,
+            not history_tokens,
+            changes,
+            shared_tokens=history_tokens or min(length, self._shared_tokens(clean.get("hash_ids", []))),
+        )
+
+    def _shared_tokens(self, ids: list[int]) -> int:
+        """The length of the leading blocks that an earlier row had too."""
+        shared = next((at for at, block in enumerate(ids) if block not in self._known_blocks), len(ids))
+        if len(self._known_blocks) < _MOST_KNOWN_BLOCKS:
+            self._known_blocks.update(ids[shared:])
+        return shared * self._block_tokens
 
     def _timing(self, row: dict[str, Any], changes: list[str], *, opens: bool) -> dict[str, float]:
         """AIPerf ignores the concurrency if a row has a `timestamp`, so it gets one only on request."""
@@ -61,21 +95,42 @@ class TraceReader:
         if row.get("timestamp") is not None and not self._scheduled:
             changes.append("`timestamp` is ignored in {}. Set benchmark.workload.schedule to timestamps to use it.")
         elif row.get("timestamp") is not None:
-            timing["timestamp"] = _milliseconds(row, "timestamp")
-            if _UNIX_SECONDS[0] < timing["timestamp"] < _UNIX_SECONDS[1]:
-                changes.append(
-                    "In {}, `timestamp` looks like Unix time in seconds, but is read as milliseconds. "
-                    "If it is in seconds, divide benchmark.workload.speedup by 1,000."
-                )
+            timing["timestamp"] = _milliseconds(row, "timestamp", self._unit)
         elif self._scheduled and opens:
             near = _near_miss(row, "timestamp")
-            remedy = f"Rename `{near}`." if near else "Give it in milliseconds, or remove benchmark.workload.schedule."
+            remedy = f"Rename `{near}`." if near else "Give it one, or remove benchmark.workload.schedule."
             raise RowError(f"`timestamp` is missing. {remedy}")
         if row.get("delay") and (opens or timing):
             changes.append("`delay` is ignored in {}, because it applies only to a later turn that has no timestamp.")
         elif row.get("delay"):
-            timing["delay"] = _milliseconds(row, "delay")
+            timing["delay"] = _milliseconds(row, "delay", self._unit)
         return {key: value / self._speedup for key, value in timing.items()}
+
+
+def look_like_seconds(starts: Sequence[float]) -> bool:
+    """Whether timestamps that were read as milliseconds may well be seconds."""
+    first, last = min(starts), max(starts)
+    rate = (len(starts) - 1) * 1000 / (last - first)
+    has_fractions = any(abs(start - round(start)) > 1e-3 for start in starts)
+    is_unix_time = _UNIX_SECONDS[0] < first < _UNIX_SECONDS[1]
+    return is_unix_time or rate > (_LIKELY_RATE_WITH_FRACTIONS if has_fractions else _LIKELY_RATE)
+
+
+def _session_key(value: object, changes: list[str]) -> str | None:
+    """None for a row that stands alone. Data tools also write the session 7 as 7.0 or "7"."""
+    if isinstance(value, bool | list | dict) or (isinstance(value, float) and abs(value) >= 2**53):
+        raise RowError(f"`session_id` is {_shown(value)}. Give a text or a whole number, or remove it.")
+    key = str(value if not isinstance(value, float) or math.isnan(value) or value % 1 else int(value)).strip()
+    if key.lower() not in _NO_SESSION:
+        return key
+    if value not in (None, ""):
+        changes.append("`session_id` is a missing value, such as NaN or -1, in {}, so each is sent on its own.")
+    return None
+
+
+def _partial_block(block: int, tokens: int) -> int:
+    """AIPerf keeps one text for each id, so a block that is cut short needs an id for each of its lengths."""
+    return int.from_bytes(hashlib.blake2b(f"{block}:{tokens}".encode(), digest_size=7).digest())
 
 
 def _check_keys(row: dict[str, Any]) -> None:
@@ -119,13 +174,14 @@ def _hash_ids(value: object, input_tokens: int, block_tokens: int) -> list[int]:
     return value
 
 
-def _milliseconds(row: dict[str, Any], key: str) -> float:
+def _milliseconds(row: dict[str, Any], key: str, unit: str | None) -> float:
+    factor, name = _UNITS[unit or "ms"]
     try:
-        value = float(row[key])
+        value = float(row[key]) * factor
     except (TypeError, ValueError, OverflowError):
         value = -1
     if isinstance(row[key], bool) or not 0 <= value < 1e14:
-        raise RowError(f"`{key}` is {_shown(row[key])}. Give a number of milliseconds, 0 or more.")
+        raise RowError(f"`{key}` is {_shown(row[key])}. Give a number of {name}, 0 or more, or set {_UNIT_KEY}.")
     return value
 
 

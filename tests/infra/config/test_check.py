@@ -138,7 +138,7 @@ def test_rows_beyond_the_context_are_counted_and_refused_when_they_are_most(proj
 
 def test_a_local_file_with_another_hash_is_refused(project):
     project.trace(10)
-    sets = f"{SOURCE}=trace.jsonl", f"benchmark.workload.sha256={'a' * 64}"
+    sets = f"{SOURCE}=trace.jsonl", f"benchmark.workload.sha256={'a' * 64}", "benchmark.concurrency=1"
     assert list(project.errors("b200", *sets)) == ["benchmark.workload.sha256"]
 
 

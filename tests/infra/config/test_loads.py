@@ -4,7 +4,9 @@ import json
 
 import pytest
 
+from dynorig.checks.findings import result_warnings
 from dynorig.checks.review import review
+from dynorig.program.provenance import run_context
 from dynorig.sandbox.hub.workloads import trace
 from dynorig_perf.workloads import survey
 from tests.e2e.harness import ROOT
@@ -29,6 +31,46 @@ def test_a_rate_lasts_as_long_as_its_arrivals_unless_the_server_is_slower():
 
     assert "10.0 min: 1,200 requests at 2 req/s" in lines
     assert any("120,000 output tokens /" in line and line.endswith("at 1000 req/s") for line in lines)
+
+
+def test_the_estimate_counts_the_prompt_tokens_that_no_cache_can_skip(tmp_path):
+    def replay(workload):
+        lines = checked(f"benchmark.workload={{{workload}}}").findings.estimate.arithmetic
+        return next(line for line in lines if line.endswith("at concurrency 192"))
+
+    long = "kind: fixed, inputTokens: 200000, outputTokens: 20, requests: 2000"
+    rows = [
+        {"input_length": 5120, "output_length": 1, "hash_ids": [0, *range(at * 9 + 1, at * 9 + 10)]}
+        for at in range(200)
+    ]
+    (tmp_path / "trace").write_text(json.dumps(rows))
+
+    # 400 million tokens at 2 x 31.3 billion operations each take 5.8 minutes at the peak of 8 GPUs, before attention.
+    assert 12 < float(replay(long).split()[0]) < 60
+    assert "400,000,000 input tokens" in replay(long)
+    assert "200,100,000 input tokens" in replay(f"{long}, sharedPrefixTokens: 100000")
+    assert f"{512 + 200 * 4608:,} input tokens" in replay(f"kind: trace, source: {tmp_path}/trace")
+
+
+@pytest.mark.parametrize("load", ["concurrency=[2, 5]", "search={min: 1, max: 5}"])
+def test_a_concurrency_beyond_the_number_of_conversations_is_refused(tmp_path, load):
+    rows = [{"session_id": at % 4, "input_length": 5, "output_length": 5} for at in range(40)]
+    (tmp_path / "trace").write_text(json.dumps(rows))
+    sets = [f"benchmark.workload.source={tmp_path}/trace", "benchmark.slo.ttftMsP50=100"]
+
+    (problem,) = checked(*sets, f"benchmark.{load}").findings.problems
+
+    assert (problem.message, problem.warning) == ("is 5, but the workload can have only 4 requests in flight.", False)
+    assert checked(*sets, f"benchmark.{load.replace('5', '4')}").ok
+
+
+def test_a_result_records_the_warnings_that_bear_on_its_figures():
+    idle = checked("serving.workers=4", "deadline=none").plan
+    download = {"commits": {}, "startedAt": "2026-01-01T00:00:00Z", "finishedAt": "2026-01-01T00:00:01Z"}
+    risky = checked(stack="dgx-spark").findings.problems
+
+    assert ["all are billed" in warning for warning in run_context(idle, ROOT, download).provenance.warnings] == [True]
+    assert (len(risky), result_warnings(risky)) == (1, [])
 
 
 def test_a_trace_whose_schedule_outlasts_the_deadline_is_rejected(tmp_path):

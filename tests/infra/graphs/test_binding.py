@@ -111,7 +111,7 @@ def test_the_result_lists_the_changes_and_is_marked_if_acceptance_is_faked(graph
     provenance = run_context(plan, graph.root, download, None, found).provenance
 
     assert provenance.manifest_changes == manifest_changes(plan, found) != []
-    assert provenance.warnings == ["Draft acceptance is faked by rejection_sample_method: synthetic."]
+    assert provenance.warnings[0] == "Draft acceptance is faked by rejection_sample_method: synthetic."
 
 
 @pytest.mark.parametrize(

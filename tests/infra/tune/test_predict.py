@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
+from dynorig.checks.roofline import Roofline
 from dynorig.config.facts import bundled_model, gpu_rates
 from dynorig.config.load import load_plan
 from dynorig.tune.predict import predict, predict_or_explain, unseen
-from dynorig.tune.prediction.timing import Roofline
 from dynorig.tune.prediction.traces import trace_of
 from dynorig.tune.shortlist import Entry, Shortlist, ranked
 from dynorig.tune.trials import Prediction
@@ -190,7 +190,8 @@ def test_only_the_published_settings_are_compared_with_the_published_row():
 def test_the_command_ranks_variants_and_names_what_it_cannot_see():
     draft = "serving.engineConfig.speculative_config.max_draft_len"
     vary = ["--vary", "serving.engineConfig.max_batch_size=[1,24]", "--vary", f"{draft}=[1,3]"]
-    command = [Path(sys.executable).with_name("dynorig"), "predict", "b200", "--set", FIXED, *vary, "--json"]
+    load = ["--set", "benchmark.concurrency=64"]
+    command = [Path(sys.executable).with_name("dynorig"), "predict", "b200", "--set", FIXED, *load, *vary, "--json"]
 
     found = json.loads(subprocess.run(command, cwd=ROOT, capture_output=True, check=True).stdout)
 

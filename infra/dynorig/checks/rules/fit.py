@@ -11,7 +11,7 @@ from dynorig_components.engines import number
 from dynorig_components.kv_cache import WORKING_BYTES
 from dynorig_components.specs.cluster import ExistingSpec
 from dynorig_components.specs.deployment import WorkerGroup
-from dynorig_perf.errors import Problem
+from dynorig_perf.errors import Advice, Problem
 
 _GIB = 2**30
 _RISKY_UNIFIED_FRACTION = 0.7
@@ -123,13 +123,12 @@ def _worker_memory(plan: Plan, group: WorkerGroup) -> Iterator[Problem]:
 def _unified_memory(plan: Plan, group: WorkerGroup) -> Iterator[Problem]:
     fraction = group.memory_fraction
     if plan.hardware.unified_memory and fraction and fraction >= _RISKY_UNIFIED_FRACTION:
-        yield Problem(
+        yield Advice(
             group.setting("engineConfig"),
             f"a memory fraction of {fraction:g} takes {fraction * plan.hardware.gpu_memory_gi:.0f} GiB of the "
             f"{plan.hardware.gpu_memory_gi:g} GiB that the GPU shares with the host. "
             f"From {_RISKY_UNIFIED_FRACTION} up, running out at start-up can hang the whole host.",
             "Stop other programs first and be ready to power-cycle it, or lower the fraction.",
-            warning=True,
         )
 
 
@@ -149,12 +148,11 @@ def _checkpoints(plan: Plan) -> Iterator[Problem]:
     deployment = plan.deployment
     sizes = plan.weight_bytes()
     for name in (name for name, size in sizes.items() if size is None):
-        yield Problem(
+        yield Advice(
             deployment.groups[-1].setting("model" if name == next(iter(sizes)) else "engineConfig"),
             f"the size of {name} is not known offline, so it is left out of the checks of memory and volume.",
             "The download Job checks it before any GPU starts. To check it now, copy `models` from the recipe that "
             f"`dynorig init NAME --model {name}` writes.",
-            warning=True,
         )
     if known := {name: size for name, size in sizes.items() if size}:
         terms = " + ".join(f"{name} {_gb(size)}" for name, size in known.items())
@@ -174,7 +172,7 @@ def _weights(plan: Plan, group: WorkerGroup, total: int, terms: str) -> Iterator
         return
     if not memory:
         message = "is not set, so the weights are not checked against it."
-        yield Problem("hardware.gpuMemoryGi", message, "Set it to the memory of one GPU.", warning=True)
+        yield Advice("hardware.gpuMemoryGi", message, "Set it to the memory of one GPU.")
         return
     fraction = group.memory_fraction or 1
     needed = total / gpus + WORKING_BYTES

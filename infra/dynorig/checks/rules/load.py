@@ -3,17 +3,18 @@
 from collections.abc import Iterator
 
 from dynorig_perf.errors import Problem
+from dynorig_perf.open_loop import FEW_ARRIVALS
 from dynorig_perf.specs import BenchmarkSpec, SearchSpec, WorkloadSpec
+from dynorig_perf.workloads import unreachable_load
 
 _KEY = "benchmark.workload"
 _NEEDED = {"trace": ["source"], "sharegpt": ["source"], "fixed": ["requests", "inputTokens", "outputTokens"]}
-_TRACE_ONLY = ["schedule", "speedup", "blockTokens"]
+_TRACE_ONLY = ["schedule", "speedup", "timeUnit", "blockTokens"]
 _UNUSED = {
     "trace": ["inputTokens", "outputTokens", "sharedPrefixTokens", "turns"],
     "sharegpt": ["inputTokens", "sharedPrefixTokens", *_TRACE_ONLY],
     "fixed": ["source", "sha256", "turns", *_TRACE_ONLY],
 }
-_FEW_ARRIVALS = 40
 
 
 def workload_problems(spec: WorkloadSpec) -> Iterator[Problem]:
@@ -38,8 +39,8 @@ def workload_problems(spec: WorkloadSpec) -> Iterator[Problem]:
         )
 
 
-def problems(spec: BenchmarkSpec, requests: int | None) -> Iterator[Problem]:
-    """`requests` is how many a point sends, if that is known."""
+def problems(spec: BenchmarkSpec, requests: int | None, conversations: int | None = None) -> Iterator[Problem]:
+    """`requests` is how many a point sends, if that is known, and `conversations` how many chats they form."""
     yield from _one_pace(spec)
     if spec.goodput and not spec.goodput.model_dump(exclude_none=True):
         yield Problem("benchmark.goodput", "has no limit.", "Set ttftMs, tpotMs or e2eMs in it.")
@@ -52,15 +53,9 @@ def problems(spec: BenchmarkSpec, requests: int | None) -> Iterator[Problem]:
     elif len(set(listed)) < len(listed):
         message = f"[{', '.join(f'{load:g}' for load in listed)}] lists a number twice."
         yield Problem(f"benchmark.{spec.pace}", message, "List each once, and set benchmark.repeats.")
-    top = spec.search.max if spec.search else max(listed)
-    if requests and spec.pace == "concurrency" and top > requests:
-        yield Problem(
-            "benchmark.search.max" if spec.search else "benchmark.concurrency",
-            f"is {top:,.0f}, but a point has only {requests:,} requests, so that many are never in flight.",
-            "Lower it, or use a larger workload.",
-            warning=True,
-        )
-    if requests and spec.pace == "requestRate" and requests < _FEW_ARRIVALS:
+    if requests and (problem := unreachable_load(spec, conversations or requests)):
+        yield problem
+    if requests and spec.pace == "requestRate" and requests < FEW_ARRIVALS:
         yield Problem(
             f"{_KEY}.requests",
             f"is {requests}, so the rate of its random arrivals will be off by about {requests**-0.5:.0%}.",

@@ -8,7 +8,7 @@ from dynorig.config.errors import shown
 from dynorig.config.plan import Plan
 from dynorig.config.recipes import PATH_REMEDY, is_url
 from dynorig.sandbox.overlay import HUB
-from dynorig_perf.errors import InputError, Problem
+from dynorig_perf.errors import Advice, InputError, Problem
 from dynorig_perf.quality import wilson_interval
 from dynorig_perf.specs import AccuracySpec, BenchmarkSpec
 from dynorig_perf.workloads import sha256_of
@@ -35,7 +35,7 @@ def problems(plan: Plan) -> Iterator[Problem]:
         if probe in plan.benchmark.probes and parser not in settings.lower().replace("_", "-"):
             flag = f"--dyn-{parser}" if deployment.dynamo else f"--{parser}"
             message = f"has `{probe}`, which is likely to fail, because the workers have no {flag}."
-            yield Problem("benchmark.probes", message, "Add that argument, or remove the probe.", warning=True)
+            yield Advice("benchmark.probes", message, "Add that argument, or remove the probe.")
 
 
 def examine(benchmark: BenchmarkSpec, context_length: int | None) -> tuple[int | None, list[Problem]]:
@@ -62,7 +62,7 @@ def _count(spec: AccuracySpec) -> tuple[int | None, list[Problem]]:
         return None, [Problem(f"{_KEY}.requests", message, f"Use {GSM8K_ROWS} or fewer.")]
     if spec.source.startswith(("http://", "https://")):
         message = "is not read offline. Staging checks it before any GPU starts."
-        return spec.requests, [Problem(key, message, "To check it now, give a local copy.", warning=True)]
+        return spec.requests, [Advice(key, message, "To check it now, give a local copy.")]
     if is_url(spec.source) or not Path(spec.source).is_file():
         return None, [Problem(key, f"{shown(spec.source)} is neither a file nor an http(s) URL.", PATH_REMEDY)]
     try:

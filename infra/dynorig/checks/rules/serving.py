@@ -7,7 +7,7 @@ from dynorig.config.plan import Plan
 from dynorig_components.deployment.keys import kept_from_other_model
 from dynorig_components.engines import all_engines, worker_problems
 from dynorig_components.specs.deployment import MANIFEST_KEY, ModelDeployment
-from dynorig_perf.errors import Problem
+from dynorig_perf.errors import Advice, Problem
 
 
 def problems(plan: Plan) -> Iterator[Problem]:
@@ -17,7 +17,7 @@ def problems(plan: Plan) -> Iterator[Problem]:
     if plan.serving.model_path and not (kind_of(plan).simulated or getattr(plan.cluster, "claim", None)):
         message = "is set, but this stack creates its PVC, which starts empty."
         remedy = "Set cluster.claim to the PVC that has the folder, or copy the folder to the stack's PVC."
-        yield Problem("serving.modelPath", message, remedy, warning=True)
+        yield Advice("serving.modelPath", message, remedy)
     prefill = next((group for group in deployment.groups if group.role == "prefill"), None)
     if prefill and kind_of(plan).rents_nodes:
         yield Problem(
@@ -29,7 +29,7 @@ def problems(plan: Plan) -> Iterator[Problem]:
     if faked := deployment.faked_acceptance:
         message = f"fakes draft acceptance with {' and '.join(faked)}."
         remedy = "The result is marked, because real traffic would be slower and the answers are not the model's."
-        yield Problem(deployment.groups[0].origin.key, message, remedy, warning=True)
+        yield Advice(deployment.groups[0].origin.key, message, remedy)
 
 
 def deployment_problems(deployment: ModelDeployment, gpu_product: str | None = None) -> list[Problem]:

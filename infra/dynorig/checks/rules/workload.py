@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from dynorig.config.facts import published_workload
 from dynorig.config.plan import Plan
 from dynorig.config.recipes import PATH_REMEDY, is_url
 from dynorig.sandbox.overlay import HUB
-from dynorig_perf.errors import InputError, Problem
+from dynorig_perf.errors import Advice, InputError, Problem
 from dynorig_perf.specs import WorkloadSpec
 from dynorig_perf.workloads import TEMPLATE_TOKENS, Survey, survey
 from dynorig_perf.workloads.sharegpt import DEFAULT_OUTPUT_TOKENS
@@ -33,6 +34,9 @@ class Totals:
     typical_tokens: int | None = None
     """The median of a request's prompt and answer together."""
     longest_tokens: int | None = None
+    conversations: int | None = None
+    prefill_tokens: int = 0
+    """The prompt tokens that no prefix cache can skip. 0 if they are not known offline."""
 
 
 def examine(plan: Plan) -> tuple[Totals | None, list[Problem]]:
@@ -43,7 +47,11 @@ def examine(plan: Plan) -> tuple[Totals | None, list[Problem]]:
     if not spec.source:
         requests, answer = spec.requests or 0, spec.output_tokens or 0
         length = (spec.input_tokens or 0) + answer
-        return Totals(requests, requests * answer, typical_tokens=length, longest_tokens=length), problems
+        shared = max(0, requests - 1) * (spec.shared_prefix_tokens or 0) * plan.deployment.prefix_caching
+        prefill = requests * (spec.input_tokens or 0) - shared
+        return Totals(
+            requests, requests * answer, typical_tokens=length, longest_tokens=length, prefill_tokens=prefill
+        ), problems
     if not is_url(spec.source):
         return _local(plan, Path(spec.source), context, problems), problems
     if not spec.source.startswith(("http://", "https://")):
@@ -53,7 +61,7 @@ def examine(plan: Plan) -> tuple[Totals | None, list[Problem]]:
         return _published(spec, known, context, problems), problems
     if not spec.source.startswith(HUB):
         message = "is not read offline. Staging checks it before any GPU starts."
-        problems.append(Problem(f"{_KEY}.source", message, "To check it now, give a local copy.", warning=True))
+        problems.append(Advice(f"{_KEY}.source", message, "To check it now, give a local copy."))
     return _by_ceiling(spec), problems
 
 
@@ -96,13 +104,19 @@ def _cut_short(plan: Plan, found: Survey, context: int) -> Problem:
     )
 
 
+@lru_cache(maxsize=4)
+def _survey(spec: WorkloadSpec, path: Path, context: int, _version: tuple[int, int]) -> Survey:
+    """One command may check a plan several times, and a large file is slow to read."""
+    return survey(spec, path, context)
+
+
 def _local(plan: Plan, path: Path, context: int, problems: list[Problem]) -> Totals | None:
     spec = plan.benchmark.workload
     try:
         if not path.is_file():
             problems.append(Problem(f"{_KEY}.source", f"{path} is not a file.", PATH_REMEDY))
             return None
-        found = survey(spec, path, context)
+        found = _survey(spec, path, context, (path.stat().st_mtime_ns, path.stat().st_size))
     except (InputError, OSError) as error:
         problems.append(Problem(f"{_KEY}.source", str(error), ""))
         return None
@@ -115,9 +129,20 @@ def _local(plan: Plan, path: Path, context: int, problems: list[Problem]) -> Tot
     # Only a trace forces the length of its answers.
     if found.overflowing and not rejects and spec.kind == "trace":
         problems.append(_cut_short(plan, found, context))
-    problems += [Problem(f"{_KEY}.source", warning, "", warning=True) for warning in found.warnings]
+    # Staging reads the file again, and puts these in the result's notes.
+    problems += [Advice(f"{_KEY}.source", warning, "") for warning in found.warnings]
     typical, longest = (statistics.median_high(found.lengths), max(found.lengths)) if found.lengths else (None, None)
-    return Totals(found.rows, found.output_tokens, too_long, found.scheduled_seconds, typical, longest)
+    prefill = found.input_tokens - found.shared_tokens * plan.deployment.prefix_caching
+    return Totals(
+        found.rows,
+        found.output_tokens,
+        too_long,
+        found.scheduled_seconds,
+        typical,
+        longest,
+        found.conversations,
+        prefill,
+    )
 
 
 def _published(spec: WorkloadSpec, known: dict[str, Any], context: int, problems: list[Problem]) -> Totals | None:

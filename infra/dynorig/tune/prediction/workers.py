@@ -2,13 +2,13 @@
 
 from typing import Any
 
+from dynorig.checks.roofline import roofline_of
 from dynorig.config.facts import gpu_rates
 from dynorig.config.plan import Plan
 from dynorig.tune.prediction import UnpredictableError
-from dynorig.tune.prediction.timing import Roofline
 from dynorig.tune.prediction.traces import Trace
 from dynorig_components.engines import Fact, WorkerOptions
-from dynorig_components.kv_cache import kv_pool_bytes, kv_size
+from dynorig_components.kv_cache import kv_pool_bytes
 from dynorig_components.specs.deployment import WorkerGroup
 
 _DRAFT_ACCEPTANCE = 0.8
@@ -62,32 +62,20 @@ def _engine(plan: Plan, group: WorkerGroup, trace: Trace, drafts: int) -> dict[s
         raise UnpredictableError("only tensor parallelism is modelled")
     if not group.gpus or options.engine.loads_gguf or group.offloads_weights:
         raise UnpredictableError("only models that vLLM, SGLang or TensorRT-LLM hold wholly in GPU memory are modelled")
-    rates = gpu_rates(plan.hardware.gpu_product or "")
-    if not rates or not plan.hardware.gpu_memory_gi:
+    if not gpu_rates(plan.hardware.gpu_product or "") or not plan.hardware.gpu_memory_gi:
         raise UnpredictableError(f"the peak rates of {plan.hardware.gpu_product or 'its GPU'} are not known")
-    model = plan.model_facts(repository or "")
-    kv = model and kv_size(model, group.kv_dtype, group.gpus)
-    if not model or not kv or not model.parameters_billion or not (weights := model.weight_bytes()):
+    if not (roofline := roofline_of(plan, group, drafts)):
         name = repository or plan.deployment.model
         raise UnpredictableError(f"the shape of {name} is not known. `dynorig init` adds it to a recipe")
-    if not (context := group.context_length or model.max_context_length):
+    if not (context := group.context_length or roofline.model.max_context_length):
         raise UnpredictableError("its context is not known")
     # The replay has one pool, so a sliding window's share is spread over a typical request's tokens.
     typical = max(1, sum(min(row["input_length"], context) for row in trace.rows) // len(trace.rows))
-    token_bytes = kv.of(typical) / typical
+    token_bytes = roofline.kv.of(typical) / typical
     loaded = sum(filter(None, plan.weight_bytes().values()))
     pool_tokens = int(kv_pool_bytes(group, plan.hardware.gpu_memory_gi * 2**30, loaded) / token_bytes)
     if pool_tokens < typical:
         raise UnpredictableError("a worker has no room for a typical request")
-    roofline = Roofline(
-        model=model,
-        weight_bytes=weights,
-        kv=kv,
-        gpus=group.gpus,
-        memory_gb_per_second=rates["memoryGbPerSecond"],
-        teraflops=rates["teraflops"],
-        draft_tokens=drafts,
-    )
     engine: dict[str, Any] = {
         "backend": options.engine.name,
         "worker_type": group.role,

@@ -6,7 +6,10 @@ The constants are assumptions. Do not fit them to the published results: docs/pr
 import math
 from dataclasses import dataclass
 
-from dynorig_components.kv_cache import KvSize
+from dynorig.config.facts import gpu_rates
+from dynorig.config.plan import Plan
+from dynorig_components.kv_cache import KvSize, kv_size
+from dynorig_components.specs.deployment import WorkerGroup
 from dynorig_components.specs.model import ModelFacts
 
 _BANDWIDTH_SHARE = 0.7
@@ -74,6 +77,25 @@ class Roofline:
         memory = bytes_read / (self.memory_gb_per_second * 1e9 * _BANDWIDTH_SHARE)
         compute = flops / (peak * 1e12 * _COMPUTE_SHARE)
         return 1000 * max(memory, compute) / self.gpus + _STEP_MS + _STEP_MS_PER_DOUBLING * math.log2(self.gpus)
+
+
+def roofline_of(plan: Plan, group: WorkerGroup, draft_tokens: int = 0) -> Roofline | None:
+    """None unless the GPU's peak rates and the model's shape are known."""
+    rates, model = gpu_rates(plan.hardware.gpu_product or ""), plan.model_facts(plan.deployment.repository or "")
+    if not rates or not group.gpus or not model or not model.parameters_billion:
+        return None
+    kv, weights = kv_size(model, group.kv_dtype, group.gpus), model.weight_bytes()
+    if not kv or not weights:
+        return None
+    return Roofline(
+        model=model,
+        weight_bytes=weights,
+        kv=kv,
+        gpus=group.gpus,
+        memory_gb_per_second=rates["memoryGbPerSecond"],
+        teraflops=rates["teraflops"],
+        draft_tokens=draft_tokens,
+    )
 
 
 def _grid(top: int) -> list[float]:
