@@ -23,8 +23,9 @@ _SEPARATOR = "\x01"
 _IN_ORDER = ("program", "compound_statement", "redirected_statement", "variable_assignments", "declaration_command")
 _REDIRECTS = ("file_redirect", "heredoc_redirect", "herestring_redirect")
 
-Variables = dict[str, str]
-"""An array's items are joined by `_SEPARATOR`."""
+_LIMIT_COPIES = 1_000_000
+"""Variables times commands and branches, as each of those gets its own copy."""
+_LIMIT_EXPANDED = 64 * LIMIT_CHARACTERS
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,39 @@ class Command:
 
 
 class ScriptError(ValueError):
-    """The script cannot be parsed."""
+    """The script cannot be parsed, or is too large."""
+
+
+@dataclass
+class _Work:
+    """What reading one script has cost so far."""
+
+    copies: int = 0
+    expanded: int = 0
+
+
+class Variables(dict[str, str]):
+    """An array's items are joined by `_SEPARATOR`. Raises ScriptError before its use takes much time or memory."""
+
+    def __init__(self, values: Mapping[str, str], work: _Work) -> None:
+        super().__init__(values)
+        self._work = work
+
+    def copy(self) -> Variables:
+        self._work.copies += len(self)
+        if self._work.copies > _LIMIT_COPIES:
+            raise ScriptError(
+                f"its shell script is too large: its {len(self):,} variables times its commands exceed"
+                f" {_LIMIT_COPIES:,}"
+            )
+        return Variables(self, self._work)
+
+    def expand(self, name: str) -> str | None:
+        value = self.get(name, self.get("*"))
+        self._work.expanded += len(value or "")
+        if self._work.expanded > _LIMIT_EXPANDED:
+            raise ScriptError(f"its shell script expands to over {_LIMIT_EXPANDED:,} characters")
+        return value
 
 
 def commands(script: str, env: Mapping[str, str], arguments: Sequence[str] = ()) -> list[Command]:
@@ -44,7 +77,7 @@ def commands(script: str, env: Mapping[str, str], arguments: Sequence[str] = ())
         raise ScriptError("its shell script has a syntax error")
     positional = {str(index): word for index, word in enumerate(arguments)} | {"@": _SEPARATOR.join(arguments[1:])}
     try:
-        return list(_run(root, {**env, **positional}))
+        return list(_run(root, Variables({**env, **positional}, _Work())))
     except RecursionError:
         raise ScriptError("its shell script is nested too deeply") from None
 
@@ -78,7 +111,7 @@ def _run(node: Node, variables: Variables) -> Iterator[Command]:
         # A branch, loop, function or subshell may run any number of times, and so may its assignments.
         variables.update(dict.fromkeys(_assigned(node), UNKNOWN))
         for child in node.named_children:
-            inner = dict(variables)
+            inner = variables.copy()
             yield from _run(child, inner)
             _forget_changes(variables, inner)
 
@@ -90,14 +123,14 @@ def _list(node: Node, variables: Variables) -> Iterator[Command]:
         rest.insert(0, (next(each.type for each in node.children if not each.is_named), node.children[-1]))
         node = node.children[0]
     yield from _run(node, variables)
-    inner = dict(variables)
+    inner = variables.copy()
     for operator, child in rest:
         if operator == "||":
-            inner = dict(variables)
+            inner = variables.copy()
         yield from _run(child, inner)
         _forget_changes(variables, inner)
         if operator == "||":
-            inner = dict(variables)
+            inner = variables.copy()
 
 
 def _forget_changes(variables: Variables, inner: Variables) -> None:
@@ -128,7 +161,7 @@ def _command(node: Node, variables: Variables) -> Iterator[Command]:
     if node.parent and node.parent.type == "redirected_statement":
         # In `run >log --flag`, the parser counts `--flag` as a second destination.
         nodes += [extra for each in node.parent.children for extra in each.children_by_field_name("destination")[1:]]
-    words, env = _words(nodes, variables), dict(variables)
+    words, env = _words(nodes, variables), variables.copy()
     for child in node.named_children:
         if child.type == "variable_assignment":
             _assign(child, env)
@@ -207,7 +240,7 @@ def _expansion(node: Node, variables: Variables) -> Iterator[tuple[str, bool]]:
     parts = [child for child in node.children if child.type not in ("$", "${", "}")]
     name = _text(parts[0]).removesuffix("[@]") if parts else ""
     operator = parts[1].type if len(parts) > 1 else ""
-    value = variables.get(name, variables.get("*"))
+    value = variables.expand(name)
     missing = value is None or (not value and operator.startswith(":"))
     supported = re.fullmatch(r"\w+|@", name) and re.fullmatch(r"(:?[-=?+])?", operator)
     if not supported or (UNKNOWN in (value or "") and operator.endswith("+")):

@@ -1,5 +1,7 @@
 import subprocess
+import tracemalloc
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -37,3 +39,32 @@ def test_any_text_is_read_or_rejected(script):
 def test_an_operator_that_is_not_modelled_gives_an_unknown_word():
     (command,) = commands("run ${A##* } ${#A} $((1 + 1)) `date`", ENV)
     assert command.words == ["run", *[UNKNOWN] * 4]
+
+
+VARIABLES = "".join(f"v{number}=1\n" for number in range(6000))
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "".join(f"v{number}=1; echo\n" for number in range(6000)),
+        VARIABLES + "eval x\n" * 6000,
+        VARIABLES + "if a; then b=1; fi\n" * 3000,
+        "a=0123456789\n" + "a=$a$a\n" * 13 + "".join(f"v{number}=x$a\n" for number in range(6000)),
+    ],
+    ids=["commands", "eval", "branches", "long values"],
+)
+def test_a_script_that_would_take_gigabytes_is_refused_early(script):
+    tracemalloc.start()
+    try:
+        with pytest.raises(ScriptError, match=r"too large|expands to over"):
+            commands(script, ENV)
+        assert tracemalloc.get_traced_memory()[1] < 60_000_000
+    finally:
+        tracemalloc.stop()
+
+
+def test_thousands_of_variables_before_one_command_are_read():
+    (command,) = commands(VARIABLES + "run $v5999", ENV)
+
+    assert command.words == ["run", "1"]
