@@ -45,6 +45,15 @@ class Project:
         kept = yaml.safe_load(file.read_text()) if file.exists() else {}
         file.write_text(yaml.safe_dump(kept | {"config": {f"dynorig:{key}": value for key, value in config.items()}}))
 
+    def leave_the_clone(self):
+        """Moves to an empty folder, where dynorig comes from its wheel."""
+        site = self.folder.with_name("site")
+        self.sh(f"cd {ROOT} && {sys.executable} -m hatchling build -t wheel -d {site}")
+        self.sh(f"{sys.executable} -m zipfile -e {site}/*.whl {site}")
+        self.env["PYTHONPATH"] = str(site)
+        self.folder = self.folder.with_name("empty")
+        self.folder.mkdir()
+
     def commit(self):
         self.sh("git init -q . && git add -A && git -c user.name=t -c user.email=t@example.com commit -qm start")
 

@@ -3,12 +3,11 @@
 import json
 import shlex
 import signal
-import sys
 
 import psutil
 import pytest
 
-from tests.e2e.harness import ROOT, Project, eventually, leaks
+from tests.e2e.harness import Project, eventually, leaks
 from tests.perf.test_conversations import AGENT
 from tests.perf.test_workloads import lines
 from tests.timed_server import TimedServer
@@ -37,19 +36,12 @@ def measured(project, server, **benchmark):
     return point, server.requests[-point["requests"]["planned"] :]
 
 
-def test_from_a_wheel_in_an_empty_folder_it_counts_goodput_hides_the_key_and_keeps_a_point_on_ctrl_c(project, tmp_path):
-    project.sh(f"cd {ROOT} && {sys.executable} -m hatchling build -t wheel -d {tmp_path}")
-    project.sh(f"{sys.executable} -m zipfile -e {tmp_path}/*.whl {tmp_path}/site")
-    project.folder = tmp_path / "empty"
-    project.folder.mkdir()
+def test_from_a_wheel_in_an_empty_folder_it_counts_goodput_hides_the_key_and_keeps_a_point_on_ctrl_c(project):
+    project.leave_the_clone()
     settings = {"concurrency": [8, 1], "goodput": {"ttftMs": 1500}, "workload": {"requests": 12, "outputTokens": 100}}
 
     with TimedServer(slots=4, api_key=KEY) as server:
-        run = project.start(
-            command(server, "--gpus 2 --hourly-usd 3.6 --api-key-env MINE", **settings),
-            MINE=KEY,
-            PYTHONPATH=f"{tmp_path}/site",
-        )
+        run = project.start(command(server, "--gpus 2 --hourly-usd 3.6 --api-key-env MINE", **settings), MINE=KEY)
         run.until("Point at concurrency 8")
         run.until("Measuring concurrency 1")
         listed = [process.info["cmdline"] for process in psutil.process_iter(["cmdline"])]

@@ -14,12 +14,10 @@ from dynorig import tools
 from dynorig.automation.pulumi_cli import PulumiCli
 from dynorig.automation.state import secrets_settings
 from dynorig.config.invocation import INVOCATION_VARIABLE, Invocation
-from dynorig.config.stack_file import StackFile
+from dynorig.config.stack_file import PROGRAM, StackFile, find_root
 from dynorig.tools.folders import state_home
 from dynorig.tools.programs import PULUMI_VERSION
 from dynorig_perf.errors import InputError, RunError
-
-_MAIN = "from dynorig.program import main\n\nmain()\n"
 
 
 def scratch_stack(
@@ -64,8 +62,13 @@ def scratch_variables(folder: Path, path: Sequence[Path]) -> dict[str, str]:
 def user_stack(stack_file: StackFile, *, root: Path, create: bool, progress: tools.Progress) -> automation.Stack | None:
     """The stack that bare Pulumi sees. None if it does not exist and is not to be created."""
     # A stack's name is unique in its backend, so outside a project one folder can hold every stack's salt.
-    project = root if stack_file.path else _generated_project(state_home() / "project", stack_file, root)
+    project = root if _in_project(stack_file, root) else _generated_project(state_home() / "project", stack_file, root)
     return _in_user_backend(stack_file.name, project, create=create, progress=progress)
+
+
+def _in_project(stack_file: StackFile, root: Path) -> bool:
+    """A folder may have stack files and no Pulumi.yaml, or that of another project."""
+    return stack_file.path is not None and find_root(root) == root
 
 
 def stack_from_state(name: str, folder: Path, *, root: Path, progress: tools.Progress) -> automation.Stack | None:
@@ -141,7 +144,7 @@ def _generated_project(folder: Path, stack_file: StackFile, root: Path, **backen
     (folder / "Pulumi.yaml").write_text(yaml.safe_dump(project), encoding="utf-8")
     own_main = root / "infra" / "__main__.py"
     (folder / "__main__.py").write_bytes(
-        own_main.read_bytes() if stack_file.path and own_main.is_file() else _MAIN.encode()
+        own_main.read_bytes() if _in_project(stack_file, root) and own_main.is_file() else PROGRAM.encode()
     )
     copy = folder / f"Pulumi.{stack_file.name}.yaml"
     kept = yaml.safe_load(copy.read_text(encoding="utf-8")) if copy.exists() else {}  # Its salt.

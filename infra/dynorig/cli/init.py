@@ -29,9 +29,7 @@ def init(
 
     if [model, manifest, result].count(None) != 2:
         raise InputError("Give exactly one of --model, --manifest and --result.")
-    project = find_root(Path.cwd())
-    # Outside a project, commands take the recipe's file in place of a stack's name.
-    root, stack = (project, name) if project else (Path.cwd(), f"recipes/{name}.yaml")
+    root = find_root(Path.cwd()) or Path.cwd()
     draft.require_free_name(root, name)
     instance = instance and draft.known_instance(instance)
     if manifest:
@@ -42,12 +40,14 @@ def init(
         drafted = from_model(name, model or "", instance)
     for path in draft.write(root, name, drafted):
         typer.echo(f"Wrote {path.relative_to(root)}")
+    if not find_root(root):
+        typer.echo("This folder has another project's files, so only dynorig's commands can run the stack here.")
     for note in drafted.notes:
         typer.echo(note)
-    found = review(stack)
+    found = review(name)
     for problem in found.findings.problems:
         typer.echo(f"{'warning' if problem.warning else 'to fix'}: {problem}", err=True)
     if found.ok:
-        typer.echo(f"\n{found.as_text()}\n\nTry it with `dynorig run {stack} --sandbox`.")
+        typer.echo(f"\n{found.as_text()}\n\nTry it with `dynorig run {name} --sandbox`.")
     else:
-        typer.echo(f"Edit recipes/{name}.yaml, and then run `dynorig check {stack}`.")
+        typer.echo(f"Edit recipes/{name}.yaml, and then run `dynorig check {name}`.")

@@ -43,9 +43,7 @@ def up() -> None:
 
     root = find_root(Path.cwd())
     if root is None:
-        raise InputError(
-            "Bare Pulumi needs dynorig's project. Run this in a clone, or use `dynorig run b200 --sandbox`."
-        )
+        raise InputError("Bare Pulumi needs a project. Run `dynorig init` first, or use `dynorig run b200 --sandbox`.")
     with open_for_deploying(find_stack(_STACK, sandbox=True), Progress(), keep=True) as stack:
         assert stack.sandbox
         folder, progress = stack.sandbox.folder, stack.progress

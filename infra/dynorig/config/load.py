@@ -41,9 +41,9 @@ def load_settings(
     stack: str, *, sets: Sequence[str] = (), sandbox: bool = False, cwd: Path | None = None
 ) -> StackSettings:
     cwd = (cwd or Path.cwd()).absolute()
-    root = find_root(cwd)
+    root = find_root(cwd) or cwd
     file, problems = read_usable(stack, root, cwd)
-    return StackSettings(file, root or cwd, sets, sandbox, problems)
+    return StackSettings(file, root, sets, sandbox, problems)
 
 
 def load_plan(stack: str, *, sets: Sequence[str] = (), sandbox: bool = False, cwd: Path | None = None) -> Plan:

@@ -19,6 +19,8 @@ from dynorig_perf.errors import InputError, Problem
 from dynorig_perf.text import read_text
 
 DEFAULT_REGION = "us-east-2"
+PROGRAM = "from dynorig.program import main\n\nmain()\n"
+"""The `__main__.py` of a project."""
 FILE_KEYS = ("config", "environment", "secretsprovider", "encryptedkey", "encryptionsalt")
 
 
@@ -73,18 +75,25 @@ def read_usable(stack: str, root: Path | None, cwd: Path) -> tuple[StackFile, li
     recipe = None if stack.startswith("_") and "." not in stack else find_recipe(stack, cwd)
     if recipe is None:
         names = sorted({*files, *bundled_names()})
-        what = f"a stack in {root / 'stacks'}, a bundled recipe" if root else "a bundled recipe"
+        what = f"a stack in {root / 'stacks'}, a bundled recipe" if root and files else "a bundled recipe"
         raise config_error("STACK", f"{shown(stack)} is not {what} or a recipe file.", one_of(stack, names))
     if recipe.parent == BUNDLED:
         name = reference = recipe.stem
     else:
         name = recipe_stack_name(recipe)
         reference = str(recipe)
+        if name in files and _names_recipe((own := _read(name, files[name]))[0], recipe):
+            return own
         if name in map(str.lower, files):
             message = f"{recipe.name} would run as the stack {name}, which has a file of its own."
             raise config_error("STACK", message, "Rename the recipe, or name it in that file under dynorig:recipe.")
     region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION") or DEFAULT_REGION
     return StackFile(name, None, {"dynorig:recipe": reference, REGION: region}), []
+
+
+def _names_recipe(stack: StackFile, recipe: Path) -> bool:
+    assert stack.path
+    return absolute(str(stack.config.get("dynorig:recipe", "")), stack.path.parents[1]) == recipe
 
 
 def recipe_stack_name(recipe: Path) -> str:

@@ -131,7 +131,8 @@ def open_for_deploying(ref: StackRef, progress: Progress, *, keep: bool) -> Iter
             assert stack
             # Pulumi reads the providers' settings for every operation, so an edit could move or block the next one.
             scratch = held.enter_context(tempfile.TemporaryDirectory(prefix="dynorig-"))
-            own = ref.file.path or Path(stack.workspace.work_dir, f"Pulumi.{ref.name}.yaml")
+            project = Path(stack.workspace.work_dir)
+            own = ref.file.path if ref.file.path and project == ref.root else project / f"Pulumi.{ref.name}.yaml"
             yield OpenStack(ref, stack, Updates(stack, progress, Path(shutil.copy(own, scratch))), progress)
             return
 

@@ -79,7 +79,7 @@ def _this_revision(stack: str, *, sets: Sequence[str], sandbox: bool) -> Revisio
     return Revision(
         root=project or Path.cwd(),
         in_project=project is not None,
-        file=read_stack(stack, project) if plan else None,
+        file=read_stack(stack, project or Path.cwd()) if plan else None,
         settings=plan.model_dump(mode="json", exclude={"stack", "overrides", "sandbox_overrides", "recipe_gpus"})
         if plan
         else {},

@@ -1,6 +1,8 @@
 """The files that `init` writes."""
 
+import os
 import re
+import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,7 +12,7 @@ import yaml
 from dynorig.config.errors import one_of
 from dynorig.config.facts import instances
 from dynorig.config.merge import Tree
-from dynorig.config.stack_file import DEFAULT_REGION
+from dynorig.config.stack_file import DEFAULT_REGION, PROGRAM
 from dynorig.config.yaml_text import QuotingDumper
 from dynorig_perf.errors import InputError
 
@@ -54,6 +56,7 @@ def write(root: Path, name: str, draft: Draft) -> list[Path]:
         root / "recipes" / f"{name}.yaml": as_yaml(draft.recipe).replace("\nserving:\n", f"\nserving:\n{comments}", 1),
         root / "stacks" / f"Pulumi.{name}.yaml": yaml.safe_dump({"config": config}),
         **{root / "recipes" / file: text for file, text in draft.extra_files.items()},
+        **_project_files(root),
     }
     _require_absent(list(files))
     for path in files:
@@ -62,6 +65,18 @@ def write(root: Path, name: str, draft: Draft) -> list[Path]:
         with path.open("x", encoding="utf-8") as file:
             file.write(text)
     return list(files)
+
+
+def _project_files(root: Path) -> dict[Path, str]:
+    """What bare Pulumi needs, with the Python that dynorig is installed in. Nothing if the folder has a project."""
+    project, main = root / "Pulumi.yaml", root / "infra" / "__main__.py"
+    if any(map(os.path.lexists, (project, project.with_suffix(".yml"), main))):
+        return {}
+    python = Path(sys.prefix)
+    options = {"virtualenv": str(python.relative_to(root) if python.is_relative_to(root) else python)}
+    runtime = {"name": "python", "options": options} if sys.prefix != sys.base_prefix else "python"
+    settings = {"name": "dynorig", "runtime": runtime, "main": "infra/", "stackConfigDir": "stacks"}
+    return {project: as_yaml(settings), main: PROGRAM}
 
 
 def as_yaml(*documents: Any) -> str:

@@ -220,3 +220,17 @@ def test_a_manifest_gets_the_cheapest_pool_and_a_stub_for_its_placeholders(init,
     hardware = passing(root, "ours").plan.hardware
 
     assert (hardware.instance_type, hardware.nodes) == ("g6.2xlarge", 2)
+
+
+@pytest.mark.parametrize("project", [None, "name: theirs\nruntime: go\n"], ids=["empty folder", "another project"])
+def test_outside_a_project_the_stack_file_that_init_writes_is_read(init, root, project):
+    (root / "Pulumi.yaml").write_text(project) if project else (root / "Pulumi.yaml").unlink()
+
+    said = init("small", "--model", "acme/small")
+    with (root / "stacks/Pulumi.small.yaml").open("a") as file:
+        file.write("  dynorig:cluster: {kind: existing}\n")
+
+    assert "`dynorig run small --sandbox`" in said
+    assert [passing(root, name).plan.cluster.kind for name in ("small", "recipes/small.yaml")] == ["existing"] * 2
+    assert ("only dynorig's commands" in said, (root / "infra").exists()) == (bool(project), not project)
+    assert not project or (root / "Pulumi.yaml").read_text() == project
