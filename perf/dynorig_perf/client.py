@@ -20,6 +20,7 @@ from urllib.parse import urlsplit
 
 from dynorig_perf.endpoint import ApiKey, Endpoint
 from dynorig_perf.errors import RunError
+from dynorig_perf.text import printable
 
 Json = dict[str, Any]
 CHAT = "/v1/chat/completions"
@@ -146,7 +147,7 @@ class HttpTransport:
 
     def _explain(self, error: Exception) -> NoReplyError:
         """A server that speaks the other scheme accepts the connection, and then fails in one of these ways."""
-        reason = "".join(filter(str.isprintable, self._hide_key(str(error))))[:200] or type(error).__name__
+        reason = printable(self._hide_key(str(error))).strip()[:200] or type(error).__name__
         scheme, _, address = self.url.partition("://")
         if re.search(r"WRONG_VERSION_NUMBER|record layer failure|handshake operation timed out", reason):
             return NoReplyError(self.url, reason, f"The server does not seem to use TLS. Try http://{address}.")

@@ -1,8 +1,10 @@
-"""Reads text files as people save them: with a BOM, with CRLF, as UTF-16 or gzipped."""
+"""Reads text files as people save them: with a BOM, with CRLF, as UTF-16 or gzipped. Makes text safe to show."""
 
 import gzip
 import io
 import json
+import re
+import unicodedata
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +15,9 @@ from dynorig_perf.errors import InputError
 
 _CHUNK_CHARS = 1 << 18
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+_JOINERS = "\u200c\u200d"
+"""Emoji and some scripts are spelled with these."""
 
 
 @contextmanager
@@ -57,3 +62,17 @@ def stream_text(path: Path, *, limit_bytes: int, name: str | None = None) -> Ite
 
 def read_text(path: Path, *, limit_bytes: int) -> str:
     return "".join(stream_text(path, limit_bytes=limit_bytes))
+
+
+def printable(text: str, *, lines: bool = False) -> str:
+    """The text with nothing that a terminal would act on, on one line unless `lines` is set.
+
+    Colours are dropped, and any other control or invisible character is spelled out, as in `\\x1b`.
+    """
+
+    def spelled(char: str) -> str:
+        if char.isprintable() or char in _JOINERS or unicodedata.category(char) == "Zs" or (lines and char in "\n\t"):
+            return char
+        return " " if char.isspace() else repr(char)[1:-1]
+
+    return text if text.isprintable() else "".join(map(spelled, _COLOUR.sub("", text)))

@@ -101,9 +101,9 @@ def test_a_key_that_the_server_quotes_is_in_no_file_after_a_kill_and_follows_no_
     assert UNNAMED not in str(inherited)
 
 
-def test_a_request_rate_sends_prompts_that_share_a_prefix(project):
+def test_a_request_rate_sends_prompts_that_share_a_prefix_to_a_model_whose_name_has_a_comma(project):
     workload = {"requests": 30, "inputTokens": 200, "sharedPrefixTokens": 150, "outputTokens": 4}
-    with TimedServer() as server:
+    with TimedServer(model="a, ${HOME}/model") as server:
         point, sent = measured(project, server, requestRate=7.5, workload=workload)
 
     prompts = [request["messages"][0]["content"] for request in sent]

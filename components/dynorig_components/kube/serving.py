@@ -22,8 +22,9 @@ from dynorig_perf.errors import RunError
 from dynorig_perf.events import Event, Kind
 from dynorig_perf.job import readiness
 from dynorig_perf.model import Spec
+from dynorig_perf.text import printable
 
-_COLOURS_AND_TIMES = re.compile(r"\x1b\[[\d;]*m|\d{4}-\d\d-\d\dT[\d:.]+Z")
+_TIMES = re.compile(r"\d{4}-\d\d-\d\dT[\d:.]+Z")
 _REMINDER_SECONDS = 15
 _FAILING_COMPLETION_SECONDS = 20
 _READ_LOGS = "Read the logs of the frontend and the workers."
@@ -146,7 +147,7 @@ class _Wait:
             is_current = readiness.group_of(pod, self._watched.groups)
             if is_current and readiness.role_of(pod) == "worker" and not readiness.is_ready(pod):
                 log = self._api.log(pod["metadata"]["name"], container=container.get("name", "main"), tailLines="1")
-                line = _COLOURS_AND_TIMES.sub("", log).strip()
+                line = _TIMES.sub("", printable(log)).strip()
                 state = container.get("state", {}).get("waiting", {}).get("reason") or pod["status"].get("phase")
                 return f" (a worker: {line[:120] or state})"
         return ""

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from dynorig_perf.errors import InputError
+from dynorig_perf.text import printable
 
 
 def init(
@@ -43,7 +44,7 @@ def init(
     if not find_root(root):
         typer.echo("This folder has another project's files, so only dynorig's commands can run the stack here.")
     for note in drafted.notes:
-        typer.echo(note)
+        typer.echo(printable(note, lines=True))
     found = review(name)
     for problem in found.findings.problems:
         typer.echo(f"{'warning' if problem.warning else 'to fix'}: {problem}", err=True)

@@ -28,6 +28,7 @@ from dynorig.cli.status import logs, status
 from dynorig.cli.tune import tune
 from dynorig_perf.errors import InputError, RunError
 from dynorig_perf.secrets import redact
+from dynorig_perf.text import printable
 
 
 def _reporting_interrupts(command: Callable[..., None]) -> Callable[..., None]:
@@ -38,7 +39,7 @@ def _reporting_interrupts(command: Callable[..., None]) -> Callable[..., None]:
         try:
             command(*args, **options)
         except KeyboardInterrupt as interrupt:
-            print(f"Interrupted. {interrupt}".strip(), file=sys.stderr)
+            print(printable(redact(f"Interrupted. {interrupt}".strip()), lines=True), file=sys.stderr)
             raise typer.Exit(130) from None
 
     return wrapped
@@ -80,5 +81,5 @@ def main() -> None:
     try:
         app()
     except (InputError, RunError, OSError) as failure:
-        print(redact(f"error: {failure}"), file=sys.stderr)
+        print(printable(redact(f"error: {failure}"), lines=True), file=sys.stderr)
         sys.exit(2 if isinstance(failure, InputError) else 1)

@@ -1,5 +1,6 @@
 """The argument and options that every stack command shares."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -16,7 +17,7 @@ def complete_stack(incomplete: str) -> list[str]:
 
 
 def down_command(stack: str, sandbox: bool) -> str:
-    return f"dynorig down {stack}{' --sandbox' if sandbox else ''}"
+    return f"dynorig down {shlex.quote(stack)}{' --sandbox' if sandbox else ''}"
 
 
 Stack = Annotated[

@@ -9,6 +9,7 @@ from rich.status import Status
 from rich.text import Text
 
 from dynorig_perf.secrets import redact
+from dynorig_perf.text import printable
 
 
 class Progress:
@@ -19,11 +20,13 @@ class Progress:
 
     def __call__(self, line: str, style: str = "") -> None:
         minutes, seconds = divmod(int(time.monotonic() - self._started), 60)
-        self._console.print(Text.assemble((f"{minutes:2}:{seconds:02} ", "dim"), (redact(line), style)))
+        self._console.print(
+            Text.assemble((f"{minutes:2}:{seconds:02} ", "dim"), (printable(redact(line), lines=True), style))
+        )
 
     def waiting_for(self, what: str) -> None:
         if self._status:
-            self._status.update(Text(redact(what)))
+            self._status.update(Text(printable(redact(what))))
 
     @contextlib.contextmanager
     def step(self, title: str) -> Iterator[None]:
@@ -31,7 +34,7 @@ class Progress:
         if self._status or not self._console.is_terminal:
             yield
             return
-        self._status = self._console.status(Text(title))
+        self._status = self._console.status(Text(printable(title)))
         self._status.start()
         try:
             yield

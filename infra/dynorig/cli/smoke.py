@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 
 from dynorig.cli.options import Sandbox, Sets, Stack
-from dynorig.cli.status import printable
 from dynorig_perf.errors import InputError, RunError
+from dynorig_perf.text import printable
 
 
 def smoke(
@@ -31,7 +31,7 @@ def smoke(
     if prompt is not None or not probe:
         answer = server.ask(prompt)
         progress(f"{server.model} answered{' (simulated: mock workers make random text)' if server.simulated else ''}:")
-        print(printable(answer), flush=True)
+        print(printable(answer, lines=True), flush=True)
     must_pass = True
     if prompt is None and not probe and ref.plan:
         names, must_pass = ref.plan.benchmark.probes, ref.plan.benchmark.on_probe_failure == "fail"

@@ -6,6 +6,7 @@ import typer
 
 from dynorig.cli.options import Sandbox, Sets, Stack, complete_stack
 from dynorig_perf.errors import InputError
+from dynorig_perf.text import printable
 
 
 def status(
@@ -28,11 +29,12 @@ def status(
     if stack is None:
         if sets or sandbox:
             raise InputError("--set and --sandbox need a stack. `dynorig list stacks` names them.")
-        print("\n".join(describe_clusters(region)))
+        print(*map(printable, describe_clusters(region)), sep="\n")
     elif region:
         raise InputError(f"--region is for listing clusters. The stack {stack} has its own aws:region.")
     else:
-        print("\n".join(status(find_stack(stack, sets=sets or (), sandbox=sandbox), Progress())))
+        lines = status(find_stack(stack, sets=sets or (), sandbox=sandbox), Progress())
+        print(printable("\n".join(lines), lines=True))
 
 
 def logs(
@@ -52,11 +54,4 @@ def logs(
 
     ref = find_stack(stack, sets=sets or (), sandbox=sandbox)
     for name, line in logs(ref, Progress(), follow=follow, tail=tail, pod=pod):
-        print(f"[{name}] {printable(line)}", flush=True)
-
-
-def printable(text: str) -> str:
-    """A model or a pod must not be able to send commands to the terminal."""
-    from rich.text import Text
-
-    return "".join(char if char.isprintable() or char in "\n\t" else "\ufffd" for char in Text.from_ansi(text).plain)
+        print(f"[{name}] {printable(line, lines=True)}", flush=True)

@@ -7,6 +7,7 @@ from dynorig.config.plan import Plan
 from dynorig_components.suggestions import closest
 from dynorig_perf.errors import InputError, Problem
 from dynorig_perf.secrets import redact
+from dynorig_perf.text import printable
 
 _LISTED = 50
 
@@ -32,7 +33,7 @@ def presentable(problems: Iterable[Problem]) -> list[Problem]:
     """Removes duplicates, credentials and control characters."""
 
     def clean(text: str) -> str:
-        return "".join(char if char.isprintable() else repr(char)[1:-1] for char in redact(text))
+        return printable(redact(text))
 
     cleaned = (replace(p, key=clean(p.key), message=clean(p.message), remedy=clean(p.remedy)) for p in problems)
     return list(dict.fromkeys(cleaned))

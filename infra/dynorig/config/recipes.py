@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from pathlib import Path
 
 from dynorig.config import secrets
@@ -76,7 +77,8 @@ def anchor_paths(layer: Tree, folder: Path) -> None:
 def _layer(path: Path, problems: list[Problem]) -> Tree:
     try:
         if _GRAPH.search(read_text(path, limit_bytes=LIMIT_BYTES)):
-            remedy = f"Run `dynorig init NAME --manifest {path}`, or name it in a recipe under serving.manifest."
+            command = f"dynorig init NAME --manifest {shlex.quote(str(path))}"
+            remedy = f"Run `{command}`, or name it in a recipe under serving.manifest."
             raise config_error(path.name, "is a DynamoGraphDeployment, not a recipe.", remedy)
         tree, text = read_yaml(path, str(path))
     except ConfigError:

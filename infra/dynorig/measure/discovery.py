@@ -23,6 +23,7 @@ from dynorig_perf.job.readiness import is_simulated
 from dynorig_perf.records import server_message
 from dynorig_perf.secrets import redact
 from dynorig_perf.specs import WorkloadSpec
+from dynorig_perf.text import printable
 
 _TRIAL_TOKENS = 12
 _LONG_TRIAL_TOKENS = 512
@@ -94,7 +95,7 @@ def _model_entry(client: ServerClient, model: str | None) -> Json:
     if not reply.ok and not (model and reply.status in (404, 405)):
         raise _failure(reply)
     entries = listed_models(reply.json)
-    names = _printable(", ".join(entries))
+    names = _excerpt(", ".join(entries))
     if not model and len(entries) == 1:
         return next(iter(entries.values()))
     if not model and entries:
@@ -168,7 +169,7 @@ def _failure(reply: Reply) -> Exception:
     if reply.status in (401, 403):
         return InputError(f"{text} {KEY_ADVICE}")
     if 300 <= reply.status < 400:
-        return InputError(f"{text} Use the URL that it redirects to: {_printable(reply.location)}")
+        return InputError(f"{text} Use the URL that it redirects to: {_excerpt(reply.location)}")
     if reply.status in (400, 422):
         return _RejectedError(text)
     if reply.status == 404:
@@ -177,11 +178,11 @@ def _failure(reply: Reply) -> Exception:
 
 
 def _message(body: str) -> str:
-    return f"{_printable(server_message(body)).rstrip('.') or '(nothing)'}."
+    return f"{_excerpt(server_message(body)).rstrip('.') or '(nothing)'}."
 
 
-def _printable(text: str) -> str:
-    return "".join(filter(str.isprintable, " ".join(redact(text).split())))[:400]
+def _excerpt(text: str) -> str:
+    return printable(" ".join(redact(text).split()))[:400]
 
 
 def _llama_cpp_context(client: ServerClient) -> object:

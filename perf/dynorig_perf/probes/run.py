@@ -7,6 +7,7 @@ from dynorig_perf.client import ServerClient, concurrently
 from dynorig_perf.probes.client import Client, ProbeError, shown_request
 from dynorig_perf.probes.features import PROBES
 from dynorig_perf.quality import ProbeResult
+from dynorig_perf.text import printable
 
 _MAX_TOKENS = 2048
 _MOCK_TOKENS = 16
@@ -53,7 +54,7 @@ def describe(result: ProbeResult, characters: int = _STORED_CHARACTERS) -> str:
     if result.request:
         lines.append(f"  Request: {shorten(result.request, characters)}")
         lines.append(f"  Reply: {shorten(result.reply or 'none', characters)}")
-    return "\n".join("".join(char if char.isprintable() else " " for char in line).rstrip() for line in lines)
+    return "\n".join(printable(line).rstrip() for line in lines)
 
 
 def shorten(text: str, characters: int) -> str:

@@ -1,21 +1,14 @@
 """How metrics, counts and times are written."""
 
 import json
-import re
 from collections.abc import Mapping
 from typing import Any
 
 from dynorig_perf.result import METRICS, Load, MetricsAtLoad, Point, Timeline
+from dynorig_perf.text import printable
 
 MISSING = "-"
-
-# Control characters, halves of surrogate pairs, and the marks that reverse the direction of what follows.
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]+")
-
-
-def plain(text: str) -> str:
-    """One line, with nothing that a terminal would act on."""
-    return _UNPRINTABLE.sub(" ", text)
+plain = printable
 
 
 def number(value: float | None, limit: float | None = None) -> str:

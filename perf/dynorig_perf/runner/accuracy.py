@@ -13,6 +13,7 @@ from dynorig_perf.model import Record
 from dynorig_perf.quality import Accuracy, wilson_interval
 from dynorig_perf.records import server_message
 from dynorig_perf.runner.result_writer import ResultWriter
+from dynorig_perf.text import printable
 from dynorig_perf.workloads.questions import GSM8K_SHA256, MARK, Question, grade, output_tokens, read_questions
 
 _INSTRUCTION = f"Work out the answer. End your reply with a line that has only `{MARK} ` and the final answer."
@@ -143,7 +144,7 @@ class AccuracyCheck:
         except NoReplyError as error:
             return {"error": f"no complete reply ({error.reason})"}
         if answer.error is not None:
-            message = "".join(filter(str.isprintable, " ".join(server_message(answer.error).split())))
+            message = printable(" ".join(server_message(answer.error).split()))
             return {"reply": answer.text, "error": f"HTTP {answer.reply.status} {message[:300]}"}
         if answer.finish_reason in (None, "abort", "cancelled", "error"):
             return {"reply": answer.text, "error": "the stream was cut short"}

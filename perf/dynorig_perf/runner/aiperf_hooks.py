@@ -89,6 +89,7 @@ def install_hooks() -> dict[Callable[[], None], str]:
         _pause_before_first_request: "it prepares its prompts while the GPUs wait",
         _signal_last_request: "the GPUs are held until each export is written",
         _describe_requests: "an aborted answer or a truncated prompt may count as complete",
+        _keep_names_whole: "it splits a model's name or a URL at each comma",
         _read_prompts_in_turn: "its threads may garble a prompt and hang",
         _sleep_while_slots_are_full: "it keeps a CPU core busy while it waits for answers",
         _skip_inputs_file: "it spends time writing every prompt to disk",
@@ -270,6 +271,18 @@ def _object(holder: dict[str, Any], key: str) -> dict[str, Any]:
 
 def _objects(items: object) -> list[dict[str, Any]]:
     return [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []
+
+
+def _keep_names_whole() -> None:
+    """AIPerf reads `--model` and `--url` as lists with commas, and would send each request to one of the parts."""
+    resolver: Any = import_module("aiperf.config.flags.resolver")
+    resolve = resolver.resolve_config
+
+    def resolve_whole(flags: Any, *others: Any) -> Any:
+        model, url = (sys.argv[sys.argv.index(flag) + 1] for flag in ("--model", "--url"))
+        return resolve(flags.model_copy(update={"model_names": [model], "urls": [url]}), *others)
+
+    resolver.resolve_config = resolve_whole
 
 
 def _read_prompts_in_turn() -> None:
