@@ -6,9 +6,11 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
+from itertools import combinations
 from pathlib import Path
 
 from dynorig_perf import export, store
+from dynorig_perf.comparable import Work, why_not_comparable, work_of
 from dynorig_perf.costs import priced
 from dynorig_perf.errors import InputError
 from dynorig_perf.records import Summary
@@ -104,7 +106,26 @@ def as_result(exports: Sequence[Analyzed], terms: Terms, name: str) -> Result:
         repeats=summarize(points),
         provenance=provenance,
     )
+    _require_the_same_work(exports, result)
     return priced(result)
+
+
+def _require_the_same_work(exports: Sequence[Analyzed], result: Result) -> None:
+    """The points of one result are averaged or ranked, so they must be comparable."""
+
+    def work(each: Analyzed) -> Work:
+        found = work_of(each.owner or result.model_copy(update={"simulated": False}), [each.point])
+        asks_for_lengths = each.summary.forced_length or each.summary.lengths_known
+        return found if asks_for_lengths else found.model_copy(update={"output_tokens": None})
+
+    for (one, ours), (other, theirs) in combinations([(each, work(each)) for each in exports if each.point.valid], 2):
+        if one.point.load != other.point.load:  # A sweep often sends more requests at a higher load.
+            ours = ours.model_copy(update={"requests": None})
+        if reason := why_not_comparable(ours, theirs):
+            raise InputError(
+                f"{one.records.parent} did other work than {other.records.parent}: {reason}. They are neither "
+                "repeats nor one sweep, so analyze each on its own."
+            )
 
 
 def save(result: Result, exports: Sequence[Analyzed], folder: Path) -> Path:

@@ -45,6 +45,11 @@ def by_load(points: Iterable[AtLoad]) -> dict[Load, list[AtLoad]]:
     return groups
 
 
+def sample(repeats: Sequence[Metrics], metric: str) -> Sample:
+    """Of the repeats that have the metric, of which there must be one."""
+    return Sample.of([value for point in repeats if (value := getattr(point, metric)) is not None])
+
+
 def summarize(points: Sequence[Point]) -> list[RepeatSummary]:
     """One summary for each load with two or more valid points. Metrics are keyed as in JSON."""
     return [
@@ -64,8 +69,8 @@ def spread(repeats: Sequence[Metrics], metric: str) -> Spread | None:
     values = [getattr(point, metric) for point in repeats]
     if None in values:
         return None
-    sample = Sample.of(values)
-    interval = mean_interval(sample)
+    found = Sample.of(values)
+    interval = mean_interval(found)
     return Spread(
-        mean=sample.mean, stdev=sample.stdev, min=min(values), max=max(values), low=interval.low, high=interval.high
+        mean=found.mean, stdev=found.stdev, min=min(values), max=max(values), low=interval.low, high=interval.high
     )

@@ -1,5 +1,7 @@
 """What a report says first."""
 
+import random
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -12,7 +14,7 @@ from dynorig_perf.report.runs import name_runs
 from dynorig_perf.result import Provenance, SearchOutcome
 from dynorig_perf.specs import SloSpec
 from dynorig_perf.verdict import meets
-from tests.perf.exports import accuracy, broken_point, point, result
+from tests.perf.exports import accuracy, broken_point, counts, point, result
 from tests.perf.test_reports import HOSTILE, Page, from_csv, from_markdown, shown, squeezed
 
 SLO = {"userTokensPerSecondP50": 50, "ttftMsP50": 5000}
@@ -106,7 +108,6 @@ def test_what_weakens_the_winner_stands_beside_the_sentence():
     probes = [ProbeResult(name="tools", status="failed", detail="The call is in the text.", request=HOSTILE)]
     provenance = {
         "warnings": ["Acceptance is faked."],
-        "workload_sha256": "a",
         "manifest_changes": ["Renamed the PVC."],
     }
     winner = node("w", 1, (8, 500, 60), slo={"ttftMsP50": 900}, probes=probes, provenance=provenance, notes=["Unseen."])
@@ -115,7 +116,7 @@ def test_what_weakens_the_winner_stands_beside_the_sentence():
     html = Page(page.render(name_runs([winner])))
 
     assert cautions[:2] == ["w: Acceptance is faked.", "w failed a probe: tools."]
-    assert ("different SLOs" in cautions[2], "different workloads" in cautions[3]) == (True, True)
+    assert "different SLOs" in cautions[2]
     for text in (squeezed(shown(winner)), from_markdown(winner).text, html.text):
         assert all(part in text for part in ("faked", "The call is in the text.", "changed 1 field.", "Unseen."))
     assert "Renamed the PVC." in html.text
@@ -162,14 +163,40 @@ def test_the_plots_of_many_runs_show_the_best_eight_and_the_tables_all():
     assert "s0-" in html
 
 
-@pytest.mark.parametrize(
-    ("ours", "theirs", "doubted"),
-    [([102], [100], True), ([104], [100], False), ([101, 102], [99, 100], False), ([99, 130], [90, 100], True)],
-)
-def test_a_lead_that_may_be_noise_is_called_so(ours, theirs, doubted):
-    runs = [result(*(point(8, speed, repeat=n) for n, speed in enumerate(speeds, 1))) for speeds in (ours, theirs)]
+def repeated(stack, speeds):
+    return result(*(point(8, speed, repeat=n) for n, speed in enumerate(speeds, 1)), stack=stack)
 
-    assert any("may be noise" in caution for caution in opening(*runs).cautions) == doubted
+
+@pytest.mark.parametrize(
+    ("speeds", "clear"),
+    [
+        ([[104], [100]], False),
+        ([[120], [100]], True),
+        ([[101, 102], [99, 100]], False),
+        ([[110, 111], [99, 100]], True),
+        ([[103, 104, 105], [99, 100, 101]], True),
+        ([[108], [99, 100, 101]], True),
+        ([[110, 111], [99, 100], [60, 130]], False),
+    ],
+)
+def test_a_winner_is_named_only_if_its_lead_over_every_run_is_beyond_chance(speeds, clear):
+    found = opening(*(repeated(f"s{n}", each) for n, each in enumerate(speeds)))
+
+    assert found.sentence.startswith("s0 has the highest throughput" if clear else "No clear winner: s0 leads")
+    assert (found.table.rows[0].kind == "winner") == clear
+
+
+@pytest.mark.parametrize(("runs", "repeats"), [(2, 2), (2, 3), (2, 5), (3, 1)])
+def test_equal_set_ups_get_a_winner_about_one_time_in_twenty_at_most(runs, repeats):
+    draw = random.Random(0)
+
+    def sentence():
+        speeds = [[draw.gauss(1000, 50) for _ in range(repeats)] for _ in range(runs)]
+        return opening(*(repeated(f"s{n}", each) for n, each in enumerate(speeds))).sentence
+
+    winners = sum(not sentence().startswith("No clear winner") for _ in range(1000))
+
+    assert winners <= 64  # Two standard errors above 50.
 
 
 def test_runs_at_one_request_rate_are_ranked_by_latency_and_not_by_the_luck_of_their_arrivals():
@@ -187,13 +214,37 @@ def test_a_run_that_lost_only_because_it_was_offered_less_is_pointed_out(tried_m
     assert any("never offered more than 10 req/s" in text for text in opening(*runs).cautions) != tried_more
 
 
-def test_unlike_simulated_runs_get_their_cautions_beside_a_real_run_too():
+def test_simulated_runs_of_different_models_get_their_caution_beside_a_real_run_too():
     simulated = [
-        node(name, 1, (8, 500, 60), simulated=True, provenance={"workload_sha256": name, "models": {f"a/{name}": "1"}})
+        node(name, 1, (8, 500, 60), simulated=True, provenance={"models": {f"a/{name}": "1"}})
         for name in ("big", "small")
     ]
 
     cautions = " ".join(opening(B200, *simulated).cautions)
 
-    assert "different workloads" in cautions
     assert "different models: a/big, a/small." in cautions
+
+
+def test_a_run_with_no_gpu_count_leaves_the_others_in_their_order():
+    small = result(point(8, 1000), stack="small")
+    large = result(point(8, 2000, output_tokens_per_second_per_gpu=250), stack="large")
+    unknown = result(point(8, 1500, output_tokens_per_second_per_gpu=None), stack="unknown")
+
+    found = opening(unknown, large, small)
+
+    assert found.sentence.startswith("small has the highest throughput of the 2 ranked runs: 1,000.0 tok/s/GPU")
+    assert [row.cells[0] for row in found.table.rows] == ["small", "large"]
+    assert "unknown has no GPU count" in found.apart.notes[0]
+
+
+@pytest.mark.parametrize(("requests", "limit", "small"), [(24, 500, 1), (24, 350, 1), (458, 500, 1), (459, 500, 0)])
+def test_every_format_says_when_a_percentile_limit_rests_on_too_few_requests(requests, limit, small):
+    run = result(point(requests=counts(requests, requests), ttft_ms_p99=400))
+    runs = name_runs([run], slo=SloSpec(ttftMsP99=limit))
+    stored = result(*runs[0].points, provenance=Provenance(config={"benchmark": {"slo": {"ttftMsP99": limit}}}))
+    said = f"{requests} requests, where 459 are needed. Its 95% interval is from 300.0 up, with no upper bound."
+
+    texts = [squeezed(shown(stored)), from_markdown(stored).text, Page(page.render(runs)).text]
+
+    assert [(said in text, "small sample" in text) for text in texts] == [(small, small)] * 3
+    assert (said in from_csv(stored)[0]["smallSample"]) == small

@@ -84,7 +84,7 @@ def test_the_table_tells_of_repeats_search_reuse_overrides_time_and_cost():
 
     text = squeezed(shown(priced(run)))
 
-    assert "8 1,000.0 55.5 120.0 mean of 2 ± 141.4" in text
+    assert "8 1,000.0 55.5 120.0 mean of 2 ± 1,270.6" in text
     assert "Concurrency 8 is the best that meets the SLO, at 1,000.0 tok/s/GPU. Tried 8, 16." in text
     assert "not again: concurrency 8, repeat 1." in text
     assert "30 min 0 s (replay 60 s). Cost $54.00, at $108.00 an hour." in text

@@ -42,6 +42,7 @@ def analyze(
     from dynorig_perf import analysis
     from dynorig_perf.report import terminal, words
     from dynorig_perf.report.runs import name_runs
+    from dynorig_perf.small_samples import small_samples
     from dynorig_perf.specs import GoodputSpec, SloSpec
 
     for option, value in {"--max-failed-percent": max_failed_percent, "--hourly-usd": hourly_usd or 0}.items():
@@ -60,7 +61,8 @@ def analyze(
             typer.echo(f"Wrote {analysis.save(result, exports, out)}", err=True)
     if as_json:
         points = [
-            point.model_dump(mode="json") | {"simulated": each.owner and each.owner.simulated, "notes": result.notes}
+            point.model_dump(mode="json")
+            | {"simulated": each.owner and each.owner.simulated, "notes": result.notes + small_samples([point], limits)}
             for point, each in zip(result.points, exports, strict=True)
         ]
         typer.echo(json.dumps(points if len(folders) > 1 else points[0], indent=2))

@@ -8,6 +8,7 @@ from dynorig.tune.costs import Costs
 from dynorig.tune.ranking import Candidate, Outlook, rank
 from dynorig.tune.trials import Best, LoadSetting, Measured, Stage, Trial
 from dynorig.tune.variants import describe
+from dynorig_perf.comparable import why_not_comparable
 from dynorig_perf.errors import RunError
 from dynorig_perf.specs import SloSpec
 
@@ -65,6 +66,10 @@ class Search:
         skipped = self._screen_challengers()
         noise = max(LEAST_NOISE_PERCENT, reference.noise_percent or 0)
         best, text = self._confirm(reference, noise)
+        for candidate, measured in self._measured()[1:]:
+            if reason := _other_work(measured, reference, "screening"):
+                text += f" {_name(candidate)} cannot win, because it did other work than the baseline: {reason}."
+        text += "".join(f" {sentence}" for sentence in self._small_samples(best))
         if abs(drift := self._drift_percent(reference)) > noise:
             text += f" The baseline itself moved by {drift:+.0f}% between its two trials, so repeat this comparison."
         if unpaid := sum(trial.reason.startswith("The budget") for trial in skipped):
@@ -108,7 +113,7 @@ class Search:
             return stays, f"Neither the baseline nor any measured variant {goal}."
         why = f"No variant beat it in the screening by more than the noise of {noise:.1f}%."
         for candidate, screening in sorted(leaders, key=lambda pair: -pair[1].score):
-            name = describe({key: candidate.overrides[key] for key in candidate.changed})
+            name = _name(candidate)
             try:
                 winner = self._confirmed(candidate, screening)
                 if not winner or winner.shortfall:
@@ -122,6 +127,10 @@ class Search:
                 )
             if baseline is None:
                 raise RunError(f"The baseline failed on the full workload, so {name} cannot be compared with it.")
+            stays = stays if baseline.shortfall else Best(load=baseline.load)
+            if reason := _other_work(winner, baseline, "confirmation"):
+                why = f"On the full workload, {name} did other work: {reason}."
+                break
             gain = 100 * (winner.score / baseline.score - 1)
             noise = max(noise, winner.noise_percent or 0, baseline.noise_percent or 0)
             best = Best(overrides=candidate.overrides, gain_percent=round(gain, 2), load=winner.load)
@@ -132,7 +141,6 @@ class Search:
                     best,
                     f"{name} beats the baseline by {gain:.1f}% on the full workload; the noise is {noise:.1f}%.",
                 )
-            stays = Best(load=baseline.load)
             why = f"On the full workload, {name} differs by {gain:+.1f}%, and the noise is {noise:.1f}%."
             break
         standing = "overloaded at every load" if reference.overloaded and not stays.load else "still the best"
@@ -153,6 +161,11 @@ class Search:
             if not measured or not measured.shortfall:
                 break
         return measured
+
+    def _small_samples(self, best: Best) -> list[str]:
+        """Those of the last trial of the chosen settings at the chosen load."""
+        own = [trial.measured for trial in self.trials if trial.measured and trial.overrides == best.overrides]
+        return next((measured.small_samples for measured in reversed(own) if measured.load == best.load), [])
 
     def _drift_percent(self, reference: Measured) -> float:
         """Back-to-back repeats miss a slow change in the machine's speed, which two trials of one workload show."""
@@ -182,9 +195,26 @@ class Search:
         return None
 
     def _screened(self) -> list[tuple[Candidate, Measured]]:
-        """The baseline comes first."""
+        """The baseline, and then the variants that did the same work. The others' scores say nothing about it."""
+        measured = self._measured()
+        return [pair for pair in measured if not _other_work(pair[1], measured[0][1], "screening")]
+
+    def _measured(self) -> list[tuple[Candidate, Measured]]:
+        """Every screening. The baseline comes first."""
         trials = [(each, self._finished(each, "screening")) for each in [self._baseline, *self._challengers]]
         return [(candidate, trial.measured) for candidate, trial in trials if trial and trial.measured]
+
+
+def _name(candidate: Candidate) -> str:
+    return describe({key: candidate.overrides[key] for key in candidate.changed})
+
+
+def _other_work(variant: Measured, baseline: Measured, stage: Stage) -> str | None:
+    if not variant.work or not baseline.work:
+        return None
+    # The search itself gives a variant's screening a time cap that the baseline's lacks.
+    same_cap = {"time_cap_seconds": baseline.work.time_cap_seconds} if stage == "screening" else {}
+    return why_not_comparable(variant.work.model_copy(update=same_cap), baseline.work)
 
 
 def _skipped(outlook: Outlook, leader: float, *, unpaid: bool) -> Trial:

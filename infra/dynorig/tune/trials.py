@@ -7,12 +7,14 @@ from statistics import fmean, stdev
 from typing import Any, Literal
 
 from dynorig_perf import store
+from dynorig_perf.comparable import Work, work_of
 from dynorig_perf.errors import InputError
 from dynorig_perf.model import Record
 from dynorig_perf.repeats import averaged, throughput
 from dynorig_perf.report.runs import Run
 from dynorig_perf.result import Metrics, MetricsAtLoad, Point, Result
 from dynorig_perf.search import best_load
+from dynorig_perf.small_samples import MARK, small_samples
 
 FILE_NAME = "tune.json"
 
@@ -53,6 +55,10 @@ class Measured(Metrics, Record):
     planned_requests: int = 0
     replay_seconds: float = 0
     """Of all the trial's points together."""
+    work: Work | None = None
+    """Null only in an earlier release's trial whose result is gone."""
+    small_samples: list[str] = []
+    """Each limit of the SLO that the load has too few requests for."""
 
     @property
     def score(self) -> float:
@@ -62,7 +68,8 @@ class Measured(Metrics, Record):
     @property
     def shortfall(self) -> str:
         """Why it cannot win. Empty if it can."""
-        return "overloaded" if self.overloaded else "" if self.slo_met else "SLO missed"
+        missed = f"SLO missed, {MARK}" if self.small_samples else "SLO missed"
+        return "overloaded" if self.overloaded else "" if self.slo_met else missed
 
 
 class Trial(Record):
@@ -131,13 +138,15 @@ def measured_of(result: Result) -> Measured | None:
         point_requests=fmean(point.requests.complete + point.requests.too_long for point in points),
         planned_requests=points[0].requests.planned,
         replay_seconds=sum(point.duration_seconds or 0 for point in result.points),
+        work=work_of(result, points),
+        small_samples=small_samples(points, run.slo),
     )
 
 
 def migrated(trial: Trial, folder: Path) -> Trial:
-    """A `tune.json` without `overloaded` may name an overloaded rate, so that is chosen again from the result."""
+    """A trial without `work` is of an earlier release, which could name an overloaded rate. It is read again."""
     measured = trial.measured
-    if trial.folder and measured and "requestRate" in measured.load and "overloaded" not in measured.model_fields_set:
+    if trial.folder and measured and not measured.work:
         with suppress(InputError):  # Without its result, the trial counts as it was stored.
             return trial.model_copy(update={"measured": measured_of(store.load(folder / trial.folder)) or measured})
     return trial

@@ -1,21 +1,21 @@
 """What a report opens with: which run is best within the SLO, and what its tokens cost beside the others'."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from statistics import fmean
 
-from dynorig_perf.repeats import known, mean
+from dynorig_perf.repeats import known, mean, sample
 from dynorig_perf.report import quality, words
 from dynorig_perf.report.builder import Row, Table, build, means
-from dynorig_perf.report.runs import Run, comparable, headline_metrics, rate, simulated_mark
+from dynorig_perf.report.runs import Run, headline_metrics, rate, set_apart, simulated_mark
 from dynorig_perf.report.tables import load_column
 from dynorig_perf.report.words import MISSING
 from dynorig_perf.result import METRICS
+from dynorig_perf.significance import difference
+from dynorig_perf.small_samples import small_samples
 
 PRICE = "usd_per_million_output_tokens"
 TTFT = "ttft_ms_p50"
-_CLOSE_PERCENT = 3
+PER_GPU = "output_tokens_per_second_per_gpu"
 
 
 @dataclass(frozen=True)
@@ -24,23 +24,55 @@ class Answer:
     cautions: list[str]
     """What must be read before the sentence is quoted."""
     table: Table
+    apart: Table
+    """The runs that cannot be compared with those of `table`, and why."""
+    compared: list[int]
+    """The places in the report of the runs of `table`, best first."""
     order: list[int]
-    """The runs' places in the report, best first."""
+    """`compared`, and then the other places."""
 
 
 def answer(runs: Sequence[Run], conclusion: str = "") -> Answer:
     """A `conclusion` is the caller's own sentence, which has already weighed the lead against the noise."""
-    is_comparable = comparable(runs)
-    ranked = [index for index, run in enumerate(runs) if run.qualifies and is_comparable(run)]
-    metric = _deciding_metric([runs[index] for index in ranked])
-    ranked.sort(key=lambda index: (_best(runs[index], metric) or 0) * (-1 if METRICS[metric].better == "higher" else 1))
-    order = list(dict.fromkeys([*ranked, *sorted(range(len(runs)), key=lambda index: not runs[index].valid)]))
-    leaders = [runs[index] for index in ranked]
-    table = _table(runs, order, len(ranked), metric)
-    cautions = list(_cautions(runs, leaders))
-    if not conclusion and len(leaders) > 1 and (doubt := _doubt(leaders[0], leaders[1], metric)):
-        cautions.insert(0, f"The lead over {leaders[1].name} may be noise: {doubt}. Raise benchmark.repeats to tell.")
-    return Answer(conclusion or _sentence(runs, leaders, metric), cautions, table, order)
+    apart = set_apart(runs)
+    ranked = [place for place, run in enumerate(runs) if run.qualifies and place not in apart]
+    for place in _without_a_measure({place: runs[place] for place in ranked}):
+        apart[place] = f"{runs[place].name} has no GPU count, so it cannot be ranked by tok/s/GPU."
+        ranked.remove(place)
+    metric = _deciding_metric([runs[place] for place in ranked])
+    ranked.sort(key=lambda place: (_best(runs[place], metric) or 0) * (-1 if METRICS[metric].better == "higher" else 1))
+    by_validity = sorted(range(len(runs)), key=lambda place: not runs[place].valid)
+    compared = [place for place in dict.fromkeys([*ranked, *by_validity]) if place not in apart]
+    leaders = [runs[place] for place in ranked]
+    # The leader must beat every other run. One that chance put first does so less often the more runs there are,
+    # so the error rate needs no correction for their number.
+    rival = next((run for run in leaders[1:] if not _leads(leaders[0], run, metric)), None)
+    if conclusion:
+        sentence = conclusion
+    elif rival:
+        sentence = _too_close(leaders[0], rival, metric)
+    else:
+        sentence = _sentence(runs, leaders, metric, [runs[place] for place in apart])
+    rows = _rows(runs, compared, len(ranked), metric)
+    if len(ranked) > 1 and not rival:
+        rows[0] = replace(rows[0], kind="winner")
+    title = "Each run at its best point" if len(runs) > 1 else "The best point"
+    marks = [simulated_mark([runs[place] for place in places]) for places in (compared, apart)]
+    return Answer(
+        sentence,
+        list(_cautions(runs, leaders)),
+        build(title, rows, marks[0], _notes(runs, leaders, metric)),
+        build("Not ranked", _rows(runs, list(apart), 0, metric), marks[1], apart.values()),
+        compared,
+        [*compared, *apart],
+    )
+
+
+def _without_a_measure(runs: dict[int, Run]) -> list[int]:
+    """The runs with no GPU count, where they would make the others be ranked by their total throughput."""
+    lacking = [place for place, run in runs.items() if not _best(run, PER_GPU)]
+    all_priced = all(_best(run, PRICE) for run in runs.values())
+    return lacking if len(runs) - len(lacking) > 1 and not all_priced else []
 
 
 def _deciding_metric(runs: Sequence[Run]) -> str:
@@ -53,16 +85,36 @@ def _deciding_metric(runs: Sequence[Run]) -> str:
     return PRICE if all(_best(run, PRICE) for run in runs) else rate(runs)
 
 
+def _leads(first: Run, other: Run, metric: str) -> bool:
+    return difference(sample(first.best, metric), sample(other.best, metric)).excludes_zero
+
+
+def _too_close(first: Run, other: Run, metric: str) -> str:
+    ours, theirs = sample(first.best, metric), sample(other.best, metric)
+    gap = difference(ours, theirs)
+    lead, margin = (100 * value / theirs.mean for value in (abs(gap.estimate), gap.margin))
+    basis = "that their repeats leave to chance" if ours.size + theirs.size > 2 else "that single runs can differ by"
+    return (
+        f"No clear winner: {first.label} leads {other.name} by {lead:.1f}% in {words.unit(metric)}, within the "
+        f"{margin:.1f}% {basis}. Raise benchmark.repeats to tell."
+    )
+
+
 def _best(run: Run, metric: str) -> float | None:
     return mean(run.best, metric)
 
 
-def _sentence(runs: Sequence[Run], leaders: Sequence[Run], metric: str) -> str:
+def _sentence(runs: Sequence[Run], leaders: Sequence[Run], metric: str, apart: Sequence[Run]) -> str:
+    has_real = any(run.work and not run.result.simulated for run in runs)
+    unlike = [run for run in apart if run.valid and not (has_real and run.result.simulated)]
+    if unlike and sum(run.valid for run in runs) - sum(run.valid for run in apart) < 2:
+        return "No winner: the runs did different work, so they are not ranked."
     if not leaders:
         if not any(run.valid and run.measured for run in runs):
             return f"{runs[0].label} is not valid." if len(runs) == 1 else "No run is valid."
         limit = "meets the SLO" if any(run.has_slo for run in runs) else "keeps up with its load"
-        return f"No point of {runs[0].label} {limit}." if len(runs) == 1 else f"No run {limit}."
+        kind = "comparable run" if any(run.qualifies for run in apart) else "run"
+        return f"No point of {runs[0].label} {limit}." if len(runs) == 1 else f"No {kind} {limit}."
     winner, within = leaders[0], " within the SLO" if leaders[0].has_slo else ""
     throughput = metric if METRICS[metric].better == "higher" else rate([winner])
     speed = f"{words.number(_best(winner, throughput))} {words.unit(throughput)}"
@@ -73,9 +125,10 @@ def _sentence(runs: Sequence[Run], leaders: Sequence[Run], metric: str) -> str:
         return f"{winner.label} reaches {speed}{within}{f', for {cost}' if cost else ''}."
     if len(leaders) == 1:
         others_simulated = not winner.result.simulated and any(run.result.simulated for run in runs)
-        kind = f"{'' if within else 'valid '}{'real ' if others_simulated else ''}run"
+        kind = f"{'' if within else 'valid '}{'comparable ' if unlike else 'real ' * others_simulated}run"
         return f"{winner.label} is the only {kind}{within}: {speed}{f', for {cost}' if cost else ''}."
     second = leaders[1]
+    within += f" of the {len(leaders)} ranked runs" if unlike else ""
     if metric == PRICE:
         against = f"{words.dollars(_best(second, PRICE) or 0)} for {second.name}"
         return f"{winner.label} is the cheapest{within}: {cost} at {winner.best[0].load}, against {against}."
@@ -95,28 +148,20 @@ def _cautions(runs: Sequence[Run], leaders: Sequence[Run]) -> Iterator[str]:
         yield from (f"{run.name}: {words.plain(warning)}" for warning in run.result.provenance.warnings)
         if failed := [words.plain(probe.name) for probe in run.result.probes if probe.status == "failed"]:
             yield f"{run.name} failed {'these probes' if failed[1:] else 'a probe'}: {', '.join(failed)}."
+    for run in leaders[:1] if len(runs) > 1 else ():  # A single run's own table follows at once.
+        yield from (f"{run.name}: {text}" for text in small_samples(run.best, run.slo))
     if len({run.slo for run in leaders}) > 1:
         yield "The runs have different SLOs, and each is judged by its own. Give one for all with --slo."
     measured = [run for run in runs if run.measured]
-    if len({run.workload for run in measured}) > 1:
-        yield "The runs have different workloads, so their metrics may differ for that reason alone."
     if len(models := dict.fromkeys(run.model for run in measured if run.model)) > 1:
         yield f"The runs serve different models: {', '.join(models)}."
     if len({run.result.simulated for run in measured}) > 1:
         yield "Simulated runs are listed, but not ranked or plotted with real ones."
 
 
-def _doubt(winner: Run, second: Run, metric: str) -> str | None:
-    ours, theirs = ([getattr(point, metric) or 0 for point in run.best] for run in (winner, second))
-    if len(ours) > 1 and len(theirs) > 1:
-        return "their repeats overlap" if max(min(ours), min(theirs)) <= min(max(ours), max(theirs)) else None
-    close = math.isclose(fmean(ours), fmean(theirs), rel_tol=_CLOSE_PERCENT / 100)
-    return f"it is under {_CLOSE_PERCENT}%" if close else None
-
-
-def _table(runs: Sequence[Run], order: Sequence[int], ranked: int, deciding: str) -> Table:
+def _rows(runs: Sequence[Run], order: Sequence[int], ranked: int, deciding: str) -> list[Row]:
     limited = [name for run in runs for name in run.limits]
-    wanted = dict.fromkeys([PRICE, *([deciding] if ranked else []), *headline_metrics(runs), *limited])
+    wanted = dict.fromkeys([PRICE, *([deciding] if ranked else []), PER_GPU, *headline_metrics(runs), *limited])
     metrics = known([point for run in runs for point in run.best], wanted)
     checks, column, rows = quality.short_columns(runs), load_column(runs), []
     for place, index in enumerate(order):
@@ -125,15 +170,17 @@ def _table(runs: Sequence[Run], order: Sequence[int], ranked: int, deciding: str
         if 0 < place < ranked and deciding in metrics:
             figures[words.label(deciding)] += "\n" + words.change(_best(run, deciding), _best(runs[order[0]], deciding))
         remarks = {heading: cell(run) for heading, cell in checks.items()}
-        remarks["Verdict"] = words.verdict(*run.best or run.points) if run.valid and run.points else "NOT VALID"
-        row = Row({"Run": run.label}, figures, remarks, "plain" if run.best else "invalid", index)
-        rows.append(replace(row, kind="winner") if ranked > 1 and place == 0 else row)
-    notes = [f"SLO: {words.limits(limits)}." for limits in {run.slo: run.limits for run in runs if run.limits}.values()]
-    if ranked and not any(run.has_slo for run in runs):
-        notes.append("No benchmark.slo or --slo is set, so each run is shown at its highest throughput.")
+        remarks["Verdict"] = run.verdict(*run.best or run.points) if run.valid and run.points else "NOT VALID"
+        rows.append(Row({"Run": run.label}, figures, remarks, "plain" if run.best else "invalid", index))
+    return rows
+
+
+def _notes(runs: Sequence[Run], leaders: Sequence[Run], deciding: str) -> Iterator[str]:
+    for limits in {run.slo: run.limits for run in runs if run.limits}.values():
+        yield f"SLO: {words.limits(limits)}."
+    if leaders and not any(run.has_slo for run in runs):
+        yield "No benchmark.slo or --slo is set, so each run is shown at its highest throughput."
     if deciding == TTFT:
-        notes.append("Ranked by TTFT, because at one request rate the arrivals decide the throughput.")
-    elif ranked > 1 and deciding != PRICE:
-        notes.append(f"Ranked by {words.unit(deciding)}, because not every run has a price.")
-    title = "Each run at its best point" if len(runs) > 1 else "The best point"
-    return build(title, rows, simulated_mark(runs), notes)
+        yield "Ranked by TTFT, because at one request rate the arrivals decide the throughput."
+    elif len(leaders) > 1 and deciding != PRICE:
+        yield f"Ranked by {words.unit(deciding)}, because not every run has a price."

@@ -1,21 +1,25 @@
 """Checks results against an earlier one, for CI."""
 
-import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
+from dynorig_perf.comparable import why_not_comparable, work_of
 from dynorig_perf.errors import InputError
 from dynorig_perf.quality import Accuracy
 from dynorig_perf.repeats import mean
 from dynorig_perf.report import quality, words
 from dynorig_perf.report.builder import Row, Table, build
-from dynorig_perf.report.runs import Run, headline_metrics, simulated_mark, why_not_comparable
+from dynorig_perf.report.runs import Run, headline_metrics, other_work, simulated_mark
 from dynorig_perf.report.tables import load_column
 from dynorig_perf.report.words import MISSING
 from dynorig_perf.result import METRICS, Load, Metric
+from dynorig_perf.significance import Sample, difference
+from dynorig_perf.verdict import meets, missed_limits
 
-_NOISE_DEVIATIONS = 1.96
+_TAILS = [f"{timing}_ms_p{percent}" for timing in ("ttft", "tpot", "e2e") for percent in (95, 99)]
+_TAIL_FACTOR = 2
+"""A tail rests on a few requests, so the tolerance would fail it by chance."""
 _COMPARED = METRICS | {"request_rate": Metric("Offered req/s", "higher")}
 
 
@@ -36,14 +40,14 @@ class _Check(NamedTuple):
 
 
 def compare(runs: Sequence[Run], baseline: Run, tolerance_percent: float) -> Comparison:
-    """Compares the means of the headline metrics at each load that a result shares with the baseline."""
+    """Compares each result with the baseline at each of its loads. Raises InputError if one did other work."""
     _require_comparable(runs, baseline)
     rows, failures, notes, column = [], [], list[str](), load_column([*runs, baseline])
     for run in runs:
         checks = list(_speed_checks(run, baseline, tolerance_percent)) if run.valid else []
         verdict = "WORSE" if checks else "FAILED"
         if checks:
-            checks += _quality_checks(run, baseline)
+            checks += [*_load_checks(run, baseline), *_quality_checks(run, baseline)]
             notes += _notes(run, baseline)
         else:
             kind = "request rate" if any(load.request_rate for load in baseline.measured) else "concurrency"
@@ -68,6 +72,38 @@ def _speed_checks(run: Run, baseline: Run, tolerance_percent: float) -> Iterator
         yield _Check(place, label, before, now, change, f"{run.label}: {label} at {where} {moved}." if worse else None)
 
 
+def _load_checks(run: Run, baseline: Run) -> Iterator[_Check]:
+    """Only what fails: a load that was skipped or is now overloaded, and its tails."""
+    for load, before in baseline.measured.items():
+        place, now = words.load(load), run.measured.get(load)
+        if now is None:
+            # Which loads a search tries depends on what it finds.
+            if not baseline.result.search or (not run.result.search and load == baseline.result.search.best):
+                failure = f"{run.label} did not measure {load}, which the baseline has."
+                yield _Check(place, "Load", "measured", "skipped", "", failure)
+            continue
+        if any(point.overloaded for point in now) and not any(point.overloaded for point in before):
+            failure = f"{run.label} is overloaded at {load}, which the baseline sustained."
+            yield _Check(place, "Load", "sustained", "overloaded", "", failure)
+        yield from _tail_checks(run, baseline, load)
+
+
+def _tail_checks(run: Run, baseline: Run, load: Load) -> Iterator[_Check]:
+    """Fails a tail that doubled, and any limit of either run's SLO if the baseline met that SLO."""
+    now, before = run.measured[load], baseline.measured[load]
+    met = [slo for slo in (baseline.slo, run.slo) if slo and all(meets(point, slo) for point in before)]
+    broken = {metric: limit for slo in met for point in now for metric, limit in missed_limits(point, slo).items()}
+    for metric in dict.fromkeys([*broken, *_TAILS]):
+        ours, theirs, limit = mean(now, metric), mean(before, metric), broken.get(metric)
+        if limit or (theirs and (ours is None or ours >= _TAIL_FACTOR * theirs)):
+            old, new, label = words.number(theirs, limit), words.number(ours, limit), words.label(metric)
+            moved = "is missing" if ours is None else f"went from {old} to {new}"
+            if limit:
+                moved += f", and {'a repeat ' * (len(now) > 1)}misses the limit of {limit:,.10g} that the baseline met"
+            failure = f"{run.label}: {label} at {load} {moved}."
+            yield _Check(words.load(load), label, old, new, words.change(ours, theirs), failure)
+
+
 def _quality_checks(run: Run, baseline: Run) -> Iterator[_Check]:
     passed = {probe.name for probe in baseline.result.probes if probe.status == "passed"}
     for probe in run.result.probes:
@@ -88,10 +124,8 @@ def _notes(run: Run, baseline: Run) -> Iterator[str]:
     if theirs and not baseline.result.simulated and not (ours and _same_questions(ours, theirs)):
         reason = "asked other questions" if ours else "did not measure it"
         yield f"Accuracy is not compared, because {run.name} {reason}."
-    if skipped := [str(load) for load in baseline.measured if load not in run.measured]:
-        yield f"{run.name} did not measure {', '.join(skipped)}, which the baseline has."
-    if run.workload != baseline.workload:
-        yield f"{run.name} ran another workload than the baseline."
+    if run.model and baseline.model and run.model != baseline.model:
+        yield f"{run.name} serves another model on the same work: {run.model}, against {baseline.model}."
 
 
 def _same_questions(ours: Accuracy, theirs: Accuracy) -> bool:
@@ -99,20 +133,26 @@ def _same_questions(ours: Accuracy, theirs: Accuracy) -> bool:
 
 
 def _noise(ours: Accuracy, theirs: Accuracy) -> float:
-    """The difference that chance explains: a two-proportion z-test at 95%."""
+    """The difference between two scores that chance explains."""
     if not ours.total or not theirs.total:
         return 1
-    pooled = (ours.correct + theirs.correct) / (ours.total + theirs.total)
-    return _NOISE_DEVIATIONS * math.sqrt(max(0, pooled * (1 - pooled)) * (1 / ours.total + 1 / theirs.total))
+    return difference(Sample.of_share(ours.correct, ours.total), Sample.of_share(theirs.correct, theirs.total)).margin
 
 
 def _require_comparable(runs: Sequence[Run], baseline: Run) -> None:
     if not baseline.valid or not baseline.measured:
         raise InputError(f"The baseline {baseline.name} is not a valid measurement. Give a result that is.")
-    named = replace(baseline, name=f"the baseline {baseline.name}")
     for run in runs:
-        if run.measured and (reason := why_not_comparable(run, named)):  # Otherwise it fails as not valid.
-            raise InputError(f"{reason}, so they cannot be compared. Give a baseline that is like {run.name}.")
+        at_shared_loads = [
+            why_not_comparable(work_of(run.result, points), work_of(baseline.result, baseline.measured[load]))
+            for load, points in run.measured.items()
+            if load in baseline.measured
+        ]
+        if reason := next(filter(None, at_shared_loads or [other_work(run, baseline)]), None):
+            raise InputError(
+                f"{run.name} did other work than the baseline {baseline.name}: {words.plain(reason)}. "
+                "Give a baseline that did the same work."
+            )
 
 
 def _pairs(run: Run, baseline: Run) -> Iterator[tuple[Load | None, str, float | None, float]]:

@@ -20,7 +20,7 @@ def render(runs: Sequence[Run], extra: Table | None = None, conclusion: str = ""
     blocks += [f"> Caution: {_text(text)}" for text in opening.cautions]
     if simulated_mark(runs):
         blocks.append(f"> {SIMULATED}")
-    blocks += [_table(table) for table in (opening.table, extra, tables.headline(runs)) if table]
+    blocks += [_table(table) for table in (opening.table, opening.apart, extra, tables.headline(runs)) if table]
     for run in runs:
         if found := notes(run):
             blocks.append(f"### {_text(run.label)}, run {_text(run.result.run_id)}")

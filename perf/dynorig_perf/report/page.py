@@ -10,24 +10,25 @@ from dynorig_perf.report.answer import answer
 from dynorig_perf.report.builder import Table
 from dynorig_perf.report.distributions import distributions
 from dynorig_perf.report.notes import SIMULATED, notes
-from dynorig_perf.report.runs import Run, comparable, simulated_mark
+from dynorig_perf.report.runs import Run, simulated_mark
 from dynorig_perf.report.timeline import timeline
 
 _MORE_METRICS = ("ttft_ms_p95", "requests_per_second", "cache_hit_percent")
 
 
 def render(runs: Sequence[Run], extra: Table | None = None, conclusion: str = "") -> str:
-    found, is_comparable = answer(runs, conclusion), comparable(runs)
+    found = answer(runs, conclusion)
     # More lines than there are colours cannot be told apart, and would take minutes to lay out.
-    places = sorted([place for place in found.order if is_comparable(runs[place])][: len(canvas.COLORS)])
+    places = sorted(found.compared[: len(canvas.COLORS)])
     colors = dict(zip(places, canvas.COLORS, strict=False))
     drawn = [canvas.Series(runs[place], color) for place, color in colors.items()]
     with canvas.style():
         small = [tradeoffs.cost(drawn), tradeoffs.throughput(drawn), tradeoffs.latency(drawn)]
         wide = [distributions(drawn), timeline(drawn)]
     caveats = [f"Published for {run.name}. {' '.join(said)}" for run in runs if (said := tables.published_notes(run))]
+    results = tables.headline(runs, _MORE_METRICS)
     details = [
-        replace(tables.headline(runs, _MORE_METRICS), notes=caveats),
+        replace(results, notes=[*results.notes, *caveats]),
         tables.against_first(runs, _MORE_METRICS),
         *(tables.other_published(run, _MORE_METRICS) for run in runs),
         tables.differences(runs),

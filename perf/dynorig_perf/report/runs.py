@@ -1,6 +1,6 @@
 """The results of one report, each under a name of its own."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -8,10 +8,12 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from dynorig_perf.comparable import Work, why_not_comparable, work_of
 from dynorig_perf.repeats import by_load
-from dynorig_perf.report.words import plain, setting
+from dynorig_perf.report.words import plain, setting, verdict
 from dynorig_perf.result import METRICS, Load, Point, PublishedPoint, Result
 from dynorig_perf.search import best_load
+from dynorig_perf.small_samples import MARK, small_samples
 from dynorig_perf.specs import SloSpec
 from dynorig_perf.verdict import meets
 
@@ -73,12 +75,20 @@ class Run:
     def has_slo(self) -> bool:
         return any(point.slo_met is not None for point in self.points)
 
-    @property
-    def workload(self) -> str:
-        """Equal for runs that sent the same kind of requests."""
-        settings = self._benchmark("workload")
-        lengths = [settings.get(key) for key in ("inputTokens", "outputTokens")] if isinstance(settings, dict) else []
-        return setting([self.result.provenance.workload_sha256, *filter(None, lengths)])
+    def verdict(self, *repeats: Point) -> str:
+        """The worst of the repeats' verdicts, marked if it rests on too few requests."""
+        return verdict(*repeats) + (f"\n{MARK}" if small_samples(repeats, self.slo) else "")
+
+    @cached_property
+    def small_samples(self) -> list[str]:
+        """Each limit of the SLO that a load has too few requests for."""
+        return [text for repeats in self.measured.values() for text in small_samples(repeats, self.slo)]
+
+    @cached_property
+    def work(self) -> Work | None:
+        """At the best load, or else the lightest. None if nothing was measured."""
+        points = self.best or next(iter(self.measured.values()), [])
+        return work_of(self.result, points) if points else None
 
     @property
     def model(self) -> str | None:
@@ -165,19 +175,35 @@ def headline_metrics(runs: Sequence[Run]) -> tuple[str, ...]:
     return rate(runs), *HEADLINE_METRICS[1:]
 
 
-def why_not_comparable(run: Run, other: Run) -> str | None:
-    """What keeps two runs from being ranked, plotted or compared together. None if nothing does."""
-    # A run that measured nothing may never have learned that its workers were mocks.
-    ours, theirs = ("simulated" if each.result.simulated else each.measured and "real" for each in (run, other))
-    if ours and theirs and ours != theirs:
-        return f"{run.name} is {ours} and {other.name} is {theirs}"
-    return None
+def other_work(run: Run, other: Run) -> str | None:
+    """Why two runs cannot be compared at their best loads. None if they can, or if one measured nothing."""
+    reason = why_not_comparable(run.work, other.work) if run.work and other.work else None
+    return reason and plain(reason)
 
 
-def comparable(runs: Sequence[Run]) -> Callable[[Run], bool]:
-    """Whether a run is ranked and plotted. It must be comparable with the first measured run, real if there is one."""
-    reference = min(runs, key=lambda run: (not run.measured, run.result.simulated), default=None)
-    return lambda run: not (reference and why_not_comparable(run, reference))
+def set_apart(runs: Sequence[Run]) -> dict[int, str]:
+    """By place, why a run is neither ranked nor plotted: it is not in the largest group that did the same work.
+
+    A group of real runs comes before any of simulated ones, and valid runs count before the others.
+    """
+    groups: list[list[Run]] = []
+    # A group's first run stands for it. An export cannot, because it would match runs that differ from each other.
+    for run in sorted(runs, key=lambda run: (not run.valid, not (run.work and run.work.settings))):
+        if not run.work:
+            continue
+        if group := next((group for group in groups if not other_work(run, group[0])), None):
+            group.append(run)
+        else:
+            groups.append([run])
+    if not groups:
+        return {}
+    main = max(groups, key=lambda group: (not group[0].result.simulated, sum(run.valid for run in group)))
+    reasons = {place: other_work(run, main[0]) for place, run in enumerate(runs)}
+    return {
+        place: f"{runs[place].name} did other work than {main[0].name}: {reason}."
+        for place, reason in reasons.items()
+        if reason
+    }
 
 
 def simulated_mark(runs: Sequence[Run]) -> str:

@@ -8,6 +8,7 @@ from dynorig_perf.repeats import stored_name
 from dynorig_perf.report.runs import Run
 from dynorig_perf.report.words import plain, setting
 from dynorig_perf.result import METRICS
+from dynorig_perf.small_samples import small_samples
 
 COLUMNS = [
     *("stack", "runId", "simulated", "concurrency", "repeat", "valid", "sloMet", "capped", "reused"),
@@ -21,6 +22,7 @@ COLUMNS = [
     *("hung", "conversations", "tokensPerChunk", "accuracy", "failedProbes", "warnings"),
 ]
 COLUMNS += [name for name in map(stored_name, METRICS) if name not in COLUMNS]
+COLUMNS += ["smallSample"]
 
 
 def render(runs: Sequence[Run]) -> str:
@@ -42,7 +44,10 @@ def render(runs: Sequence[Run]) -> str:
             "runValid": run.valid,
             "overrides": " ".join(f"{key}={setting(value)}" for key, value in result.provenance.overrides.items()),
         }
-        points = [point.model_dump() | point.requests.model_dump() for point in run.points]
+        points = [
+            each.model_dump() | each.requests.model_dump() | {"smallSample": " ".join(small_samples([each], run.slo))}
+            for each in run.points
+        ]
         for point in points or [{"valid": False, "problems": []}]:
             row = shared | point | {"problems": " ".join(point["problems"] or result.problems)}
             writer.writerow(_cell(row.get(column)) for column in COLUMNS)

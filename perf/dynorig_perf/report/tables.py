@@ -6,7 +6,7 @@ from dataclasses import replace
 from dynorig_perf.repeats import by_load, known, mean, spread
 from dynorig_perf.report import words
 from dynorig_perf.report.builder import Row, Table, build, changes, means
-from dynorig_perf.report.runs import Run, headline_metrics, simulated_mark, why_not_comparable
+from dynorig_perf.report.runs import Run, headline_metrics, other_work, simulated_mark
 from dynorig_perf.report.words import MISSING
 from dynorig_perf.result import METRICS, Load, Metrics, Point, PublishedPoint, Spread
 
@@ -25,7 +25,8 @@ def headline(runs: Sequence[Run], more: Sequence[str] = (), title: str = "") -> 
         for index, run in enumerate(runs)
         for row in _headline_rows(run, metrics, column)
     )
-    return build(title or "Results", rows, simulated_mark(runs))
+    notes = [text if len(runs) == 1 else f"{run.name}: {text}" for run in runs for text in run.small_samples]
+    return build(title or "Results", rows, simulated_mark(runs), notes)
 
 
 def _headline_rows(run: Run, metrics: Sequence[str], column: str) -> Iterator[Row]:
@@ -40,12 +41,12 @@ def _headline_rows(run: Run, metrics: Sequence[str], column: str) -> Iterator[Ro
         yield Row({}, figures(Load(), []), {"Requests": "none", "Verdict": "" if run.valid else "NOT VALID"}, "invalid")
     for load, repeats in by_load(run.points).items():
         for point in repeats:
-            remarks = {"Requests": words.requests(point), "Verdict": words.verdict(point)}
+            remarks = {"Requests": words.requests(point), "Verdict": run.verdict(point)}
             yield Row({}, figures(load, [point]), remarks, "plain" if point.valid else "invalid")
         valid = run.measured.get(load, [])
         if any(load) and len(valid) > 1:
             spreads = {words.label(metric): _spread(spread(valid, metric)) for metric in metrics}
-            remarks = {"Requests": f"mean of {len(valid)}\n± std. dev."}
+            remarks = {"Requests": f"mean of {len(valid)}\n± 95% interval"}
             yield Row({}, {column: words.load(load), **spreads}, remarks, "mean")
         if load in run.published:
             yield published(load)
@@ -56,7 +57,9 @@ def _headline_rows(run: Run, metrics: Sequence[str], column: str) -> Iterator[Ro
 
 
 def _spread(found: Spread | None) -> str:
-    return f"{words.number(found.mean)}\n± {words.number(found.stdev)}" if found else MISSING
+    if not found or found.high is None:
+        return MISSING
+    return f"{words.number(found.mean)}\n± {words.number(found.high - found.mean)}"
 
 
 def _published_counts(rows: Sequence[PublishedPoint]) -> str:
@@ -127,7 +130,7 @@ def against_first(runs: Sequence[Run], more: Sequence[str] = ()) -> Table:
         pairs = {words.load(load): (run.measured[load], first.measured[load]) for load in shared}
         if not pairs and run.best and first.best:
             pairs = {"best": (run.best, first.best)}
-        if not why_not_comparable(run, first):
+        if not other_work(run, first):
             cells = ({column: place, **changes(*pair, metrics)} for place, pair in pairs.items())
             rows += [Row({"Run": run.label}, figures, run=index) for figures in cells]
     return build(f"Change from {first.name}", rows, simulated_mark([first]))

@@ -26,7 +26,8 @@ def show(results: Sequence[Result], console: Console, slo: SloSpec | None = None
         found = answer(runs)
         console.print(Text(found.sentence, "bold"), *(Text(text, "red") for text in found.cautions), "", sep="\n")
         if len(runs) > 1:
-            show_table(found.table, console)
+            for table in filter(None, [found.table, found.apart]):
+                show_table(table, console)
     for run in runs:
         title = f"{run.name}, run {words.plain(run.result.run_id)}"
         show_table(tables.headline([run], title=title), console)
@@ -50,6 +51,7 @@ def show_point(run: Run, title: str, console: Console) -> None:
         load = Note("Request rate", f"{offered}{words.number(point.achieved_request_rate)} req/s sent")
     lines = [
         Note("Verdict", words.verdict(point), alarming=not point.valid),
+        *(Note("Verdict", text, alarming=True) for text in run.small_samples),
         Note("Complete", words.progress(counts.complete, counts.planned, capped=point.capped)),
         Note("Others", tally),
         load,

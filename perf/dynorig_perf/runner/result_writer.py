@@ -11,6 +11,7 @@ from dynorig_perf.events import Event, Kind
 from dynorig_perf.job.inputs import BenchmarkInput
 from dynorig_perf.repeats import summarize
 from dynorig_perf.result import Phase, Point, Provenance, Result, SearchOutcome
+from dynorig_perf.small_samples import small_samples
 from dynorig_perf.store import save
 
 Span = Literal["worker_start_seconds", "warmup_seconds", "replay_seconds"]
@@ -26,6 +27,7 @@ class ResultWriter:
         tools = {}
         with suppress(PackageNotFoundError):
             tools["aiperf"] = version("aiperf")
+        self._slo = job.benchmark.slo
         self.result = Result(
             stack=job.stack,
             run_id=run_id,
@@ -65,6 +67,7 @@ class ResultWriter:
         points = sorted([*self.result.points, point], key=lambda each: (each.load.order, each.repeat))
         self.update(points=points, repeats=summarize(points))
         text = describe(point, simulated=self.result.simulated)
+        text = ". ".join([text, *small_samples([point], self._slo)[:1]])
         self.log(str(Event(Kind.POINT_FINISHED, text, {"valid": point.valid, "folder": point.folder})))
 
     def finish(self, problems: list[str], search: SearchOutcome | None) -> None:

@@ -167,3 +167,34 @@ def test_an_early_release_shows_short_answers_by_its_one_length_or_says_that_it_
 
     assert printed["requests"]["cutShort"] == cut_short
     assert any("lengths that were forced" in note for note in printed["notes"]) != cut_short
+
+
+def of_lengths(folder, count=10, prompt=1010, answer=100, **phase):
+    records = in_a_row(count, tokens=answer, asked=answer)
+    for row in records:
+        row["metrics"]["input_sequence_length"]["value"] = prompt
+    return write_export(folder, records, **phase)
+
+
+@pytest.mark.parametrize(
+    ("other", "reason"),
+    [
+        ({"prompt": 266}, "the mean input is 1,010 tokens against 266"),
+        ({"prompt": 266, "concurrency": 16, "count": 20}, "the mean input is 1,010 tokens against 266"),
+        ({"answer": 150}, "the mean output is 100 tokens against 150"),
+        ({"count": 20}, "10 requests against 20"),
+        ({"prompt": 1000}, None),
+        ({"concurrency": 16, "count": 20}, None),
+    ],
+)
+def test_exports_of_different_work_are_neither_repeats_nor_a_sweep(tmp_path, other, reason):
+    failure = run(of_lengths(tmp_path / "a"), of_lengths(tmp_path / "b", **other)).exception
+
+    assert (isinstance(failure, InputError) and reason in str(failure)) if reason else failure is None
+
+
+@pytest.mark.parametrize("options", [[], ["--json"]])
+def test_a_p99_limit_on_24_requests_says_that_the_sample_is_too_small(tmp_path, options):
+    outcome = run(write_export(tmp_path, in_a_row(24)), "--slo", "ttftMsP99=500", *options)
+
+    assert "24 requests, where 459 are needed. Its 95% interval is from 10.0 up" in " ".join(outcome.stdout.split())

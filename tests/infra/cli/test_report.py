@@ -8,7 +8,7 @@ from dynorig.cli.report import report
 from dynorig_perf import store
 from dynorig_perf.errors import InputError, RunError
 from dynorig_perf.quality import ProbeResult
-from dynorig_perf.result import SearchOutcome
+from dynorig_perf.result import Provenance, SearchOutcome
 from tests.perf.exports import accuracy, broken_point, point, result
 
 app = typer.Typer()
@@ -106,6 +106,33 @@ def test_a_regression_or_an_invalid_result_fails_and_the_report_is_still_written
     assert "Against the baseline" in (tmp_path / "report.md").read_text()
 
 
+def with_slo(*points, **slo):
+    return result(*points, provenance=Provenance(config={"benchmark": {"slo": slo or None}}))
+
+
+@pytest.mark.parametrize(
+    ("now", "baseline", "message"),
+    [
+        (result(point(ttft_ms_p99=4000)), result(point(ttft_ms_p99=400)), "TTFT P99 ms at concurrency 8 went from 400"),
+        (result(point(tpot_ms_p95=40)), result(point(tpot_ms_p95=20)), "TPOT P95 ms"),
+        (result(point(ttft_ms_p95=599)), result(), None),
+        (result(point(ttft_ms_p95=None)), result(), "TTFT P95 ms at concurrency 8 is missing"),
+        (result(point(ttft_ms_p95=311)), with_slo(ttftMsP95=310), "misses the limit of 310 that the baseline met"),
+        (with_slo(point(ttft_ms_p50=122), ttftMsP50=121), result(), "misses the limit of 121"),
+        (result(point(ttft_ms_p95=311), point(repeat=2)), with_slo(ttftMsP95=310), "a repeat misses the limit"),
+        (result(point(ttft_ms_p95=311)), with_slo(ttftMsP95=290), None),
+        (result(point(8)), result(point(8), point(16), point(32)), "did not measure concurrency 32"),
+        (result(point(None, request_rate=4, overloaded=True)), result(point(None, request_rate=4)), "is overloaded"),
+        (result(point(8)), result(point(8), point(16), search=SearchOutcome(best_concurrency=8)), None),
+        (result(point(8)), result(point(8), point(16), search=SearchOutcome(best_concurrency=16)), "did not measure"),
+    ],
+)
+def test_a_doubled_tail_a_broken_slo_or_a_skipped_load_fails(tmp_path, now, baseline, message):
+    failure = against(tmp_path, now, baseline).exception
+
+    assert (isinstance(failure, RunError) and message in str(failure)) if message else failure is None
+
+
 def test_a_search_that_ends_lower_is_a_regression(tmp_path):
     def searched(best):
         return result(point(8), point(16, 2000), search=SearchOutcome(best_concurrency=best, tried=[8, 16]))
@@ -116,8 +143,8 @@ def test_a_search_that_ends_lower_is_a_regression(tmp_path):
 @pytest.mark.parametrize(
     ("now", "baseline", "message"),
     [
-        (result(simulated=True), result(), "is simulated and the baseline b200 is real"),
-        (result(), result(simulated=True), "is real and the baseline b200 is simulated"),
+        (result(simulated=True), result(), "baseline b200: simulated against real"),
+        (result(), result(simulated=True), "baseline b200: real against simulated"),
         (result(), result(broken_point()), "not a valid measurement"),
     ],
 )

@@ -9,8 +9,11 @@ from hypothesis import strategies as st
 from dynorig.tune.costs import Costs
 from dynorig.tune.ranking import Candidate
 from dynorig.tune.search import Search
-from dynorig.tune.trials import Measured, Prediction, Trial
+from dynorig.tune.trials import Measured, Prediction, Trial, measured_of
+from dynorig_perf.comparable import Work
 from dynorig_perf.errors import RunError
+from dynorig_perf.result import Provenance
+from tests.perf.exports import result
 
 BASE = {"events": False, "batch": 24, "tp": 1}
 SPACE = [dict(zip(BASE, values, strict=True)) for values in itertools.product([False, True], [16, 24, 32], [1, 2])]
@@ -213,3 +216,55 @@ def test_a_baseline_that_moves_between_two_trials_of_one_workload_is_named(same_
 
     assert "beats the baseline" in found.text
     assert ("The baseline itself moved by" in found.text) == warned
+
+
+def rig_with(changes):
+    """A rig whose trials have the fields that `changes` returns for their settings and stage."""
+    rig = Rig(model())
+    measure = rig.measure
+
+    def changed(request):
+        trial = measure(request)
+        fields = changes(BASE | request.candidate.overrides, request.stage)
+        return trial.model_copy(update={"measured": trial.measured.model_copy(update=fields)})
+
+    rig.measure = changed
+    return rig
+
+
+WORK = Work(settings={"kind": "trace"}, requests=24, ended=24, output_tokens=100)
+
+
+@pytest.mark.parametrize(
+    ("other", "reason"),
+    [
+        ({"unanswered": 9}, "9 of 24 against 0 of 24"),
+        ({"settings": {"kind": "trace", "outputTokens": 8}}, "workload.outputTokens is 8 against unset"),
+        ({"output_tokens": 10}, "the mean output is 10 tokens against 100"),
+    ],
+)
+@pytest.mark.parametrize("stages", [["screening", "confirmation"], ["confirmation"]])
+def test_a_variant_that_did_other_work_than_the_baseline_cannot_win(stages, other, reason):
+    odd = WORK.model_copy(update=other)
+    rig = rig_with(lambda each, stage: {"work": odd if each["tp"] == 2 and stage in stages else WORK})
+
+    found = rig.search().run()
+
+    assert found.best.overrides == ({"events": True, "batch": 32, "tp": 1} if "screening" in stages else {})
+    assert reason in found.text
+
+
+def test_the_cap_that_the_search_puts_on_a_screening_is_not_other_work():
+    capped = WORK.model_copy(update={"capped": True, "time_cap_seconds": 16, "ended": 20})
+    rig = rig_with(lambda each, stage: {"work": capped if each != BASE and stage == "screening" else WORK})
+
+    assert rig.search().run().best.overrides == {"events": True, "batch": 32, "tp": 2}
+
+
+def test_the_conclusion_says_when_the_winner_met_its_slo_on_too_few_requests():
+    slo = Provenance(config={"benchmark": {"slo": {"ttftMsP95": 500}}})
+    few = measured_of(result(provenance=slo)).small_samples
+
+    found = rig_with(lambda *_: {"small_samples": few}).search().run()
+
+    assert "too small to judge TTFT P95 ms against 500: 48 requests, where 90 are needed" in found.text
