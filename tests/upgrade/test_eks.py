@@ -48,13 +48,15 @@ def test_a_released_eks_stack_updates_with_no_cluster_file_system_or_network_rep
     before = stack.state()
     lasting = [name for name, each in before.items() if each["type"].startswith("aws:")]
     lasting += ["eks", "namespace", "model-cache", "storage-claim", "platform-dynamo", "platform-device-plugin"]
+    later_versions = {"getClusterVersions": {"clusterVersions": [{"clusterVersion": "1.37"}]}}
 
-    up = stack.up(invokes=stack.live())
+    up = stack.up(invokes=stack.live() | later_versions)
 
     assert up.ok, up.text
     assert {"network-vpc", "eks-control-plane", "eks-system", "cache-files", POOL} <= set(lasting)
     after = stack.state()
     assert [name for name in lasting if after.get(name, {}).get("id") != before[name]["id"]] == []
+    assert after["eks-control-plane"]["inputs"]["version"] == "1.35"
 
 
 @pytest.mark.slow

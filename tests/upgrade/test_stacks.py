@@ -10,7 +10,7 @@ import pytest
 
 from dynorig.checks.findings import check
 from dynorig.config.load import load_plan
-from tests.upgrade.releases import RELEASED, RELEASES, lost, stored
+from tests.upgrade.releases import RELEASED, RELEASES, flatten, lost, stored
 
 PLANS = {(release, stack): plan for release in RELEASES for stack, plan in stored(release, "plans.json").items()}
 BUNDLED = [(release, stack) for (release, stack), plan in PLANS.items() if plan["recipe"] == stack]
@@ -19,6 +19,8 @@ CORRECTED = {
     ("f459c88", "dgx-spark-q4"): {"published.note", "serving.model", "serving.revision"},
 }
 """The keys that a bundled recipe has corrected since. A user's copy of the recipe keeps them."""
+NEW_DEFAULTS = {"cluster.version": ("1.35", None), "hardware.gpuMemoryGi": (141, 140.4)}
+"""From and to what a default has changed. An unset version is that of the running cluster."""
 
 
 def changed(release, stack, project):
@@ -26,7 +28,9 @@ def changed(release, stack, project):
     now = json.loads(plan.model_dump_json().replace(str(project), "/project"))
     if release == "f459c88":  # It listed the sandbox's own changes among the overrides.
         now["overrides"] |= now["sandboxOverrides"]
-    return lost(PLANS[release, stack], now) - PROSE
+    then, values = flatten(PLANS[release, stack]), flatten(now)
+    expected = {key for key, change in NEW_DEFAULTS.items() if (then.get(key), values.get(key)) == change}
+    return lost(PLANS[release, stack], now) - PROSE - expected
 
 
 @pytest.fixture

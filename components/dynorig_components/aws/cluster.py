@@ -12,6 +12,10 @@ from dynorig_components.aws.node_template import POOL_SIZE, ami_type, node_templ
 from dynorig_components.aws.roles import ServiceRole
 from dynorig_components.specs.eks import EksSpec
 
+REGION_TAG = "dynorig:region"
+# By default the CNI holds a whole spare interface on each node, which is up to 100 addresses on a large one.
+_CNI_SETTINGS = {"env": {"WARM_IP_TARGET": "4", "MINIMUM_IP_TARGET": "16"}}
+
 
 @dataclass(frozen=True)
 class Account:
@@ -21,6 +25,10 @@ class Account:
     partition: str
     region: str
     profile: str | None = None
+
+    def role_tags(self, tags: Mapping[str, str]) -> dict[str, str]:
+        """Roles are global, and clusters in two regions may share a name."""
+        return {**tags, REGION_TAG: self.region}
 
 
 @dataclass(frozen=True)
@@ -103,7 +111,8 @@ class EksCluster(pulumi.ComponentResource):
             ["AmazonEKSWorkerNodePolicy", "AmazonEC2ContainerRegistryPullOnly", "AmazonEKS_CNI_Policy"],
         )
         # A node turns Ready only with these, and the add-ons below turn active only with a node.
-        daemons = [self._addon(addon) for addon in ("vpc-cni", "kube-proxy", "eks-pod-identity-agent")]
+        daemons = [self._addon("vpc-cni", settings=_CNI_SETTINGS)]
+        daemons += [self._addon(addon) for addon in ("kube-proxy", "eks-pod-identity-agent")]
         template = node_template(f"{name}-system", root_volume_gi=spec.root_volume_gi, tags=tags, opts=self._after())
         size = 0 if system.fill else 1
         group = aws.eks.NodeGroup(
@@ -152,7 +161,7 @@ class EksCluster(pulumi.ComponentResource):
             actions=actions,
             permissions_boundary=self._boundary,
             partition=self._account.partition,
-            tags=self._tags,
+            tags=self._account.role_tags(self._tags),
             opts=self._after(),
         )
 
@@ -160,6 +169,7 @@ class EksCluster(pulumi.ComponentResource):
         self,
         addon: str,
         *after: pulumi.Resource,
+        settings: Mapping[str, object] | None = None,
         identities: Sequence[aws.eks.AddonPodIdentityAssociationArgs] | None = None,
     ) -> aws.eks.Addon:
         return aws.eks.Addon(
@@ -167,6 +177,8 @@ class EksCluster(pulumi.ComponentResource):
             cluster_name=self.control_plane.name,
             addon_name=addon,
             resolve_conflicts_on_create="OVERWRITE",
+            configuration_values=json.dumps(settings) if settings else None,
+            resolve_conflicts_on_update="OVERWRITE" if settings else None,
             pod_identity_associations=identities,
             tags=self._tags,
             opts=self._after(*after),

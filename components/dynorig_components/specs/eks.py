@@ -8,6 +8,9 @@ from pydantic import AfterValidator, Field
 from dynorig_components.specs.hardware import Purchase
 from dynorig_perf.model import Spec
 
+OLDEST_VERSION = "1.35"
+"""The oldest Kubernetes that a new cluster gets."""
+
 Cidr = Annotated[str, AfterValidator(lambda text: str(IPv4Network(text)))]
 ZoneId = Annotated[str, Field(pattern=r"^[a-z]+\d+(-[a-z]+\d+)?-az\d+$")]
 Principal = Annotated[str, Field(pattern=r"^arn:aws[\w-]*:iam::\d{12}:(role|user)/\S+$")]
@@ -47,8 +50,8 @@ class EksSpec(Spec):
     """The address range of the VPC that the stack creates, from /16 to /20. Unset, `10.42.0.0/16`."""
     permissions_boundary: str | None = Field(default=None, pattern=r"^arn:aws[\w-]*:iam::(\d{12}|aws):policy/\S+$")
     """The ARN of an IAM policy to set as the permissions boundary of every role that the stack creates."""
-    version: str = Field(default="1.35", pattern=r"^1\.\d\d$")
-    """The Kubernetes version, in quotes."""
+    version: str | None = Field(default=None, pattern=r"^1\.\d\d$")
+    """The Kubernetes version, in quotes. Unset, a cluster keeps its own, and a new one gets one that EKS supports."""
     api_allow_list: list[Cidr] = Field(default=["0.0.0.0/0"], min_length=1, max_length=40)
     """CIDR ranges that may reach the Kubernetes API. Every request also needs AWS credentials."""
     admins: list[Principal] = []
@@ -63,3 +66,8 @@ class EksSpec(Spec):
     """The version of the `nvidia-device-plugin` chart."""
     tags: dict[str, str] = Field(default={}, max_length=40)
     """Extra tags for every AWS resource."""
+
+    @property
+    def ami_version(self) -> str | None:
+        """The Kubernetes version that `ami_release` is for."""
+        return self.ami_release.rpartition(".")[0] if self.ami_release else None

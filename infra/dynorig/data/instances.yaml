@@ -4,6 +4,7 @@
 # Block prices, as a third party quoted them. Those of 2026-02-09 are the copy of AWS's price list in
 # aws/karpenter-provider-aws. Sizes and regions are the EC2 API data in moto 5.2.7; a G family lists the regions of its
 # smallest size. Quota codes are those of the Service Quotas console. The spot quota of the P6 types is not known.
+# EC2 gives the nominal memory of the H100 and the H200. Here they have what nvidia-smi shows: 81,559 and 143,771 MiB.
 p6-b200.48xlarge:
   gpuProduct: NVIDIA-B200
   gpusPerNode: 8
@@ -21,7 +22,7 @@ p6-b200.48xlarge:
 p5en.48xlarge:
   gpuProduct: NVIDIA-H200
   gpusPerNode: 8
-  gpuMemoryGi: 141
+  gpuMemoryGi: 140.4
   cpus: 192
   memoryGi: 2048
   arch: amd64
@@ -71,7 +72,7 @@ p6-b300.48xlarge:
 p5e.48xlarge:
   gpuProduct: NVIDIA-H200
   gpusPerNode: 8
-  gpuMemoryGi: 141
+  gpuMemoryGi: 140.4
   cpus: 192
   memoryGi: 2048
   localNvme: true
@@ -83,7 +84,7 @@ p5e.48xlarge:
 p5.48xlarge:
   gpuProduct: NVIDIA-H100-80GB-HBM3
   gpusPerNode: 8
-  gpuMemoryGi: 80
+  gpuMemoryGi: 79.6
   cpus: 192
   memoryGi: 2048
   localNvme: true
@@ -98,7 +99,7 @@ p5.48xlarge:
 p5.4xlarge:
   gpuProduct: NVIDIA-H100-80GB-HBM3
   gpusPerNode: 1
-  gpuMemoryGi: 80
+  gpuMemoryGi: 79.6
   cpus: 16
   memoryGi: 256
   localNvme: true

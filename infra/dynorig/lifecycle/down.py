@@ -51,7 +51,7 @@ def down_without_state(name: str, progress: Progress, *, sets: Sequence[str] = (
     cluster.remove_without_state(progress)
     if left := cluster.leftovers():
         raise RunError("\n".join(["These are left in AWS. Run this again, or remove them yourself:", *left]))
-    progress("Everything that bills is removed. The stack's IAM roles, which cost nothing, are left.", "bold")
+    progress("Everything with the stack's tags is removed. No GPU is on.", "bold")
 
 
 def park(

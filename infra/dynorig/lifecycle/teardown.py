@@ -64,6 +64,8 @@ def _destroy_with_orphans(stack: OpenStack, deployed: Deployed) -> None:
         if not _remove_orphans(stack, stack.deployed()):
             raise
         stack.updates.destroy()
+    # In an existing VPC they block nothing, and so are still there.
+    _remove_orphans(stack, deployed)
 
 
 def _remove_orphans(stack: OpenStack, deployed: Deployed) -> bool:

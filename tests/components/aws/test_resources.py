@@ -28,6 +28,13 @@ def test_everything_that_takes_tags_is_tagged(b200):
         assert inputs["tags"].items() >= {"dynorig:cluster": "dynorig-b200", "team": "perf"}.items()
 
 
+def test_roles_name_their_region_and_nodes_hold_few_spare_addresses(b200):
+    assert {role["tags"]["dynorig:region"] for role in b200.of("Role")} == {"us-east-2"}
+    assert json.loads(b200.named("eks-vpc-cni")["configurationValues"]) == {
+        "env": {"WARM_IP_TARGET": "4", "MINIMUM_IP_TARGET": "16"}
+    }
+
+
 def test_volumes_are_encrypted_and_pods_cannot_reach_the_nodes_credentials(b200):
     assert b200.named("cache-files")["encrypted"] is True
     assert [

@@ -23,7 +23,7 @@ class Bridge:
         eks = self._client("eks")
         if kind == "Cluster" and is_new:
             eks.create_cluster(
-                name=inputs["name"], roleArn=inputs["roleArn"], resourcesVpcConfig={}, tags=inputs["tags"]
+                **{key: inputs[key] for key in ("name", "roleArn", "tags", "version")}, resourcesVpcConfig={}
             )
         elif kind == "NodeGroup" and is_new:
             eks.create_nodegroup(
@@ -69,7 +69,8 @@ class Bridge:
                 return {"names": self._client("eks").list_clusters()["clusters"]}
             case "getCluster":
                 cluster = self._client("eks").describe_cluster(name=args["name"])["cluster"]
-                return {"tags": cluster["tags"], "vpcConfig": {"vpcId": cluster["resourcesVpcConfig"].get("vpcId")}}
+                vpc = {"vpcId": cluster["resourcesVpcConfig"].get("vpcId")}
+                return {"tags": cluster["tags"], "version": cluster["version"], "vpcConfig": vpc}
             case "getNodeGroups":
                 return {"names": self._client("eks").list_nodegroups(clusterName=args["clusterName"])["nodegroups"]}
             case "getNodeGroup":
@@ -122,6 +123,7 @@ class Bridge:
                 }
                 return dns | {
                     "cidrBlock": vpc["CidrBlock"],
+                    "dhcpOptionsId": vpc["DhcpOptionsId"],
                     "tags": {tag["Key"]: tag["Value"] for tag in vpc.get("Tags", [])},
                     "mainRouteTableId": ec2.describe_route_tables(Filters=main)["RouteTables"][0]["RouteTableId"],
                 }
@@ -132,6 +134,21 @@ class Bridge:
                 return _camel(
                     subnet, "AvailabilityZoneId", "CidrBlock", "AvailableIpAddressCount", "MapPublicIpOnLaunch"
                 ) | {"id": args["id"]}
+            case "getVpcDhcpOptions":
+                [options] = ec2.describe_dhcp_options(DhcpOptionsIds=[args["dhcpOptionsId"]])["DhcpOptions"]
+                values = {each["Key"]: each["Values"] for each in options["DhcpConfigurations"]}
+                return {"domainNameServers": [each["Value"] for each in values.get("domain-name-servers", [])]}
+            case "getNatGateways":
+                return {
+                    "ids": [each["NatGatewayId"] for each in ec2.describe_nat_gateways(Filter=filters)["NatGateways"]]
+                }
+            case "getRouteTables" if filters == [{"Name": "route.state", "Values": ["blackhole"]}]:
+                # In moto a route stays active when its NAT gateway is deleted.
+                gateways = ec2.describe_nat_gateways()["NatGateways"]
+                gone = {each["NatGatewayId"] for each in gateways if each["State"] == "deleted"}
+                tables = ec2.describe_route_tables()["RouteTables"]
+                broken = [each for each in tables if gone & {route.get("NatGatewayId") for route in each["Routes"]}]
+                return {"ids": [each["RouteTableId"] for each in broken]}
             case "getRouteTables":
                 return {
                     "ids": [each["RouteTableId"] for each in ec2.describe_route_tables(Filters=filters)["RouteTables"]]

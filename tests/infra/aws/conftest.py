@@ -101,7 +101,7 @@ class Cloud:
         """Far quicker than moto's own reset, after which it builds every EC2 region again."""
         from moto.backends import get_backend
 
-        for service in ("eks", "efs", "scheduler"):
+        for service in ("eks", "efs", "iam", "scheduler"):
             get_backend(service).clear()
         ec2 = self.backend("ec2")
         ec2.reservations.clear()

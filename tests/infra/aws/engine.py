@@ -104,7 +104,7 @@ class OfflineStack:
         found = pool and {"status": "ACTIVE", "tags": pool["tags"], "scalingConfigs": [filled]}
         return {
             "getClusters": {"names": [cluster["name"]]},
-            "getCluster": {"tags": cluster["tags"]},
+            "getCluster": {"tags": cluster["tags"], "version": cluster["version"]},
             "getNodeGroups": {"names": ["system", *(["gpus"] if pool else [])]},
             "getSystemNodeGroup": {"status": "ACTIVE", "scalingConfigs": [{"desiredSize": 1}]},
             "getNodeGroup": {**(found or {}), **pool_changes},

@@ -35,11 +35,44 @@ def test_an_existing_vpc_is_used_and_none_of_it_is_declared(cloud):
         ({"way_out": None}, "has no route to 0.0.0.0/0"),
         ({"way_out": "igw"}, "gives nodes no public address"),
         ({"zones": "aa"}, "are both in use2-az1"),
-        ({"prefix": 28}, "has 11 free addresses"),
+        ({"prefix": 26}, "has 59 free addresses"),
     ],
 )
 def test_a_vpc_in_which_nodes_could_not_work_is_rejected_before_anything_is_created(cloud, flaw, message):
     assert message in rejection(plan_of("b200", setting(*cloud.company_vpc(**flaw))), ThroughBoto(cloud))
+
+
+@pytest.mark.parametrize(
+    ("servers", "works"), [(["10.1.1.1"], False), (["10.1.1.1", "AmazonProvidedDNS"], True), (["10.9.0.2"], True)]
+)
+def test_a_vpc_must_use_amazons_resolver(cloud, servers, works):
+    ec2, (vpc, subnets) = cloud["ec2"], cloud.company_vpc()
+    options = ec2.create_dhcp_options(DhcpConfigurations=[{"Key": "domain-name-servers", "Values": servers}])
+    ec2.associate_dhcp_options(DhcpOptionsId=options["DhcpOptions"]["DhcpOptionsId"], VpcId=vpc)
+    plan = plan_of("b200", setting(vpc, subnets))
+
+    if works:
+        assert declare_site(plan, mocks=ThroughBoto(cloud)).of("Cluster")
+    else:
+        assert "uses the DNS servers 10.1.1.1" in rejection(plan, ThroughBoto(cloud))
+
+
+def test_a_blackhole_is_rejected_only_if_it_is_the_way_to_the_internet(cloud):
+    ec2, (vpc, subnets) = cloud["ec2"], cloud.company_vpc()
+    plan = plan_of("b200", setting(vpc, subnets))
+    [table] = ec2.describe_route_tables(Filters=[{"Name": "association.subnet-id", "Values": subnets[:1]}])[
+        "RouteTables"
+    ]
+    [way_out] = [route["NatGatewayId"] for route in table["Routes"] if "NatGatewayId" in route]
+    other = ec2.create_nat_gateway(SubnetId=subnets[0])["NatGateway"]["NatGatewayId"]
+    ec2.create_route(RouteTableId=table["RouteTableId"], DestinationCidrBlock="10.1.0.0/16", NatGatewayId=other)
+
+    ec2.delete_nat_gateway(NatGatewayId=other)
+    assert declare_site(plan, mocks=ThroughBoto(cloud)).of("Cluster")
+
+    ec2.delete_nat_gateway(NatGatewayId=way_out)
+    text = rejection(plan, ThroughBoto(cloud))
+    assert [f"{subnet} routes 0.0.0.0/0 to something that is gone" in text for subnet in subnets] == [True, True]
 
 
 def test_a_subnet_of_another_vpc_and_a_gpu_zone_with_no_subnet_are_rejected(cloud):

@@ -25,7 +25,8 @@ def test_every_type_has_the_size_that_ec2_describes_and_its_familys_quota(cloud)
             facts["MemoryInfo"]["SizeInMiB"],
             gpu["Count"],
         )
-        assert hardware.gpu_memory_gi == pytest.approx(gpu["MemoryInfo"]["SizeInMiB"] / 1024, abs=0.1)
+        usable_mib = {"H100": 81_559, "H200": 143_771}.get(gpu["Name"], gpu["MemoryInfo"]["SizeInMiB"])
+        assert hardware.gpu_memory_gi == pytest.approx(usable_mib / 1024, abs=0.1)
         assert gpu["Name"] in hardware.gpu_product.split("-")
         assert hardware.on_demand_quota == {"p": "L-417A185B", "g": "L-DB2E81BA"}[hardware.instance_type[0]]
 

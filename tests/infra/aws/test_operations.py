@@ -1,7 +1,9 @@
+import hashlib
 import json
 from datetime import UTC, datetime, timedelta
 from types import SimpleNamespace
 
+import boto3
 import pytest
 from botocore import xform_name
 from botocore.stub import Stubber
@@ -10,10 +12,11 @@ from typer.testing import CliRunner
 
 from dynorig.cli.main import app
 from dynorig.clusters import NotOwnerError, cluster_of
-from dynorig.clusters.eks import names
+from dynorig.clusters.eks import leftovers, names
 from dynorig.clusters.eks.billing import describe_region, describe_stack
 from dynorig.clusters.eks.session import Aws
 from dynorig.lifecycle.down import down_without_state
+from dynorig_components.aws.roles import allow_policy
 from dynorig_perf.errors import RunError
 from tests.infra.aws.conftest import ROLE
 from tests.infra.aws.stacks import ROOT, declare_site, live_cluster, plan_of
@@ -268,6 +271,69 @@ def test_a_cluster_whose_state_is_lost_is_listed_and_can_be_removed(cloud, monke
     assert cloud["ec2"].describe_vpcs(VpcIds=[company])["Vpcs"]
 
 
+def role(iam, name, cluster="dynorig-b200", region="us-east-2"):
+    tags = [{"Key": names.CLUSTER_TAG, "Value": cluster}, {"Key": "dynorig:region", "Value": region}]
+    iam.create_role(RoleName=name, AssumeRolePolicyDocument="{}", Tags=tags)
+    policy = allow_policy({"Action": "eks:DeleteNodegroup", "Resource": "*"})
+    iam.put_role_policy(RoleName=name, PolicyName="own", PolicyDocument=policy)
+    managed = iam.create_policy(PolicyName=name, PolicyDocument=policy)["Policy"]["Arn"]
+    iam.attach_role_policy(RoleName=name, PolicyArn=managed)
+
+
+def test_removal_without_state_takes_the_roles_of_this_cluster_and_region_alone(cloud):
+    iam = cloud["iam"]
+    role(iam, "dynorig-ours")
+    role(iam, "dynorig-elsewhere", region="us-west-2")
+    role(iam, "dynorig-other", cluster="dynorig-h200")
+
+    live_cluster().remove_without_state(print)
+
+    assert sorted(each["RoleName"] for each in iam.list_roles()["Roles"]) == ["dynorig-elsewhere", "dynorig-other"]
+
+
+def test_removal_without_state_waits_for_aws_to_free_a_subnet_but_not_for_ever(cloud, monkeypatch):
+    from moto.ec2.exceptions import DependencyViolationError
+    from moto.ec2.models import EC2Backend
+
+    tagged_network(cloud["ec2"])
+    refusals, delete = [DependencyViolationError("The subnet has dependencies")] * 3, EC2Backend.delete_subnet
+
+    def delete_when_free(backend, subnet_id):
+        if refusals:
+            raise refusals.pop()
+        return delete(backend, subnet_id)
+
+    monkeypatch.setattr(EC2Backend, "delete_subnet", delete_when_free)
+    with monkeypatch.context() as impatient:
+        impatient.setattr(leftovers, "_BUSY_SECONDS", -1)
+        with pytest.raises(RunError, match="DependencyViolation"):
+            live_cluster().remove_without_state(print)
+
+    live_cluster().remove_without_state(print)
+
+    assert (refusals, live_cluster().leftovers()) == ([], [])
+
+
+def test_what_eks_leaks_into_an_existing_vpc_is_found_by_its_own_tags_and_removed(cloud):
+    ec2, (vpc, subnets) = cloud["ec2"], cloud.company_vpc()
+
+    def leak(cluster):
+        interface = ec2.create_network_interface(SubnetId=subnets[0], Description="aws-K8S-i-1")["NetworkInterface"]
+        group = ec2.create_security_group(GroupName=f"eks-cluster-sg-{cluster}-12", Description="EKS", VpcId=vpc)
+        ids = interface["NetworkInterfaceId"], group["GroupId"]
+        for id_, key in zip(ids, ("cluster.k8s.amazonaws.com/name", "aws:eks:cluster-name"), strict=True):
+            cloud.backend("ec2").tags[id_][key] = cluster  # The API takes no tag that starts with aws:.
+        return [f"network interface {ids[0]}", f"security group {ids[1]}"]
+
+    ours, others = leak("dynorig-b200"), leak("dynorig-b200-two")
+    assert live_cluster().leftovers() == ours
+
+    assert with_state("fs-1").remove_orphans(print)
+
+    assert live_cluster().leftovers() == []
+    assert live_cluster("cluster.name=dynorig-b200-two").leftovers() == others
+
+
 def test_a_run_leaves_ones_own_cluster_alone_if_another_state_has_it(cloud):
     cloud.cluster()
 
@@ -296,3 +362,18 @@ def test_the_deadlines_requests_are_valid_eks_calls_that_empty_and_then_delete_t
     assert cloud.pool_size() == 0
     fire("gpus-off-backstop")
     assert eks.list_nodegroups(clusterName="dynorig-b200")["nodegroups"] == []
+
+
+def test_the_credentials_of_aws_login_can_be_loaded(cloud, tmp_path, monkeypatch):
+    session = "arn:aws:iam::123456789012:user/me"
+    (tmp_path / "config").write_text(f"[profile me]\nlogin_session = {session}\n")
+    access = dict.fromkeys(("accessKeyId", "secretAccessKey", "sessionToken", "accountId"), "made-up")
+    token = dict.fromkeys(("refreshToken", "dpopKey", "clientId"), "made-up")
+    token["accessToken"] = access | {"expiresAt": "2099-01-01T00:00:00Z"}
+    (tmp_path / f"{hashlib.sha256(session.encode()).hexdigest()}.json").write_text(json.dumps(token))
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    monkeypatch.setenv("AWS_LOGIN_CACHE_DIRECTORY", str(tmp_path))
+
+    credentials = boto3.Session(profile_name="me").get_credentials()
+
+    assert (credentials.method, credentials.access_key) == ("login", "made-up")

@@ -49,9 +49,42 @@ def test_every_standard_family_counts_against_the_system_nodes_quota(cloud):
 def test_a_new_cluster_needs_a_version_that_eks_now_supports():
     versions = {"clusterVersions": [{"clusterVersion": "1.37"}, {"clusterVersion": "1.36"}]}
 
-    text = rejection(plan_of(), ScenarioMocks("us-east-2", Scenario(invokes={"getClusterVersions": versions})))
+    mocks = ScenarioMocks("us-east-2", Scenario(invokes={"getClusterVersions": versions}))
+
+    text = rejection(plan_of("b200", "cluster.version='1.35'"), mocks)
 
     assert "cluster.version: 1.35 is not in standard support. Use 1.36 or 1.37." in text
+
+
+@pytest.mark.parametrize(
+    ("days_left", "sets", "version"),
+    [
+        ({"1.34": 40, "1.35": 90, "1.36": 200}, [], "1.35"),
+        ({"1.35": 10, "1.36": 120, "1.37": 240}, [], "1.36"),
+        ({"1.38": 200, "1.37": 100}, [], "1.37"),
+        ({"1.35": 90, "1.36": 200}, ["cluster.amiRelease=1.36.1-20260704"], "1.36"),
+    ],
+)
+def test_a_new_cluster_gets_a_version_whose_support_lasts(days_left, sets, version):
+    listed = [
+        {"clusterVersion": each, "endOfStandardSupportDate": stamp(datetime.now(UTC) + timedelta(days=days))}
+        for each, days in days_left.items()
+    ]
+
+    resources = declare_site(
+        plan_of("b200", *sets), Scenario(invokes={"getClusterVersions": {"clusterVersions": listed}})
+    )
+
+    assert {each["version"] for each in resources.of("Cluster") + resources.of("NodeGroup")} == {version}
+
+
+def test_an_ami_for_another_version_than_the_running_clusters_is_rejected(cloud):
+    cloud.cluster()
+    cloud.backend("eks").clusters["dynorig-b200"].version = "1.36"
+
+    text = rejection(plan_of("b200", "cluster.amiRelease=1.35.2-20260304"), ThroughBoto(cloud))
+
+    assert "not a release for the cluster's Kubernetes 1.36" in text
 
 
 @pytest.mark.parametrize("pool_nodes", [1, 0])

@@ -55,7 +55,7 @@ def test_the_order_of_sets_for_different_keys_is_of_no_account(project):
 
 def test_an_instance_type_brings_its_own_facts_under_the_users(project):
     plan = project.plan("b200", "hardware={instanceType: p5en.48xlarge, cpus: 96}")
-    assert (plan.hardware.gpu_product, plan.hardware.gpu_memory_gi, plan.hardware.cpus) == ("NVIDIA-H200", 141, 96)
+    assert (plan.hardware.gpu_product, plan.hardware.gpu_memory_gi, plan.hardware.cpus) == ("NVIDIA-H200", 140.4, 96)
     assert plan.overrides == {"hardware.cpus": 96, "hardware.instanceType": "p5en.48xlarge"}
 
 

@@ -37,6 +37,7 @@ class Live:
     """Who created it; None if there is no such cluster."""
     tags: Mapping[str, str] = field(default_factory=dict)
     vpc_id: str | None = None
+    version: str | None = None
     pool_nodes: int = 0
     """Nodes that a working pool asks for."""
     pool_generation: str | None = None
@@ -80,9 +81,8 @@ def live(plan: Plan) -> Live:
         return Live()
     found = aws.eks.get_cluster(name=name)
     tags = found.tags or {}
-    cluster = Live(
-        tags.get(names.OWNER_TAG, "someone else"), tags, found.vpc_config.vpc_id if found.vpc_config else None
-    )
+    vpc_id = found.vpc_config.vpc_id if found.vpc_config else None
+    cluster = Live(tags.get(names.OWNER_TAG, "someone else"), tags, vpc_id, found.version)
     pools = aws.eks.get_node_groups(cluster_name=name).names or ()
     if names.SYSTEM_POOL in pools:
         system = aws.eks.get_node_group(cluster_name=name, node_group_name=names.SYSTEM_POOL)

@@ -6,7 +6,7 @@ from typing import Any
 
 from dynorig.clusters.eks import names, pool
 from dynorig.clusters.eks.billing import describe_stack
-from dynorig.clusters.eks.leftovers import find_leftovers, remove_leftovers
+from dynorig.clusters.eks.leftovers import find_leftovers, remove_everything, remove_leftovers
 from dynorig.clusters.eks.names import Address
 from dynorig.clusters.eks.session import connect
 from dynorig.clusters.protocol import NotOwnerError, Progress, Resources, Stack
@@ -59,7 +59,7 @@ class LiveEksCluster:
     def remove_without_state(self, progress: Progress) -> None:
         with connect(self.address, _NOT_REMOVED) as aws:
             aws.own_cluster()
-            remove_leftovers(aws, (), progress)
+            remove_everything(aws, progress)
 
     def explain_failure(self, text: str) -> str | None:
         """A wait for nodes explains its own failures."""

@@ -54,7 +54,7 @@ class EksGpus:
                 pool_name=names.GPU_POOL,
                 expires_at=start.apply(self._expiry).apply(str),
                 account=self.account,
-                tags=tags,
+                tags=self.account.role_tags(tags),
                 permissions_boundary=spec.permissions_boundary,
                 opts=pulumi.ResourceOptions(depends_on=[in_time]),
             )

@@ -14,7 +14,7 @@ from dynorig.config.errors import shown
 from dynorig.config.facts import instances
 from dynorig.config.plan import Plan
 from dynorig.config.validation import unknown_instance
-from dynorig_components.specs.eks import EksSpec
+from dynorig_components.specs.eks import OLDEST_VERSION, EksSpec
 from dynorig_components.specs.hardware import RESERVED_PURCHASES, HardwareSpec
 from dynorig_perf.errors import Problem
 
@@ -114,11 +114,11 @@ def _system_node(plan: Plan, spec: EksSpec) -> Iterator[Problem]:
 
 
 def _versions(plan: Plan, spec: EksSpec) -> Iterator[Problem]:
-    if spec.version < "1.35":
+    if spec.version and spec.version < OLDEST_VERSION:
         message = f"{spec.version} is out of standard support on EKS, so a new cluster cannot use it."
-        yield Problem("cluster.version", message, "Use 1.35 or later.", warning=spec.version >= "1.33")
-    if spec.ami_release and not spec.ami_release.startswith(f"{spec.version}."):
-        message = f"{spec.ami_release} is not a release for Kubernetes {spec.version}."
+        yield Problem("cluster.version", message, f"Use {OLDEST_VERSION} or later.", warning=spec.version >= "1.33")
+    if spec.ami_version and spec.ami_version != (spec.version or max(spec.ami_version, OLDEST_VERSION)):
+        message = f"{spec.ami_release} is not a release for Kubernetes {spec.version or f'{OLDEST_VERSION} or later'}."
         yield Problem("cluster.amiRelease", message, "Pick one at github.com/awslabs/amazon-eks-ami/releases.")
 
 

@@ -1,18 +1,27 @@
 """Finds what exists of a stack by its tag, and removes what the stack's state does not know."""
 
+import re
 import time
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from botocore.exceptions import ClientError
+
 from dynorig.clusters.eks import names
-from dynorig.clusters.eks.session import Aws, has_tag
+from dynorig.clusters.eks.session import Aws, error_code, has_tag
 from dynorig.clusters.protocol import Progress
+from dynorig_components.aws.cluster import REGION_TAG
 from dynorig_perf.errors import RunError
 
 _POLL_SECONDS = 10
 _PATIENCE_SECONDS = 1800
+_BUSY_SECONDS = 300
+_BUSY = re.compile("DependencyViolation|DeleteConflict|InUse|Throttling|TooManyRequests|RequestLimitExceeded")
+_GONE = re.compile("NotFound|NoSuchEntity")
+_CNI_TAG = "cluster.k8s.amazonaws.com/name"
+_EKS_TAG = "aws:eks:cluster-name"
 
 
 @dataclass(frozen=True)
@@ -51,6 +60,36 @@ def remove_leftovers(aws: Aws, known: Collection[str], progress: Progress) -> bo
     return removed
 
 
+def remove_everything(aws: Aws, progress: Progress) -> None:
+    """For a stack with no state. AWS frees what a deleted resource held only after a while, so a refusal is retried."""
+    give_up = None
+    while True:
+        try:
+            remove_leftovers(aws, (), progress)
+            _remove_roles(aws, progress)
+            return
+        except ClientError as error:
+            give_up = give_up or time.monotonic() + _BUSY_SECONDS
+            if not (_BUSY.search(error_code(error)) or _GONE.search(error_code(error))) or time.monotonic() > give_up:
+                raise
+            progress(f"Trying again in {_POLL_SECONDS} s. {error}")
+        time.sleep(_POLL_SECONDS)
+
+
+def _remove_roles(aws: Aws, progress: Progress) -> None:
+    """They go last, because EKS needs them to delete the nodes and the cluster."""
+    iam = aws.client("iam")
+    for name in aws.every("iam", "list_roles", "Roles[?starts_with(RoleName, 'dynorig-')].RoleName"):
+        role = iam.get_role(RoleName=name)["Role"]  # The list has no tags.
+        if has_tag(role, names.CLUSTER_TAG, aws.cluster) and has_tag(role, REGION_TAG, aws.region):
+            progress(f"Deleting IAM role {name}")
+            for arn in aws.every("iam", "list_attached_role_policies", "AttachedPolicies[].PolicyArn", RoleName=name):
+                iam.detach_role_policy(RoleName=name, PolicyArn=arn)
+            for policy in aws.every("iam", "list_role_policies", "PolicyNames", RoleName=name):
+                iam.delete_role_policy(RoleName=name, PolicyName=policy)
+            iam.delete_role(RoleName=name)
+
+
 def _eks(aws: Aws) -> Iterator[Leftover]:
     eks, cluster = aws.client("eks"), aws.cluster
 
@@ -58,7 +97,8 @@ def _eks(aws: Aws) -> Iterator[Leftover]:
         return aws.every("eks", "list_nodegroups", "nodegroups", clusterName=cluster)
 
     def remove_pool(pool: str) -> None:
-        eks.delete_nodegroup(clusterName=cluster, nodegroupName=pool)
+        if (aws.pool(pool) or {}).get("status") != "DELETING":
+            eks.delete_nodegroup(clusterName=cluster, nodegroupName=pool)
         _wait_until(lambda: pool not in pools(), f"the node group {pool}")
 
     def status() -> str | None:
@@ -66,7 +106,8 @@ def _eks(aws: Aws) -> Iterator[Leftover]:
 
     def remove_cluster() -> None:
         _wait_until(lambda: status() != "CREATING", f"the cluster {cluster}")  # EKS deletes none that is half made.
-        eks.delete_cluster(name=cluster)
+        if status() != "DELETING":
+            eks.delete_cluster(name=cluster)
         _wait_until(lambda: status() is None, f"the cluster {cluster}")
 
     if status():
@@ -99,6 +140,8 @@ def _ec2(aws: Aws) -> Iterator[Leftover]:
     vpcs = aws.every("ec2", "describe_vpcs", "Vpcs[].VpcId", Filters=[tagged])
     # What EKS and Kubernetes create carries none of the stack's tags, and keeps its VPC from being deleted.
     scopes = [tagged, *([{"Name": "vpc-id", "Values": vpcs}] if vpcs else [])]
+    # In an existing VPC, only their own tags tell it from what belongs to others.
+    by_cni, by_eks = ({"Name": f"tag:{key}", "Values": [aws.cluster]} for key in (_CNI_TAG, _EKS_TAG))
 
     def found(call: str, path: str, key: str, filters: list[Any]) -> list[dict[str, Any]]:
         listed = (each for scope in filters for each in aws.every("ec2", call, path, Filters=[scope]))
@@ -119,11 +162,13 @@ def _ec2(aws: Aws) -> Iterator[Leftover]:
         yield from (
             Leftover("NAT gateway", id_) for id_ in aws.every("ec2", "describe_nat_gateways", path, Filter=[scope])
         )
-    for each in found("describe_network_interfaces", "NetworkInterfaces[]", "NetworkInterfaceId", scopes):
+    for each in found("describe_network_interfaces", "NetworkInterfaces[]", "NetworkInterfaceId", [*scopes, by_cni]):
         leaked = each["Status"] == "available" and (is_ours(each) or each.get("Description", "").startswith("aws-K8S-"))
         yield leftover("network interface", ec2.delete_network_interface, "NetworkInterfaceId", each, leaked)
     has_cluster = aws.control_plane() is not None
-    for each in found("describe_security_groups", "SecurityGroups[?GroupName != 'default'][]", "GroupId", scopes):
+    for each in found(
+        "describe_security_groups", "SecurityGroups[?GroupName != 'default'][]", "GroupId", [*scopes, by_eks]
+    ):
         leaked = each["GroupName"].startswith(f"eks-cluster-sg-{aws.cluster}-") and not has_cluster
         yield leftover("security group", ec2.delete_security_group, "GroupId", each, leaked or is_ours(each))
     for each in found("describe_subnets", "Subnets[]", "SubnetId", scopes):

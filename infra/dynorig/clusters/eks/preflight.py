@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from ipaddress import IPv4Network
 
 import pulumi
 import pulumi_aws as aws
@@ -13,14 +14,16 @@ from dynorig.clusters.eks.account import Live, Zones
 from dynorig.clusters.eks.names import stamp
 from dynorig.config.plan import Plan
 from dynorig_components.aws.network import Network
-from dynorig_components.specs.eks import VpcSpec
+from dynorig_components.specs.eks import OLDEST_VERSION, EksSpec, VpcSpec
 from dynorig_perf.errors import Problem, RunError
 
 SHORTEST_USEFUL_RUN = timedelta(minutes=20)
 """Nodes take about this long to boot and load a model, so none is started with less time left."""
 
 _SUBNETS_KEY = "cluster.vpc.subnets"
-_FEWEST_FREE_ADDRESSES = 16
+_FEWEST_FREE_ADDRESSES = 64
+_ADDRESSES_PER_NODE = 20
+_SHORTEST_SUPPORT = timedelta(days=30)
 _STANDARD_QUOTA = "L-1216C47A"
 
 # The instance families that share each quota. Any other quota is taken to cover the types with the same first letter.
@@ -51,7 +54,7 @@ class ExistingVpc:
 
 @dataclass(frozen=True)
 class Placement:
-    """Where the nodes go."""
+    """Where the nodes go, and which Kubernetes they run."""
 
     zones: Zones
     vpc: ExistingVpc | None
@@ -60,6 +63,8 @@ class Placement:
     gpu_zones: list[str]
     latest_end: datetime | None
     """When the nodes must leave their Capacity Block."""
+    version: str | None
+    """None leaves the choice to EKS."""
 
 
 def require_one_identity(plan: Plan) -> None:
@@ -74,7 +79,9 @@ def require_one_identity(plan: Plan) -> None:
 def preflight(plan: Plan, region: str, live: Live) -> Placement:
     """Raises RunError with every problem that it finds."""
     spec, system_type = names.eks_spec(plan), names.system_instance_type(plan)
-    existing, problems = _existing_vpc(spec.vpc, region, is_new=live.owner is None) if spec.vpc else (None, [])
+    existing, problems = (
+        _existing_vpc(spec.vpc, region, plan.hardware.nodes, is_new=live.owner is None) if spec.vpc else (None, [])
+    )
     problems += _moved_vpc(plan, live.vpc_id) if live.vpc_id else []
     zones = account.zones(plan, existing.subnet_ids if existing else None)
     if existing and len(zones.regional) < 2:
@@ -87,10 +94,9 @@ def preflight(plan: Plan, region: str, live: Live) -> Placement:
         message = f"no usable zone of {region} offers {system_type}."
         problems.append(Problem("cluster.systemInstanceType", message, "Set it to another type."))
     system = aws.ec2.get_instance_type(instance_type=system_type) if zones.system else None
-    if live.owner is None:
-        problems += _version(spec.version)
-        if system:
-            problems += _quota(plan, region, _STANDARD_QUOTA, system_type, int(system.default_vcpus))
+    version = _version(spec, live, problems)
+    if live.owner is None and system:
+        problems += _quota(plan, region, _STANDARD_QUOTA, system_type, int(system.default_vcpus))
     wanted = spec.zones or [zone for zone in zones.offered if zone in zones.regional + zones.local]
     # A parked stack looks its block up too, so that its system node stays in the block's zone.
     block = _find_block(plan, region, [] if plan.parked else problems)
@@ -100,6 +106,7 @@ def preflight(plan: Plan, region: str, live: Live) -> Placement:
         if block:
             latest_end = datetime.fromisoformat(block.end_date) - timedelta(minutes=plan.hardware.block_margin_minutes)
             problems += _block(plan, block, latest_end, live)
+        problems += _ami(spec, version)
         problems += _zones(plan, region, zones, wanted)
         if live.pool_nodes < plan.hardware.nodes:
             problems += _gpu_quota(plan, region)
@@ -107,7 +114,7 @@ def preflight(plan: Plan, region: str, live: Live) -> Placement:
     # Every token passes from a worker through the system node, so another zone would add to each latency.
     beside_gpus = [zone for zone in zones.system if zone in wanted] if block or spec.zones else []
     arch = "arm64" if system and "arm64" in system.supported_architectures else "amd64"
-    return Placement(zones, existing, arch, (beside_gpus or zones.system)[:2], wanted, latest_end)
+    return Placement(zones, existing, arch, (beside_gpus or zones.system)[:2], wanted, latest_end, version)
 
 
 def _reject(problems: Sequence[Problem]) -> None:
@@ -115,14 +122,30 @@ def _reject(problems: Sequence[Problem]) -> None:
         raise RunError("\n".join(["The AWS account is not ready, and nothing was changed:", *map(str, problems)]))
 
 
-def _version(version: str) -> Iterator[Problem]:
+def _version(spec: EksSpec, live: Live, problems: list[Problem]) -> str | None:
+    """The cluster's Kubernetes version. Only `cluster.version` changes that of a running cluster."""
+    if live.owner is not None:
+        return spec.version or live.version
+    given = spec.version or spec.ami_version
     try:
         found = aws.eks.get_cluster_versions(version_status="STANDARD_SUPPORT").cluster_versions
     except Exception as error:  # The SDK raises nothing narrower.
         pulumi.log.warn(f"EKS's versions cannot be read, so cluster.version is not checked: {account.reason(error)}")
-        return
-    if version not in (supported := sorted(each.cluster_version for each in found)):
-        yield Problem("cluster.version", f"{version} is not in standard support.", f"Use {' or '.join(supported)}.")
+        return given
+    ends = {each.cluster_version: each.end_of_standard_support_date for each in found}
+    if given and given not in ends:
+        key = "cluster.version" if spec.version else "cluster.amiRelease"
+        problems.append(Problem(key, f"{given} is not in standard support.", f"Use {' or '.join(sorted(ends))}."))
+    # The oldest is the likeliest to suit the charts. EKS upgrades a cluster by itself when its support ends.
+    needed_until = datetime.now(UTC) + _SHORTEST_SUPPORT
+    lasting = [version for version, end in ends.items() if not end or datetime.fromisoformat(end) > needed_until]
+    return given or min((version for version in lasting if version >= OLDEST_VERSION), default=None)
+
+
+def _ami(spec: EksSpec, version: str | None) -> Iterator[Problem]:
+    if version and spec.ami_version not in (None, version):
+        message = f"{spec.ami_release} is not a release for the cluster's Kubernetes {version}."
+        yield Problem("cluster.amiRelease", message, "Pick one at github.com/awslabs/amazon-eks-ami/releases.")
 
 
 def _zones(plan: Plan, region: str, zones: Zones, wanted: Sequence[str]) -> Iterator[Problem]:
@@ -212,7 +235,7 @@ def _quota(
         )
 
 
-def _existing_vpc(spec: VpcSpec, region: str, *, is_new: bool) -> tuple[ExistingVpc | None, list[Problem]]:
+def _existing_vpc(spec: VpcSpec, region: str, nodes: int, *, is_new: bool) -> tuple[ExistingVpc | None, list[Problem]]:
     """`is_new` means that no cluster runs in the VPC yet. One that does must stay updatable whatever has changed."""
     try:
         vpc = aws.ec2.get_vpc(id=spec.id)
@@ -227,11 +250,27 @@ def _existing_vpc(spec: VpcSpec, region: str, *, is_new: bool) -> tuple[Existing
             message = f"{by_zone[zone]} and {subnet.id} are both in {zone}."
             problems.append(Problem(_SUBNETS_KEY, message, "Give one subnet for each zone."))
         elif is_new:
-            problems += _subnet(vpc, subnet)
-    if is_new and not (vpc.enable_dns_support and vpc.enable_dns_hostnames):
-        message = f"{spec.id} needs both DNS resolution and DNS hostnames, or nodes find neither EKS nor EFS."
-        problems.append(Problem("cluster.vpc.id", message, "Ask its owner to turn both on, or use another VPC."))
+            problems += _subnet(vpc, subnet, nodes)
+    problems += _dns(spec.id, vpc) if is_new else []
     return ExistingVpc(spec.id, by_zone, sorted(subnet.cidr_block for subnet in subnets)), problems
+
+
+def _dns(vpc_id: str, vpc: aws.ec2.GetVpcResult) -> Iterator[Problem]:
+    """The names of the cluster's private endpoint and of the file system exist only in the VPC's own resolver."""
+    key, harm = "cluster.vpc.id", "or nodes find neither EKS nor EFS"
+    if not (vpc.enable_dns_support and vpc.enable_dns_hostnames):
+        message = f"{vpc_id} needs both DNS resolution and DNS hostnames, {harm}."
+        yield Problem(key, message, "Ask its owner to turn both on, or use another VPC.")
+    if not (vpc.dhcp_options_id or "").startswith("dopt-"):
+        return
+    try:
+        servers = aws.ec2.get_vpc_dhcp_options(dhcp_options_id=vpc.dhcp_options_id).domain_name_servers
+    except Exception as error:  # The SDK raises nothing narrower.
+        pulumi.log.warn(f"The DNS servers of {vpc_id} cannot be read, so they are not checked: {account.reason(error)}")
+        return
+    if servers and not {"AmazonProvidedDNS", "169.254.169.253", str(IPv4Network(vpc.cidr_block)[2])} & set(servers):
+        message = f"{vpc_id} uses the DNS servers {', '.join(servers)}. It needs AmazonProvidedDNS, {harm}."
+        yield Problem(key, message, f"Ask its owner to add that to {vpc.dhcp_options_id}, or use another VPC.")
 
 
 def _moved_vpc(plan: Plan, live_vpc_id: str) -> Iterator[Problem]:
@@ -248,16 +287,34 @@ def _moved_vpc(plan: Plan, live_vpc_id: str) -> Iterator[Problem]:
         yield Problem("cluster.vpcCidr", f"is {wanted}, but the cluster's VPC has {vpc.cidr_block}.", remedy)
 
 
-def _subnet(vpc: aws.ec2.GetVpcResult, subnet: aws.ec2.GetSubnetResult) -> Iterator[Problem]:
+def _subnet(vpc: aws.ec2.GetVpcResult, subnet: aws.ec2.GetSubnetResult, nodes: int) -> Iterator[Problem]:
     own = aws.ec2.get_route_tables(filters=[{"name": "association.subnet-id", "values": [subnet.id]}]).ids
-    routes = aws.ec2.get_route_table(route_table_id=own[0] if own else vpc.main_route_table_id).routes
-    default = next((route for route in routes or () if route.cidr_block == "0.0.0.0/0"), None)
+    table = own[0] if own else vpc.main_route_table_id
+    routes = aws.ec2.get_route_table(route_table_id=table).routes or []
+    default = next((route for route in routes if route.cidr_block == "0.0.0.0/0"), None)
     if default is None:
         message = f"{subnet.id} has no route to 0.0.0.0/0, so its nodes could fetch neither images nor the model."
         yield Problem(_SUBNETS_KEY, message, "Give a subnet that reaches the internet, such as through a NAT gateway.")
+    elif _is_blackhole(table, default, alone=len(routes) == 1):
+        message = f"{subnet.id} routes 0.0.0.0/0 to something that is gone: the route in {table} is a blackhole."
+        yield Problem(_SUBNETS_KEY, message, "Ask the VPC's owner to repair it, or give another subnet.")
     elif (default.gateway_id or "").startswith("igw-") and not subnet.map_public_ip_on_launch:
         message = f"{subnet.id} routes to an internet gateway but gives nodes no public address."
         yield Problem(_SUBNETS_KEY, message, "Give a private subnet with a NAT gateway.")
-    if (free := int(subnet.available_ip_address_count)) < _FEWEST_FREE_ADDRESSES:
-        message = f"{subnet.id} has {free} free addresses, and each pod takes one."
-        yield Problem(_SUBNETS_KEY, message, f"Give a subnet with at least {_FEWEST_FREE_ADDRESSES}, and better 128.")
+    needed = max(_FEWEST_FREE_ADDRESSES, _ADDRESSES_PER_NODE * (nodes + 2))
+    if (free := int(subnet.available_ip_address_count)) < needed:
+        message = f"{subnet.id} has {free} free addresses, and each node takes about {_ADDRESSES_PER_NODE}."
+        yield Problem(_SUBNETS_KEY, message, f"Give a subnet with at least {needed}.")
+
+
+def _is_blackhole(table: str, route: aws.ec2.outputs.GetRouteTableRouteResult, *, alone: bool) -> bool:
+    """The provider shows no route's state, and EC2's filter tells only that some route of the table is a blackhole."""
+    if table not in aws.ec2.get_route_tables(filters=[{"name": "route.state", "values": ["blackhole"]}]).ids:
+        return False
+    if alone:
+        return True
+    if route.nat_gateway_id:
+        usable: list[aws.ec2.GetNatGatewaysFilterArgsDict] = [{"name": "state", "values": ["available"]}]
+        return route.nat_gateway_id not in aws.ec2.get_nat_gateways(filters=usable).ids
+    pulumi.log.warn(f"A route in {table} is a blackhole. If it is the one to 0.0.0.0/0, no node will join.")
+    return False

@@ -64,7 +64,9 @@ class EksSite:
         creator = claim.result["owner"]
         self._cluster = EksCluster(
             "eks",
-            spec=self._spec.model_copy(update={"admins": self._other_admins(caller)}),
+            spec=self._spec.model_copy(
+                update={"admins": self._other_admins(caller), "version": self._placement.version}
+            ),
             cluster_name=self._name,
             account=self._account,
             # A cluster's zones can never change, so they are the two that a region has had longest.
