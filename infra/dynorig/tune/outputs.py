@@ -91,6 +91,7 @@ def trials_table(prepared: Prepared, tuning: Tuning) -> Table:
         rows.append(Row(labels, figures, kind="plain" if measured or not trial.stage else "invalid"))
         if trial.reason:
             reasons.append(f"{place}: {_first_line(trial.reason)}")
+        reasons += [f"{place}: {text}" for text in (measured.small_samples if measured else ())]
     cost = f", ${tuning.cost_usd:,.2f}" if tuning.cost_usd else ""
     notes = [*reasons, *tuning.notes]
     if any(trial.predicted for trial in tuning.trials):

@@ -120,5 +120,5 @@ class World:
     def _collect(self, api, collection):
         if self.fetch_error and not (isinstance(self.fetch_error, CopyError) and not collection.run_folders):
             raise self.fetch_error
-        provenance = Provenance(node_type="sandbox")
-        return Result(stack="b200", run_id=collection.uid, simulated=False, provenance=provenance, **self.job_result)
+        fields = {"provenance": Provenance(node_type="sandbox")} | self.job_result
+        return Result(stack="b200", run_id=collection.uid, simulated=False, **fields)

@@ -137,3 +137,36 @@ def test_a_search_that_cannot_reach_an_answer_is_rejected_before_any_gpu(world, 
     assert isinstance(error, InputError)
     assert said in str(error)
     assert world.calls == []
+
+
+def test_a_faster_variant_that_rejects_long_rows_does_not_win(world):
+    up = world.on_up
+
+    def rejecting(emit):
+        up(emit)
+        for point in world.job_result["points"] if world.given.serving.kv_events else ():
+            planned = point["requests"]["planned"]
+            point["requests"] |= {"complete": planned - planned // 3, "tooLong": planned // 3}
+
+    world.on_up = rejecting
+
+    tune(*SPACE, "--budget", "300usd")
+
+    assert record(world)["best"]["overrides"] == {"serving.kvEvents": False, BATCH: 32}
+    assert "cannot win, because it did other work than the baseline" in record(world)["conclusion"]
+
+
+def test_the_table_of_trials_says_which_met_a_p99_limit_on_too_few_requests(world):
+    up = world.on_up
+
+    def with_a_tail(emit):
+        up(emit)
+        world.job_result["points"] = [each | {"ttftMsP99": 400, "sloMet": True} for each in world.job_result["points"]]
+        world.job_result["provenance"] = {"config": world.given.model_dump(mode="json", include={"benchmark"})}
+
+    world.on_up = with_a_tail
+    settings = ["benchmark.slo.ttftMsP99=500", "benchmark.workload.requests=400"]
+
+    done = tune(*SPACE, "--budget", "300usd", *(f"--set={each}" for each in settings))
+
+    assert "1: At concurrency 192, the sample is too small to judge TTFT P99 ms" in done.stdout, done.exception
