@@ -15,7 +15,7 @@ from dynorig import tools
 from dynorig.automation.workspace import scratch_variables
 from dynorig.lifecycle.results import INTERRUPTED
 from dynorig.sandbox.handle import as_namespace_root
-from tests.e2e.harness import HUB, SMALL, TOKEN, Project, eventually, write_trace
+from tests.e2e.harness import HUB, ROOT, SMALL, TOKEN, Project, eventually, write_trace
 from tests.faults.hub import HubRule
 
 DRAFT = "google/gemma-4-31B-it-assistant"
@@ -282,3 +282,27 @@ def test_a_worker_killed_during_the_replay_fails_the_run_keeps_the_records_and_t
     assert (team.folder / "killed" / point["folder"] / "profile_export.jsonl").exists()
     assert team.workers() == []
     assert "Traceback" not in output
+
+
+def test_from_a_wheel_in_an_empty_folder_init_gives_a_stack_that_run_and_bare_pulumi_share(newcomer):
+    newcomer.leave_the_clone()
+    graph = (ROOT / "docs/example-graph.yaml").read_text().replace("replicas: 2", "replicas: 1")
+    (newcomer.folder / "graph.yaml").write_text(graph.replace("NVIDIA-L4", "NVIDIA-B200"))
+    newcomer.sh("dynorig init mine --manifest graph.yaml")
+    newcomer.write_stack(
+        "mine",
+        recipe="recipes/mine.yaml",
+        cluster={"kind": "existing"},
+        storage={"sizeGi": 100},
+        download={"endpoint": HUB},
+        benchmark=SMALL | {"workload": {"requests": 4, "inputTokens": 64, "outputTokens": 8}},
+    )
+
+    newcomer.sh("dynorig run mine --keep --set benchmark.concurrency=2")
+    refusal = newcomer.sh("dynorig run mine --set cluster.storageClass=other", code=2).stderr
+    newcomer.sh("pulumi up -s mine --yes --skip-preview")
+    newcomer.sh("dynorig down mine")
+
+    assert "cluster.storageClass: is 'other', but the stack was deployed with null" in refusal
+    points = [point for result in newcomer.results("mine") for point in result["points"]]
+    assert [(point["concurrency"], point["valid"]) for point in points] == [(2, True), (4, True)]
