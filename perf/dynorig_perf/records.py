@@ -233,8 +233,9 @@ def parse_request(record: dict[str, Any], asked: Summary, usage_expected: bool) 
         return replace(request, outcome=Outcome.FAILED, error="longer than asked", message=message)
     if asked.counts_chunks and request.tpot_ms:
         return request
-    # If the first text was already the answer, the reasoning was not streamed.
-    return _timed(request, seen, hidden=thought if metric("time_to_first_output_token") == ttft else 0)
+    # Without the hook, reasoning is known to have been streamed if it came before the answer's first token.
+    streamed = seen.get("reasoning", metric("time_to_first_output_token") != ttft)
+    return _timed(request, seen, hidden=0 if streamed else thought)
 
 
 def _failure(error: Any, seen: dict[str, Any], *, streamed: bool, counted: bool) -> tuple[Outcome, str, str] | None:
@@ -271,11 +272,12 @@ def _timed(request: Request, seen: dict[str, Any], hidden: float) -> Request:
     if tokens <= 1 or (len(arrivals) == 1 and request.tpot_ms):  # The second is an export without the chunks' times.
         return request
     sizes = [max(1, _number(size)) for size in seen.get("sizes", ())]
-    if max(len(arrivals), sum(sizes) / 2) <= tokens - hidden:  # Otherwise the reasoning is part of the text.
-        tokens -= hidden
+    empty_ms = [_number(at) for at in seen.get("empty_ms", ())]
+    if hidden and max(len(arrivals), sum(sizes) / 2) <= tokens - hidden:  # Otherwise it is part of the text.
+        tokens, empty_ms = tokens - hidden, [at for at in empty_ms if at > arrivals[0]]
     if len(sizes) != len(arrivals):
         sizes = guess_sizes(arrivals, tokens)
-    stream = Stream(tokens, arrivals, sizes, [_number(at) for at in seen.get("empty_ms", ())], finish_ms)
+    stream = Stream(tokens, arrivals, sizes, empty_ms, finish_ms)
     if stream.last_token_ms > _LATE_END * (request.e2e_ms or 0):
         request = replace(request, e2e_ms=stream.last_token_ms)
     tpot = stream.tpot_ms()

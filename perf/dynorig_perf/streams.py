@@ -4,6 +4,7 @@ AIPerf divides all the tokens that the server counted by the time from the first
 the first text held many tokens, or if tokens were generated before it or after the last.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
@@ -13,6 +14,9 @@ from statistics import fmean, median
 _SAME_READ_MS = 1
 _FASTEST_STEP_MS = 0.25
 """No engine takes its steps faster, so chunks at this pace were waiting somewhere."""
+_LARGE_CHUNK = 16
+_FIRST_CHUNK_DOUBT = 0.05
+_FEWEST_FOR_A_PACE = 8
 _HELD_CHUNKS = 4
 _FEWEST_AFTER_A_HOLD = 25
 _AGREEMENT = 1.02
@@ -23,7 +27,7 @@ _WIDEST_RANGE = 1.08
 class Untimed(Enum):
     """Why an answer has no speed. Each value continues "N answers"."""
 
-    ONE_PIECE = "arrived in one piece, or nearly so"
+    ONE_PIECE = "arrived in one piece, or in a few bursts"
     UNSEEN = "had tokens that the server counted but did not stream"
 
 
@@ -52,15 +56,29 @@ class Stream:
         starts = _burst_starts(times)
         if not starts:
             return Untimed.ONE_PIECE if unseen < 1 or len(times) > 1 else Untimed.UNSEEN
+        if unseen > self.tokens / 10 and len(times) < _FEWEST_FOR_A_PACE:
+            return Untimed.UNSEEN
         first, end = starts[0], len(times)
+        began, seen = times[first - 1], sum(sizes[first:])
+        single = sum(sizes) <= _AGREEMENT * len(sizes) and (not unseen or len(self.text_ms) >= _FEWEST_FOR_A_PACE)
+        if sum(sizes) >= 1.5 * len(sizes) and abs(sum(self.sizes) - self.tokens) > 0.5:
+            # The text only roughly shows how many tokens came first, which matters if few came later.
+            if max(1, math.sqrt(sum(sizes[:first]))) > _FIRST_CHUNK_DOUBT * seen:
+                return Untimed.ONE_PIECE
+            if sum(at <= times[0] for at in self.empty_ms) > 2:
+                return Untimed.UNSEEN
         if first >= _HELD_CHUNKS:
-            if end - first < min(first, _FEWEST_AFTER_A_HOLD):
+            # Where the sizes are estimates, so is the part that was held. It must then be a small one.
+            if end - first < min(first, _FEWEST_AFTER_A_HOLD) or (not single and seen < 0.75 * self.tokens):
                 return Untimed.ONE_PIECE
             if len(starts) > 1 and not unseen:  # A buffer that empties on a timer also delays the last tokens.
-                return (times[starts[-1] - 1] - times[first - 1]) / sum(sizes[first : starts[-1]])
-        began, seen = times[first - 1], sum(sizes[first:])
+                inner = (times[starts[-1] - 1] - began) / sum(sizes[first : starts[-1]])
+                if single:
+                    return inner
+                if not _agree(inner, (times[-1] - began) / seen, _AGREEMENT):
+                    return Untimed.ONE_PIECE
         of_seen, of_all = (times[-1] - began) / seen, (self.last_token_ms - began) / (seen + unseen)
-        if unseen and sum(sizes) <= _AGREEMENT * len(sizes):
+        if unseen and single:
             # With a token to a chunk, the usual gap shows whether unseen ones left holes.
             usual = median(later - earlier for earlier, later in pairwise(times))
             nearest = min(of_all, of_seen, key=lambda tpot: abs(tpot - usual))
@@ -77,12 +95,19 @@ class Stream:
             return list(self.text_ms), [self.tokens / len(self.text_ms)] * len(self.text_ms), 0
         empty = self.empty_ms if len(self.text_ms) + len(self.empty_ms) <= self.tokens else ()
         usual = fmean(self.sizes[1:] or self.sizes)
-        later = [(at, usual) for at in empty if at >= self.text_ms[0]]
-        chunks = sorted([*zip(self.text_ms, self.sizes, strict=True), *later], key=lambda chunk: chunk[0])
+        later = [(at, usual) for at in empty if at > self.text_ms[0]]
+        chunks = sorted([*zip(self.text_ms, self._even_sizes(), strict=True), *later], key=lambda chunk: chunk[0])
         room = sum(size for _, size in chunks)
         scale = min(1, self.tokens / room)
         unseen = self.tokens - room - (len(empty) - len(later))
         return [at for at, _ in chunks], [size * scale for _, size in chunks], unseen if unseen > 0.5 else 0
+
+    def _even_sizes(self) -> Sequence[float]:
+        """Large chunks that are much alike come from a stream interval, and hold the same number of tokens each."""
+        *full, last = self.sizes
+        usual = fmean(full or [last])
+        is_interval = usual >= _LARGE_CHUNK and all(_agree(size, usual, 1.4) for size in full)
+        return [*[usual] * len(full), last] if is_interval and sum(self.sizes) > self.tokens else self.sizes
 
 
 def guess_sizes(text_ms: Sequence[float], tokens: float) -> list[float]:

@@ -43,6 +43,7 @@ def judged(folder, all_habits, *, forced=True, seed=0, hook=True, **options):
         Habits(markers=tuple(range(5, 128, 5))),
         Habits(thought=96),
         Habits(thought=96, thought_field="reasoning_content", thought_usage="apart"),
+        Habits(thought=20, buffer_events=40),
         Habits(thought=20, thought_usage="apart"),
         Habits(thought=96, thought_field="content"),
         Habits(thought=96, thought_field=None),
@@ -208,6 +209,7 @@ def any_habits(draw):
 
     asked = draw(st.integers(64, 300))
     thought_field = draw(st.sampled_from(["reasoning", "reasoning_content", None]))
+    thought_usage = draw(st.sampled_from(["within", "apart", None]))
     per_chunk = sometimes(st.sampled_from([(1, 4), (2, 2), (3, 8), (20, 20)]), (1, 1))
     ending = sometimes(st.sampled_from(["stop", "stop", "stop", "abort", "error"]), "length")
     return Habits(
@@ -222,7 +224,9 @@ def any_habits(draw):
         sends_empty=draw(st.booleans()),
         thought=sometimes(st.integers(1, asked), 0),
         thought_field=thought_field,
-        thought_usage=draw(st.sampled_from(["within", "apart", None])),
+        thought_usage=thought_usage,
+        # Prose bounds its tokens loosely, and cannot show a little reasoning that is neither streamed nor reported.
+        words=draw(st.sampled_from([(" word",), PROSE])) if thought_field or thought_usage else (" word",),
         buffer_events=sometimes(st.sampled_from([2, 10, 80, HELD]), 1),
         role_first=draw(st.booleans()),
     )

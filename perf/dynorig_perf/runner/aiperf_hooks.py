@@ -224,7 +224,7 @@ def describe_prompt(body: dict[str, Any]) -> dict[str, Any]:
 
 def describe_stream(events: Iterable[tuple[float, Any]]) -> dict[str, Any]:
     """How a stream ended and what its chunks held, from each event's time in ms and its JSON. It keeps no answer."""
-    found: dict[str, Any] = {"finish_reason": None}
+    found: dict[str, Any] = {"finish_reason": None, "reasoning": False}
     usage: dict[str, Any] = {}
     texts, empty_ms, models = [], [], {}
     for place, (at, event) in enumerate(events):
@@ -238,6 +238,7 @@ def describe_stream(events: Iterable[tuple[float, Any]]) -> dict[str, Any]:
             delta = _object(choice, "delta")
             calls = [_object(call, "function") for call in _objects(delta.get("tool_calls"))]
             parts = [delta.get("reasoning_content") or delta.get("reasoning"), delta.get("content")]
+            found["reasoning"] |= bool(parts[0])
             parts += [call.get(key) for call in calls for key in ("name", "arguments")]
             if text := "".join(str(part) for part in parts if part):
                 texts.append(text)
