@@ -21,6 +21,10 @@ from dynorig_perf.verdict import judge, meets
 
 _TOOL = "dynorig analyze"
 _UNKNOWN = "An export does not show what served it, whether a worker restarted, or whether the cache was cold."
+_UNSEEN = (
+    "AIPerf's own records hold no finish reason, error event, model name or sent prompt. An aborted answer, a truncated"
+    " prompt or a change of model may have gone unnoticed, and every rejection as too long is excused."
+)
 _UNKNOWN_LENGTHS = (
     "The export does not hold the answer lengths that were forced, so a short answer may have been counted as complete."
 )
@@ -48,6 +52,8 @@ class Analyzed:
     summary: Summary
     owner: Result | None
     """The result of the dynorig run that wrote this export."""
+    observed: bool
+    """Whether its records say how each stream ended."""
 
 
 def analyze(path: Path, terms: Terms) -> Analyzed:
@@ -66,7 +72,8 @@ def analyze(path: Path, terms: Terms) -> Analyzed:
         point = judged(f"The run found this point not valid. {' '.join(stored.problems)}".strip())
     if terms.slo and point.valid:
         point = point.model_copy(update={"slo_met": meets(point, terms.slo)})
-    return Analyzed(records, point, export.read_summary(records) or Summary(), owner)
+    summary = export.read_summary(records) or Summary()
+    return Analyzed(records, point, summary, owner, next(export.read_requests(records, summary)).observed)
 
 
 def as_result(exports: Sequence[Analyzed], terms: Terms, name: str) -> Result:
@@ -76,8 +83,10 @@ def as_result(exports: Sequence[Analyzed], terms: Terms, name: str) -> Result:
     for each in exports:
         seen[each.point.load] += 1
         points.append(each.point.model_copy(update={"repeat": seen[each.point.load]}))
-    if len(models := sorted({each.summary.model for each in exports if each.summary.model})) > 1:
-        raise InputError(f"The exports are of different models: {', '.join(models)}. Analyze each model on its own.")
+    models = sorted({each.summary.model for each in exports if each.summary.model})
+    served = sorted({point.served_model for point in points if point.valid and point.served_model})
+    if len(names := max(models, served, key=len)) > 1:
+        raise InputError(f"The exports are of different models: {', '.join(names)}. Analyze each model on its own.")
     limits = {"slo": terms.slo, "goodput": terms.goodput}
     releases = ", ".join(sorted({each.summary.release or "unknown" for each in exports}))
     provenance = Provenance(
@@ -92,6 +101,7 @@ def as_result(exports: Sequence[Analyzed], terms: Terms, name: str) -> Result:
     )
     notes = {
         _UNKNOWN: any(each.owner is None for each in exports),
+        _UNSEEN: not all(each.observed for each in exports),
         _UNKNOWN_LENGTHS: any(each.summary.forced_length and not each.summary.lengths_known for each in exports),
         _CLIENT_COUNTS: any(each.summary.records and not each.summary.server_counts for each in exports),
     }

@@ -61,9 +61,10 @@ class Stream:
         first, end = starts[0], len(times)
         began, seen = times[first - 1], sum(sizes[first:])
         single = sum(sizes) <= _AGREEMENT * len(sizes) and (not unseen or len(self.text_ms) >= _FEWEST_FOR_A_PACE)
-        if sum(sizes) >= 1.5 * len(sizes) and abs(sum(self.sizes) - self.tokens) > 0.5:
-            # The text only roughly shows how many tokens came first, which matters if few came later.
-            if max(1, math.sqrt(sum(sizes[:first]))) > _FIRST_CHUNK_DOUBT * seen:
+        if sum(sizes) >= 1.5 * len(sizes):
+            # The text may only roughly show how many tokens came first, which matters if few came later.
+            rough = sum(self.sizes) > self.tokens + 0.5 or len(self.empty_ms) > _FEWEST_FOR_A_PACE
+            if rough and max(1, math.sqrt(sum(sizes[:first]))) > _FIRST_CHUNK_DOUBT * seen:
                 return Untimed.ONE_PIECE
             if sum(at <= times[0] for at in self.empty_ms) > 2:
                 return Untimed.UNSEEN

@@ -1,5 +1,6 @@
 """The verdict on servers with faults and odd habits, whose true speed is known."""
 
+import json
 import random
 import tempfile
 from dataclasses import replace
@@ -9,13 +10,16 @@ import pytest
 from hypothesis import event, given, settings
 from hypothesis import strategies as st
 
+from dynorig_perf.job.inputs import StagedWorkload
 from dynorig_perf.metrics import percentile
 from dynorig_perf.prompts import PromptPlan
+from dynorig_perf.runner.aiperf_command import point_command, prompt_plan
 from dynorig_perf.runner.aiperf_hooks import describe_prompt, describe_stream
 from dynorig_perf.specs import GoodputSpec, SloSpec
 from dynorig_perf.verdict import judge, meets
 from tests.perf.exports import counts, write_export
 from tests.perf.simulated_streams import PROSE, Habits, one_by_one
+from tests.perf.test_job_benchmark import FIXED, job_input
 from tests.perf.test_verdict import ANY_JSON
 
 TOO_LONG = "This model's maximum context length is 128 tokens"
@@ -50,6 +54,7 @@ def judged(folder, all_habits, *, forced=True, seed=0, hook=True, **options):
         Habits(thought=64, thought_field=None, thought_usage=None),
         Habits(thought=64, thought_field=None, per_chunk=(1, 4), words=PROSE),
         Habits(finish_delay_ms=900, role_first=True),
+        Habits(thought=64, thought_field=None, thought_usage=None, words=("token ",)),
         Habits(finish_reason=None),
     ],
     ids=lambda habits: ",".join(name for name, value in vars(habits).items() if value != getattr(Habits, name)),
@@ -280,3 +285,20 @@ def test_a_prompt_with_an_image_has_no_size_to_estimate_its_tokens_from():
     described = describe_prompt({"messages": [{"role": "user", "content": content}], "max_completion_tokens": 5})
 
     assert described == {"asked_tokens": 5, "prompt_bytes": None, "fewest_prompt_tokens": 90}
+
+
+def test_a_traces_rows_are_the_plan_of_its_prompts_unless_they_have_names(tmp_path):
+    def plan(*rows):
+        (tmp_path / "rows").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+        staged = StagedWorkload(path=str(tmp_path / "rows"), sha256="", rows=len(rows), conversations=len(rows))
+        return prompt_plan(job_input(workload={"kind": "trace"}).model_copy(update={"workload": staged}))
+
+    assert plan({"input_length": 7}, {"input_length": 9}) == PromptPlan(4096, tokens_by_row={0: 7, 1: 9})
+    assert plan({"input_length": 7}, {"input_length": 9, "session_id": "a"}) == PromptPlan(4096)
+
+
+@pytest.mark.parametrize("forced", [True, False])
+def test_force_length_decides_whether_ignore_eos_is_sent(forced):
+    command = point_command(job_input(workload=FIXED | {"forceLength": forced}), 1)
+
+    assert ("ignore_eos:true" in command.arguments) == forced

@@ -38,7 +38,7 @@ _POLL_SECONDS = 0.02
 _COMMIT = "0" * 40
 _SMALLEST_TOKEN = re.compile(r" ?[A-Za-z]{1,4}| ?\S|\s")
 """Tokenizers make no more tokens of a text than it has of these."""
-_ONE_WORD = re.compile(r" [A-Za-z]+")
+_ONE_WORD = re.compile(r" [A-Za-z]\w*|[A-Za-z]\w* ")
 _TWO_WORDS = re.compile(r"\S\s+\S")
 
 

@@ -10,6 +10,7 @@ from dynorig_perf.errors import InputError, RunError
 from dynorig_perf.report import page
 from dynorig_perf.report.runs import name_runs
 from tests.perf.exports import broken_point, in_a_row, record, result, write_export
+from tests.perf.simulated_streams import Habits, recorded
 
 app = typer.Typer()
 app.command()(analyze)
@@ -167,6 +168,20 @@ def test_an_early_release_shows_short_answers_by_its_one_length_or_says_that_it_
 
     assert printed["requests"]["cutShort"] == cut_short
     assert any("lengths that were forced" in note for note in printed["notes"]) != cut_short
+
+
+def test_an_export_without_finish_reasons_says_what_it_cannot_show(tmp_path):
+    theirs, ours = write_export(tmp_path / "a", in_a_row(1)), write_export(tmp_path / "b", [recorded(Habits(asked=8))])
+
+    notes = [" ".join(json.loads(run(folder, "--json").stdout)["notes"]) for folder in (theirs, ours)]
+
+    assert ["An aborted answer" in text for text in notes] == [True, False]
+
+
+def test_exports_that_different_models_answered_under_one_name_are_not_averaged(tmp_path):
+    folders = [write_export(tmp_path / name, [recorded(Habits(asked=8, model=name))]) for name in ("large", "small")]
+
+    assert "different models: large, small" in str(run(*folders).exception)
 
 
 def of_lengths(folder, count=10, prompt=1010, answer=100, **phase):
