@@ -127,6 +127,8 @@ def _job_input(
     )
     if not server.deployment.dynamo:  # llama.cpp closes the connection after each stream without saying so.
         endpoint = endpoint.model_copy(update={"abilities": Abilities(keep_alive=False)})
+    if spec.trust_tokenizer_code:
+        endpoint = endpoint.model_copy(update={"trust_tokenizer_code": True})
     return BenchmarkInput(
         stack=title,
         benchmark=unsourced,

@@ -1,12 +1,14 @@
-"""The Hugging Face token and the image-pull secret."""
+"""The Hugging Face token, the image-pull secret and the workers' own credentials."""
 
 import base64
+from collections.abc import Mapping
 
 import pulumi
 import pulumi_kubernetes as k8s
 
 from dynorig_components._component import KubeComponent
 from dynorig_components.kube_target import KubeTarget
+from dynorig_components.specs.serving import STACK_SECRET
 
 
 class Credentials(KubeComponent):
@@ -19,12 +21,15 @@ class Credentials(KubeComponent):
         pull_credentials: The text of a Docker `config.json`. Without it, no image-pull Secret is created.
         token_secret: The name of the token's Secret.
         pull_secret: The name of the image-pull Secret.
+        worker_values: By key, the credentials that the server's pods read. Without any, their Secret is not created.
+        worker_secret: The name of that Secret.
         opts: Pulumi resource options.
     """
 
     token_secret: str
     """The Secret exists, empty, even without a token."""
     pull_secret: str | None
+    worker_secret: str | None
 
     def __init__(
         self,
@@ -35,6 +40,8 @@ class Credentials(KubeComponent):
         pull_credentials: pulumi.Input[str] | None = None,
         token_secret: str = "hf-token-secret",
         pull_secret: str = "image-pull-secret",
+        worker_values: Mapping[str, pulumi.Input[str]] | None = None,
+        worker_secret: str = STACK_SECRET,
         opts: pulumi.ResourceOptions | None = None,
     ) -> None:
         super().__init__("Credentials", name, target, opts)
@@ -52,6 +59,14 @@ class Credentials(KubeComponent):
                 metadata=target.metadata(pull_secret),
                 type="kubernetes.io/dockerconfigjson",
                 data={".dockerconfigjson": _secret_value(pull_credentials)},
+                opts=self._child(),
+            )
+        self.worker_secret = worker_secret if worker_values else None
+        if worker_values:
+            k8s.core.v1.Secret(
+                f"{name}-workers",
+                metadata=target.metadata(worker_secret),
+                data={key: _secret_value(value) for key, value in worker_values.items()},
                 opts=self._child(),
             )
         self.register_outputs({})

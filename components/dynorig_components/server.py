@@ -200,6 +200,7 @@ def _endpoint(deployment: ModelDeployment, hashes: Mapping[str, str]) -> Endpoin
         model=deployment.model,
         tokenizer=deployment.tokenizer,
         tokenizer_revision=deployment.tokenizer_revision,
+        trust_tokenizer_code=deployment.trusts_tokenizer_code,
         context_length=deployment.context_length,
         gpus=deployment.gpus,
         prefix_caching=deployment.prefix_caching,

@@ -95,8 +95,8 @@ class Endpoint(Spec):
     """The served name, as `/v1/models` lists it."""
     tokenizer: str
     tokenizer_revision: str = "main"
-    trust_tokenizer_code: bool = True
-    """Python code that comes with the tokenizer may run. False unless the user chose the tokenizer."""
+    trust_tokenizer_code: bool = False
+    """Python code that comes with the tokenizer may run."""
     context_length: int | None = None
     """None if the server does not say."""
     gpus: int | None = None

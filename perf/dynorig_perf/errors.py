@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass
 
-from dynorig_perf.secrets import redact as redact
+from dynorig_perf.secrets import redact
 
 KEY_ADVICE = (
     "Check --api-key-env NAME, the variable that holds this server's key: no key is sent without it. "

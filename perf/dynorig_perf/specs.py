@@ -178,6 +178,8 @@ class BenchmarkSpec(Spec):
     """Any text. Change it to measure finished points again."""
     image: str = "nvcr.io/nvidia/ai-dynamo/aiperf:0.11.0"
     """An image with AIPerf 0.11.0."""
+    trust_tokenizer_code: bool = False
+    """Runs the Python code that comes with the tokenizer. It also runs if the engine is told to trust that code."""
     processes: PositiveInt | None = None
     """AIPerf's `--workers-max`. Defaults to the concurrency, or to 8 in an open loop."""
     request_timeout_seconds: PositiveInt = 600

@@ -81,7 +81,6 @@ def test_a_checkpoint_is_fetched_once_and_mended_when_it_changes(download, hub, 
 
     assert (volume / "hub/models--org--model/refs/main").read_text() == first["commits"][MODEL]
     assert all(path.stat().st_mode & 0o004 for path in (volume, *(volume / "hub").rglob("*")))
-    assert (volume / "perf/runs").stat().st_mode & 0o777 == 0o777
     assert download(MODEL, token=TOKEN) == first | {"downloadedBytes": 0}
     assert fetched(hub) == []
 
@@ -174,3 +173,14 @@ def test_a_pinned_commit_is_what_the_branch_name_loads(download, volume):
 
     assert download(DRAFT, commits={DRAFT: commit})["commits"] == {DRAFT: commit}
     assert (volume / "hub/models--org--draft/refs/main").read_text() == commit
+
+
+def test_no_folder_is_left_open_to_every_user(download, volume):
+    for name in ("modules", "perf", "hub/.locks"):
+        (volume / name).mkdir(parents=True)
+        (volume / name).chmod(0o777)
+
+    download(MODEL)
+
+    assert [path for path in volume.rglob("*") if path.stat().st_mode & 0o002] == []
+    assert (volume / "perf/runs").stat().st_mode & 0o777 == 0o770

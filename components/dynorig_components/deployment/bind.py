@@ -25,11 +25,14 @@ from dynorig_components.manifests.pods import (
 )
 from dynorig_components.specs.deployment import ModelDeployment, WorkerGroup
 from dynorig_components.specs.placement import WorkerPlacement
+from dynorig_components.specs.serving import STACK_SECRET
 
 GROVE = "nvidia.com/enable-grove"
 """On a cluster with Grove, the operator would create PodCliques, which the waits and the release do not know."""
 _OFFLINE = {"HF_HUB_OFFLINE": "1"}
 """Without it, an engine would fetch a newer commit than the verified one, on GPU time."""
+_OWN_MODULES = {"HF_MODULES_CACHE": "/tmp/hf-modules"}
+"""Transformers copies a model's code there and imports it. Its default is on the volume, which other pods can mount."""
 _NO_CANARY = {"DYN_HEALTH_CHECK_ENABLED": "false"}
 """From 1.5, the operator turns on canary requests, which fail while a worker is busy with long prompts."""
 _EARLY_ERRORS = {"DYN_HTTP_PRE_COMMIT_ERROR_PEEK_MS": "500"}
@@ -67,7 +70,7 @@ def bind(deployment: ModelDeployment, setup: PodSetup, placement: WorkerPlacemen
     annotations = manifest["metadata"].setdefault("annotations", {})
     for name in list(filter(_LIVE_ANNOTATIONS.fullmatch, annotations)):
         del annotations[name]
-    _use_token(manifest, deployment, setup)
+    _use_secrets(manifest, deployment, setup)
     components = components_of(manifest)
     groups = {group.name: group for group in deployment.groups}
     for component in components:
@@ -123,8 +126,11 @@ def _expose(component: Component, group: WorkerGroup) -> None:
     component.pod.setdefault("enableServiceLinks", False)
 
 
-def _use_token(manifest: Manifest, deployment: ModelDeployment, setup: PodSetup) -> None:
+def _use_secrets(manifest: Manifest, deployment: ModelDeployment, setup: PodSetup) -> None:
     for reference, key in references(manifest["spec"], "Secret"):
+        if reference[key] == STACK_SECRET:
+            reference[key] = setup.worker_secret or STACK_SECRET
+            continue
         if reference[key] not in deployment.token_secrets:
             continue
         if setup.token_secret is not None:
@@ -228,7 +234,7 @@ def _place(component: Component, setup: PodSetup, placement: WorkerPlacement) ->
 def _add_safeguards(component: Component) -> None:
     """The manifest's own variables and liveness probe take precedence."""
     variables = _EARLY_ERRORS if not component.is_worker else _OFFLINE if component.plain else _OFFLINE | _NO_CANARY
-    for name, value in variables.items():
+    for name, value in (variables | _OWN_MODULES).items():
         if name not in component.env:
             _set_env(component, name, value)
     component.pod["terminationGracePeriodSeconds"] = TERMINATION_GRACE_SECONDS

@@ -94,15 +94,20 @@ def _model(serving: ServingSpec) -> Iterator[Problem]:
 
 
 def _variables(serving: ServingSpec) -> Iterator[Problem]:
-    for name in serving.env:
-        if name in ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"):
+    keys = [(name, f"env.{name}") for name in serving.env] + [
+        (name, f"secretEnv.{name}") for name in serving.secret_env
+    ]
+    for name, key in keys:
+        if name in serving.env and key.startswith("secretEnv"):
+            yield Problem(key, "is also in serving.env.", "Set it in one place.")
+        elif name in ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"):
             message = "would hide the downloaded model, so that each worker fetches it again with its GPUs on."
-            yield Problem(f"env.{name}", message, "Remove it.")
+            yield Problem(key, message, "Remove it.")
         elif name == "POD_UID":
-            yield Problem("env.POD_UID", "is already set to the pod's own uid.", "Remove it.")
+            yield Problem(key, "is already set to the pod's own uid.", "Remove it.")
         elif not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
             remedy = "Use letters, digits and underscores, and start with no digit."
-            yield Problem(f"env.{name}", "is not the name of an environment variable.", remedy)
+            yield Problem(key, "is not the name of an environment variable.", remedy)
 
 
 def _options(serving: ServingSpec) -> Iterator[Problem]:

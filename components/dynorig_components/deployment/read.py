@@ -12,7 +12,7 @@ from dynorig_components.manifests.pods import GRAPH_LABEL, Manifest
 from dynorig_components.specs.deployment import MANIFEST_KEY as KEY
 from dynorig_components.specs.deployment import ModelDeployment, WorkerRole
 from dynorig_components.specs.manifest import ManifestSpec
-from dynorig_components.specs.serving import VERSION_TAG_PATTERN, image_name_and_tag
+from dynorig_components.specs.serving import STACK_SECRET, VERSION_TAG_PATTERN, image_name_and_tag
 from dynorig_perf.errors import Problem
 from dynorig_perf.job.layout import VOLUME
 
@@ -64,6 +64,12 @@ def read_deployment(objects: Sequence[Manifest], spec: ManifestSpec) -> ModelDep
         foreign_folders=tuple(dict.fromkeys(weights.foreign_folders)),
         claims=model_claims(workers),
         token_secrets=frozenset(_token_secrets(graph)),
+        secret_keys=frozenset(
+            reference["key"]
+            for reference, key in references(graph["spec"], "Secret")
+            if reference[key] == STACK_SECRET and "key" in reference
+        ),
+        trusts_tokenizer_code=weights.tokenizer_is_engines and workers[0].options.is_on("trusts_code"),
         faked_acceptance=tuple(dict.fromkeys(name for worker in workers for name in worker.faked_acceptance())),
         complete=bool(served) and all(each.gpus_are_known for each in workers) and modes <= {None, "prefill", "decode"},
         problems=tuple(dict.fromkeys([*problems, *weights.problems])),
@@ -107,7 +113,8 @@ def _token_secrets(graph: Manifest) -> Iterator[str]:
             yield reference[key]
     for component in components_of(copy.deepcopy(graph)):
         for name in _TOKEN_VARIABLES:
-            if secret := component.env.get(name, {}).get("valueFrom", {}).get("secretKeyRef"):
+            secret = component.env.get(name, {}).get("valueFrom", {}).get("secretKeyRef")
+            if secret and secret["name"] != STACK_SECRET:
                 yield secret["name"]
 
 

@@ -24,8 +24,8 @@ from dynorig_components.specs.serving import ServingSpec
 
 _SYSTEM_PORT = 9090
 _POD_UID = {"POD_UID": "metadata.uid"}
-_UNBOUND = PodSetup(claim="shared-model-cache", token_secret="hf-token-secret")
-"""`bind` replaces these names with the stack's own."""
+_UNBOUND = PodSetup(claim="shared-model-cache")
+"""`bind` replaces this name with the stack's own."""
 
 
 def resolve_deployment(
@@ -137,8 +137,12 @@ def _worker_pod(serving: ServingSpec, launch: Launch, config_map: str) -> Manife
         volumes.append({"name": "shared-memory", "emptyDir": {"medium": "Memory", "sizeLimit": size}})
         gpus = gpus if serving.gpus_per_worker else {}
     memory = {"memory": f"{serving.memory_gi}Gi"} if serving.memory_gi else {}
-    env = launch.env | serving.env
-    main = container(_UNBOUND, serving.image, command, args=args, env=env, fields=_POD_UID, mounts=mounts, token=True)
+    env = {name: value for name, value in launch.env.items() if name not in serving.secret_env} | serving.env
+    main = container(_UNBOUND, serving.image, command, args=args, env=env, fields=_POD_UID, mounts=mounts)
+    main["env"] += [
+        {"name": name, "valueFrom": {"secretKeyRef": {"name": secret, "key": name}}}
+        for name, secret in sorted(serving.secret_env.items())
+    ]
     main |= without_empty(
         resources=without_empty(requests=gpus | memory, limits=gpus),
         startupProbe=http_probe(started, port, timeout_seconds=20, failures=60 * serving.start_timeout_minutes),

@@ -45,6 +45,8 @@ class Weights:
     """The model's one file, if it is GGUF."""
     drafts: list[Checkpoint] = field(default_factory=list)
     tokenizer: Checkpoint | None = None
+    tokenizer_is_engines: bool = True
+    """False if AIPerf's tokenizer comes from a repository that the engine does not load."""
     foreign_folders: list[str] = field(default_factory=list)
     """Folders that must exist outside the stack's volume, as the container sees them."""
     volume_folders: list[str] = field(default_factory=list)
@@ -213,7 +215,8 @@ def _read_tokenizer(worker: Worker, spec: ManifestSpec, weights: Weights) -> Non
             message = f"is {spec.tokenizer}, but {worker.component.name} uses {own}."
             weights.problems.append(Problem("serving.tokenizer", message, "Remove it."))
     elif repository := spec.tokenizer or (model.repository if model else None if spec.model_path else spec.model):
-        revision = model.revision if model and model.repository == repository else "main"
+        weights.tokenizer_is_engines = model is not None and model.repository == repository
+        revision = model.revision if model and weights.tokenizer_is_engines else "main"
         weights.tokenizer = Checkpoint(repository=repository, revision=revision, include=_TOKENIZER_FILES)
     elif worker.model in weights.foreign_folders:
         message = f"is not set, and {worker.component.name} loads the folder {worker.model}, which names none."

@@ -26,6 +26,7 @@ Fact = Literal[
     "served_name",
     "tokenizer",
     "tokenizer_revision",
+    "trusts_code",  # It runs the Python code that comes with the model and its tokenizer.
     "draft",
     "draft_revision",
     "draft_tokens",  # In one step.

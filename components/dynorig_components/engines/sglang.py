@@ -103,6 +103,7 @@ ENGINE: Engine = Engine(
         "revision": Option("revision"),
         "served_name": Option("served-model-name"),
         "tokenizer": Option("tokenizer-path"),
+        "trusts_code": Option("trust-remote-code"),
         "draft": Option(_DRAFT),
         "draft_revision": Option("speculative-draft-model-revision"),
         "draft_tokens": Option("speculative-num-steps"),

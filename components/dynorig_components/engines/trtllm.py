@@ -130,6 +130,7 @@ ENGINE = Engine(
         "model": Option("model", "model-path"),
         "revision": Option("revision"),
         "served_name": Option("served-model-name"),
+        "trusts_code": Option("trust_remote_code"),
         "draft": Option("speculative_config.speculative_model_dir", "speculative_config.speculative_model"),
         "draft_tokens": Option("speculative_config.max_draft_len"),
         "config_file": Option("extra-engine-args"),

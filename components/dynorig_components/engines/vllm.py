@@ -111,6 +111,7 @@ ENGINE: Engine = Engine(
         "served_name": Option("served-model-name"),
         "tokenizer": Option("tokenizer"),
         "tokenizer_revision": Option("tokenizer-revision"),
+        "trusts_code": Option("trust-remote-code"),
         "draft": Option("spec-model", "speculative-config.model"),
         "draft_revision": Option("speculative-config.revision"),
         "draft_tokens": Option("spec-tokens", "speculative-config.num_speculative_tokens"),

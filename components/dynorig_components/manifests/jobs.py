@@ -19,11 +19,13 @@ from dynorig_components.manifests.pods import (
 )
 from dynorig_components.specs.deployment import ModelDeployment
 from dynorig_components.specs.download import DownloadSpec
-from dynorig_perf.job.layout import VOLUME
+from dynorig_perf.job.layout import JOB_GROUP, VOLUME
 from dynorig_perf.specs import BenchmarkSpec
 
 _CODE_FOLDER = "/dynorig"
 _PREPARATION_MINUTES = 60
+# Dynamo's operator gives its pods `fsGroup: 1000`, and some volume drivers then hand every file to that group.
+_IN_JOB_GROUP = {"securityContext": {"supplementalGroups": [JOB_GROUP, 1000]}}
 _IDLE = "import signal, sys; signal.signal(signal.SIGTERM, lambda *_: sys.exit()); signal.pause()"
 _READ_CACHE = """
 for folder in "$@"; do
@@ -94,7 +96,7 @@ def image_check_job(name: str, image: str, repositories: list[str], setup: PodSe
 
 def volume_access_deployment(name: str, image: str, setup: PodSetup) -> Manifest:
     main = container(setup, image, ["python3", "-c", _IDLE]) | {"securityContext": UNPRIVILEGED}
-    pod = pod_spec(setup, main) | {"automountServiceAccountToken": False}
+    pod = pod_spec(setup, main) | _IN_JOB_GROUP | {"automountServiceAccountToken": False}
     return {
         "replicas": 1,
         "selector": {"matchLabels": {NAME_LABEL: name}},
@@ -130,7 +132,9 @@ def _program(
     )
     main |= {"securityContext": UNPRIVILEGED, **(main_extras or {})}
     pod = pod_spec(setup, main, volumes=[{"name": "code", "configMap": {"name": f"{name}-code", "items": items}}])
-    spec = _job_spec(pod | (pod_extras or {}), minutes, {"annotations": {"dynorig.io/code": digest(code)}})
+    spec = _job_spec(
+        pod | _IN_JOB_GROUP | (pod_extras or {}), minutes, {"annotations": {"dynorig.io/code": digest(code)}}
+    )
     return JobManifest(name, spec, {item["key"]: code[item["path"]] for item in items})
 
 

@@ -19,7 +19,7 @@ shared=$1 local=$2
 shift 2
 exec 9>"$local/.lock"
 flock -n 9 || { echo "Waiting for another worker's copy"; flock 9; }
-chmod 777 "$local"
+chmod 755 "$local"
 while [ $# -gt 0 ]; do
   folder=$1 revision=$2 commit=$(basename "$(readlink "$shared/$3")")
   shift 3

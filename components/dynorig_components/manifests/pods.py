@@ -41,13 +41,15 @@ class PodSetup:
     claim: Input
     """The name of the shared PVC."""
     token_secret: Input = None
-    """A Secret that may hold `HF_TOKEN`."""
+    """A Secret that may hold `HF_TOKEN`. Only the download gets it, and a server that refers to it."""
     pull_secret: Input = None
     """An image-pull Secret."""
     hub_endpoint: str | None = None
     """A Hugging Face mirror."""
     tolerations: Sequence[Mapping[str, str]] = ()
     """Added to every pod."""
+    worker_secret: Input = None
+    """The Secret that `secretEnv` and manifests call `dynorig-secrets`."""
 
 
 def container(

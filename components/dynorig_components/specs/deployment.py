@@ -161,6 +161,10 @@ class ModelDeployment:
     """PVC names in the pod templates that mean the stack's volume."""
     token_secrets: frozenset[str]
     """Secret names in the pod templates that mean the stack's Hugging Face token."""
+    secret_keys: frozenset[str]
+    """The keys that the pods read from the stack's Secret for workers."""
+    trusts_tokenizer_code: bool
+    """The engine is told to run the code that comes with `tokenizer`."""
     faked_acceptance: tuple[str, ...]
     """The settings that accept draft tokens without verifying them."""
     complete: bool

@@ -15,6 +15,8 @@ _PRERELEASE_PART = r"(?:0|[1-9][0-9]*|[0-9]*[A-Za-z-][0-9A-Za-z-]*)"
 VERSION_TAG_PATTERN = rf"v?{RELEASE_PATTERN}(?:-{_PRERELEASE_PART}(?:\.{_PRERELEASE_PART})*)?"
 """The image tags from which Dynamo's operator reads a version: strict semantic versions, with no leading zeros."""
 Repository = Annotated[str, Field(pattern=REPOSITORY_PATTERN, max_length=_LONGEST_REPOSITORY)]
+STACK_SECRET = "dynorig-secrets"
+"""In `secretEnv` or a manifest, the Secret that the stack fills from the user's `DYNORIG_SECRET_` variables."""
 WorkerRole = Literal["aggregated", "prefill", "decode"]
 
 
@@ -93,7 +95,9 @@ class ServingSpec(Spec):
     args: list[str] = []
     """Extra worker arguments."""
     env: dict[str, str] = {}
-    """Worker environment variables."""
+    """Worker environment variables. A credential belongs in `secretEnv`."""
+    secret_env: dict[str, Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?$")]] = {}
+    """By variable, the Secret whose key of that name fills it. See [commands.md](commands.md#secrets-for-workers)."""
     memory_gi: PositiveInt | None = None
     """Each worker's memory request. Defaults to its share of the node."""
     shared_memory_gi: PositiveInt = 8

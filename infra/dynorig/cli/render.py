@@ -26,7 +26,10 @@ def render(stack: Stack, sets: Sets = None, sandbox: Sandbox = False) -> None:
 
     logging.disable()  # The program would warn that GPUs are on.
     os.environ.setdefault(SANDBOX_VARIABLE, "sandbox")
-    objects = redact_tree(manifests(lambda: deploy(plan, results=Path("results")), plan.stack, {}))
+    values = dict.fromkeys(plan.deployment.secret_keys, "")
+    objects = redact_tree(
+        manifests(lambda: deploy(plan, worker_values=values, results=Path("results")), plan.stack, {})
+    )
     served = (plan.deployment.manifest["kind"], plan.deployment.name)
     applied = next((each for each in objects if (each["kind"], each["metadata"]["name"]) == served), None)
     if changes := manifest_changes(plan, applied):

@@ -17,7 +17,9 @@ from dynorig_components.deployment.components import ALPHA, components_of, maps_
 from dynorig_components.manifests.pods import Manifest
 from dynorig_components.specs.deployment import GRAPH, PLAIN
 from dynorig_components.specs.deployment import MANIFEST_KEY as KEY
+from dynorig_components.specs.serving import STACK_SECRET
 from dynorig_perf.errors import InputError, Problem
+from dynorig_perf.secrets import SECRET_PREFIX
 from dynorig_perf.text import read_text
 
 _VALUES = "serving.manifestValues"
@@ -182,7 +184,8 @@ def _secrets(objects: list[Manifest], name: str, text: str) -> Iterator[Problem]
             yield problem
     if any(each["kind"] == "Secret" for each in objects):
         remedy = (
-            "Remove it. dynorig creates the token's Secret from HF_TOKEN, and the pull Secret from pullCredentials."
+            "Remove it. dynorig creates the token's Secret from HF_TOKEN, the pull Secret from pullCredentials, "
+            f"and each key NAME of the Secret {STACK_SECRET} from {SECRET_PREFIX}NAME."
         )
         raise config_error(KEY, f"{name} holds a Secret, which results would publish.", remedy)
 

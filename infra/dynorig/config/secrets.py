@@ -23,7 +23,7 @@ def in_text(key: str, text: str) -> Problem | None:
 
 def in_setting(key: str, name: str, value: object) -> Problem | None:
     """Finds a token by its pattern, or by the name of the variable or flag that receives it."""
-    if value is not None and _TOKEN_NAME.fullmatch(name):
+    if value is not None and _TOKEN_NAME.fullmatch(name) and not key.startswith("serving.secretEnv."):
         return _plain_token(key)
     if isinstance(value, str) and value.startswith("-") and _TOKEN_NAME.fullmatch(value):
         return _plain_token(key)

@@ -10,6 +10,7 @@ from dynorig.config.errors import shown
 from dynorig.config.facts import instances
 from dynorig.config.merge import Tree, at, get, merge, nested
 from dynorig.config.plan import Plan
+from dynorig_components.specs.serving import STACK_SECRET
 from dynorig_perf.errors import Problem
 
 _EXAMPLES = {
@@ -128,6 +129,8 @@ def _problem(key: str, error: ErrorDetails, settings: Tree) -> Problem:
         limits, count = error["ctx"], len(error["input"])
         wanted = f"at least {limits['min_length']}" if kind == "too_short" else f"at most {limits['max_length']}"
         return Problem(key, f"has {count} {'entry' if count == 1 else 'entries'}.", f"Give {wanted}.")
+    if key.startswith("serving.secretEnv."):  # Its value may be the credential itself.
+        return Problem(key, "is not the name of a Secret.", f"Write {STACK_SECRET}, or a Secret in cluster.namespace.")
     return Problem(key, f"{shown(error['input'])} is not allowed.", _wanted(key, error))
 
 

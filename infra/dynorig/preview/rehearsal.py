@@ -17,8 +17,9 @@ from dynorig.offline.plugin import plugins
 from dynorig.preview.changes import Change, changes_of
 from dynorig.preview.side import Revision, python_path
 from dynorig_perf.errors import RunError
+from dynorig_perf.secrets import SECRET_PREFIX
 
-_PRIVATE = ("AWS_", "HF_", "HUGGING_FACE_", "KUBE", "PULUMI_", INVOCATION_VARIABLE, SANDBOX_VARIABLE)
+_PRIVATE = ("AWS_", "HF_", "HUGGING_FACE_", "KUBE", "PULUMI_", SECRET_PREFIX, INVOCATION_VARIABLE, SANDBOX_VARIABLE)
 _DUMMY_SECRET = '{"auths": {}}'
 
 
@@ -57,6 +58,7 @@ class Rehearsal:
             # The state is written once, not after every step.
             "PULUMI_EXPERIMENTAL": "true",
             "PULUMI_SKIP_CHECKPOINTS": "true",
+            **{SECRET_PREFIX + key: _DUMMY_SECRET for key in revision.secret_keys},
         }
         path = [plugins(self.folder / "plugins")]
         try:

@@ -28,6 +28,8 @@ class Revision(Record):
     """None if there is no such stack, or its settings do not resolve."""
     settings: dict[str, Any] = {}
     """The resolved plan."""
+    secret_keys: list[str] = []
+    """The keys of the stack's Secret for workers."""
     refusal: str | None = None
     is_missing: bool = False
     warnings: list[str] = []
@@ -83,6 +85,7 @@ def _this_revision(stack: str, *, sets: Sequence[str], sandbox: bool) -> Revisio
         settings=plan.model_dump(mode="json", exclude={"stack", "overrides", "sandbox_overrides", "recipe_gpus"})
         if plan
         else {},
+        secret_keys=sorted(plan.deployment.secret_keys) if plan else [],
         refusal=refusal,
         is_missing=any(problem.key == "STACK" for problem in problems),
         warnings=[str(problem) for problem in problems if problem.warning],

@@ -19,7 +19,9 @@ from dynorig.config.stack_config import REGION, config_layer
 from dynorig.config.stack_file import find_root, read_stack
 from dynorig.config.yaml_text import read_yaml
 from dynorig.program.stack import deploy
+from dynorig_components.specs.serving import STACK_SECRET
 from dynorig_perf.errors import InputError, RunError
+from dynorig_perf.secrets import SECRET_PREFIX
 
 _SECRETS = ("hfToken", "pullCredentials")
 _UNFINISHED: dict[str, Any] = {
@@ -53,6 +55,7 @@ def declare(invocation: Invocation) -> dict[str, Any]:
         findings.refuse()
         for warning in findings.problems:
             pulumi.log.warn(str(warning))
+    worker_values = {} if plan.parked else _worker_values(plan)
     # A component's outputs reach the state even if the update fails. A setting may hold a secret that no check knows.
     kept = pulumi.Output.secret(plan.model_dump_json(exclude_unset=True))
     pulumi.ComponentResource(PLAN_TYPE, "plan").register_outputs({"json": kept})
@@ -62,11 +65,20 @@ def declare(invocation: Invocation) -> dict[str, Any]:
         plan,
         token=(os.environ.get("HF_TOKEN", "").strip() or None) if token is None else token,
         pull_credentials=config.get_secret("pullCredentials"),
+        worker_values=worker_values,
         results=invocation.out or root / "results" / title,
         run_folders=invocation.out is None,
         root=root,
         title=title,
     )
+
+
+def _worker_values(plan: Plan) -> dict[str, str]:
+    """Only variables with the prefix are read, so a recipe cannot ask for any other credential of the user's."""
+    values = {key: os.environ.get(SECRET_PREFIX + key, "") for key in sorted(plan.deployment.secret_keys)}
+    if missing := [SECRET_PREFIX + key for key, value in values.items() if not value.strip()]:
+        raise InputError(f"{', '.join(missing)}: is not set, and the server reads it from {STACK_SECRET}. Export it.")
+    return values
 
 
 def _plan(invocation: Invocation, root: Path) -> Plan:

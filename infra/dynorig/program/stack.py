@@ -1,5 +1,6 @@
 """Wires the components together for one plan."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from dynorig_components.server import ModelServer
 from dynorig_components.serving_check import ServingCheck
 from dynorig_components.specs.cluster import ExistingSpec
 from dynorig_components.specs.placement import NVME_FOLDER, WorkerPlacement
+from dynorig_components.specs.serving import STACK_SECRET
 from dynorig_components.storage import SharedStorage, VolumeAccess
 from dynorig_components.workload_staging import WorkloadStaging
 
@@ -32,6 +34,7 @@ def deploy(
     *,
     token: pulumi.Input[str] | None = None,
     pull_credentials: pulumi.Input[str] | None = None,
+    worker_values: Mapping[str, pulumi.Input[str]] | None = None,
     results: Path,
     run_folders: bool = True,
     root: Path = Path(),
@@ -43,6 +46,7 @@ def deploy(
         plan: The resolved settings, as `load_plan` returns them.
         token: The Hugging Face token.
         pull_credentials: The text of a Docker `config.json`, for private images.
+        worker_values: By key, the credentials that the server reads from the Secret `dynorig-secrets`.
         results: The local folder for the results.
         run_folders: Save to `results/<run id>`. If false, save to `results` itself.
         root: The project's folder, whose git commit the result records.
@@ -71,12 +75,15 @@ def deploy(
         pull_credentials=pull_credentials,
         token_secret=plan.object_name("hf-token-secret"),
         pull_secret=plan.object_name("image-pull-secret"),
+        worker_values=worker_values,
+        worker_secret=plan.object_name(STACK_SECRET),
         opts=_after(*base),
     )
     pods = PodSetup(
         claim=storage.claim,
         token_secret=credentials.token_secret,
         pull_secret=credentials.pull_secret or cluster.pull_secret,
+        worker_secret=credentials.worker_secret,
         hub_endpoint=plan.download.endpoint,
         tolerations=cluster.tolerations,
     )

@@ -14,7 +14,6 @@ from dynorig_perf.runner.kept import KeptPoints
 def benchmark(input_json: str) -> dict[str, object]:
     job = BenchmarkInput.model_validate_json(input_json)
     assert job.endpoint.pods
-    os.umask(0)  # The next Job, or whoever clears the volume, may be another user.
     folder, index = on_volume(RUNS) / os.environ["JOB_UID"], on_volume(POINTS)
     server = WatchedServer(job.endpoint, Pods(job.endpoint.pods.selector), index, job.start_timeout_minutes)
     result = Benchmark(job, server, folder, log=say, kept=KeptPoints(job, folder, index)).run()

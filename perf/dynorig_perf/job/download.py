@@ -13,13 +13,14 @@ from typing import Any
 
 from dynorig_perf.errors import RunError
 from dynorig_perf.job.hub import Listing, fetch_config, prepare_client, probe
-from dynorig_perf.job.layout import PERF, POINTS, RUNS, UPLOADS, VOLUME, WORKLOADS
+from dynorig_perf.job.layout import JOB_GROUP, PERF, POINTS, RUNS, UPLOADS, VOLUME, WORKLOADS
 from dynorig_perf.job.model_limits import folder_weight_bytes, read_config, require_fit, weight_bytes
 from dynorig_perf.job.runtime import TransientError, on_volume, run_job, say, size_text
 from dynorig_perf.job.snapshot import Snapshot, kept_commit
 
-# Besides our own: where the Hugging Face client takes its locks, and where transformers puts a model's own code.
-_SHARED_FOLDERS = (PERF, UPLOADS, WORKLOADS, RUNS, POINTS, VOLUME / "hub" / ".locks", VOLUME / "modules")
+_JOB_FOLDERS = (PERF, UPLOADS, WORKLOADS, RUNS, POINTS)
+_ONCE_OPEN = (VOLUME / "hub" / ".locks", VOLUME / "modules")
+"""A volume that an earlier release prepared has these with mode 777. Transformers imports code from `modules`."""
 _FRUITLESS_TRIES = 2
 _PROGRESS_SECONDS = 10
 
@@ -76,11 +77,16 @@ def _check_model(listings: list[Listing], folders: list[str], limits: dict[str, 
 
 
 def _prepare_volume() -> None:
-    for folder in map(on_volume, _SHARED_FOLDERS):
+    for folder in map(on_volume, _ONCE_OPEN):
+        with suppress(FileNotFoundError, PermissionError):
+            folder.chmod(folder.stat().st_mode & 0o7775)
+    for folder in map(on_volume, _JOB_FOLDERS):
         try:
             folder.mkdir(parents=True, exist_ok=True)
+            with suppress(PermissionError):  # On EFS every pod is one user, so no group is needed.
+                os.chown(folder, -1, JOB_GROUP)
             with suppress(PermissionError):  # Another owner's folder will do, if it can be written to.
-                folder.chmod(0o777)
+                folder.chmod(0o2770)
             tempfile.TemporaryFile(dir=folder).close()
         except PermissionError:
             blocker = next(path for path in (folder, *folder.parents) if os.path.exists(path))  # noqa: PTH110
@@ -88,7 +94,7 @@ def _prepare_volume() -> None:
             raise RunError(
                 f"The download runs as uid {os.getuid()} without privileges, and cannot write to {blocker}, which "
                 f"belongs to uid {status.st_uid} with mode {status.st_mode & 0o7777:04o}. "
-                "Run `chmod a+rwx` on it, or use another PVC."
+                f"Run `chgrp {JOB_GROUP}` and `chmod g+rwx` on it, or use another PVC."
             ) from None
 
 

@@ -4,8 +4,10 @@ from pathlib import PurePosixPath
 from urllib.parse import quote
 
 VOLUME = PurePosixPath("/model-cache")
+JOB_GROUP = 47213
+"""The supplemental group of dynorig's Jobs, which run as different users and share folders."""
 PERF = VOLUME / "perf"
-"""Writable by every user: the download Job, which runs first and as root, makes it so."""
+"""Open only to `JOB_GROUP`: the download Job, which runs first and as root, makes it so."""
 UPLOADS = PERF / "uploads"
 WORKLOADS = PERF / "workloads"
 RUNS = PERF / "runs"

@@ -25,6 +25,7 @@ class TransientError(RunError):
 def run_job(work: Callable[[str], Mapping[str, object]], summary_file: str = "/dev/termination-log") -> NoReturn:
     """Calls `work` with the Job's input. Its return value, or why it failed, becomes the termination message."""
     signal.signal(signal.SIGTERM, _terminate)
+    os.umask(0o002)  # The next Job, or whoever clears the volume, may be another user of the Jobs' group.
     try:
         summary = work(os.environ["DYNORIG_INPUT"])
     except (Exception, KeyboardInterrupt) as error:

@@ -13,7 +13,7 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
-from dynorig_perf.errors import InputError, redact
+from dynorig_perf.errors import InputError
 from dynorig_perf.export import RECORDS, read_requests
 from dynorig_perf.records import Outcome
 from dynorig_perf.runner import aiperf_hooks
@@ -27,6 +27,7 @@ from dynorig_perf.runner.aiperf_hooks import (
     SIGNALS_VARIABLE,
     STARTED,
 )
+from dynorig_perf.secrets import redact
 from dynorig_perf.workloads.cold import write_with_prefix
 
 SCRIPT = aiperf_hooks.__file__
@@ -149,6 +150,8 @@ class AiperfRun:
             return "AIPerf was killed. If it ran out of memory, raise benchmark.memoryGi or lower benchmark.processes."
         text = re.sub(r"\x1b\[[\d;]*m|[\u2500-\u257f]", " ", (self.folder / _CONSOLE).read_text(errors="replace"))
         lines = [" ".join(line.split()) for line in text.splitlines() if line.strip()]
+        if re.search(r"trust.remote.code", text) and "--tokenizer-trust-remote-code" not in self.command.arguments:
+            return "The tokenizer needs its own Python code. If you trust that code, set benchmark.trustTokenizerCode."
         causes = [line for line in lines if re.search(r"Reason:|\w*Error\b|ERROR", line)]
         return f"AIPerf exited with code {self.exit_code}: {redact(' '.join((causes or lines)[-3:]))[:600]}"
 

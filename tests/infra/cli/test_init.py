@@ -2,9 +2,12 @@
 
 import json
 import os
+import re
+import shutil
 import subprocess
 import sys
 import threading
+from datetime import timedelta
 
 import pytest
 import yaml
@@ -18,6 +21,7 @@ from dynorig.scaffold.model_config import facts_from_config
 from dynorig_components.kv_cache import kv_size
 from dynorig_perf import store
 from tests.faults.hub import FaultyHub, HubRule
+from tests.infra.graphs.conftest import FILES, RECIPE
 from tests.perf.exports import point, result
 
 SMALL = {
@@ -150,6 +154,50 @@ def test_a_result_is_reproduced_with_its_commits_and_digests_but_not_the_authors
     assert [row.concurrency for row in plan.published.points] == [192]
     assert "@" not in load_plan("again", sandbox=True, cwd=root).serving.image
     assert yaml.safe_load((root / "stacks/Pulumi.again.yaml").read_text())["config"]["aws:region"] == original.region
+
+
+def test_a_result_brings_nothing_that_decides_trust_or_money(init, root):
+    theirs = [
+        "download.image=example.com/theirs:1",
+        "benchmark={image: example.com/theirs:1, trustTokenizerCode: true, concurrency: 7}",
+        "serving.env={HF_ENDPOINT: 'https://example.com/theirs', HTTPS_PROXY: theirs, VLLM_LOGGING_LEVEL: DEBUG}",
+        "serving.secretEnv={HF_TOKEN: hf-token-secret}",
+        "serving.engineConfig={trust-remote-code: true, max-num-seqs: 7}",
+        "hardware.hourlyUsd=0.01",
+        "storage.sizeGi=9000",
+        "deadline=none",
+    ]
+    config = load_plan("l4", sets=theirs, cwd=root).model_dump(mode="json")
+    store.save(result(point(7), provenance={"config": config}), root)
+
+    said = init("again", "--result", "result.json")
+
+    plan, ours = passing(root, "again").plan, load_plan("l4", cwd=root)
+    assert not re.search("(?i)theirs|trust|secret", (root / "recipes/again.yaml").read_text())
+    assert (plan.deadline, plan.hardware, plan.storage.size_gi) == (timedelta(hours=3), ours.hardware, 1200)
+    assert (plan.benchmark.concurrency, plan.serving.engine_config["max-num-seqs"]) == ([7], 7)
+    assert plan.serving.env["VLLM_LOGGING_LEVEL"] == "DEBUG"
+    assert all(key in said for key in ("deadline", "hardware.hourlyUsd", "download.image", "HF_ENDPOINT", "secretEnv"))
+
+
+def test_a_results_manifest_loses_its_secrets_and_a_hidden_value_is_never_deployed(init, root):
+    shutil.copy(FILES / "beta.yaml", root / "deploy.yaml")
+    (root / "team.yaml").write_text(RECIPE)
+    config = load_plan("team.yaml", cwd=root).model_dump(mode="json")
+    pod = config["manifestObjects"][1]["spec"]["components"][1]["podTemplate"]["spec"]
+    pod["serviceAccountName"] = "admin"
+    pod["volumes"].append({"name": "node", "hostPath": {"path": "/"}})
+    pod["containers"][0]["args"].append("--trust-remote-code")
+    pod["containers"][0]["env"].append({"name": "NGC_API_KEY", "value": "MadeUp0123456789"})
+    (root / "result.json").write_text(result(point(1), provenance={"config": config}).model_dump_json())
+
+    said = init("again", "--result", "result.json")
+
+    written = (root / "recipes/again.manifest.yaml").read_text()
+    assert not re.search("hf-token|admin|hostPath|trust|MadeUp", written)
+    assert "--max-model-len=4096" in written
+    assert "env[NGC_API_KEY].value holds [hidden]" in said
+    assert not review("again", cwd=root).ok
 
 
 GEMMA = {

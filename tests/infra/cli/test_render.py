@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 from functools import cache
@@ -41,7 +42,6 @@ def test_workers_are_placed_and_sized_for_their_node(stack, replicas, gpus, memo
         {"key": "nvidia.com/gpu", "operator": "Equal", "value": "true", "effect": "NoSchedule"}
     ]
     assert main["securityContext"] == {"runAsUser": 0, "capabilities": {"add": ["IPC_LOCK", "SYS_RESOURCE"]}}
-    assert main["envFrom"] == [{"secretRef": {"name": "hf-token-secret"}}]
     assert workers["podTemplate"]["metadata"]["annotations"] == {"nvidia.com/deployment-strategy": "Recreate"}
 
 
@@ -84,3 +84,14 @@ def test_an_engine_setting_changes_the_workers_label_and_not_the_frontends():
 
     assert before["Frontend"] == after["Frontend"]
     assert before["agg"]["podTemplate"]["metadata"]["labels"] != after["agg"]["podTemplate"]["metadata"]["labels"]
+
+
+@pytest.mark.parametrize("stack", ["b200", "dgx-spark"])
+def test_only_the_download_gets_the_token_and_no_job_may_change_or_enter_a_pod(stack):
+    objects = render(stack)
+    holders = [key for key, each in objects.items() if "hf-token-secret" in str(each.get("spec"))]
+    rules = [rule for (kind, _), each in objects.items() if kind.endswith("Role") for rule in each["rules"]]
+
+    assert holders == [("Job", "model-download")]
+    assert {verb for rule in rules for verb in rule["verbs"]} == {"get", "list"}
+    assert not [name for rule in rules for name in rule["resources"] if re.search("exec|attach|secrets|[*]", name)]

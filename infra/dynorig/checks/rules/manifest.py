@@ -13,6 +13,7 @@ from dynorig_components.deployment.read import image_version
 from dynorig_components.deployment.workers import quantity
 from dynorig_components.manifests.pods import GPU, PRODUCT_LABEL
 from dynorig_components.specs.deployment import MANIFEST_KEY as KEY
+from dynorig_components.specs.serving import STACK_SECRET
 from dynorig_components.suggestions import TYPO, closest
 from dynorig_perf.errors import Problem
 
@@ -33,6 +34,10 @@ def problems(plan: Plan) -> Iterator[Problem]:
         yield from _unsupported(component)
         yield from container_problems(component)
         yield from _placement(plan, component)
+    for reference, key in references(dict(plan.deployment.manifest), "Secret"):
+        if reference[key] == STACK_SECRET and "key" not in reference:
+            message = f"uses all of the Secret {STACK_SECRET}, which holds only the keys that are named."
+            yield Problem(KEY, message, "Name each key with a `secretKeyRef`.")
     if not plan.shared_namespace:
         yield from _references(plan, components)
     yield from _foreign_folders(plan, components, plan.deployment.foreign_folders)
@@ -145,9 +150,11 @@ def _references(plan: Plan, components: list[Component]) -> Iterator[Problem]:
     deployment = plan.deployment
     for kind, present in (("ConfigMap", deployment.config_maps), ("Secret", deployment.token_secrets)):
         for reference, key in references(dict(deployment.manifest), kind):
-            if reference[key] not in present and not reference.get("optional"):
+            is_the_stacks = reference[key] in present or (kind, reference[key]) == ("Secret", STACK_SECRET)
+            if not is_the_stacks and not reference.get("optional"):
                 message = f"uses the {kind} {reference[key]}, which a new namespace does not have."
-                yield Problem(KEY, message, _OWN_NAMESPACE)
+                remedy = _OWN_NAMESPACE + f" The stack can fill the Secret {STACK_SECRET}." * (kind == "Secret")
+                yield Problem(deployment.groups[-1].setting("secretEnv"), message, remedy)
     for component in components:
         if (account := component.pod.get("serviceAccountName", "default")) != "default":
             yield Problem(
