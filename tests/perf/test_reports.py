@@ -79,7 +79,7 @@ def test_the_table_tells_of_repeats_search_reuse_overrides_time_and_cost():
         point(8, 1100, repeat=2),
         search=SearchOutcome(best_concurrency=8, tried=[8, 16]),
         timeline=Timeline(gpu_held_seconds=1800, replay_seconds=60, gpus_released=True),
-        provenance=Provenance(overrides={"serving.workers": 4}, hourly_cost_usd=108),
+        provenance=Provenance(overrides={"serving.workers": 4}, hourly_cost_usd=108, price_basis="spot price"),
     )
 
     text = squeezed(shown(priced(run)))
@@ -87,7 +87,7 @@ def test_the_table_tells_of_repeats_search_reuse_overrides_time_and_cost():
     assert "8 1,000.0 55.5 120.0 mean of 2 ± 1,270.6" in text
     assert "Concurrency 8 is the best that meets the SLO, at 1,000.0 tok/s/GPU. Tried 8, 16." in text
     assert "not again: concurrency 8, repeat 1." in text
-    assert "30 min 0 s (replay 60 s). Cost $54.00, at $108.00 an hour." in text
+    assert "30 min 0 s (replay 60 s). Cost $54.00, at $108.00 an hour (spot price)." in text
     assert "serving.workers=4" in text
 
 

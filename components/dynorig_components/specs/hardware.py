@@ -33,9 +33,9 @@ class HardwareSpec(Spec):
     arch: Literal["amd64", "arm64"] = "amd64"
     """The nodes' architecture."""
     hourly_usd: PositiveFloat | None = None
-    """Your price per node. EKS defaults to the list price; other clusters have no default."""
+    """Your price per node. EKS defaults to AWS's; other clusters have no default."""
     on_demand_usd: PositiveFloat | None = None
-    """The on-demand list price per node-hour, also used for reservations and spot."""
+    """The on-demand list price per node-hour, for estimates and for when AWS gives no price."""
     block_usd: PositiveFloat | None = None
     """The Capacity Block list price per node-hour."""
     block_nodes: PositiveInt = 1

@@ -55,6 +55,13 @@ class Updates:
     def set_variable(self, name: str, value: str) -> None:
         self._stack.workspace.env_vars = {**self._stack.workspace.env_vars, name: value}
 
+    def set_config(self, key: str, value: str) -> None:
+        """Changes the copy of the stack's file that Pulumi reads, and not the file."""
+        assert self._stack_file
+        workspace, where = self._stack.workspace, ["--stack", self._stack.name, "--config-file", str(self._stack_file)]
+        arguments = ["config", "set", key, value, *where]
+        self._run(lambda: workspace.pulumi_command.run(arguments, workspace.work_dir, workspace.env_vars))
+
     def up(
         self, plan: Plan, invocation: Invocation, *, refresh: bool, on_event: Callable[[events.Event], None]
     ) -> None:

@@ -3,9 +3,10 @@
 from contextlib import suppress
 
 from dynorig.clusters.eks import names
-from dynorig.clusters.protocol import Deployed
+from dynorig.clusters.protocol import Deployed, Resources
 from dynorig.config.errors import ConfigError, shown
 from dynorig.config.plan import Plan
+from dynorig.config.stack_config import REGION
 from dynorig_components.specs.eks import EksSpec
 from dynorig_perf.errors import Problem, RunError
 
@@ -18,7 +19,16 @@ def refuse_move(deployed: Deployed, wanted: Plan, *, down: str) -> None:
     types = [each["type"] for each in deployed.resources]
     if not any(type_.startswith("aws:") or type_.endswith(":PersistentVolumeClaim") for type_ in types):
         return
-    before, after = _deployed_place(deployed), _place(wanted)
+    _refuse_changes(_deployed_place(deployed), _place(wanted), down)
+
+
+def refuse_other_region(resources: Resources, wanted: Plan, *, down: str) -> None:
+    """The one move that bare Pulumi must not make either: GPUs would be left where no command looks for them."""
+    if region := names.deployed_region(resources):
+        _refuse_changes({REGION: region}, {REGION: wanted.region}, down)
+
+
+def _refuse_changes(before: Place, after: Place, down: str) -> None:
     remedy = f"Give the deployed value again, with --set or in the stack file, or run `{down}` first."
     problems = [
         Problem(
@@ -38,7 +48,7 @@ def _place(plan: Plan) -> Place:
     cluster = plan.cluster
     place: Place = {"cluster.kind": cluster.kind}
     if isinstance(cluster, EksSpec):  # The pre-flight compares the VPC with the live cluster's.
-        return place | {"cluster.name": names.cluster_name(plan), "aws:region": plan.region}
+        return place | {"cluster.name": names.cluster_name(plan), REGION: plan.region}
     place |= {"cluster.namespace": cluster.namespace, "cluster.claim": cluster.claim}
     if not cluster.claim:
         place |= {"cluster.storageClass": cluster.storage_class, "cluster.accessMode": cluster.access_mode}
@@ -53,6 +63,8 @@ def _deployed_place(deployed: Deployed) -> Place:
     """The resources outrank the plan, which a failed update also leaves, and which an older state lacks."""
     place = _place(deployed.plan) if deployed.plan else {}
     if name := names.deployed_cluster_name(deployed.resources):
+        if region := names.deployed_region(deployed.resources):
+            place[REGION] = region
         return place | {"cluster.kind": "eks", "cluster.name": name}
     if connection := deployed.connection:
         place["cluster.namespace"] = None if deployed.owns_namespace else connection.namespace

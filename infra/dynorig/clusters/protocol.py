@@ -26,14 +26,18 @@ class Price:
     usd: float
     """Per hour, for all GPU nodes."""
     as_of: str | None
-    """The date of a list price; None for the user's own."""
+    """The date of the price; None for the user's own."""
     basis: str
     """Where the price comes from, in a few words."""
     prepaid: bool = False
     """The price is due whether or not the nodes run."""
 
+    @property
+    def dated_basis(self) -> str:
+        return f"{self.basis} of {self.as_of}" if self.as_of else self.basis
+
     def __str__(self) -> str:
-        return f"${self.usd:,.2f}/h ({self.basis}{f' of {self.as_of}' if self.as_of else ''})"
+        return f"${self.usd:,.2f}/h ({self.dated_basis})"
 
 
 def own_price(hardware: HardwareSpec) -> Price | None:
@@ -100,6 +104,9 @@ class Cluster(Protocol):
     def release(self, progress: Progress) -> datetime | None:
         """Turns the GPUs off without Pulumi. It is safe to call again. Returns when billing stopped, if known."""
 
+    def wake(self, connection: "Connection", progress: Progress) -> None:
+        """Makes pods that need no GPU run again, if the cluster has turned their node off for being idle."""
+
     def status(self) -> list[str]:
         """Lines that say what is on, what it costs and until when."""
 
@@ -134,7 +141,16 @@ class ClusterKind(Protocol):
         """Whether the Jobs must share the workers' only node."""
 
     def price(self, plan: Plan) -> Price | None:
-        """The hourly price of the GPU nodes while they run, if it is known."""
+        """The hourly price of the GPU nodes while they run, as far as it is known offline."""
+
+    def require_access(
+        self, plan: Plan, gpu_minutes: float | None, warn: Progress, *, profile: str | None, from_scratch: bool
+    ) -> None:
+        """Raises RunError if this machine would lose its access before it could turn rented GPUs off.
+
+        `gpu_minutes` is the estimate, if there is one, and `profile` is the stack's `aws:profile`. `from_scratch`
+        allows for building the cluster first.
+        """
 
     def create(self, plan: Plan) -> "Site":
         """Declares the cluster's resources. Only a Pulumi program can call it."""

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import pulumi
 import pulumi_kubernetes as k8s
 
+from dynorig.clusters.protocol import Price
 from dynorig_components.specs.cluster import ExistingSpec
 
 
@@ -20,6 +21,8 @@ class Gpus:
     """When billing began, in RFC 3339."""
     nodes: pulumi.Input[Mapping[str, Any]] | None = None
     """When the nodes were launched and ready, their zones and their image."""
+    price: pulumi.Input[Price | None] = None
+    """What the nodes really cost. None if nothing is known beyond the kind's offline price."""
     notice: pulumi.Input[str] = ""
     """What is billing, until when, and the command that stops it. It ends a successful `up` and every failure."""
     outputs: Mapping[str, Any] = field(default_factory=dict)

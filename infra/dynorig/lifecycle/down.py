@@ -128,6 +128,15 @@ def _release_and_save(stack: OpenStack, deployed: Deployed, out: Path | None) ->
     for warning in deployed.warnings:
         progress(warning, "yellow")
     try:
+        stack.wake(deployed)
+    except RunError as failure:
+        if released_at and deployed.collection:
+            raise RunError(
+                f"{failure}\nThe GPUs are released. The volume is kept, because its result cannot be fetched. Try"
+                f" again, or give the result up with `{stack.command('down')} --without-state`."
+            ) from None
+        progress(str(failure), "yellow")
+    try:
         ending = Ending(released_at, INTERRUPTED if _was_measuring(deployed, began) else "")
         if folder := _save(deployed, ending, out, progress):
             progress(f"The result is in {folder / 'result.json'}")

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from dynorig.automation.progress import Progress
 from dynorig.checks.findings import check
+from dynorig.clusters import kind_of
 from dynorig.config.ladder import ladder_plans
 from dynorig.config.load import load_settings
 from dynorig.lifecycle.folders import locked, prepare_out, require_writable
@@ -59,8 +60,15 @@ def run_in_turn(
     ref: StackRef, requests: Sequence[RunRequest], progress: Progress, interrupts: Interrupts, *, keep: bool = False
 ) -> Summary:
     """Checks every request and every result folder before anything starts."""
+    minutes = []
     for request in requests:
-        check(request.plan).refuse()
+        findings = check(request.plan)
+        findings.refuse()
+        minutes.append(findings.estimate.gpu_minutes)
+    # The program checks this again, and gives the warnings. Its refusal would tear a parked stack down.
+    plan, total = ref.require_plan(), None if None in minutes else sum(filter(None, minutes))
+    profile = ref.file.config.get("aws:profile")
+    kind_of(plan).require_access(plan, total, lambda _: None, profile=profile, from_scratch=True)
     with ExitStack() as held:
         for request in requests:
             if request.out:

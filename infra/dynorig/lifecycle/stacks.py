@@ -23,6 +23,7 @@ from dynorig.clusters.moves import refuse_move
 from dynorig.config.invocation import SANDBOX_VARIABLE, refuse_sandbox_state
 from dynorig.config.load import StackSettings, load_settings
 from dynorig.config.plan import Plan
+from dynorig.config.stack_config import REGION
 from dynorig.config.stack_file import StackFile, find_root, recipe_stack_name
 from dynorig.lifecycle.catalog import stack_names
 from dynorig.tools.folders import kept_sandboxes, state_home
@@ -116,7 +117,15 @@ class OpenStack:
             cluster.check_owner(deploying=deploying)
         if not deployed.is_empty:
             self.updates.recover()
+        if deploying:
+            self.wake(deployed)
         return deployed
+
+    def wake(self, deployed: Deployed) -> None:
+        """The result is fetched through a pod, and a graph is read and deleted through its operator."""
+        has_server = any(each["type"] == "dynorig:index:ModelServer" for each in deployed.resources)
+        if has_server and deployed.connection and (cluster := self.ref.cluster(deployed)):
+            cluster.wake(deployed.connection, self.progress)
 
 
 @contextmanager
@@ -133,7 +142,10 @@ def open_for_deploying(ref: StackRef, progress: Progress, *, keep: bool) -> Iter
             scratch = held.enter_context(tempfile.TemporaryDirectory(prefix="dynorig-"))
             project = Path(stack.workspace.work_dir)
             own = ref.file.path if ref.file.path and project == ref.root else project / f"Pulumi.{ref.name}.yaml"
-            yield OpenStack(ref, stack, Updates(stack, progress, Path(shutil.copy(own, scratch))), progress)
+            updates = Updates(stack, progress, Path(shutil.copy(own, scratch)))
+            if plan.region and plan.region != ref.file.config.get(REGION):  # The provider knows nothing of `--set`.
+                updates.set_config(REGION, plan.region)
+            yield OpenStack(ref, stack, updates, progress)
             return
 
         from dynorig.sandbox import api

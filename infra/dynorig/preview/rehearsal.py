@@ -13,6 +13,7 @@ from pulumi import automation
 from dynorig import tools
 from dynorig.automation.workspace import explained, scratch_stack
 from dynorig.config.invocation import INVOCATION_VARIABLE, SANDBOX_VARIABLE, Invocation
+from dynorig.config.stack_config import REGION
 from dynorig.offline.plugin import plugins
 from dynorig.preview.changes import Change, changes_of
 from dynorig.preview.side import Revision, python_path
@@ -67,6 +68,8 @@ class Rehearsal:
             )
             if keys := revision.file.secret_keys:
                 stack.set_all_config({key: automation.ConfigValue(_DUMMY_SECRET, secret=True) for key in keys})
+            if (region := revision.settings.get("region")) and region != revision.file.config.get(REGION):
+                stack.set_config(REGION, automation.ConfigValue(region))  # The provider knows nothing of `--set`.
             workspace = stack.workspace
             arguments = [*command, "--json", "--stack", stack.name]
             return workspace.pulumi_command.run(arguments, workspace.work_dir, workspace.env_vars).stdout

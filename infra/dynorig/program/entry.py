@@ -3,13 +3,17 @@
 import contextlib
 import json
 import os
+import subprocess
 from pathlib import Path
 from typing import Any
 
+import psutil
 import pulumi
 
 from dynorig.automation.state import PLAN_TYPE
 from dynorig.checks.findings import check
+from dynorig.clusters import kind_of
+from dynorig.clusters.moves import refuse_other_region
 from dynorig.config.invocation import Invocation, refuse_sandbox_state
 from dynorig.config.layers import LayerReader
 from dynorig.config.merge import leaves
@@ -50,11 +54,16 @@ def declare(invocation: Invocation) -> dict[str, Any]:
     plan = _plan(invocation, root)
     title = invocation.result_name or plan.stack
     refuse_sandbox_state(plan.cluster.kind)
+    kind, is_bare = kind_of(plan), invocation.plan_file is None
+    if is_bare and kind.rents_nodes:  # A command has compared its plan with the state already.
+        refuse_other_region(_deployed_resources(), plan, down=f"dynorig down {plan.stack}")
     if not plan.parked:  # A stack that no longer fits must still be able to release its GPUs.
         findings = check(plan)
         findings.refuse()
         for warning in findings.problems:
             pulumi.log.warn(str(warning))
+        minutes, profile = findings.estimate.gpu_minutes, pulumi.Config("aws").get("profile")
+        kind.require_access(plan, minutes, pulumi.log.warn, profile=profile, from_scratch=is_bare)
     worker_values = {} if plan.parked else _worker_values(plan)
     # A component's outputs reach the state even if the update fails. A setting may hold a secret that no check knows.
     kept = pulumi.Output.secret(plan.model_dump_json(exclude_unset=True))
@@ -71,6 +80,20 @@ def declare(invocation: Invocation) -> dict[str, Any]:
         root=root,
         title=title,
     )
+
+
+def _deployed_resources() -> list[dict[str, Any]]:
+    """Those of the state, with their secrets encrypted. The SDK keeps them from a program, so this asks the CLI."""
+    engine = next((parent.exe() for parent in psutil.Process().parents() if parent.name() == "pulumi"), "pulumi")
+    stack, organization = pulumi.get_stack(), pulumi.get_organization()
+    if organization != "organization":  # That is the name which a self-managed backend gives.
+        stack = f"{organization}/{pulumi.get_project()}/{stack}"
+    try:
+        done = subprocess.run([engine, "stack", "export", "--stack", stack], capture_output=True, check=True)
+        return (json.loads(done.stdout).get("deployment") or {}).get("resources") or []
+    except (OSError, ValueError, subprocess.CalledProcessError) as error:
+        pulumi.log.warn(f"The stack's state cannot be read, so a change of aws:region would not be refused. {error}")
+        return []
 
 
 def _worker_values(plan: Plan) -> dict[str, str]:

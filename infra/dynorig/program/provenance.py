@@ -9,6 +9,7 @@ from typing import Any
 
 from dynorig.checks.findings import check, result_warnings
 from dynorig.clusters import kind_of
+from dynorig.clusters.protocol import Price
 from dynorig.config.plan import Plan
 from dynorig.program.manifest_changes import manifest_changes
 from dynorig_perf.job.inputs import Context
@@ -21,10 +22,11 @@ def run_context(
     download: dict[str, Any],
     nodes: Mapping[str, Any] | None = None,
     graph: Mapping[str, Any] | None = None,
+    price: Price | None = None,
 ) -> Context:
-    """`nodes` describes the GPU nodes that the stack started, if it starts any. `graph` is as it was applied."""
+    """`nodes` and `price` are those of the GPU nodes that the stack started, if any. `graph` is as it was applied."""
     kind = kind_of(plan)
-    price = kind.price(plan)
+    price = price or kind.price(plan)
     faked = [f"Draft acceptance is faked by {name}." for name in plan.deployment.faked_acceptance]
     provenance = Provenance(
         recipe=plan.recipe,
@@ -38,6 +40,7 @@ def run_context(
         node_type="sandbox" if kind.simulated else plan.hardware.instance_type or plan.hardware.gpu_product,
         git_commit=_git_commit(root),
         hourly_cost_usd=price.usd if price else None,
+        price_basis=price.dated_basis if price else None,
     )
     phases = [_phase("model download", download["startedAt"], download["finishedAt"], gpu_held=False)]
     if nodes:

@@ -173,7 +173,7 @@ def deploy(
             results=results,
             run_folders=run_folders,
             title=title,
-            context=pulumi.Output.all(download.summary, gpus.nodes, server.manifest).apply(
+            context=pulumi.Output.all(download.summary, gpus.nodes, server.manifest, gpus.price).apply(
                 lambda found: run_context(plan, root, *found)
             ),
             gpus_since=gpus.since,

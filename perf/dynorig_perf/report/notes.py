@@ -132,7 +132,8 @@ def _gpu_time(run: Run) -> Iterator[Note]:
             yield Note("GPU time", held + ("" if timeline.gpus_released else " The GPUs were still on at that point."))
     if provenance.cost_usd is not None and provenance.hourly_cost_usd is not None:
         spent = f"${provenance.cost_usd:,.2f}{so_far}, at " if timeline.gpu_held_seconds else ""
-        cost = f"{spent}${provenance.hourly_cost_usd:,.2f} an hour."
+        basis = f" ({provenance.price_basis})" if provenance.price_basis else ""
+        cost = f"{spent}${provenance.hourly_cost_usd:,.2f} an hour{basis}."
         if price := mean(run.best, "usd_per_million_output_tokens"):
             cost += f" {words.dollars(price)} per million output tokens at {run.best[0].load}."
         yield Note("Cost", cost)

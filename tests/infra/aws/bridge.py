@@ -51,6 +51,9 @@ class Bridge:
             elif kind == "NodeGroup":
                 target = {"clusterName": outputs["clusterName"], "nodegroupName": outputs["nodeGroupName"]}
                 self._client("eks").delete_nodegroup(**target)
+                ec2, pool = self._client("ec2"), {"Name": "tag:eks:nodegroup-name", "Values": [target["nodegroupName"]]}
+                for each in ec2.describe_instances(Filters=[pool])["Reservations"]:
+                    ec2.terminate_instances(InstanceIds=[node["InstanceId"] for node in each["Instances"]])
             elif kind == "Schedule":
                 self._client("scheduler").delete_schedule(Name=outputs["name"])
             elif kind in ("Vpc", "Subnet", "RouteTable"):

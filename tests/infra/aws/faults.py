@@ -87,6 +87,11 @@ class FaultyProvider(provider.MockProvider):
             request = json.loads(inputs["args"]["request"]) | {"waitSeconds": self.scenario.wait_seconds}
             found = capacity.await_nodes({"request": json.dumps(request), "connection": self.scenario.connection})
             return {"key": inputs["key"], "result_json": json.dumps(found)}
+        module, _, action = inputs["action"].partition(":")
+        if self.scenario.connection and module.endswith(".timers"):
+            from dynorig.clusters.eks import timers
+
+            return {"key": inputs["key"], "result_json": json.dumps(getattr(timers, action)(inputs["args"]))}
         return answers.step_outputs(inputs, datetime.now(UTC) - timedelta(seconds=self.scenario.seconds_ago))
 
     def Create(self, request, context):

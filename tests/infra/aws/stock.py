@@ -6,6 +6,7 @@ import uuid
 from datetime import UTC, datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from moto.autoscaling.exceptions import ValidationError
 from moto.autoscaling.responses import AutoScalingResponse
 from moto.core.responses import ActionResult, EmptyResult
 
@@ -32,6 +33,11 @@ class Stock:
         self._cloud = cloud
         patch.setattr(AutoScalingResponse, "describe_scaling_activities", lambda call: self._attempt(call))
         patch.setattr(AutoScalingResponse, "update_auto_scaling_group", lambda call: self._resize(call))
+        self.actions = {}
+        """By Auto Scaling group, its scheduled action. moto would mix those of two groups up."""
+        patch.setattr(AutoScalingResponse, "put_scheduled_update_group_action", lambda call: self._schedule(call))
+        patch.setattr(AutoScalingResponse, "delete_scheduled_action", lambda call: self._unschedule(call))
+        patch.setattr(AutoScalingResponse, "describe_scheduled_actions", lambda call: self._scheduled(call))
         self.server = ThreadingHTTPServer(("127.0.0.1", 0), self._handler())
         threading.Thread(target=self.server.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -47,6 +53,42 @@ class Stock:
         filters += [{"Name": "tag:eks:nodegroup-name", "Values": [pool]}] if pool else []
         found = self._cloud["ec2"].describe_instances(Filters=filters)["Reservations"]
         return [instance for each in found for instance in each["Instances"]]
+
+    def off_at(self, pool):
+        return self.actions.get(self._group(pool), {}).get("StartTime")
+
+    def fire(self, pool):
+        """Runs the pool's scheduled action, which Auto Scaling then forgets. EKS adopts the group's new size."""
+        action = self.actions.pop(self._group(pool))
+        size = {"minSize": action["MinSize"], "desiredSize": action["DesiredCapacity"], "maxSize": 1}
+        self._cloud["eks"].update_nodegroup_config(clusterName="dynorig-b200", nodegroupName=pool, scalingConfig=size)
+        for node in self.running(pool)[size["desiredSize"] :]:
+            self._cloud["ec2"].terminate_instances(InstanceIds=[node["InstanceId"]])
+
+    def _group(self, pool):
+        return (
+            self._cloud.backend("eks")
+            .clusters["dynorig-b200"]
+            .nodegroups[pool]
+            .resources["autoScalingGroups"][0]["name"]
+        )
+
+    def _schedule(self, call):
+        start = datetime.fromisoformat(str(call._get_param("StartTime"))).replace(tzinfo=UTC)
+        if start <= datetime.now(UTC):
+            raise ValidationError("Given start time is in the past")
+        sizes = {key: int(call._get_param(key)) for key in ("MinSize", "DesiredCapacity")}
+        self.actions[call._get_param("AutoScalingGroupName")] = {"StartTime": start, **sizes}
+        return EmptyResult()
+
+    def _unschedule(self, call):
+        if not self.actions.pop(call._get_param("AutoScalingGroupName"), None):
+            raise ValidationError("Scheduled Update Group Action name not found")
+        return EmptyResult()
+
+    def _scheduled(self, call):
+        action = self.actions.get(call._get_param("AutoScalingGroupName"))
+        return ActionResult({"ScheduledUpdateGroupActions": [action] if action else []})
 
     def _attempt(self, call):
         pools = self._cloud.backend("eks").clusters["dynorig-b200"].nodegroups

@@ -54,6 +54,7 @@ def test_giving_up_ends_the_nodes_that_did_start_and_says_what_still_bills(wait,
     assert events.parse(text).kind is events.Kind.NO_CAPACITY
     for part in ("1 of 2 x p6-b200.48xlarge", "InsufficientInstanceCapacity", "$41 a day", "`dynorig run b200`"):
         assert part in text
+    assert "cannot change its region: to try another, run `dynorig down b200` first" in text
     assert is_gone(cloud, stock)
     assert names.GAVE_UP_TAG in cloud["eks"].describe_cluster(name="dynorig-b200")["cluster"]["tags"]
 

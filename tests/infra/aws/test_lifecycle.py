@@ -14,7 +14,7 @@ AT_ZERO = {"minSize": 0, "desiredSize": 0, "maxSize": 1}
 
 
 def needs_gpus(name):
-    return name.startswith(("server-", "benchmark-", "gpu-capacity-"))
+    return name.startswith(("server-", "benchmark-", "gpu-capacity-", "gpu-price", "gpu-timer"))
 
 
 def names(run):
@@ -43,6 +43,7 @@ def assert_gpus_came_last(stack, up, name, usd):
     assert up.done_before(POOL) >= SCHEDULES | PREPARATION
     assert up.done_before("gpu-clock") >= PREPARATION
     assert up.begun_after(POOL) == set(filter(needs_gpus, names(up))) >= {"server-graph", "benchmark-job"}
+    assert "gpu-timer" in up.done_before("gpu-capacity-wait")
     outputs = stack.outputs()
     assert outputs["hourlyCostUsd"] == usd
     assert stack.state()["gpus-off-deadline"]["outputs"]["startDate"] == outputs["expiresAt"]
@@ -53,8 +54,8 @@ def assert_gpus_came_last(stack, up, name, usd):
 
 def assert_gpus_went_first(stack, up, park):
     assert park.ok, park.text
-    assert {op for op, _ in park.changed} == {"delete"}, park.text
-    assert park.done_before(POOL) == set(filter(needs_gpus, names(up)))
+    assert {op for op, name in park.changed if name != "system-timer"} == {"delete"}, park.text
+    assert park.done_before(POOL) == {"system-timer", *filter(needs_gpus, names(up))}
     assert park.begun_after(POOL) >= SCHEDULES | {"gpu-clock"}
     assert stack.state().keys() >= PREPARATION | {"cache-files", "eks-system"}
     assert stack.outputs()["hourlyCostUsd"] == 0
@@ -86,7 +87,8 @@ def test_on_demand_gpus_come_last_go_first_and_restart_after_the_deadline_only_i
     first, pool = expiry(stack), stack.state()[POOL]["id"]
 
     extended = stack.up("deadline=6h", invokes=stack.live())
-    assert extended.changed == {("update", each) for each in SCHEDULES}
+    assert names(extended) == {"gpu-timer", *SCHEDULES}
+    assert extended.changed >= {("update", each) for each in SCHEDULES}
     assert expiry(stack) == first + timedelta(hours=1)
 
     emptied = stack.live(scalingConfigs=[AT_ZERO])

@@ -29,6 +29,7 @@ def test_a_shortage_leaves_no_pool_and_a_retry_waits_runs_and_keeps_its_pool(tmp
     assert "InsufficientInstanceCapacity" in short.text
     assert "Traceback" not in short.text
     assert pools(cloud) == ["system"]
+    assert abs(stock.off_at("system") - datetime.now(UTC) - timedelta(hours=24)) < timedelta(minutes=5)
     assert not [name for _, name in short.changed if name.startswith("server-")]
     assert short.done_before("namespace") >= {"eks-api-wait"}
     assert short.done_before("eks-coredns") >= {"eks-api-wait", "system-node-wait"}
@@ -46,7 +47,7 @@ def test_a_shortage_leaves_no_pool_and_a_retry_waits_runs_and_keeps_its_pool(tmp
     assert retry.done_before(POOL) >= {"system-node-wait"}
     [node] = stock.running("gpus")
     expires_at = datetime.fromisoformat(stack.outputs()["expiresAt"])
-    assert expires_at == deadline(cloud) == node["LaunchTime"] + timedelta(hours=3)
+    assert expires_at == deadline(cloud) == stock.off_at("gpus") == node["LaunchTime"] + timedelta(hours=3)
     assert expires_at > datetime.now(UTC) + timedelta(hours=2.8)
 
     # What `tune` and `ladder` do between two variants.

@@ -1,18 +1,24 @@
 """What AWS is charging for: one stack, or every dynorig cluster in a region."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
 
-from dynorig.clusters.eks import names
+from botocore.exceptions import BotoCoreError, ClientError
+
+from dynorig.clusters.eks import names, timers
 from dynorig.clusters.eks.names import Address, stamp
 from dynorig.clusters.eks.prices import known_hardware, pool_price, standing_usd
+from dynorig.clusters.eks.quotes import quote
 from dynorig.clusters.eks.session import Aws, connect, has_tag
+from dynorig.clusters.protocol import Price
 from dynorig.config.plan import Plan
-from dynorig_components.specs.hardware import RESERVED_PURCHASES, Purchase
+from dynorig_components.specs.hardware import RESERVED_PURCHASES, HardwareSpec, Purchase
 
-_PURCHASES: dict[str, Purchase] = {"SPOT": "spot", "CAPACITY_BLOCK": "capacity-block"}
+_EVERY_STATE = ("pending", "running", "stopping", "stopped", "shutting-down", "terminated")
+_PURCHASES: dict[str, Purchase] = {"spot": "spot", "capacity-block": "capacity-block"}
 
 
 def describe_stack(address: Address, plan: Plan | None, now: datetime | None = None) -> list[str]:
@@ -20,32 +26,69 @@ def describe_stack(address: Address, plan: Plan | None, now: datetime | None = N
     with connect(address, "What is billing cannot be read") as aws:
         cluster = aws.own_cluster()
         group = (aws.pool() if cluster else None) or {}
-        purchase = names.purchase(plan) if plan else _PURCHASES.get(group.get("capacityType", ""), "on-demand")
-        gpus = list(_gpu_lines(aws, group, plan, purchase, now or datetime.now(UTC)))
+        nodes = aws.instances(names.GPU_POOL)
+        gpus = list(_gpu_lines(aws, group, nodes, plan, now or datetime.now(UTC)))
         if not cluster and not gpus:
             return [f"There is no cluster {aws.cluster} in {aws.region}, and no GPU is on."]
         lines = gpus or ["GPUs: off."]
-        if purchase in RESERVED_PURCHASES:
+        if _purchase(nodes, group, plan) in RESERVED_PURCHASES:
             lines.append("A reservation or a Capacity Block costs the same whether or not its nodes run.")
         if cluster:
-            daily = 24 * _standing_usd(aws.instances(names.SYSTEM_POOL))
             lines.append(
-                f"Cluster: {aws.cluster} in {aws.region}, since {stamp(cluster['createdAt'])}. Its control plane and "
-                f"system node bill about ${daily:,.0f} a day until `dynorig down {address.stack}`."
+                f"Cluster: {aws.cluster} in {aws.region}, since {stamp(cluster['createdAt'])}. {_standing(aws)}"
             )
         return lines
 
 
-def _gpu_lines(aws: Aws, group: dict[str, Any], plan: Plan | None, purchase: Purchase, now: datetime) -> Iterator[str]:
+def _standing(aws: Aws) -> str:
+    system = aws.instances(names.SYSTEM_POOL)
+    rest = f"${24 * standing_usd(None):.2f} a day until `dynorig down {aws.address.stack}`"
+    if not system:
+        return f"Its system node is off, and its control plane bills {rest}."
+    both = f"Its control plane and system node bill about ${24 * _standing_usd(system):,.0f} a day"
+    with suppress(ClientError):  # An older IAM policy does not allow it.
+        if off := timers.off_at(aws, names.SYSTEM_POOL):
+            return f"{both} until the node turns off at {stamp(off)}, and then {rest}."
+    return f"{both} until `dynorig down {aws.address.stack}`."
+
+
+def _purchase(nodes: Sequence[dict[str, Any]], group: dict[str, Any], plan: Plan | None) -> Purchase:
+    """How the nodes are bought. What runs decides, then the pool, and only then the config, which may have changed."""
+    if nodes:
+        default: Purchase = "reservation" if nodes[0].get("CapacityReservationId") else "on-demand"
+        return _PURCHASES.get(nodes[0].get("InstanceLifecycle", ""), default)
+    planned = names.purchase(plan) if plan else "on-demand"
+    if not group:
+        return planned
+    kind = group.get("capacityType", "").lower().replace("_", "-")
+    return _PURCHASES.get(kind, "reservation" if planned == "reservation" else "on-demand")
+
+
+def _price(
+    aws: Aws, hardware: HardwareSpec | None, purchase: Purchase, nodes: Sequence[dict[str, Any]], now: datetime
+) -> Price | None:
+    """If AWS gives no price, the basis shows that a list price stands in."""
+    if hardware is None:
+        return None
+    zones = sorted({node["Placement"]["AvailabilityZone"] for node in nodes})
+    since = min((node["LaunchTime"] for node in nodes), default=now)
+    return pool_price(
+        hardware, purchase, quote(aws, hardware.instance_type or "", purchase, zones, since, lambda _: None)
+    )
+
+
+def _gpu_lines(
+    aws: Aws, group: dict[str, Any], nodes: list[dict[str, Any]], plan: Plan | None, now: datetime
+) -> Iterator[str]:
     """None if no GPU node runs and the pool asks for none. `group` is empty if there is no pool."""
-    nodes = aws.instances(names.GPU_POOL)
     wanted = group["scalingConfig"]["desiredSize"] if group and group["status"] != "DELETING" else 0
     if not nodes and not wanted:
         return
     planned = plan.hardware.instance_type if plan else None
     instance_type = nodes[0]["InstanceType"] if nodes else next(iter(group.get("instanceTypes") or []), planned)
     hardware = plan.hardware if plan and instance_type == planned else known_hardware(instance_type)
-    price = pool_price(hardware.model_copy(update={"nodes": max(len(nodes), wanted)}), purchase) if hardware else None
+    hardware = hardware and hardware.model_copy(update={"nodes": max(len(nodes), wanted)})
+    price = _price(aws, hardware, _purchase(nodes, group, plan), nodes, now)
     size = f"{len(nodes)} x {instance_type} running, {wanted} wanted"
     yield f"GPUs: ON, {size} (pool {group.get('status', 'gone')}), at {price or 'an unknown price'}."
     if nodes:
@@ -60,9 +103,25 @@ def _gpu_lines(aws: Aws, group: dict[str, Any], plan: Plan | None, purchase: Pur
         yield "Until: the pool is at zero and its nodes are draining, which takes up to 15 minutes."
 
 
-def _until(aws: Aws, now: datetime) -> str:
+def deadline(aws: Aws) -> datetime | None:
+    """When AWS turns the GPUs off, or did."""
     schedule = aws.find("scheduler", "get_schedule", Name=names.schedules(aws.cluster)[0]) or {}
-    until = schedule.get("StartDate") if schedule.get("State") == "ENABLED" else None
+    return schedule.get("StartDate") if schedule.get("State") == "ENABLED" else None
+
+
+def ended_by_deadline(aws: Aws) -> datetime | None:
+    """The deadline, if it has passed and EC2 no longer knows a GPU node. EC2 forgets one an hour after its end."""
+    try:
+        if aws.instances(names.GPU_POOL, states=_EVERY_STATE):
+            return None
+        end = deadline(aws)
+    except (BotoCoreError, ClientError):  # The GPUs are released all the same.
+        return None
+    return end if end and end < datetime.now(UTC) else None
+
+
+def _until(aws: Aws, now: datetime) -> str:
+    until = deadline(aws)
     if until is None:
         return "someone stops them. There is no deadline."
     if until > now:
@@ -83,18 +142,19 @@ def describe_region(region: str | None, now: datetime | None = None) -> list[str
         lines: list[str] = []
         for cluster in sorted(ours, key=lambda each: each["createdAt"]):
             aws.address = replace(everything, cluster=cluster["name"])
-            lines += _cluster_lines(cluster, aws.instances(states=("pending", "running")), now or datetime.now(UTC))
+            lines += _cluster_lines(aws, cluster, now or datetime.now(UTC))
     if not lines:
         return [f"There is no dynorig cluster in {region}. `--region` looks in another region."]
     return [
         f"dynorig clusters in {region}, oldest first:",
         *lines,
-        "Costs are estimated from list prices. They leave out EFS and GPU nodes that no longer run.",
+        "Costs are estimates. They leave out EFS and GPU nodes that no longer run.",
         "`dynorig down STACK` removes one. If its state is lost, add `--without-state`.",
     ]
 
 
-def _cluster_lines(cluster: dict[str, Any], instances: list[dict[str, Any]], now: datetime) -> Iterator[str]:
+def _cluster_lines(aws: Aws, cluster: dict[str, Any], now: datetime) -> Iterator[str]:
+    instances = aws.instances(states=("pending", "running"))
     tags, hours = cluster["tags"], _hours(cluster["createdAt"], now)
     gpu_nodes = [each for each in instances if has_tag(each, names.POOL_TAG, names.GPU_POOL)]
     hourly = _standing_usd([each for each in instances if each not in gpu_nodes])
@@ -104,7 +164,7 @@ def _cluster_lines(cluster: dict[str, Any], instances: list[dict[str, Any]], now
     yield f"{cluster['name']}: {whose}, {age} old, {spent}. GPUs: {'ON' if gpu_nodes else 'off'}."
     for node in gpu_nodes:
         hardware, running = known_hardware(node["InstanceType"]), _hours(node["LaunchTime"], now)
-        price = hardware and pool_price(hardware, node.get("InstanceLifecycle") or "on-demand")
+        price = _price(aws, hardware, _purchase([node], {}, None), [node], now)
         cost = f"about ${price.usd * running:,.0f} more at {price}" if price else "at an unknown price"
         yield f"  {node['InstanceId']}, a {node['InstanceType']}, has run for {running:.1f} hours: {cost}."
 

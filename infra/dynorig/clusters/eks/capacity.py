@@ -11,9 +11,10 @@ from typing import Any
 
 from botocore.exceptions import BotoCoreError, ClientError
 
-from dynorig.clusters.eks import names, pool
+from dynorig.clusters.eks import names, pool, timers
 from dynorig.clusters.eks.names import Address, stamp
 from dynorig.clusters.eks.pool import SHORTAGE
+from dynorig.clusters.eks.prices import after_idle_limit
 from dynorig.clusters.eks.session import Aws, connect, error_code
 from dynorig_components.aws.deadline import BACKSTOP_DELAY
 from dynorig_components.kube.api import OUTAGE_SECONDS, Connection, KubeApi
@@ -186,6 +187,8 @@ def _move_deadline(aws: Aws, request: NodeRequest, instances: list[Instance]) ->
     # Scheduler rejects a start in the past.
     end = max(start + timedelta(seconds=request.deadline_seconds), datetime.now(UTC) + timedelta(minutes=1))
     aws.tag_cluster(names.STARTED_TAG, stamp(start))
+    if end < (timers.off_at(aws, names.GPU_POOL) or end):
+        timers.set_deadline(aws, end)
     for name, due in zip(names.schedules(aws.cluster), (end, end + BACKSTOP_DELAY), strict=True):
         schedule = aws.client("scheduler").get_schedule(Name=name)
         if due < schedule["StartDate"]:
@@ -206,8 +209,9 @@ def _no_capacity(request: NodeRequest, started: int, seconds: float, failures: l
         advice = "Try again, or choose another type with cluster.systemInstanceType."
     elif any(map(SHORTAGE.search, failures)):
         advice = (
-            "Try again later, wait longer with cluster.waitForCapacity, choose another type or region, or get a "
-            "Capacity Block and set cluster.purchase and cluster.reservationId."
+            "Try again later, wait longer with cluster.waitForCapacity, choose another type, or get a Capacity "
+            "Block and set cluster.purchase and cluster.reservationId. A stack cannot change its region: to try "
+            f"another, run `dynorig down {request.address.stack}` first."
         )
     elif re.search("LimitExceeded|MaxSpotInstanceCountExceeded", failures[-1]):
         advice = "An EC2 vCPU quota is too low. Raise it in the Service Quotas console, then try again."
@@ -230,8 +234,8 @@ def _kept(request: NodeRequest) -> str:
         return f"The cluster is kept. `dynorig run {stack}` tries again, and `dynorig down {stack}` removes it."
     return (
         f"The cluster and the downloaded model are kept, and bill about ${request.standing_usd_per_day:.0f} a day. "
-        f"`dynorig run {stack}` or `pulumi up` tries again without building them again, and `dynorig down {stack}` "
-        "removes them."
+        f"{after_idle_limit()} `dynorig run {stack}` or `pulumi up` tries again without building them again, "
+        f"and `dynorig down {stack}` removes them."
     )
 
 
@@ -263,6 +267,7 @@ def _give_up(request: NodeRequest) -> str:
         return f"{failure}\nRun `dynorig park {request.address.stack}`. Otherwise the deadline stops them."
     try:
         with connect(request.address, "The deadline's clock could not be reset") as aws:
+            timers.restart_idle_timer(aws, print)
             aws.tag_cluster(names.GAVE_UP_TAG, stamp(datetime.now(UTC)))
     except RunError as failure:
         print(failure)

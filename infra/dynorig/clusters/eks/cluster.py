@@ -1,16 +1,20 @@
-"""What the commands do to a stack's cluster. It needs neither Pulumi nor the Kubernetes API."""
+"""What the commands do to a stack's cluster. It needs no Pulumi, and only `wake` needs the Kubernetes API."""
 
+import sys
 from collections.abc import Mapping
+from contextlib import redirect_stdout
 from datetime import datetime
 from typing import Any
 
-from dynorig.clusters.eks import names, pool
-from dynorig.clusters.eks.billing import describe_stack
+from dynorig.clusters.eks import capacity, names, pool, timers
+from dynorig.clusters.eks.billing import describe_stack, ended_by_deadline
 from dynorig.clusters.eks.leftovers import find_leftovers, remove_everything, remove_leftovers
 from dynorig.clusters.eks.names import Address
 from dynorig.clusters.eks.session import connect
+from dynorig.clusters.eks.steps import await_pods
 from dynorig.clusters.protocol import NotOwnerError, Progress, Resources, Stack
 from dynorig.config.plan import Plan
+from dynorig_components.kube.api import Connection, KubeApi
 
 _NOT_REMOVED = "What the stack's state lacks could not be removed"
 
@@ -35,7 +39,32 @@ class LiveEksCluster:
 
     def release(self, progress: Progress) -> datetime | None:
         with connect(self.address, "The GPUs may still be on, as the pool could not be released") as aws:
-            return pool.stop(aws, progress) if aws.own_cluster() else None
+            if not aws.own_cluster():
+                if not self._resources:
+                    progress(f"There is no cluster {aws.cluster} in {aws.region}. `--set aws:region=` looks elsewhere.")
+                return None
+            ended = pool.stop(aws, progress) or ended_by_deadline(aws)
+            timers.restart_idle_timer(aws, progress)
+            return ended
+
+    def wake(self, connection: Connection, progress: Progress) -> None:
+        with connect(self.address, "The system node could not be started") as aws:
+            group = aws.pool(names.SYSTEM_POOL)
+            if not group or group["scalingConfig"]["desiredSize"]:
+                return
+            progress("Starting the system node, which was off. This takes a few minutes")
+            if not aws.instances(names.GPU_POOL):
+                timers.restart_idle_timer(aws, progress)
+        request = capacity.NodeRequest(
+            address=self.address,
+            pool=names.SYSTEM_POOL,
+            instance_type=group["instanceTypes"][0],
+            zones=group["subnets"],
+        )
+        api = KubeApi(connection)
+        with redirect_stdout(sys.stderr):  # The wait prints, as a step does.
+            capacity.fill(request, api)
+        await_pods(api)
 
     def status(self) -> list[str]:
         return describe_stack(self.address, self._plan)
@@ -80,7 +109,7 @@ def _address(stack: Stack, resources: Resources, plan: Plan | None) -> Address:
     """The name and the region are the state's if it has them, because the config may have been edited since."""
     name = names.deployed_cluster_name(resources)
     provider = _last(resources, "pulumi:providers:aws").get("inputs", {})
-    region = _last(resources, "aws:eks/cluster:Cluster").get("outputs", {}).get("region") or provider.get("region")
+    region = names.deployed_region(resources) or provider.get("region")
     deployed_as = _deployed_as(resources)
     if plan:
         name, owner = name or names.cluster_name(plan), names.eks_spec(plan).owner

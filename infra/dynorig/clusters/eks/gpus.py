@@ -4,14 +4,16 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from typing import Any
 
 import pulumi
 
-from dynorig.clusters.eks import capacity, names, steps
+from dynorig.clusters.eks import capacity, names, quotes, steps, timers
 from dynorig.clusters.eks.account import Live
 from dynorig.clusters.eks.names import Address, stamp
 from dynorig.clusters.eks.preflight import SHORTEST_USEFUL_RUN, Placement
-from dynorig.clusters.eks.prices import hourly_cost, standing_usd
+from dynorig.clusters.eks.prices import Quote, hourly_cost, standing_usd
+from dynorig.clusters.protocol import Price
 from dynorig.clusters.site import Gpus
 from dynorig.config.duration import parse_deadline
 from dynorig.config.plan import Plan
@@ -31,9 +33,10 @@ class EksGpus:
     placement: Placement
     cluster: EksCluster
     subnet_ids: Mapping[str, pulumi.Input[str]]
+    idle_timer: Step
 
     def start(self, ready: Sequence[pulumi.Resource], after: Sequence[pulumi.Resource]) -> Gpus:
-        """Declares the clock, the deadline, the empty pool and its nodes. Pulumi deletes them in the reverse order."""
+        """Declares the clock, the deadline, the empty pool, its timer and its nodes. Pulumi deletes them in reverse."""
         plan, name, tags = self.plan, names.cluster_name(self.plan), names.tags(self.plan)
         spec, gave_up = names.eks_spec(plan), self.live.tags.get(names.GAVE_UP_TAG)
         first_attempt = Step(
@@ -73,6 +76,16 @@ class EksGpus:
             empty=True,
             opts=pulumi.ResourceOptions(depends_on=ready),
         )
+        off = start.apply(lambda time: timers.TimerRequest(address=self._address, gpus_off_at=self._expiry(time)))
+        timer = off.apply(lambda request: request.model_dump_json())
+        armed = Step(
+            "gpu-timer",
+            timers.arm_deadline,
+            {"request": timer},
+            # It also moves the system node's timer, so it follows each time that one is set.
+            key=[pool.group.arn, start.apply(self._expiry).apply(str), self.idle_timer.result_json],
+            opts=pulumi.ResourceOptions(depends_on=[pool]),
+        )
         nodes = Step(
             "gpu-capacity-wait",
             capacity.await_nodes,
@@ -82,20 +95,40 @@ class EksGpus:
             },
             # Unlike its id, a node group's ARN is new each time that it is created.
             key=[pool.group.arn, self._wait is not None],
-            opts=pulumi.ResourceOptions(depends_on=[pool]),
+            opts=pulumi.ResourceOptions(depends_on=[pool, armed]),
         )
         moved_start = nodes.result.apply(lambda found: found.get("clockStart"))
         expires_at = pulumi.Output.all(start, moved_start).apply(
             lambda times: self._expiry(min(times[0], datetime.fromisoformat(times[1])) if times[1] else times[0])
         )
-        price = hourly_cost(plan)
+        price = self._price(nodes)
         return Gpus(
             resources=[pool, nodes],
             since=nodes.result["launchedAt"],
             nodes=nodes.result,
-            notice=expires_at.apply(self._notice),
-            outputs={"hourlyCostUsd": price.usd if price else None, "expiresAt": expires_at},
+            price=price,
+            notice=pulumi.Output.all(expires_at, price).apply(lambda known: self._notice(*known)),
+            outputs={"hourlyCostUsd": price.apply(lambda known: known and known.usd), "expiresAt": expires_at},
         )
+
+    def _price(self, nodes: Step) -> pulumi.Output[Price | None]:
+        """AWS is asked once the nodes run, because a spot price depends on their zone and time."""
+
+        def request(found: Mapping[str, Any]) -> str:
+            return quotes.QuoteRequest(
+                address=self._address,
+                instance_type=self.plan.hardware.instance_type or "",
+                purchase=names.purchase(self.plan),
+                zones=found["zones"],
+                launched_at=found["launchedAt"],
+            ).model_dump_json()
+
+        step = Step("gpu-price", quotes.quote_nodes, {"request": nodes.result.apply(request)}, key=nodes.result_json)
+        return step.result.apply(lambda found: hourly_cost(self.plan, Quote.model_validate(found) if found else None))
+
+    @property
+    def _address(self) -> Address:
+        return Address(self.plan.stack, names.cluster_name(self.plan), self.account.region, self.account.profile)
 
     @property
     def _wait(self) -> timedelta | None:
@@ -110,10 +143,10 @@ class EksGpus:
         return expiry(start, self.plan.deadline, self.placement.latest_end)
 
     def _request(self, first_attempt: datetime) -> str:
-        plan, account = self.plan, self.account
+        plan = self.plan
         deadline = plan.deadline if self._wait and not self._started(first_attempt) else None
         return capacity.NodeRequest(
-            address=Address(plan.stack, names.cluster_name(plan), account.region, account.profile),
+            address=self._address,
             instance_type=plan.hardware.instance_type or "",
             nodes=plan.hardware.nodes,
             needs_gpus=plan.hardware.gpus_per_node > 0,
@@ -141,9 +174,8 @@ class EksGpus:
             pulumi.log.warn(f"An `up` will stop before the GPUs. {reason}")
         return reason
 
-    def _notice(self, expires_at: str | None) -> str:
+    def _notice(self, expires_at: str | None, price: Price | None) -> str:
         plan = self.plan
-        price = hourly_cost(plan)
         return (
             f"GPUs are on: {plan.hardware.nodes} x {plan.hardware.instance_type} at {price or 'an unknown price'}, "
             f"{f'until AWS turns them off at {expires_at}' if expires_at else 'with no deadline'}. "

@@ -3,12 +3,13 @@
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from datetime import timedelta
 from ipaddress import IPv4Network
 from typing import TYPE_CHECKING
 
 from dynorig.clusters.eks import names
 from dynorig.clusters.eks.prices import hourly_cost
-from dynorig.clusters.protocol import Cluster, Deployed, Price, Stack
+from dynorig.clusters.protocol import Cluster, Deployed, Price, Progress, Stack
 from dynorig.config.duration import parse_deadline
 from dynorig.config.errors import shown
 from dynorig.config.facts import instances
@@ -24,6 +25,11 @@ if TYPE_CHECKING:
 _PRIVATE_RANGES = [IPv4Network(text) for text in ("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "127.0.0.0/8")]
 _VPC_RANGES = [*_PRIVATE_RANGES[:3], IPv4Network("100.64.0.0/10")]
 _TAG_TEXT = re.compile(r"[\w .:/=+@-]*")
+
+# Assumed, not measured.
+_CLUSTER_AND_DOWNLOAD = timedelta(minutes=40)
+_UNTIL_SERVING = timedelta(minutes=30)
+_ESTIMATE_MARGIN = 1.2
 
 
 class EksKind:
@@ -43,6 +49,14 @@ class EksKind:
     def price(self, plan: Plan) -> Price | None:
         return hourly_cost(plan)
 
+    def require_access(
+        self, plan: Plan, gpu_minutes: float | None, warn: Progress, *, profile: str | None, from_scratch: bool
+    ) -> None:
+        from dynorig.clusters.eks.credentials import require_lasting_credentials
+
+        if not plan.parked:
+            require_lasting_credentials(profile, _access_needed(plan, gpu_minutes, from_scratch=from_scratch), warn)
+
     def create(self, plan: Plan) -> "Site":
         from dynorig.clusters.eks.site import EksSite
 
@@ -55,6 +69,19 @@ class EksKind:
         from dynorig.clusters.eks.cluster import LiveEksCluster
 
         return LiveEksCluster(stack, deployed.resources if deployed else ())
+
+
+def _access_needed(plan: Plan, gpu_minutes: float | None, *, from_scratch: bool) -> timedelta:
+    """How long until dynorig has turned the GPUs off or, with no benchmark, has left them serving."""
+    if not plan.benchmark.enabled:
+        on_gpus = _UNTIL_SERVING
+    elif gpu_minutes is None:
+        on_gpus = plan.deadline or _UNTIL_SERVING
+    else:
+        on_gpus = min(timedelta(minutes=gpu_minutes * _ESTIMATE_MARGIN), plan.deadline or timedelta.max)
+    if not from_scratch:
+        return on_gpus
+    return _CLUSTER_AND_DOWNLOAD + (parse_deadline(names.eks_spec(plan).wait_for_capacity) or timedelta()) + on_gpus
 
 
 def _place(plan: Plan, spec: EksSpec) -> Iterator[Problem]:

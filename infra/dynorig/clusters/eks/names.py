@@ -54,6 +54,25 @@ def deployed_cluster_name(resources: Resources) -> str | None:
     return next((each[CLUSTER_TAG] for each in tags if CLUSTER_TAG in each), None)
 
 
+def deployed_region(resources: Resources) -> str | None:
+    """That of the GPU pool, or else of the cluster or any other resource. A failed update may leave two providers."""
+    providers = {
+        f"{each['urn']}::{each.get('id')}": each.get("inputs", {}).get("region")
+        for each in resources
+        if each["type"] == "pulumi:providers:aws"
+    }
+    own = sorted(
+        (each for each in resources if each["type"].startswith("aws:")),
+        key=lambda each: (
+            each.get("inputs", {}).get("nodeGroupName") != GPU_POOL,
+            each["type"] != "aws:eks/cluster:Cluster",
+            bool(each.get("delete")),
+        ),
+    )
+    regions = (each.get("outputs", {}).get("region") or providers.get(each.get("provider", "")) for each in own)
+    return next(filter(None, regions), None)
+
+
 def purchase(plan: Plan) -> Purchase:
     return eks_spec(plan).purchase or plan.hardware.purchases[0]
 

@@ -1,37 +1,60 @@
-"""What the nodes and the control plane cost, by list prices."""
+"""What the nodes and the control plane cost. This module makes no request."""
 
 import math
 from dataclasses import replace
+from datetime import timedelta
 
 from dynorig.clusters.eks import names
 from dynorig.clusters.protocol import Price, own_price
 from dynorig.config.facts import instances
 from dynorig.config.plan import Plan
 from dynorig_components.specs.hardware import RESERVED_PURCHASES, HardwareSpec, Purchase
+from dynorig_perf.model import Spec
 
+IDLE_LIMIT = timedelta(hours=24)
+"""How long the system node stays on with no GPU node."""
+
+_LIST_PRICE_REGION = "us-east-1"
 _CONTROL_PLANE_USD = 0.10
 _M7I_USD_PER_VCPU = 0.0504
 
 
-def hourly_cost(plan: Plan) -> Price | None:
+class Quote(Spec):
+    """What AWS says that one node costs an hour."""
+
+    usd: float
+    as_of: str
+    basis: str
+
+
+def hourly_cost(plan: Plan, quote: Quote | None = None) -> Price | None:
     """The price of an EKS pool while it runs, whether or not the stack is parked. None if no price is known."""
-    return pool_price(plan.hardware, names.purchase(plan))
+    return pool_price(plan.hardware, names.purchase(plan), quote)
 
 
-def pool_price(hardware: HardwareSpec, purchase: Purchase) -> Price | None:
-    usd, basis = {
-        "on-demand": (hardware.on_demand_usd, "on-demand list price"),
-        "reservation": (hardware.on_demand_usd, "on-demand list price"),
-        "spot": (hardware.on_demand_usd, "at most, by the on-demand list price"),
-        "capacity-block": (hardware.block_usd, "prepaid, by the Capacity Block list price"),
-    }[purchase]
-    nodes = hardware.nodes
-    if purchase == "capacity-block" and nodes % hardware.block_nodes:
-        nodes = math.ceil(nodes / hardware.block_nodes) * hardware.block_nodes
-        basis = f"the whole block of {nodes} nodes, {basis}"
-    listed = Price(round(usd * nodes, 4), hardware.prices_as_of, basis) if usd else None
-    price = own_price(hardware) or listed
+def pool_price(hardware: HardwareSpec, purchase: Purchase, quote: Quote | None = None) -> Price | None:
+    """The user's own price, or else AWS's quote, or else the list price."""
+    quoted = quote and Price(round(quote.usd * hardware.nodes, 4), quote.as_of, quote.basis)
+    price = own_price(hardware) or quoted or _list_price(hardware, purchase)
     return price and replace(price, prepaid=purchase in RESERVED_PURCHASES)
+
+
+def _list_price(hardware: HardwareSpec, purchase: Purchase) -> Price | None:
+    is_block, nodes = purchase == "capacity-block", hardware.nodes
+    key, usd = ("blockUsd", hardware.block_usd) if is_block else ("onDemandUsd", hardware.on_demand_usd)
+    if not usd:
+        return None
+    is_bundled = usd == instances().get(hardware.instance_type or "", {}).get(key)
+    listed = f"{_LIST_PRICE_REGION} {'Capacity Block' if is_block else 'on-demand'} list price"
+    basis = listed if is_bundled else f"hardware.{key}"
+    if purchase == "spot":
+        basis = f"not the spot price, but the {basis}"
+    elif is_block:
+        basis = f"prepaid, by the {basis}"
+        if nodes % hardware.block_nodes:
+            nodes = math.ceil(nodes / hardware.block_nodes) * hardware.block_nodes
+            basis = f"the whole block of {nodes} nodes, {basis}"
+    return Price(round(usd * nodes, 4), hardware.prices_as_of if is_bundled else None, basis)
 
 
 def standing_usd(system_instance_type: str | None) -> float:
@@ -39,6 +62,13 @@ def standing_usd(system_instance_type: str | None) -> float:
     if system_instance_type is None:
         return _CONTROL_PLANE_USD
     return _CONTROL_PLANE_USD + _M7I_USD_PER_VCPU * (names.general_purpose_vcpus(system_instance_type) or 32)
+
+
+def after_idle_limit() -> str:
+    return (
+        f"After {IDLE_LIMIT / timedelta(hours=1):.0f} hours with no GPU the system node turns off, "
+        f"which leaves ${24 * standing_usd(None):.2f} a day."
+    )
 
 
 def known_hardware(instance_type: str | None) -> HardwareSpec | None:

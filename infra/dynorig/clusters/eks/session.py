@@ -15,6 +15,7 @@ from dynorig.clusters.protocol import NotOwnerError
 from dynorig_perf.errors import RunError
 
 _CONFIG = Config(retries={"mode": "standard", "total_max_attempts": 4}, connect_timeout=10, read_timeout=30)
+_IMPATIENT = Config(retries={"mode": "standard", "total_max_attempts": 2}, connect_timeout=3, read_timeout=10)
 _REJECTED = {"AuthFailure", "ExpiredToken", "InvalidClientTokenId", "InvalidSignature", "RequestExpired"}
 _REJECTED |= {"SignatureDoesNotMatch", "UnrecognizedClient"}
 _DENIED = {"AccessDenied", "UnauthorizedOperation"}
@@ -41,6 +42,10 @@ class Aws:
         if service not in self._clients:
             self._clients[service] = self._session.client(service, config=_CONFIG)  # type: ignore[call-overload]
         return self._clients[service]
+
+    def impatient_client(self, service: str, region: str) -> Any:
+        """For a request that is not worth a wait while the GPUs bill."""
+        return self._session.client(service, region, config=_IMPATIENT)  # type: ignore[call-overload]
 
     def every(self, service: str, call: str, path: str, **request: object) -> list[Any]:
         """What the JMESPath `path` finds in all pages of a reply."""

@@ -8,7 +8,7 @@ import pulumi
 import pulumi_aws as aws
 import pulumi_kubernetes as k8s
 
-from dynorig.clusters.eks import account, capacity, names, steps
+from dynorig.clusters.eks import account, capacity, names, steps, timers
 from dynorig.clusters.eks.gpus import EksGpus
 from dynorig.clusters.eks.names import Address
 from dynorig.clusters.eks.preflight import preflight, require_one_identity
@@ -36,6 +36,7 @@ class EksSite:
     conventions = ExistingSpec(kind="existing")
     outputs: Mapping[str, Any]
     _subnet_ids: Mapping[str, pulumi.Input[str]]
+    _idle_timer: Step
 
     def __init__(self, plan: Plan, *, missing: list[str]) -> None:
         """`missing` names the settings without which an `up` stops, though a preview goes on."""
@@ -117,7 +118,9 @@ class EksSite:
         return f"{shlex.join(['aws', 'eks', 'update-kubeconfig', *where])} && kubectl --context {self._name}"
 
     def start_gpus(self, after: Sequence[pulumi.Resource]) -> Gpus:
-        gpus = EksGpus(self._plan, self._account, self._live, self._placement, self._cluster, self._subnet_ids)
+        gpus = EksGpus(
+            self._plan, self._account, self._live, self._placement, self._cluster, self._subnet_ids, self._idle_timer
+        )
         return gpus.start(self.ready, after)
 
     def _start_system_node(self, cluster: EksCluster, group: aws.eks.NodeGroup) -> Step:
@@ -126,8 +129,20 @@ class EksSite:
         api_ready = Step(
             "eks-api-wait", steps.await_api, {"connection": connection}, key=cluster.control_plane.endpoint
         )
+        address, live = Address(self._plan.stack, self._name, self._account.region, self._account.profile), self._live
+        self._idle_timer = Step(
+            "system-timer",
+            timers.arm_idle_timer,
+            {
+                "request": timers.TimerRequest(address=address).model_dump_json(),
+                "gpusOn": bool(live.pool_nodes) and not self._plan.parked,
+            },
+            key=[group.arn, self._plan.parked],
+            # An update of an idle stack starts the day again, or the node could turn off in the middle of it.
+            again=live.owner is not None and not (live.pool_nodes and live.system_nodes),
+        )
         request = capacity.NodeRequest(
-            address=Address(self._plan.stack, self._name, self._account.region, self._account.profile),
+            address=address,
             pool=names.SYSTEM_POOL,
             instance_type=names.system_instance_type(self._plan),
             zones=self._placement.system_zones,
@@ -138,7 +153,7 @@ class EksSite:
             {"request": request.model_dump_json(), "connection": connection},
             key=group.arn,
             again=self._live.owner is not None and not self._live.system_nodes,
-            opts=pulumi.ResourceOptions(depends_on=[api_ready, group]),
+            opts=pulumi.ResourceOptions(depends_on=[api_ready, group, self._idle_timer]),
         )
 
     def _declare_network(self, checked: pulumi.ResourceOptions) -> tuple[list[pulumi.Resource], SharedFileSystem]:

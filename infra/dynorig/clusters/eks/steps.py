@@ -8,6 +8,7 @@ from typing import Any
 from dynorig.clusters.eks.names import stamp
 from dynorig_components.kube.api import Connection, KubeApi
 from dynorig_components.kube.interrupt import pause
+from dynorig_components.manifests.pods import GPU
 from dynorig_perf.errors import RunError
 
 _API_SECONDS = 300
@@ -48,6 +49,19 @@ def await_api(args: dict[str, Any]) -> dict[str, Any]:
                     f"The cluster's API has not answered in {_API_SECONDS // 60} minutes. {failure}\n"
                     "If cluster.apiAllowList is set, it must include this machine's public address."
                 ) from None
+        pause(_API_POLL_SECONDS)
+
+
+def await_pods(api: KubeApi) -> None:
+    """Gives the pods that need no GPU time to start on a new system node. Whatever needs one of them reports it."""
+
+    def is_starting(pod: dict[str, Any]) -> bool:
+        if pod["status"].get("phase") != "Pending":
+            return False
+        return not any(GPU in each.get("resources", {}).get("limits", {}) for each in pod["spec"]["containers"])
+
+    give_up = time.monotonic() + _API_SECONDS
+    while any(map(is_starting, (api.read("/api/v1/pods") or {}).get("items") or [])) and time.monotonic() < give_up:
         pause(_API_POLL_SECONDS)
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from dynorig.clusters.protocol import Deployed, Price, Progress
-from dynorig_components.kube.api import KubeApi
+from dynorig_components.kube.api import Connection, KubeApi
 from dynorig_components.kube.release import release_workers, workers_of
 from dynorig_components.manifests.pods import GPU
 from dynorig_perf.errors import InputError
@@ -26,6 +26,9 @@ class ExistingCluster:
         if self.deployed and self.deployed.connection and self.deployed.server:
             api = KubeApi(self.deployed.connection, patience_seconds=_PATIENCE_SECONDS)
             release_workers(api, self.deployed.server, dynamo=self.deployed.dynamo, progress=progress)
+
+    def wake(self, connection: Connection, progress: Progress) -> None:
+        """The stack turns no node off."""
 
     def status(self) -> list[str]:
         if not self.deployed or not self.deployed.connection:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from dynorig.clusters.protocol import Cluster, Deployed, Price, Stack, own_price
+from dynorig.clusters.protocol import Cluster, Deployed, Price, Progress, Stack, own_price
 from dynorig.config.errors import shown
 from dynorig.config.plan import Plan
 from dynorig_components.specs.cluster import ExistingSpec
@@ -41,6 +41,11 @@ class ExistingKind:
 
     def price(self, plan: Plan) -> Price | None:
         return None if self.simulated else own_price(plan.hardware)
+
+    def require_access(
+        self, plan: Plan, gpu_minutes: float | None, warn: Progress, *, profile: str | None, from_scratch: bool
+    ) -> None:
+        """The stack rents no GPUs."""
 
     def create(self, plan: Plan) -> "Site":
         from dynorig.clusters.existing.site import ExistingSite
