@@ -104,6 +104,17 @@ class Answers:
         return sum(math.prod(chance(request, name) for name in limits) for request in self._complete)
 
 
+def count_outcomes(requests: Sequence[Request], planned: int | None = None, hung: int = 0) -> RequestCounts:
+    outcomes = Counter(request.outcome for request in requests)
+    return RequestCounts(
+        planned=max(planned or 0, len(requests) + hung),
+        complete=outcomes[Outcome.COMPLETE],
+        too_long=outcomes[Outcome.TOO_LONG],
+        failed=outcomes[Outcome.FAILED] + hung,
+        cut_short=outcomes[Outcome.CUT_SHORT],
+    )
+
+
 def percentile(ordered: Sequence[float], percent: float) -> float:
     """Linear between the two nearest values, as in AIPerf."""
     position = (len(ordered) - 1) * percent / 100

@@ -111,7 +111,7 @@ class MetricsAtLoad(Metrics, Record):
     request_rate: float | None = None
     """In an open loop, the requests per second that were offered."""
     overloaded: bool = False
-    """In an open loop, whether the server's queue kept growing."""
+    """In an open loop, whether the requests in flight kept growing."""
     slo_met: bool | None = None
 
     @property
@@ -122,6 +122,14 @@ class MetricsAtLoad(Metrics, Record):
     def qualifies(self) -> bool:
         """Whether the server keeps up with the load, and meets the SLO if there is one."""
         return self.slo_met is not False and not self.overloaded
+
+
+class LoadedMetrics(Metrics, Record):
+    """A point's metrics without its ramp and its drain."""
+
+    steady: bool
+    """Whether the throughput had no trend, over a window that is long enough to tell."""
+    duration_seconds: float
 
 
 class Point(MetricsAtLoad):
@@ -138,7 +146,9 @@ class Point(MetricsAtLoad):
     conversations: int | None = None
     """How many conversations the requests were turns of. Null when each request stands alone."""
     capped: bool = False
-    """Whether the point ended at its time cap."""
+    """Whether the point reached its time cap. Its rates then count what was streamed until the cap."""
+    loaded: LoadedMetrics | None = None
+    """Null if the point is not valid, or is too short to have a loaded part."""
     untimed_answers: int = 0
     """Complete answers whose speed the stream does not show. They are left out of TPOT and the user rate."""
     answers_in_one_piece: int = 0

@@ -31,7 +31,7 @@ class WorkloadSpec(Spec):
     force_length: bool = True
     """`false` stops sending `ignore_eos` for `fixed` and `trace`, so that answers may end before their length."""
     time_cap_seconds: PositiveInt | None = None
-    """Ends a point after this long. A capped point is still valid."""
+    """Stops sending after this long, and lets the answers end. Rates count what was streamed until then."""
     schedule: Literal["timestamps"] | None = None
     """`timestamps` replays a trace at its own pace, in place of `concurrency` or `requestRate`."""
     speedup: float | None = Field(default=None, ge=0.001, le=1_000_000)

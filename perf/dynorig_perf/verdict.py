@@ -5,14 +5,19 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
+from pydantic.alias_generators import to_camel
+
 from dynorig_perf import consistency, open_loop
 from dynorig_perf.export import find_records, read_requests, read_summary
-from dynorig_perf.metrics import Answers
+from dynorig_perf.metrics import Answers, count_outcomes
 from dynorig_perf.prompts import PromptPlan, check_prompts
 from dynorig_perf.records import STREAM_ERROR, Outcome, Request, Summary
 from dynorig_perf.repeats import mean, throughput
 from dynorig_perf.result import METRICS, Metrics, MetricsAtLoad, Point, RequestCounts
 from dynorig_perf.specs import GoodputSpec, SloSpec
+from dynorig_perf.windows import RATES, Window, cut_off_share, loaded_metrics, rates_within
+
+_MOST_CUT_OFF = 0.05
 
 
 def judge(
@@ -47,10 +52,10 @@ def judge(
         rate = float(f"{planned / scheduled_seconds:.3g}")
     is_open_loop = bool(rate or asked.on_timestamps)
     capped = _is_capped(requests, asked, planned)
-    # Requests in flight at the cap leave no record. That is normal, unless they had been waiting for far too long.
+    # By AIPerf's default, requests in flight at the cap may leave no record. That is normal unless they had hung.
     patience = max(3 * answers.slowest_seconds, (asked.cap_seconds or 0) / 10) if capped else 0
     hung = consistency.count_hung(requests, patience) if capped or (planned is None and not asked.cancelled) else 0
-    counts = _counts(requests, planned, hung)
+    counts = count_outcomes(requests, planned, hung)
 
     found = [*problems, *_request_problems(requests, counts, hung, max_failed_percent, asked.forced_length)]
     in_order = sorted(requests, key=lambda request: request.start_ns)
@@ -70,13 +75,31 @@ def judge(
     if not found and is_open_loop and (problem := open_loop.schedule_problem(requests, asked, scheduled_seconds)):
         found.append(problem)
 
+    metrics = {} if found else answers.metrics(seconds, gpus)
+    metrics |= answers.goodput(goodput, seconds, counts) if goodput and not found else {}
+    null_metrics = {} if found else answers.null_metrics(goodput)
+    if capped and not found:
+        start_ns = in_order[0].start_ns
+        until_cap = Window(start_ns, start_ns + min(seconds, asked.cap_seconds or seconds) * 1e9)
+        metrics |= rates_within(until_cap, requests, gpus, metrics.get("good_percent"))
+        if not metrics["output_tokens_per_second"]:
+            found.append(
+                f"No token arrived within the time cap of {asked.cap_seconds:g} s. Raise it, or lower the load."
+            )
+            metrics, null_metrics = {}, {}
+        elif (share := cut_off_share(until_cap, requests)) > _MOST_CUT_OFF:
+            reason = f"Answers that were cancelled at the time cap left no record, and were {share:.0%} of the load."
+            null_metrics |= {to_camel(name): reason for name in RATES if metrics.pop(name, None) is not None}
+    overloaded = is_open_loop and open_loop.is_overloaded(requests)
+    has_rate = "output_tokens_per_second" in metrics
+
     conversations = sum(request.opens_session for request in requests)
     return Point.model_validate(
         {
             "concurrency": asked.concurrency,
             "request_rate": rate,
             "achieved_request_rate": open_loop.achieved_rate(requests) if is_open_loop else None,
-            "overloaded": is_open_loop and open_loop.is_overloaded(requests),
+            "overloaded": overloaded,
             "valid": not found,
             "problems": found,
             "requests": counts,
@@ -85,14 +108,14 @@ def judge(
             "capped": capped,
             "served_model": models[-1] if models else None,
             "untimed_answers": answers.untimed,
-            "null_metrics": {} if found else answers.null_metrics(goodput),
+            "null_metrics": null_metrics,
+            "loaded": loaded_metrics(requests, gpus, goodput, overloaded=overloaded) if has_rate else None,
             "answers_in_one_piece": answers.in_one_piece,
             "tokens_per_chunk": answers.tokens_per_chunk,
             "output_tokens": round(answers.output_tokens),
             "duration_seconds": seconds,
             "started_at": datetime.fromtimestamp(min(request.start_ns for request in requests) / 1e9, UTC),
-            **({} if found else answers.metrics(seconds, gpus)),
-            **(answers.goodput(goodput, seconds, counts) if goodput and not found else {}),
+            **metrics,
         }
     )
 
@@ -117,21 +140,12 @@ def missed_limits(metrics: Metrics, slo: SloSpec) -> dict[str, float]:
     }
 
 
-def _counts(requests: Sequence[Request], planned: int | None, hung: int) -> RequestCounts:
-    outcomes = Counter(request.outcome for request in requests)
-    return RequestCounts(
-        planned=max(planned or 0, len(requests) + hung),
-        complete=outcomes[Outcome.COMPLETE],
-        too_long=outcomes[Outcome.TOO_LONG],
-        failed=outcomes[Outcome.FAILED] + hung,
-        cut_short=outcomes[Outcome.CUT_SHORT],
-    )
-
-
 def _is_capped(requests: Sequence[Request], asked: Summary, planned: int | None) -> bool:
-    """No flag says that the cap was reached: the run lasted that long, and had more to send."""
-    if asked.cap_seconds is None or asked.cancelled or (planned is not None and len(requests) >= planned):
+    """No flag says that the cap was reached: the run lasted that long, and had more to send or to stream."""
+    if asked.cap_seconds is None or asked.cancelled:
         return False
+    if planned is not None and len(requests) >= planned:
+        return consistency.span_seconds(requests) > asked.cap_seconds
     return max(asked.seconds, consistency.span_seconds(requests)) >= asked.cap_seconds * 0.98
 
 

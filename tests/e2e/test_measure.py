@@ -109,6 +109,8 @@ def test_a_request_rate_sends_prompts_that_share_a_prefix_to_a_model_whose_name_
     prompts = [request["messages"][0]["content"] for request in sent]
     assert (point["concurrency"], point["requestRate"], point["overloaded"]) == (None, 7.5, False)
     assert (len({prompt[:300] for prompt in prompts}), len(set(prompts))) == (1, 30)
+    (warning,) = project.results("model")[0]["provenance"]["warnings"]
+    assert "random arrivals will be off by about 18%" in warning
 
 
 def test_a_trace_in_blocks_of_16_replays_its_conversations_on_its_timestamps(project):

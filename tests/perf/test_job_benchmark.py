@@ -294,14 +294,6 @@ def test_aiperf_failing_is_named(run, cluster):
     assert "AIPerf exited with code 3" in run.error
 
 
-@pytest.mark.parametrize(("seconds", "said"), [(1.1, "within the time cap of 1 s. Raise"), (0, "exited with code 1")])
-def test_a_time_cap_that_passes_before_any_request_ends_is_named(run, cluster, seconds, said):
-    cluster.replay = lambda flags: time.sleep(seconds) or 1
-
-    assert not run(concurrency=1, workload=FIXED | {"timeCapSeconds": 1}).valid
-    assert said in run.error
-
-
 @pytest.mark.parametrize(("ceiling", "expected"), [(45, 4), (5, None)])
 def test_a_search_finds_the_best_concurrency_or_says_that_none_meets_the_slo(run, cluster, ceiling, expected):
     def replay(flags):
@@ -323,7 +315,9 @@ def test_each_workload_gets_the_flags_that_make_it_sound():
 
     assert "--num-dataset-entries 10 --extra-inputs ignore_eos:true" in flags(FIXED)
     assert "mooncake_trace --extra-inputs ignore_eos:true" in flags({"kind": "trace"})
-    assert "mooncake_trace --benchmark-duration 900" in flags({"kind": "sharegpt", "timeCapSeconds": 900})
+    assert "mooncake_trace --benchmark-duration 900 --benchmark-grace-period 610" in flags(
+        {"kind": "sharegpt", "timeCapSeconds": 900}
+    )
     assert "ignore_eos" not in flags({"kind": "sharegpt"})
     assert int(point_command(job_input(), 512).env["AIPERF_HTTP_CONNECTION_LIMIT"]) > 512
 

@@ -224,6 +224,8 @@ def _rate(plan: Plan, concurrency: float) -> float | None:
 def _caveats(plan: Plan) -> Iterator[str]:
     if plan.benchmark.search:
         yield "These are a search's likely points: it may try others, and a few more."
+    if plan.benchmark.workload.time_cap_seconds:
+        yield "A point that reaches its time cap also waits for the answers that are under way."
     if not plan.published.points:
         return
     published = {point.concurrency for point in plan.published.points}

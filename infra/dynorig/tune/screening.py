@@ -46,6 +46,9 @@ def plan_screening(
     loads = [benchmark.search.max] if benchmark.search else benchmark.listed_loads
     slots = max(loads) if benchmark.pace == "concurrency" else 1
     size = requests and math.ceil(max(requests * _SHARE, slots * _REQUESTS_PER_SLOT, _LEAST_REQUESTS))
+    if size and rows:  # A conversation fills only one slot, however many turns it has.
+        sessions = {row.get("session_id", at): at for at, row in reversed(list(enumerate(rows)))}
+        size = max(size, sorted(sessions.values())[: math.ceil(slots)][-1] + 1)
     own_cap = benchmark.workload.time_cap_seconds
     if requests and size and size < requests:
         overrides["benchmark.workload.requests"] = size

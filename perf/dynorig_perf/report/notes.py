@@ -23,7 +23,7 @@ class Note(NamedTuple):
 def notes(run: Run) -> list[Note]:
     provenance = run.result.provenance
     found = [*_problems(run), *(Note("Warning", text, alarming=True) for text in provenance.warnings)]
-    found += [*_quality(run), *_slo(run), *_measurement(run), *_gpu_time(run)]
+    found += [*_quality(run), *_slo(run), *_measurement(run), *_loaded(run), *_gpu_time(run)]
     found += [Note("Note", text) for text in run.result.notes]
     if provenance.overrides:
         found.append(Note("Overrides", ", ".join(f"{k}={words.setting(v)}" for k, v in provenance.overrides.items())))
@@ -56,7 +56,7 @@ def _cautions(run: Run, point: Point) -> Iterator[Note]:
         )
         yield Note("Caution", text, alarming=True)
     if point.overloaded:
-        text = f"{place} the server's queue kept growing, so the latencies depend on how long the point ran."
+        text = f"{place} the requests in flight kept growing, so the latencies depend on how long the point ran."
         yield Note("Overloaded", text, alarming=True)
 
 
@@ -117,6 +117,20 @@ def _measurement(run: Run) -> Iterator[Note]:
         yield Note("Sandbox", "The engine is real. The image digests and model commits are those of local mocks.")
     if reused := [_place(run, point) for point in run.points if point.reused]:
         yield Note("Reused", f"Measured earlier and not again: {'; '.join(reused)}.")
+
+
+def _loaded(run: Run) -> Iterator[Note]:
+    metric, lines = rate([run]), []
+    for load, points in run.measured.items():
+        if all(windows := [point.loaded for point in points]):
+            rows = [window for window in windows if window]
+            value, ttft = mean(rows, metric), words.number(mean(rows, "ttft_ms_p99"))
+            lines.append(
+                f"At {load}: {words.number(value)} {words.unit(metric)} ({words.change(value, mean(points, metric))}), "
+                f"TTFT P99 {ttft} ms, {'steady' if all(row.steady for row in rows) else 'not steady'}."
+            )
+    if lines:
+        yield from (Note("Loaded", line) for line in ["Without the ramp and the drain:", *lines])
 
 
 def _gpu_time(run: Run) -> Iterator[Note]:

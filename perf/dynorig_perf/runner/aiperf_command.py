@@ -13,6 +13,7 @@ from dynorig_perf.workloads.trace import BLOCK_TOKENS
 _TEMPLATE_TOKENS = 64
 _UNKNOWN_CONTEXT_TOKENS = 4096
 _OPEN_LOOP_PROCESSES = 8
+_GRACE_MARGIN_SECONDS = 10
 _MOST_CONNECTIONS = 65_000
 _BASE_BYTES = 500_000_000
 _BYTES_PER_PROCESS = 55_000_000
@@ -83,6 +84,8 @@ def point_command(job: BenchmarkInput, load: float) -> AiperfCommand:
         flags["extra-inputs"] = "ignore_eos:true"  # Not min_tokens, which MTP rejects.
     if workload.time_cap_seconds:
         flags["benchmark-duration"] = workload.time_cap_seconds
+        # AIPerf records nothing of a request that it cancels, so each gets the time to end or to time out.
+        flags["benchmark-grace-period"] = job.benchmark.request_timeout_seconds + _GRACE_MARGIN_SECONDS
     paces: dict[str, Flags] = {
         "concurrency": {"concurrency": int(load)},
         "requestRate": {"request-rate": load, "arrival-pattern": "poisson"},

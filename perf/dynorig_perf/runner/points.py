@@ -255,22 +255,12 @@ class PointRunner:
         if run.exit_code is None:
             active.problems.append(f"AIPerf hung for {_EXPORT_SECONDS} s after its last record. See its console.log.")
         elif run.exit_code and not run.crashed_on_exit and not active.problems:
-            active.problems.append(self._failure_of(active))
+            active.problems.append(run.failure())
         run.close()
         if active.point:
             self._on_finished(active, active.point)
         elif active.problems:
             raise RunError(f"The warm-up failed. {' '.join(active.problems)}")
-
-    def _failure_of(self, active: ActiveRun) -> str:
-        """AIPerf blames its own services when the time cap passes before any request has ended."""
-        run, cap = active.run, self._job.benchmark.workload.time_cap_seconds
-        if active.point and cap and (run.ended_at or 0) >= active.started_at.timestamp() + cap and not run.outcomes():
-            return (
-                f"No request ended within the time cap of {cap:g} s. "
-                "Raise benchmark.workload.timeCapSeconds, or lower the load."
-            )
-        return run.failure()
 
     def _announce_idle_gpus(self) -> None:
         if not self._gpus_idle:

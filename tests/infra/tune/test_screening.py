@@ -52,3 +52,12 @@ def test_a_trace_at_a_url_is_fetched_to_choose_the_sample_and_an_unreachable_one
 
     assert screening.overrides["benchmark.workload.source"] == str(tmp_path / "screening.jsonl")
     assert len((tmp_path / "screening.jsonl").read_text().splitlines()) == 64
+
+
+def test_a_screening_of_long_conversations_has_one_for_each_slot(tmp_path):
+    rows = [{"session_id": f"s{at // 50}", "input_length": 5, "output_length": 5} for at in range(400)]
+    plan = load_plan("b200", cwd=tmp_path, sets=["benchmark.concurrency=4"])
+
+    screening = plan_screening(plan, tmp_path, requests=len(rows), replay_seconds=None, rows=rows)
+
+    assert screening.overrides["benchmark.workload.requests"] == 151
