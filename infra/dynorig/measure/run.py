@@ -204,7 +204,7 @@ def _unknowns(request: MeasureRequest, settings: Settings, server: Discovered, *
     if spec.workload.forces_length and not server.abilities.ignore_eos:
         yield "The server does not obey `ignore_eos`, so answers may be shorter than the workload asks."
     if not server.abilities.usage:
-        yield "The server does not count tokens, so the client did, and a stream that was cut short may go unnoticed."
+        yield "The server does not count tokens, so the client did, and a truncated prompt may go unnoticed."
     if not server.abilities.keep_alive:
         yield "The server closes its connection after each stream, so TTFT includes opening a new one."
     if like and like.published.points and like.deployment.model not in (server.model, server.repository):
