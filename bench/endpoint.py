@@ -19,7 +19,8 @@ class _WatchedServer(TimedServer):
     first_request_at = 0.0
 
     def answer(self, body: dict[str, Any]) -> Any:
-        if not self.first_request_at and body.get("max_completion_tokens") == _TOKENS:
+        is_trial = len(str(body["messages"])) < 200  # dynorig tries the server's features with short prompts.
+        if not self.first_request_at and body.get("max_completion_tokens") == _TOKENS and not is_trial:
             self.first_request_at = time.monotonic()
         return super().answer(body)
 
