@@ -38,6 +38,7 @@ class GpuPool(pulumi.ComponentResource):
         pool_tags: Mapping[str, pulumi.Input[str]] | None = None,
         after: Sequence[pulumi.Resource] = (),
         empty: bool = False,
+        movable: bool = False,
         opts: pulumi.ResourceOptions | None = None,
     ) -> None:
         """
@@ -53,6 +54,7 @@ class GpuPool(pulumi.ComponentResource):
             pool_tags: More tags for the node group. A change to them replaces the nodes.
             after: Resources that must exist before the nodes start.
             empty: Create the pool with no nodes, and leave its size to the caller from then on.
+            movable: The caller may create the node group again in another subnet, so leave its subnets alone.
             opts: Pulumi's resource options.
         """
         super().__init__("dynorig:aws:GpuPool", name, None, opts)
@@ -73,6 +75,7 @@ class GpuPool(pulumi.ComponentResource):
         gpus = hardware.gpus_per_node > 0
         # Pulumi ignores the size of a pool that it creates empty, so a tag makes a new size replace the pool.
         size_tag = {"dynorig:nodes": str(hardware.nodes)} if empty and hardware.nodes > 1 else {}
+        ignored = [key for key, is_callers in ((POOL_SIZE, empty), ("subnetIds", movable)) if is_callers]
         self.group = aws.eks.NodeGroup(
             f"{name}-nodes",
             cluster_name=cluster.control_plane.name,
@@ -94,7 +97,7 @@ class GpuPool(pulumi.ComponentResource):
                 depends_on=[cluster, *after],
                 # A rolling update would rent a second set of nodes beside the first.
                 replace_on_changes=["launchTemplate", "version", "releaseVersion", "tags"],
-                ignore_changes=[POOL_SIZE] if empty else None,
+                ignore_changes=ignored or None,
                 delete_before_replace=True,
                 custom_timeouts=pulumi.CustomTimeouts(create="30m"),
             ),

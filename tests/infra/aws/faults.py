@@ -115,8 +115,9 @@ class FaultyProvider(provider.MockProvider):
 
     def Read(self, request, context):
         found = super().Read(request, context)
-        for stored in (found.properties, found.inputs):
-            stored.update(self.scenario.drift.get(_name(request), {}))
+        drift = self.scenario.drift.get(_name(request), {})
+        found.properties.update(drift)
+        found.inputs.update({key: value for key, value in drift.items() if key != "arn"})
         return found
 
     def Delete(self, request, context):

@@ -23,8 +23,12 @@ class Stock:
         self.refusals, self.message = 0, SHORTAGE
         """How many more attempts fail, and how."""
         self.available = 100
+        self.by_subnet = None
+        """If set, how many nodes each subnet can hold."""
+        self.asked = []
+        """The subnets in which GPU nodes were asked for, in order."""
         self.system_refusal = None
-        """Why the system node does not start. The fields above are about the GPU nodes."""
+        """Why the system node does not start. The other fields are about the GPU nodes."""
         self.gpus = "8"
         """What the device plugin reports for a node."""
         self.api_errors = []
@@ -102,6 +106,8 @@ class Stock:
                 self._refuse(self.system_refusal)
             elif pool == "system":
                 self._cloud.node("m7i.8xlarge", pool=pool)
+            elif self.by_subnet and self._is_full(*pools[pool].subnets):
+                self._refuse(self.message.format(zone=self.asked[-1]))
             elif self.refusals or not self.available:
                 self.refusals = max(0, self.refusals - 1)
                 self._refuse(self.message.format(zone=f"us-east-2{'abc'[len(self.activities) % 3]}"))
@@ -109,6 +115,10 @@ class Stock:
                 self.available -= 1
                 self._cloud.node(Placement={"AvailabilityZone": "us-east-2c"})
         return ActionResult({"Activities": self.activities})
+
+    def _is_full(self, subnet):
+        self.asked += [subnet] if self.asked[-1:] != [subnet] else []
+        return len(self.running("gpus")) >= self.by_subnet[subnet]
 
     def _refuse(self, message):
         failed = {"StatusCode": "Failed", "StatusMessage": message}

@@ -2,10 +2,13 @@
 
 import json
 from datetime import UTC, datetime, timedelta
+from functools import partial
+from uuid import uuid4
 
 import pytest
 
-from dynorig.clusters.eks import capacity, names, steps
+from dynorig.clusters.eks import capacity, names, steps, timers
+from dynorig.clusters.eks.session import Aws
 from dynorig.program.provenance import run_context
 from dynorig_components.kube.interrupt import INTERRUPTED
 from dynorig_perf import events
@@ -67,6 +70,62 @@ def test_a_quota_is_not_waited_for_as_a_shortage_is(wait, cloud, stock, monkeypa
         wait(waitSeconds=3600)
 
     assert is_gone(cloud, stock)
+
+
+@pytest.fixture
+def wait_in_turn(wait, cloud, monkeypatch):
+    """For two nodes, with a pool that starts in the first of three zones."""
+    monkeypatch.setattr(capacity, "_ZONE_SECONDS", 1)
+    subnets = {f"use2-az{number}": f"subnet-{number}" for number in (1, 2, 3)}
+    return partial(wait, nodes=2, zones=list(subnets), subnets=subnets)
+
+
+def gpu_pool(cloud):
+    return cloud["eks"].describe_nodegroup(clusterName="dynorig-b200", nodegroupName="gpus")["nodegroup"]
+
+
+def test_several_nodes_come_from_the_first_zone_that_has_them_all(wait_in_turn, cloud, stock):
+    stock.by_subnet = {"subnet-1": 1, "subnet-2": 2}
+    template = cloud["ec2"].create_launch_template(LaunchTemplateName=uuid4().hex, LaunchTemplateData={"KeyName": "k"})
+    created = cloud.backend("eks").clusters["dynorig-b200"].nodegroups["gpus"]
+    created.launch_template = {
+        "id": template["LaunchTemplate"]["LaunchTemplateId"],
+        "name": template["LaunchTemplate"]["LaunchTemplateName"],
+        "version": "1",
+    }
+    created.labels, created.taints = {"a": "b"}, [{"key": "nvidia.com/gpu", "value": "true", "effect": "NO_SCHEDULE"}]
+    before, deadline = gpu_pool(cloud), datetime.now(UTC).replace(microsecond=0) + timedelta(hours=3)
+    timers.set_deadline(Aws(names.Address("b200", "dynorig-b200", "us-east-2")), deadline)
+
+    wait_in_turn()
+
+    after = gpu_pool(cloud)
+    assert (stock.asked, after["subnets"], len(stock.running())) == (["subnet-1", "subnet-2"], ["subnet-2"], 2)
+    assert len(cloud.backend("ec2").all_instances()) == 3, "the first zone's only node is given back"
+    assert stock.off_at("gpus") == deadline
+    changed = {key for key in before if before[key] != after[key]} - {"createdAt", "modifiedAt"}
+    assert changed == {"nodegroupArn", "subnets", "scalingConfig", "resources"}
+    moved = cloud["eks"].describe_cluster(name="dynorig-b200")["cluster"]["tags"][names.MOVED_TAG]
+    assert moved.split() == [each["nodegroupArn"].rpartition("/")[2] for each in (before, after)]
+
+
+def test_every_zone_gets_a_turn_before_the_wait_ends(wait_in_turn, cloud, stock):
+    stock.by_subnet = {"subnet-1": 0, "subnet-2": 0, "subnet-3": 1}
+
+    with pytest.raises(RunError, match="1 of 2 x p6-b200"):
+        wait_in_turn(waitSeconds=0)
+
+    assert stock.asked == ["subnet-1", "subnet-2", "subnet-3"]
+    assert is_gone(cloud, stock)
+
+
+def test_no_other_zone_is_tried_against_a_quota(wait_in_turn, stock):
+    stock.by_subnet, stock.message = {"subnet-1": 0}, "VcpuLimitExceeded - You have requested more vCPU capacity"
+
+    with pytest.raises(RunError, match="quota is too low"):
+        wait_in_turn(waitSeconds=0)
+
+    assert stock.asked == ["subnet-1"]
 
 
 def test_a_node_whose_gpus_never_show_up_is_not_left_to_bill(wait, cloud, stock, monkeypatch):

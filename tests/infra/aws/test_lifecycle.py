@@ -5,6 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from dynorig.clusters.eks.names import MOVED_TAG
 from tests.infra.aws.engine import POOL, OfflineStack
 from tests.infra.aws.stacks import BLOCK_ID, PURCHASES, declare_site, plan_of
 
@@ -112,16 +113,28 @@ def test_on_demand_gpus_come_last_go_first_and_restart_after_the_deadline_only_i
     assert expiry(stack) > datetime.now(UTC) + timedelta(hours=2.9)
 
 
-def test_a_pool_that_replaces_a_filled_one_starts_empty_and_is_waited_for(tmp_path):
+def test_a_pool_that_moved_is_kept_and_one_that_replaces_it_starts_empty_and_is_waited_for(tmp_path):
     stack = OfflineStack(tmp_path, "b200")
     assert stack.up("hardware.nodes=2").ok
     full = {"minSize": 0, "desiredSize": 2, "maxSize": 2}
-    drift = {POOL: {"scalingConfig": full}, "eks-system": {"scalingConfig": AT_ZERO | {"desiredSize": 1}}}
+    state = stack.state()
+    assert state[POOL]["inputs"]["subnetIds"] == [state["network-use2-az1"]["id"]]
+    start, _, created = state[POOL]["outputs"]["arn"].rpartition("/")
+    moved = {"scalingConfig": full, "subnetIds": [state["network-use2-az2"]["id"]], "arn": f"{start}/moved"}
+    drift = {POOL: moved, "eks-system": {"scalingConfig": AT_ZERO | {"desiredSize": 1}}}
+    live = stack.live()
+    live["getCluster"]["tags"][MOVED_TAG] = f"{created} moved"
+
+    again = stack.up("hardware.nodes=2", refresh=True, invokes=live, drift=drift)
+
+    assert again.ok, again.text
+    assert not names(again) & {POOL, "gpu-capacity-wait", "system-node-wait"}
 
     smaller = stack.up("cluster.systemInstanceType=m7i.12xlarge", refresh=True, invokes=stack.live(), drift=drift)
 
     assert smaller.ok, smaller.text
     assert [stack.state()[pool]["inputs"]["scalingConfig"] for pool in drift] == [AT_ZERO, AT_ZERO]
+    assert len(stack.state()[POOL]["inputs"]["subnetIds"]) == 3
     assert names(smaller) >= {"gpu-capacity-wait", "system-node-wait"}
 
 

@@ -16,6 +16,7 @@ from dynorig.clusters.eks.names import Address, stamp
 from dynorig.clusters.eks.pool import SHORTAGE
 from dynorig.clusters.eks.prices import after_idle_limit
 from dynorig.clusters.eks.session import Aws, connect, error_code
+from dynorig.clusters.eks.steps import await_pods
 from dynorig_components.aws.deadline import BACKSTOP_DELAY
 from dynorig_components.kube.api import OUTAGE_SECONDS, Connection, KubeApi
 from dynorig_components.kube.interrupt import pause
@@ -28,6 +29,7 @@ DEFAULT_WAIT = timedelta(minutes=5)
 """Long enough for the Auto Scaling group to try each zone."""
 
 _POLL_SECONDS = 10
+_ZONE_SECONDS = 120
 _JOIN_SECONDS = 20 * 60
 
 Instance = dict[str, Any]
@@ -40,6 +42,8 @@ class NodeRequest(Spec):
     nodes: int = 1
     needs_gpus: bool = False
     zones: list[str]
+    subnets: dict[str, str] = {}
+    """By zone id, for a pool whose nodes must share a zone: the subnets to try in turn."""
     wait_seconds: float = DEFAULT_WAIT.total_seconds()
     standing_usd_per_day: float = 0
     """What the cluster costs with no GPU node."""
@@ -72,7 +76,7 @@ def fill(request: NodeRequest, api: KubeApi) -> dict[str, Any]:
                     f"The {pool.TITLES[request.pool]} was deleted before it could be filled. Run the update again."
                 )
             was_off = not group["scalingConfig"]["desiredSize"]
-            return _fill(aws, request, group, api)
+            found = _fill(aws, request, group, api)
     except Exception as failure:
         if request.is_system and not was_off:
             raise
@@ -80,41 +84,87 @@ def fill(request: NodeRequest, api: KubeApi) -> dict[str, Any]:
         if isinstance(failure, RunError):
             raise RunError(f"{failure}\n{outcome}") from None
         raise
+    if request.is_system and was_off:
+        await_pods(api)  # The operator's webhooks must answer before a graph is applied or deleted.
+    return found
 
 
 def _fill(aws: Aws, request: NodeRequest, group: dict[str, Any], api: KubeApi) -> dict[str, Any]:
-    failures = _FailedLaunches(aws, group)
-    if group["scalingConfig"]["desiredSize"] != request.nodes and (
-        error := pool.scale(aws, request.nodes, request.pool)
-    ):
-        raise RunError(f"EKS would not start the {request.title}. {error}")
-    print(f"Asking EC2 for {request.nodes} x {request.instance_type} in {', '.join(request.zones)}")
-    began, launched, seen, clock_start = time.monotonic(), None, set[str](), None
+    search = _Search(aws, request, group)
+    launched, seen, clock_start = None, set[str](), None
     while True:
-        nodes = _poll(aws, request, failures)
+        nodes = _poll(aws, request, search.failures)
         for node in (node for node in nodes if node["InstanceId"] not in seen):
             print(f"{node['InstanceId']} started in {node['Placement']['AvailabilityZone']}, and is billing.")
             seen.add(node["InstanceId"])
         if len(nodes) < request.nodes:
-            if time.monotonic() - began > failures.seconds_to_wait(request.wait_seconds):
-                raise _no_capacity(request, len(nodes), time.monotonic() - began, failures.messages)
+            search.go_on(len(nodes), may_move=launched is None)
         else:
             if launched is None:
                 launched, clock_start = time.monotonic(), _move_deadline(aws, request, nodes)
             if joined := _joined(api, request, nodes):
-                return _summary(group, nodes, joined) | {"clockStart": clock_start}
+                return _summary(search.group, nodes, joined) | {"clockStart": clock_start}
             if time.monotonic() - launched > _JOIN_SECONDS:
                 raise _not_joined(aws, request, nodes)
         pause(_POLL_SECONDS)
 
 
-class _FailedLaunches:
-    """The failed launches of the pool's Auto Scaling group, which moves on to the next zone by itself."""
+class _Search:
+    """Asks for the nodes. An Auto Scaling group tries all its zones by itself; a pool in one zone has to be moved."""
 
-    def __init__(self, aws: Aws, group: dict[str, Any]) -> None:
+    def __init__(self, aws: Aws, request: NodeRequest, group: dict[str, Any]) -> None:
+        self.group, self.failures = group, _FailedLaunches(aws)
+        self._aws, self._request, self._first_arn = aws, request, group["nodegroupArn"]
+        self._began, self._moves = time.monotonic(), 0
+        self._ask()
+
+    def go_on(self, started: int, *, may_move: bool) -> None:
+        """For a pool that still lacks nodes: waits, moves it or gives up. Every zone gets a turn, however late."""
+        request, now = self._request, time.monotonic()
+        is_late = now - self._began > self.failures.seconds_to_wait(request.wait_seconds)
+        if may_move and len(request.subnets) > 1 and not self.failures.is_hopeless:
+            if now - self._asked < _ZONE_SECONDS:
+                return
+            if not is_late or self._moves < len(request.subnets) - 1:
+                self._move()
+                return
+        if is_late:
+            raise _no_capacity(request, started, now - self._began, self.failures.messages)
+
+    def _ask(self) -> None:
+        aws, request, group = self._aws, self._request, self.group
+        self.failures.follow(group)
+        is_asked = group["scalingConfig"]["desiredSize"] == request.nodes
+        if not is_asked and (error := pool.scale(aws, request.nodes, request.pool)):
+            raise RunError(f"EKS would not start the {request.title}. {error}")
+        zones = [zone for zone, subnet in request.subnets.items() if subnet in group["subnets"]] or request.zones
+        print(f"Asking EC2 for {request.nodes} x {request.instance_type} in {', '.join(zones)}")
+        self._asked = time.monotonic()
+
+    def _move(self) -> None:
+        subnets = list(self._request.subnets.values())
+        following = subnets[(subnets.index(self.group["subnets"][0]) + 1) % len(subnets)]
+        print("The nodes must share a zone, so the pool moves to the next one.")
+        deadline = timers.off_at(self._aws, names.GPU_POOL)
+        self.group = pool.move(self._aws, self.group, following, print)
+        timers.set_deadline(self._aws, deadline)  # It went with the old Auto Scaling group.
+        self._moves += 1
+        ends = (arn.rpartition("/")[2] for arn in (self._first_arn, self.group["nodegroupArn"]))
+        self._aws.tag_cluster(names.MOVED_TAG, " ".join(ends))
+        self._ask()
+
+
+class _FailedLaunches:
+    """The failed launches of the pool's Auto Scaling group."""
+
+    def __init__(self, aws: Aws) -> None:
         self.messages: list[str] = []
-        self._aws, self._groups = aws, pool.scaling_groups(group)
-        self._seen = {activity["ActivityId"] for activity in self._failed()}
+        self._aws, self._groups, self._seen = aws, list[str](), set[str]()
+
+    def follow(self, group: dict[str, Any]) -> None:
+        """From now on. Its earlier failures are left out."""
+        self._groups = pool.scaling_groups(group)
+        self._seen |= {activity["ActivityId"] for activity in self._failed()}
 
     def print_new(self) -> None:
         for activity in reversed(self._failed()):
@@ -123,10 +173,13 @@ class _FailedLaunches:
                 self.messages.append(activity.get("StatusMessage") or activity["Description"])
                 print(f"AWS at {stamp(activity['StartTime'])}: {self.messages[-1]}")
 
+    @property
+    def is_hopeless(self) -> bool:
+        """Neither waiting nor another zone helps against a quota or a missing permission."""
+        return bool(self.messages) and not any(map(SHORTAGE.search, self.messages))
+
     def seconds_to_wait(self, wait_seconds: float) -> float:
-        """Waiting does not help against a quota or a missing permission."""
-        hopeless = self.messages and not any(map(SHORTAGE.search, self.messages))
-        return min(wait_seconds, DEFAULT_WAIT.total_seconds()) if hopeless else wait_seconds
+        return min(wait_seconds, DEFAULT_WAIT.total_seconds()) if self.is_hopeless else wait_seconds
 
     def _failed(self) -> list[dict[str, Any]]:
         describe = self._aws.client("autoscaling").describe_scaling_activities

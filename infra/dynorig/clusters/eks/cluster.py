@@ -11,7 +11,6 @@ from dynorig.clusters.eks.billing import describe_stack, ended_by_deadline
 from dynorig.clusters.eks.leftovers import find_leftovers, remove_everything, remove_leftovers
 from dynorig.clusters.eks.names import Address
 from dynorig.clusters.eks.session import connect
-from dynorig.clusters.eks.steps import await_pods
 from dynorig.clusters.protocol import NotOwnerError, Progress, Resources, Stack
 from dynorig.config.plan import Plan
 from dynorig_components.kube.api import Connection, KubeApi
@@ -61,10 +60,8 @@ class LiveEksCluster:
             instance_type=group["instanceTypes"][0],
             zones=group["subnets"],
         )
-        api = KubeApi(connection)
         with redirect_stdout(sys.stderr):  # The wait prints, as a step does.
-            capacity.fill(request, api)
-        await_pods(api)
+            capacity.fill(request, KubeApi(connection))
 
     def status(self) -> list[str]:
         return describe_stack(self.address, self._plan)

@@ -62,6 +62,11 @@ class EksGpus:
                 opts=pulumi.ResourceOptions(depends_on=[in_time]),
             )
             before_pool.append(deadline)
+        subnets = {zone: self.subnet_ids[zone] for zone in self.placement.gpu_zones}
+        # Nodes in several zones would talk slowly, and Auto Scaling would replace them to balance the zones.
+        # Such a pool starts in the first zone, and the wait for its nodes tries the others.
+        in_turn = subnets if plan.hardware.nodes > 1 and len(subnets) > 1 else {}
+        zones_tag = {names.ZONES_TAG: " ".join(in_turn)} if in_turn else {}
         pool = GpuPool(
             "gpus",
             spec=spec,
@@ -69,13 +74,15 @@ class EksGpus:
             purchase=names.purchase(plan),
             pool_name=names.GPU_POOL,
             cluster=self.cluster,
-            subnet_ids=[self.subnet_ids[zone] for zone in self.placement.gpu_zones],
+            subnet_ids=list(subnets.values())[: 1 if in_turn else None],
             tags=tags,
-            pool_tags={names.GENERATION_TAG: self._generation()},
+            pool_tags={names.GENERATION_TAG: self._generation(), **zones_tag},
             after=before_pool,
             empty=True,
+            movable=bool(in_turn),
             opts=pulumi.ResourceOptions(depends_on=ready),
         )
+        pool_arn = pool.group.arn.apply(self._as_created)
         off = start.apply(lambda time: timers.TimerRequest(address=self._address, gpus_off_at=self._expiry(time)))
         timer = off.apply(lambda request: request.model_dump_json())
         armed = Step(
@@ -83,18 +90,18 @@ class EksGpus:
             timers.arm_deadline,
             {"request": timer},
             # It also moves the system node's timer, so it follows each time that one is set.
-            key=[pool.group.arn, start.apply(self._expiry).apply(str), self.idle_timer.result_json],
+            key=[pool_arn, start.apply(self._expiry).apply(str), self.idle_timer.result_json],
             opts=pulumi.ResourceOptions(depends_on=[pool]),
         )
         nodes = Step(
             "gpu-capacity-wait",
             capacity.await_nodes,
             {
-                "request": first_attempt.apply(self._request),
+                "request": pulumi.Output.all(first_attempt, in_turn).apply(lambda known: self._request(*known)),
                 "connection": {"namespace": "default", "kubeconfig": self.cluster.kubeconfig},
             },
             # Unlike its id, a node group's ARN is new each time that it is created.
-            key=[pool.group.arn, self._wait is not None],
+            key=[pool_arn, self._wait is not None],
             opts=pulumi.ResourceOptions(depends_on=[pool, armed]),
         )
         moved_start = nodes.result.apply(lambda found: found.get("clockStart"))
@@ -142,7 +149,12 @@ class EksGpus:
     def _expiry(self, start: datetime) -> str | None:
         return expiry(start, self.plan.deadline, self.placement.latest_end)
 
-    def _request(self, first_attempt: datetime) -> str:
+    def _as_created(self, arn: str) -> str:
+        """A refresh finds the ARN that a move gave the pool, and that is no reason to wait for its nodes again."""
+        created, _, moved = self.live.tags.get(names.MOVED_TAG, "").partition(" ")
+        return arn.removesuffix(moved) + created if moved and arn.endswith(moved) else arn
+
+    def _request(self, first_attempt: datetime, subnets: dict[str, str]) -> str:
         plan = self.plan
         deadline = plan.deadline if self._wait and not self._started(first_attempt) else None
         return capacity.NodeRequest(
@@ -151,6 +163,7 @@ class EksGpus:
             nodes=plan.hardware.nodes,
             needs_gpus=plan.hardware.gpus_per_node > 0,
             zones=self.placement.gpu_zones,
+            subnets=subnets,
             wait_seconds=(self._wait or capacity.DEFAULT_WAIT).total_seconds(),
             standing_usd_per_day=24 * standing_usd(names.system_instance_type(plan)),
             deadline_seconds=deadline.total_seconds() if deadline else None,

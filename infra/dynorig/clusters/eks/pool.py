@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any
 
@@ -10,6 +11,7 @@ from botocore.exceptions import ClientError
 from dynorig.clusters.eks import names
 from dynorig.clusters.eks.session import Aws, error_code
 from dynorig.clusters.protocol import Progress
+from dynorig_components.kube.interrupt import pause
 from dynorig_perf.errors import RunError
 
 SHORTAGE = re.compile(
@@ -23,6 +25,11 @@ TITLES = {names.GPU_POOL: "GPU pool", names.SYSTEM_POOL: "system pool"}
 _PAUSE_SECONDS = 5
 _SCALE_ATTEMPTS = 12
 _DELETE_ATTEMPTS = 120
+_MOVE_SECONDS = 20 * 60
+_SETTINGS = (
+    *("clusterName", "nodegroupName", "nodeRole", "version", "releaseVersion", "amiType", "capacityType"),
+    *("instanceTypes", "labels", "taints", "tags"),
+)
 _TRANSIENT_ERRORS = {"ResourceInUse", "Throttling", "TooManyRequests", "ServiceUnavailable", "Server"}
 
 
@@ -49,6 +56,33 @@ def stop(aws: Aws, progress: Progress, name: str = names.GPU_POOL, *, delete: bo
     except ClientError as error:
         progress(f"The nodes cannot be terminated at once, so they bill for up to 15 minutes as they drain. {error}")
         return None
+
+
+def move(aws: Aws, pool: dict[str, Any], subnet_id: str, progress: Progress) -> dict[str, Any]:
+    """Deletes the GPU pool with its nodes, and returns an empty one like it in another subnet.
+
+    EKS cannot change a pool's subnets, and marks a pool as degraded if those of its Auto Scaling group change.
+    """
+    request = {key: pool[key] for key in _SETTINGS if pool.get(key)}
+    if template := pool.get("launchTemplate"):
+        request["launchTemplate"] = {key: template[key] for key in ("id", "version")}  # EKS rejects the name beside it.
+    stop(aws, progress, delete=True)
+    _await(aws, "delete", lambda found: found is None)
+    size = pool["scalingConfig"] | {"minSize": 0, "desiredSize": 0}
+    aws.client("eks").create_nodegroup(**request, subnets=[subnet_id], scalingConfig=size)
+    moved = _await(aws, "create", lambda found: found is not None and found["status"] != "CREATING")
+    assert moved
+    return moved
+
+
+def _await(aws: Aws, change: str, done: Callable[[dict[str, Any] | None], bool]) -> dict[str, Any] | None:
+    """Unlike boto3's waiters, it ends on Ctrl-C."""
+    give_up = time.monotonic() + _MOVE_SECONDS
+    while not done(pool := aws.pool()):
+        if time.monotonic() > give_up:
+            raise RunError(f"EKS did not {change} the GPU pool in {_MOVE_SECONDS // 60} minutes. Try again.")
+        pause(_PAUSE_SECONDS)
+    return pool
 
 
 def scaling_groups(pool: dict[str, Any]) -> list[str]:

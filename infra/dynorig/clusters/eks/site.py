@@ -58,10 +58,9 @@ class EksSite:
 
         network, files = self._declare_network(checked)
         zones, subnets = self._placement.zones, self._subnet_ids
-        # A wait for nodes sets these two outside Pulumi, which would otherwise remove them after a refresh.
-        clock_tags = {
-            key: value for key, value in self._live.tags.items() if key in (names.GAVE_UP_TAG, names.STARTED_TAG)
-        }
+        # A wait for nodes sets these outside Pulumi, which would otherwise remove them after a refresh.
+        wait_keys = (names.GAVE_UP_TAG, names.STARTED_TAG, names.MOVED_TAG)
+        wait_tags = {key: value for key, value in self._live.tags.items() if key in wait_keys}
         creator = claim.result["owner"]
         self._cluster = EksCluster(
             "eks",
@@ -80,7 +79,7 @@ class EksSite:
                 fill=self._start_system_node,
             ),
             tags=self._tags,
-            cluster_tags={names.OWNER_TAG: self._spec.owner or creator, names.CREATOR_TAG: creator, **clock_tags},
+            cluster_tags={names.OWNER_TAG: self._spec.owner or creator, names.CREATOR_TAG: creator, **wait_tags},
             nodes_after=network,
             opts=checked,
         )
