@@ -10,9 +10,8 @@ import pulumi_aws as aws
 
 from dynorig_components.aws.node_template import POOL_SIZE, ami_type, node_template
 from dynorig_components.aws.roles import ServiceRole
-from dynorig_components.specs.eks import EksSpec
+from dynorig_components.specs.eks import REGION_TAG, EksSpec
 
-REGION_TAG = "dynorig:region"
 # By default the CNI holds a whole spare interface on each node, which is up to 100 addresses on a large one.
 _CNI_SETTINGS = {"env": {"WARM_IP_TARGET": "4", "MINIMUM_IP_TARGET": "16"}}
 

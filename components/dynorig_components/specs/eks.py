@@ -8,6 +8,7 @@ from pydantic import AfterValidator, Field
 from dynorig_components.specs.hardware import Purchase
 from dynorig_perf.model import Spec
 
+REGION_TAG = "dynorig:region"
 OLDEST_VERSION = "1.35"
 """The oldest Kubernetes that a new cluster gets."""
 

@@ -12,7 +12,7 @@ from botocore.exceptions import ClientError
 from dynorig.clusters.eks import names
 from dynorig.clusters.eks.session import Aws, error_code, has_tag
 from dynorig.clusters.protocol import Progress
-from dynorig_components.aws.cluster import REGION_TAG
+from dynorig_components.specs.eks import REGION_TAG
 from dynorig_perf.errors import RunError
 
 _POLL_SECONDS = 10
