@@ -9,8 +9,7 @@ import pulumi_aws as aws
 
 from dynorig_components.aws.cluster import Account
 from dynorig_components.aws.roles import allow_policy, iam_role
-
-BACKSTOP_DELAY = timedelta(minutes=30)
+from dynorig_components.specs.eks import BACKSTOP_DELAY
 
 
 class Deadline(pulumi.ComponentResource):

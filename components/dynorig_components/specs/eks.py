@@ -1,5 +1,6 @@
 """An EKS cluster that the stack creates."""
 
+from datetime import timedelta
 from ipaddress import IPv4Network
 from typing import Annotated, Literal
 
@@ -8,6 +9,8 @@ from pydantic import AfterValidator, Field
 from dynorig_components.specs.hardware import Purchase
 from dynorig_perf.model import Spec
 
+BACKSTOP_DELAY = timedelta(minutes=30)
+"""How long after its deadline a pool is deleted."""
 REGION_TAG = "dynorig:region"
 OLDEST_VERSION = "1.35"
 """The oldest Kubernetes that a new cluster gets."""

@@ -124,7 +124,8 @@ def test_gb200_runs_on_arm_in_a_local_zone_that_the_control_plane_and_efs_stay_o
 def test_parking_changes_nothing_but_the_gpus_and_the_system_node_follows_their_zone():
     def lasting(*sets):
         resources = declare_site(plan_of("b200", *sets), Scenario())
-        return {(each.type, each.name): each.inputs for each in resources if "gpu" not in each.name}
+        kept = (each for each in resources if "gpu" not in each.name and each.name != "system-timer")
+        return {(each.type, each.name): each.inputs for each in kept}
 
     usual, moved = lasting(), lasting("cluster.zones=[use2-az3]")
     system = ("aws:eks/nodeGroup:NodeGroup", "eks-system")

@@ -17,10 +17,10 @@ from dynorig.clusters.eks.pool import SHORTAGE
 from dynorig.clusters.eks.prices import after_idle_limit
 from dynorig.clusters.eks.session import Aws, connect, error_code
 from dynorig.clusters.eks.steps import await_pods
-from dynorig_components.aws.deadline import BACKSTOP_DELAY
 from dynorig_components.kube.api import OUTAGE_SECONDS, Connection, KubeApi
 from dynorig_components.kube.interrupt import pause
 from dynorig_components.manifests.pods import GPU
+from dynorig_components.specs.eks import BACKSTOP_DELAY
 from dynorig_perf.errors import RunError
 from dynorig_perf.events import Event, Kind
 from dynorig_perf.model import Spec
