@@ -3,11 +3,13 @@
 import functools
 import http.server
 import json
+import shutil
 import threading
 
 import pytest
 import yaml
 
+from dynorig.tools.aiperf import aiperf_environment, generated_tokenizer
 from dynorig_components.kube.api import Connection, KubeApi
 from tests.e2e.harness import leaks, write_trace
 from tests.infra.graphs.conftest import FILES, RECIPE
@@ -105,3 +107,21 @@ def test_no_credential_reaches_an_output_a_file_or_a_server_that_it_was_not_mean
     for secret in (*HELD.values(), WRITTEN):
         assert leaks(secret, project.transcript + str(trace_requests), project.folder, project.home) == []
         assert secret == HELD["MINE"] or secret not in str(heard)
+
+
+def test_measure_runs_a_tokenizers_code_only_when_told_to_trust_it(project):
+    folder, mark = project.folder / "tokenizer", project.folder / "ran"
+    folder.mkdir()
+    shutil.copy(generated_tokenizer(aiperf_environment(print), print, 16_384) / "tokenizer.json", folder)
+    config = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": [None, "own.Own"]}}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    (folder / "own.py").write_text(f"open({str(mark)!r}, 'w').close()\nraise RuntimeError('It ran.')\n")
+
+    with TimedServer() as server:
+        benchmark = "{concurrency: 1, warmup: {requests: 0}, workload: {requests: 2, outputTokens: 2}}"
+        command = f"dynorig measure {server.url} --tokenizer tokenizer --set 'benchmark={benchmark}'"
+        refused = project.sh(command, code=1, HF_HUB_OFFLINE="1")
+        assert "benchmark.trustTokenizerCode" in refused.output
+        assert not mark.exists()
+        project.sh(f"{command} --set benchmark.trustTokenizerCode=true", code=1, HF_HUB_OFFLINE="1")
+        assert mark.exists()

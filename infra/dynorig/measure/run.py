@@ -102,7 +102,8 @@ def _measure(request: MeasureRequest, copies: Path, log: Progress) -> Measured:
             url=url,
             model=server.model,
             tokenizer=CACHED_TOKENIZER,
-            trust_tokenizer_code=bool(request.tokenizer),
+            # The server names a guessed tokenizer, so only one that the user chose can be trusted.
+            trust_tokenizer_code=bool(request.tokenizer) and settings.benchmark.trust_tokenizer_code,
             context_length=context,
             gpus=request.gpus,
             abilities=server.abilities,
