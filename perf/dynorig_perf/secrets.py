@@ -29,7 +29,7 @@ _KNOWN_FORMS = re.compile(
     r"|-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----[\w\s+/=\\:,]*(?:-----END [A-Z ]{0,20}PRIVATE KEY-----)?"
 )
 _NAMED = re.compile(
-    r"(?<![\w.-])(?:(?P<name>[\w.-]{3,200})\\?[\"']?(?P<sign>=|: *)|(?P<flag>--[\w.-]{3,200})\s+(?:\\\s+)?)"
+    r"(?<![\w.-])(?:(?P<name>[\w.-]{3,200})\\?[\"']?(?P<sign>=|: +|(?<=[\"']):)|(?P<flag>--[\w.-]{3,200})\s+(?:\\\s+)?)"
 )
 _VALUE = re.compile(
     r"(?:\\?\"(?P<double>[^\"\n]*?)\\?\"|'(?P<single>[^'\n]*)'"
