@@ -14,6 +14,7 @@ from dynorig_perf.report.builder import Row, Table, build
 from dynorig_perf.report.words import MISSING
 from dynorig_perf.result import MetricsAtLoad
 from dynorig_perf.search import best_load
+from dynorig_perf.text import printable
 from dynorig_perf.verdict import known_limits, missed_limits
 
 
@@ -67,9 +68,9 @@ def compare(reviews: Mapping[str, Review]) -> Table:
             words.label("usd_per_million_output_tokens"): _dollars(cost.usd_per_million, cost.pro_rata_share),
             "USD per run": f"${found.findings.estimate.usd:,.2f}" if found.findings.estimate.usd else MISSING,
         }
-        labels, remarks = {"Stack": words.plain(name), "GPUs": gpus}, {"Checks": "pass" if found.ok else "FAIL"}
+        labels, remarks = {"Stack": printable(name), "GPUs": gpus}, {"Checks": "pass" if found.ok else "FAIL"}
         rows.append(Row(labels, figures, remarks, "plain" if found.ok else "invalid"))
-        notes += [words.plain(f"{name}: {note}") for note in _notes(plan, cost)] if plan else []
+        notes += [printable(f"{name}: {note}") for note in _notes(plan, cost)] if plan else []
     return build("Before spending", rows, notes=notes)
 
 

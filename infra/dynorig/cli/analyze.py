@@ -7,6 +7,7 @@ import typer
 
 from dynorig.cli.limits import Goodput, Slo, parse_limits
 from dynorig_perf.errors import InputError, RunError
+from dynorig_perf.text import printable
 
 _MAX_GPUS = _MAX_HOURLY_USD = 1_000_000
 
@@ -40,7 +41,7 @@ def analyze(
 
     from dynorig.lifecycle.folders import locked
     from dynorig_perf import analysis
-    from dynorig_perf.report import terminal, words
+    from dynorig_perf.report import terminal
     from dynorig_perf.report.runs import name_runs
     from dynorig_perf.small_samples import small_samples
     from dynorig_perf.specs import GoodputSpec, SloSpec
@@ -72,4 +73,4 @@ def analyze(
         terminal.show([result], Console())
     if broken := [each for each in exports if not each.point.valid]:
         lines = (f"{each.records.parent} is not valid. {' '.join(each.point.problems)}" for each in broken)
-        raise RunError("\n".join(map(words.plain, lines)))
+        raise RunError("\n".join(map(printable, lines)))

@@ -112,7 +112,7 @@ def _taken_over(ref: StackRef, progress: Progress) -> Iterator[tuple[OpenStack, 
         if left := rented.leftovers():
             advice = (
                 "The GPUs are released. For the rest, log in to the backend that made it, and run this again."
-                f" If that state is lost, `dynorig down {ref.name} --without-state` deletes these."
+                f" If that state is lost, `dynorig down {ref.shell_name} --without-state` deletes these."
             )
             raise RunError("\n".join(["AWS has these resources of a stack of that name:", *left, advice]))
     yield None

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import shlex
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -57,6 +58,11 @@ class StackRef:
         return self.file.name
 
     @property
+    def shell_name(self) -> str:
+        """For a printed command. A stack file may have any name."""
+        return shlex.quote(self.name)
+
+    @property
     def on_sandbox(self) -> bool:
         return kind_of(self.plan).simulated if self.plan else self.sandbox_flag
 
@@ -99,7 +105,7 @@ class OpenStack:
     """Its sandbox, and therefore its volume, ends with the command."""
 
     def command(self, verb: str) -> str:
-        return f"dynorig {verb} {self.ref.name}{' --sandbox' if self.sandbox else ''}"
+        return f"dynorig {verb} {self.ref.shell_name}{' --sandbox' if self.sandbox else ''}"
 
     def deployed(self) -> Deployed:
         """Reads the state again."""

@@ -81,4 +81,4 @@ def read_deployed(ref: StackRef, progress: Progress) -> Deployed | None:
 
 
 def how_to_start(ref: StackRef) -> str:
-    return f"Start it with `dynorig run {ref.name} --keep{' --sandbox' if ref.on_sandbox else ''}`."
+    return f"Start it with `dynorig run {ref.shell_name} --keep{' --sandbox' if ref.on_sandbox else ''}`."

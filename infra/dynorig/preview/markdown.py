@@ -11,8 +11,8 @@ from dynorig.preview.changes import OPERATIONS, Change
 from dynorig.preview.comparison import Outcome
 from dynorig.preview.effects import effects, only_measures_again, unaffected
 from dynorig.preview.side import Revision
-from dynorig_perf.report.words import plain
 from dynorig_perf.secrets import redact, redact_tree
+from dynorig_perf.text import printable
 
 LIMIT = 12_000
 """In characters. GitHub takes 65,536 in a comment, which may hold several stacks."""
@@ -138,6 +138,6 @@ def _text(value: Any) -> str:
 
 def _code(text: str, length: int = _VALUE_LENGTH) -> str:
     """One line between more backticks than it holds, where no mention, link or tag takes effect."""
-    text = plain(text if len(text) <= length else f"{text[: length - 1]}…")
+    text = printable(text if len(text) <= length else f"{text[: length - 1]}…")
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{fence} {text} {fence}" if len(fence) > 1 else f"`{text}`"

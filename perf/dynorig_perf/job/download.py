@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -17,6 +16,7 @@ from dynorig_perf.job.layout import JOB_GROUP, PERF, POINTS, RUNS, UPLOADS, VOLU
 from dynorig_perf.job.model_limits import folder_weight_bytes, read_config, require_fit, weight_bytes
 from dynorig_perf.job.runtime import TransientError, on_volume, run_job, say, size_text
 from dynorig_perf.job.snapshot import Snapshot, kept_commit
+from dynorig_perf.text import printable
 
 _JOB_FOLDERS = (PERF, UPLOADS, WORKLOADS, RUNS, POINTS)
 _ONCE_OPEN = (VOLUME / "hub" / ".locks", VOLUME / "modules")
@@ -156,7 +156,7 @@ def _hf_download(snapshot: Snapshot, needed: int) -> str:
                     say(f"Downloading {listing.repository}: {size_text(done)} of {size_text(needed)}")
         finally:
             process.kill()
-        printed = re.sub(r"\x1b\[[\d;]*m", "", Path(log.name).read_text(errors="replace")).strip().split("\n")
+        printed = printable(Path(log.name).read_text(errors="replace"), lines=True).strip().split("\n")
     return next((line for line in reversed(printed) if "Error" in line), printed[-1])[:400]
 
 

@@ -11,6 +11,7 @@ from typing import NoReturn, TypeVar
 from dynorig_perf.errors import RunError, explain
 from dynorig_perf.job.layout import VOLUME
 from dynorig_perf.secrets import redact
+from dynorig_perf.text import printable
 
 SUMMARY_LIMIT_BYTES = 4096
 RETRY_PAUSES_SECONDS: tuple[float, ...] = (1, 2, 4, 8, 15)
@@ -40,7 +41,7 @@ def run_job(work: Callable[[str], Mapping[str, object]], summary_file: str = "/d
 
 
 def say(line: str) -> None:
-    print(redact(line), flush=True)
+    print(printable(redact(line), lines=True), flush=True)
 
 
 def on_volume(path: PurePosixPath) -> Path:

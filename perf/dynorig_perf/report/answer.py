@@ -12,6 +12,7 @@ from dynorig_perf.report.words import MISSING
 from dynorig_perf.result import METRICS
 from dynorig_perf.significance import difference
 from dynorig_perf.small_samples import small_samples
+from dynorig_perf.text import printable
 
 PRICE = "usd_per_million_output_tokens"
 TTFT = "ttft_ms_p50"
@@ -145,8 +146,8 @@ def _cautions(runs: Sequence[Run], leaders: Sequence[Run]) -> Iterator[str]:
         if offered and offered == run.points[-1].request_rate and offered < (leaders[0].best[0].request_rate or 0):
             yield f"{run.name} was never offered more than {run.best[0].load}, so it may be able to do better."
     for run in leaders[:1]:
-        yield from (f"{run.name}: {words.plain(warning)}" for warning in run.result.provenance.warnings)
-        if failed := [words.plain(probe.name) for probe in run.result.probes if probe.status == "failed"]:
+        yield from (f"{run.name}: {printable(warning)}" for warning in run.result.provenance.warnings)
+        if failed := [printable(probe.name) for probe in run.result.probes if probe.status == "failed"]:
             yield f"{run.name} failed {'these probes' if failed[1:] else 'a probe'}: {', '.join(failed)}."
     for run in leaders[:1] if len(runs) > 1 else ():  # A single run's own table follows at once.
         yield from (f"{run.name}: {text}" for text in small_samples(run.best, run.slo))

@@ -15,6 +15,7 @@ from dynorig_perf.report.tables import load_column
 from dynorig_perf.report.words import MISSING
 from dynorig_perf.result import METRICS, Load, Metric
 from dynorig_perf.significance import Sample, difference
+from dynorig_perf.text import printable
 from dynorig_perf.verdict import meets, missed_limits
 
 _TAILS = [f"{timing}_ms_p{percent}" for timing in ("ttft", "tpot", "e2e") for percent in (95, 99)]
@@ -108,7 +109,7 @@ def _quality_checks(run: Run, baseline: Run) -> Iterator[_Check]:
     passed = {probe.name for probe in baseline.result.probes if probe.status == "passed"}
     for probe in run.result.probes:
         if probe.status == "failed" and probe.name in passed:
-            name = words.plain(probe.name)
+            name = printable(probe.name)
             failure = f"{run.label}: the {name} probe passed in the baseline, and now fails."
             yield _Check("", f"Probe {name}", "passed", "failed", "", failure)
     ours, theirs = run.result.accuracy, baseline.result.accuracy
@@ -150,7 +151,7 @@ def _require_comparable(runs: Sequence[Run], baseline: Run) -> None:
         ]
         if reason := next(filter(None, at_shared_loads or [other_work(run, baseline)]), None):
             raise InputError(
-                f"{run.name} did other work than the baseline {baseline.name}: {words.plain(reason)}. "
+                f"{run.name} did other work than the baseline {baseline.name}: {printable(reason)}. "
                 "Give a baseline that did the same work."
             )
 

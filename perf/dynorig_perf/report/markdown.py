@@ -9,7 +9,7 @@ from dynorig_perf.report.answer import answer
 from dynorig_perf.report.builder import Table
 from dynorig_perf.report.notes import SIMULATED, notes
 from dynorig_perf.report.runs import Run, simulated_mark
-from dynorig_perf.report.words import plain
+from dynorig_perf.text import printable
 
 _MARKUP = re.compile(r"[\\`*_\[\]|~$#!@]")
 
@@ -36,7 +36,7 @@ def render(runs: Sequence[Run], extra: Table | None = None, conclusion: str = ""
 
 
 def _text(text: str) -> str:
-    return html.escape(_MARKUP.sub(r"\\\g<0>", plain(text)), quote=False)
+    return html.escape(_MARKUP.sub(r"\\\g<0>", printable(text)), quote=False)
 
 
 def _table(table: Table) -> str:

@@ -9,6 +9,7 @@ from dynorig_perf.report import quality, words
 from dynorig_perf.report.runs import Run, rate
 from dynorig_perf.report.tables import published_notes
 from dynorig_perf.result import Point
+from dynorig_perf.text import printable
 from dynorig_perf.verdict import missed_limits
 
 SIMULATED = "Mock workers served the requests, so simulated metrics say nothing about GPUs."
@@ -34,7 +35,7 @@ def notes(run: Run) -> list[Note]:
         found += [Note("Published", text) for text in published]
     elif run.result.published.points:
         found.append(Note("Published", "Not compared, because this run is simulated."))
-    return [note._replace(text=words.plain(note.text)) for note in found]
+    return [note._replace(text=printable(note.text)) for note in found]
 
 
 def _cautions(run: Run, point: Point) -> Iterator[Note]:

@@ -5,13 +5,14 @@ from dataclasses import replace
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from dynorig_perf.report import canvas, tables, tradeoffs, words
+from dynorig_perf.report import canvas, tables, tradeoffs
 from dynorig_perf.report.answer import answer
 from dynorig_perf.report.builder import Table
 from dynorig_perf.report.distributions import distributions
 from dynorig_perf.report.notes import SIMULATED, notes
 from dynorig_perf.report.runs import Run, simulated_mark
 from dynorig_perf.report.timeline import timeline
+from dynorig_perf.text import printable
 
 _MORE_METRICS = ("ttft_ms_p95", "requests_per_second", "cache_hit_percent")
 
@@ -40,7 +41,7 @@ def render(runs: Sequence[Run], extra: Table | None = None, conclusion: str = ""
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    stacks = list(dict.fromkeys(words.plain(run.result.stack) for run in runs))
+    stacks = list(dict.fromkeys(printable(run.result.stack) for run in runs))
     return environment.get_template("page.html.j2").render(
         title=", ".join(stacks[:4]) + (f" and {len(stacks) - 4} more" if len(stacks) > 4 else ""),
         mark=simulated_mark(runs),
@@ -60,4 +61,4 @@ def render(runs: Sequence[Run], extra: Table | None = None, conclusion: str = ""
 def _about(run: Run) -> str:
     gpus = run.result.provenance.gpus
     parts = [run.model, run.setup.get("serving.engine"), gpus and f"{gpus} GPU{'s' * (gpus != 1)}"]
-    return " · ".join(str(part) for part in [*parts, run.setup.get("nodeType"), words.plain(run.result.run_id)] if part)
+    return " · ".join(str(part) for part in [*parts, run.setup.get("nodeType"), printable(run.result.run_id)] if part)

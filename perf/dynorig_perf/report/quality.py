@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 
 from dynorig_perf.quality import Accuracy
 from dynorig_perf.report.runs import Run
-from dynorig_perf.report.words import MISSING, number, plain
+from dynorig_perf.report.words import MISSING, number
+from dynorig_perf.text import printable
 
 
 def short_columns(runs: Sequence[Run]) -> dict[str, Callable[[Run], str]]:
@@ -23,7 +24,7 @@ def score(accuracy: Accuracy) -> str:
 
 
 def accuracy_text(run: Run, accuracy: Accuracy) -> str:
-    task = plain(accuracy.task)
+    task = printable(accuracy.task)
     if run.result.simulated:
         return f"{task}: not judged, because mock workers answered its {accuracy.total:,} questions with random text."
     rest = {"unparsed": accuracy.unparsed, "failed": accuracy.failed, "truncated": accuracy.truncated}

@@ -10,11 +10,12 @@ from pydantic import ValidationError
 
 from dynorig_perf.comparable import Work, why_not_comparable, work_of
 from dynorig_perf.repeats import by_load
-from dynorig_perf.report.words import plain, setting, verdict
+from dynorig_perf.report.words import setting, verdict
 from dynorig_perf.result import METRICS, Load, Point, PublishedPoint, Result
 from dynorig_perf.search import best_load
 from dynorig_perf.small_samples import MARK, small_samples
 from dynorig_perf.specs import SloSpec
+from dynorig_perf.text import printable
 from dynorig_perf.verdict import meets
 
 HEADLINE_METRICS = ("output_tokens_per_second_per_gpu", "user_tokens_per_second_p50", "ttft_ms_p50")
@@ -92,7 +93,7 @@ class Run:
 
     @property
     def model(self) -> str | None:
-        return self.setup.get("serving.model") or next(map(plain, self.result.provenance.models), None)
+        return self.setup.get("serving.model") or next(map(printable, self.result.provenance.models), None)
 
     @cached_property
     def published(self) -> dict[Load, list[PublishedPoint]]:
@@ -132,7 +133,9 @@ def name_runs(results: Sequence[Result], folders: Sequence[Path] = (), slo: SloS
 
     `slo` replaces every run's own. Without it, runs that have none take the one that all the others share.
     """
-    runs = [Run(plain(result.stack), result, folders[i] if folders else None, slo) for i, result in enumerate(results)]
+    runs = [
+        Run(printable(result.stack), result, folders[i] if folders else None, slo) for i, result in enumerate(results)
+    ]
     if len(shared := {run.slo for run in runs if run.slo}) == 1:
         runs = [run if run.has_slo else replace(run, report_slo=next(iter(shared))) for run in runs]
     stacks: dict[str, list[int]] = {}
@@ -161,7 +164,7 @@ def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
         if isinstance(value, Mapping):
             yield from _flatten(value, f"{prefix}{key}.")
         elif value is not None and value != "":
-            yield plain(f"{prefix}{key}"), plain(setting(value))
+            yield printable(f"{prefix}{key}"), printable(setting(value))
 
 
 def rate(runs: Sequence[Run]) -> str:
@@ -178,7 +181,7 @@ def headline_metrics(runs: Sequence[Run]) -> tuple[str, ...]:
 def other_work(run: Run, other: Run) -> str | None:
     """Why two runs cannot be compared at their best loads. None if they can, or if one measured nothing."""
     reason = why_not_comparable(run.work, other.work) if run.work and other.work else None
-    return reason and plain(reason)
+    return reason and printable(reason)
 
 
 def set_apart(runs: Sequence[Run]) -> dict[int, str]:

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 
 from dynorig_perf.repeats import stored_name
 from dynorig_perf.report.runs import Run
-from dynorig_perf.report.words import plain, setting
+from dynorig_perf.report.words import setting
 from dynorig_perf.result import METRICS
 from dynorig_perf.small_samples import small_samples
+from dynorig_perf.text import printable
 
 COLUMNS = [
     *("stack", "runId", "simulated", "concurrency", "repeat", "valid", "sloMet", "capped", "reused"),
@@ -60,6 +61,6 @@ def _cell(value: object) -> object:
     if isinstance(value, float):
         return round(value, 4)
     if isinstance(value, str):
-        text = plain(value)
+        text = printable(value)
         return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
     return value

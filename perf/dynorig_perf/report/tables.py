@@ -9,6 +9,7 @@ from dynorig_perf.report.builder import Row, Table, build, changes, means
 from dynorig_perf.report.runs import Run, headline_metrics, other_work, simulated_mark
 from dynorig_perf.report.words import MISSING
 from dynorig_perf.result import METRICS, Load, Metrics, Point, PublishedPoint, Spread
+from dynorig_perf.text import printable
 
 
 def load_column(runs: Sequence[Run]) -> str:
@@ -119,7 +120,7 @@ def published_notes(run: Run) -> list[str]:
         "This run overrides the recipe, so it is not the published set-up." if run.result.provenance.overrides else "",
         published.source and f"Source: {published.source}",
     ]
-    return [words.plain(note).strip() for note in notes if note]
+    return [printable(note).strip() for note in notes if note]
 
 
 def against_first(runs: Sequence[Run], more: Sequence[str] = ()) -> Table:

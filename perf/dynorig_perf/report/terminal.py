@@ -15,6 +15,7 @@ from dynorig_perf.report.notes import SIMULATED, Note, notes
 from dynorig_perf.report.runs import Run, name_runs, simulated_mark
 from dynorig_perf.result import Result
 from dynorig_perf.specs import SloSpec
+from dynorig_perf.text import printable
 
 _STYLES = {"plain": "", "winner": "bold", "invalid": "red", "mean": "bold", "published": "cyan", "difference": "cyan"}
 
@@ -29,7 +30,7 @@ def show(results: Sequence[Result], console: Console, slo: SloSpec | None = None
             for table in filter(None, [found.table, found.apart]):
                 show_table(table, console)
     for run in runs:
-        title = f"{run.name}, run {words.plain(run.result.run_id)}"
+        title = f"{run.name}, run {printable(run.result.run_id)}"
         show_table(tables.headline([run], title=title), console)
         if others := tables.other_published(run):
             show_table(others, console)
@@ -58,7 +59,7 @@ def show_point(run: Run, title: str, console: Console) -> None:
         Note("Output", f"{point.output_tokens or 0:,} tokens in {words.duration(point.duration_seconds or 0)}"),
         *notes(run),
     ]
-    console.print(Text(words.plain(title) + (" (simulated)" if run.result.simulated else ""), "bold"), soft_wrap=True)
+    console.print(Text(printable(title) + (" (simulated)" if run.result.simulated else ""), "bold"), soft_wrap=True)
     _show_notes(lines, console)
     if point.valid:
         show_table(tables.point_metrics(run, point), console)

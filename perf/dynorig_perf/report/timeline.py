@@ -9,6 +9,7 @@ from dynorig_perf.report import canvas, words
 from dynorig_perf.report.canvas import GREY, MUTED, Plot, Series
 from dynorig_perf.report.runs import simulated_mark
 from dynorig_perf.result import Timeline
+from dynorig_perf.text import printable
 
 
 class _Bar(NamedTuple):
@@ -50,7 +51,7 @@ def _lanes(times: Timeline) -> dict[str, list[_Bar]]:
     phases = sorted(times.phases, key=lambda phase: phase.started_at.timestamp())
     for phase in phases:
         start = phase.started_at.timestamp() - phases[0].started_at.timestamp()
-        lanes.setdefault(words.plain(phase.name), []).append(_Bar(start, phase.seconds, phase.gpu_held))
+        lanes.setdefault(printable(phase.name), []).append(_Bar(start, phase.seconds, phase.gpu_held))
     if not phases:
         start = 0
         for name, seconds in words.gpu_time_parts(times).items():

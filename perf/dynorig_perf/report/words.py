@@ -5,10 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from dynorig_perf.result import METRICS, Load, MetricsAtLoad, Point, Timeline
-from dynorig_perf.text import printable
 
 MISSING = "-"
-plain = printable
 
 
 def number(value: float | None, limit: float | None = None) -> str:

@@ -28,6 +28,7 @@ from dynorig_perf.runner.aiperf_hooks import (
     STARTED,
 )
 from dynorig_perf.secrets import redact
+from dynorig_perf.text import printable
 from dynorig_perf.workloads.cold import write_with_prefix
 
 SCRIPT = aiperf_hooks.__file__
@@ -148,7 +149,8 @@ class AiperfRun:
         """How it exited, with what it printed about the cause."""
         if self.exit_code == -signal.SIGKILL:
             return "AIPerf was killed. If it ran out of memory, raise benchmark.memoryGi or lower benchmark.processes."
-        text = re.sub(r"\x1b\[[\d;]*m|[\u2500-\u257f]", " ", (self.folder / _CONSOLE).read_text(errors="replace"))
+        console = printable((self.folder / _CONSOLE).read_text(errors="replace"), lines=True)
+        text = re.sub(r"[\u2500-\u257f]", " ", console)  # The borders of its panels.
         lines = [" ".join(line.split()) for line in text.splitlines() if line.strip()]
         if re.search(r"trust.remote.code", text) and "--tokenizer-trust-remote-code" not in self.command.arguments:
             return "The tokenizer needs its own Python code. If you trust that code, set benchmark.trustTokenizerCode."

@@ -12,6 +12,7 @@ from dynorig.cli.options import down_command
 from dynorig.cli.progress import Progress
 from dynorig.config.load import load_plan
 from dynorig_perf.errors import InputError, RunError
+from dynorig_perf.job.runtime import say
 from dynorig_perf.text import printable
 from tests.e2e.harness import ROOT
 
@@ -34,16 +35,18 @@ def test_ordinary_text_of_any_script_is_unchanged():
     assert printable(text) == text
 
 
-def test_a_servers_words_cannot_drive_the_terminal_in_progress_or_an_error(capsys, monkeypatch):
+def test_a_servers_words_cannot_drive_the_terminal_in_progress_a_log_or_an_error(capsys, monkeypatch):
     def fail():
         raise RunError(f"{SAID}\nThe next step.")
 
     monkeypatch.setattr(main, "app", fail)
+    say(SAID)
     Progress()(SAID)
     with pytest.raises(SystemExit):
         main.main()
 
     printed = capsys.readouterr()
+    assert printed.out == f"{SHOWN}\n"
     assert printed.err.endswith(f" {SHOWN}\nerror: {SHOWN}\nThe next step.\n")
 
 
