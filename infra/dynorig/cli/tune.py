@@ -29,6 +29,7 @@ def tune(
 
     from dynorig.cli.signals import attend
     from dynorig.lifecycle.folders import locked
+    from dynorig.lifecycle.stacks import StackRef
     from dynorig.tune import outputs, tuner
     from dynorig.tune.prepare import costs_after, prepare, require_enough
     from dynorig.tune.trials import FILE_NAME
@@ -48,7 +49,9 @@ def tune(
             require_enough(prepared, costs)
         return
     with locked(folder):
-        prepared = prepare(space, folder, progress, budget=budget)
+        cluster = StackRef.of(space.settings).cluster(None)
+        price = cluster.ask_price(progress) if cluster else None
+        prepared = prepare(space, folder, progress, budget=budget, price=price)
         for dropped in prepared.space.dropped:
             progress(f"Rejected, {describe(dropped.overrides)}: {dropped.reason}", "yellow")
         tuned = tuner.tune(prepared, folder, progress, interrupts)

@@ -107,6 +107,9 @@ class Cluster(Protocol):
     def wake(self, connection: "Connection", progress: Progress) -> None:
         """Makes pods that need no GPU run again, if the cluster has turned their node off for being idle."""
 
+    def ask_price(self, progress: Progress) -> Price | None:
+        """The most that the plan's GPU nodes will cost an hour, if the cloud tells before they start."""
+
     def status(self) -> list[str]:
         """Lines that say what is on, what it costs and until when."""
 

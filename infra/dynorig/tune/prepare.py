@@ -11,6 +11,7 @@ from pathlib import Path
 from dynorig.checks.estimate import NODE_START_MINUTES
 from dynorig.checks.findings import check
 from dynorig.clusters import kind_of
+from dynorig.clusters.protocol import Price
 from dynorig.config.duration import format_deadline
 from dynorig.config.errors import config_error, shown
 from dynorig.config.plan import Plan
@@ -68,9 +69,18 @@ class Prepared:
 
 
 def prepare(
-    space: Space, folder: Path, progress: Callable[[str], None], *, budget: str | None = None, offline: bool = False
+    space: Space,
+    folder: Path,
+    progress: Callable[[str], None],
+    *,
+    budget: str | None = None,
+    offline: bool = False,
+    price: Price | None = None,
 ) -> Prepared:
-    """`folder` receives the screening workload. Unless `offline` is set, a trace's URL is fetched to choose that."""
+    """`folder` receives the screening workload. Unless `offline` is set, a trace's URL is fetched to choose that.
+
+    `price` is the cloud's own, and takes the place of the list price.
+    """
     plan = space.baseline.plan
     if not plan.benchmark.enabled:
         raise config_error("benchmark.enabled", "is false, so there is nothing to compare.", "Set it to true.")
@@ -78,7 +88,7 @@ def prepare(
         remedy = "Set tune.vary, or pass an option such as --vary 'serving.workers=[4,8]'."
         raise config_error("tune.vary", "names no variant other than the baseline.", remedy)
     kind = kind_of(plan)
-    price = kind.price(plan)
+    price = price or kind.price(plan)
     seconds = _budget_seconds(plan, budget, price.usd if price else None)
     prepared = Prepared(space, Screening(), price.usd if price else None, seconds)
 

@@ -99,6 +99,7 @@ class _Recorder:
         self._held, self._progress, self._interrupts = held, progress, interrupts
         self._runner: Runner | None = None
         self._fingerprint = prepared.fingerprint
+        self._hourly_usd = prepared.hourly_usd
         self.is_measuring = False
         self.tuning = Tuning(stack=prepared.plan.stack, fingerprint=self._fingerprint)
 
@@ -156,7 +157,7 @@ class _Recorder:
             "trials": [self._calibrated(trial) for trial in [*self._trials, *(skipped or []), *rejected]],
             "simulated": any(trial.measured.simulated for trial in self._trials if trial.measured),
             "gpu_held_seconds": seconds,
-            "cost_usd": round(seconds / 3600 * prepared.hourly_usd, 2) if prepared.hourly_usd else None,
+            "cost_usd": round(seconds / 3600 * self._hourly_usd, 2) if self._hourly_usd else None,
             "notes": list(prepared.notes),
         }
         self.tuning = self.tuning.model_copy(update=facts)
@@ -183,6 +184,8 @@ class _Recorder:
     def _completed(self, trial: Trial, outcome: Outcome | None, out: Path, seconds: float) -> Trial:
         result = store.load(out) if (out / store.FILE_NAME).exists() else None
         measured = measured_of(result) if result else None
+        if result and result.provenance.hourly_cost_usd:  # A spot price is known only once the nodes run.
+            self._hourly_usd = result.provenance.hourly_cost_usd
         changes: dict[str, object] = {
             "gpu_held_seconds": result.timeline.gpu_held_seconds if result else round(seconds, 1),
             "folder": out.relative_to(self._folder).as_posix() if result else None,

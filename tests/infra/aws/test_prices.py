@@ -143,6 +143,12 @@ def test_status_and_the_listing_price_a_node_as_it_was_bought_whatever_the_confi
         assert "$41.50/h (AWS's us-east-2b spot price of " in "".join(lines)
 
 
+def test_before_its_nodes_start_a_spot_pool_is_priced_at_its_regions_on_demand_price(aws_prices):
+    aws_prices["pricing"].add_response("get_products", price_list("140"))
+
+    assert live_cluster("cluster.purchase=spot", "hardware.nodes=2").ask_price(print).usd == 280
+
+
 def schedule_deadline(cloud, end):
     cloud["scheduler"].create_schedule(
         Name="dynorig-b200-deadline",

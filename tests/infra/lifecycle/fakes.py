@@ -104,6 +104,9 @@ class World:
         self._stop("release")
         progress("Released.")
 
+    def ask_price(self, progress):
+        return None
+
     def leftovers(self):
         return []
 

@@ -7,6 +7,7 @@ import pytest
 from typer.testing import CliRunner
 
 from dynorig.cli.main import app
+from dynorig.clusters.protocol import Price
 from dynorig.config.load import load_plan
 from dynorig.lifecycle.interrupts import Interrupts
 from dynorig.tune import predict
@@ -91,6 +92,15 @@ def test_a_search_survives_a_crash_keeps_one_pool_and_writes_a_recipe_that_resol
     assert f"<h1>{found['conclusion']}</h1>" in page
     assert 'class="banner bad"' not in page
     assert ("(confirmation)" in page, "(screening)" in page) == (True, False)
+
+
+def test_the_budget_and_the_cost_follow_the_price_that_aws_gives(world):
+    world.ask_price = lambda _: Price(150, "2026-12-01", "AWS's price")
+
+    assert tune(*SPACE, "--budget", "400usd").exit_code == 0
+
+    assert {plan.deadline.seconds // 60 for plan in world.plans} == {160}
+    assert record(world)["costUsd"] == pytest.approx(record(world)["gpuHeldSeconds"] / 3600 * 150, abs=0.01)
 
 
 def test_an_interrupted_search_turns_the_gpus_off_and_resumes_without_repeating_a_trial(world):

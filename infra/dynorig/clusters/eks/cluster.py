@@ -3,15 +3,17 @@
 import sys
 from collections.abc import Mapping
 from contextlib import redirect_stdout
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any
 
 from dynorig.clusters.eks import capacity, names, pool, timers
 from dynorig.clusters.eks.billing import describe_stack, ended_by_deadline
 from dynorig.clusters.eks.leftovers import find_leftovers, remove_everything, remove_leftovers
 from dynorig.clusters.eks.names import Address
+from dynorig.clusters.eks.prices import hourly_cost
+from dynorig.clusters.eks.quotes import quote
 from dynorig.clusters.eks.session import connect
-from dynorig.clusters.protocol import NotOwnerError, Progress, Resources, Stack
+from dynorig.clusters.protocol import NotOwnerError, Price, Progress, Resources, Stack
 from dynorig.config.plan import Plan
 from dynorig_components.kube.api import Connection, KubeApi
 
@@ -62,6 +64,14 @@ class LiveEksCluster:
         )
         with redirect_stdout(sys.stderr):  # The wait prints, as a step does.
             capacity.fill(request, KubeApi(connection))
+
+    def ask_price(self, progress: Progress) -> Price | None:
+        """Spot nodes get the on-demand price, which caps theirs. Their own depends on where and when they start."""
+        if not (plan := self._plan) or names.purchase(plan) == "capacity-block":
+            return None
+        with connect(self.address, "The nodes' price cannot be read") as aws:
+            found = quote(aws, plan.hardware.instance_type or "", "on-demand", (), datetime.now(UTC), progress)
+        return hourly_cost(plan, found)
 
     def status(self) -> list[str]:
         return describe_stack(self.address, self._plan)

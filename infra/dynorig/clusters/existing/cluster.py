@@ -30,6 +30,9 @@ class ExistingCluster:
     def wake(self, connection: Connection, progress: Progress) -> None:
         """The stack turns no node off."""
 
+    def ask_price(self, progress: Progress) -> Price | None:
+        return None
+
     def status(self) -> list[str]:
         if not self.deployed or not self.deployed.connection:
             return [f"{self.stack}: nothing is deployed, and no GPU is on."]
