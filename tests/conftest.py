@@ -21,6 +21,7 @@ SLOW = (
     "tests/infra/aws/test_commands.py",
     "tests/infra/aws/test_lifecycle.py",
     "tests/infra/aws/test_scarcity.py",
+    "tests/infra/aws/test_provider.py",
     "tests/infra/aws/test_tune.py",
     "tests/infra/preview/test_branches.py",
     "tests/infra/preview/test_workflows.py",

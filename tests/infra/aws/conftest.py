@@ -11,20 +11,20 @@ from dynorig.clusters.eks import leftovers, names, pool
 from tests.e2e.harness import Project
 from tests.infra.aws.engine import STATE_WRITTEN_ONCE
 from tests.infra.aws.faults import faulty_plugins
+from tests.infra.aws.permissions import ADMINISTRATOR, denied, documented_policy, note_stubbed_calls
 
-ROLE = "arn:aws:iam::123456789012:role/any"
+ROLE = "arn:aws:iam::123456789012:role/dynorig-any"
 _LOADER = create_loader()
 
 
 @pytest.fixture(scope="session")
-def moto_url():
-    from moto.server import ThreadedMotoServer
+def gateway():
+    from tests.infra.aws.gateway import Gateway
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MOTO_EC2_LOAD_DEFAULT_AMIS", "false")
-        server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-        server.start()
-        yield f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+        server = Gateway()
+        yield server
         server.stop()
 
 
@@ -118,11 +118,12 @@ def _clients():
 
 
 @pytest.fixture
-def cloud(moto_url, _clients, monkeypatch):
+def cloud(gateway, _clients, monkeypatch):
+    """The test fails if dynorig or a provider makes a call that the documented IAM policy does not allow."""
     for name in [name for name in os.environ if name.startswith("AWS_")]:
         monkeypatch.delenv(name)
     for name, value in {
-        "AWS_ENDPOINT_URL": moto_url,
+        "AWS_ENDPOINT_URL": gateway.url,
         "AWS_ACCESS_KEY_ID": "testing",
         "AWS_SECRET_ACCESS_KEY": "testing",
         "AWS_CONFIG_FILE": os.devnull,
@@ -135,9 +136,12 @@ def cloud(moto_url, _clients, monkeypatch):
     monkeypatch.setattr(leftovers, "_POLL_SECONDS", 0)
     # Loading EC2's model takes each new session most of a second.
     monkeypatch.setattr("botocore.session.create_loader", lambda _: _LOADER)
-    account = Cloud(boto3.Session(region_name="us-east-2"), _clients)
+    account = Cloud(boto3.Session(ADMINISTRATOR, "testing", region_name="us-east-2"), _clients)
+    gateway.permissions.clear()
+    note_stubbed_calls(gateway.permissions, monkeypatch)
     yield account
     account.empty()
+    assert denied(gateway.permissions, documented_policy()) == []
 
 
 @pytest.fixture
