@@ -179,6 +179,7 @@ def test_the_aws_providers_validators_accept_every_sku_and_way_to_buy(tmp_path, 
         ("gb200", [f"cluster.reservationId={BLOCK_ID}", "cluster.admins=['arn:aws:iam::000000000000:role/ci']"])
     )
     cases += [("l4", PURCHASES[way]) for way in ("on-demand", "spot", "reservation")]
+    cases.append(("b200", ["hardware.nodes=2"]))
     company = [
         "permissionsBoundary=arn:aws:iam::000000000000:policy/b",
         "amiRelease=1.35.2-20260304",
