@@ -77,6 +77,7 @@ class StreamedAnswer(NamedTuple):
     """The body of a refusal, or an error event in the stream."""
     model: str | None = None
     """The name under which the server answered."""
+    reasoning_tokens: int | None = None
 
 
 class Transport(Protocol):
@@ -186,7 +187,7 @@ class ServerClient:
     def stream_chat(self, body: Json, *, max_chunks: int | None = None) -> StreamedAnswer:
         """Hangs up after `max_chunks`, for a server that may ignore the limit on an answer's length."""
         received, text, chunks, tokens, finish_reason, error = [], "", 0, None, None, None
-        model = None
+        model = reasoning = None
         with self.transport.open("POST", CHAT, body | {"stream": True}, self.post_seconds) as (reply, lines):
             for line in lines:
                 received.append(line)
@@ -197,12 +198,15 @@ class ServerClient:
                     model = str(event["model"])[:200] if event.get("model") else model
                     text += str(delta.get("content") or "")
                     finish_reason = choice.get("finish_reason") or finish_reason
-                tokens = _object(event, "usage").get("completion_tokens") or tokens
+                usage = _object(event, "usage")
+                tokens = usage.get("completion_tokens") or tokens
+                reasoning = _object(usage, "completion_tokens_details").get("reasoning_tokens") or reasoning
                 error = json.dumps(event) if event.get("error") else None
                 if error or chunks == max_chunks:
                     break
         reply = replace(reply, text="".join(received))
-        return StreamedAnswer(reply, text, chunks, tokens, finish_reason, error if reply.ok else reply.text, model)
+        error = error if reply.ok else reply.text
+        return StreamedAnswer(reply, text, chunks, tokens, finish_reason, error, model, reasoning)
 
 
 def listed_models(models: Json) -> dict[str, Json]:

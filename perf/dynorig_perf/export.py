@@ -9,6 +9,8 @@ from dynorig_perf.records import Request, Summary, parse_request, parse_summary
 from dynorig_perf.text import open_text
 
 RECORDS = "profile_export.jsonl"
+SILENT_TOKENS = "silent-tokens.txt"
+"""Beside the records, if a trial showed that the server starts its answers with tokens that it does not stream."""
 MAX_DOCUMENT_CHARS = 32 * 2**20
 """For one record, or the summary. A record takes about 10 characters per output token."""
 COPY_AGAIN = "Copy the export again, or repeat the run."
@@ -61,13 +63,14 @@ def read_requests(records: Path, summary: Summary | None) -> Iterator[Request]:
     asked = summary or Summary()
     # A stream that ends without the usage block is broken, provided that this server sends one at all.
     usage_expected = any('"usage_completion_tokens"' in line for _, line in _lines(records))
+    silent_tokens = _read_silent_tokens(records.with_name(SILENT_TOKENS))
     count = 0
     for number, line in _lines(records):
         try:
             record = json.loads(line)
             if record["metadata"].get("benchmark_phase") == "warmup":
                 continue
-            request = parse_request(record, asked, usage_expected)
+            request = parse_request(record, asked, usage_expected, silent_tokens)
         except _MALFORMED as error:
             raise InputError(
                 f"{records}, line {number}, is truncated or is not an AIPerf record ({_why(error)}). {COPY_AGAIN}"
@@ -76,6 +79,13 @@ def read_requests(records: Path, summary: Summary | None) -> Iterator[Request]:
         yield request
     if count == 0:
         raise InputError(f"{records} is empty: it has no record of a measured request. {COPY_AGAIN}")
+
+
+def _read_silent_tokens(path: Path) -> int:
+    try:
+        return int(path.read_bytes()) if path.is_file() else 0
+    except ValueError:
+        raise InputError(f"{path} does not hold a number. {COPY_AGAIN}") from None
 
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:

@@ -164,7 +164,7 @@ def parse_summary(document: dict[str, Any]) -> Summary:
     )
 
 
-def parse_request(record: dict[str, Any], asked: Summary, usage_expected: bool) -> Request:
+def parse_request(record: dict[str, Any], asked: Summary, usage_expected: bool, silent_tokens: int) -> Request:
     metadata, metrics, error = record["metadata"], record.get("metrics") or {}, record.get("error")
     seen = metadata.get("dynorig") or {}
     usage = seen.get("usage") or {}  # Only for an answer without text, of which AIPerf records nothing.
@@ -189,7 +189,8 @@ def parse_request(record: dict[str, Any], asked: Summary, usage_expected: bool) 
     counted = metric("usage_completion_tokens")
     if counted is not None and thought:  # Some servers count the reasoning apart.
         whole = counted + thought
-        if thought > counted or whole in (wanted, (metric("usage_total_tokens") or 0) - prompt):
+        fills_limit = whole == wanted and seen.get("finish_reason") != "stop"
+        if thought > counted or fills_limit or whole == (metric("usage_total_tokens") or 0) - prompt:
             counted = whole
     start, number = _number(metadata["request_start_ns"]), _whole(metadata.get("session_num"))
     identity = metadata.get("x_request_id") or (number is not None and (number, metadata.get("turn_index")))
@@ -235,7 +236,8 @@ def parse_request(record: dict[str, Any], asked: Summary, usage_expected: bool) 
         return request
     # Without the hook, reasoning is known to have been streamed if it came before the answer's first token.
     streamed = seen.get("reasoning", metric("time_to_first_output_token") != ttft)
-    return _timed(request, seen, hidden=0 if streamed else thought)
+    hidden = 0 if streamed else thought
+    return _timed(request, seen, hidden, 0 if hidden else silent_tokens)
 
 
 def _failure(error: Any, seen: dict[str, Any], *, streamed: bool, counted: bool) -> tuple[Outcome, str, str] | None:
@@ -256,14 +258,14 @@ def _cut_short(request: Request, seen: dict[str, Any], *, forced: bool, exact: b
     missing = wanted - request.output_tokens
     if ending and ending not in _GOOD_ENDINGS:
         return f"ended with the finish reason {ending!r}"
-    if seen and not ending and not (exact and wanted and missing <= 0):
+    if seen and not ending:
         return "ended without a finish reason"
     if forced and missing > (0 if exact else max(2, wanted * CLIENT_COUNT_SLACK_PERCENT / 100)):
         return "ended before the forced length"
     return None
 
 
-def _timed(request: Request, seen: dict[str, Any], hidden: float) -> Request:
+def _timed(request: Request, seen: dict[str, Any], hidden: float, silent_tokens: int) -> Request:
     """Replaces AIPerf's TPOT, user rate and latency where the stream shows them to be wrong."""
     arrivals, tokens = request.arrivals_ms, request.output_tokens
     finish_ms = _number(seen.get("finish_ms") or max(0, request.end_ns - request.start_ns) / 1e6)
@@ -277,7 +279,7 @@ def _timed(request: Request, seen: dict[str, Any], hidden: float) -> Request:
         tokens, empty_ms = tokens - hidden, [at for at in empty_ms if at > arrivals[0]]
     if len(sizes) != len(arrivals):
         sizes = guess_sizes(arrivals, tokens)
-    stream = Stream(tokens, arrivals, sizes, empty_ms, finish_ms)
+    stream = Stream(tokens, arrivals, sizes, empty_ms, finish_ms, silent_tokens)
     if stream.last_token_ms > _LATE_END * (request.e2e_ms or 0):
         request = replace(request, e2e_ms=stream.last_token_ms)
     tpot = stream.tpot_ms()

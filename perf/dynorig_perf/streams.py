@@ -6,10 +6,13 @@ the first text held many tokens, or if tokens were generated before it or after 
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from itertools import pairwise
 from statistics import fmean, median
+
+HIDDEN_REASONING = 8
+"""So many tokens before the first text are no parser's markers, but reasoning, which can have any length."""
 
 _SAME_READ_MS = 1
 _FASTEST_STEP_MS = 0.25
@@ -29,6 +32,7 @@ class Untimed(Enum):
 
     ONE_PIECE = "arrived in one piece, or in a few bursts"
     UNSEEN = "had tokens that the server counted but did not stream"
+    SILENT_START = "had several tokens to a chunk, from a server that starts with tokens that it does not stream"
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,8 @@ class Stream:
     empty_ms: Sequence[float]
     """When each chunk without text arrived. It stands for special tokens, or only keeps the connection open."""
     finish_ms: float
+    silent_tokens: int = 0
+    """How many came before the first text in a trial of this server."""
 
     @property
     def last_token_ms(self) -> float:
@@ -61,12 +67,22 @@ class Stream:
         first, end = starts[0], len(times)
         began, seen = times[first - 1], sum(sizes[first:])
         single = sum(sizes) <= _AGREEMENT * len(sizes) and (not unseen or len(self.text_ms) >= _FEWEST_FOR_A_PACE)
+        if self.silent_tokens and not single:
+            # Text bounds its tokens too loosely to show how many of the counted ones came before it.
+            # Of a few markers, half are left out, which is nearest to both all and none.
+            doubt = self.silent_tokens / 2 + math.sqrt(sum(sizes[:first]))
+            if self.silent_tokens >= HIDDEN_REASONING or doubt > _FIRST_CHUNK_DOUBT * seen:
+                return Untimed.SILENT_START
+            return replace(self, tokens=self.tokens - self.silent_tokens / 2, silent_tokens=0).tpot_ms()
         if sum(sizes) >= 1.5 * len(sizes):
             # The text may only roughly show how many tokens came first, which matters if few came later.
             rough = sum(self.sizes) > self.tokens + 0.5 or len(self.empty_ms) > _FEWEST_FOR_A_PACE
             if rough and max(1, math.sqrt(sum(sizes[:first]))) > _FIRST_CHUNK_DOUBT * seen:
                 return Untimed.ONE_PIECE
             if sum(at <= times[0] for at in self.empty_ms) > 2:
+                return Untimed.UNSEEN
+            # A chunk without text is taken to be as large as the others, which a few of them do not show.
+            if len(self.text_ms) < _FEWEST_FOR_A_PACE and len(self.text_ms) <= 0.75 * len(times):
                 return Untimed.UNSEEN
         if first >= _HELD_CHUNKS:
             # Where the sizes are estimates, so is the part that was held. It must then be a small one.

@@ -101,6 +101,18 @@ def test_a_key_that_the_server_quotes_is_in_no_file_after_a_kill_and_follows_no_
     assert UNNAMED not in str(inherited)
 
 
+def test_a_server_that_hides_reasoning_and_sends_several_tokens_to_a_chunk_gets_no_user_rate(project):
+    class Hiding(TimedServer):
+        def answer(self, body):
+            return ["" if place < 8 else " measurement" for place, _ in enumerate(super().answer(body))]
+
+    with Hiding(tokens_per_second=200, tokens_per_chunk=4) as server:
+        point, _ = measured(project, server, concurrency=2, workload={"requests": 4, "outputTokens": 128})
+
+    assert (point["valid"], point["outputTokens"], point["userTokensPerSecondP50"]) == (True, 512, None)
+    assert "starts with tokens that it does not stream" in point["nullMetrics"]["userTokensPerSecondP50"]
+
+
 def test_a_request_rate_sends_prompts_that_share_a_prefix_to_a_model_whose_name_has_a_comma(project):
     workload = {"requests": 30, "inputTokens": 200, "sharedPrefixTokens": 150, "outputTokens": 4}
     with TimedServer(model="a, ${HOME}/model") as server:

@@ -2,10 +2,14 @@
 
 import json
 import random
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
+from dynorig_perf.client import Reply, ServerClient
+from dynorig_perf.endpoint import Endpoint
 from dynorig_perf.runner.aiperf_hooks import describe_prompt, describe_stream
+from dynorig_perf.runner.trial import count_silent_tokens
 from tests.perf.exports import START_NS
 
 PROSE = [" the", " server", " answer", "s", ",", " and", " its", " measure", "ment", " is", " right", ".", " We"]
@@ -74,6 +78,17 @@ def play(habits, rng):
         return passed_on + (-passed_on % habits.buffer_ms if habits.buffer_ms else 0)
 
     return [(arrival(place), event) for place, (_, event) in enumerate(events)]
+
+
+def tried(habits):
+    """What the trial before the points finds."""
+
+    class Transport:
+        def open(self, method, path, body, seconds):
+            events = play(replace(habits, asked=body["max_completion_tokens"]), random.Random(0))
+            return nullcontext((Reply(path, 200, ""), [f"data: {json.dumps(event)}" for _, event in events]))
+
+    return count_silent_tokens(ServerClient(Transport()), Endpoint(url="", model=habits.model, tokenizer=""))
 
 
 def recorded(habits, number=0, start_ms=0, seed=0):

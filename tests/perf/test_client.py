@@ -117,4 +117,4 @@ def test_a_stream_gives_its_text_without_the_reasoning_however_it_is_framed(piec
 
     answer = ServerClient(Replaying(lines)).stream_chat(ASK)
 
-    assert answer[1:] == ("".join(pieces), len(pieces) + 1, 7, "stop", None, None)
+    assert answer[1:] == ("".join(pieces), len(pieces) + 1, 7, "stop", None, None, None)

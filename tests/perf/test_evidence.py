@@ -10,6 +10,7 @@ import pytest
 from hypothesis import event, given, settings
 from hypothesis import strategies as st
 
+from dynorig_perf.export import SILENT_TOKENS
 from dynorig_perf.job.inputs import StagedWorkload
 from dynorig_perf.metrics import percentile
 from dynorig_perf.prompts import PromptPlan
@@ -18,7 +19,7 @@ from dynorig_perf.runner.aiperf_hooks import describe_prompt, describe_stream
 from dynorig_perf.specs import GoodputSpec, SloSpec
 from dynorig_perf.verdict import judge, meets
 from tests.perf.exports import counts, write_export
-from tests.perf.simulated_streams import PROSE, Habits, one_by_one
+from tests.perf.simulated_streams import PROSE, Habits, one_by_one, tried
 from tests.perf.test_job_benchmark import FIXED, job_input
 from tests.perf.test_verdict import ANY_JSON
 
@@ -30,6 +31,8 @@ def judged(folder, all_habits, *, forced=True, seed=0, hook=True, **options):
     records = one_by_one(all_habits, seed)
     for record in () if hook else records:
         del record["metadata"]["dynorig"]
+    if hook:
+        Path(folder, SILENT_TOKENS).write_text(str(max(map(tried, all_habits))))
     return judge(write_export(Path(folder), records, forced=forced, seconds=10**5, concurrency=1), gpus=1, **options)
 
 
@@ -55,7 +58,7 @@ def judged(folder, all_habits, *, forced=True, seed=0, hook=True, **options):
         Habits(thought=64, thought_field=None, per_chunk=(1, 4), words=PROSE),
         Habits(finish_delay_ms=900, role_first=True),
         Habits(thought=64, thought_field=None, thought_usage=None, words=("token ",)),
-        Habits(finish_reason=None),
+        Habits(asked=256, markers=(0, 1, 2), per_chunk=(1, 4), words=PROSE),
     ],
     ids=lambda habits: ",".join(name for name, value in vars(habits).items() if value != getattr(Habits, name)),
 )
@@ -82,8 +85,10 @@ def test_an_answer_lasts_until_its_last_token_even_if_that_has_no_text(tmp_path,
         (Habits(buffer_events=HELD), "arrived in one piece"),
         (Habits(buffer_events=125), "arrived in one piece"),
         (Habits(per_chunk=(128, 128)), "arrived in one piece"),
+        (Habits(silent_from=17, per_chunk=(20, 20), sends_empty=True), "did not stream"),
         (Habits(silent_from=1), "did not stream"),
-        (Habits(thought=64, thought_field=None, thought_usage=None, per_chunk=(2, 4), step_ms=5), "did not stream"),
+        (Habits(thought=64, thought_field=None, thought_usage=None, per_chunk=(2, 4), step_ms=5), "does not stream"),
+        (Habits(thought=30, thought_field=None, thought_usage=None, per_chunk=(1, 4), words=PROSE), "does not stream"),
         (Habits(thought=128, thought_field=None), "did not stream"),
     ],
 )
@@ -111,6 +116,30 @@ def test_an_answer_is_complete_only_if_the_stream_says_that_it_ended_well(tmp_pa
 
     assert (point.valid, point.requests) == (False, counts(24, 16, cut_short=8))
     assert (reason or "without a finish reason").lower() in point.problems[0]
+
+
+def test_reasoning_is_not_counted_twice_where_that_happens_to_fill_the_limit(tmp_path):
+    point = judged(tmp_path, [Habits(ends_after=100, thought=28, finish_reason="stop")], forced=False)
+
+    assert point.output_tokens == 100
+
+
+def test_an_answer_of_the_full_length_without_a_finish_reason_is_cut_short(tmp_path):
+    assert judged(tmp_path, [Habits(finish_reason=None)] * 3).requests == counts(3, 0, cut_short=3)
+
+
+@pytest.mark.parametrize(
+    ("habits", "silent"),
+    [
+        (Habits(role_first=True), 0),
+        (Habits(markers=(0, 1, 2, 5), thought=40, per_chunk=(1, 4), sends_empty=True), 3),
+        (Habits(thought=40, thought_field=None), 0),
+        (Habits(thought=40, thought_field=None, thought_usage="apart"), 0),
+        (Habits(thought=40, thought_field=None, thought_usage=None), 8),
+    ],
+)
+def test_the_trial_counts_the_first_tokens_that_are_neither_streamed_nor_reported(habits, silent):
+    assert tried(habits) == silent
 
 
 @pytest.mark.parametrize(
@@ -230,8 +259,7 @@ def any_habits(draw):
         thought=sometimes(st.integers(1, asked), 0),
         thought_field=thought_field,
         thought_usage=thought_usage,
-        # Prose bounds its tokens loosely, and cannot show a little reasoning that is neither streamed nor reported.
-        words=draw(st.sampled_from([(" word",), PROSE])) if thought_field or thought_usage else (" word",),
+        words=draw(st.sampled_from([(" word",), PROSE])),
         buffer_events=sometimes(st.sampled_from([2, 10, 80, HELD]), 1),
         role_first=draw(st.booleans()),
     )

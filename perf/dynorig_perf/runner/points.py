@@ -8,8 +8,10 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
 
+from dynorig_perf.client import POST_SECONDS, ServerClient
 from dynorig_perf.errors import RunError
 from dynorig_perf.events import Event, Kind
+from dynorig_perf.export import SILENT_TOKENS
 from dynorig_perf.job.inputs import BenchmarkInput
 from dynorig_perf.records import Outcome
 from dynorig_perf.runner.accuracy import AccuracyCheck
@@ -19,6 +21,7 @@ from dynorig_perf.runner.prepared_runs import PreparedRuns
 from dynorig_perf.runner.probe_step import probe_server
 from dynorig_perf.runner.result_writer import ResultWriter, Span
 from dynorig_perf.runner.server import Server
+from dynorig_perf.runner.trial import count_silent_tokens
 
 _TICK_SECONDS = 0.05
 _WATCH_SECONDS = 1
@@ -86,6 +89,7 @@ class PointRunner:
         self._needs_warmup = bool(job.benchmark.warmup.requests)
         self._warmup_folder = writer.folder / "warmups/warmup-1"
         self._serving = self._gpus_idle = False
+        self._silent_tokens: int | None = None
         self._watched_at = 0.0
         self._verified_until = 0.0
         """The server is known not to have restarted before this time."""
@@ -99,6 +103,7 @@ class PointRunner:
             self._needs_warmup = False
             self._run(self._warmup_folder, None)
         self._probe_once()
+        self._try_once()
         self._run(self._writer.folder / point.folder, point)
 
     def judge_all(self) -> None:
@@ -160,6 +165,12 @@ class PointRunner:
             self._needs_probes = False
             probe_server(self._job, self._writer)
 
+    def _try_once(self) -> None:
+        if self._silent_tokens is None:
+            seconds = min(POST_SECONDS, self._job.benchmark.request_timeout_seconds)
+            client = ServerClient.of(self._job.endpoint, post_seconds=seconds)
+            self._silent_tokens = count_silent_tokens(client, self._job.endpoint)
+
     def _prepare(self, points: list[PlannedPoint]) -> None:
         upcoming = {self._warmup_folder: warmup_command(self._job)} if self._needs_warmup else {}
         for point in points:
@@ -176,6 +187,8 @@ class PointRunner:
         active = ActiveRun(run, point)
         self._active.append(active)
         run.start()
+        if self._silent_tokens:  # It stays with the records, which are judged again when the point is reused.
+            (folder / SILENT_TOKENS).write_text(f"{self._silent_tokens}\n")
         self._log(f"Measuring {active.name}" if point else "Warming up")
         for warning in run.missed_hooks():
             self._writer.add_note(warning)
