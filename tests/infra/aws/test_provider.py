@@ -19,6 +19,7 @@ PLANS = {
     **{f"{stack} {way}": [stack, *sets] for stack in ("b200", "h200") for way, sets in PURCHASES.items()},
     **{f"l4 {way}": ["l4", *PURCHASES[way]] for way in ("on-demand", "spot", "reservation")},
     "gb200 capacity-block": ["gb200", f"cluster.reservationId={BLOCK_ID}", ADMIN],
+    "two nodes": ["b200", "hardware.nodes=2"],
     "own address range": ["b200", *COMPANY, "cluster.vpcCidr=10.80.0.0/20"],
     "existing VPC": ["b200", *COMPANY, "cluster.vpc={id: vpc-0123abcd, subnets: [subnet-0123abcd, subnet-4567abcd]}"],
 }
