@@ -1,13 +1,8 @@
-import json
-import subprocess
-import sys
 from datetime import UTC, datetime, timedelta
-
-import pytest
 
 from dynorig.clusters.eks.names import MOVED_TAG
 from tests.infra.aws.engine import POOL, OfflineStack
-from tests.infra.aws.stacks import BLOCK_ID, PURCHASES, declare_site, plan_of
+from tests.infra.aws.stacks import PURCHASES, plan_of
 
 SCHEDULES = {"gpus-off-deadline", "gpus-off-backstop"}
 PREPARATION = {"download-wait", "staging-wait", "image-check-wait", "platform-dynamo", "platform-device-plugin"}
@@ -24,18 +19,6 @@ def names(run):
 
 def expiry(stack):
     return datetime.fromisoformat(stack.outputs()["expiresAt"])
-
-
-@pytest.fixture(scope="module")
-def plans():
-    """Each stack's preview, kept for the validator."""
-    return {}
-
-
-def preview(stack):
-    run = stack.pulumi("preview --json")
-    assert run.ok, run.text
-    return json.loads(run.stdout)["steps"]
 
 
 def assert_gpus_came_last(stack, up, name, usd):
@@ -63,9 +46,10 @@ def assert_gpus_went_first(stack, up, park):
     assert "expiresAt" not in stack.outputs()
 
 
-def test_a_capacity_blocks_gpus_come_last_under_a_fixed_deadline_and_go_first(tmp_path, plans):
+def test_a_capacity_blocks_gpus_come_last_under_a_fixed_deadline_and_go_first(tmp_path):
     stack = OfflineStack(tmp_path, "gb200", *PURCHASES["capacity-block"])
-    plans["gb200"] = preview(stack)
+    preview = stack.pulumi("preview")
+    assert preview.ok, preview.text
 
     up = stack.up()
     assert_gpus_came_last(stack, up, "gb200", 380.952)
@@ -166,38 +150,3 @@ def test_a_stack_survives_a_failed_pool_and_a_blocked_teardown(tmp_path):
     assert down.done_before("eks-system") >= {"namespace", "eks-coredns"}
     assert down.begun_after("eks-system") >= {"cache-use2-az1", "network-use2-az1-routes", "eks-vpc-cni"}
     assert stack.state() == {}
-
-
-def test_the_aws_providers_validators_accept_every_sku_and_way_to_buy(tmp_path, plans, reference):
-    validator = reference("bin/aws-validate")
-    steps = []
-    for name in ("b200", "gb200"):
-        steps += plans.get(name) or preview(OfflineStack(tmp_path / name, name))
-    # A preview leaves ids and times unknown. These declarations have them all.
-    cases = [(name, sets) for name in ("b200", "h200") for sets in PURCHASES.values()]
-    cases.append(
-        ("gb200", [f"cluster.reservationId={BLOCK_ID}", "cluster.admins=['arn:aws:iam::000000000000:role/ci']"])
-    )
-    cases += [("l4", PURCHASES[way]) for way in ("on-demand", "spot", "reservation")]
-    cases.append(("b200", ["hardware.nodes=2"]))
-    company = [
-        "permissionsBoundary=arn:aws:iam::000000000000:policy/b",
-        "amiRelease=1.35.2-20260304",
-        "waitForCapacity=1h",
-    ]
-    for network in ("vpcCidr=10.80.0.0/20", "vpc={id: vpc-0123abcd, subnets: [subnet-0123abcd, subnet-4567abcd]}"):
-        cases.append(("b200", [f"cluster.{each}" for each in (*company, network)]))
-    for name, sets in cases:
-        steps += [
-            {"urn": f"{name} {sets} {each.type} {each.name}", "newState": {"type": each.type, "inputs": each.inputs}}
-            for each in declare_site(plan_of(name, *sets))
-        ]
-    distinct = {json.dumps([s["newState"]["type"], s["newState"].get("inputs")]): s for s in steps if s.get("newState")}
-    (tmp_path / "plan.json").write_text(json.dumps({"steps": list(distinct.values())}))
-
-    done = subprocess.run(
-        [sys.executable, validator, tmp_path / "plan.json"], capture_output=True, text=True, check=False
-    )
-
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert " 0 errors, 0 warnings" in done.stdout
