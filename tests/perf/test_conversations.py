@@ -56,6 +56,15 @@ def test_timestamps_that_look_like_seconds_need_their_unit(tmp_path, seconds, sp
     assert read(tmp_path, rows, time_unit="ms", **settings)[0].scheduled_seconds == pytest.approx(span / 1000)
 
 
+@pytest.mark.parametrize("delay", [1.5, 30])
+def test_delays_that_could_be_seconds_need_their_unit(tmp_path, delay):
+    rows = lines([turn(5, session_id=1), turn(5, session_id=1, delay=delay)])
+
+    with pytest.raises(InputError, match=r"`delay` .* Set benchmark\.workload\.timeUnit"):
+        read(tmp_path, rows)
+    assert read(tmp_path, rows, time_unit="ms")[1][1]["delay"] == delay
+
+
 def test_the_time_unit_applies_to_delays_too(tmp_path):
     rows = lines([turn(5, session_id=1), turn(5, session_id=1.0, delay=1.5)])
 
@@ -84,10 +93,10 @@ def test_a_whole_prompt_that_is_shorter_than_its_history_is_refused(tmp_path):
 
 
 def test_a_turn_counts_against_the_context_with_its_history(tmp_path):
-    found, kept = read(tmp_path, lines([turn(1000, session_id="a")] + [turn(1000, session_id="a", delay=9)] * 2))
+    found, kept = read(tmp_path, lines([turn(1000, session_id="a")] + [turn(1000, session_id="a", delay=90)] * 2))
 
     assert (found.rows, found.conversations, found.too_long, found.input_tokens) == (3, 1, 1, 1000 + 2010)
-    assert kept[1] == turn(1000, session_id="s1", delay=9)
+    assert kept[1] == turn(1000, session_id="s1", delay=90)
 
 
 def test_turns_that_list_their_whole_prompt_are_sent_at_that_length(tmp_path):

@@ -13,7 +13,7 @@ from dynorig_perf.specs import BenchmarkSpec, WorkloadSpec
 from dynorig_perf.workloads.request import Request, RowError
 from dynorig_perf.workloads.rows import read_rows
 from dynorig_perf.workloads.sharegpt import ChatReader
-from dynorig_perf.workloads.trace import TraceReader, look_like_seconds
+from dynorig_perf.workloads.trace import TraceReader, delays_look_like_seconds, look_like_seconds
 
 _MOST_CHANGES = 20
 TEMPLATE_TOKENS = 8
@@ -92,7 +92,7 @@ def survey(
     """Reads all of a `trace` or `sharegpt` file. `keep` is given each request's clean row; `name` is for messages."""
     name, found = name or str(path), Survey()
     prompts: set[int] = set()
-    starts = array("d")
+    starts, delays = array("d"), array("d")
     for request in _requests(spec, path, name):
         if found.rows == spec.requests:
             continue
@@ -116,6 +116,8 @@ def survey(
             found.repeated = found.rows - len(prompts)
         if request.opens_conversation and "timestamp" in request.row:
             starts.append(request.row["timestamp"])
+        if request.row.get("delay"):
+            delays.append(request.row["delay"] * ((spec.speedup or 1) if spec.schedule else 1))
         if keep:
             keep(request.row)
     found.scheduled_seconds = (max(starts) - min(starts)) / 1000 if starts else None
@@ -125,6 +127,11 @@ def survey(
         raise InputError(
             f"{name}: `timestamp` may count seconds, which gives {rate / 1000:,.3g} req/s, or milliseconds, which "
             f"gives {rate:,.0f}. Set benchmark.workload.timeUnit to s or ms."
+        )
+    if delays and not spec.time_unit and delays_look_like_seconds(delays):
+        raise InputError(
+            f"{name}: `delay` is so short that it may count seconds, not milliseconds. "
+            "Set benchmark.workload.timeUnit to s or ms."
         )
     found.sha256 = sha256_of(path)
     return found

@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 from collections.abc import Iterator, Sequence
+from statistics import median
 from typing import Any, NamedTuple
 
 from dynorig_perf.specs import WorkloadSpec
@@ -21,6 +22,7 @@ _UNIX_SECONDS = (1e9, 4e9)
 _LIKELY_RATE = 50
 _LIKELY_RATE_WITH_FRACTIONS = 10
 """In requests per second. Timestamps in seconds give 1,000 times their true rate, and often have fractions."""
+_SHORTEST_LIKELY_DELAY_MS = 50
 _LENGTH_SLACK = 1.05
 _MOST_KNOWN_BLOCKS = 2_000_000
 
@@ -114,6 +116,11 @@ def look_like_seconds(starts: Sequence[float]) -> bool:
     has_fractions = any(abs(start - round(start)) > 1e-3 for start in starts)
     is_unix_time = _UNIX_SECONDS[0] < first < _UNIX_SECONDS[1]
     return is_unix_time or rate > (_LIKELY_RATE_WITH_FRACTIONS if has_fractions else _LIKELY_RATE)
+
+
+def delays_look_like_seconds(delays: Sequence[float]) -> bool:
+    """Whether pauses that were read as milliseconds are too short for a user or a tool."""
+    return median(delays) < _SHORTEST_LIKELY_DELAY_MS
 
 
 def _session_key(value: object, changes: list[str]) -> str | None:
