@@ -53,18 +53,22 @@ def mean_interval(sample: Sample) -> Interval:
     return Interval(sample.mean, _t(sample.size - 1, _ERROR_RATE / 2) * sample.stdev / math.sqrt(sample.size))
 
 
-def difference(ours: Sample, theirs: Sample, *, one_sided: bool = False, comparisons: int = 1) -> Interval:
+def difference(
+    ours: Sample, theirs: Sample, *, one_sided: bool = False, comparisons: int = 1, arrivals: int | None = None
+) -> Interval:
     """Student's t-interval of our mean less theirs. A difference is real only if the interval excludes zero.
 
     The variance is pooled, because equal set-ups share it. One side may therefore be a single run. If both are,
     `ASSUMED_DEVIATION` stands in. With `one_sided`, read only the bound that was chosen beforehand. `comparisons` is
-    how many such tests could each raise the claim; they share the error rate (Bonferroni).
+    how many such tests could each raise the claim; they share the error rate (Bonferroni). `arrivals` is how many
+    requests a run sent at random times: their rate varies by 1/√N, which adds to the assumed deviation.
     """
     freedom: float = ours.size + theirs.size - 2
     if freedom:
         deviation = math.sqrt(sum((each.size - 1) * each.stdev**2 for each in (ours, theirs)) / freedom)
     else:
-        deviation, freedom = ASSUMED_DEVIATION * (abs(ours.mean) + abs(theirs.mean)) / 2, math.inf
+        share = math.hypot(ASSUMED_DEVIATION, 1 / math.sqrt(arrivals) if arrivals else 0)
+        deviation, freedom = share * (abs(ours.mean) + abs(theirs.mean)) / 2, math.inf
     tail = _ERROR_RATE / comparisons / (1 if one_sided else 2)
     return Interval(ours.mean - theirs.mean, _t(freedom, tail) * deviation * math.sqrt(1 / ours.size + 1 / theirs.size))
 

@@ -7,9 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dynorig_perf.costs import priced
+from dynorig_perf.errors import InputError
 from dynorig_perf.quality import ProbeResult
 from dynorig_perf.report import markdown, page, words
 from dynorig_perf.report.answer import answer
+from dynorig_perf.report.baseline import compare
 from dynorig_perf.report.runs import name_runs
 from dynorig_perf.result import Provenance, SearchOutcome
 from dynorig_perf.specs import SloSpec
@@ -204,6 +206,50 @@ def test_runs_at_one_request_rate_are_ranked_by_latency_and_not_by_the_luck_of_t
     quick = result(point(None, 1000, request_rate=10, ttft_ms_p50=28), stack="quick")
 
     assert opening(lucky, quick).sentence.startswith("quick answers soonest: a median 28.0 ms to the first token at 10")
+
+
+def test_the_luck_of_the_arrivals_names_a_cheapest_run_one_time_in_twenty_at_most():
+    draw = random.Random(0)
+
+    def offered(stack, hourly):
+        speed = 1000 * 48 / draw.gammavariate(48, 1)
+        origin = Provenance(gpus=1, hourly_cost_usd=hourly)
+        return priced(result(point(None, speed, request_rate=4), stack=stack, provenance=origin))
+
+    sentences = [opening(offered("a", 2), offered("b", 2.001)).sentence for _ in range(300)]
+
+    assert sum("cheapest" in sentence for sentence in sentences) <= 22  # Two standard errors above 15.
+
+
+@pytest.mark.parametrize(
+    ("rows", "sentence"),
+    [
+        ([(4, 150, 90), (16, 450, 60)], "No winner: loose leads strict only because their SLOs differ."),
+        ([(16, 450, 60)], "No winner: loose leads strict only because their SLOs differ."),
+        ([(4, 150, 90), (16, 200, 60)], "loose is the cheapest"),
+        ([(4, 150, 90), (16, 450, 30)], "loose is the cheapest"),
+    ],
+)
+def test_a_looser_slo_does_not_make_a_winner(rows, sentence):
+    loose = node("loose", 1, (16, 300, 55), slo={"userTokensPerSecondP50": 50})
+
+    found = opening(loose, node("strict", 1, *rows, slo={"userTokensPerSecondP50": 80}))
+
+    assert found.sentence.startswith(sentence)
+    assert (found.table.rows[0].kind == "winner") == ("cheapest" in sentence)
+
+
+def test_shares_of_good_requests_by_different_limits_name_no_winner_and_pass_no_baseline():
+    def judged(stack, speed, limit):
+        origin = Provenance(gpus=1, config={"benchmark": {"slo": {"goodPercent": 99}, "goodput": {"ttftMs": limit}}})
+        return result(point(8, speed, good_percent=100, slo_met=True), stack=stack, provenance=origin)
+
+    loose, strict = name_runs([judged("loose", 300, 9000), judged("strict", 150, 100)])
+
+    assert answer([loose, strict]).sentence.startswith("No winner: loose and strict have different limits")
+    assert opening(judged("a", 300, 100), strict.result).sentence.startswith("a has the highest throughput")
+    with pytest.raises(InputError, match=r"another benchmark\.goodput"):
+        compare([loose], strict, 5)
 
 
 @pytest.mark.parametrize("tried_more", [False, True])

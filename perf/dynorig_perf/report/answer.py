@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 from dynorig_perf.repeats import known, mean, sample
 from dynorig_perf.report import quality, words
 from dynorig_perf.report.builder import Row, Table, build, means
-from dynorig_perf.report.runs import Run, headline_metrics, rate, set_apart, simulated_mark
+from dynorig_perf.report.runs import Run, headline_metrics, other_goodput, rate, set_apart, simulated_mark
 from dynorig_perf.report.tables import load_column
 from dynorig_perf.report.words import MISSING
 from dynorig_perf.result import METRICS
-from dynorig_perf.significance import difference
+from dynorig_perf.significance import Interval, difference
 from dynorig_perf.small_samples import small_samples
+from dynorig_perf.specs import SloSpec
 from dynorig_perf.text import printable
 
 PRICE = "usd_per_million_output_tokens"
@@ -48,14 +49,18 @@ def answer(runs: Sequence[Run], conclusion: str = "") -> Answer:
     # The leader must beat every other run. One that chance put first does so less often the more runs there are,
     # so the error rate needs no correction for their number.
     rival = next((run for run in leaders[1:] if not _leads(leaders[0], run, metric)), None)
+    others = [runs[place] for place in compared if place not in ranked[:1] and runs[place].valid]
+    unfair = next(filter(None, (_unequal_terms(leaders[0], run, metric) for run in others if leaders)), None)
     if conclusion:
         sentence = conclusion
+    elif unfair:
+        sentence = unfair
     elif rival:
         sentence = _too_close(leaders[0], rival, metric)
     else:
         sentence = _sentence(runs, leaders, metric, [runs[place] for place in apart])
     rows = _rows(runs, compared, len(ranked), metric)
-    if len(ranked) > 1 and not rival:
+    if len(ranked) > 1 and not rival and not unfair:
         rows[0] = replace(rows[0], kind="winner")
     title = "Each run at its best point" if len(runs) > 1 else "The best point"
     marks = [simulated_mark([runs[place] for place in places]) for places in (compared, apart)]
@@ -87,12 +92,32 @@ def _deciding_metric(runs: Sequence[Run]) -> str:
 
 
 def _leads(first: Run, other: Run, metric: str) -> bool:
-    return difference(sample(first.best, metric), sample(other.best, metric)).excludes_zero
+    gap = _gap(first, other, metric)
+    return gap.excludes_zero and (gap.estimate > 0) == (METRICS[metric].better == "higher")
+
+
+def _gap(first: Run, other: Run, metric: str) -> Interval:
+    arrivals = min((run.best[0].requests.complete for run in (first, other) if run.best[0].request_rate), default=None)
+    return difference(sample(first.best, metric), sample(other.best, metric), arrivals=arrivals)
+
+
+def _unequal_terms(first: Run, other: Run, metric: str) -> str | None:
+    """What to say in place of a winner, if `first` may be ahead only because its limits are looser."""
+    if "good_percent" in first.limits | other.limits and other_goodput(first, other):
+        return f"No winner: {first.label} and {other.name} have different limits in benchmark.goodput."
+    if first.slo == other.slo:
+        return None
+    alike = replace(other, report_slo=first.slo or SloSpec())
+    if not alike.qualifies or not _best(alike, metric) or _leads(first, alike, metric):
+        return None
+    if other.qualifies and alike.best[0].load == other.best[0].load:  # Its own SLO did not hold it back.
+        return None
+    return f"No winner: {first.label} leads {other.name} only because their SLOs differ. Give one for all with --slo."
 
 
 def _too_close(first: Run, other: Run, metric: str) -> str:
     ours, theirs = sample(first.best, metric), sample(other.best, metric)
-    gap = difference(ours, theirs)
+    gap = _gap(first, other, metric)
     lead, margin = (100 * value / theirs.mean for value in (abs(gap.estimate), gap.margin))
     basis = "that their repeats leave to chance" if ours.size + theirs.size > 2 else "that single runs can differ by"
     return (

@@ -10,7 +10,7 @@ from dynorig_perf.quality import Accuracy
 from dynorig_perf.repeats import mean
 from dynorig_perf.report import quality, words
 from dynorig_perf.report.builder import Row, Table, build
-from dynorig_perf.report.runs import Run, headline_metrics, other_work, simulated_mark
+from dynorig_perf.report.runs import Run, headline_metrics, other_goodput, other_work, simulated_mark
 from dynorig_perf.report.tables import load_column
 from dynorig_perf.report.words import MISSING
 from dynorig_perf.result import METRICS, Load, Metric
@@ -144,6 +144,11 @@ def _require_comparable(runs: Sequence[Run], baseline: Run) -> None:
     if not baseline.valid or not baseline.measured:
         raise InputError(f"The baseline {baseline.name} is not a valid measurement. Give a result that is.")
     for run in runs:
+        if other_goodput(run, baseline):
+            raise InputError(
+                f"{run.name} has another benchmark.goodput than the baseline {baseline.name}, so their shares of good "
+                "requests cannot be compared. Give a baseline with the same limits."
+            )
         at_shared_loads = [
             why_not_comparable(work_of(run.result, points), work_of(baseline.result, baseline.measured[load]))
             for load, points in run.measured.items()

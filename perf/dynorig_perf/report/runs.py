@@ -72,6 +72,12 @@ class Run:
         """The SLO's limits, by metric."""
         return {name: limit for name, limit in self.slo or () if limit is not None}
 
+    @cached_property
+    def goodput(self) -> dict[str, Any]:
+        """The limits that made a request good, by their stored keys."""
+        stored = self._benchmark("goodput")
+        return {key: limit for key, limit in stored.items() if limit is not None} if isinstance(stored, dict) else {}
+
     @property
     def has_slo(self) -> bool:
         return any(point.slo_met is not None for point in self.points)
@@ -182,6 +188,11 @@ def other_work(run: Run, other: Run) -> str | None:
     """Why two runs cannot be compared at their best loads. None if they can, or if one measured nothing."""
     reason = why_not_comparable(run.work, other.work) if run.work and other.work else None
     return reason and printable(reason)
+
+
+def other_goodput(run: Run, other: Run) -> bool:
+    """Whether the two counted good requests by different limits, so that their `goodPercent` cannot be compared."""
+    return bool(run.goodput and other.goodput) and run.goodput != other.goodput
 
 
 def set_apart(runs: Sequence[Run]) -> dict[int, str]:
