@@ -18,8 +18,10 @@ from dynorig_perf.job.runtime import TransientError, on_volume, run_job, say, si
 from dynorig_perf.job.snapshot import Snapshot, kept_commit
 from dynorig_perf.text import printable
 
+_HUB_LOCKS = VOLUME / "hub" / ".locks"
+"""Where the Hugging Face client takes its locks."""
 _JOB_FOLDERS = (PERF, UPLOADS, WORKLOADS, RUNS, POINTS)
-_ONCE_OPEN = (VOLUME / "hub" / ".locks", VOLUME / "modules")
+_ONCE_OPEN = (_HUB_LOCKS, VOLUME / "modules")
 """A volume that an earlier release prepared has these with mode 777. Transformers imports code from `modules`."""
 _FRUITLESS_TRIES = 2
 _PROGRESS_SECONDS = 10
@@ -80,16 +82,18 @@ def _prepare_volume() -> None:
     for folder in map(on_volume, _ONCE_OPEN):
         with suppress(FileNotFoundError, PermissionError):
             folder.chmod(folder.stat().st_mode & 0o7775)
-    for folder in map(on_volume, _JOB_FOLDERS):
+    for path in (*_JOB_FOLDERS, _HUB_LOCKS):
+        folder = on_volume(path)
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            with suppress(PermissionError):  # On EFS every pod is one user, so no group is needed.
-                os.chown(folder, -1, JOB_GROUP)
-            with suppress(PermissionError):  # Another owner's folder will do, if it can be written to.
-                folder.chmod(0o2770)
+            if path in _JOB_FOLDERS:
+                with suppress(PermissionError):  # On EFS every pod is one user, so no group is needed.
+                    os.chown(folder, -1, JOB_GROUP)
+                with suppress(PermissionError):  # Another owner's folder will do, if it can be written to.
+                    folder.chmod(0o2770)
             tempfile.TemporaryFile(dir=folder).close()
         except PermissionError:
-            blocker = next(path for path in (folder, *folder.parents) if os.path.exists(path))  # noqa: PTH110
+            blocker = next(each for each in (folder, *folder.parents) if os.path.exists(each))  # noqa: PTH110
             status = blocker.stat()
             raise RunError(
                 f"The download runs as uid {os.getuid()} without privileges, and cannot write to {blocker}, which "
