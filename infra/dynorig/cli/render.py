@@ -3,6 +3,7 @@
 import logging
 import os
 from pathlib import Path
+from typing import Any
 
 from dynorig.cli.options import Sandbox, Sets, Stack
 
@@ -27,11 +28,17 @@ def render(stack: Stack, sets: Sets = None, sandbox: Sandbox = False) -> None:
     logging.disable()  # The program would warn that GPUs are on.
     os.environ.setdefault(SANDBOX_VARIABLE, "sandbox")
     values = dict.fromkeys(plan.deployment.secret_keys, "")
-    objects = redact_tree(
-        manifests(lambda: deploy(plan, worker_values=values, results=Path("results")), plan.stack, {})
-    )
+    objects = manifests(lambda: deploy(plan, worker_values=values, results=Path("results")), plan.stack, {})
+    objects = [each if _is_job_code(each) else redact_tree(each) for each in objects]
     served = (plan.deployment.manifest["kind"], plan.deployment.name)
     applied = next((each for each in objects if (each["kind"], each["metadata"]["name"]) == served), None)
     if changes := manifest_changes(plan, applied):
         print("# dynorig makes these changes to serving.manifest:", *changes, sep="\n#   ")
     print(yaml.dump_all(objects, Dumper=QuotingDumper, sort_keys=False, explicit_start=True, width=120), end="")
+
+
+def _is_job_code(manifest: dict[str, Any]) -> bool:
+    """Such a ConfigMap holds only dynorig's own source, which has no credential but has lines that look like one."""
+    return manifest["kind"] == "ConfigMap" and all(
+        name.startswith(("dynorig_perf.", "dynorig_components.")) for name in manifest.get("data") or [""]
+    )

@@ -95,3 +95,13 @@ def test_only_the_download_gets_the_token_and_no_job_may_change_or_enter_a_pod(s
     assert holders == [("Job", "model-download")]
     assert {verb for rule in rules for verb in rule["verbs"]} == {"get", "list"}
     assert not [name for rule in rules for name in rule["resources"] if re.search("exec|attach|secrets|[*]", name)]
+
+
+def test_the_code_of_the_jobs_is_printed_as_it_is():
+    objects = render("l4")
+
+    for job in ("model-download", "workload-staging", "bench"):
+        for name, text in objects["ConfigMap", f"{job}-code"]["data"].items():
+            compile(text, name, "exec")
+        shown = objects["ConfigMap", f"{job}-code"]["data"]["dynorig_perf.secrets.py"]
+        assert shown == (ROOT / "perf/dynorig_perf/secrets.py").read_text()
