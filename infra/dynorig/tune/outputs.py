@@ -40,7 +40,7 @@ def write(prepared: Prepared, tuning: Tuning, folder: Path) -> None:
                 name = f"{place}. {_name(prepared, trial.overrides)} ({trial.stage})"
                 runs.append(Run(name, store.load(folder / trial.folder), folder / trial.folder))
     if runs:
-        files.write(folder / "report.html", runs, trials_table(prepared, tuning), tuning.conclusion)
+        files.write(folder / "report.html", runs, trials_table(prepared, tuning), redact(tuning.conclusion))
 
 
 def best_recipe(prepared: Prepared, tuning: Tuning, folder: Path) -> str:
@@ -103,7 +103,7 @@ def trials_table(prepared: Prepared, tuning: Tuning) -> Table:
         )
     held = " of GPU time" if prepared.plan.gpus else ""
     notes.append(f"The trials took {tuning.gpu_held_seconds / 60:,.1f} min{held}{cost}.")
-    return build("Trials", rows, "simulated" if tuning.simulated else "", [*notes, tuning.conclusion])
+    return build("Trials", rows, "simulated" if tuning.simulated else "", redact_tree([*notes, tuning.conclusion]))
 
 
 def schedule_table(prepared: Prepared, costs: Costs, earlier: list[Trial]) -> Table:
@@ -140,7 +140,7 @@ def schedule_table(prepared: Prepared, costs: Costs, earlier: list[Trial]) -> Ta
             f"The budget and the deadline allow {costs.limit / 60:,.1f} min{usd_text} of trials, after a reserve for"
             " turning the GPUs off. Raise them to screen more variants."
         )
-    return build("Schedule", rows, notes=notes)
+    return build("Schedule", rows, notes=redact_tree(notes))
 
 
 def _steps(
@@ -168,7 +168,7 @@ def _steps(
 
 def _name(prepared: Prepared, overrides: Overrides) -> str:
     variant = next((each for each in prepared.space.variants if each.overrides == overrides), None)
-    return variant.label if variant else describe(overrides)
+    return redact(variant.label if variant else describe(overrides))
 
 
 def _first_line(text: str) -> str:

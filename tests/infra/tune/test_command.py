@@ -94,6 +94,24 @@ def test_a_search_survives_a_crash_keeps_one_pool_and_writes_a_recipe_that_resol
     assert ("(confirmation)" in page, "(screening)" in page) == (True, False)
 
 
+def test_no_file_of_a_search_holds_a_secret_that_a_setting_or_a_failure_quotes(world, monkeypatch):
+    def crash_with_both(plan):
+        if rate(plan) > 170:
+            raise RunError("The store refused plainwords.")
+
+    monkeypatch.setenv("DYNORIG_SECRET_STORE", "plainwords")
+    world.before_result = crash_with_both
+
+    done = tune(*SPACE, "--set", "serving.env.STORE=plainwords", "--vary", "serving.env.OTHER=[plainwords]")
+
+    assert done.exit_code == 0, done.exception
+    assert "STORE: '[hidden]'" in (world.folder / "out/best.yaml").read_text()
+    assert record(world)["best"]["overrides"]["serving.env.OTHER"] == "[hidden]"
+    assert "The store refused [hidden]." in str(record(world)["trials"])
+    files = [file for file in (world.folder / "out").rglob("*") if file.is_file()]
+    assert [file.name for file in files if b"plainwords" in file.read_bytes()] == []
+
+
 def test_the_budget_and_the_cost_follow_the_price_that_aws_gives(world):
     world.ask_price = lambda _: Price(150, "2026-12-01", "AWS's price")
 
