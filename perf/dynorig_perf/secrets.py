@@ -4,6 +4,7 @@ A credential is known by its value, by its form, or by the name of the variable,
 """
 
 import functools
+import json
 import os
 import re
 from collections.abc import Callable
@@ -25,8 +26,13 @@ IN_URL = re.compile(
 _KNOWN_FORMS = re.compile(
     r"(?<![\w/.-])(?:(?:sk|nvapi|glpat|xox[abp])-[\w-]{20,}(?![\w/-])|(?:gh[pousr]|github_pat)_\w{20,}"
     r"|A[KS]IA[A-Z0-9]{16}\b|AIza[\w-]{35}|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]{8,})"
+    r"|(?<=://hooks\.slack\.com/services/)[\w/]{20,}"
     r"|(?<=\b[Bb]earer )(?![a-z]+\b(?!-))[\w.~+/=-]{8,}"
     r"|-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----[\w\s+/=\\:,]*(?:-----END [A-Z ]{0,20}PRIVATE KEY-----)?"
+)
+_CURL_LOGIN = re.compile(
+    r"(\bcurl\s(?:[^\n;|&]|\\\n){0,1000}?(?<=\s)(?:-[a-zA-Z]{0,8}u\s*|--user\s+)[\"']?[\w.@$-]{0,200}:)"
+    r"(?![$<]|\[hidden\])[^\s\"'\\;]+"
 )
 _NAMED = re.compile(
     r"(?<![\w.-])(?:(?P<name>[\w.-]{3,200})\\?[\"']?(?P<sign>=|: +|(?<=[\"']):)|(?P<flag>--[\w.-]{3,200})\s+(?:\\\s+)?)"
@@ -70,18 +76,45 @@ def redact_tree(tree: Any) -> Any:
     return _hide_in(tree, "", _redactor())
 
 
+def redact_reply(text: str) -> str:
+    """Like `redact`, for what a server sent: JSON stays JSON, and a text with no credential stays as it is."""
+    try:
+        tree = json.loads(text)
+        shown = redact_tree(tree)
+    except (ValueError, RecursionError):
+        return redact(text)
+    return text if shown == tree else json.dumps(shown)
+
+
 def redact_written(tree: Any) -> Any:
     """Like `redact_tree`, but by forms and names alone, so that the answer is the same in every environment."""
     return _hide_in(tree, "", _by_form_and_name)
 
 
-def _redactor() -> Callable[[str], str]:
+def redact_file(name: str, content: bytes) -> bytes:
+    """Hides this process's credentials in a log, JSON or JSON Lines file of a Job, which did not know them."""
+    spellings = [form.encode(errors="replace") for each in _known() for form in (each, json.dumps(each)[1:-1])]
+    if not name.endswith((".log", ".json", ".jsonl")) or not any(form in content for form in spellings):
+        return content
+    parts = [content] if name.endswith(".json") else content.split(b"\n")
+    return b"\n".join(
+        redact_reply(part.decode(errors="replace")).encode() if any(form in part for form in spellings) else part
+        for part in parts
+    )
+
+
+def _known() -> list[str]:
+    """The credentials that this process holds, longest first."""
     known = set(_remembered)
     for name, value in os.environ.items():
         ours = name in ("HF_TOKEN", "OPENAI_API_KEY") or name.startswith(SECRET_PREFIX)
         if len(value := value.strip()) >= (SHORTEST_KEY if ours else _SHORTEST_GUESS) and (ours or _holds(name, value)):
             known.add(value)
-    longest_first = sorted(known, key=len, reverse=True)
+    return sorted(known, key=len, reverse=True)
+
+
+def _redactor() -> Callable[[str], str]:
+    longest_first = _known()
 
     def hide(text: str) -> str:
         for secret in longest_first:
@@ -110,6 +143,7 @@ def _hide_in(node: Any, name: str, hide: Callable[[str], str]) -> Any:
 def _by_form_and_name(text: str) -> str:
     text = IN_URL.sub(lambda found: _parameter(found[0], text[found.end() : found.end() + 1]) + HIDDEN, text)
     text = _KNOWN_FORMS.sub(HIDDEN, HF_TOKEN.sub(HIDDEN, text))
+    text = _CURL_LOGIN.sub(rf"\1{HIDDEN}", text)
     parts, done = [], 0
     for named in _NAMED.finditer(text):
         name = named["name"] or named["flag"]
@@ -142,6 +176,8 @@ def _is_secret_name(name: str) -> bool:
         return False
     own = name.rpartition(".")[2]
     *_, before, last = ["", "", *(word.lower() for word in _WORDS.findall(own.removesuffix("_ID")))]
+    if own.isupper() and (last.endswith(tuple(_PASSWORDS)) or last == "sshpass" or (last == "pwd" and before)):
+        return True  # PGPASSWORD and MYSQL_PWD, but not the shell's PWD.
     if last == "key":
         return before in _SECRET_KEYS or (own.isupper() and before not in ("", *_OTHER_KEYS))
     if last == "token":

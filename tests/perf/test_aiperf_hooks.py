@@ -124,3 +124,63 @@ def test_aiperf_reads_the_flags_of_each_load_as_they_are_meant(tmp_path):
 
     expected = ["poisson 10 None", "poisson 10 4", "fixed_schedule 10 None", "concurrency 10 4"]
     assert done.stdout.splitlines() == expected, done.stderr
+
+
+READ_MODEL = """
+import sys
+from aiperf.cli import app
+from aiperf.config.flags import resolver
+from dynorig_perf.runner import aiperf_hooks
+
+aiperf_hooks.install_hooks()
+flags = app.parse_args(sys.argv[1:], exit_on_error=False)[1].arguments["cli_config"]
+print(*resolver.resolve_config(flags, None).benchmark.get_model_names(), sep="\\n")
+"""
+
+
+def test_a_served_name_that_starts_with_a_dash_is_no_flag():
+    arguments = point_command(job_input(workload=FIXED, endpoint={"model": "-odd,a=b"}), 2).arguments
+
+    python = toolbox(print).aiperf / "bin/python"
+    done = subprocess.run([python, "-c", READ_MODEL, *arguments], cwd=ROOT / "perf", capture_output=True, text=True)
+
+    assert done.stdout == "-odd,a=b\n", done.stderr
+
+
+QUOTED_SECRET = """
+import asyncio, json, logging
+from aiohttp import web
+from aiperf.transports.aiohttp_client import AioHttpClient
+from dynorig_perf.runner import aiperf_hooks
+
+error = json.dumps({"error": {"message": "No redis://me:MadeUp123@cache with DB_PASSWORD=MadeUp123"}})
+replies = [
+    web.Response(status=500, text=error),
+    web.Response(text=f"data: {error}\\n\\n", content_type="text/event-stream"),
+    web.Response(text=f"event: error\\ndata: {error}\\n\\n", content_type="text/event-stream"),
+]
+
+async def answer(request):
+    return replies.pop()
+
+async def main():
+    server = await asyncio.get_running_loop().create_server(web.Server(answer), "127.0.0.1", 0)
+    client = AioHttpClient(timeout=30)
+    while replies:
+        record = await client.post_request(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}", b"{}", {})
+        print(record.error, record.responses)
+    await client.close()
+
+logging.basicConfig()
+aiperf_hooks.install_hooks()
+asyncio.run(main())
+"""
+
+
+def test_a_credential_that_a_worker_quotes_in_an_error_reaches_no_record_and_no_log():
+    python = toolbox(print).aiperf / "bin/python"
+
+    done = subprocess.run([python, "-c", QUOTED_SECRET], cwd=ROOT / "perf", capture_output=True, text=True)
+
+    assert ["DB_PASSWORD=[hidden]" in line for line in done.stdout.splitlines()] == [True] * 3, done.stderr
+    assert "MadeUp123" not in done.stdout + done.stderr

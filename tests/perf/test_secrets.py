@@ -5,12 +5,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dynorig_perf import secrets
-from dynorig_perf.secrets import HIDDEN, redact, redact_tree, remember
+from dynorig_perf.secrets import HIDDEN, redact, redact_reply, redact_tree, remember
 
 SEEDED = settings(derandomize=True, max_examples=200, deadline=None)
 VALUES = st.from_regex(r"[A-Z0-9][A-Za-z0-9+/_-]{6,30}[0-9]=?", fullmatch=True)
 NAMES = st.sampled_from(
     "AWS_SECRET_ACCESS_KEY AWS_ACCESS_KEY_ID AWS_SESSION_TOKEN NGC_API_KEY OPENAI_KEY DB_PASSWORD REDIS_PASS"  # noqa: SIM905
+    " PGPASSWORD MYSQL_PWD SSHPASS"
     " api-key admin-api-key ssl-keyfile-password apiKey client_secret Authorization x-auth-token".split()
 )
 TEXTS = [
@@ -26,6 +27,8 @@ TEXTS = [
     "HEADERS=team=a,{name}={value}",
     "Authorization: Basic {value}",
     "401 for Bearer {value}",
+    "curl -fsS -u me:{value} https://example.com/a; serve",
+    "curl \\\n  --user 'me:{value}' https://example.com/a",
     "https://example.com/t.jsonl?v=2&key={value}&x=1",
 ]
 ORDINARY = {
@@ -44,6 +47,8 @@ ORDINARY = {
     "model": "lab/sk-llama-3-8b-instruct-slovak",
     "urn": "urn:pulumi:b200::dynorig::dynorig:index:Credentials$kubernetes:core/v1:Secret::credentials-token",
     "arn": "arn:aws:secretsmanager:us-east-2:123456789012:secret:object-store",
+    "PWD": "/workspace",
+    "script": "curl -u me:$PASSWORD http://a:80/b && docker run -u 1000:1000 image",
     "pullSecret": "registry-login",
     "envFromSecret": "hf-token-secret",
     "secretKeyRef": {"name": "object-store", "key": "AWS_SECRET_ACCESS_KEY"},
@@ -97,6 +102,17 @@ def test_a_well_known_form_needs_no_name(secret):
 
 def test_a_login_in_a_url_is_hidden():
     assert redact("redis://me:made=up@cache:6379/0") == f"redis://{HIDDEN}@cache:6379/0"
+
+
+def test_the_path_of_a_slack_webhook_is_hidden():
+    hooks = "https://hooks.slack.com/services/"
+    assert redact(f"{hooks}T0/B0/{'MadeUp' * 4}") == hooks + HIDDEN
+
+
+def test_a_reply_stays_json_and_changes_only_if_it_holds_a_credential():
+    assert json.loads(redact_reply('{"error": {"password": 12345678}}')) == {"error": {"password": HIDDEN}}
+    assert redact_reply('{"error":"busy"}') == '{"error":"busy"}'
+    assert redact_reply("No DB_PASSWORD=made-up") == f"No DB_PASSWORD={HIDDEN}"
 
 
 def test_ordinary_values_stay_in_text_too():

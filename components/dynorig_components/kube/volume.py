@@ -2,7 +2,6 @@
 
 import io
 import json
-import shutil
 import tarfile
 import tempfile
 from pathlib import Path, PurePosixPath
@@ -12,6 +11,7 @@ from dynorig_components.kube.interrupt import pause
 from dynorig_components.kube.triage import Triage
 from dynorig_components.manifests.pods import NAME_LABEL
 from dynorig_perf.errors import RunError
+from dynorig_perf.secrets import redact_file
 
 _RECEIVE = """
 import os, shutil, sys
@@ -101,5 +101,4 @@ def _unpack(archive: tarfile.TarFile, folder: Path) -> None:
         content, target = archive.extractfile(entry), (folder / entry.name).resolve()
         if content and target.is_relative_to(folder.resolve()):
             target.parent.mkdir(parents=True, exist_ok=True)
-            with target.open("wb") as copy:
-                shutil.copyfileobj(content, copy)
+            target.write_bytes(redact_file(target.name, content.read()))

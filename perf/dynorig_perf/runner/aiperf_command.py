@@ -135,7 +135,9 @@ def _command(job: BenchmarkInput, pace: Flags, requests: int, prompt_tokens: int
     }
     arguments = ["profile"]
     for flag, value in flags.items():
-        if value is not False:
+        if str(value).startswith("-"):  # As a word of its own, it would be read as a flag.
+            arguments.append(f"--{flag}={value}")
+        elif value is not False:
             arguments += [f"--{flag}"] if value is True else [f"--{flag}", str(value)]
     env = {
         "HF_HUB_OFFLINE": "1",

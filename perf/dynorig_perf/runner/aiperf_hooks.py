@@ -1,8 +1,8 @@
 """Runs AIPerf's own command line, paused between preparing its prompts and sending the first one.
 
-This file runs as a script in AIPerf's environment, so it imports nothing from dynorig. It exchanges signals with the
-point runner through files in the folder that `DYNORIG_SIGNALS` names. The hooks replace private methods of AIPerf
-0.11.0. Each hook that does not find its method is reported in `missed-hooks`.
+This file runs as a script in AIPerf's environment, so of dynorig it loads only `secrets.py`, by its path. It exchanges
+signals with the point runner through files in the folder that `DYNORIG_SIGNALS` names. The hooks replace private
+methods of AIPerf 0.11.0. Each hook that does not find its method is reported in `missed-hooks`.
 """
 
 import asyncio
@@ -11,6 +11,7 @@ import json
 import logging
 import os
 import re
+import runpy
 import signal
 import sys
 import tempfile
@@ -86,6 +87,7 @@ def install_hooks() -> dict[Callable[[], None], str]:
     """Returns a warning for each hook that could not be installed."""
     effects = {
         _guard_requests: "it sends no API key, and follows redirects",  # First, so that no other hook sees the key.
+        _guard_errors: "a credential that the server quotes in an error stays in its files",
         _pause_before_first_request: "it prepares its prompts while the GPUs wait",
         _signal_last_request: "the GPUs are held until each export is written",
         _describe_requests: "an aborted answer or a truncated prompt may count as complete",
@@ -124,6 +126,7 @@ def _guard_requests() -> None:
     async def send_guarded(self: Any, method: str, url: str, headers: dict[str, str], **options: Any) -> Any:
         record = await send(self, method, url, headers | key_headers, allow_redirects=False, **options)
         if key_headers:
+            record.trace_data.request_headers = record.trace_data.response_headers = None
             _hide_in_record(record, hide, only_errors=is_short)
         return record
 
@@ -132,8 +135,22 @@ def _guard_requests() -> None:
         _hide_in_log(hide)
 
 
+def _guard_errors() -> None:
+    """Hides credentials in the server's errors before AIPerf reads them, because a worker may quote its own."""
+    client = import_module("aiperf.transports.aiohttp_client").AioHttpClient
+    send = client._request
+    secrets = runpy.run_path(str(Path(__file__).parents[1] / "secrets.py"))
+
+    async def send_guarded(self: Any, *arguments: Any, **options: Any) -> Any:
+        record = await send(self, *arguments, **options)
+        _hide_in_record(record, secrets["redact_reply"], only_errors=True)
+        return record
+
+    client._request = send_guarded
+    _hide_in_log(secrets["redact"])
+
+
 def _hide_in_record(record: Any, hide: Callable[[str], str], *, only_errors: bool) -> None:
-    record.trace_data.request_headers = record.trace_data.response_headers = None
     texts = [(record.error, name) for name in ("type", "message", "cause")]
     for response in record.responses:
         texts += [(packet, "value") for packet in getattr(response, "packets", ())] or [(response, "text")]
@@ -280,10 +297,17 @@ def _keep_names_whole() -> None:
     resolve = resolver.resolve_config
 
     def resolve_whole(flags: Any, *others: Any) -> Any:
-        model, url = (sys.argv[sys.argv.index(flag) + 1] for flag in ("--model", "--url"))
+        model, url = _argument("--model"), _argument("--url")
         return resolve(flags.model_copy(update={"model_names": [model], "urls": [url]}), *others)
 
     resolver.resolve_config = resolve_whole
+
+
+def _argument(flag: str) -> str:
+    """The value that follows `flag` on the command line, after a space or `=`."""
+    if flag in sys.argv:
+        return sys.argv[sys.argv.index(flag) + 1]
+    return next(each.partition("=")[2] for each in sys.argv if each.startswith(f"{flag}="))
 
 
 def _read_prompts_in_turn() -> None:
