@@ -66,5 +66,12 @@ class HardwareSpec(Spec):
 
     def worker_memory_gi(self, gpus: int) -> int:
         """A worker's share of the node, by its GPUs, with 5% left for the node's own pods."""
-        share = self.allocatable_memory_gi * 0.95 * (gpus / self.gpus_per_node if gpus and self.gpus_per_node else 0.25)
+        share = self.allocatable_memory_gi * 0.95 * self._share(gpus)
         return int(share // 16 * 16) or max(1, int(share))
+
+    def worker_cpus(self, gpus: int) -> float:
+        """A CPU for each GPU's process and two for the engine's own, but at most half of the worker's share."""
+        return round(min(gpus + 2, self.cpus * self._share(gpus) / 2), 3)
+
+    def _share(self, gpus: int) -> float:
+        return gpus / self.gpus_per_node if gpus and self.gpus_per_node else 0.25
