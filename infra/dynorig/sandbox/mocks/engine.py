@@ -26,6 +26,8 @@ class Engine:
     role: str = "agg"
     """`agg`, `prefill` or `decode`."""
     tensor_parallel: int = 1
+    cache_tokens: int | None = None
+    """The size of the KV cache, if an option fixes it."""
 
 
 def role_of(disaggregation_mode: str) -> str:

@@ -29,7 +29,9 @@ def serve(engine: Engine, started: float) -> None:
         budgets.publish_token_budget(config, budgets.TokenBudget(engine.context_length, True, engine.output_counts))
         # The mocker always publishes KV events. Under another block size none of them matches a prompt, so the router
         # goes by load alone, as it does with real workers that publish none.
-        return block_size if engine.kv_events else 2 * block_size, config
+        scale = 1 if engine.kv_events else 2
+        config.total_kv_blocks //= scale
+        return scale * block_size, config
 
     load(engine, started)
     if fault():
@@ -52,7 +54,7 @@ def mocker_arguments(engine: Engine, endpoint: str) -> list[str]:
         f"--max-num-seqs={engine.max_batch_size}",
         f"--max-num-batched-tokens={engine.max_batch_tokens}",
         f"--block-size={BLOCK_TOKENS}",
-        f"--num-gpu-blocks-override={CACHE_TOKENS // BLOCK_TOKENS}",
+        f"--num-gpu-blocks-override={(engine.cache_tokens or CACHE_TOKENS) // BLOCK_TOKENS}",
         f"--planner-profile-data={write_timing_table()}",
         "--kv-bytes-per-token=1024",
         f"--speedup-ratio={speedup(engine.tensor_parallel)}",

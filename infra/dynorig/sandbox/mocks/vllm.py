@@ -6,7 +6,7 @@ import time
 
 from .engine import Engine, exit_on_sigterm, model_context, role_of, snapshot
 from .flags import Flags
-from .mocker import serve
+from .mocker import BLOCK_TOKENS, serve
 from .server import serve_http
 
 _SHORT = {"tp": "tensor-parallel-size", "sc": "speculative-config"}
@@ -51,6 +51,7 @@ def engine_from(model: str, flags: Flags) -> Engine:
         kv_events=prefix_caching and events,
         role=role_of(flags.text("disaggregation-mode")),
         tensor_parallel=flags.number("tensor-parallel-size", 1),
+        cache_tokens=flags.number("num-gpu-blocks-override", 0) * BLOCK_TOKENS,
     )
 
 
