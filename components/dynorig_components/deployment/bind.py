@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
@@ -23,7 +23,7 @@ from dynorig_components.manifests.pods import (
     PodSetup,
     http_probe,
 )
-from dynorig_components.specs.deployment import ModelDeployment, WorkerGroup
+from dynorig_components.specs.deployment import ModelDeployment
 from dynorig_components.specs.placement import WorkerPlacement
 from dynorig_components.specs.serving import STACK_SECRET
 
@@ -48,7 +48,9 @@ _LIVENESS = {
 """The operator's default can restart a loaded worker after one slow answer."""
 _ADDED_VOLUME = "dynorig-cache"
 # A graph that was exported from a cluster carries these, and they describe that cluster's copy.
-_LIVE_ANNOTATIONS = re.compile(r"kubectl\.kubernetes\.io/last-applied-.*|nvidia\.com/current-worker-hash.*")
+_LIVE_ANNOTATIONS = re.compile(
+    r"kubectl\.kubernetes\.io/last-applied-.*|nvidia\.com/(current-worker-hash.*|workload-provider)"
+)
 
 
 @dataclass(frozen=True)
@@ -72,8 +74,10 @@ def bind(deployment: ModelDeployment, setup: PodSetup, placement: WorkerPlacemen
         del annotations[name]
     _use_secrets(manifest, deployment, setup)
     components = components_of(manifest)
+    _drop_rejected_fields(manifest["spec"], components)
     groups = {group.name: group for group in deployment.groups}
     for component in components:
+        _name_port(component, deployment.ports.get(component.name))
         if placement.own_namespace:
             _drop_other_claims(component, deployment.claims)
         _use_volume(component, deployment.claims, setup)
@@ -94,7 +98,7 @@ def bind(deployment: ModelDeployment, setup: PodSetup, placement: WorkerPlacemen
         annotations[GROVE] = "false"
     else:
         spec |= {"strategy": {"type": "Recreate"}, "selector": {"matchLabels": _labels(deployment, "worker")}}
-        _expose(components[0], deployment.groups[0])
+        _expose(components[0])
     return Bound(manifest, {each.name: each for each in components})
 
 
@@ -111,17 +115,39 @@ def _labels(deployment: ModelDeployment, role: str) -> dict[str, str]:
     return {SERVING_LABEL: deployment.name, ROLE_LABEL: role}
 
 
-def _expose(component: Component, group: WorkerGroup) -> None:
-    """Gives a plain server what the operator gives a Dynamo worker: a named port and a readiness probe."""
-    main, port = component.main, group.options.count("port") or HTTP_PORT
-    others = [each for each in main.get("ports", []) if each["containerPort"] != port and each.get("name") != "http"]
-    names = {each.get("name") for each in main.get("ports", []) if each not in others}
-    main["ports"] = [*others, {"name": "http", "containerPort": port}]
-    for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
-        for action in main.get(probe, {}).values():
-            if isinstance(action, dict) and action.get("port") in names - {None}:
-                action["port"] = port
-    main.setdefault("readinessProbe", http_probe("/health", port, timeout_seconds=4, failures=30))
+def _drop_rejected_fields(spec: Manifest, components: Sequence[Component]) -> None:
+    """Removes what the operator rejects in a new graph without Grove. The graph's priority moves to its pods."""
+    priority = spec.pop("priorityClassName", None)
+    for field in ("providerOverride", "restart"):
+        spec.pop(field, None)
+    for component in components:
+        for field in ("providerOverride", "minAvailable"):
+            component.fields.pop(field, None)
+        component.fields.get("experimental", {}).pop("grove", None)
+        if priority:
+            component.pod.setdefault("priorityClassName", priority)
+
+
+def _name_port(component: Component, listens_on: int | None) -> None:
+    """Gives the server's port the name that its Service and probes use. A `ports` list replaces the operator's."""
+    name, default = component.server_port
+    ports = component.ports
+    named = next((each["containerPort"] for each in ports if each.get("name") == name), None)
+    port = listens_on or named or default
+    if port == named:
+        return
+    same = next((each for each in ports if each["containerPort"] == port), {})
+    others = [each for each in ports if each is not same and each.get("name") != name]
+    component.main["ports"] = [*others, same | {"name": name, "containerPort": port}]
+    for action in component.probe_actions:
+        if action["port"] == same.get("name"):
+            action["port"] = port
+
+
+def _expose(component: Component) -> None:
+    """Gives a plain server the readiness probe that the operator gives a Dynamo worker."""
+    port = next(each["containerPort"] for each in component.ports if each.get("name") == "http")
+    component.main.setdefault("readinessProbe", http_probe("/health", port, timeout_seconds=4, failures=30))
     # A Service named `vllm` would otherwise set VLLM_PORT, which vLLM reads as its own.
     component.pod.setdefault("enableServiceLinks", False)
 
@@ -192,6 +218,8 @@ def _use_volume(component: Component, claims: frozenset[str], setup: PodSetup) -
 
 def _use_local_copy(component: Component, deployment: ModelDeployment, folder: str) -> None:
     cache = PurePosixPath(hub_cache(component)).parent
+    if any(mount.path == cache / "hub" for mount in component.mounts):
+        return  # A path takes one mount.
     for entry in [*component.fields.get("volumeMounts", []), *component.main.get("volumeMounts", [])]:
         if PurePosixPath(entry.get("mountPath") or entry.get("mountPoint", "")) == cache:
             pod, main = component.pod, component.main

@@ -5,12 +5,15 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
 
-from dynorig_components.manifests.pods import GPU, Manifest
+from dynorig_components.manifests.pods import GPU, HTTP_PORT, Manifest
 from dynorig_components.specs.deployment import GRAPH, PLAIN
 
 ALPHA = "nvidia.com/v1alpha1"
 AGGREGATED = "agg"
 """The name of a recipe's only worker group, and of a plain Deployment's."""
+SYSTEM_PORT = 9090
+"""Where a Dynamo worker answers probes."""
+WORKER_TYPES = ("worker", "prefill", "decode")
 _NOT_WORKERS = ("frontend", "epp", "planner")
 
 
@@ -42,6 +45,15 @@ class Component:
         containers = self.pod.get("containers", [])
         mains = [each for each in containers if each.get("name") == "main"] or containers[: self.plain]
         self.main: Manifest = self.pod.setdefault("mainContainer", {}) if self.alpha else next(iter(mains), {})
+        self.unknown_type = None if self.type in (*WORKER_TYPES, *_NOT_WORKERS) else self.type
+        """The type as it is written, if the operator has none of that name. `type` then follows the command."""
+        if self.unknown_type is not None:
+            self.type = "frontend" if self._looks_like_frontend() else self.type
+
+    def _looks_like_frontend(self) -> bool:
+        command = " ".join([*self.main.get("command", []), *self.main.get("args", [])])
+        is_named = "dynamo.frontend" in command or self.name.lower() == "frontend"
+        return is_named and GPU not in self.resources("limits")
 
     @property
     def is_worker(self) -> bool:
@@ -55,6 +67,27 @@ class Component:
     def containers(self) -> list[Manifest]:
         others = [*self.pod.get("initContainers", []), *self.pod.get("containers", [])]
         return [self.main, *(each for each in others if each is not self.main)]
+
+    @property
+    def server_port(self) -> tuple[str, int]:
+        """The name of the port that the Service and the default probes use, and its default number."""
+        return ("system", SYSTEM_PORT) if self.is_worker and not self.plain else ("http", HTTP_PORT)
+
+    @property
+    def ports(self) -> list[Manifest]:
+        """The main container's ports or, if it lists none, those that the operator gives it."""
+        name, number = self.server_port
+        defaults = [] if self.plain else [{"name": name, "containerPort": number}]
+        if self.is_worker and not self.plain:
+            defaults.append({"name": "nixl", "containerPort": 19090})
+        return self.main.get("ports") or defaults
+
+    @property
+    def probe_actions(self) -> list[Manifest]:
+        """The actions of the main container's probes that have a `port`."""
+        kinds = ("startupProbe", "readinessProbe", "livenessProbe")
+        probes = [owner.get(kind) for owner in (self.fields, self.main) for kind in kinds]
+        return [each for each in maps_in(probes) if isinstance(each.get("port"), str | int)]
 
     @property
     def env(self) -> dict[str, Manifest]:

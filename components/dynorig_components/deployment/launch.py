@@ -18,6 +18,8 @@ Programs = Mapping[tuple[str, ...], str]
 _SHELLS = ("sh", "bash", "dash", "ash")
 _ONLY_PRINT = ("echo", "printf", ":", "pgrep", "pkill")
 _LIMIT_SCRIPTS = 16
+_SET_BY_OPERATOR = ("DYN_SYSTEM_PORT", "DYN_HTTP_PORT")
+"""The operator sets these in `env`, which wins over `envFrom`."""
 
 
 @dataclass(frozen=True)
@@ -109,6 +111,7 @@ def _environment(component: Component, config_maps: ConfigMaps) -> dict[str, str
     for source in component.main.get("envFrom", []):
         data = config_maps.get(source.get("configMapRef", {}).get("name"), {})
         env |= {source.get("prefix", "") + name: value for name, value in data.items()}
+    env = {name: value for name, value in env.items() if name not in _SET_BY_OPERATOR}
     for name, entry in component.env.items():
         if "valueFrom" in entry:
             reference = entry["valueFrom"].get("configMapKeyRef", {})

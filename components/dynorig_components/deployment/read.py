@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 
 from dynorig_components.deployment.components import Component, components_of, maps_in, references, servers_in
 from dynorig_components.deployment.weights import model_claims, read_weights
-from dynorig_components.deployment.workers import Worker, read_router, read_worker
-from dynorig_components.engines import UNKNOWN
+from dynorig_components.deployment.workers import Frontend, Worker, read_frontend, read_worker
+from dynorig_components.engines import UNKNOWN, is_off
 from dynorig_components.manifests.pods import GRAPH_LABEL, Manifest
 from dynorig_components.specs.deployment import MANIFEST_KEY as KEY
 from dynorig_components.specs.deployment import ModelDeployment, WorkerRole
@@ -35,7 +35,9 @@ def read_deployment(objects: Sequence[Manifest], spec: ManifestSpec) -> ModelDep
     served = workers[0].served_name or (None if workers[0].options.text("served_name") else spec.model)
     repository = weights.model.repository if weights.model else spec.model
     problems = [*_commands(workers, backend), *_roles(workers, spec), *_names(workers), *_contexts(workers, spec)]
-    router, estimates_caches = read_router(frontend, config_maps) if frontend else (None, False)
+    routing = read_frontend(frontend, config_maps) if frontend else Frontend()
+    estimates_caches = is_off(routing.router_options.get("kv-events"))
+    ports = {each.component.name: each.port for each in workers} | ({frontend.name: routing.port} if frontend else {})
     for index, component in enumerate(components):
         if spec.runtime_version and not component.plain and not image_version(component):
             fields = (
@@ -58,7 +60,9 @@ def read_deployment(objects: Sequence[Manifest], spec: ManifestSpec) -> ModelDep
         start_timeout_minutes=spec.start_timeout_minutes,
         frontend=frontend.name if frontend else None,
         frontend_replicas=frontend.replicas if frontend else 0,
-        router=router,
+        ports={name: port for name, port in ports.items() if port},
+        router=routing.router,
+        router_options=routing.router_options,
         router_knows_caches=estimates_caches or any(worker.options.is_on("kv_events") for worker in workers),
         model_folders=tuple(dict.fromkeys(weights.volume_folders)),
         foreign_folders=tuple(dict.fromkeys(weights.foreign_folders)),

@@ -151,6 +151,12 @@ class _Switch(_Shape):
     enabled: bool = False
 
 
+class _Features(_Shape):
+    gpu_memory_service: _Switch | None = None
+    failover: _Switch | None = None
+    checkpoint: _Switch | None = None
+
+
 class _SharedMemory(_Shape):
     disabled: bool = False
     size: str | int = 0
@@ -161,13 +167,17 @@ class _Shared(_Shape):
     replicas: Count = 1
     multinode: _Multinode | None = None
     scaling_adapter: _Switch | None = None
+    experimental: _Features | None = None
 
 
 class _ServiceQuantities(_Shape):
-    gpu: str | int = 0
+    """Unlike a container's, these take no numbers."""
+
+    gpu: str = ""
     gpu_type: str = ""
-    memory: str | int = 0
-    custom: Quantities = {}
+    cpu: str = ""
+    memory: str = ""
+    custom: dict[str, str] = {}
 
 
 class _ServiceResources(_Shape):
@@ -179,7 +189,7 @@ class _ServiceMount(_Named):
     mount_point: str = ""
 
 
-class _Service(_Shared):
+class _Service(_Shared, _Features):
     component_type: str = ""
     sub_component_type: str = ""
     envs: list[_Variable] = []

@@ -3,10 +3,12 @@
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from dynorig_components.deployment.components import Component
+from pydantic import JsonValue
+
+from dynorig_components.deployment.components import SYSTEM_PORT, Component
 from dynorig_components.deployment.launch import ConfigMaps, Container, Programs
 from dynorig_components.deployment.shell import ScriptError
 from dynorig_components.engines import (
@@ -15,14 +17,13 @@ from dynorig_components.engines import (
     WorkerOptions,
     all_engines,
     engine_named,
-    is_off,
     is_on,
     is_unknown,
     number,
     read_options,
     settings_in,
 )
-from dynorig_components.manifests.pods import GPU
+from dynorig_components.manifests.pods import GPU, HTTP_PORT
 from dynorig_components.specs.deployment import WorkerGroup, WorkerRole
 
 _AGGREGATED = (None, "agg", "pd", "null", "prefill_and_decode", "aggregated")
@@ -33,6 +34,15 @@ _FAKE_ACCEPTANCE = ("SGLANG_SIMULATE_ACC_LEN", "TLLM_SPEC_DECODE_FORCE_NUM_ACCEP
 _SYNTHETIC = re.compile(r"rejection[-_]sample[-_]method\W+synthetic")
 _HOST_CACHE_GB = ("DYN_KVBM_CPU_CACHE_GB", "LMCACHE_MAX_LOCAL_CPU_SIZE")
 """The sizes of the host caches that are not part of an engine."""
+
+
+@dataclass(frozen=True)
+class Frontend:
+    """What the frontend's command says. None is a value that cannot be read."""
+
+    router: str | None = None
+    router_options: Mapping[str, str] = field(default_factory=dict)
+    port: int | None = None
 
 
 @dataclass
@@ -62,6 +72,15 @@ class Worker:
     def served_name(self) -> str | None:
         names = known(self.options.text("served_name") or self.options.text("model"))
         return next(iter(re.findall(r"[^,\s]+", names or "")), None)
+
+    @property
+    def port(self) -> int | None:
+        """Where the worker answers probes; None if it is unknown."""
+        if self.component.plain:
+            return self.options.count("port") or HTTP_PORT
+        if self.unreadable and "DYN_SYSTEM_PORT" not in self.env:
+            return None
+        return _port(_variable(self.env, "DYN_SYSTEM_PORT", SYSTEM_PORT))
 
     @property
     def context_is_hidden(self) -> bool:
@@ -126,19 +145,40 @@ def read_worker(component: Component, config_maps: ConfigMaps, backend: str) -> 
     return Worker(component, WorkerOptions(engine, dynamo), container.env, reason)
 
 
-def read_router(frontend: Component, config_maps: ConfigMaps) -> tuple[str | None, bool]:
-    """Returns the router's mode, or None if it is unknown, and whether it estimates the caches without events."""
-    container = Container(frontend, config_maps)
+def read_frontend(component: Component, config_maps: ConfigMaps) -> Frontend:
+    container = Container(component, config_maps)
     flags, env = {}, container.env
-    if frontend.main.get("command") or frontend.main.get("args"):
+    if component.main.get("command") or component.main.get("args"):
         try:
             (found,) = container.invocations({("-m", "dynamo.frontend"): "frontend"}, _SCRIPT)
         except ValueError:  # The script cannot be read, or it does not start exactly one frontend.
-            return None, False
+            return Frontend()
         flags, env = settings_in(found.arguments), dict(found.env)
-    mode = flags.get("--router-mode", env.get("DYN_ROUTER_MODE", "round-robin"))
-    no_events = bool({"--no-router-kv-events", "--no-kv-events"} & flags.keys())
-    return known(str(mode)), no_events or is_off(env.get("DYN_ROUTER_USE_KV_EVENTS"))
+    options = router_options(flags, env)
+    mode = options.pop("mode", "round-robin")
+    port = flags.get("--http-port") or _variable(env, "DYN_HTTP_PORT", HTTP_PORT)
+    return Frontend(known(mode), options, _port(port))
+
+
+def router_options(flags: Mapping[str, JsonValue], env: Mapping[str, str]) -> dict[str, str]:
+    """Returns the router's settings by the name that follows `--router-`. A flag wins over its variable."""
+    options = {}
+    for name, value in env.items():
+        if name.startswith("DYN_ROUTER_"):
+            options[name.removeprefix("DYN_ROUTER_").removeprefix("USE_").lower().replace("_", "-")] = value
+    for flag, given in flags.items():
+        if match := re.fullmatch(r"--(no-)?(?:router-(.+)|(kv-events|kv-overlap-score-weight|load-aware))", flag):
+            options[match[2] or match[3]] = "false" if match[1] else "true" if given is True else str(given)
+    return options
+
+
+def _variable(env: Mapping[str, str], name: str, default: int) -> str | int:
+    """After a script's `source`, `*` stands for the variables that it may have set."""
+    return env.get(name, env.get("*", default))
+
+
+def _port(value: object) -> int | None:
+    return int(str(value)) if re.fullmatch(r"[1-9][0-9]{0,4}", str(value)) else None
 
 
 def known(value: str | None) -> str | None:

@@ -11,7 +11,7 @@ from dynorig_components.engines._options import config_key
 from dynorig_components.engines._settings import Settings, cleaned, is_on, lookup, model_location
 from dynorig_components.engines._table import CONFIG_DIR, Engine, Launch, Option
 from dynorig_components.specs.deployment import WorkerGroup
-from dynorig_components.specs.serving import ServingSpec
+from dynorig_components.specs.serving import ServingSpec, is_repository
 from dynorig_perf.errors import Problem
 
 _ALSO_FLAGS = ("tensor_parallel_size", "max_batch_size", "max_num_tokens", "max_seq_len")
@@ -80,6 +80,9 @@ def _tensor_parallel(settings: Settings) -> JsonValue:
 
 def _problems(group: WorkerGroup, model: str, gpu_product: str) -> Iterator[Problem]:
     given = group.options.settings
+    if group.options.text("revision") not in (None, "main") and is_repository(group.options.text("model") or ""):
+        remedy = "Load a folder on the PVC instead, and fill it with serving.model and serving.revision."
+        yield Problem(config_key("revision"), "is ignored by Dynamo's TensorRT-LLM worker, which loads main.", remedy)
     if isinstance(speculation := given.get("speculative_config"), dict) and "decoding_type" not in speculation:
         remedy = "Set one such as MTP, or set speculative_config to null."
         yield Problem(config_key("speculative_config.decoding_type"), "is missing.", remedy)

@@ -9,8 +9,9 @@ from dynorig_perf.job.layout import VOLUME, pinned_path
 
 CONTAINER = "local-copy"
 
-_SHARED, _LOCAL = "/shared-model-cache", "/local-model-cache"
-_VOLUME = "local-model-cache"
+# These are added to users' pods, so they have names that no manifest would choose.
+_SHARED, _LOCAL = "/dynorig-shared-cache", "/dynorig-local-cache"
+_VOLUME = "dynorig-local-cache"
 
 # The first pod on a node copies while the others wait for the lock. A file gets its name only when it is complete.
 # A fifth of the disk is left free, because the kubelet evicts pods when its disk runs low.

@@ -149,8 +149,12 @@ class ModelDeployment:
     frontend: str | None
     """The name of the graph's frontend component."""
     frontend_replicas: int
+    ports: Mapping[str, int]
+    """By component, the port on which it answers probes, if that can be read."""
     router: str | None
     """The frontend's `--router-mode`. None without a frontend, or if its command cannot be read."""
+    router_options: Mapping[str, str]
+    """The router's other flags and variables, by the name that follows `--router-`."""
     router_knows_caches: bool
     """The router learns what each worker has cached, from their events or by its own estimate."""
     model_folders: tuple[str, ...]

@@ -117,7 +117,7 @@ class _Filler:
                 if value is not None
             }
         if isinstance(node, list):
-            return [self.fill(item, keys) for item in node]
+            return [self.fill(item, keys) for item in node if not self._is_unnamed_pull_secret(item, keys)]
         if not isinstance(node, str):
             return node
         if keys[-1] in _STRUCTURED and _CANDIDATE.fullmatch(node) and (name := _bare(node)) in self._values:
@@ -125,6 +125,14 @@ class _Filler:
             value = self._values[name]
             return _plain(parse_yaml(value, f"{_VALUES}.{name}")) if isinstance(value, str) else value
         return self._text(node, keys)
+
+    def _is_unnamed_pull_secret(self, item: Any, keys: tuple[str, ...]) -> bool:
+        """A public image needs no Secret, and the stack adds its own for a private one."""
+        name = item.get("name") if keys[-1:] == ("imagePullSecrets",) and isinstance(item, dict) else None
+        if not (isinstance(name, str) and _CANDIDATE.fullmatch(name) and _is_placeholder(name, (*keys, "name"))):
+            return False
+        self.seen.add(_bare(name))
+        return _bare(name) not in self._values
 
     def _text(self, text: str, keys: tuple[str, ...]) -> str:
         def replace(match: re.Match[str]) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from dynorig.clusters import kind_of
 from dynorig.config.plan import Plan
 from dynorig.sandbox.overlay import RDMA_RESOURCES
-from dynorig_components.deployment.components import Component, components_of, references
+from dynorig_components.deployment.components import Component, components_of, maps_in, references
 from dynorig_components.deployment.read import image_version
 from dynorig_components.deployment.workers import quantity
 from dynorig_components.manifests.pods import GPU, PRODUCT_LABEL
@@ -21,7 +21,11 @@ _NOT_YET = "dynorig cannot provide that yet."
 _RESOURCES = ("cpu", "memory", "ephemeral-storage", GPU)
 _RDMA = re.compile(r"rdma|/efa$|infiniband|roce|hostdev", re.IGNORECASE)
 _NODE_LABELS = (PRODUCT_LABEL, f"{GPU}.present", "kubernetes.io/arch", "kubernetes.io/os")
-_WORKER_TYPES = ("worker", "prefill", "decode")
+_FEATURES = {
+    "gpuMemoryService": "takes its GPUs through a DRA claim",
+    "failover": "runs standby engines and needs gpuMemoryService",
+    "checkpoint": "the operator rejects unless snapshots are installed, and which takes more GPUs to make one",
+}
 _OWN_NAMESPACE = "Set cluster.namespace to a namespace that has it, or remove it from the file."
 
 
@@ -29,10 +33,11 @@ def problems(plan: Plan) -> Iterator[Problem]:
     components = _components(plan)
     yield from _objects(plan)
     if plan.deployment.dynamo:
-        yield from _graph(components)
+        yield from _graph(plan, components)
     for component in components:
         yield from _unsupported(component)
         yield from container_problems(component)
+        yield from _wiring(component)
         yield from _placement(plan, component)
     for reference, key in references(dict(plan.deployment.manifest), "Secret"):
         if reference[key] == STACK_SECRET and "key" not in reference:
@@ -75,13 +80,16 @@ def _objects(plan: Plan) -> Iterator[Problem]:
         yield Problem(KEY, "holds a ConfigMap with binaryData.", _NOT_YET)
 
 
-def _graph(components: list[Component]) -> Iterator[Problem]:
+def _graph(plan: Plan, components: list[Component]) -> Iterator[Problem]:
     frontends = [each for each in components if each.type == "frontend"]
     if len(frontends) != 1 or not frontends[0].replicas:
         message = f"has {sum(bool(each.replicas) for each in frontends)} frontend components with replicas."
         yield Problem(KEY, message, "The benchmark needs exactly one to send its requests to.")
     for name in _repeated(each.name.lower() for each in components):
         yield Problem(KEY, f"has two components named {name}.", "Rename one.")
+    if any("clusterTopologyName" in each for each in maps_in(plan.deployment.manifest["spec"].get("experimental"))):
+        message = "has a kvTransferPolicy with a clusterTopologyName, which needs Grove, and dynorig turns Grove off."
+        yield Problem(KEY, message, "Use labelKey.")
 
 
 def _unsupported(component: Component) -> Iterator[Problem]:
@@ -98,11 +106,29 @@ def _unsupported(component: Component) -> Iterator[Problem]:
             f"{name} lets a planner or autoscaler change the replicas, so tok/s/GPU would have no fixed GPU count."
         )
         yield Problem(KEY, message, "Remove the planner and scalingAdapter.")
-    if component.is_worker and component.type not in _WORKER_TYPES:
-        message = (
-            f"{name} has the type {component.type!r}, so the operator may not give it a worker's ports and probes."
-        )
-        yield Problem(KEY, message, "Use the type worker.", warning=True)
+    for feature, fault in _FEATURES.items():
+        given = (fields if component.alpha else fields.get("experimental", {})).get(feature)
+        if given is not None and given.get("enabled", not component.alpha and feature != "checkpoint"):
+            yield Problem(KEY, f"{name} has {feature}, which {fault}.", "Remove it.")
+    remedy = f"Use the type {'worker' if component.is_worker else 'frontend'}."
+    if component.unknown_type:
+        yield Problem(KEY, f"{name} has the type {component.unknown_type!r}, which the operator does not have.", remedy)
+    elif component.unknown_type is not None:
+        message = f"{name} has no type, so the operator gives it no ports and no probes."
+        yield Problem(KEY, message, remedy, warning=component.is_worker)
+
+
+def _wiring(component: Component) -> Iterator[Problem]:
+    """Finds what a server-side dry run of the graph accepts, and what then keeps the pods from ever being ready."""
+    ports = {component.server_port[0], *(each.get("name") for each in component.ports)}
+    for port in dict.fromkeys(each["port"] for each in component.probe_actions):
+        if isinstance(port, str) and not port.isdecimal() and port not in ports:
+            message = f"{component.name} has a probe on the port {port!r}, which its container does not name."
+            yield Problem(KEY, message, "Add it to the container's ports, or give the probe a number.")
+    # The operator joins a v1alpha1 service's mounts with its container's, and keeps one of two that are equal.
+    mounts = {(str(each.path), str(each.volume), each.sub_path) for each in component.mounts if each.path.is_absolute()}
+    for path in _repeated(sorted(path for path, *_ in mounts)):
+        yield Problem(KEY, f"{component.name} has two mounts at {path}.", "Remove one.")
 
 
 def container_problems(component: Component) -> Iterator[Problem]:

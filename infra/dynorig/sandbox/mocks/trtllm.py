@@ -33,7 +33,7 @@ def engine_from(arguments: Sequence[str]) -> Engine:
         except (OSError, yaml.YAMLError) as error:
             sys.exit(f"Cannot read the engine file: {error}")
     settings |= json.loads(flags.override_engine_args or "{}")
-    model = snapshot(flags.model, flags.revision or "main")
+    model = snapshot(flags.model)  # The real worker takes --revision, and uses it only for diffusion models.
     speculation = settings.get("speculative_config") or {}
     if draft := speculation.get("speculative_model") or speculation.get("speculative_model_dir"):
         snapshot(draft)
