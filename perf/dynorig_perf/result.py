@@ -132,6 +132,69 @@ class LoadedMetrics(Metrics, Record):
     duration_seconds: float
 
 
+class Level(Record):
+    """A gauge over a point."""
+
+    mean: float
+    max: float
+
+
+class WorkerSummary(Record):
+    name: str
+    role: str
+    requests: Level | None = None
+    """Those that it held, waiting or running."""
+    waiting: Level | None = None
+    running: Level | None = None
+    kv_usage_percent: Level | None = None
+    preemptions: int | None = None
+
+
+class ServerSummary(Record):
+    """A point's telemetry, from its first request to its last. What no source emitted is null."""
+
+    engine: str | None = None
+    """Whose metric names the workers had."""
+    in_flight: Level | None = None
+    before_first_token: Level | None = None
+    """Requests in Dynamo's frontend: all, and those that have had no token yet."""
+    waiting: Level | None = None
+    running: Level | None = None
+    """Requests in all engines' queues, and in their batches."""
+    kv_usage_percent: Level | None = None
+    """The mean of the workers, and the most that one reached."""
+    preemptions: int | None = None
+    prefix_hit_percent: float | None = None
+    acceptance_length: float | None = None
+    """Tokens per speculative step."""
+    kv_transfer_ms: float | None = None
+    """The mean time of a transfer from a prefill to a decode worker."""
+    workers: list[WorkerSummary] = []
+    gpu_utilization_percent: Level | None = None
+    gpu_memory_mib: Level | None = None
+    """The mean of the GPUs, and the most that one reached."""
+    gpu_throttled_percent: float | None = None
+    """The share of the time in which heat or the hardware slowed the GPU that was slowed most."""
+    client_cpu_cores: Level | None = None
+    client_busiest_percent: Level | None = None
+    """Of one core, what AIPerf's busiest process used."""
+
+
+Cause = Literal[
+    "batchLimit", "kvCache", "prefill", "kvTransfer", "imbalance", "throttled", "client", "spareCapacity", "unknown"
+]
+
+
+class Diagnosis(Record):
+    """What limited a point."""
+
+    cause: Cause
+    evidence: str
+    """The figures that show it, as a sentence."""
+    advice: str | None = None
+    """The setting to try."""
+
+
 class Point(MetricsAtLoad):
     """One AIPerf run at one load, with its verdict."""
 
@@ -149,6 +212,13 @@ class Point(MetricsAtLoad):
     """Whether the point reached its time cap. Its rates then count what was streamed until the cap."""
     loaded: LoadedMetrics | None = None
     """Null if the point is not valid, or is too short to have a loaded part."""
+    server: ServerSummary | None = None
+    """Null without telemetry."""
+    diagnosis: Diagnosis | None = None
+    gpu_watts: float | None = None
+    """The mean power of all GPUs together. Null unless every GPU was sampled over the whole point."""
+    joules_per_output_token: float | None = None
+    """The GPUs' energy alone, without the rest of the node."""
     untimed_answers: int = 0
     """Complete answers whose speed the stream does not show. They are left out of TPOT and the user rate."""
     answers_in_one_piece: int = 0

@@ -1,0 +1,1 @@
+"""What the server, the GPUs and the client did during a point."""

@@ -1,0 +1,77 @@
+"""Samples servers, GPUs and the client in the background."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+from dynorig_perf.client import HttpTransport
+from dynorig_perf.endpoint import ApiKey, Role
+from dynorig_perf.errors import RunError, explain
+from dynorig_perf.telemetry.prometheus import read_page
+from dynorig_perf.telemetry.samples import Sample, Source, Telemetry
+
+INTERVAL_SECONDS = 1.0
+_TIMEOUT_SECONDS = 5
+
+Sampler = Callable[[], Mapping[Source, Mapping[str, float]]]
+"""Reads the present values of its sources. It may block or raise."""
+
+
+@dataclass(frozen=True)
+class MetricsUrl:
+    """A sampler of one Prometheus page."""
+
+    url: str
+    name: str = ""
+    """Defaults to the URL's host and port."""
+    role: Role | None = None
+    model: str | None = None
+    api_key: ApiKey | None = None
+
+    def __call__(self) -> Mapping[Source, Mapping[str, float]]:
+        url = urlsplit(self.url)
+        transport = HttpTransport(f"{url.scheme}://{url.netloc}", self.api_key)
+        path = url.path + (f"?{url.query}" if url.query else "")
+        with transport.open("GET", path, None, _TIMEOUT_SECONDS) as (reply, lines):
+            if not reply.ok:
+                raise RunError(f"It answers HTTP {reply.status}.")
+            return read_page(lines, self.name or url.netloc, self.role, self.model)
+
+
+class Poller:
+    """Calls each sampler once a second, in a thread of its own, so that one that hangs delays nothing else."""
+
+    def __init__(self, samplers: Iterable[Sampler], interval_seconds: float = INTERVAL_SECONDS) -> None:
+        """Starts at once."""
+        self._interval_seconds = interval_seconds
+        self._samples: deque[tuple[Source, Sample]] = deque()
+        self._lock, self._stopped = threading.Lock(), threading.Event()
+        self.errors: dict[Sampler, str] = {}
+        """The last failure of each sampler that has had one."""
+        for sampler in samplers:
+            threading.Thread(target=self._poll, args=[sampler], daemon=True).start()
+
+    def between(self, start: float, end: float) -> Telemetry:
+        """The samples between two Unix times. Earlier ones are forgotten."""
+        with self._lock:
+            while self._samples and self._samples[0][1].at < start:
+                self._samples.popleft()
+            samples = list(self._samples)
+        return Telemetry.of(samples).within(start, end)
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def _poll(self, sampler: Sampler) -> None:
+        while not self._stopped.is_set():
+            began = time.monotonic()
+            try:
+                found, at = sampler(), time.time()
+                with self._lock:
+                    self._samples.extend((source, Sample(at, values)) for source, values in found.items())
+            except Exception as error:  # Telemetry never fails a run.
+                self.errors[sampler] = explain(error)
+            self._stopped.wait(self._interval_seconds - (time.monotonic() - began))
