@@ -24,7 +24,8 @@ IN_URL = re.compile(
     re.IGNORECASE,
 )
 _KNOWN_FORMS = re.compile(
-    r"(?<![\w/.-])(?:(?:sk|nvapi|glpat|xox[abp])-[\w-]{20,}(?![\w/-])|(?:gh[pousr]|github_pat)_\w{20,}"
+    r"(?<![\w/.-])(?:(?:sk|nvapi|glpat|xox[abp])-(?!(?:[a-z]{1,12}-){2,9}[a-z]{1,12}(?![\w-]))[\w-]{20,}(?![\w/-])"
+    r"|(?:gh[pousr]|github_pat)_\w{20,}"
     r"|A[KS]IA[A-Z0-9]{16}\b|AIza[\w-]{35}|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]{8,})"
     r"|(?<=://hooks\.slack\.com/services/)[\w/]{20,}"
     r"|(?<=\b[Bb]earer )(?![a-z]+\b(?!-))[\w.~+/=-]{8,}"

@@ -34,6 +34,7 @@ TEXTS = [
 ORDINARY = {
     "max_num_tokens": 123456789,
     "tokenizer": "Qwen/Qwen3-0.6B",
+    "name": "sk-learn-model-with-long-name",
     "TLLM_SPEC_DECODE_FORCE_NUM_ACCEPTED_TOKENS": "2.88000000",
     "TOKENIZERS_PARALLELISM": "false",
     "eos_token": "end_of_turn",

@@ -93,7 +93,7 @@ def load_documents(text: str, name: str, loader: type[yaml.CSafeLoader]) -> list
         steps = (isinstance(event, starts) - isinstance(event, ends) for event in yaml.parse(text, loader))
         if any(depth > LIMIT_DEPTH + 1 for depth in itertools.accumulate(steps)):
             raise config_error(name, *TOO_DEEP)
-        nodes = [node for node in yaml.compose_all(text, loader) if node.value != ""]
+        nodes = [node for node in yaml.compose_all(text, loader) if node.start_mark.index < node.end_mark.index]
         _check_nodes(nodes, name)
         return [(node.start_mark.line + 1, loader("").construct_document(node)) for node in nodes]
     except yaml.MarkedYAMLError as error:

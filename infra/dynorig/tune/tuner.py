@@ -44,8 +44,8 @@ def earlier_trials(prepared: Prepared, folder: Path) -> list[Trial]:
         return trials
     if any(trial.measured for trial in trials):
         raise InputError(
-            f"{folder / FILE_NAME} holds a search with other settings or another workload, so it cannot be resumed."
-            " Pass another --out, or remove that folder."
+            f"{folder / FILE_NAME} holds a search with other settings or another workload, or one that was measured by"
+            " an earlier method, so it cannot be resumed. Pass another --out, or move that folder."
         )
     return []
 

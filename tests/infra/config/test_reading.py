@@ -245,3 +245,8 @@ def test_pulumis_text_for_top_level_values_is_understood(project):
 def test_yaml_pasted_from_elsewhere_is_refused_with_the_cause(text, cause):
     with pytest.raises(InputError, match=cause):
         parse_yaml(text, "recipe.yaml")
+
+
+def test_a_set_value_that_yaml_reads_as_a_tag_is_refused_and_not_dropped(project):
+    assert "is not valid YAML" in str(project.errors("l4", "serving.env.NOTE=!text"))
+    assert project.plan("l4", "serving.env.NOTE=''").serving.env == {"NOTE": ""}
