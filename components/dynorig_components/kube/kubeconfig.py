@@ -42,8 +42,7 @@ def connect(kubeconfig: str | None, context: str | None, namespace: str) -> ligh
     try:
         if server_name := found.cluster.get("tls-server-name"):
             config = _with_plugin_certificate(config)
-            return lightkube.Client(config, namespace, transport=_transport(config, server_name, proxy))
-        return lightkube.Client(config, namespace, proxy=proxy)
+        return lightkube.Client(config, namespace, transport=_transport(config, server_name, proxy))
     except (OSError, ValueError, ImportError, AssertionError, lightkube.ConfigError) as error:
         raise RunError(f"The kubeconfig context {config.context_name} is not usable: {error}.") from None
 
@@ -62,21 +61,23 @@ def _with_plugin_certificate(config: SingleConfig) -> SingleConfig:
     return config._replace(user=User(client_cert_data=certificate, client_key_data=key))
 
 
-def _transport(config: SingleConfig, server_name: str, proxy: str | None) -> httpx2.HTTPTransport:
-    """Sends `server_name` as the SNI, and checks the certificate against it."""
+def _transport(config: SingleConfig, server_name: str | None, proxy: str | None) -> httpx2.HTTPTransport:
+    """Trusts what kubectl trusts. Any `server_name` is sent as the SNI, and the certificate is checked against it."""
 
     class NamedSocket(ssl.SSLSocket):
         @classmethod
         def _create(cls, **options: Any) -> Any:
             return super()._create(**options | {"server_hostname": server_name})  # type: ignore[misc]
 
-    # httpx's own `sni_hostname` option is ignored in a proxy tunnel.
     trust = verify_cluster(config.cluster, config.user, config.abs_file)  # type: ignore[arg-type]
-    trust.sslsocket_class = NamedSocket
+    trust.verify_flags &= ~ssl.VERIFY_X509_STRICT  # Python 3.13's default rejects the CA of many clusters.
+    if server_name:  # httpx's own `sni_hostname` option is ignored in a proxy tunnel.
+        trust.sslsocket_class = NamedSocket
     # A client that is given a transport no longer reads HTTPS_PROXY.
-    if proxy is None and not proxy_bypass(urlsplit(config.cluster.server).netloc):
-        proxy = getproxies().get("https")
-    return httpx2.HTTPTransport(verify=trust, proxy=proxy)
+    server = urlsplit(config.cluster.server)
+    if proxy is None and not proxy_bypass(server.netloc):
+        proxy = getproxies().get(server.scheme)
+    return httpx2.HTTPTransport(verify=trust, proxy=f"http://{proxy}" if proxy and "://" not in proxy else proxy)
 
 
 def _find(kubeconfig: str | None, context: str | None) -> _Context:

@@ -14,6 +14,7 @@ import yaml
 
 from dynorig_components.kube.api import Connection, KubeApi
 from dynorig_perf.errors import RunError
+from tests.certificates import private_tls
 
 NAME = "kube.example.invalid"
 
@@ -102,3 +103,34 @@ def test_an_exec_plugin_may_give_a_client_certificate_or_a_token(servers, gives_
     )
 
     assert ("client" in pod) == gives_certificate
+
+
+def test_the_environments_proxy_is_used_also_without_a_scheme(servers, monkeypatch):
+    _, proxy, authority = servers
+    monkeypatch.setenv("https_proxy", f"127.0.0.1:{proxy.server_port}")
+
+    assert pods(authority, {"server": f"https://{NAME}:2"}) == [{"kind": "Pod"}]
+    assert proxy.tunnels[-1] == f"{NAME}:2"
+
+
+def test_an_authority_that_python_3_13_finds_too_plain_is_trusted(tmp_path, monkeypatch):
+    create = ssl.create_default_context
+
+    def create_strict(*arguments, **options):
+        context = create(*arguments, **options)
+        context.verify_flags |= ssl.VERIFY_X509_STRICT
+        return context
+
+    monkeypatch.setattr(ssl, "create_default_context", create_strict)
+    authority, tls = private_tls(tmp_path, strict=False)
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as api:
+        api.socket = tls.wrap_socket(api.socket, server_side=True)
+        threading.Thread(target=api.serve_forever, args=[0.01], daemon=True).start()
+        with socket.create_connection(api.server_address) as plain, pytest.raises(ssl.SSLCertVerificationError):
+            create_strict(cafile=authority).wrap_socket(plain, server_hostname="127.0.0.1")
+        found = pods(
+            base64.b64encode(authority.read_bytes()).decode(), {"server": f"https://127.0.0.1:{api.server_port}"}
+        )
+        api.shutdown()
+
+    assert found == [{"kind": "Pod"}]
