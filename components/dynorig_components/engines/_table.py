@@ -39,6 +39,7 @@ Fact = Literal[
     "max_requests",  # In one step.
     "max_tokens",  # In one step.
     "tensor_parallel",  # The GPUs over which each attention head is split. None if the heads are not split.
+    "expert_parallel",  # Each GPU holds whole experts.
     "model_copies",  # The data-parallel ranks that each load all the weights.
     "memory_fraction",  # The share of GPU memory for weights plus KV cache.
     "free_memory_fraction",  # The KV cache's share of the memory that the weights leave.
@@ -123,6 +124,8 @@ class Engine:
     """It finds tool calls and reasoning without being told a parser."""
     needs_full_context: bool = False
     """It does not start unless one request as long as the context fits the KV cache."""
+    needs_whole_blocks: bool = False
+    """It does not start if tensor parallelism cuts a block of block-FP8 weights."""
     rejects_long_answers: bool = False
     """It rejects a request whose answer may not fit in the context. Otherwise it cuts the answer short."""
     problems: Callable[[WorkerGroup, str, str], Iterable[Problem]] = lambda group, model, gpu_product: ()

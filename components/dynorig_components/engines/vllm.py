@@ -30,7 +30,8 @@ def _launch(serving: ServingSpec) -> Launch:
         derived["kv-events-config"] = {"enable_kv_cache_events": True}
     if serving.dynamo and serving.role != "aggregated":
         derived["disaggregation-mode"] = serving.role
-        defaults["kv-transfer-config"] = {"kv_connector": "NixlConnector", "kv_role": "kv_both"}
+        kv_role = "kv_producer" if serving.role == "prefill" else "kv_consumer"
+        defaults["kv-transfer-config"] = {"kv_connector": "NixlConnector", "kv_role": kv_role}
     model = ["--model"] * serving.dynamo + [model_location(serving)]
     return Launch([*model, *command_line(ENGINE, serving, derived, defaults)], derived)
 
@@ -124,6 +125,7 @@ ENGINE: Engine = Engine(
         "max_requests": Option("max-num-seqs", default=256),
         "max_tokens": Option("max-num-batched-tokens", default=8192),
         "tensor_parallel": Option("tensor-parallel-size", default=1),
+        "expert_parallel": Option("enable-expert-parallel"),
         "model_copies": _model_copies,
         "memory_fraction": Option("gpu-memory-utilization", default=0.92),
         "kv_dtype": Option("kv-cache-dtype", default="auto"),
@@ -141,6 +143,7 @@ ENGINE: Engine = Engine(
     inner_parallel_sizes=("decode-context-parallel-size", "speculative-config.draft_tensor_parallel_size"),
     minimums={"max-num-seqs": 1, "kv-offloading-size": 0, "speculative-config.num_speculative_tokens": 1},
     needs_full_context=True,
+    needs_whole_blocks=True,
     rejects_long_answers=True,
     problems=_problems,
     reserved=_reserved,

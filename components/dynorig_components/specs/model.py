@@ -37,6 +37,16 @@ class ModelFacts(Spec):
     kv_cache_dtype: str = "bfloat16"
     """The KV cache's type when the engine's setting is `auto`."""
     layers: list[Layers] = []
+    weight_block_size: PositiveInt | None = None
+    """For block-FP8 weights, the side of a block. vLLM gives each GPU whole blocks of the next two widths."""
+    mlp_width: PositiveInt | None = None
+    """The intermediate size of the dense layers."""
+    expert_width: PositiveInt | None = None
+    """The intermediate size of one expert."""
+
+    def cuts_blocks(self, width: int | None, gpus: int) -> bool:
+        """Whether splitting a matrix of this width over `gpus` leaves them parts of a quantized block."""
+        return bool(width and self.weight_block_size and gpus > 1 and width % (gpus * self.weight_block_size))
 
     def weight_bytes(self, file: str | None = None) -> int | None:
         gigabytes = self.files_gb.get(file) if file else self.weights_gb

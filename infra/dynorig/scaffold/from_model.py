@@ -32,6 +32,11 @@ def from_model(name: str, model: str, instance: str | None) -> Draft:
     context = min(facts.max_context_length or _LONGEST_CONTEXT, _LONGEST_CONTEXT)
     instance, hardware, gpus = _place(facts, context, instance)
     workers = hardware.gpus_per_node // gpus
+    engine_config: dict[str, float | bool] = {"gpu-memory-utilization": _MEMORY_FRACTION}
+    notes = []
+    if facts.cuts_blocks(facts.expert_width, gpus):
+        engine_config["enable-expert-parallel"] = True
+        notes.append(f"Expert parallelism is on, because the experts' FP8 blocks do not divide over {gpus} GPUs.")
     recipe = {
         "description": f"{facts.repository} on one {instance}, with Dynamo and vLLM.",
         "cluster": {"kind": "eks"},
@@ -47,12 +52,11 @@ def from_model(name: str, model: str, instance: str | None) -> Draft:
             "gpusPerWorker": gpus,
             "contextLength": context,
             "sharedMemoryGi": min(_SHARED_MEMORY_GI * gpus, hardware.worker_memory_gi(gpus) // 2),
-            "engineConfig": {"gpu-memory-utilization": _MEMORY_FRACTION},
+            "engineConfig": engine_config,
         },
         "benchmark": first_benchmark(workers, context),
         "models": [facts.model_dump(exclude_none=True, exclude={"files_gb"})],
     }
-    notes = []
     if context < (facts.max_context_length or 0):
         notes.append(f"The context is {context:,} tokens. The model allows up to {facts.max_context_length:,}.")
     if any(file.path.startswith("modeling") and file.path.endswith(".py") for file in listing.files):
@@ -77,6 +81,8 @@ def read_hub(model: str) -> tuple[ModelFacts, hub.Listing]:
         )
     with tempfile.TemporaryDirectory() as folder:
         config = hub.fetch_config(listing, Path(folder))
+        if not config.get("quantization_config"):  # Older releases of ModelOpt write it to a file of its own.
+            config["quantization_config"] = hub.fetch_config(listing, Path(folder), "hf_quant_config.json")
     return facts_from_config(repository, config, weight_bytes(sizes), listing.parameters), listing
 
 
@@ -104,6 +110,8 @@ def _candidates() -> list[str]:
 
 def _holds(facts: ModelFacts, hardware: HardwareSpec, gpus: int, context: int, requests: int) -> bool:
     if any(layers.attention_heads % gpus for layers in facts.layers if layers.kind != "unknown"):
+        return False
+    if facts.cuts_blocks(facts.mlp_width, gpus):
         return False
     weights, size = facts.weight_bytes() or 0, kv_size(facts, "auto", gpus)
     cache = requests * size.of(context) if size else weights * _UNKNOWN_CACHE_SHARE * requests / _FULL_CONTEXTS

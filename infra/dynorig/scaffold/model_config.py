@@ -1,5 +1,6 @@
 """Reads a checkpoint's layer shapes from its config.json."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
@@ -18,6 +19,8 @@ _UNMODELLED_KEYS = (
     *("block_configs", "attention_other_setting", "cross_attention_layers", "is_encoder_decoder", "multi_query"),
     *("multi_query_attention", "num_kv_heads"),
 )
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
+_EXPERT_WIDTHS = ("moe_intermediate_size", "intermediate_size")
 _ALL_LAYERS_SLIDE = ("mistral", "mixtral", "phi3", "starcoder2")
 _SLIDING_PATTERNS = {"gemma2": 2, "gemma3_text": 6, "cohere2": 4}
 """Every nth layer has full attention, in configs that are older than `layer_types`."""
@@ -36,6 +39,7 @@ def facts_from_config(
         max_context_length=max_context(config),
         kv_cache_dtype=_kv_cache_dtype(text),
         layers=_layers(text),
+        **_block_widths(text),
     )
 
 
@@ -48,11 +52,40 @@ def _count(config: Mapping[str, Any], *keys: str) -> int:
     return next((config[key] for key in keys if type(config.get(key)) is int and config[key] > 0), 0)
 
 
+def _section(config: Mapping[str, Any], key: str) -> dict[str, Any]:
+    return found if isinstance(found := config.get(key), dict) else {}
+
+
+def _quantization(config: Mapping[str, Any]) -> dict[str, Any]:
+    """ModelOpt may nest its settings one level deeper."""
+    outer = _section(config, "quantization_config")
+    return outer | _section(outer, "quantization")
+
+
+def _block_widths(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the block size of block-FP8 weights with the widths that it constrains, or nothing for other weights."""
+    quantization = _quantization(config)
+    groups = _section(quantization, "config_groups")  # The form of compressed-tensors.
+    shapes = [_section(_section(groups, name), "weights").get("block_structure") for name in groups]
+    shapes.append(quantization.get("weight_block_size"))
+    sides = [side for shape in shapes if isinstance(shape, list) for side in shape if type(side) is int and side > 0]
+    if not sides:
+        return {}
+    has_experts = _count(config, *_EXPERT_COUNTS) > 0
+    has_dense_layers = not has_experts or _count(config, "first_k_dense_replace")
+    return {
+        "weight_block_size": math.lcm(*sides),
+        "mlp_width": (_count(config, "intermediate_size") or None) if has_dense_layers else None,
+        "expert_width": (_count(config, *_EXPERT_WIDTHS) or None) if has_experts else None,
+    }
+
+
 def _kv_cache_dtype(config: Mapping[str, Any]) -> str:
-    quantization = config.get("quantization_config")
-    scheme = quantization.get("kv_cache_scheme") if isinstance(quantization, dict) else None
-    if isinstance(scheme, dict) and scheme.get("num_bits") == 8:
+    quantization = _quantization(config)
+    if _section(quantization, "kv_cache_scheme").get("num_bits") == 8:
         return "fp8"
+    if (algorithm := str(quantization.get("kv_cache_quant_algo")).lower()) in ("fp8", "nvfp4"):
+        return algorithm
     # The engines run a float32 checkpoint in 16 bits.
     return "float16" if "float16" in (config.get("dtype"), config.get("torch_dtype")) else "bfloat16"
 
@@ -101,9 +134,9 @@ def _shape(config: Mapping[str, Any], kind: str, count: int) -> Layers:
 
 def _active_parameters(config: Mapping[str, Any], parameters: int) -> int | None:
     """Subtracts the three matrices of each expert that a token does not use. Returns None for a dense model."""
-    experts = _count(config, "num_experts", "num_local_experts", "n_routed_experts")
+    experts = _count(config, *_EXPERT_COUNTS)
     used = _count(config, "num_experts_per_tok", "top_k_experts", "experts_per_token")
     layers = _count(config, "num_hidden_layers") - _count(config, "first_k_dense_replace")
-    each = 3 * _count(config, "hidden_size") * _count(config, "moe_intermediate_size", "intermediate_size")
+    each = 3 * _count(config, "hidden_size") * _count(config, *_EXPERT_WIDTHS)
     idle = layers * (experts - used) * each
     return parameters - idle if used and 0 < idle < parameters else None

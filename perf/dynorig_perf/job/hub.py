@@ -63,24 +63,22 @@ def probe(repository: str, revision: str, include: list[str], kept: str | None =
     return with_retries(lambda: _probe(repository, revision, include, kept))
 
 
-def fetch_config(listing: Listing, scratch: Path) -> dict[str, Any]:
-    """Downloads only config.json, into `scratch`. Returns no settings if the checkpoint has none."""
+def fetch_config(listing: Listing, scratch: Path, name: str = "config.json") -> dict[str, Any]:
+    """Downloads only one JSON file, into `scratch`. Returns no settings if the checkpoint does not have it."""
     from huggingface_hub import constants, hf_hub_download
 
     def fetch() -> Path:
         token = os.environ.get("HF_TOKEN") or False
         try:
             return Path(
-                hf_hub_download(
-                    listing.repository, "config.json", revision=listing.commit, cache_dir=scratch, token=token
-                )
+                hf_hub_download(listing.repository, name, revision=listing.commit, cache_dir=scratch, token=token)
             )
         except Exception as error:
             raise _diagnosis(
                 error, listing.repository, listing.commit, constants.ENDPOINT, has_token=bool(token)
             ) from None
 
-    return read_config(with_retries(fetch)) if any(file.path == "config.json" for file in listing.files) else {}
+    return read_config(with_retries(fetch)) if any(file.path == name for file in listing.files) else {}
 
 
 def _install_client() -> None:

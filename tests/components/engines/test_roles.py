@@ -31,8 +31,10 @@ def test_prefill_workers_make_the_others_decode_and_all_gpus_count(engine):
 
 
 def test_each_engine_gets_its_own_way_to_move_the_kv_cache():
-    for given in split("vllm")[1].values():
-        assert json.loads(given["--kv-transfer-config"]) == {"kv_connector": "NixlConnector", "kv_role": "kv_both"}
+    assert {role: json.loads(given["--kv-transfer-config"]) for role, given in split("vllm")[1].items()} == {
+        "prefill": {"kv_connector": "NixlConnector", "kv_role": "kv_producer"},
+        "decode": {"kv_connector": "NixlConnector", "kv_role": "kv_consumer"},
+    }
     for given in split("sglang")[1].values():
         assert (given["--disaggregation-transfer-backend"], given["--host"]) == ("nixl", "0.0.0.0")
     assert (

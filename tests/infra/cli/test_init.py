@@ -32,6 +32,14 @@ SMALL = {
     "max_position_embeddings": 8192,
 }
 DENSE = {"num_hidden_layers": 4, "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
+BLOCK_FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+CONFIGS = {
+    "small": SMALL,
+    "dense": DENSE,
+    "experts": DENSE | BLOCK_FP8 | {"num_experts": 64, "moe_intermediate_size": 768, "intermediate_size": 100},
+    "blocks": DENSE | BLOCK_FP8 | {"intermediate_size": 768},
+    "modelopt": DENSE,
+}
 MANIFEST = """
 apiVersion: nvidia.com/v1beta1
 kind: DynamoGraphDeployment
@@ -63,15 +71,16 @@ def hub(tmp_path):
     files = {
         "tokenizer.json": "{}",
         "model.safetensors": "x" * 1000,
-        "small": json.dumps(SMALL),
-        "dense": json.dumps(DENSE),
+        "quant": json.dumps({"producer": {"name": "modelopt"}, "quantization": {"kv_cache_quant_algo": "FP8"}}),
+        **{name: json.dumps(config) for name, config in CONFIGS.items()},
     }
     for name, text in files.items():
         (tmp_path / name).write_text(text)
     real = {
         f"acme/{name}": {"config.json": tmp_path / name, "model.safetensors": tmp_path / "model.safetensors"}
-        for name in ("small", "dense")
+        for name in CONFIGS
     }
+    real["acme/modelopt"]["hf_quant_config.json"] = tmp_path / "quant"
     with FaultyHub(("127.0.0.1", 0), Repositories(tmp_path, [], real)) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
@@ -126,6 +135,30 @@ def test_a_large_model_gets_more_gpus_or_is_rejected_and_leaves_no_file(init, ro
     init("big", "--model", "acme/dense", "--instance", "p5en.48xlarge")
     serving = passing(root, "big").plan.serving
     assert (serving.workers, serving.gpus_per_worker) == (4, 2)
+
+
+def test_fp8_blocks_are_never_cut(init, root, hub):
+    hub.set_rules(dict.fromkeys(("acme/experts", "acme/blocks"), HubRule(claimed_bytes=100 * 10**9)))
+
+    assert "Expert parallelism is on" in init("moe", "--model", "acme/experts")
+    init("dense", "--model", "acme/blocks")
+
+    assert [passing(root, name).plan.serving.gpus_per_worker for name in ("moe", "dense")] == [4, 2]
+    (problem,) = review("moe", sets=["serving.engineConfig.enable-expert-parallel=false"], cwd=root).findings.problems
+    assert "768 / 4 is not a multiple" in problem.message
+
+
+def test_an_fp8_cache_may_be_declared_in_a_file_of_its_own(init, root):
+    init("kv8", "--model", "acme/modelopt")
+
+    assert json.loads(passing(root, "kv8").as_json())["kvCache"]["bytesPerToken"] == 4 * 2 * 8 * 128
+
+
+def test_compressed_tensors_states_its_blocks_in_another_way():
+    quantization = {"config_groups": {"group_0": {"weights": {"strategy": "block", "block_structure": [128, 128]}}}}
+    facts = facts_from_config("acme/model", CONFIGS["experts"] | {"quantization_config": quantization}, 1, None)
+
+    assert (facts.weight_block_size, facts.expert_width, facts.mlp_width) == (128, 768, None)
 
 
 def test_a_manifest_gets_the_instance_type_of_the_gpu_that_it_selects(init, root):
@@ -241,6 +274,7 @@ KEYS = [
     "max_position_embeddings",
     "kv_lora_rank",
     "dtype",
+    *("quantization_config", "quantization", "weight_block_size", "config_groups", "weights", "num_experts"),
 ]
 VALUES = st.recursive(
     st.none() | st.integers(-1, 70) | st.text(max_size=3),

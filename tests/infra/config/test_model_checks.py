@@ -78,6 +78,29 @@ def test_a_large_model_is_rejected_once_its_size_is_known_and_until_then_by_the_
     )
 
 
+@pytest.mark.parametrize(
+    ("width", "gpus", "expert_parallel", "remedy"),
+    [
+        ("expertWidth", 4, False, None),
+        ("expertWidth", 8, False, "Use one of 1, 2, 4, or set enable-expert-parallel."),
+        ("expertWidth", 8, True, None),
+        ("mlpWidth", 8, True, "Use one of 1, 2, 4, or another checkpoint."),
+    ],
+)
+def test_each_gpu_must_get_whole_fp8_blocks(project, width, gpus, expert_parallel, remedy):
+    errors = project.errors(
+        "l4",
+        "hardware.instanceType=g6.48xlarge",
+        OWN_MODEL,
+        f"models=[{{repository: acme/model, weightsGb: 1, weightBlockSize: 128, {width}: 1536}}]",
+        f"serving.gpusPerWorker={gpus}",
+        f"serving.engineConfig.enable-expert-parallel={json.dumps(expert_parallel)}",
+    )
+
+    assert list(errors) == (["serving.gpusPerWorker"] if remedy else [])
+    assert all(text.endswith(remedy) for text in errors.values())
+
+
 def test_another_model_drops_the_published_rows_and_names_what_stays(project):
     found = project.review("b200", "serving.model=Qwen/Qwen3-32B-FP8")
     warnings = " ".join(map(str, found.findings.problems))

@@ -56,6 +56,7 @@ def problems(plan: Plan, fits: list[KvFit]) -> Iterator[Problem]:
     if facts := _served_model(plan):
         yield from _context(plan, facts)
         yield from _heads(plan, facts)
+        yield from _blocks(plan, facts)
     for fit in fits:
         yield from _room(plan, fit)
     downloaded = {checkpoint.repository for checkpoint in plan.deployment.checkpoints}
@@ -111,6 +112,27 @@ def _heads(plan: Plan, facts: ModelFacts) -> Iterator[Problem]:
             choices = [str(gpus) for gpus in range(1, 9) if not any(count % gpus for count in heads)]
             key = "gpusPerWorker" if size == group.gpus else "args"
             yield group.locate(Problem(key, message, f"Use one of {', '.join(choices)}."))
+
+
+def _blocks(plan: Plan, facts: ModelFacts) -> Iterator[Problem]:
+    for group in plan.deployment.groups:
+        if not (group.options.engine.needs_whole_blocks and (size := group.tensor_parallel)):
+            continue
+        # Without expert parallelism, the data-parallel ranks split each expert too.
+        expert_size = 1 if group.options.is_on("expert_parallel") else size * group.model_copies
+        for part, width, ways, other_remedy in (
+            ("dense layers", facts.mlp_width, size, ", or another checkpoint"),
+            ("experts", facts.expert_width, expert_size, ", or set enable-expert-parallel"),
+        ):
+            if facts.cuts_blocks(width, ways):
+                choices = ", ".join(str(gpus) for gpus in (1, 2, 4, 8) if not facts.cuts_blocks(width, gpus))
+                message = (
+                    f"splits the model's {part} {ways} ways, but {width:,} / {ways} is not a multiple of their "
+                    f"FP8 blocks of {facts.weight_block_size}, so the engine does not start."
+                )
+                key = "gpusPerWorker" if ways == group.gpus else "args"
+                yield group.locate(Problem(key, message, f"Use one of {choices}{other_remedy}."))
+                break
 
 
 def gpus_sharing_weights(plan: Plan, group: WorkerGroup) -> int:
