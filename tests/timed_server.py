@@ -31,6 +31,13 @@ class TimedServer:
     hangs_up_after: float | None = None
     """The seconds after a stream at which it closes the connection unannounced, as llama.cpp does behind a tunnel."""
     api_key: str | None = None
+    api_key_header: str | None = None
+    """The header that holds the key alone, in place of a bearer token."""
+    api_path: str = "/v1"
+    query: str = ""
+    """What every URL must end in, with its `?`."""
+    tls: object = None
+    """An `ssl.SSLContext`, to serve HTTPS."""
     intercept: object = None
     """Gets each request's handler, and returns True if it has answered."""
     model: str = "timed/model"
@@ -56,7 +63,9 @@ class TimedServer:
         self._lock, self._busy, self._waiting = threading.Lock(), 0, deque()
         self._http = _Http(("127.0.0.1", 0), _Handler)
         self._http.owner = self
-        self.url = f"http://127.0.0.1:{self._http.server_port}"
+        if self.tls:
+            self._http.socket = self.tls.wrap_socket(self._http.socket, server_side=True)
+        self.url = f"{'https' if self.tls else 'http'}://127.0.0.1:{self._http.server_port}"
         threading.Thread(target=self._http.serve_forever, args=(0.05,), daemon=True).start()
         return self
 
@@ -105,14 +114,14 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         owner = self.server.owner
-        if self._admitted("/v1/models"):
+        if self._admitted("/models"):
             model = {"id": owner.model, "object": "model", "max_model_len": owner.context_length}
             self._send(200, {"object": "list", "data": [model]})
 
     def do_POST(self):
         owner = self.server.owner
         body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
-        if not self._admitted("/v1/chat/completions"):
+        if not self._admitted("/chat/completions"):
             return
         if body.get("model") != owner.model:
             self._reject(404, f"The model `{body.get('model')}` does not exist.")
@@ -157,11 +166,12 @@ class _Handler(BaseHTTPRequestHandler):
             time.sleep(owner.hangs_up_after)
             self.close_connection = True
 
-    def _admitted(self, path):
-        if self.server.owner.intercept and self.server.owner.intercept(self):
+    def _admitted(self, route):
+        owner = self.server.owner
+        if owner.intercept and owner.intercept(self):
             return False
-        key = self.server.owner.api_key
-        if key and self.headers.get("Authorization") != f"Bearer {key}":
+        key, header, path = owner.api_key, owner.api_key_header, owner.api_path + route + owner.query
+        if key and self.headers.get(header or "Authorization") != (key if header else f"Bearer {key}"):
             self._reject(401, "Incorrect API key provided.")
             return False
         if self.path != path:

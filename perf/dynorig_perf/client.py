@@ -18,7 +18,7 @@ from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnec
 from typing import Any, NamedTuple, Protocol, TypeVar
 from urllib.parse import urlsplit
 
-from dynorig_perf.endpoint import ApiKey, Endpoint
+from dynorig_perf.endpoint import V1, ApiKey, Endpoint, Query
 from dynorig_perf.errors import RunError
 from dynorig_perf.text import printable
 
@@ -31,6 +31,11 @@ POST_SECONDS = 120
 
 _CONNECT_SECONDS = 10
 _REPLY_CHARACTERS = 50_000_000
+_AUTHORITY_ADVICE = (
+    "Its certificate is not trusted. If a private authority signed it, set SSL_CERT_FILE to a PEM file "
+    "that holds that authority's certificate after the public ones."
+)
+_NAME_ADVICE = "Its certificate is for another host. Use that name in the URL."
 _In = TypeVar("_In")
 _Out = TypeVar("_Out")
 
@@ -93,14 +98,17 @@ class HttpTransport:
 
     url: str
     api_key: ApiKey | None = None
+    api_path: str = V1
+    """It takes the place of `/v1` in a request's path."""
+    query: Query | None = None
 
     @contextmanager
     def open(self, method: str, path: str, body: Json | None, seconds: float) -> Iterator[tuple[Reply, Iterable[str]]]:
         deadline = time.monotonic() + seconds
         with self._connection(seconds) as connection, self._send(connection, method, path, body) as response:
-            location = self._hide_key(response.headers.get("Location", ""))
-            reply = Reply(self.url + path, response.status, response.headers.get_content_type(), location)
-            yield reply, (self._hide_key(line, failed=not reply.ok) for line in self._lines(response, deadline))
+            location = self._hide_secrets(response.headers.get("Location", ""))
+            reply = Reply(self._address(path), response.status, response.headers.get_content_type(), location)
+            yield reply, (self._hide_secrets(line, failed=not reply.ok) for line in self._lines(response, deadline))
 
     def keeps_alive(self, streamed_request: Json) -> bool:
         """Whether a connection that has carried this chat completion takes another request."""
@@ -128,8 +136,13 @@ class HttpTransport:
         headers = {"User-Agent": "dynorig", "Content-Type": "application/json"}
         if self.api_key:
             headers |= self.api_key.headers
-        connection.request(method, urlsplit(self.url).path + path, None if body is None else json.dumps(body), headers)
+        target = urlsplit(self._address(path)).path + (f"?{self.query.value.get_secret_value()}" if self.query else "")
+        connection.request(method, target, None if body is None else json.dumps(body), headers)
         return connection.getresponse()
+
+    def _address(self, path: str) -> str:
+        """Without the query, so that it can be shown."""
+        return self.url + (self.api_path + path.removeprefix(V1) if path.startswith(f"{V1}/") else path)
 
     def _lines(self, response: HTTPResponse, deadline: float) -> Iterator[str]:
         text, room = io.TextIOWrapper(response, encoding="utf-8", errors="replace", newline=""), _REPLY_CHARACTERS
@@ -142,14 +155,17 @@ class HttpTransport:
         if response.length:
             raise IncompleteRead(b"", response.length)
 
-    def _hide_key(self, text: str, *, failed: bool = True) -> str:
-        """Some servers quote the key in an error."""
-        return self.api_key.hide(text, failed=failed) if self.api_key else text
+    def _hide_secrets(self, text: str, *, failed: bool = True) -> str:
+        """Some servers quote the key or the URL in an error."""
+        text = self.api_key.hide(text, failed=failed) if self.api_key else text
+        return self.query.hide(text, failed=failed) if self.query else text
 
     def _explain(self, error: Exception) -> NoReplyError:
-        """A server that speaks the other scheme accepts the connection, and then fails in one of these ways."""
-        reason = printable(self._hide_key(str(error))).strip()[:200] or type(error).__name__
+        reason = printable(self._hide_secrets(str(error))).strip()[:200] or type(error).__name__
         scheme, _, address = self.url.partition("://")
+        if isinstance(error, ssl.SSLCertVerificationError):
+            return NoReplyError(self.url, reason, _NAME_ADVICE if "mismatch" in reason else _AUTHORITY_ADVICE)
+        # A server that speaks the other scheme accepts the connection, and then fails in one of these ways.
         if re.search(r"WRONG_VERSION_NUMBER|record layer failure|handshake operation timed out", reason):
             return NoReplyError(self.url, reason, f"The server does not seem to use TLS. Try http://{address}.")
         if scheme == "http" and isinstance(error, ConnectionResetError | BrokenPipeError | HTTPException):
@@ -167,7 +183,7 @@ class ServerClient:
 
     @classmethod
     def of(cls, endpoint: Endpoint, **timeouts: float) -> "ServerClient":
-        return cls(HttpTransport(endpoint.url, endpoint.api_key), **timeouts)
+        return cls(HttpTransport(endpoint.url, endpoint.api_key, endpoint.api_path, endpoint.query), **timeouts)
 
     def get(self, path: str) -> Reply:
         with self.transport.open("GET", path, None, self.get_seconds) as (reply, lines):

@@ -2,12 +2,14 @@
 
 import re
 from typing import Literal
+from urllib.parse import unquote_plus
 
 from pydantic import Field, SecretStr
 
 from dynorig_perf.model import Spec
 from dynorig_perf.secrets import SHORTEST_KEY
 
+V1 = "/v1"
 Role = Literal["frontend", "aggregated", "prefill", "decode"]
 
 
@@ -54,6 +56,14 @@ class Abilities(Spec):
         return "max_completion_tokens" if self.max_completion_tokens else "max_tokens"
 
 
+def _spellings(secret: str) -> str:
+    """A pattern for the text, plain or escaped for JSON, a URL or HTML."""
+    return "".join(
+        char if char.isalnum() else rf"(?:\\{{0,3}}{re.escape(char)}|(?i:(?:\\{{1,2}}u00|%){ord(char):x}|&#?\w+;))"
+        for char in secret
+    )
+
+
 class ApiKey(Spec):
     """The key that the user named for one server."""
 
@@ -73,11 +83,8 @@ class ApiKey(Spec):
 
     @property
     def pattern(self) -> str:
-        """Matches the key as a server may quote it: plain, or escaped for JSON, a URL or HTML."""
-        spellings = "".join(
-            char if char.isalnum() else rf"(?:\\{{0,3}}{re.escape(char)}|(?i:(?:\\{{1,2}}u00|%){ord(char):x}|&#?\w+;))"
-            for char in self.value.get_secret_value()
-        )
+        """Matches the key as a server may quote it."""
+        spellings = _spellings(self.value.get_secret_value())
         # A short key must be a whole word, and not the name of a JSON field.
         return rf'(?:(?<![^\W_])|(?<=%20)){spellings}(?![^\W_]|":)' if self.is_short else spellings
 
@@ -86,11 +93,38 @@ class ApiKey(Spec):
         return re.sub(self.pattern, "[key]", text) if failed or not self.is_short or '"error"' in text else text
 
 
+class Query(Spec):
+    """The query string that every request to one server carries. Any part of it may be a credential."""
+
+    value: SecretStr
+
+    @property
+    def parameters(self) -> list[str]:
+        """Each as `name=value`."""
+        return [each for each in self.value.get_secret_value().split("&") if each]
+
+    @property
+    def pattern(self) -> str:
+        """Matches each parameter, and each value that is long enough to be a key, as a server may quote them."""
+        values = [each.partition("=")[2] for each in self.parameters]
+        parts = [*self.parameters, *(value for value in values if len(value) >= SHORTEST_KEY)]
+        texts = {text for part in parts for text in (part, unquote_plus(part))}
+        return "|".join(map(_spellings, sorted(texts, key=len, reverse=True)))
+
+    def hide(self, text: str, *, failed: bool = True) -> str:
+        """Changes only errors, because a value may also be a model's name."""
+        return re.sub(self.pattern, "[query]", text) if failed or '"error"' in text else text
+
+
 class Endpoint(Spec):
     """An OpenAI-compatible server. A `ModelServer` gives one, and so does a URL."""
 
     url: str
-    """Without `/v1`."""
+    """Without `api_path` and `query`."""
+    api_path: str = V1
+    """What comes between `url` and `/chat/completions`."""
+    query: Query | None = Field(default=None, exclude=True)
+    """Never serialized."""
     model: str
     """The served name, as `/v1/models` lists it."""
     tokenizer: str

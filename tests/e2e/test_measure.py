@@ -7,6 +7,7 @@ import signal
 import psutil
 import pytest
 
+from tests.certificates import private_tls
 from tests.e2e.harness import Project, eventually, leaks
 from tests.perf.test_conversations import AGENT
 from tests.perf.test_workloads import lines
@@ -59,6 +60,34 @@ def test_from_a_wheel_in_an_empty_folder_it_counts_goodput_hides_the_key_and_kee
     assert "cannot see restarts or other traffic" in result["notes"][0]
     assert leaks(KEY, output + str(listed), project.folder, project.home) == []
     assert eventually(lambda: not project.processes(), 10), project.processes()
+
+
+def test_a_gateway_is_measured_and_its_query_is_in_no_file(project, tmp_path_factory):
+    authority, tls = private_tls(tmp_path_factory.mktemp("tls"))
+    query, seen = "?api-version=1&code=MarkerMarkerMarker%2FSigned%3D", []
+
+    def refuse_one(handler):
+        if handler.headers["User-Agent"].startswith("aiperf"):
+            seen.append(handler.path)
+            if len(seen) == 2:
+                handler._reject(429, f"Too many for MarkerMarkerMarker/Signed= at {handler.path}.")
+                return True
+        return False
+
+    settings = {"concurrency": 1, "maxFailedPercent": 50, "warmup": {"requests": 0}, "workload": {"requests": 4}}
+    gateway = {"api_path": "/v3", "query": query, "api_key": KEY, "api_key_header": "api-key", "tls": tls}
+    with TimedServer(intercept=refuse_one, **gateway) as server:
+        options = f"--api-key-env MINE --api-key-header api-key --set benchmark={shlex.quote(json.dumps(settings))}"
+        run = project.start(
+            f"dynorig measure '{server.url}/v3{query}' {options}", MINE=KEY, SSL_CERT_FILE=str(authority)
+        )
+        output = run.ends(0)
+
+    (result,) = project.results("model")
+    assert (result["valid"], result["points"][0]["outputTokens"]) == (True, 3 * 64)
+    assert seen == [f"/v3/chat/completions{query}"] * 4
+    assert leaks("Too many for [query]", output, project.folder) != []
+    assert leaks("MarkerMarkerMarker", output, project.folder, project.home) == []
 
 
 def test_a_key_that_the_server_quotes_is_in_no_file_after_a_kill_and_follows_no_redirect(project):

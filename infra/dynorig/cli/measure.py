@@ -10,7 +10,7 @@ from dynorig_perf.errors import InputError
 
 
 def measure(
-    url: Annotated[str, typer.Argument(metavar="URL", help="An OpenAI-compatible server, with or without /v1.")],
+    url: Annotated[str, typer.Argument(metavar="URL", help="An OpenAI-compatible server or gateway.")],
     model: Annotated[
         str | None, typer.Option(metavar="NAME", help="The served model. Defaults to the one in /v1/models.")
     ] = None,

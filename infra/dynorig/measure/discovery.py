@@ -3,8 +3,10 @@
 import re
 from contextlib import suppress
 from dataclasses import dataclass
+from urllib.parse import quote
 
 import httpx
+from pydantic import SecretStr
 
 from dynorig_perf.client import (
     HEALTH,
@@ -17,23 +19,26 @@ from dynorig_perf.client import (
     StreamedAnswer,
     listed_models,
 )
-from dynorig_perf.endpoint import Abilities, ApiKey
+from dynorig_perf.endpoint import V1, Abilities, ApiKey, Query
 from dynorig_perf.errors import KEY_ADVICE, InputError, RunError
 from dynorig_perf.job.readiness import is_simulated
 from dynorig_perf.records import server_message
-from dynorig_perf.secrets import redact
+from dynorig_perf.secrets import redact, remember
 from dynorig_perf.specs import WorkloadSpec
 from dynorig_perf.text import printable
 
 _TRIAL_TOKENS = 12
 _LONG_TRIAL_TOKENS = 512
 _SHORT_PROMPT = "Reply with only the word OK."
+_QUERY_SIGNS = "%&=+/?:@!$'()*,;"
 _CONTEXT_KEYS = ("max_model_len", "context_window", "context_length", "max_context_length")
 
 
 @dataclass(frozen=True)
 class Discovered:
     url: str
+    api_path: str
+    query: Query | None
     model: str
     repository: str
     """What the server loaded the model from, if it says; else the model's name."""
@@ -48,25 +53,47 @@ class _RejectedError(InputError):
     """The server found fault with the request's body."""
 
 
-def base_url(text: str) -> str:
-    """The URL without `/v1` and what follows it."""
-    text = text.strip()
-    if "@" in text or "?" in text:
-        raise InputError("The URL has credentials or a query. Remove them, and name a key with --api-key-env.")
+def read_url(text: str, api_key: ApiKey | None = None) -> list[HttpTransport]:
+    """The places where the URL may have its routes, the likeliest first."""
+    address, _, parameters = text.strip().partition("#")[0].partition("?")
+    if "@" in address:
+        raise InputError("The URL has credentials. Remove them, and name a key with --api-key-env.")
     try:
-        url = httpx.URL(text if "://" in text else f"http://{text}")
+        url = httpx.URL(address if "://" in address else f"http://{address}")
     except httpx.InvalidURL:
         url = httpx.URL()
     if url.scheme not in ("http", "https") or not url.host or (url.port or 0) > 65535:
-        raise InputError(f"{redact(text)!r} is not a server's URL. Give one such as http://localhost:8000.")
-    path = re.sub(r"(/v1(/models|(/chat)?/completions)?)?/*$", "", url.raw_path.decode())
-    return f"{url.scheme}://{url.netloc.decode()}{path}"
+        raise InputError(f"{redact(address)!r} is not a server's URL. Give one such as http://localhost:8000.")
+    query = Query(value=SecretStr(quote(parameters, safe=_QUERY_SIGNS))) if parameters.strip("&") else None
+    for parameter in query.parameters if query else ():
+        remember(parameter)
+    origin, path = f"{url.scheme}://{url.netloc.decode()}", url.raw_path.decode().rstrip("/")
+    base = re.sub(r"(/models|(/chat)?/completions)$", "", path)
+    if not path or base.endswith(V1):
+        return [HttpTransport(origin + base.removesuffix(V1), api_key, V1, query)]
+    as_written = HttpTransport(origin + base, api_key, "", query)
+    below_v1 = HttpTransport(origin + path, api_key, V1, query)
+    return [as_written, below_v1] if base != path or re.search(r"/v\d", path) else [below_v1, as_written]
+
+
+def _answering(places: list[HttpTransport], model: str | None) -> HttpTransport:
+    """The place that lists models, or else the one that chats. Failing both, the first gives the error."""
+    if len(places) == 1:
+        return places[0]
+    for place in places:
+        if listed_models(ServerClient(place).get(MODELS).json):
+            return place
+    if model:
+        for place in places:
+            if ServerClient(place).stream_chat(_request(model, _SHORT_PROMPT), max_chunks=1).chunks:
+                return place
+    return places[0]
 
 
 def discover(
     url: str, model: str | None, api_key: ApiKey | None = None, workload: WorkloadSpec | None = None
 ) -> Discovered:
-    transport = HttpTransport(url, api_key)
+    transport = _answering(read_url(url, api_key), model)
     client = ServerClient(transport)
     entry = _model_entry(client, model)
     abilities, trial = _abilities(client, entry["id"], forced=workload is None or workload.forces_length)
@@ -80,7 +107,9 @@ def discover(
         obeys = not _ends_by_itself(client, entry["id"], abilities.limit_field, length)
         abilities = abilities.model_copy(update={"ignore_eos": obeys})
     return Discovered(
-        url=url,
+        url=transport.url,
+        api_path=transport.api_path,
+        query=transport.query,
         model=entry["id"],
         repository=str(entry.get("root") or entry["id"]),
         context_length=context,

@@ -12,7 +12,7 @@ from pathlib import Path
 from dynorig.checks.findings import result_warnings
 from dynorig.lifecycle.folders import locked, prepare_out, require_writable
 from dynorig.measure import tokenizer
-from dynorig.measure.discovery import Discovered, base_url, discover
+from dynorig.measure.discovery import Discovered, discover
 from dynorig.measure.settings import Settings, read_settings
 from dynorig.tools import aiperf
 from dynorig.tools.cache import Progress, cache_folder
@@ -76,12 +76,12 @@ def measure(request: MeasureRequest, log: Progress) -> Measured:
 
 
 def _measure(request: MeasureRequest, copies: Path, log: Progress) -> Measured:
-    url, settings = base_url(request.url), read_settings(request.like, request.sets, request.cwd)
+    settings = read_settings(request.like, request.sets, request.cwd)
     for warning in settings.warnings:
         log(f"warning: {warning}")
-    server = discover(url, request.model, request.api_key, settings.benchmark.workload)
+    server = discover(request.url, request.model, request.api_key, settings.benchmark.workload)
     context = settings.context_length or server.context_length
-    log(f"{url} serves {server.model}" + (f", with a context of {context:,} tokens" if context else ""))
+    log(f"{server.url} serves {server.model}" + (f", with a context of {context:,} tokens" if context else ""))
     name = settings.like.stack if settings.like else _folder_name(server.model)
     require_writable(request.out or request.cwd / "results" / name, "Fix that, or pass another --out DIR.")
     workload = _stage(settings.benchmark.workload, context, copies, log)
@@ -99,7 +99,9 @@ def _measure(request: MeasureRequest, copies: Path, log: Progress) -> Measured:
         files = own or tokenizer.generic_tokenizer(tools, Path(scratch, "generic"), log)
         os.environ["HF_HUB_CACHE"] = str(as_hub_cache(files, Path(scratch, "hub")))
         endpoint = Endpoint(
-            url=url,
+            url=server.url,
+            api_path=server.api_path,
+            query=server.query,
             model=server.model,
             tokenizer=CACHED_TOKENIZER,
             # The server names a guessed tokenizer, so only one that the user chose can be trusted.

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from dynorig_perf.endpoint import ApiKey
+from dynorig_perf.endpoint import V1, ApiKey, Query
 from dynorig_perf.job.inputs import BenchmarkInput
 from dynorig_perf.prompts import PromptPlan
 from dynorig_perf.runner.aiperf_hooks import BLOCK_TOKENS_VARIABLE
@@ -32,6 +32,7 @@ class AiperfCommand:
     memory_bytes: int
     """An estimate of its peak."""
     api_key: ApiKey | None = None
+    query: Query | None = None
     needs_prefix: bool = False
     """Whether its input file holds literal prompts, which the server's cache may have seen."""
 
@@ -118,6 +119,7 @@ def _command(job: BenchmarkInput, pace: Flags, requests: int, prompt_tokens: int
         "tokenizer-revision": endpoint.tokenizer_revision,
         "url": endpoint.url,
         "endpoint-type": "chat",
+        "custom-endpoint": endpoint.api_path != V1 and f"{endpoint.api_path}/chat/completions",
         "ui": "none",
         **pace,
         "workers-max": processes,
@@ -151,4 +153,4 @@ def _command(job: BenchmarkInput, pace: Flags, requests: int, prompt_tokens: int
         "AIPERF_RECORD_EXPORT_BATCH_SIZE": "1",  # So that a run that crashes or is killed leaves its records.
     }
     memory_bytes = _BASE_BYTES + processes * _BYTES_PER_PROCESS + prompt_tokens * _BYTES_PER_PROMPT_TOKEN
-    return AiperfCommand(arguments, env, memory_bytes, endpoint.api_key)
+    return AiperfCommand(arguments, env, memory_bytes, endpoint.api_key, endpoint.query)

@@ -25,6 +25,8 @@ from typing import Any
 SIGNALS_VARIABLE = "DYNORIG_SIGNALS"
 API_KEY_VARIABLE = "DYNORIG_API_KEY"
 """A JSON list of an `ApiKey`'s `headers`, `pattern` and `is_short`."""
+QUERY_VARIABLE = "DYNORIG_QUERY"
+"""A JSON list of a `Query`'s `value` and `pattern`."""
 BLOCK_TOKENS_VARIABLE = "DYNORIG_BLOCK_TOKENS"
 PREPARED = "prepared"
 GO = "go"
@@ -86,7 +88,7 @@ def _exit_with_parent(parent: int) -> None:
 def install_hooks() -> dict[Callable[[], None], str]:
     """Returns a warning for each hook that could not be installed."""
     effects = {
-        _guard_requests: "it sends no API key, and follows redirects",  # First, so that no other hook sees the key.
+        _guard_requests: "it sends no API key or query, and follows redirects",  # First, so no other hook sees them.
         _guard_errors: "a credential that the server quotes in an error stays in its files",
         _pause_before_first_request: "it prepares its prompts while the GPUs wait",
         _signal_last_request: "the GPUs are held until each export is written",
@@ -114,25 +116,34 @@ def _signals() -> Path:
 
 
 def _guard_requests() -> None:
-    """Follows no redirect, adds the API key to each request, and removes it from the reply before AIPerf reads that.
+    """Follows no redirect, adds the API key and the query to each request, and removes them from the reply.
 
-    AIPerf itself is never told the key, so none of its files can hold it, however the run ends.
+    AIPerf itself is never told either, so none of its files can hold them, however the run ends.
     """
     client = import_module("aiperf.transports.aiohttp_client").AioHttpClient
     send = client._request
     key_headers, pattern, is_short = json.loads(os.environ.get(API_KEY_VARIABLE, '[{}, "", false]'))
-    hide = functools.partial(re.compile(pattern).sub, "[key]")
+    query, query_pattern = json.loads(os.environ.get(QUERY_VARIABLE, '["", ""]'))
+    hide_key = functools.partial(re.compile(pattern).sub, "[key]")
+    hide_query = functools.partial(re.compile(query_pattern).sub, "[query]")
 
     async def send_guarded(self: Any, method: str, url: str, headers: dict[str, str], **options: Any) -> Any:
-        record = await send(self, method, url, headers | key_headers, allow_redirects=False, **options)
-        if key_headers:
+        # aiohttp would quote a plain string anew, which breaks a signed query.
+        target = import_module("yarl").URL(f"{url}?{query}", encoded=True) if query else url
+        record = await send(self, method, target, headers | key_headers, allow_redirects=False, **options)
+        if key_headers or query:
             record.trace_data.request_headers = record.trace_data.response_headers = None
-            _hide_in_record(record, hide, only_errors=is_short)
+        if key_headers:
+            _hide_in_record(record, hide_key, only_errors=is_short)
+        if query:
+            _hide_in_record(record, hide_query, only_errors=True)
         return record
 
     client._request = send_guarded
     if key_headers:
-        _hide_in_log(hide)
+        _hide_in_log(hide_key)
+    if query:
+        _hide_in_log(hide_query)
 
 
 def _guard_errors() -> None:

@@ -24,6 +24,7 @@ from dynorig_perf.runner.aiperf_hooks import (
     GO,
     MISSED_HOOKS,
     PREPARED,
+    QUERY_VARIABLE,
     SIGNALS_VARIABLE,
     STARTED,
 )
@@ -57,6 +58,8 @@ class AiperfRun:
         own_env[SIGNALS_VARIABLE] = str(self._scratch)
         if key := command.api_key:
             own_env[API_KEY_VARIABLE] = json.dumps([key.headers, key.pattern, key.is_short])
+        if query := command.query:
+            own_env[QUERY_VARIABLE] = json.dumps([query.value.get_secret_value(), query.pattern])
         inherited = {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}
         with (folder / _CONSOLE).open("wb") as console:
             self._process = subprocess.Popen(

@@ -1,14 +1,17 @@
 import socket
+import ssl
 import threading
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dynorig.measure.discovery import base_url, discover
+from dynorig.measure.discovery import discover, read_url
+from dynorig_perf import client
 from dynorig_perf.endpoint import Abilities, ApiKey
 from dynorig_perf.errors import InputError, RunError
 from dynorig_perf.specs import WorkloadSpec
+from tests.certificates import private_tls
 from tests.timed_server import WORD, TimedServer
 
 FAST = {"tokens_per_second": 10_000, "ttft_seconds": 0}
@@ -17,14 +20,14 @@ FAST = {"tokens_per_second": 10_000, "ttft_seconds": 0}
 @pytest.mark.parametrize("ending", ["", "/", "/v1", "/v1/", "/v1/models", "/v1/chat/completions", " "])
 @pytest.mark.parametrize("base", ["http://localhost:8000", "https://example.com/team/v1x", "http://[::1]:81"])
 def test_a_url_may_end_in_v1_or_not(base, ending):
-    assert base_url(base + ending) == base
-    assert base_url(base.removeprefix("http://") + ending) == base
+    for text in (base + ending, base.removeprefix("http://") + ending):
+        assert (base, "/v1") in [(place.url, place.api_path) for place in read_url(text)]
 
 
 @given(st.text(alphabet="htps:/[]v1.@?#% \n\u00e9", max_size=20))
 def test_any_text_is_a_url_or_a_clear_error(text):
     try:
-        assert base_url(text).startswith("http")
+        assert read_url(text)[0].url.startswith("http")
     except InputError as error:
         assert "URL" in str(error)  # noqa: PT017
 
@@ -109,3 +112,58 @@ def test_http_aimed_at_a_server_that_hangs_up_suggests_https():
         address = f"127.0.0.1:{listener.getsockname()[1]}"
         with pytest.raises(RunError, match=f"If it uses TLS, try https://{address}"):
             discover(f"http://{address}", None)
+
+
+@pytest.mark.parametrize("lists_models", [True, False])
+@pytest.mark.parametrize(
+    ("routes", "given"),
+    [
+        ("/v3", "/v3"),
+        ("/v1beta/openai", "/v1beta/openai/"),
+        ("/openai/deployments/ours", "/openai/deployments/ours"),
+        ("/openai/deployments/ours", "/openai/deployments/ours/chat/completions"),
+        ("/team/llm/v1", "/team/llm"),
+        ("/team/v2/v1", "/team/v2"),
+        ("/models/v1", "/models"),
+        ("", "/chat/completions"),
+    ],
+)
+def test_a_gateways_routes_are_found_with_its_query_and_its_header(routes, given, lists_models):
+    def no_models(handler):
+        if handler.command == "GET" and not lists_models:
+            handler._reject(404, "No such route.")
+            return True
+        return False
+
+    query, key = "?api-version=1&sig=a%2Fb+c", ApiKey(value="right", header="api-key")
+    gateway = {"api_path": routes, "query": query, "api_key": "right", "api_key_header": "api-key"}
+    with TimedServer(intercept=no_models, **gateway, **FAST) as server:
+        found = discover(server.url + given + query, None if lists_models else server.model, key)
+
+    assert found.url + found.api_path == server.url + routes
+    assert "sig" not in repr(found)
+
+
+@pytest.mark.parametrize("status", [200, 302, 401, 404])
+@pytest.mark.parametrize("secret", ["Marker", "Marker%2FMarker%3D"])
+def test_a_query_that_the_server_quotes_is_not_shown(status, secret):
+    def quote_it(handler):
+        handler._send(status, {"detail": f"Nothing at {handler.path}."})
+        return True
+
+    with TimedServer(intercept=quote_it) as server, pytest.raises(InputError, match="Nothing at /v1/models") as refusal:
+        discover(f"{server.url}?code={secret}", None)
+
+    assert "Marker" not in str(refusal.value)
+
+
+def test_an_unknown_authority_names_the_variable_that_makes_it_trusted(tmp_path, monkeypatch):
+    monkeypatch.setattr(client, "_tls", ssl.create_default_context)  # The client reads the variable only once.
+    authority, tls = private_tls(tmp_path)
+    with TimedServer(tls=tls, **FAST) as server:
+        with pytest.raises(RunError, match="set SSL_CERT_FILE"):
+            discover(server.url, None)
+        monkeypatch.setenv("SSL_CERT_FILE", str(authority))
+        assert discover(server.url, None).model == server.model
+        with pytest.raises(RunError, match="is for another host"):
+            discover(server.url.replace("127.0.0.1", "localhost"), None)
