@@ -40,7 +40,8 @@ def engine_from(arguments: Sequence[str]) -> Engine:
     role = role_of(flags.disaggregation_mode.value)
     if role != "agg" and not (settings.get("cache_transceiver_config") or {}).get("backend"):
         sys.exit(f"A {role} worker needs cache_transceiver_config.backend in its engine file.")
-    prefix_caching = (settings.get("kv_cache_config") or {}).get("enable_block_reuse", True)
+    cache = settings.get("kv_cache_config") or {}
+    prefix_caching = cache.get("enable_block_reuse", True)
     return Engine(
         model=model,
         served_name=flags.served_model_name or flags.model,
@@ -52,6 +53,7 @@ def engine_from(arguments: Sequence[str]) -> Engine:
         kv_events=prefix_caching and flags.publish_kv_events,
         role=role,
         tensor_parallel=settings["tensor_parallel_size"],
+        cache_tokens=cache.get("max_tokens"),
     )
 
 
