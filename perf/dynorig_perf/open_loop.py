@@ -27,11 +27,18 @@ def achieved_rate(requests: Sequence[Request]) -> float | None:
     return (len(requests) - 1) / seconds if seconds else None
 
 
-def schedule_problem(requests: Sequence[Request], asked: Summary, scheduled_seconds: float | None) -> str | None:
-    """`scheduled_seconds` is the span of a trace's first turns. Later turns wait for the server, not for a clock."""
+def late_sending(requests: Sequence[Request]) -> str | None:
+    """How many requests left long after AIPerf had decided to send them, if more than a few did."""
     late = sum(request.start_ns - request.issued_ns > _LATE_SECONDS * 1e9 for request in requests)
     if late * 100 > _LATE_PERCENT * len(requests):
-        return f"{_BEHIND}: {late:,} of {len(requests):,} requests left over {_LATE_SECONDS} s late. {_MORE_CPU}"
+        return f"{late:,} of {len(requests):,} requests left over {_LATE_SECONDS} s late"
+    return None
+
+
+def schedule_problem(requests: Sequence[Request], asked: Summary, scheduled_seconds: float | None) -> str | None:
+    """`scheduled_seconds` is the span of a trace's first turns. Later turns wait for the server, not for a clock."""
+    if late := late_sending(requests):
+        return f"{_BEHIND}: {late}. {_MORE_CPU}"
     openers = [request for request in requests if request.opens_session]
     if len(openers) < 2:
         return None
