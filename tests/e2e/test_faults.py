@@ -272,7 +272,8 @@ def test_a_worker_killed_during_the_replay_fails_the_run_keeps_the_records_and_t
     run = team.start("dynorig run team --out killed")
     run.until("Measuring concurrency")
 
-    team.sh(f"sleep 4; kubectl -n team delete {team.workers()[0]} --force --grace-period=0")
+    killed, _ = workers = team.workers()
+    team.sh(f"sleep 4; kubectl -n team delete {killed} --force --grace-period=0")
 
     output = run.ends(1)
     result = json.loads((team.folder / "killed/result.json").read_text())
@@ -281,6 +282,10 @@ def test_a_worker_killed_during_the_replay_fails_the_run_keeps_the_records_and_t
     assert f"200 planned, {point['requests']['complete']} complete" in output
     assert (team.folder / "killed" / point["folder"] / "profile_export.jsonl").exists()
     assert team.workers() == []
+    for pod in workers:
+        logs = (team.folder / "killed/logs").glob(f"{pod.removeprefix('pod/')}.*.log")
+        assert any(log.read_text() for log in logs), output
+    assert f"The pods' logs are in {team.folder / 'killed/logs'}" in output
     assert "Traceback" not in output
 
 

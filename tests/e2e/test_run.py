@@ -35,6 +35,11 @@ def test_the_demo_from_a_wheel_in_an_empty_folder_measures_b200_and_leaves_only_
     assert timeline["gpuHeldSeconds"] > timeline["workerStartSeconds"] + timeline["replaySeconds"]
     assert (file.parent / point["folder"] / "profile_export.jsonl").exists()
     assert not list(empty.rglob("inputs.json"))
+    logs = [path.name for path in file.parent.glob("logs/*.log") if path.stat().st_size]
+    assert len({name.partition(".")[0] for name in logs}) == 9, logs  # Eight workers and the frontend.
+    stages = ["Downloading the model", "Starting the workers", "Measuring concurrency", "Removing the model cache"]
+    assert re.findall("|".join(stages), run.stderr) == stages
+    assert not re.search(r"\d (created|deleted) ", run.stderr)
     assert "simulated" in run.stdout
     assert "240 of 240" in run.stdout
     assert "1,096" not in run.stdout
@@ -72,7 +77,7 @@ def test_a_ladder_runs_llama_cpp_then_vllm_on_one_cache_and_a_capped_point_is_va
     results = [*project.results("dgx-spark-q4"), *project.results("dgx-spark")]
     assert [(result["valid"], result["points"][0]["capped"]) for result in results] == [(True, True)] * 2
     assert all(result["simulated"] for result in results)
-    assert output.count("created PersistentVolumeClaim") == 1
+    assert output.count("Setting up the model cache") == 1
     assert len(re.findall(r"\d+ of \d+, capped", (project.folder / "reports/ladder.md").read_text())) == 2
     assert not list(project.home.rglob("kubeconfig*"))
 
@@ -115,7 +120,10 @@ def test_the_cpu_stack_measures_a_real_model_and_counts_as_llama_cpp_does(projec
     (measured,) = json.loads((project.folder / "measured/result.json").read_text())["points"]
     assert (measured["valid"], measured["requests"]["complete"]) == (True, 4)
 
-    assert not re.search(r" (created|replaced|updated) ", project.sh("dynorig park cpu --sandbox").stderr)
+    assert not re.search(
+        r" (Setting up|Downloading|Checking the images|Preparing|Starting the workers)",
+        project.sh("dynorig park cpu --sandbox").stderr,
+    )
     assert "no worker is running" in project.sh("dynorig status cpu --sandbox").stdout
     assert len(api.list("persistentvolumeclaims")) == 1
     project.sh("dynorig down cpu --sandbox")

@@ -1,6 +1,7 @@
 """`dynorig tune` on the sandbox, with mock workers."""
 
 import json
+import re
 
 from dynorig.config.load import load_plan
 from tests.e2e.harness import SMALL, eventually, write_trace
@@ -29,7 +30,9 @@ def test_a_search_records_a_crash_goes_on_and_confirms_the_winner_on_one_volume(
     assert [trial["stage"] for trial in found["trials"]] == ["screening"] * 3 + ["confirmation"] * 2
     assert (found["best"]["overrides"], found["simulated"]) == ({BATCH: 4}, True), done.output
     assert found["best"]["gainPercent"] > 50
-    assert done.stderr.count("created PersistentVolumeClaim") == done.stderr.count("Job download-job") - 1 == 1
+    assert done.stderr.count("Setting up the model cache") == done.stderr.count("Downloading the model") == 1
+    crash_logs = re.search(r"The pods' logs are in (.*)", done.stderr)[1]
+    assert any("out of memory" in path.read_text() for path in (project.folder / crash_logs).glob("*worker*.log"))
     assert load_plan("out/best.yaml", cwd=project.folder).serving.engine_config["max_batch_size"] == 4
     assert "simulated" in (project.folder / "out/report.html").read_text()
     assert eventually(lambda: not project.processes(), 10), project.processes()

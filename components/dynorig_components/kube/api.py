@@ -1,7 +1,8 @@
 """lightkube for one namespace, with plain dictionaries, and with retries through brief API server outages."""
 
+import contextlib
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import IO, Any, BinaryIO, TypeVar, cast
 
 import httpx2
@@ -55,7 +56,8 @@ class KubeApi:
         params: Mapping[str, str] | None = None,
         body: object = None,
         content_type: str = "application/json",
-        timeout: float = 10,
+        timeout: float | None = 10,
+        stream: bool = False,
     ) -> httpx2.Response:
         """One attempt. lightkube's typed calls cannot proxy to a Service or read a previous container's log."""
         request = BasicRequest(
@@ -63,7 +65,7 @@ class KubeApi:
         )
         connection = self._client._client
         try:
-            return cast(httpx2.Response, connection.send(connection.build_adapter_request(request)))
+            return cast(httpx2.Response, connection.send(connection.build_adapter_request(request), stream=stream))
         except FileNotFoundError as missing:
             raise RunError(f"The kubeconfig runs `{missing.filename}`, which is not on PATH. Install it.") from None
         except lightkube.ConfigError as error:
@@ -108,6 +110,18 @@ class KubeApi:
         except httpx2.TransportError:
             return ""
         return redact(response.text) if response.is_success else ""
+
+    def follow_log(self, pod: str, container: str, *, previous: bool) -> Iterator[bytes]:
+        """A container's log from its start until it ends. The caller must hide the credentials in it."""
+        params = {"container": container, "previous" if previous else "follow": "true"}
+        try:
+            response = self.send("GET", self.path("pods", f"{pod}/log"), params=params, timeout=None, stream=True)
+            with contextlib.closing(response):
+                if not response.is_success:
+                    response.read()
+                yield from _accepted(response).iter_bytes()
+        except httpx2.TransportError as error:
+            raise RunError(f"The log of {pod} broke off ({error}).") from None
 
     def python(self, pod: str, script: str, *args: str, stdin: IO[bytes], stdout: IO[bytes]) -> None:
         """Runs a script in a pod. It is tried again after a broken connection, so both streams must be seekable."""

@@ -1,5 +1,6 @@
 """What a stack's state says is deployed. Unlike the stack's outputs, this is available after a failed `up` too."""
 
+import base64
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -55,6 +56,13 @@ class Deployed:
         return [
             each["urn"] for each in self.resources if each["type"] in _GPU_COMPONENTS or ":Step::gpu-" in each["urn"]
         ]
+
+    @property
+    def credentials(self) -> list[str]:
+        """The values of the stack's Secrets. Those from Pulumi's config are in no variable of this process."""
+        secrets = [each for each in self.resources if each["type"] == "kubernetes:core/v1:Secret"]
+        values = [value for each in secrets for value in (each.get("inputs", {}).get("data") or {}).values()]
+        return [base64.b64decode(value).decode(errors="replace") for value in values]
 
     @property
     def owns_namespace(self) -> bool:

@@ -19,7 +19,20 @@ from dynorig.config.plan import Plan
 from dynorig_perf import events
 from dynorig_perf.errors import RunError
 
-_DONE = {"create": "created", "create-replacement": "replaced", "update": "updated", "delete": "deleted"}
+_CHANGES = ("create", "create-replacement", "update", "delete")
+_STAGES = {
+    "network-vpc": ("Creating the network", "Removing the network"),
+    "eks-control-plane": ("Setting up the EKS cluster", "Removing the EKS cluster"),
+    "platform-dynamo": ("Installing Dynamo's operator", None),
+    "storage-claim": ("Setting up the model cache", "Removing the model cache"),
+    "download-job": ("Downloading the model", None),
+    "image-check-job": ("Checking the images", None),
+    "staging-job": ("Preparing the workload", None),
+    "gpus-nodes": ("Setting up the GPU pool", "Removing the GPU pool"),
+    "server-graph": ("Starting the workers", "Removing the deployment"),
+    "server-deployment": ("Starting the workers", "Removing the deployment"),
+}
+"""By resource, what is printed as its change and its deletion begin. The others show only in the live line."""
 _NOISE = re.compile(
     r"from \$PATH at|is expected to have version|^update (failed|canceled)|[Pp]rogram exited with non-zero|^\s*$"
     r'|reading response body" err="context canceled"'
@@ -142,19 +155,20 @@ class Updates:
         if event.diagnostic_event:
             self._diagnostic(event.diagnostic_event)
         step = event.resource_pre_event or event.res_outputs_event or event.res_op_failed_event
-        if step is None or step.metadata.op.value not in _DONE:
+        if step is None or step.metadata.op.value not in _CHANGES:
             return
-        *_, kind, name = step.metadata.urn.split("::")
+        name = step.metadata.urn.rpartition("::")[2]
         if step.metadata.type.startswith(("dynorig:", "pulumi:")):
             return
         if event.resource_pre_event:
             self._under_way[step.metadata.urn] = name.removesuffix("-wait")
+            changing, deleting = _STAGES.get(name, (None, None))
+            if stage := deleting if step.metadata.op.value == "delete" else changing:
+                self._progress(stage)
             if name == _SERVER_WAIT:
                 self._on_event(events.Event(events.Kind.WAITING, "The workers are starting."))
         else:
             self._under_way.pop(step.metadata.urn, None)
-            if event.res_outputs_event and not kind.endswith(":Step"):
-                self._progress(f"{_DONE[step.metadata.op.value]} {kind.rpartition(':')[2]} {name}", "dim")
         self._progress.waiting_for(", ".join(self._under_way.values()))
 
     def _diagnostic(self, diagnostic: automation.DiagnosticEvent) -> None:

@@ -6,7 +6,7 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import UTC, datetime
 from pathlib import Path
 
 from dynorig.automation.state import Deployed
@@ -15,6 +15,7 @@ from dynorig.config.invocation import Invocation
 from dynorig.config.plan import Plan
 from dynorig.lifecycle import teardown
 from dynorig.lifecycle.interrupts import Abandoned, Interrupts
+from dynorig.lifecycle.pod_logs import PodLogs
 from dynorig.lifecycle.results import INTERRUPTED, Ending, save_result
 from dynorig.lifecycle.stacks import OpenStack
 from dynorig.lifecycle.watcher import Watcher
@@ -109,6 +110,7 @@ class Runner:
         self._released = False
         self._no_capacity = False
         self._stopped_at: datetime | None = None
+        self._logs: list[PodLogs] = []
 
     def measure(self, request: RunRequest, *, last: bool) -> Outcome:
         """Deploys and measures. The workers end as soon as they are idle, and after the `last` one the GPUs go off."""
@@ -119,13 +121,20 @@ class Runner:
         held_since, self._stopped_at, self._released = self._stopped_at, None, False
         self._has_deployed = True
         watcher = Watcher(self.read_state, lambda deployed: self.stop(deployed, release=last), request.limit_seconds)
+        logs = PodLogs(request.plan.deployment.name, self.read_state, stack.progress)
+        self._logs.append(logs)
+
+        def on_event(event: events.Event) -> None:
+            if not self._keep:
+                watcher.hear(event)
+            logs.hear(event)
+
         failure: Failure | None = None
         try:
             with (
                 stack.progress.step(f"Deploying {request.title or request.result_name or stack.ref.name}"),
                 self._interrupts.updating(self._release_during_update),
             ):
-                on_event = (lambda _: None) if self._keep else watcher.hear
                 # Pulumi has to learn that the previous workers were ended without it.
                 stack.updates.up(request.plan, invocation, refresh=not before.is_empty, on_event=on_event)
         except (Abandoned, LockedError):
@@ -150,6 +159,7 @@ class Runner:
             is_earlier = deployed.collection and before.collection and deployed.collection.uid == before.collection.uid
             stopped_early = interrupted or failure is not None
             folder = None if is_earlier and stopped_early else self._save(ending, saved_by_update=not stopped_early)
+            logs.save(folder or self._folder_without_result(request), announce=stopped_early or not folder)
             outcome = Outcome(folder, failure, bool(failure) and watcher.ran_out_of_time)
             self.summary.outcomes.append(outcome)
         if not (self._keep or stopped_early or watcher.heard_idle or is_earlier or not deployed.collection):
@@ -194,6 +204,8 @@ class Runner:
                 self.stop(self._deployed, release=True)
             elif self._has_deployed:
                 self._tear_down()
+            for logs in self._logs:
+                logs.wait()
         summary.interrupted = interrupted or self._interrupts.requested
 
     def _tear_down(self) -> None:
@@ -231,6 +243,10 @@ class Runner:
             else:
                 self._unsaved = f"The result could not be saved. {failure}"
             return None
+
+    def _folder_without_result(self, request: RunRequest) -> Path:
+        ref, name = self._stack.ref, f"{datetime.now(UTC):%Y%m%d-%H%M%S}-no-result"
+        return request.out or ref.root / "results" / (request.result_name or ref.name) / name
 
     def _explained(self, error: Failure) -> Failure:
         """Adds what the cluster knows, and drops the line on the GPUs' state unless they stay on."""

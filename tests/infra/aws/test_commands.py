@@ -23,7 +23,7 @@ def test_park_and_down_release_the_gpus_first_with_kubernetes_dead_and_down_list
     park = project.sh("dynorig park b200").stderr
 
     assert cloud.pool_size() == 0
-    assert park.index("Scaling the GPU pool") < park.index("deleted DynamoGraphDeployment") < park.index("Parked")
+    assert park.index("Scaling the GPU pool") < park.index("Removing the deployment") < park.index("Parked")
     assert project.sh("pulumi config get parked").stdout == "true\n"
     left = project.json("pulumi preview --json")["steps"]
     assert [step["urn"] for step in left if step["op"] == "delete"] == []  # The program parks the same resources.
@@ -36,7 +36,7 @@ def test_park_and_down_release_the_gpus_first_with_kubernetes_dead_and_down_list
 
     # Parking took the pool out of the state, so `down` deletes it by its tag.
     assert cloud["eks"].list_nodegroups(clusterName="dynorig-b200")["nodegroups"] == []
-    assert down.index("Scaling the GPU pool") < down.index("deleted ")
+    assert down.index("Scaling the GPU pool") < down.index("Removing the model cache")
     assert "these are left in AWS. Remove them:\nEKS cluster dynorig-b200" in down
     assert not project.json("pulumi stack export -s b200")["deployment"].get("resources")
     assert "Traceback" not in project.transcript
@@ -61,7 +61,7 @@ def test_status_park_and_down_act_on_what_was_deployed_and_the_state_keeps_it_en
     park = project.sh("dynorig park sandbox").stderr
 
     after = ids(project, "sandbox")
-    assert (cloud.pool_size("other"), "created" in park, "replaced" in park) == (0, False, False)
+    assert (cloud.pool_size("other"), "Setting up" in park, "Downloading" in park) == (0, False, False)
     assert after.items() < before.items()
     assert after.keys() >= {"eks-control-plane", "storage-claim", "download-job", "credentials-token"}
     outputs = project.json("pulumi stack output --json")

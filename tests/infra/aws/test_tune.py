@@ -49,10 +49,9 @@ def test_a_search_creates_and_releases_one_pool_though_its_files_are_edited(clou
 
     trials = json.loads((out / "tune.json").read_text())["trials"]
     assert [trial["status"] for trial in trials] == ["measured"] * 2, "\n".join(progress)
-    assert [line.split()[0] for line in progress if " NodeGroup gpus" in line] == ["created", "deleted"], "\n".join(
-        progress
-    )
-    assert sum(line.startswith(("created Job download", "replaced Job download")) for line in progress) == 1
+    pool = ["Setting up the GPU pool", "Removing the GPU pool"]
+    assert [line for line in progress if line in pool] == pool, "\n".join(progress)
+    assert progress.count("Downloading the model") == 1
     assert sum(line.startswith("Scaling the GPU pool") for line in progress) == 1
     assert regions == ["us-east-2"] * 2
     assert (sizes, progress.count("The workers ended.")) == ([1, 1], 2)

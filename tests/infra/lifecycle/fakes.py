@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 from dynorig.config.load import load_plan
 from dynorig.config.stack_file import StackFile
-from dynorig.lifecycle import down, results, stacks, teardown
+from dynorig.lifecycle import down, pod_logs, results, stacks, teardown
 from dynorig.lifecycle.runner import RunRequest
 from dynorig_components.kube.results import Collection
 from dynorig_components.kube.volume import CopyError
@@ -51,7 +51,7 @@ class World:
         patch(down, "find_stack", lambda *_, **__: self.ref)
         patch(down, "open_existing", lambda *_, **__: contextlib.nullcontext(self.stack))
         self.benchmark_pods = []
-        for module in (teardown, results, down):
+        for module in (teardown, results, down, pod_logs):
             patch(module, "KubeApi", lambda *_, **__: SimpleNamespace(list=lambda *_, **__: self.benchmark_pods))
 
     def up(self, plan=None, invocation=None, *, refresh=False, on_event=None):
