@@ -9,11 +9,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
+from matplotlib.figure import Figure
 from rich.console import Console
 
 from dynorig_perf import store
 from dynorig_perf.costs import priced
-from dynorig_perf.report import markdown, page, spreadsheet, terminal
+from dynorig_perf.report import canvas, markdown, page, spreadsheet, terminal
 from dynorig_perf.report.frontier import frontier
 from dynorig_perf.report.runs import name_runs
 from dynorig_perf.result import Metrics, Phase, Provenance, SearchOutcome, Timeline
@@ -132,20 +133,20 @@ def test_a_simulated_run_is_listed_but_not_plotted_beside_a_real_one():
     assert "mock (simulated)" in html
 
 
-def test_a_simulated_run_is_marked_on_every_table_and_plot_and_never_scored():
+def test_a_simulated_run_is_marked_once_on_every_table_and_plot_and_never_scored():
     times = Timeline(replay_seconds=5)
-    runs = [
-        result(point(8, rate), simulated=True, published=RTX_5090, timeline=times, stack=f"s{rate}") for rate in (1, 2)
-    ]
+    fields = {"simulated": True, "published": RTX_5090, "timeline": times}
+    runs = [result(point(8, rate), point(16, rate), stack=f"s{rate}", **fields) for rate in (1, 2)]
     html, text = page.render(name_runs(runs)), markdown.render(name_runs(runs))
 
     panels = [part for part in re.split("<section|<figure", html) if "<table" in part or "<svg" in part]
     assert len(panels) == 8
-    assert all("simulated" in panel.partition("</h2>")[0] for panel in panels)
+    assert [panel.lower().count("simulated") for panel in panels] == [1] * 8
+    assert html.partition("<main>")[2].partition("<section")[0].lower().count("simulated") == 1
     assert html.count("SIMULATED</text>") == html.count("<svg") == 4
     assert all("simulated" in line for line in text.splitlines() if line.startswith("##"))
     assert shown(*runs).count("(simulated)\n") == 4
-    assert [row["simulated"] for row in from_csv(*runs)] == ["true", "true"]
+    assert [row["simulated"] for row in from_csv(*runs)] == ["true"] * 4
     for output in (html, text, shown(*runs)):
         assert "1,224.2" not in output
         assert "load generator" not in output
@@ -166,6 +167,50 @@ def test_runs_are_named_and_compared_by_what_differs():
     assert "%" not in shown(kv, routed("kv", 800, {}, simulated=True))
 
 
+def test_a_setting_that_only_one_run_has_is_named_but_gets_no_row():
+    configs = {"router": "kv", "workers": 8}, {"router": "random"}
+    text = markdown.render(name_runs([result(provenance=Provenance(config={"serving": each})) for each in configs]))
+
+    assert "| serving.router | kv | random |" in text
+    assert "| serving.workers" not in text
+    assert "Not every run has serving.workers." in text
+
+
+@pytest.mark.parametrize(("runs", "loads", "plotted"), [(1, 1, False), (2, 1, False), (3, 1, True), (1, 2, True)])
+def test_a_trade_off_is_plotted_only_for_a_curve_or_three_dots(runs, loads, plotted):
+    results = [result(*(point(8 << step) for step in range(loads)))] * runs
+
+    assert ("Throughput against user speed" in page.render(name_runs(results))) == plotted
+
+
+def test_labels_of_points_that_lie_together_do_not_overlap():
+    with canvas.style():
+        axes = Figure(layout="constrained").subplots()
+        axes.set(xlim=(0, 10), ylim=(0, 10))
+        canvas.svg(axes.figure, "", (axes, [canvas.Label("1024", 5 + n / 100, 5, "red") for n in range(8)]))
+        boxes = [text.get_window_extent() for text in axes.texts]
+
+    assert len(boxes) >= 2
+    assert [box.count_overlaps(boxes) for box in boxes] == [1] * len(boxes)
+
+
+def test_the_metric_of_the_slo_is_in_the_table_and_on_the_plot():
+    slo = Provenance(config={"benchmark": {"slo": {"ttftMsP99": 900}}})
+    run = result(point(8, ttft_ms_p99=432.1), point(16, ttft_ms_p99=876.5), provenance=slo)
+    plot = page.render(name_runs([run])).partition("First token against")[2].partition("</figure>")[0]
+
+    assert all(figure in shown(run) for figure in ("432.1", "876.5"))
+    assert all(text in plot for text in (">TTFT P99 ms<", ">SLO 900<"))
+
+
+def test_the_page_has_one_banner_however_many_cautions():
+    run = result(simulated=True, provenance=Provenance(warnings=["One.", "Two."]))
+
+    (banner,) = re.findall('class="banner.*?</ul>', page.render(name_runs([run])), re.DOTALL)
+
+    assert all(text in banner for text in ("Simulated", "One.", "Two."))
+
+
 def test_the_frontier_of_the_rtx_5090_rows_drops_the_two_slower_runs_at_16():
     assert [row.requests_per_second for row in frontier(RTX_5090.points)] == [0.80, 2.68, 4.78, 8.05]
 
@@ -173,8 +218,8 @@ def test_the_frontier_of_the_rtx_5090_rows_drops_the_two_slower_runs_at_16():
     text = Page(page.render(name_runs([result(*points, published=RTX_5090)]))).text
 
     kept = "frontier, by concurrency: 1 (0.80 req/s), 4 (2.68 req/s), 8 (4.78 req/s), 16 (8.05 req/s)."
-    assert f"Measured {kept}" in text
-    assert f"Published {kept}" in text
+    assert f"The {kept}" in text
+    assert f"The published {kept}" in text
 
 
 @given(st.lists(st.tuples(st.integers(1, 5), st.integers(1, 5))))

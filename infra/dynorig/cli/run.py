@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from dynorig.cli.options import Sandbox, Sets, Stack, complete_stack, down_command
-from dynorig_perf.errors import InputError
 
 if TYPE_CHECKING:
     from dynorig.cli.progress import Progress
@@ -53,10 +52,10 @@ def ladder(
     from dynorig.cli.signals import attend
     from dynorig.lifecycle.folders import require_writable
     from dynorig.lifecycle.run import ladder
+    from dynorig_perf.report.files import format_of
 
     if output:
-        if output.suffix.lower() not in (".html", ".md", ".csv") or output.is_dir():
-            raise InputError(f"--output: cannot write {output}. Name a .html, .md or .csv file.")
+        format_of(output)
         require_writable(output.absolute().parent, "Give --output another folder.")
     progress, interrupts = attend(down_command(stacks[0], sandbox))
     summary = ladder(stacks, progress, interrupts, sets=sets or (), sandbox=sandbox)

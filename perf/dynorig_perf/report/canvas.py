@@ -3,7 +3,7 @@
 import io
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
+from matplotlib.transforms import Bbox
 
 from dynorig_perf.report.runs import Run
 
@@ -24,7 +25,6 @@ COLORS = ("#1f6fd0", "#e0711c", "#16936c", "#b04aa5", "#c9a100", "#31a8c9", "#c8
 @dataclass(frozen=True)
 class Plot:
     title: str
-    mark: str
     svg: str
     caption: str
     legend: list[tuple[str, str]] = field(default_factory=list)
@@ -36,11 +36,40 @@ class Series(NamedTuple):
     color: str
 
 
-def slo_line(axes: Axes, limit: float, *, vertical: bool, label: str = "SLO") -> None:
+class Label(NamedTuple):
+    text: str
+    x: float
+    y: float
+    color: str
+
+
+def slo_line(axes: Axes, limit: float, *, vertical: bool, label: str = "SLO", turn: int = 0) -> None:
+    """`turn` counts the parallel lines before this one, whose labels its own must clear."""
     (axes.axvline if vertical else axes.axhline)(limit, color=OUTSIDE_SLO, lw=1, ls=(0, (4, 3)), zorder=1)
     place, frame = ((limit, 1), ("data", "axes fraction")) if vertical else ((0, limit), ("axes fraction", "data"))
     look: dict[str, Any] = {"ha": "center" if vertical else "left", "color": OUTSIDE_SLO, "fontsize": 8}
-    axes.annotate(f"{label} {limit:,.6g}", place, (3, 3), xycoords=frame, textcoords="offset points", **look)
+    offset = (3, 3 + 10 * turn) if vertical else (3 + 60 * turn, 3)
+    axes.annotate(f"{label} {limit:,.6g}", place, offset, xycoords=frame, textcoords="offset points", **look)
+
+
+def _label_points(axes: Axes, labels: Sequence[Label]) -> None:
+    """Sets each label at a free corner of its point, and leaves out one that has none. The layout must be final."""
+    figure = axes.get_figure(root=True)
+    assert figure
+    figure.draw_without_rendering()
+    point = figure.dpi / 72
+    taken = [text.get_window_extent() for text in axes.texts]
+    places = [axes.transData.transform((label.x, label.y)) for label in labels]
+    taken += [Bbox.from_bounds(x, y, 0, 0).padded(3 * point) for x, y in places]
+    for label, (x, y) in zip(labels, places, strict=True):
+        width, height = 5.6 * len(label.text), 9  # In points, with room for the browser's font.
+        for left, bottom in ((6, 4), (-6 - width, -4 - height), (6, -4 - height), (-6 - width, 4)):
+            box = Bbox.from_bounds(x + left * point, y + bottom * point, width * point, height * point)
+            if box.x0 >= axes.bbox.x0 and box.y0 >= axes.bbox.y0 and not box.count_overlaps(taken):
+                look: dict[str, Any] = {"color": label.color, "fontsize": 8, "va": "bottom", "in_layout": False}
+                axes.annotate(label.text, (label.x, label.y), (left, bottom), textcoords="offset points", **look)
+                taken.append(box)
+                break
 
 
 def shorten(name: str, width: int = 30) -> str:
@@ -68,17 +97,19 @@ def style() -> Iterator[None]:
 def plain_ticks(axis: Axis, *, log_span: float | None = None) -> None:
     """`log_span` is the ratio of the axis' ends, if it is logarithmic."""
     if log_span is None:
-        axis.set_major_locator(MaxNLocator(6, steps=[1, 2, 2.5, 5, 10]))
+        axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
     else:
         axis.set_major_locator(LogLocator(subs=(1, 3) if log_span < 300 else (1,), numticks=12))
         axis.set_minor_locator(NullLocator())
     axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
 
 
-def svg(figure: Figure, mark: str) -> str:
+def svg(figure: Figure, mark: str, labelled: tuple[Axes, Sequence[Label]] | None = None) -> str:
     """The figure as an element. The mark is drawn into it, so that it stays in a cropped screenshot."""
     if mark:
         figure.suptitle(mark.upper(), x=0.995, ha="right", color=CAUTION, fontsize=8, fontweight="bold")
+    if labelled:
+        _label_points(*labelled)
     text = io.StringIO()
     figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     document = text.getvalue()

@@ -55,8 +55,8 @@ def distributions(drawn: Sequence[Series]) -> Plot | None:
     if with_records < len(rows):
         caption += " Where the per-request records are not beside a result, only its percentiles are shown."
     mark = simulated_mark(runs)
-    legend = [(color, run.label) for run, color in drawn if run.measured]
-    return Plot("Latency distributions", mark, canvas.svg(figure, mark), caption, legend)
+    legend = [(color, run.label) for run, color in drawn if run.measured and len(drawn) > 1]
+    return Plot("Latency distributions", canvas.svg(figure, mark), caption, legend)
 
 
 def _label(run: Run, load: Load, *, alone: bool) -> str:
@@ -94,8 +94,8 @@ def _percentiles(row: _Row, name: str) -> list[float]:
 
 def _panel(axes: Axes, rows: Sequence[_Row], name: str, limits: set[tuple[str, float]]) -> None:
     drawn = [limit for _, limit in limits]
-    for rank, limit in sorted(limits):
-        canvas.slo_line(axes, limit, vertical=True, label=f"SLO {rank}")
+    for turn, (rank, limit) in enumerate(sorted(limits)):
+        canvas.slo_line(axes, limit, vertical=True, label=f"SLO {rank}", turn=turn)
     for place, row in enumerate(rows):
         strokes, marks = row.strokes.get(name, []), _percentiles(row, name)
         drawn += strokes + marks

@@ -1,4 +1,4 @@
-"""The efficient frontier of p95 TTFT against request rate."""
+"""The efficient frontier of TTFT against request rate."""
 
 from collections.abc import Sequence
 from typing import TypeVar
@@ -8,12 +8,12 @@ from dynorig_perf.result import Metrics
 Row = TypeVar("Row", bound=Metrics)
 
 
-def frontier(rows: Sequence[Row]) -> list[Row]:
+def frontier(rows: Sequence[Row], ttft: str = "ttft_ms_p95") -> list[Row]:
     """The rows that no other beats in one of rate and latency while matching it in the other, slowest rate first."""
     placed = [
-        (row.requests_per_second, row.ttft_ms_p95, row)
+        (row.requests_per_second, getattr(row, ttft), row)
         for row in rows
-        if row.requests_per_second is not None and row.ttft_ms_p95 is not None
+        if row.requests_per_second is not None and getattr(row, ttft) is not None
     ]
     kept: list[tuple[float, float, Row]] = []
     for rate, latency, row in sorted(placed, key=lambda entry: (-entry[0], entry[1])):

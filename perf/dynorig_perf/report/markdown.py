@@ -23,7 +23,8 @@ def render(runs: Sequence[Run], extra: Table | None = None, conclusion: str = ""
     blocks += [_table(table) for table in (opening.table, opening.apart, extra, tables.headline(runs)) if table]
     for run in runs:
         if found := notes(run):
-            blocks.append(f"### {_text(run.label)}, run {_text(run.result.run_id)}")
+            mark = " (simulated)" * run.result.simulated
+            blocks.append(f"### {_text(run.name)}, run {_text(run.result.run_id)}{mark}")
             blocks.append("\n".join(f"- **{note.topic}:** {_text(note.text)}" for note in found))
     rest = [
         tables.against_first(runs),

@@ -12,7 +12,7 @@ from dynorig_perf.result import Point
 from dynorig_perf.text import printable
 from dynorig_perf.verdict import missed_limits
 
-SIMULATED = "Mock workers served the requests, so simulated metrics say nothing about GPUs."
+SIMULATED = "Simulated metrics come from mock workers, and say nothing about GPUs."
 
 
 class Note(NamedTuple):
@@ -34,7 +34,7 @@ def notes(run: Run) -> list[Note]:
     if published := published_notes(run):
         found += [Note("Published", text) for text in published]
     elif run.result.published.points:
-        found.append(Note("Published", "Not compared, because this run is simulated."))
+        found.append(Note("Published", "Not compared with mock workers."))
     return [note._replace(text=printable(note.text)) for note in found]
 
 
@@ -78,7 +78,7 @@ def _quality(run: Run) -> Iterator[Note]:
 
 
 def _slo(run: Run) -> Iterator[Note]:
-    """Says why the lightest load that misses the SLO does, because the table may not have that metric."""
+    """Says why the lightest load that misses the SLO does."""
     point = next((point for point in run.points if point.valid and point.slo_met is False), None)
     if point and run.slo and (missed := missed_limits(point, run.slo)):
         reasons = []

@@ -30,10 +30,13 @@ class Run:
     """The folder of `result.json`, if it came from disk."""
     report_slo: SloSpec | None = None
     """An SLO by which to judge the points again, in place of the run's own."""
+    beside_real: bool = False
+    """Whether the report has a real run."""
 
     @cached_property
     def label(self) -> str:
-        return f"{self.name} (simulated)" if self.result.simulated else self.name
+        """Where every run is simulated, the mark of each table and plot says so instead."""
+        return f"{self.name} (simulated)" if self.result.simulated and self.beside_real else self.name
 
     @cached_property
     def valid(self) -> bool:
@@ -139,8 +142,10 @@ def name_runs(results: Sequence[Result], folders: Sequence[Path] = (), slo: SloS
 
     `slo` replaces every run's own. Without it, runs that have none take the one that all the others share.
     """
+    has_real = not all(result.simulated for result in results)
     runs = [
-        Run(printable(result.stack), result, folders[i] if folders else None, slo) for i, result in enumerate(results)
+        Run(printable(result.stack), result, folders[i] if folders else None, slo, has_real)
+        for i, result in enumerate(results)
     ]
     if len(shared := {run.slo for run in runs if run.slo}) == 1:
         runs = [run if run.has_slo else replace(run, report_slo=next(iter(shared))) for run in runs]

@@ -11,6 +11,8 @@ from dynorig_perf.report.words import MISSING
 from dynorig_perf.result import METRICS, Load, Metrics, Point, PublishedPoint, Spread
 from dynorig_perf.text import printable
 
+_MOST_NAMED = 5
+
 
 def load_column(runs: Sequence[Run]) -> str:
     return "Load" if any(point.request_rate for run in runs for point in run.points) else "Conc."
@@ -20,7 +22,8 @@ def headline(runs: Sequence[Run], more: Sequence[str] = (), title: str = "") -> 
     """Every point, then the mean of its repeats and the published row. A `title` replaces the column of runs."""
     points = [point for run in runs for point in run.points]
     goodput = ["goodput_requests_per_second", "good_percent"] if mean(points, "good_percent") is not None else []
-    metrics, column = [*headline_metrics(runs), *goodput, *more], load_column(runs)
+    limited = [name for run in runs for name in run.limits]
+    metrics, column = list(dict.fromkeys([*headline_metrics(runs), *limited, *goodput, *more])), load_column(runs)
     rows = (
         replace(row, labels={} if title else {"Run": run.label}, run=index)
         for index, run in enumerate(runs)
@@ -138,10 +141,15 @@ def against_first(runs: Sequence[Run], more: Sequence[str] = ()) -> Table:
 
 
 def differences(runs: Sequence[Run]) -> Table:
-    """The settings, images, commits and versions that are not the same in all runs."""
+    """The settings, images, commits and versions that two runs both have, with different values."""
+    keys = sorted({key for run in runs for key in run.setup})
+    values = {key: [run.setup[key] for run in runs if key in run.setup] for key in keys}
     rows = (
         Row({"Setting": key}, remarks={run.label: run.setup.get(key, MISSING) for run in runs})
-        for key in sorted({key for run in runs for key in run.setup})
-        if len({run.setup.get(key) for run in runs}) > 1
+        for key in keys
+        if len(set(values[key])) > 1
     )
-    return build("What differs between the runs", rows, simulated_mark(runs))
+    partial = [key for key in keys if len(values[key]) < len(runs) and len(set(values[key])) == 1]
+    named = ", ".join(partial[:_MOST_NAMED]) + f" and {len(partial) - _MOST_NAMED} more" * (len(partial) > _MOST_NAMED)
+    notes = [f"Not every run has {named}."] if partial else []
+    return build("What differs between the runs", rows, simulated_mark(runs), notes)

@@ -42,7 +42,7 @@ def timeline(drawn: Sequence[Series]) -> Plot | None:
         canvas.plain_ticks(axes.xaxis)
     panels[-1].set_xlabel(f"{unit_name} from the start of the run")
     mark = simulated_mark([run for run, _ in drawn])
-    return Plot("Timeline", mark, canvas.svg(figure, mark), "GPUs were held in the coloured phases, not in the grey.")
+    return Plot("Timeline", canvas.svg(figure, mark), "GPUs were held in the coloured phases, not in the grey.")
 
 
 def _lanes(times: Timeline) -> dict[str, list[_Bar]]:

@@ -8,21 +8,21 @@ from matplotlib.figure import Figure
 
 from dynorig_perf.repeats import mean
 from dynorig_perf.report import canvas, words
-from dynorig_perf.report.canvas import INK, MUTED, Plot, Series
+from dynorig_perf.report.canvas import INK, MUTED, Label, Plot, Series
 from dynorig_perf.report.frontier import frontier
 from dynorig_perf.report.runs import rate, simulated_mark
 from dynorig_perf.result import Point, PublishedPoint
 
 Group = Sequence[Point] | Sequence[PublishedPoint]
 _USER_SPEED = "user_tokens_per_second_p50"
-# Runs that are compared lie close together, so their labels take turns.
-_LABEL_CORNERS = (((6, 5), "left"), ((-7, -9), "right"), ((7, -11), "left"))
+_TTFTS = ("ttft_ms_p95", "ttft_ms_p99", "ttft_ms_p50")
 
 
 class _Chart(NamedTuple):
     axes: Axes
     legend: list[tuple[str, str]]
     caption: str
+    labels: list[Label]
 
 
 def cost(drawn: Sequence[Series]) -> Plot | None:
@@ -36,17 +36,17 @@ def throughput(drawn: Sequence[Series]) -> Plot | None:
 
 
 def latency(drawn: Sequence[Series]) -> Plot | None:
-    chart = _chart(drawn, "requests_per_second", "ttft_ms_p95", joined=False)
+    ttft = next((name for name in _TTFTS if any(name in run.limits for run, _ in drawn)), _TTFTS[0])
+    chart = _chart(drawn, "requests_per_second", ttft, joined=False)
     caption = "Down and to the right is better. Rings mark the frontier: no other point is better in both."
     kinds: dict[str, list[Point | PublishedPoint]] = {
-        "Measured": [point for run, _ in drawn if not run.result.simulated for point in run.points],
-        "Simulated": [point for run, _ in drawn if run.result.simulated for point in run.points],
-        "Published": [row for group in _published(drawn) for row in group],
+        "The": [point for run, _ in drawn for point in run.points],
+        "The published": [row for group in _published(drawn) for row in group],
     }
     for kind, rows in kinds.items():
-        if chart and (best := frontier(rows)):
-            xs, ys = [row.requests_per_second or 0 for row in best], [row.ttft_ms_p95 or 0 for row in best]
-            line = ":" if kind == "Published" else "--"
+        if chart and (best := frontier(rows, ttft)):
+            xs, ys = [row.requests_per_second or 0 for row in best], [getattr(row, ttft) or 0 for row in best]
+            line = ":" if kind == "The published" else "--"
             chart.axes.plot(xs, ys, line, color=MUTED, lw=0.9, marker="o", ms=11, mfc="none", mew=0.9, zorder=1)
             places = ", ".join(f"{_label(row)} ({words.number(row.requests_per_second)} req/s)" for row in best)
             by = "concurrency" if all(row.concurrency for row in best) else "load"
@@ -67,30 +67,36 @@ def _label(row: Point | PublishedPoint) -> str:
 
 
 def _chart(drawn: Sequence[Series], x: str, y: str, *, joined: bool) -> _Chart | None:
+    """None unless there is a curve, or there are three dots. A table says all that fewer would."""
+    series = [(color, run.label, _having(list(run.measured.values()), x, y)) for run, color in drawn]
+    series = [each for each in [*series, (INK, "published", _having(_published(drawn), x, y))] if each[2]]
+    counts = [len(groups) for _, _, groups in series]
+    if sum(counts) < 3 and counts != [2]:
+        return None
     axes = Figure(figsize=(4.3, 3.3), layout="constrained").subplots()
     axes.set(xlabel=words.label(x), ylabel=words.label(y))
-    legend = []
-    for index, (run, color) in enumerate(drawn):
-        if _series(axes, list(run.measured.values()), x, y, color, index % 2, joined=joined):
-            legend.append((color, run.label))
-    if _series(axes, _published(drawn), x, y, INK, 2, joined=False):
-        legend.append((INK, "published"))
-    if not legend:
-        return None
+    labels = []
+    for color, _, groups in series:
+        labels += _series(axes, groups, x, y, color, joined=joined and color != INK)
     floors = {limit for run, _ in drawn if (limit := _floor(run.limits, x))}
     ceilings = {run.limits[y] for run, _ in drawn if y in run.limits}
     axes.set_xlim(0, max([axes.dataLim.x1, *floors]) * 1.14 or 1)
     axes.set_ylim(0, max([axes.dataLim.y1, *ceilings]) * 1.15 or 1)
-    for floor in floors:
+    for turn, floor in enumerate(sorted(floors)):
         axes.axvspan(0, floor, color=canvas.OUTSIDE_SLO, alpha=0.05, lw=0, zorder=0)
-        canvas.slo_line(axes, floor, vertical=True)
-    for ceiling in ceilings:
+        canvas.slo_line(axes, floor, vertical=True, turn=turn)
+    for turn, ceiling in enumerate(sorted(ceilings)):
         axes.axhspan(ceiling, axes.get_ylim()[1], color=canvas.OUTSIDE_SLO, alpha=0.05, lw=0, zorder=0)
-        canvas.slo_line(axes, ceiling, vertical=False)
+        canvas.slo_line(axes, ceiling, vertical=False, turn=turn)
     canvas.plain_ticks(axes.xaxis)
     canvas.plain_ticks(axes.yaxis)
     hollow = any(not point.qualifies for run, _ in drawn for point in run.points if point.valid)
-    return _Chart(axes, legend, " Labels give the load." + " Hollow points miss the SLO or are overloaded." * hollow)
+    caption = " Labels give the load." + " Hollow points miss the SLO or are overloaded." * hollow
+    return _Chart(axes, [(color, name) for color, name, _ in series], caption, labels)
+
+
+def _having(groups: Sequence[Group], x: str, y: str) -> list[Group]:
+    return [group for group in groups if mean(group, x) is not None and mean(group, y) is not None]
 
 
 def _floor(limits: dict[str, float], metric: str) -> float | None:
@@ -99,35 +105,27 @@ def _floor(limits: dict[str, float], metric: str) -> float | None:
     return max(limits.get(metric, 0), from_tpot) or None
 
 
-def _series(axes: Axes, groups: Sequence[Group], x: str, y: str, color: str, corner: int, *, joined: bool) -> bool:
-    """A mark for each repeat, and a label at their mean. False when the groups lack these metrics."""
-    means = []
+def _series(axes: Axes, groups: Sequence[Group], x: str, y: str, color: str, *, joined: bool) -> list[Label]:
+    """Draws a mark for each repeat, and returns a label for their mean."""
+    labels = []
     for group in groups:
         rows = [row for row in group if getattr(row, x) is not None and getattr(row, y) is not None]
-        if not rows:
-            continue
         for row in rows:
             if not isinstance(row, Point):
                 axes.plot(getattr(row, x), getattr(row, y), "D", color=color, ms=4, mec="white", mew=0.5)
             else:
                 fill = color if row.qualifies else "white"
                 axes.plot(getattr(row, x), getattr(row, y), "o", mfc=fill, mec=color, ms=6, mew=1.2)
-        means.append((mean(rows, x) or 0, mean(rows, y) or 0))
-        offset, alignment = _LABEL_CORNERS[corner]
-        if color != INK or len(groups) > 3:  # A few published rows stand beside the measured ones, which have labels.
-            label = _label(rows[0])
-            axes.annotate(label, means[-1], offset, textcoords="offset points", ha=alignment, color=color, fontsize=8)
-    if joined and len(means) > 1:
-        axes.plot(*zip(*means, strict=True), color=color, lw=1.5, zorder=1)
-    return bool(means)
+        labels.append(Label(_label(group[0]), mean(group, x) or 0, mean(group, y) or 0, color))
+    if joined and len(labels) > 1:
+        axes.plot([label.x for label in labels], [label.y for label in labels], color=color, lw=1.5, zorder=1)
+    return labels
 
 
 def _finish(chart: _Chart | None, drawn: Sequence[Series], title: str, caption: str) -> Plot | None:
     if chart is None:
         return None
-    mark = simulated_mark([run for run, _ in drawn])
     assert isinstance(chart.axes.figure, Figure)
+    picture = canvas.svg(chart.axes.figure, simulated_mark([run for run, _ in drawn]), (chart.axes, chart.labels))
     opening, *rest = caption.split("\n")
-    return Plot(
-        title, mark, canvas.svg(chart.axes.figure, mark), "\n".join([opening + chart.caption, *rest]), chart.legend
-    )
+    return Plot(title, picture, "\n".join([opening + chart.caption, *rest]), chart.legend)

@@ -55,6 +55,24 @@ def test_the_ending_picks_the_format(tmp_path, name, start):
 
 
 @pytest.mark.parametrize(
+    ("name", "mine"),
+    [("index.html", "<!doctype html><p>Mine"), ("README.md", "# Benchmark report\n\nMine"), ("a.csv", "stack,cost\n")],
+)
+def test_a_report_replaces_an_empty_file_or_an_earlier_report_but_nothing_else(tmp_path, name, mine):
+    file = tmp_path / name
+    file.touch()
+    for stack in ("first", "second"):
+        assert run(store.save(result(stack=stack), tmp_path), "-o", file).exit_code == 0
+        assert stack in file.read_text()
+    file.write_text(mine)
+
+    outcome = run(tmp_path, "-o", file)
+
+    assert "exists and is not a dynorig report" in str(outcome.exception) + outcome.stderr
+    assert file.read_text() == mine
+
+
+@pytest.mark.parametrize(
     ("options", "message"),
     [
         (["-o", "result.json"], "Use .html, .md or .csv"),

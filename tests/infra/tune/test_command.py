@@ -90,7 +90,7 @@ def test_a_search_survives_a_crash_keeps_one_pool_and_writes_a_recipe_that_resol
     page = (world.folder / "out/report.html").read_text()
     assert "out of memory" in page
     assert f"<h1>{found['conclusion']}</h1>" in page
-    assert 'class="banner bad"' not in page
+    assert '<li class="alarming"' not in page
     assert ("(confirmation)" in page, "(screening)" in page) == (True, False)
 
 
