@@ -181,7 +181,7 @@ class BenchmarkSpec(Spec):
     trust_tokenizer_code: bool = False
     """Runs the Python code that comes with the tokenizer. It also runs if the engine is told to trust that code."""
     processes: PositiveInt | None = None
-    """AIPerf's `--workers-max`. Defaults to the concurrency, or to 8 in an open loop."""
+    """AIPerf's `--workers-max`. Defaults to the concurrency, up to 192, or to 8 in an open loop."""
     request_timeout_seconds: PositiveInt = 600
     """A request that takes longer has failed."""
     timeout_minutes: PositiveInt = 180
@@ -190,6 +190,10 @@ class BenchmarkSpec(Spec):
     """The Job's CPU request. Its limit is 4 times this."""
     memory_gi: PositiveInt = 8
     """The Job's memory request. Its limit is 8 times this."""
+
+    @property
+    def memory_limit_gi(self) -> int:
+        return 8 * self.memory_gi
 
     @property
     def pace(self) -> Literal["concurrency", "requestRate", "timestamps"]:

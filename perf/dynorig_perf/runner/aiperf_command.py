@@ -8,15 +8,19 @@ from dynorig_perf.endpoint import V1, ApiKey, Query
 from dynorig_perf.job.inputs import BenchmarkInput
 from dynorig_perf.prompts import PromptPlan
 from dynorig_perf.runner.aiperf_hooks import BLOCK_TOKENS_VARIABLE
+from dynorig_perf.specs import BenchmarkSpec
 from dynorig_perf.workloads.trace import BLOCK_TOKENS
 
 _TEMPLATE_TOKENS = 64
 _UNKNOWN_CONTEXT_TOKENS = 4096
 _OPEN_LOOP_PROCESSES = 8
+_MOST_PROCESSES = 192
+"""The published Gemma runs had one process for each user, and at most this many."""
 _GRACE_MARGIN_SECONDS = 10
 _MOST_CONNECTIONS = 65_000
 _BASE_BYTES = 500_000_000
 _BYTES_PER_PROCESS = 55_000_000
+"""A worker, and its quarter of a record processor."""
 _BYTES_PER_PROMPT_TOKEN = 32
 
 Flags = dict[str, object]
@@ -57,6 +61,22 @@ def prompt_plan(job: BenchmarkInput) -> PromptPlan:
                     return PromptPlan(job.endpoint.context_length)
                 lengths[place] = row.get("input_length")
     return PromptPlan(job.endpoint.context_length, tokens_by_row=lengths)
+
+
+def most_processes(spec: BenchmarkSpec) -> int:
+    """The worker processes of the benchmark's heaviest point."""
+    if spec.pace == "concurrency":
+        return _processes(spec, int(spec.search.max if spec.search else max(spec.listed_loads)), is_closed_loop=True)
+    return _processes(spec, spec.workload.requests or _MOST_CONNECTIONS, is_closed_loop=False)
+
+
+def _processes(spec: BenchmarkSpec, in_flight: int, *, is_closed_loop: bool) -> int:
+    return min(spec.processes or (_MOST_PROCESSES if is_closed_loop else _OPEN_LOOP_PROCESSES), in_flight)
+
+
+def memory_bytes(processes: int, prompt_tokens: int = 0) -> int:
+    """Estimates the peak of one AIPerf run. `prompt_tokens` counts all its requests."""
+    return _BASE_BYTES + processes * _BYTES_PER_PROCESS + prompt_tokens * _BYTES_PER_PROMPT_TOKEN
 
 
 def warmup_command(job: BenchmarkInput) -> AiperfCommand:
@@ -112,7 +132,7 @@ def _generated(input_tokens: int, output_tokens: int, requests: int) -> Flags:
 def _command(job: BenchmarkInput, pace: Flags, requests: int, prompt_tokens: int, own: Flags) -> AiperfCommand:
     endpoint, concurrency = job.endpoint, pace.get("concurrency")
     in_flight = concurrency if isinstance(concurrency, int) else requests  # An open loop may have them all in flight.
-    processes = min(job.benchmark.processes or (in_flight if concurrency else _OPEN_LOOP_PROCESSES), in_flight)
+    processes = _processes(job.benchmark, in_flight, is_closed_loop=bool(concurrency))
     flags = {
         "model": endpoint.model,
         "tokenizer": endpoint.tokenizer,
@@ -152,5 +172,4 @@ def _command(job: BenchmarkInput, pace: Flags, requests: int, prompt_tokens: int
         "AIPERF_SERVER_METRICS_COLLECTION_FLUSH_PERIOD": "0",
         "AIPERF_RECORD_EXPORT_BATCH_SIZE": "1",  # So that a run that crashes or is killed leaves its records.
     }
-    memory_bytes = _BASE_BYTES + processes * _BYTES_PER_PROCESS + prompt_tokens * _BYTES_PER_PROMPT_TOKEN
-    return AiperfCommand(arguments, env, memory_bytes, endpoint.api_key, endpoint.query)
+    return AiperfCommand(arguments, env, memory_bytes(processes, prompt_tokens), endpoint.api_key, endpoint.query)

@@ -24,7 +24,7 @@ class PreparedRuns:
     def __init__(self, spec: BenchmarkSpec, python: str) -> None:
         self._python = python
         cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        self._memory_bytes = _MEMORY_SHARE * min(spec.memory_gi * 8 << 30, psutil.virtual_memory().available)
+        self._memory_bytes = _MEMORY_SHARE * min(spec.memory_limit_gi << 30, psutil.virtual_memory().available)
         self._can_overlap = min(cpus, spec.cpus * 4) >= _CPUS_TO_SPARE_ONE
         # AIPerf makes Unix sockets in this folder, and their paths are limited to about 100 bytes.
         is_short = len(tempfile.gettempdir()) <= _LONGEST_TEMPORARY_FOLDER
