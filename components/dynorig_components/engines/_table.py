@@ -43,6 +43,7 @@ Fact = Literal[
     "model_copies",  # The data-parallel ranks that each load all the weights.
     "memory_fraction",  # The share of GPU memory for weights plus KV cache.
     "free_memory_fraction",  # The KV cache's share of the memory that the weights leave.
+    "kv_size",  # Fixes or caps the KV cache, whatever the fraction. Its unit depends on the option.
     "kv_dtype",
     "kv_events",
     "prefix_caching",

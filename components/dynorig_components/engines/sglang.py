@@ -118,6 +118,7 @@ ENGINE: Engine = Engine(
         "tensor_parallel": lambda given: None if _splits_attention_by_request(given) else given.get("tp-size", 1),
         "model_copies": lambda given: 1 if _splits_attention_by_request(given) else given.get("dp-size"),
         "memory_fraction": Option("mem-fraction-static"),  # Its default depends on the GPU and the batch size.
+        "kv_size": Option("max-total-tokens"),
         "kv_dtype": Option("kv-cache-dtype", default="auto"),
         "kv_events": lambda given: lookup(given, "kv-events-config.publisher") == "zmq",
         "no_prefix_caching": Option("disable-radix-cache"),

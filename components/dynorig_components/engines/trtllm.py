@@ -145,6 +145,7 @@ ENGINE = Engine(
         "free_memory_fraction": Option(
             "kv_cache_config.free_gpu_memory_fraction", "free-gpu-memory-fraction", default=0.9
         ),
+        "kv_size": Option("kv_cache_config.max_tokens", "kv_cache_config.max_gpu_total_bytes"),
         "kv_dtype": Option("kv_cache_config.dtype", default="auto"),
         "kv_events": Option("publish-kv-events", "publish-events-and-metrics"),
         "prefix_caching": Option("kv_cache_config.enable_block_reuse"),

@@ -128,6 +128,7 @@ ENGINE: Engine = Engine(
         "expert_parallel": Option("enable-expert-parallel"),
         "model_copies": _model_copies,
         "memory_fraction": Option("gpu-memory-utilization", default=0.92),
+        "kv_size": Option("num-gpu-blocks-override", "kv-cache-memory-bytes"),
         "kv_dtype": Option("kv-cache-dtype", default="auto"),
         "kv_events": Option("kv-events-config.enable_kv_cache_events"),
         "prefix_caching": Option("enable-prefix-caching"),
