@@ -68,13 +68,18 @@ def cut_off_share(window: Window, requests: Sequence[Request]) -> float:
     return lost / (lost + kept) if lost else 0
 
 
+def loaded_window(requests: Sequence[Request]) -> Window:
+    """From a fifth of the sending time to the start of the last conversation."""
+    first = min(request.start_ns for request in requests)
+    last = max((request.start_ns for request in requests if request.opens_session), default=first)
+    return Window(first + _RAMP_SHARE * (last - first), last)
+
+
 def loaded_metrics(
     requests: Sequence[Request], gpus: int, goodput: GoodputSpec | None, *, overloaded: bool
 ) -> LoadedMetrics | None:
-    """From a fifth of the sending time to the start of the last conversation. None if that holds too little."""
-    first = min(request.start_ns for request in requests)
-    last = max((request.start_ns for request in requests if request.opens_session), default=first)
-    window = Window(first + _RAMP_SHARE * (last - first), last)
+    """The metrics of the loaded window. None if that holds too little."""
+    window = loaded_window(requests)
     sent = [request for request in requests if window.start_ns <= request.start_ns <= window.end_ns]
     latencies = sorted((each.e2e_ms or 0) / 1000 for each in sent if each.outcome is Outcome.COMPLETE)
     if len(latencies) < _FEWEST_LOADED or window.seconds <= percentile(latencies, 50):

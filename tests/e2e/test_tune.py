@@ -32,7 +32,7 @@ def test_a_search_records_a_crash_goes_on_and_confirms_the_winner_on_one_volume(
     assert found["best"]["gainPercent"] > 50
     assert done.stderr.count("Setting up the model cache") == done.stderr.count("Downloading the model") == 1
     crash_logs = re.search(r"The pods' logs are in (.*)", done.stderr)[1]
-    assert any("out of memory" in path.read_text() for path in (project.folder / crash_logs).glob("*worker*.log"))
+    assert any("out-of-memory kill" in path.read_text() for path in (project.folder / crash_logs).glob("*.log"))
     assert load_plan("out/best.yaml", cwd=project.folder).serving.engine_config["max_batch_size"] == 4
     assert "simulated" in (project.folder / "out/report.html").read_text()
     assert eventually(lambda: not project.processes(), 10), project.processes()

@@ -94,10 +94,10 @@ def style() -> Iterator[None]:
         yield
 
 
-def plain_ticks(axis: Axis, *, log_span: float | None = None) -> None:
-    """`log_span` is the ratio of the axis' ends, if it is logarithmic."""
+def plain_ticks(axis: Axis, *, log_span: float | None = None, most: int = 5) -> None:
+    """`log_span` is the ratio of the axis' ends, if it is logarithmic. A linear one has `most` intervals."""
     if log_span is None:
-        axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
+        axis.set_major_locator(MaxNLocator(most, steps=[1, 2, 2.5, 5, 10]))
     else:
         axis.set_major_locator(LogLocator(subs=(1, 3) if log_span < 300 else (1,), numticks=12))
         axis.set_minor_locator(NullLocator())

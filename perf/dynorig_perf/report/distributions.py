@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from dynorig_perf.errors import InputError
-from dynorig_perf.export import RECORDS, read_requests, read_summary
 from dynorig_perf.metrics import PERCENTILES, Answers, percentile
 from dynorig_perf.repeats import mean
 from dynorig_perf.report import canvas, words
@@ -67,15 +65,9 @@ def _strokes(run: Run, points: Sequence[Point]) -> dict[str, list[float]]:
     """Empty unless every repeat has its records."""
     pooled: dict[str, list[float]] = {name: [] for name in _PANELS}
     for point in points:
-        if run.folder is None or point.folder is None:
+        if not (requests := run.requests_of(point)):
             return {}
-        try:
-            records = (run.folder / point.folder / RECORDS).resolve()
-            if not records.is_relative_to(run.folder.resolve()) or not records.is_file():
-                return {}
-            answers = Answers(read_requests(records, read_summary(records)))
-        except (InputError, OSError, ValueError):
-            return {}
+        answers = Answers(requests)
         for name, values in pooled.items():
             values.extend(answers.timing(name))
     return {name: _thin(sorted(values)) for name, values in pooled.items()}

@@ -20,7 +20,8 @@ def render(runs: Sequence[Run], extra: Table | None = None, conclusion: str = ""
     blocks += [f"> Caution: {_text(text)}" for text in opening.cautions]
     if simulated_mark(runs):
         blocks.append(f"> {SIMULATED}")
-    blocks += [_table(table) for table in (opening.table, opening.apart, extra, tables.headline(runs)) if table]
+    first = [opening.table, opening.apart, extra, tables.headline(runs), tables.causes(runs)]
+    blocks += [_table(table) for table in first if table]
     for run in runs:
         if found := notes(run):
             mark = " (simulated)" * run.result.simulated

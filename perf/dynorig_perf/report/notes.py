@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from statistics import fmean
 from typing import NamedTuple
 
 from dynorig_perf.repeats import mean
@@ -24,7 +25,7 @@ class Note(NamedTuple):
 def notes(run: Run) -> list[Note]:
     provenance = run.result.provenance
     found = [*_problems(run), *(Note("Warning", text, alarming=True) for text in provenance.warnings)]
-    found += [*_quality(run), *_slo(run), *_measurement(run), *_loaded(run), *_gpu_time(run)]
+    found += [*_quality(run), *_slo(run), *_measurement(run), *_loaded(run), *_energy(run), *_gpu_time(run)]
     found += [Note("Note", text) for text in run.result.notes]
     if provenance.overrides:
         found.append(Note("Overrides", ", ".join(f"{k}={words.setting(v)}" for k, v in provenance.overrides.items())))
@@ -36,6 +37,10 @@ def notes(run: Run) -> list[Note]:
     elif run.result.published.points:
         found.append(Note("Published", "Not compared with mock workers."))
     return [note._replace(text=printable(note.text)) for note in found]
+
+
+def diagnoses(run: Run) -> list[Note]:
+    return [Note("Diagnosis", f"At {load}: {words.diagnosis(found)}") for load, found in run.diagnoses]
 
 
 def _cautions(run: Run, point: Point) -> Iterator[Note]:
@@ -132,6 +137,14 @@ def _loaded(run: Run) -> Iterator[Note]:
             )
     if lines:
         yield from (Note("Loaded", line) for line in ["Without the ramp and the drain:", *lines])
+
+
+def _energy(run: Run) -> Iterator[Note]:
+    for load, points in run.measured.items():
+        if watts := [point.gpu_watts for point in points if point.gpu_watts is not None]:
+            joules = [point.joules_per_output_token for point in points if point.joules_per_output_token is not None]
+            each = f", or {words.number(fmean(joules))} J per output token" if joules else ""
+            yield Note("Energy", f"At {load}: the GPUs drew {fmean(watts):,.0f} W{each}.")
 
 
 def _gpu_time(run: Run) -> Iterator[Note]:

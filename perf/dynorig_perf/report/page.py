@@ -10,6 +10,7 @@ from dynorig_perf.report.answer import answer
 from dynorig_perf.report.builder import Table
 from dynorig_perf.report.distributions import distributions
 from dynorig_perf.report.notes import SIMULATED, notes
+from dynorig_perf.report.over_time import over_time
 from dynorig_perf.report.runs import Run, simulated_mark
 from dynorig_perf.report.timeline import timeline
 from dynorig_perf.text import printable
@@ -26,6 +27,7 @@ def render(runs: Sequence[Run], extra: Table | None = None, conclusion: str = ""
     with canvas.style():
         small = [tradeoffs.cost(drawn), tradeoffs.throughput(drawn), tradeoffs.latency(drawn)]
         wide = [distributions(drawn), timeline(drawn)]
+        courses = over_time([runs[place] for place in found.compared])
     caveats = [f"Published for {run.name}. {' '.join(said)}" for run in runs if (said := tables.published_notes(run))]
     results = tables.headline(runs, _MORE_METRICS)
     details = [
@@ -50,6 +52,8 @@ def render(runs: Sequence[Run], extra: Table | None = None, conclusion: str = ""
         answer=found,
         extra=extra,
         small=[plot for plot in small if plot],
+        causes=tables.causes(runs),
+        over_time=courses,
         plotted=len(drawn),
         cards=[(place, runs[place], _about(runs[place]), notes(runs[place])) for place in found.order],
         tables=[table for table in details if table],

@@ -9,9 +9,12 @@ from typing import Any
 from pydantic import ValidationError
 
 from dynorig_perf.comparable import Work, why_not_comparable, work_of
+from dynorig_perf.errors import InputError
+from dynorig_perf.export import RECORDS, read_requests, read_summary
+from dynorig_perf.records import Request
 from dynorig_perf.repeats import by_load
 from dynorig_perf.report.words import setting, verdict
-from dynorig_perf.result import METRICS, Load, Point, PublishedPoint, Result
+from dynorig_perf.result import METRICS, Diagnosis, Load, Point, PublishedPoint, Result
 from dynorig_perf.search import best_load
 from dynorig_perf.small_samples import MARK, small_samples
 from dynorig_perf.specs import SloSpec
@@ -127,13 +130,40 @@ class Run:
         )
         return dict(_flatten(stored | provenance.overrides | provenance.config))
 
+    def folder_of(self, point: Point) -> Path | None:
+        """None unless the point's records are there, inside the result's own folder."""
+        if self.folder is None or point.folder is None:
+            return None
+        try:
+            records = (self.folder / point.folder / RECORDS).resolve()
+            return records.parent if records.is_relative_to(self.folder.resolve()) and records.is_file() else None
+        except (OSError, ValueError):
+            return None
+
+    def requests_of(self, point: Point) -> list[Request]:
+        """Empty if the point's records are missing or damaged."""
+        folder = self.folder_of(point)
+        try:
+            return list(read_requests(folder / RECORDS, read_summary(folder / RECORDS))) if folder else []
+        except (InputError, OSError, ValueError):
+            return []
+
+    @cached_property
+    def diagnoses(self) -> list[tuple[Load, Diagnosis]]:
+        """One for each load, unless its repeats name different causes."""
+        found: dict[tuple[Load, str], Diagnosis] = {}
+        for point in self.points:
+            if point.diagnosis:
+                found.setdefault((point.load, point.diagnosis.cause), point.diagnosis)
+        return [(load, diagnosis) for (load, _), diagnosis in found.items()]
+
     def _benchmark(self, key: str) -> Any:
         section = self.result.provenance.config.get("benchmark")
         return section.get(key) if isinstance(section, dict) else None
 
     def _as_shown(self, point: Point) -> Point:
         if not point.valid:
-            return point.model_copy(update=dict.fromkeys(METRICS))
+            return point.model_copy(update=dict.fromkeys([*METRICS, "gpu_watts", "joules_per_output_token"]))
         return point.model_copy(update={"slo_met": meets(point, self.report_slo)}) if self.report_slo else point
 
 

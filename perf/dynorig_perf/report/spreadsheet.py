@@ -23,7 +23,7 @@ COLUMNS = [
     *("hung", "conversations", "tokensPerChunk", "accuracy", "failedProbes", "warnings"),
 ]
 COLUMNS += [name for name in map(stored_name, METRICS) if name not in COLUMNS]
-COLUMNS += ["smallSample"]
+COLUMNS += ["smallSample", "cause", "gpuWatts", "joulesPerOutputToken"]
 
 
 def render(runs: Sequence[Run]) -> str:
@@ -46,7 +46,12 @@ def render(runs: Sequence[Run]) -> str:
             "overrides": " ".join(f"{key}={setting(value)}" for key, value in result.provenance.overrides.items()),
         }
         points = [
-            each.model_dump() | each.requests.model_dump() | {"smallSample": " ".join(small_samples([each], run.slo))}
+            each.model_dump()
+            | each.requests.model_dump()
+            | {
+                "smallSample": " ".join(small_samples([each], run.slo)),
+                "cause": each.diagnosis and each.diagnosis.cause,
+            }
             for each in run.points
         ]
         for point in points or [{"valid": False, "problems": []}]:

@@ -73,6 +73,21 @@ def _published_counts(rows: Sequence[PublishedPoint]) -> str:
     return "" if complete is None or planned is None else words.progress(complete, planned, capped=False)
 
 
+def causes(runs: Sequence[Run]) -> Table:
+    """Each load's diagnosis."""
+    rows = (
+        Row(
+            {"Run": run.label} if len(runs) > 1 else {},
+            {load_column(runs): words.load(load)},
+            {"Cause": words.CAUSES[found.cause], "Evidence and advice": words.diagnosis(found)},
+            run=index if len(runs) > 1 else None,
+        )
+        for index, run in enumerate(runs)
+        for load, found in run.diagnoses
+    )
+    return build("What limited each point", rows, simulated_mark([run for run in runs if run.diagnoses]))
+
+
 def all_metrics(runs: Sequence[Run]) -> Table:
     """Every metric of each load, as the mean of its valid repeats."""
     groups = [group for run in runs for group in run.measured.values()]

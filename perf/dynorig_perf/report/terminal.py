@@ -11,7 +11,7 @@ from rich.text import Text
 from dynorig_perf.report import tables, words
 from dynorig_perf.report.answer import answer
 from dynorig_perf.report.builder import Table
-from dynorig_perf.report.notes import SIMULATED, Note, notes
+from dynorig_perf.report.notes import SIMULATED, Note, diagnoses, notes
 from dynorig_perf.report.runs import Run, name_runs, simulated_mark
 from dynorig_perf.result import Result
 from dynorig_perf.specs import SloSpec
@@ -32,6 +32,7 @@ def show(results: Sequence[Result], console: Console, slo: SloSpec | None = None
     for run in runs:
         title = f"{run.name}, run {printable(run.result.run_id)}"
         show_table(tables.headline([run], title=title), console)
+        _show_notes(diagnoses(run), console)
         if others := tables.other_published(run):
             show_table(others, console)
         _show_notes(notes(run), console)
@@ -57,6 +58,7 @@ def show_point(run: Run, title: str, console: Console) -> None:
         Note("Others", tally),
         load,
         Note("Output", f"{point.output_tokens or 0:,} tokens in {words.duration(point.duration_seconds or 0)}"),
+        *diagnoses(run),
         *notes(run),
     ]
     console.print(Text(printable(title) + (" (simulated)" if run.result.simulated else ""), "bold"), soft_wrap=True)

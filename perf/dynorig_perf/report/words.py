@@ -4,9 +4,21 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from dynorig_perf.result import METRICS, Load, MetricsAtLoad, Point, Timeline
+from dynorig_perf.result import METRICS, Cause, Diagnosis, Load, MetricsAtLoad, Point, Timeline
+from dynorig_perf.text import printable
 
 MISSING = "-"
+CAUSES: dict[Cause, str] = {
+    "batchLimit": "Batch limit",
+    "kvCache": "KV cache",
+    "prefill": "Prefill",
+    "kvTransfer": "KV transfer",
+    "imbalance": "Uneven workers",
+    "throttled": "Throttled GPU",
+    "client": "The client",
+    "spareCapacity": "Spare capacity",
+    "unknown": "Unknown",
+}
 
 
 def number(value: float | None, limit: float | None = None) -> str:
@@ -99,6 +111,10 @@ def requests(point: Point) -> str:
     if point.achieved_request_rate:
         lines.append(f"sent {number(point.achieved_request_rate)} req/s")
     return "\n".join(lines)
+
+
+def diagnosis(found: Diagnosis) -> str:
+    return printable(f"{found.evidence} {found.advice or ''}".strip())
 
 
 def verdict(*repeats: Point) -> str:
