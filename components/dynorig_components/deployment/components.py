@@ -1,5 +1,6 @@
 """One view of a pod template in a graph or a Deployment. A change to the view changes the manifest."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
@@ -97,6 +98,12 @@ class Component:
         return by_name if self.plain else dict(sorted(by_name.items()))
 
     @property
+    def env_secrets(self) -> list[str]:
+        """The Secrets whose keys all become variables of the main container."""
+        names = [each.get("secretRef", {}).get("name") for each in self.main.get("envFrom", [])]
+        return list(filter(None, names or [self.fields.get("envFromSecret")]))
+
+    @property
     def mounts(self) -> list[Mount]:
         """The main container's mounts. The operator gives a mount with no volume the PVC of the same name."""
         volumes = {volume["name"]: volume for volume in self.pod.get("volumes", [])}
@@ -160,6 +167,11 @@ def components_of(manifest: Mapping[str, Any]) -> list[Component]:
     if manifest["apiVersion"] == ALPHA:
         return [Component(name, fields, manifest) for name, fields in spec["services"].items()]
     return [Component(fields["name"], fields, manifest) for fields in spec["components"]]
+
+
+def is_token_secret(name: str) -> bool:
+    """Whether the name says that a Secret holds a Hugging Face token. The stack's own then takes its place."""
+    return bool(re.search(r"(^|-)(hf|hugging-?face)(-|$)", name))
 
 
 def maps_in(tree: Any) -> Iterator[Manifest]:

@@ -4,26 +4,44 @@ import itertools
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from pydantic import JsonValue
 from pydantic.alias_generators import to_camel
 
+from dynorig_components.deployment.components import SYSTEM_PORT
+from dynorig_components.deployment.workers import router_options
 from dynorig_components.engines import (
     SET_GPUS,
+    Engine,
     as_flag_settings,
     cleaned,
     engine_named,
     form_problems,
+    is_on,
+    known_options,
     read_options,
     settings_in,
     shown,
 )
 from dynorig_components.specs.deployment import ModelDeployment, Origin, WorkerGroup
 from dynorig_components.specs.manifest import ManifestSpec
-from dynorig_components.specs.serving import ServingSpec
+from dynorig_components.specs.serving import FrontendSpec, ServingSpec
+from dynorig_components.suggestions import TYPO, closest
 from dynorig_perf.errors import Problem
 
 _MODEL_SPECIFIC = re.compile(r"[\w-]*(?:tool.call.parser|reasoning.parser|jinja.template|chat.template)\b")
+_FRONTEND_RESERVED = {
+    "router-mode": "Set serving.router instead.",
+    **dict.fromkeys(
+        ("http-host", "http-port", "tls-cert-path", "tls-key-path", "kserve-grpc-server", "model-name", "model-path"),
+        "Remove it: the probes and the benchmark rely on dynorig's own setting.",
+    ),
+    **dict.fromkeys(
+        ("discovery-backend", "namespace", "namespace-prefix"), "Remove it: the frontend would not find the workers."
+    ),
+}
+"""By flag, the remedy. Each also has a variable: DYN_ and its name."""
 
 
 def origin_of(serving: ServingSpec) -> Origin:
@@ -39,7 +57,7 @@ def key_problems(groups: Sequence[tuple[ServingSpec, WorkerGroup]]) -> list[Prob
     for serving, group in groups:
         for problem in (*_dynamo(serving, group), *_model(serving), *_variables(serving), *_options(serving)):
             found[problem] = Problem(group.setting(problem.key), problem.message, problem.remedy, problem.warning)
-    return list(found.values())
+    return [*found.values(), *_frontend(groups[-1][0])]
 
 
 def _in_config(serving: ServingSpec) -> Mapping[str, JsonValue]:
@@ -62,6 +80,8 @@ def _dynamo(serving: ServingSpec, group: WorkerGroup) -> Iterator[Problem]:
     elif not serving.dynamo:
         if serving.kv_events:
             yield Problem("kvEvents", "is true, but only Dynamo's router reads the events.", "Set it to false.")
+        if serving.frontend != FrontendSpec():
+            yield Problem("frontend", "is set, but only Dynamo has a frontend.", "Remove it, or serve with Dynamo.")
         if serving.prefill:
             message = "is set, but only Dynamo routes a request through two workers."
             yield Problem("prefill", message, "Remove it, or use a Dynamo image with serving.dynamo true.")
@@ -100,14 +120,58 @@ def _variables(serving: ServingSpec) -> Iterator[Problem]:
     for name, key in keys:
         if name in serving.env and key.startswith("secretEnv"):
             yield Problem(key, "is also in serving.env.", "Set it in one place.")
-        elif name in ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"):
-            message = "would hide the downloaded model, so that each worker fetches it again with its GPUs on."
-            yield Problem(key, message, "Remove it.")
-        elif name == "POD_UID":
-            yield Problem(key, "is already set to the pod's own uid.", "Remove it.")
-        elif not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
-            remedy = "Use letters, digits and underscores, and start with no digit."
-            yield Problem(key, "is not the name of an environment variable.", remedy)
+        elif name == "DYN_SYSTEM_PORT" and serving.env.get(name) != str(SYSTEM_PORT):
+            yield Problem(key, f"would move the port from {SYSTEM_PORT}, where the probes are sent.", "Remove it.")
+        else:
+            yield from _variable(name, key)
+
+
+def _variable(name: str, key: str) -> Iterator[Problem]:
+    if name in ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"):
+        message = "would hide the downloaded model, so that each pod fetches it again with the GPUs on."
+        yield Problem(key, message, "Remove it.")
+    elif name == "POD_UID":
+        yield Problem(key, "is already set to the pod's own uid.", "Remove it.")
+    elif not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+        remedy = "Use letters, digits and underscores, and start with no digit."
+        yield Problem(key, "is not the name of an environment variable.", remedy)
+
+
+def _frontend(serving: ServingSpec) -> Iterator[Problem]:
+    frontend = serving.frontend
+    if not serving.dynamo:
+        return
+    reserved = {f"DYN_{flag.upper().replace('-', '_')}": remedy for flag, remedy in _FRONTEND_RESERVED.items()}
+    for name in frontend.env:
+        if name in reserved:
+            yield Problem(f"serving.frontend.env.{name}", "cannot be set here.", reserved[name])
+        yield from _variable(name, f"serving.frontend.env.{name}")
+    yield from (replace(each, key="serving.frontend.args") for each in _frontend_args(frontend.args))
+    synced = is_on(router_options(settings_in(frontend.args), frontend.env).get("replica-sync"))
+    if frontend.replicas > 1 and serving.router == "kv" and not synced:
+        message = f"is {frontend.replicas}, and each kv router counts only the load that it sent itself."
+        remedy = "Add --router-replica-sync to serving.frontend.args."
+        yield Problem("serving.frontend.replicas", message, remedy, warning=True)
+
+
+def _frontend_args(args: Sequence[str]) -> Iterator[Problem]:
+    """The frontend exits on a flag that it does not know. Another release may know more, so only a typo is an error."""
+    flags, known = settings_in(args), known_options("dynamo-frontend")
+    # With an engine's chat processor, the frontend takes that engine's flags too.
+    is_open = "--dyn-chat-processor" in flags
+    if malformed := list(form_problems(args, Engine(name="the frontend", underscores=is_open))):
+        yield from malformed
+        return
+    if args and not settings_in(args[:1]):
+        yield Problem("args", f"starts with {shown(args[0])}, which is not a flag.", "List flags and their values.")
+    for flag in flags:
+        name = flag.lstrip("-").removeprefix("no-")
+        if name in _FRONTEND_RESERVED:
+            yield Problem("args", f"has {flag}, which cannot be set here.", _FRONTEND_RESERVED[name])
+        elif name not in known and not is_open:
+            typo = closest(name, known, TYPO)
+            remedy = f"Did you mean --{typo}?" if typo else "Check that the image's version takes it."
+            yield Problem("args", f"has {flag}, which is not a known flag of the frontend.", remedy, warning=not typo)
 
 
 def _options(serving: ServingSpec) -> Iterator[Problem]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from dynorig_components.deployment import shell
-from dynorig_components.deployment.components import Component
+from dynorig_components.deployment.components import Component, is_token_secret
 from dynorig_components.deployment.shell import Command, ScriptError
 from dynorig_components.engines import UNKNOWN
 
@@ -107,7 +107,8 @@ def _expand(text: str, env: Mapping[str, str]) -> str:
 
 
 def _environment(component: Component, config_maps: ConfigMaps) -> dict[str, str]:
-    env: dict[str, str] = {}
+    # Someone else's Secret may set any variable, so a script's `${NAME:-default}` is then unknown.
+    env = {} if all(map(is_token_secret, component.env_secrets)) else {"*": UNKNOWN}
     for source in component.main.get("envFrom", []):
         data = config_maps.get(source.get("configMapRef", {}).get("name"), {})
         env |= {source.get("prefix", "") + name: value for name, value in data.items()}

@@ -4,7 +4,14 @@ import copy
 import re
 from collections.abc import Iterator, Sequence
 
-from dynorig_components.deployment.components import Component, components_of, maps_in, references, servers_in
+from dynorig_components.deployment.components import (
+    Component,
+    components_of,
+    is_token_secret,
+    maps_in,
+    references,
+    servers_in,
+)
 from dynorig_components.deployment.weights import model_claims, read_weights
 from dynorig_components.deployment.workers import Frontend, Worker, read_frontend, read_worker
 from dynorig_components.engines import UNKNOWN, is_off
@@ -49,7 +56,7 @@ def read_deployment(objects: Sequence[Manifest], spec: ManifestSpec) -> ModelDep
         config_maps=config_maps,
         model=served or "",
         repository=repository,
-        tokenizer=weights.tokenizer.repository if weights.tokenizer else str(VOLUME / (spec.model_path or "")),
+        tokenizer=weights.tokenizer.repository if weights.tokenizer else str(VOLUME / (weights.model_path or "")),
         tokenizer_revision=weights.tokenizer.revision if weights.tokenizer else "main",
         context_length=min([*contexts, *filter(None, [spec.context_length])], default=None),
         groups=groups,
@@ -65,6 +72,7 @@ def read_deployment(objects: Sequence[Manifest], spec: ManifestSpec) -> ModelDep
         router_options=routing.router_options,
         router_knows_caches=estimates_caches or any(worker.options.is_on("kv_events") for worker in workers),
         model_folders=tuple(dict.fromkeys(weights.volume_folders)),
+        folders_without_source=tuple(folder for folder, source in weights.sources.items() if not source),
         foreign_folders=tuple(dict.fromkeys(weights.foreign_folders)),
         claims=model_claims(workers),
         token_secrets=frozenset(_token_secrets(graph)),
@@ -113,7 +121,7 @@ def _images(components: Sequence[Component]) -> Iterator[str]:
 def _token_secrets(graph: Manifest) -> Iterator[str]:
     """A Secret holds the token if its name says so, or if it fills a token variable."""
     for reference, key in references(graph["spec"], "Secret"):
-        if re.search(r"(^|-)(hf|hugging-?face)(-|$)", reference[key]):
+        if is_token_secret(reference[key]):
             yield reference[key]
     for component in components_of(copy.deepcopy(graph)):
         for name in _TOKEN_VARIABLES:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from dynorig_components.deployment.components import AGGREGATED
+from dynorig_components.deployment.components import AGGREGATED, SYSTEM_PORT
 from dynorig_components.deployment.keys import key_problems, origin_of
 from dynorig_components.deployment.read import read_deployment
 from dynorig_components.engines import CONFIG_DIR, DYNAMO_COMMAND, Launch, engine_named
@@ -22,7 +22,6 @@ from dynorig_components.specs.deployment import GRAPH, MANIFEST_KEY, PLAIN, Mode
 from dynorig_components.specs.manifest import ManifestSpec
 from dynorig_components.specs.serving import ServingSpec
 
-_SYSTEM_PORT = 9090
 _POD_UID = {"POD_UID": "metadata.uid"}
 _UNBOUND = PodSetup(claim="shared-model-cache")
 """`bind` replaces this name with the stack's own."""
@@ -61,6 +60,7 @@ def render(serving: ServingSpec) -> tuple[list[Manifest], ManifestSpec]:
         manifest=f"{serving.name}.yaml",
         model=serving.model,
         model_path=serving.model_path,
+        folders=serving.folders,
         tokenizer=serving.tokenizer,
         start_timeout_minutes=serving.start_timeout_minutes,
     )
@@ -83,7 +83,7 @@ def _worker_specs(serving: ServingSpec) -> dict[str, ServingSpec]:
 
 
 def _graph(serving: ServingSpec, workers: list[Manifest]) -> Manifest:
-    frontend = _component(serving, "Frontend", "frontend", 1, _frontend_pod(serving))
+    frontend = _component(serving, "Frontend", "frontend", serving.frontend.replicas, _frontend_pod(serving))
     return {
         "apiVersion": "nvidia.com/v1beta1",
         "kind": GRAPH,
@@ -110,7 +110,9 @@ def _frontend_pod(serving: ServingSpec) -> Manifest:
         "startupProbe": http_probe("/health", HTTP_PORT, timeout_seconds=60, failures=600),
         "readinessProbe": http_probe("/health", HTTP_PORT, timeout_seconds=3, failures=30),
     }
-    return pod_spec(_UNBOUND, container(_UNBOUND, serving.image, DYNAMO_COMMAND, args=args, fields=_POD_UID) | probes)
+    args, env = [*args, *serving.frontend.args], dict(sorted(serving.frontend.env.items()))
+    main = container(_UNBOUND, serving.image, DYNAMO_COMMAND, args=args, env=env, fields=_POD_UID)
+    return pod_spec(_UNBOUND, main | probes)
 
 
 def _worker_pod(serving: ServingSpec, launch: Launch, config_map: str) -> Manifest:
@@ -125,7 +127,7 @@ def _worker_pod(serving: ServingSpec, launch: Launch, config_map: str) -> Manife
     gpus = {GPU: str(serving.gpus_per_worker)}
     if _uses_dynamo(serving):
         command, args = DYNAMO_COMMAND, ["-m", str(engine.dynamo_module), *launch.args]
-        started, port = "/live", _SYSTEM_PORT
+        started, port = "/live", SYSTEM_PORT
         own["workingDir"] = "/workspace/"
         own["securityContext"] = {"runAsUser": 0, "capabilities": {"add": ["IPC_LOCK", "SYS_RESOURCE"]}}
     else:

@@ -173,7 +173,7 @@ def router_options(flags: Mapping[str, JsonValue], env: Mapping[str, str]) -> di
 
 
 def _variable(env: Mapping[str, str], name: str, default: int) -> str | int:
-    """After a script's `source`, `*` stands for the variables that it may have set."""
+    """`*` stands for the variables that a Secret or a script's `source` may have set."""
     return env.get(name, env.get("*", default))
 
 

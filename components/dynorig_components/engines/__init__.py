@@ -4,7 +4,7 @@ import importlib
 import pkgutil
 
 from dynorig_components.engines._flags import WorkerOptions, as_flag_settings, read_options, settings_in
-from dynorig_components.engines._options import shown
+from dynorig_components.engines._options import known_options, shown
 from dynorig_components.engines._rules import SET_GPUS, form_problems, worker_problems
 from dynorig_components.engines._settings import UNKNOWN, cleaned, is_off, is_on, is_unknown, number
 from dynorig_components.engines._table import CONFIG_DIR, DYNAMO_COMMAND, Engine, Fact, Launch
@@ -32,6 +32,7 @@ __all__ = [
     "is_on",
     "is_predicted",
     "is_unknown",
+    "known_options",
     "number",
     "read_options",
     "settings_in",

@@ -2,7 +2,7 @@
 
 from pydantic import Field, PositiveInt
 
-from dynorig_components.specs.serving import RELEASE_PATTERN, Repository
+from dynorig_components.specs.serving import RELEASE_PATTERN, Folders, Repository
 from dynorig_perf.model import Spec
 
 
@@ -17,6 +17,7 @@ class ManifestSpec(Spec):
     model: Repository | None = None
     revision: str | None = Field(default=None, pattern=r"^\w[\w./-]*$")
     model_path: str | None = None
+    folders: Folders = {}
     tokenizer: Repository | None = None
     context_length: PositiveInt | None = None
     runtime_version: str | None = Field(default=None, pattern=f"^{RELEASE_PATTERN}$")

@@ -15,6 +15,12 @@ _PRERELEASE_PART = r"(?:0|[1-9][0-9]*|[0-9]*[A-Za-z-][0-9A-Za-z-]*)"
 VERSION_TAG_PATTERN = rf"v?{RELEASE_PATTERN}(?:-{_PRERELEASE_PART}(?:\.{_PRERELEASE_PART})*)?"
 """The image tags from which Dynamo's operator reads a version: strict semantic versions, with no leading zeros."""
 Repository = Annotated[str, Field(pattern=REPOSITORY_PATTERN, max_length=_LONGEST_REPOSITORY)]
+EXISTING = "existing"
+"""In `folders`, the source of a folder that is already on the PVC."""
+Folders = dict[
+    Annotated[str, Field(pattern=MODEL_PATH_PATTERN, max_length=1024)],
+    Annotated[str, Field(pattern=f"^{EXISTING}$|{REPOSITORY_PATTERN}", max_length=_LONGEST_REPOSITORY)],
+]
 STACK_SECRET = "dynorig-secrets"
 """In `secretEnv` or a manifest, the Secret that the stack fills from the user's `DYNORIG_SECRET_` variables."""
 WorkerRole = Literal["aggregated", "prefill", "decode"]
@@ -29,6 +35,17 @@ def image_name_and_tag(image: str) -> tuple[str, str]:
     """The name is the last part of the image's path."""
     name, _, tag = image.partition("@")[0].rpartition("/")[2].partition(":")
     return name, tag
+
+
+class FrontendSpec(Spec):
+    """Dynamo's frontend. A change to these keys restarts no worker."""
+
+    replicas: PositiveInt = Field(default=1, le=100)
+    """The number of frontend pods."""
+    args: list[str] = []
+    """Extra arguments of `dynamo.frontend`, such as `--router-temperature=0.5`."""
+    env: dict[str, str] = {}
+    """The frontend's environment variables."""
 
 
 class PrefillSpec(Spec):
@@ -70,6 +87,8 @@ class ServingSpec(Spec):
     """The one GGUF file to download, for `llamacpp`."""
     model_path: str | None = Field(default=None, pattern=MODEL_PATH_PATTERN, max_length=1024)
     """A folder of weights that is already on the PVC, from its root. `model` is then only the served name."""
+    folders: Folders = {}
+    """By folder of the PVC that a worker loads, the repository to download there, or `existing`."""
     tokenizer: Repository | None = None
     """The repository of AIPerf's tokenizer. Defaults to `model`."""
     engine: str = "trtllm"
@@ -88,6 +107,8 @@ class ServingSpec(Spec):
     """The maximum tokens per request."""
     router: Literal["kv", "round-robin", "random"] = "kv"
     """How the Dynamo frontend picks a worker."""
+    frontend: FrontendSpec = FrontendSpec()
+    """The replicas, arguments and variables of Dynamo's frontend."""
     kv_events: bool = False
     """Workers publish KV cache events to the router. Without them, `kv` routes by load alone."""
     engine_config: dict[str, JsonValue] = {}

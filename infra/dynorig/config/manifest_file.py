@@ -23,7 +23,7 @@ from dynorig_perf.secrets import SECRET_PREFIX
 from dynorig_perf.text import read_text
 
 _VALUES = "serving.manifestValues"
-_CANDIDATE = re.compile(r"<[A-Za-z][\w-]*>|\$\{[A-Za-z_]\w*\}|(?<![\w-])(?:your|my)[-_][\w-]+")
+_CANDIDATE = re.compile(r"<[A-Za-z][\w-]*>|\$\{[A-Za-z_]\w*(?::?-[^${}]*)?\}|(?<![\w-])(?:your|my)[-_][\w-]+")
 # Scripts and config files have variables of their own, and prompts have tags such as <think>.
 _FREE_TEXT = {"command", "args", "data", "annotations"}
 _NO_SHELL = "(no shell)"
@@ -96,7 +96,12 @@ def _load(path: Path, text: str) -> list[Manifest]:
 
 
 def _bare(token: str) -> str:
-    return token.strip("<>${}")
+    return re.split(":?-", token[2:-1])[0] if token.startswith("${") else token.strip("<>${}")
+
+
+def _default(token: str) -> str | None:
+    """The value in `${NAME:-value}`."""
+    return token[:-1].partition("-")[2] if token.startswith("${") and "-" in token else None
 
 
 class _Filler:
@@ -120,9 +125,9 @@ class _Filler:
             return [self.fill(item, keys) for item in node if not self._is_unnamed_pull_secret(item, keys)]
         if not isinstance(node, str):
             return node
-        if keys[-1] in _STRUCTURED and _CANDIDATE.fullmatch(node) and (name := _bare(node)) in self._values:
+        is_whole = keys[-1] in _STRUCTURED and _CANDIDATE.fullmatch(node)
+        if is_whole and (value := self._values.get(name := _bare(node), _default(node))) is not None:
             self.seen.add(name)
-            value = self._values[name]
             return _plain(parse_yaml(value, f"{_VALUES}.{name}")) if isinstance(value, str) else value
         return self._text(node, keys)
 
@@ -139,7 +144,7 @@ class _Filler:
             name = _bare(match[0])
             if _is_placeholder(match[0], keys) or name in self._values:
                 self.seen.add(name)
-                if isinstance(value := self._values.get(name), str):
+                if isinstance(value := self._values.get(name, _default(match[0])), str):
                     self._added += len(value)
                     if self._added > LIMIT_BYTES:
                         raise config_error(_VALUES, f"adds over {LIMIT_BYTES:,} characters.", "Use shorter values.")

@@ -15,6 +15,7 @@ from dynorig_perf.errors import Problem
 
 _EXAMPLES = {
     "serving.modelPath": "a folder from the PVC's root, such as models/ours, with no leading slash or ..",
+    "serving.folders": "a map from a folder of the PVC, with no leading slash or .., to owner/name or existing",
     "benchmark.concurrency": "a number or a list of numbers, such as 192 or [64, 128]",
     "benchmark.workload.sha256": "the 64 hex digits that `sha256sum` prints",
     "serving.model": "a Hugging Face repository, as owner/name",
@@ -129,6 +130,8 @@ def _problem(key: str, error: ErrorDetails, settings: Tree) -> Problem:
         limits, count = error["ctx"], len(error["input"])
         wanted = f"at least {limits['min_length']}" if kind == "too_short" else f"at most {limits['max_length']}"
         return Problem(key, f"has {count} {'entry' if count == 1 else 'entries'}.", f"Give {wanted}.")
+    if key.startswith("serving.folders.") and kind == "string_pattern_mismatch":
+        return Problem("serving.folders", f"has {shown(error['input'])}.", _wanted("serving.folders", error))
     if key.startswith("serving.secretEnv."):  # Its value may be the credential itself.
         return Problem(key, "is not the name of a Secret.", f"Write {STACK_SECRET}, or a Secret in cluster.namespace.")
     return Problem(key, f"{shown(error['input'])} is not allowed.", _wanted(key, error))

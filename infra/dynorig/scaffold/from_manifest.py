@@ -1,5 +1,6 @@
 """A recipe around the user's DynamoGraphDeployment file."""
 
+import json
 import os
 import re
 import tempfile
@@ -17,6 +18,7 @@ from dynorig.config.merge import Tree
 from dynorig.config.yaml_text import LIMIT_BYTES
 from dynorig.scaffold.draft import FEWEST_CPUS, Draft, as_yaml, first_benchmark, region_of
 from dynorig_components.specs.deployment import ModelDeployment
+from dynorig_components.specs.serving import is_repository
 from dynorig_perf.text import read_text
 
 _DEFAULT_INSTANCE = "p5en.48xlarge"
@@ -37,7 +39,20 @@ def from_manifest(root: Path, manifest: Path, instance: str | None) -> Draft:
         notes.append(f"Uncomment serving.manifestValues in the recipe, and fill in: {', '.join(unfilled)}.")
     recipe = _recipe(os.path.relpath(manifest, root / "recipes"), instance, deployment)
     stub = ["manifestValues:", *(f'  {name}: ""' for name in unfilled)] if unfilled else []
+    if deployment and (folders := deployment.folders_without_source):
+        stub += ["folders:", *(f"  {json.dumps(each)}: {_likely_source(each, deployment.model)}" for each in folders)]
+        notes.append(
+            "Uncomment serving.folders in the recipe, and give each folder its repository, or `existing` if the PVC "
+            "has it. A repository that is written there is a guess from the folder's name."
+        )
     return Draft(recipe, region_of(instance), notes=notes, serving_comments=stub)
+
+
+def _likely_source(folder: str, served_name: str) -> str:
+    """The served model if the folder is named after it, or else the end of the path."""
+    parts = folder.split("/")
+    guess = served_name if served_name.partition("/")[2] == parts[-1] else "/".join(parts[-2:])
+    return guess if is_repository(guess) else '""'
 
 
 def _recipe(manifest: str, instance: str, deployment: ModelDeployment | None) -> Tree:

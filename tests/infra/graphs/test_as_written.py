@@ -143,6 +143,21 @@ def test_a_default_in_a_script_holds_beside_the_token_secret(graph):
     assert (graph.said(), graph.checked()["deployment"]["checkpoints"][0]) == ("", "lab/tiny")
 
 
+def test_a_default_in_a_script_is_not_trusted_beside_a_secret_that_may_set_the_variable(graph):
+    graph.use("alpha", ('"${MODEL}"', '"${OTHER:-lab/tiny}"'), ("hf-token", "settings"))
+
+    assert "cannot tell which model Reader loads" in graph.said(EXISTING)
+
+
+def test_a_placeholder_with_a_default_needs_no_value_and_still_takes_one(graph):
+    graph.use("beta", ("lab/tiny\n", "${MODEL:-lab/tiny}\n"), (REPLICAS, "      replicas: ${WORKERS:-3}\n"))
+
+    found = graph.checked()["deployment"]
+
+    assert (found["model"], found["gpus"], placeholders(graph.root / "deploy.yaml")) == ("lab/tiny", 3, [])
+    assert graph.checked("serving.manifestValues.MODEL=lab/big")["deployment"]["model"] == "lab/big"
+
+
 def test_a_pull_secrets_placeholder_needs_no_value_and_still_takes_one(graph):
     graph.use("beta", (SELECTOR, "imagePullSecrets: [{name: your-image-pull-secret}]"))
 

@@ -114,12 +114,11 @@ def test_a_folder_is_filled_only_with_a_repository_that_is_named(graph):
         return {each.repository: each.folder for each in graph.plan("team.yaml", *sets).deployment.checkpoints}
 
     graph.use("beta", (MODEL, "- --model=/cache/ours/tiny-fp4\n                - --served-model-name=lab/tiny"))
-    assert "serving.model: is not set" in graph.said()
+    assert "serving.folders: names no source for ours/tiny-fp4" in graph.said()
     assert folders("serving.model=lab/Tiny-FP4")["lab/Tiny-FP4"] == "ours/tiny-fp4"
     assert folders("serving.modelPath=ours/tiny-fp4") == {"lab/tiny-draft": None}
     graph.use("beta", (MODEL, "- --model=/cache/ours/tiny\n                - --served-model-name=lab/tiny"))
-    assert folders()["lab/tiny"] == "ours/tiny"
-    assert "so lab/tiny is downloaded there" in graph.said(warning=True)
+    assert "serving.folders: names no source for ours/tiny" in graph.said()
 
 
 def test_placeholders_are_rejected_together_with_their_lines_and_then_filled(graph):

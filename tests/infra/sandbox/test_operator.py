@@ -50,6 +50,10 @@ def test_a_v1alpha1_service_becomes_the_pod_that_the_real_operator_makes():
     ]
 
 
+def service(**fields):
+    return lambda spec: spec["services"]["First"].update(fields)
+
+
 @pytest.mark.parametrize(
     ("edit", "said"),
     [
@@ -57,6 +61,19 @@ def test_a_v1alpha1_service_becomes_the_pod_that_the_real_operator_makes():
         (lambda spec: spec.update(components=[]), "spec.components"),
         (lambda spec: spec["services"]["First"].update(runtimeVersionOverride="1.05.0"), "leading zeros"),
         (lambda spec: spec["services"]["First"]["extraPodSpec"].update(nodeSelect={}), "nodeSelect"),
+        (lambda spec: spec.update(priorityClassName="high"), "priorityClassName: requires the Grove"),
+        (lambda spec: spec.update(experimental={"kvTransferPolicy": {"clusterTopologyName": "a"}}), "the Grove"),
+        (lambda spec: spec.update(pvcs=[{"name": "a", "create": True}]), "storageClass"),
+        (service(minAvailable=1), "minAvailable: requires the Grove"),
+        (service(gpuMemoryService={"enabled": True, "mode": "interPod"}), "mode: requires the Grove"),
+        (service(gpuMemoryService={"enabled": True}, resources={}), "a worker with a GPU"),
+        (service(failover={"enabled": True}), "needs a gpuMemoryService"),
+        (service(failover={"enabled": True}, gpuMemoryService={"enabled": True}), "discovery mode"),
+        (service(checkpoint={"enabled": True}), "checkpoint: is disabled"),
+        (service(topologyConstraint={"packDomain": "rack"}), "spec.topologyConstraint: is required"),
+        (service(volumeMounts=[{"name": "cache"}]), "mountPoint"),
+        (service(ingress={"enabled": True}), "ingress.host"),
+        (service(sharedMemory={"size": "0"}), "sharedMemory"),
     ],
 )
 def test_the_webhook_rejects_what_the_real_one_does(edit, said):
@@ -72,6 +89,13 @@ def test_a_component_cannot_be_renamed():
     renamed = ALPHA | {"spec": {"services": {"Second": ALPHA["spec"]["services"]["First"]}}}
 
     assert list(admission.errors(renamed, ALPHA)) == ["components cannot be added, removed or renamed"]
+
+
+def test_a_component_cannot_become_multi_node():
+    changed = copy.deepcopy(ALPHA)
+    service(multinode={"nodeCount": 2})(changed["spec"])
+
+    assert "multinode: cannot change" in "; ".join(admission.errors(changed, ALPHA))
 
 
 def test_a_graph_that_cannot_be_reconciled_does_not_hold_up_the_next():

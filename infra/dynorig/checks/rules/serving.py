@@ -14,10 +14,12 @@ def problems(plan: Plan) -> Iterator[Problem]:
     deployment = plan.deployment
     yield from deployment_problems(deployment, plan.hardware.gpu_product)
     yield from kept_from_other_model(plan.serving, deployment, plan.overrides)
-    if plan.serving.model_path and not (kind_of(plan).simulated or getattr(plan.cluster, "claim", None)):
-        message = "is set, but this stack creates its PVC, which starts empty."
+    if deployment.model_folders and not (kind_of(plan).simulated or getattr(plan.cluster, "claim", None)):
+        message = (
+            f"expects {' and '.join(deployment.model_folders)}, but this stack creates its PVC, which starts empty."
+        )
         remedy = "Set cluster.claim to the PVC that has the folder, or copy the folder to the stack's PVC."
-        yield Advice("serving.modelPath", message, remedy)
+        yield Advice("serving.modelPath" if plan.serving.model_path else "serving.folders", message, remedy)
     prefill = next((group for group in deployment.groups if group.role == "prefill"), None)
     if prefill and kind_of(plan).rents_nodes:
         yield Problem(

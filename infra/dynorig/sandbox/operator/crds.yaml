@@ -34,6 +34,7 @@ spec:
                 restart: *anything
                 experimental: *anything
                 topologyConstraint: *anything
+                providerOverride: *anything
                 # v1beta1
                 env: &objects {type: array, items: *anything}
                 components:
@@ -49,15 +50,32 @@ spec:
                         replicas: {type: integer, minimum: 0}
                         minAvailable: {type: integer}
                         runtimeVersionOverride: *string
-                        modelRef: *anything
-                        multinode: *anything
+                        modelRef: {type: object, required: [name], properties: {name: *string, revision: *string}}
+                        globalDynamoNamespace: &boolean {type: boolean}
+                        multinode:
+                          <<: *anything
+                          properties: {nodeCount: {type: integer, minimum: 2}}
+                        providerOverride: *anything
                         scalingAdapter: *anything
                         topologyConstraint: *anything
                       name: {type: string, maxLength: 63, pattern: "^[A-Za-z0-9]([-A-Za-z0-9]*[A-Za-z0-9])?$"}
                       type: {type: string, enum: [frontend, worker, prefill, decode]}
                       sharedMemorySize: {x-kubernetes-int-or-string: true}
-                      compilationCache: *anything
-                      experimental: *anything
+                      compilationCache:
+                        type: object
+                        required: [pvcName]
+                        properties: {pvcName: *string, mountPath: *string}
+                      frontendSidecar: *string
+                      experimental:
+                        type: object
+                        properties:
+                          gpuMemoryService: *anything
+                          failover: *anything
+                          checkpoint: &switched
+                            <<: *anything
+                            required: [enabled]
+                            properties: {enabled: *boolean}
+                          grove: {type: object, properties: {forceScalingGroup: *boolean}}
                       podTemplate: *anything
                 # v1alpha1
                 envs: *objects
@@ -74,13 +92,30 @@ spec:
                       dynamoNamespace: *string
                       envFromSecret: *string
                       envs: *objects
-                      volumeMounts: *objects
+                      volumeMounts:
+                        type: array
+                        items:
+                          type: object
+                          required: [name]
+                          properties: {name: *string, mountPoint: *string, useAsCompilationCache: *boolean}
+                      gpuMemoryService: *switched
+                      failover: *switched
+                      checkpoint: *anything
                       labels: *strings
                       annotations: *strings
                       autoscaling: *anything
                       ingress: *anything
-                      resources: *anything
-                      sharedMemory: *anything
+                      resources:
+                        type: object
+                        properties:
+                          claims: *objects
+                          requests: &amounts
+                            type: object
+                            properties: {cpu: *string, memory: *string, gpu: *string, gpuType: *string, custom: *strings}
+                          limits: *amounts
+                      sharedMemory:
+                        type: object
+                        properties: {disabled: *boolean, size: {x-kubernetes-int-or-string: true}}
                       livenessProbe: *anything
                       readinessProbe: *anything
                       extraPodMetadata: *anything
@@ -100,7 +135,16 @@ spec:
       storage: true
       subresources: {status: {}}
       schema:
-        openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}
+        openAPIV3Schema:
+          type: object
+          x-kubernetes-preserve-unknown-fields: true
+          properties:
+            spec:
+              type: object
+              x-kubernetes-preserve-unknown-fields: true
+              properties:
+                # A v1alpha1 graph may have any type, and fails only here. The mock writes "" for none.
+                type: {type: string, enum: ["", frontend, worker, prefill, decode]}
 ---
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition

@@ -128,6 +128,8 @@ class Operator:
     def _prepare(self, graph: Object, components: list[Object]) -> None:
         if any("multinode" in component for component in components):
             raise ValueError("no multinode orchestrator available")
+        if any("gpuMemoryService" in component.get("experimental", {}) for component in components):
+            raise ValueError("gpuMemoryService requires Dynamic Resource Allocation")
         for claim in graph["spec"].get("pvcs", []):
             self._cluster.get("PersistentVolumeClaim", name=claim["name"], namespace=graph["metadata"]["namespace"])
         for manifest in [*objects.discovery_access(graph), *objects.planner_access(graph)]:

@@ -5,7 +5,15 @@ from typing import Any
 
 from dynorig.sandbox.cluster import Object
 
-_SAME_IN_BOTH = ("replicas", "multinode", "runtimeVersionOverride")
+_SAME_IN_BOTH = (
+    "replicas",
+    "multinode",
+    "runtimeVersionOverride",
+    "minAvailable",
+    "providerOverride",
+    "topologyConstraint",
+)
+_FEATURES = ("gpuMemoryService", "failover", "checkpoint")
 _BINARY_UNITS = ("Ki", "Mi", "Gi", "Ti", "Pi", "Ei")
 _QUANTITY_KEYS = ("memory", "ephemeral-storage", "sizeLimit", "sharedMemorySize", "size")
 
@@ -67,6 +75,8 @@ def _converted(name: str, service: Object) -> Object:
     memory = service.get("sharedMemory", {})
     if size := "0" if memory.get("disabled") else memory.get("size"):
         component["sharedMemorySize"] = size
+    if features := {key: service[key] for key in _FEATURES if service.get(key, {}).get("enabled")}:
+        component["experimental"] = features
     extra = service.get("extraPodMetadata", {})
     metadata = {key: service.get(key, {}) | extra.get(key, {}) for key in ("labels", "annotations")}
     return component | {"name": name, "type": kind, "podTemplate": {"metadata": metadata, "spec": pod}}

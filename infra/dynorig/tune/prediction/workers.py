@@ -7,9 +7,9 @@ from dynorig.config.facts import gpu_rates
 from dynorig.config.plan import Plan
 from dynorig.tune.prediction import UnpredictableError
 from dynorig.tune.prediction.traces import Trace
-from dynorig_components.engines import Fact, WorkerOptions
+from dynorig_components.engines import Fact, WorkerOptions, is_on, number
 from dynorig_components.kv_cache import kv_pool_bytes
-from dynorig_components.specs.deployment import WorkerGroup
+from dynorig_components.specs.deployment import ModelDeployment, WorkerGroup
 
 _DRAFT_ACCEPTANCE = 0.8
 """The assumed chance that a draft token is accepted, if the one before it was."""
@@ -20,6 +20,14 @@ _ARGUMENTS = {
     "prefill": ("prefill_engine_args", "num_prefill_workers"),
     "decode": ("decode_engine_args", "num_decode_workers"),
 }
+_ROUTER_WEIGHTS = {
+    "temperature": "router_temperature",
+    "kv-overlap-score-credit": "overlap_score_credit",
+    "kv-overlap-score-credit-decay": "overlap_score_credit_decay",
+    "prefill-load-scale": "prefill_load_scale",
+    "decode-active-request-weight": "decode_active_request_weight",
+}
+"""From a frontend's `--router-` flag to the replay's setting."""
 
 
 def draft_tokens(plan: Plan) -> int:
@@ -41,12 +49,25 @@ def replay_arguments(plan: Plan, trace: Trace, drafts: int) -> dict[str, Any]:
         engine, workers = _ARGUMENTS[group.role]
         arguments |= {engine: _engine(plan, group, trace, drafts * (group.role != "prefill")), workers: group.replicas}
     if deployment.router == "kv":
-        # Without events, the router gives no credit for what a worker has cached, and so routes by load.
-        credit = float(deployment.router_knows_caches)
-        arguments |= {"router_mode": "kv_router", "router_config": {"overlap_score_credit": credit}}
+        arguments |= {"router_mode": "kv_router", "router_config": _kv_router(deployment)}
     if cap := plan.benchmark.workload.time_cap_seconds:
         arguments["max_sim_time_ms"] = 1000 * cap
     return arguments
+
+
+def _kv_router(deployment: ModelDeployment) -> dict[str, float]:
+    options = deployment.router_options
+    if deployment.frontend_replicas > 1 and not is_on(options.get("replica-sync")):
+        raise UnpredictableError("several kv routers without --router-replica-sync are not modelled")
+    config = {"overlap_score_credit": 1.0}
+    for name in filter(_ROUTER_WEIGHTS.__contains__, options):
+        if (value := number(options[name])) is None:
+            raise UnpredictableError(f"the router's {name} cannot be read")
+        config[_ROUTER_WEIGHTS[name]] = value
+    # Without events, the router gives no credit for what a worker has cached, and so routes by load.
+    if not deployment.router_knows_caches or is_on(options.get("load-aware")):
+        config["overlap_score_credit"] = 0.0
+    return config
 
 
 def _limit(options: WorkerOptions, fact: Fact) -> int:
