@@ -30,6 +30,8 @@ class TimedServer:
     """Whether a stream that asks for the usage block gets it."""
     hangs_up_after: float | None = None
     """The seconds after a stream at which it closes the connection unannounced, as llama.cpp does behind a tunnel."""
+    metrics: bool = False
+    """Whether `/metrics` gives its queue and its busy slots, under vLLM's names."""
     api_key: str | None = None
     api_key_header: str | None = None
     """The header that holds the key alone, in place of a bearer token."""
@@ -92,6 +94,10 @@ class TimedServer:
                 else:
                     self._busy -= 1
 
+    def metrics_page(self):
+        with self._lock:
+            return f"vllm:num_requests_running {self._busy}\nvllm:num_requests_waiting {len(self._waiting)}\n"
+
     def count(self, tokens):
         with self._lock:
             self.output_tokens += tokens
@@ -114,7 +120,13 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         owner = self.server.owner
-        if self._admitted("/models"):
+        if owner.metrics and self.path == "/metrics":
+            page = owner.metrics_page().encode()
+            self.send_response(200)
+            self.send_header("Content-Length", str(len(page)))
+            self.end_headers()
+            self.wfile.write(page)
+        elif self._admitted("/models"):
             model = {"id": owner.model, "object": "model", "max_model_len": owner.context_length}
             self._send(200, {"object": "list", "data": [model]})
 

@@ -10,6 +10,7 @@ import pytest
 from tests.certificates import private_tls
 from tests.e2e.harness import Project, eventually, leaks
 from tests.perf.test_conversations import AGENT
+from tests.perf.test_energy import scripted_nvidia_smi
 from tests.perf.test_workloads import lines
 from tests.timed_server import TimedServer
 
@@ -183,3 +184,21 @@ def test_whole_chats_are_sent_once_each_with_their_system_prompts_and_tools(proj
     assert (point["requests"]["complete"], point["coldStart"]) == (4, "freshPrompts")
     (prefix,) = {request["messages"][0]["content"].removesuffix("Be brief.") for request in agent}
     assert agent[0]["tools"][0]["function"] == {"name": "weather", "description": prefix}
+
+
+def test_it_records_the_servers_queue_the_clients_cpu_and_the_local_gpus_energy(project, tmp_path):
+    project.env["PATH"] = f"{scripted_nvidia_smi(tmp_path / 'gpus', watts=250).partition(':')[0]}:{project.env['PATH']}"
+    workload = {"requests": 12, "inputTokens": 16, "outputTokens": 50}
+
+    with TimedServer(slots=2, metrics=True) as server:
+        project.sh(command(server, "--local-gpus 0,1", concurrency=6, workload=workload))
+
+    (result,) = project.results("model")
+    (point,) = result["points"]
+    summary = point["server"]
+    assert (summary["engine"], summary["running"]["max"], summary["waiting"]["max"]) == ("vllm", 2, 4)
+    assert summary["clientCpuCores"]["mean"] > 0
+    assert point["gpuWatts"] == pytest.approx(500)
+    assert point["joulesPerOutputToken"] == pytest.approx(500 * point["durationSeconds"] / 600)
+    assert (result["provenance"]["gpus"], result["provenance"]["gpuDriver"]) == (2, "580.65.06")
+    assert eventually(lambda: not project.processes(), 10), project.processes()

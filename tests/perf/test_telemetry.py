@@ -1,5 +1,7 @@
 import math
 import random
+import subprocess
+import sys
 import threading
 import time
 from contextlib import contextmanager
@@ -10,10 +12,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dynorig_perf.errors import InputError
+from dynorig_perf.telemetry.client_cpu import CLIENT, ClientCpu
 from dynorig_perf.telemetry.names import ENGINES, Signal
 from dynorig_perf.telemetry.poller import MetricsUrl, Poller
 from dynorig_perf.telemetry.prometheus import read_page
 from dynorig_perf.telemetry.samples import TELEMETRY, Sample, Series, Source, Telemetry, read_telemetry, write_telemetry
+from dynorig_perf.telemetry.summary import summarize_server
 
 VLLM = """\
 # TYPE vllm:num_requests_running gauge
@@ -107,14 +111,13 @@ def test_a_broken_line_costs_no_other_line(rest):
 
 def test_a_source_that_hangs_or_fails_costs_no_other_source():
     release = threading.Event()
-    with metrics_server(LLAMACPP) as (good, _), metrics_server("", 501) as (refusing, _):
+    with metrics_server(LLAMACPP) as (good, _), metrics_server("", 501) as (refusing, refused):
         poller = Poller([release.wait, MetricsUrl(refusing), MetricsUrl(good, "w")], interval_seconds=0.01)
-        wait_for(lambda: poller.errors and any(len(each.samples) > 2 for each in poller.between(0, math.inf).series))
+        wait_for(lambda: refused and any(len(each.samples) > 2 for each in poller.between(0, math.inf).series))
         poller.stop()
 
     [series] = poller.between(0, math.inf).series
     assert (series.source.name, series.mean(Signal.WAITING)) == ("w", 6)
-    assert poller.errors == {MetricsUrl(refusing): "It answers HTTP 501."}
     release.set()
 
 
@@ -122,6 +125,46 @@ def test_a_counter_that_starts_again_still_gives_its_increase():
     samples = [Sample(at, {"preemptions": count}) for at, count in enumerate([10, 14, 1, 3])]
 
     assert Series(Source("w", "decode"), samples).increase(Signal.PREEMPTIONS) == 7
+
+
+def test_the_summary_adds_up_workers_and_leaves_null_what_none_emitted():
+    def worker(name, *rows):
+        signals = ["running", "waiting", "kvUsage", "preemptions", "prefixHits", "prefixQueries", "drafts"]
+        values = [dict(zip([*signals, "acceptedTokens"], row, strict=True)) for row in rows]
+        return [(Source(name, "aggregated", "vllm"), Sample(at, each)) for at, each in enumerate(values)]
+
+    first = worker("a", [2, 0, 0.1, 5, 100, 100, 10, 10], [4, 6, 0.3, 8, 130, 200, 20, 30])
+    second = worker("b", [1, 0, 0.5, 0, 0, 0, 0, 0], [3, 0, 0.9, 1, 20, 100, 10, 10])
+
+    summary = summarize_server(Telemetry.of(first + second)).model_dump(exclude_none=True)
+
+    assert [each["requests"] for each in summary.pop("workers")] == [{"mean": 6, "max": 10}, {"mean": 2, "max": 3}]
+    assert summary == {
+        "engine": "vllm",
+        "running": {"mean": 5, "max": 7},
+        "waiting": {"mean": 3, "max": 6},
+        "kvUsagePercent": {"mean": 45, "max": 90},
+        "preemptions": 4,
+        "prefixHitPercent": 25,
+        "acceptanceLength": 2.5,
+    }
+
+
+@pytest.mark.parametrize(("title", "counts"), [("aiperf worker_1", True), ("aiperf record_processor_1", False)])
+def test_a_busy_client_process_shows_unless_it_only_analyzes_records(title, counts):
+    start = f"import subprocess, sys; subprocess.run([{title!r}, '-c', sys.argv[1]], executable='/bin/sh')"
+    busy = "echo; while kill -0 $PPID; do :; done"
+    with subprocess.Popen([sys.executable, "-IS", "-c", start, busy], stdout=subprocess.PIPE) as root:
+        root.stdout.readline()
+        sampler = ClientCpu(lambda: root.pid)
+        first = sampler()
+        time.sleep(0.5)
+        values = sampler()[CLIENT].values
+        root.kill()
+
+    assert not first
+    assert values["cpuCores"] > 0
+    assert (values["cpuBusiest"] > values["cpuCores"] / 2) == counts
 
 
 def test_samples_read_back_as_they_were_written(tmp_path):

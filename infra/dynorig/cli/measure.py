@@ -27,6 +27,12 @@ def measure(
     hourly_usd: Annotated[
         float | None, typer.Option(metavar="USD", help="The hourly price of all of them, for the cost per token.")
     ] = None,
+    metrics: Annotated[
+        list[str] | None, typer.Option(metavar="URL", help="A worker's Prometheus page, to poll too. Repeatable.")
+    ] = None,
+    local_gpus: Annotated[
+        str | None, typer.Option(metavar="0,1", help="This machine's GPUs that serve, for their power and use.")
+    ] = None,
     like: Annotated[
         str | None,
         typer.Option(
@@ -46,6 +52,7 @@ def measure(
     from dynorig.cli.progress import Progress
     from dynorig.measure import run
     from dynorig.measure.settings import read_api_key
+    from dynorig.measure.telemetry import gpu_ids, metrics_url
     from dynorig_perf import events
     from dynorig_perf.report.terminal import show
     from dynorig_perf.secrets import redact
@@ -63,7 +70,11 @@ def measure(
             progress(redact(events.plain(line)))
 
     key = read_api_key(api_key_env, api_key_header)
-    request = run.MeasureRequest(url, model, tokenizer, gpus, hourly_usd, like, sets or (), out, api_key=key)
+    pages, ids = [metrics_url(each) for each in metrics or ()], gpu_ids(local_gpus)
+    gpus = len(ids) if ids and gpus is None else gpus
+    request = run.MeasureRequest(
+        url, model, tokenizer, gpus, hourly_usd, like, sets or (), out, api_key=key, metrics=pages, local_gpus=ids
+    )
     measured = run.measure(request, log)
     show([measured.result], Console())
     progress(f"The result is in {measured.folder / 'result.json'}")

@@ -5,6 +5,7 @@ import re
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
@@ -14,6 +15,7 @@ from dynorig.lifecycle.folders import locked, prepare_out, require_writable
 from dynorig.measure import tokenizer
 from dynorig.measure.discovery import Discovered, discover
 from dynorig.measure.settings import Settings, read_settings
+from dynorig.measure.telemetry import metrics_pages
 from dynorig.tools import aiperf
 from dynorig.tools.cache import Progress, cache_folder
 from dynorig_perf import costs, store
@@ -28,6 +30,8 @@ from dynorig_perf.runner.benchmark import Benchmark, require_reachable_load
 from dynorig_perf.runner.result_writer import ResultWriter, new_run_id
 from dynorig_perf.runner.server import ServerStart
 from dynorig_perf.specs import WorkloadSpec
+from dynorig_perf.telemetry.gpus import local_gpus
+from dynorig_perf.telemetry.poller import Sampler
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,10 @@ class MeasureRequest:
     out: Path | None = None
     cwd: Path = field(default_factory=Path.cwd)
     api_key: ApiKey | None = None
+    metrics: Sequence[str] = ()
+    """The URLs of Prometheus pages beside the server's own."""
+    local_gpus: Sequence[str] = ()
+    """The indexes or UUIDs of this machine's GPUs that serve."""
 
 
 @dataclass(frozen=True)
@@ -57,10 +65,11 @@ class _UnwatchedServer:
     """Someone else runs it, so it cannot be watched."""
 
     simulated: bool
+    samplers: Sequence[Sampler]
     restart_lag_seconds: float = 0
 
     def wait_until_serving(self, tick: Callable[[], None]) -> ServerStart:
-        return ServerStart(simulated=self.simulated)
+        return ServerStart(simulated=self.simulated, samplers=self.samplers)
 
     def verify(self) -> bool:
         return True
@@ -88,7 +97,7 @@ def _measure(request: MeasureRequest, copies: Path, log: Progress) -> Measured:
     accuracy = settings.benchmark.accuracy
     questions = stage_questions(accuracy, _staging_folder(accuracy.source, copies), log) if accuracy else None
     tools = aiperf.aiperf_environment(log)
-    with tempfile.TemporaryDirectory(prefix="dynorig-") as scratch:
+    with tempfile.TemporaryDirectory(prefix="dynorig-") as scratch, ExitStack() as sampling:
         source = request.tokenizer or _tokenizer_repository(settings, server)
         own = (tokenizer.chosen_tokenizer if request.tokenizer else tokenizer.models_tokenizer)(source, tools)
         if not own and not server.abilities.usage:
@@ -119,9 +128,13 @@ def _measure(request: MeasureRequest, copies: Path, log: Progress) -> Measured:
         folder = (request.out or request.cwd / "results" / name / run_id).absolute()
         prepare_out(folder, log)
         python = str(tools / "bin/python")
+        unsampled: list[str] = []
+        samplers: list[Sampler] = [*metrics_pages(endpoint, request.metrics, unsampled.append)]
+        if request.local_gpus:
+            samplers.append(sampling.enter_context(local_gpus(request.local_gpus)))
         benchmark = Benchmark(
             job,
-            _UnwatchedServer(server.simulated),
+            _UnwatchedServer(server.simulated, samplers),
             folder,
             log=log,
             aiperf_python=python,
@@ -131,7 +144,7 @@ def _measure(request: MeasureRequest, copies: Path, log: Progress) -> Measured:
         )
         _describe(benchmark.writer, request, settings, endpoint, source if own else None)
         notes = [*benchmark.writer.result.notes, *_unknowns(request, settings, server, has_tokenizer=bool(own))]
-        benchmark.writer.update(notes=notes)
+        benchmark.writer.update(notes=[*notes, *unsampled])
         return _run(benchmark, folder)
 
 

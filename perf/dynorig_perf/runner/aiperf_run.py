@@ -72,6 +72,10 @@ class AiperfRun:
             )
 
     @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    @property
     def prepared(self) -> bool:
         return self._signalled_at(PREPARED) is not None
 

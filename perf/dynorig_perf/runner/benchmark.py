@@ -18,6 +18,9 @@ from dynorig_perf.runner.result_writer import ResultWriter, describe, new_run_id
 from dynorig_perf.runner.server import Server
 from dynorig_perf.search import best, likely_next, next_load
 from dynorig_perf.specs import SearchSpec
+from dynorig_perf.telemetry.gpus import LONGEST_GAP_SECONDS, SHORTEST_POINT_SECONDS
+from dynorig_perf.telemetry.samples import read_telemetry
+from dynorig_perf.telemetry.summary import with_telemetry
 from dynorig_perf.verdict import judge, meets
 from dynorig_perf.workloads import repeats_warning, unreachable_load
 
@@ -162,7 +165,27 @@ class Benchmark:
             update["concurrency"] = int(planned.load)
         elif planned.pace == "requestRate":
             update["request_rate"] = planned.load
-        return point.model_copy(update=update)
+        point = point.model_copy(update=update)
+        try:
+            return self._explain(point, self._folder / planned.folder)
+        except Exception as error:  # Telemetry never fails a run.
+            reason = explain(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}."
+            self.writer.add_note(f"The telemetry of {planned.name} was not used. {reason}")
+            return point
+
+    def _explain(self, point: Point, folder: Path) -> Point:
+        """Adds what the telemetry shows to a point that has its verdict, whether it is new or kept."""
+        telemetry, gpus = read_telemetry(folder), self._job.endpoint.gpus or 0
+        point = with_telemetry(point, telemetry, gpus, self._job.benchmark.workload.time_cap_seconds)
+        if sampled := telemetry.with_role("gpu"):
+            self.writer.note_driver(", ".join(sorted({each.source.driver or "" for each in sampled})))
+        is_long = point.valid and (point.duration_seconds or 0) >= SHORTEST_POINT_SECONDS
+        if is_long and point.gpu_watts is None and (sampled or (gpus and self._job.endpoint.pods)):
+            self.writer.add_note(
+                f"A point has no gpuWatts, which needs the power of each of the {gpus} GPUs at least every "
+                f"{LONGEST_GAP_SECONDS} s. {len(sampled)} were sampled. See docs/telemetry.md."
+            )
+        return point
 
     def _add(self, planned: PlannedPoint, point: Point) -> None:
         if self._kept and point.valid:

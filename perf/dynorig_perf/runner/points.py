@@ -22,6 +22,9 @@ from dynorig_perf.runner.probe_step import probe_server
 from dynorig_perf.runner.result_writer import ResultWriter, Span
 from dynorig_perf.runner.server import Server
 from dynorig_perf.runner.trial import count_silent_tokens
+from dynorig_perf.telemetry.client_cpu import ClientCpu
+from dynorig_perf.telemetry.poller import INTERVAL_SECONDS, Poller
+from dynorig_perf.telemetry.samples import write_telemetry
 
 _TICK_SECONDS = 0.05
 _WATCH_SECONDS = 1
@@ -89,6 +92,7 @@ class PointRunner:
         self._needs_warmup = bool(job.benchmark.warmup.requests)
         self._warmup_folder = writer.folder / "warmups/warmup-1"
         self._serving = self._gpus_idle = False
+        self._poller = Poller([])
         self._silent_tokens: int | None = None
         self._watched_at = 0.0
         self._verified_until = 0.0
@@ -151,6 +155,7 @@ class PointRunner:
             return
         start = self._server.wait_until_serving(self._tick)
         self._serving = True
+        self._poller = Poller([*start.samplers, ClientCpu(self._sending_pid)])
         if start.since is not None:
             self._writer.add_phase("worker start", "worker_start_seconds", start.since, time.time())
         self._writer.note_simulated(start.simulated)
@@ -159,6 +164,9 @@ class PointRunner:
         # Dynamo's engines batch, so the probes can overlap the warm-up. Another server may have room for only one.
         if not ((pods := self._job.endpoint.pods) and pods.dynamo):
             self._probe_once()
+
+    def _sending_pid(self) -> int | None:
+        return next((active.run.pid for active in reversed(self._active)), None)
 
     def _probe_once(self) -> None:
         if self._needs_probes:
@@ -271,11 +279,20 @@ class PointRunner:
             active.problems.append(run.failure())
         run.close()
         if active.point:
+            self._save_telemetry(active)
             self._on_finished(active, active.point)
         elif active.problems:
             raise RunError(f"The warm-up failed. {' '.join(active.problems)}")
 
+    def _save_telemetry(self, active: ActiveRun) -> None:
+        start, end = active.started_at.timestamp(), active.run.ended_at or time.time()
+        try:
+            write_telemetry(self._poller.between(start - INTERVAL_SECONDS, end + INTERVAL_SECONDS), active.run.folder)
+        except OSError as error:
+            self._writer.add_note(f"A point's telemetry could not be saved: {error.strerror}.")
+
     def _announce_idle_gpus(self) -> None:
         if not self._gpus_idle:
             self._gpus_idle = True
+            self._poller.stop()
             self._log(str(Event(Kind.GPUS_IDLE, "The workers are no longer needed for this benchmark.")))

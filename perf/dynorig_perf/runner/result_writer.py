@@ -48,6 +48,9 @@ class ResultWriter:
     def note_images(self, images: dict[str, str]) -> None:
         self.update(provenance=self.result.provenance.model_copy(update={"images": images}))
 
+    def note_driver(self, version: str) -> None:
+        self.update(provenance=self.result.provenance.model_copy(update={"gpu_driver": version}))
+
     def add_note(self, note: str) -> None:
         """Logs and records, once, something that the run could not know or do."""
         if note not in self.result.notes:

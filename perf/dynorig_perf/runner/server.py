@@ -1,8 +1,10 @@
 """What the point runner needs from whoever runs the server, beyond its URL."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
+
+from dynorig_perf.telemetry.poller import Sampler
 
 
 @dataclass(frozen=True)
@@ -13,6 +15,8 @@ class ServerStart:
     """When this run began to wait for it or pay for it. None for a server that this run did not start."""
     simulated: bool = False
     images: dict[str, str] = field(default_factory=dict)
+    samplers: Sequence[Sampler] = ()
+    """Of its metrics and its GPUs."""
 
 
 class Server(Protocol):

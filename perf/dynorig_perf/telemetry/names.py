@@ -58,7 +58,7 @@ class Signal(StrEnum):
     CPU_CORES = "cpuCores"
     """The cores that AIPerf's processes used together."""
     CPU_BUSIEST = "cpuBusiest"
-    """The share of one core that the busiest of its processes used."""
+    """The share of one core that the busiest of its processes used. Those that only analyze records are left out."""
     CPU_WAITING = "cpuWaiting"
     """The largest share of the time in which one of them was ready to run but had no core. Only on Linux."""
 

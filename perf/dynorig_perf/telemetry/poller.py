@@ -4,20 +4,21 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from dynorig_perf.client import HttpTransport
 from dynorig_perf.endpoint import ApiKey, Role
-from dynorig_perf.errors import RunError, explain
+from dynorig_perf.errors import RunError
 from dynorig_perf.telemetry.prometheus import read_page
 from dynorig_perf.telemetry.samples import Sample, Source, Telemetry
 
 INTERVAL_SECONDS = 1.0
-_TIMEOUT_SECONDS = 5
+TIMEOUT_SECONDS = 5
 
-Sampler = Callable[[], Mapping[Source, Mapping[str, float]]]
-"""Reads the present values of its sources. It may block or raise."""
+Sampler = Callable[[], Mapping[Source, Sample]]
+"""Reads its sources now. It may block or raise."""
 
 
 @dataclass(frozen=True)
@@ -31,14 +32,15 @@ class MetricsUrl:
     model: str | None = None
     api_key: ApiKey | None = None
 
-    def __call__(self) -> Mapping[Source, Mapping[str, float]]:
+    def __call__(self) -> Mapping[Source, Sample]:
         url = urlsplit(self.url)
         transport = HttpTransport(f"{url.scheme}://{url.netloc}", self.api_key)
         path = url.path + (f"?{url.query}" if url.query else "")
-        with transport.open("GET", path, None, _TIMEOUT_SECONDS) as (reply, lines):
+        with transport.open("GET", path, None, TIMEOUT_SECONDS) as (reply, lines):
             if not reply.ok:
                 raise RunError(f"It answers HTTP {reply.status}.")
-            return read_page(lines, self.name or url.netloc, self.role, self.model)
+            found = read_page(lines, self.name or url.netloc, self.role, self.model)
+        return {source: Sample(time.time(), values) for source, values in found.items()}
 
 
 class Poller:
@@ -49,8 +51,6 @@ class Poller:
         self._interval_seconds = interval_seconds
         self._samples: deque[tuple[Source, Sample]] = deque()
         self._lock, self._stopped = threading.Lock(), threading.Event()
-        self.errors: dict[Sampler, str] = {}
-        """The last failure of each sampler that has had one."""
         for sampler in samplers:
             threading.Thread(target=self._poll, args=[sampler], daemon=True).start()
 
@@ -68,10 +68,8 @@ class Poller:
     def _poll(self, sampler: Sampler) -> None:
         while not self._stopped.is_set():
             began = time.monotonic()
-            try:
-                found, at = sampler(), time.time()
+            with suppress(Exception):  # Telemetry never fails a run.
+                found = sampler()
                 with self._lock:
-                    self._samples.extend((source, Sample(at, values)) for source, values in found.items())
-            except Exception as error:  # Telemetry never fails a run.
-                self.errors[sampler] = explain(error)
+                    self._samples.extend(found.items())
             self._stopped.wait(self._interval_seconds - (time.monotonic() - began))

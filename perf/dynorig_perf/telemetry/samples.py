@@ -29,6 +29,8 @@ class Source(NamedTuple):
     role: SourceRole
     engine: str | None = None
     """A key of `names.ENGINES`. None without engine metrics."""
+    driver: str | None = None
+    """A GPU's driver version."""
 
 
 class Sample(NamedTuple):
@@ -105,7 +107,8 @@ def read_telemetry(folder: Path) -> Telemetry:
                 line = json.loads(text)
                 if isinstance(line, dict):
                     columns = line["columns"]
-                    series.append(Series(Source(str(line["name"]), line["role"], line.get("engine")), []))
+                    source = Source(str(line["name"]), line["role"], line.get("engine"), line.get("driver"))
+                    series.append(Series(source, []))
                     continue
                 samples, (seconds, *row) = series[-1].samples, line
                 values = {name: float(value) for name, value in zip(columns, row, strict=True) if value is not None}
@@ -120,7 +123,7 @@ def _lines(telemetry: Telemetry) -> Iterator[object]:
     yield {"format": 1, "startedAt": started_at}
     for each in telemetry.series:
         columns = list(dict.fromkeys(name for sample in each.samples for name in sample.values))
-        yield each.source._asdict() | {"columns": columns}
+        yield {key: value for key, value in each.source._asdict().items() if value is not None} | {"columns": columns}
         for at, values in each.samples:
             yield [_short(at - started_at), *(_short(values[name]) if name in values else None for name in columns)]
 
