@@ -18,6 +18,7 @@ from dynorig.measure.settings import Settings, read_settings
 from dynorig.measure.telemetry import metrics_pages
 from dynorig.tools import aiperf
 from dynorig.tools.cache import Progress, cache_folder
+from dynorig_components.deployment.advice import settings_of_any_server
 from dynorig_perf import costs, store
 from dynorig_perf.endpoint import ApiKey, Endpoint
 from dynorig_perf.errors import InputError, RunError
@@ -141,6 +142,7 @@ def _measure(request: MeasureRequest, copies: Path, log: Progress) -> Measured:
             run_id=run_id,
             grace_seconds=20,
             served_model=server.served_model,
+            settings=settings_of_any_server(),
         )
         _describe(benchmark.writer, request, settings, endpoint, source if own else None)
         notes = [*benchmark.writer.result.notes, *_unknowns(request, settings, server, has_tokenizer=bool(own))]

@@ -9,6 +9,7 @@ from pathlib import Path
 from statistics import fmean
 
 from dynorig_perf.errors import InputError, RunError, explain
+from dynorig_perf.export import find_records, read_requests, read_summary
 from dynorig_perf.job.inputs import BenchmarkInput
 from dynorig_perf.result import Point, RequestCounts, Result, SearchOutcome
 from dynorig_perf.runner.aiperf_command import forces_length, planned_requests, prompt_plan
@@ -18,8 +19,10 @@ from dynorig_perf.runner.result_writer import ResultWriter, describe, new_run_id
 from dynorig_perf.runner.server import Server
 from dynorig_perf.search import best, likely_next, next_load
 from dynorig_perf.specs import SearchSpec
+from dynorig_perf.telemetry.diagnosis import diagnose
 from dynorig_perf.telemetry.gpus import LONGEST_GAP_SECONDS, SHORTEST_POINT_SECONDS
 from dynorig_perf.telemetry.samples import read_telemetry
+from dynorig_perf.telemetry.settings import ServerSettings
 from dynorig_perf.telemetry.summary import with_telemetry
 from dynorig_perf.verdict import judge, meets
 from dynorig_perf.workloads import repeats_warning, unreachable_load
@@ -41,12 +44,17 @@ class Benchmark:
         run_id: str | None = None,
         grace_seconds: float = 4,
         served_model: str | None = None,
+        settings: ServerSettings | None = None,
     ) -> None:
         """Without `kept`, every point is measured.
 
         `grace_seconds` is how long AIPerf has to write its records after an interrupt.
         `served_model` is the name in the server's streams. By default, it is the one in the first point's.
+        `settings` are what a diagnosis may know and advise.
         """
+        load = "workload.speedup" if job.benchmark.pace == "timestamps" else job.benchmark.pace
+        load = "search.max" if job.benchmark.search else load
+        self._settings = (settings or ServerSettings()).model_copy(update={"load": f"`benchmark.{load}`"})
         self._grace_seconds, self._served_model = grace_seconds, served_model
         self._job, self._folder, self._log, self._kept = job, folder, log, kept
         self.writer = ResultWriter(job, folder, log, run_id or new_run_id(folder.name))
@@ -185,7 +193,11 @@ class Benchmark:
                 f"A point has no gpuWatts, which needs the power of each of the {gpus} GPUs at least every "
                 f"{LONGEST_GAP_SECONDS} s. {len(sampled)} were sampled. See docs/telemetry.md."
             )
-        return point
+        if not point.started_at:  # Its records cannot be read.
+            return point
+        records = find_records(folder)
+        requests = list(read_requests(records, read_summary(records)))
+        return point.model_copy(update={"diagnosis": diagnose(point, requests, telemetry, self._settings)})
 
     def _add(self, planned: PlannedPoint, point: Point) -> None:
         if self._kept and point.valid:
