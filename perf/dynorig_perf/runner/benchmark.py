@@ -52,7 +52,7 @@ class Benchmark:
         `served_model` is the name in the server's streams. By default, it is the one in the first point's.
         `settings` are what a diagnosis may know and advise.
         """
-        load = "workload.speedup" if job.benchmark.pace == "timestamps" else job.benchmark.pace
+        load: str = "workload.speedup" if job.benchmark.pace == "timestamps" else job.benchmark.pace
         load = "search.max" if job.benchmark.search else load
         self._settings = (settings or ServerSettings()).model_copy(update={"load": f"`benchmark.{load}`"})
         self._grace_seconds, self._served_model = grace_seconds, served_model
