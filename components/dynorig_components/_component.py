@@ -41,6 +41,22 @@ class KubeComponent(pulumi.ComponentResource):
         )
         return assigned(job, "uid")
 
+    def _grant(self, name: str, rules: Sequence[Mapping[str, Any]], account: str | None = None) -> pulumi.Resource:
+        """Creates the Role `name`, and binds it to `account` or else to a new ServiceAccount of the same name."""
+        metadata = self._target.metadata(name)
+        needs: list[pulumi.Resource] = [
+            k8s.rbac.v1.Role(f"{self._prefix}-role", metadata=metadata, rules=cast(Any, rules), opts=self._child())
+        ]
+        if account is None:
+            needs.append(k8s.core.v1.ServiceAccount(f"{self._prefix}-account", metadata=metadata, opts=self._child()))
+        return k8s.rbac.v1.RoleBinding(
+            f"{self._prefix}-binding",
+            metadata=metadata,
+            role_ref={"api_group": "rbac.authorization.k8s.io", "kind": "Role", "name": name},
+            subjects=[{"kind": "ServiceAccount", "name": account or name, "namespace": self._target.namespace}],
+            opts=self._child(*needs),
+        )
+
     def _wait(
         self, action: Action, args: Mapping[str, Any], *, key: Any, defer_failure: bool = False
     ) -> pulumi.Output[dict[str, Any]]:

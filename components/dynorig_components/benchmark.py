@@ -1,10 +1,9 @@
 """Measures a served model with AIPerf."""
 
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import pulumi
-import pulumi_kubernetes as k8s
 
 from dynorig_components._component import KubeComponent, as_job_input
 from dynorig_components.kube.results import Collection, await_benchmark
@@ -73,7 +72,8 @@ class Benchmark(KubeComponent):
                 _job_input(title or pulumi.get_stack(), spec, server, *known).model_dump(mode="json")
             )
         )
-        uid = self._job(benchmark_job(job, spec, server.deployment, job_input, pods), depends_on=[self._rights(job)])
+        rights = self._grant(job, BENCHMARK_RIGHTS, pods.service_account)
+        uid = self._job(benchmark_job(job, spec, server.deployment, job_input, pods), depends_on=[rights])
         collection = pulumi.Output.all(uid, access, context or Context(), gpus_since).apply(
             lambda known: Collection(
                 job=job,
@@ -89,20 +89,6 @@ class Benchmark(KubeComponent):
         self.metrics = self._wait(await_benchmark, args, key=uid, defer_failure=True).apply(_as_metrics)
         # Known long before the metrics, so that `dynorig down` can save what an interrupted run measured.
         self.register_outputs({"collection": collection})
-
-    def _rights(self, account: str) -> pulumi.Resource:
-        metadata = self._target.metadata(account)
-        created = k8s.core.v1.ServiceAccount(f"{self._prefix}-account", metadata=metadata, opts=self._child())
-        role = k8s.rbac.v1.Role(
-            f"{self._prefix}-role", metadata=metadata, rules=cast(Any, BENCHMARK_RIGHTS), opts=self._child()
-        )
-        return k8s.rbac.v1.RoleBinding(
-            f"{self._prefix}-binding",
-            metadata=metadata,
-            role_ref={"api_group": "rbac.authorization.k8s.io", "kind": "Role", "name": account},
-            subjects=[{"kind": "ServiceAccount", "name": account, "namespace": self._target.namespace}],
-            opts=self._child(created, role),
-        )
 
 
 def _as_metrics(outcome: dict[str, Any]) -> dict[str, Any]:

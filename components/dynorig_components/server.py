@@ -26,6 +26,17 @@ _FORCE = {"pulumi.com/patchForce": "true"}
 """The operator rewrites some values, such as 1024Gi as 1Ti, and then owns them. The next apply would conflict."""
 _SHAPE = "dynorig.io/components"
 """The operator rejects adding, removing or renaming a component, so a change to this replaces the graph."""
+_READ = ["get", "list", "watch"]
+_DISCOVERY_RIGHTS = [
+    {"apiGroups": [""], "resources": ["endpoints", "pods"], "verbs": _READ},
+    {"apiGroups": ["discovery.k8s.io"], "resources": ["endpointslices"], "verbs": _READ},
+    {
+        "apiGroups": ["nvidia.com"],
+        "resources": ["dynamoworkermetadatas"],
+        "verbs": [*_READ, "create", "update", "patch", "delete"],
+    },
+]
+"""Dynamo's pods find each other with these. The operator grants them only to the account that it creates."""
 
 
 class ModelServer(KubeComponent):
@@ -73,9 +84,11 @@ class ModelServer(KubeComponent):
         deployment = resolve_deployment(spec)
         self.spec, self.deployment, self.service = spec, deployment, deployment.service
         bound = bind(deployment, pods, placement)
-        self.spec_hashes = _spec_hashes(deployment, bound, commits)
+        self.spec_hashes = _spec_hashes(deployment, bound, commits, pods.patch.get("metadata"))
         bound.label(self.spec_hashes)
         needs = [self._config_map(key, data) for key, data in deployment.config_maps.items()]
+        if deployment.dynamo and pods.service_account:
+            needs.append(self._grant(f"{deployment.name}-discovery", _DISCOVERY_RIGHTS, pods.service_account))
         created = (self._graph if deployment.dynamo else self._deployment)(bound, needs)
         self.uid = assigned(created, "uid")
         self.benchmark_endpoint = pulumi.Output.all(**self.spec_hashes).apply(
@@ -162,7 +175,7 @@ class ModelServer(KubeComponent):
 
 
 def _spec_hashes(
-    deployment: ModelDeployment, bound: Bound, commits: pulumi.Input[Mapping[str, str]]
+    deployment: ModelDeployment, bound: Bound, commits: pulumi.Input[Mapping[str, str]], patched_metadata: object
 ) -> dict[str, pulumi.Output[str]]:
     """Hashes all that should restart each component's pods. A new replica count restarts nothing."""
     written = copy.deepcopy(dict(deployment.manifest))
@@ -176,7 +189,7 @@ def _spec_hashes(
         fields = [each.fields for each in components if each.is_worker == component.is_worker]
         # Kubernetes restarts nothing when a ConfigMap changes.
         used = [deployment.config_maps.get(each[key]) for each, key in references([shared, fields], "ConfigMap")]
-        pod, rest = bound.components[component.name].pod, [component.name, shared, fields, used]
+        pod, rest = bound.components[component.name].pod, [component.name, shared, fields, used, patched_metadata]
         hashes[component.name] = pulumi.Output.all(pod, commits, rest).apply(digest)
     return hashes
 

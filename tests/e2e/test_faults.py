@@ -10,13 +10,22 @@ import signal
 import uuid
 
 import pytest
+import yaml
 
 from dynorig import tools
 from dynorig.automation.workspace import scratch_variables
+from dynorig.checks.pods import worker_placement
+from dynorig.config.load import load_plan
 from dynorig.lifecycle.results import INTERRUPTED
+from dynorig.program.trial_pods import trial_pods
 from dynorig.sandbox.handle import as_namespace_root
+from dynorig_components.admission_check import warn_of_pods
+from dynorig_components.kube.admission import try_pods
+from dynorig_components.manifests.pods import PodSetup
+from dynorig_perf.errors import RunError
 from tests.e2e.harness import HUB, ROOT, SMALL, TOKEN, Project, eventually, write_trace
 from tests.faults.hub import HubRule
+from tests.infra.graphs.conftest import Graph
 
 DRAFT = "google/gemma-4-31B-it-assistant"
 UP = "pulumi up -s team --yes --skip-preview"
@@ -80,6 +89,45 @@ def newcomer(cluster, tmp_path):
     return Team(tmp_path, cluster, f"new-{uuid.uuid4().hex[:8]}")
 
 
+class Tenant(Team):
+    """Has the documented Role in one namespace, which has a quota, no LimitRange and Pod Security `baseline`."""
+
+    def __init__(self, folder, cluster):
+        super().__init__(folder, cluster, "tenant")
+        quota = "requests.cpu=8,requests.memory=32Gi,requests.nvidia.com/gpu=1,limits.cpu=24,limits.memory=96Gi"
+        for command in (
+            "label namespace tenant pod-security.kubernetes.io/enforce=baseline",
+            f"create quota share --hard={quota}",
+            "create priorityclass low --value=-10",
+            "create serviceaccount user",
+            "create serviceaccount pods",
+            f"create -f {ROOT}/docs/tenant-role.yaml",
+            "create rolebinding user --role=dynorig --serviceaccount=tenant:user",
+        ):
+            self.sh(f"kubectl -n tenant {command}")
+        config = yaml.safe_load(cluster.kubeconfig.read_text())
+        config["users"][0]["user"] = {"token": self.sh("kubectl -n tenant create token user").stdout.strip()}
+        self.kubeconfig = self.home / "kubeconfig"
+        self.kubeconfig.write_text(yaml.safe_dump(config))
+        self.env["KUBECONFIG"] = str(self.kubeconfig)
+
+    def trial(self, stack, *sets, **setup):
+        plan = load_plan(stack, sets=["cluster={kind: existing, namespace: tenant}", *sets], cwd=ROOT)
+        trials = trial_pods(plan, PodSetup(claim="cache", **setup), worker_placement(plan))
+        connection = {"namespace": "tenant", "kubeconfig": str(self.kubeconfig)}
+        return {"connection": connection, "pods": json.dumps([vars(each) for each in trials])}
+
+    def refusal(self, stack, *sets, **setup):
+        with pytest.raises(RunError) as refused:
+            try_pods(self.trial(stack, *sets, **setup))
+        return str(refused.value)
+
+
+@pytest.fixture(scope="module")
+def tenant(cluster, tmp_path_factory):
+    return Tenant(tmp_path_factory.mktemp("tenant"), cluster)
+
+
 @pytest.fixture(autouse=True)
 def _open_hub(cluster):
     cluster.set_hub({})
@@ -87,6 +135,60 @@ def _open_hub(cluster):
 
 def fault(name):
     return {"env": {"DYNORIG_MOCK_FAULT": name}}
+
+
+def test_a_tenant_is_told_what_to_set_for_each_refusal(tenant):
+    gemma = tenant.refusal("b200", "cluster.localDisk=/mnt/nvme", limit_ratio=1)
+    assert gemma.count("would reject") == 1
+    assert "Set serving.capabilities to []" in gemma
+    assert "Unset cluster.localDisk" in gemma
+    assert "allows requests.nvidia.com/gpu=1, but the pods need 8" in gemma
+
+    too_large = tenant.refusal("b200", "serving.capabilities=[]", "serving.workers=1", limit_ratio=1)
+    assert "would reject" not in too_large
+    assert "allows requests.cpu=8, but the pods need 8050m" in too_large
+
+    assert "no PriorityClass with name high" in tenant.refusal("l4", patch={"spec": {"priorityClassName": "high"}})
+    assert "Set cluster.limitRatio" in warn_of_pods(tenant.trial("l4"))["failure"]  # Parking goes on.
+
+
+@pytest.mark.parametrize("sample", ["alpha", "beta"])
+def test_the_pods_of_a_graph_in_either_version_are_tried_as_valid_pods(tenant, tmp_path, sample):
+    Graph(tmp_path).use(sample)
+
+    refusal = tenant.refusal(str(tmp_path / "team.yaml"), limit_ratio=1)
+
+    assert refusal.startswith("The ResourceQuota share allows")
+
+
+def test_a_tenant_is_refused_before_the_download_and_then_measures_with_the_documented_role(tenant, cluster):
+    patch = {
+        "metadata": {"labels": {"kueue.x-k8s.io/queue-name": "lab"}},
+        "spec": {"priorityClassName": "low", "serviceAccountName": "pods"},
+    }
+    tenant.write_stack(
+        "team",
+        recipe="l4",
+        hardware={"gpuProduct": "NVIDIA-B200"},
+        cluster={"kind": "existing", "namespace": "tenant", "podPatch": patch},
+        download={"endpoint": HUB},
+        benchmark=SMALL | {"workload": {"requests": 8, "inputTokens": 64, "outputTokens": 8}},
+    )
+    assert "Forbidden" in tenant.sh("kubectl get nodes", code=1).stderr
+    earlier = len(cluster.hub_requests())
+
+    assert "Set cluster.limitRatio" in tenant.failed_up()
+    assert (tenant.names("jobs"), cluster.hub_requests()[earlier:]) == ([], [])
+
+    tenant.sh("dynorig run team --keep --set cluster.limitRatio=2")
+    pods = tenant.json("kubectl -n tenant get pods -l kueue.x-k8s.io/queue-name=lab -o json")["items"]
+    assert len(pods) == len(tenant.names("pods")) >= 6
+    assert {(pod["spec"]["priority"], pod["spec"]["serviceAccountName"]) for pod in pods} == {(-10, "pods")}
+    assert "1 worker holds 1 GPU" in tenant.sh("dynorig status team").stdout
+
+    tenant.sh("dynorig down team")
+    assert tenant.results("team")[-1]["valid"]
+    assert eventually(lambda: tenant.names("pods,jobs,deployments,pvc") == ["persistentvolumeclaim/cache"], 30)
 
 
 def test_no_worker_starts_until_every_checkpoint_is_allowed_and_whole(newcomer, cluster):

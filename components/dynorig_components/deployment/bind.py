@@ -23,6 +23,8 @@ from dynorig_components.manifests.pods import (
     PodSetup,
     http_probe,
 )
+from dynorig_components.manifests.requests import FRONTEND, Requests
+from dynorig_components.manifests.tenancy import finish_pod
 from dynorig_components.specs.deployment import ModelDeployment
 from dynorig_components.specs.placement import WorkerPlacement
 from dynorig_components.specs.serving import STACK_SECRET
@@ -75,7 +77,6 @@ def bind(deployment: ModelDeployment, setup: PodSetup, placement: WorkerPlacemen
     _use_secrets(manifest, deployment, setup)
     components = components_of(manifest)
     _drop_rejected_fields(manifest["spec"], components)
-    groups = {group.name: group for group in deployment.groups}
     for component in components:
         _name_port(component, deployment.ports.get(component.name))
         if placement.own_namespace:
@@ -85,11 +86,9 @@ def bind(deployment: ModelDeployment, setup: PodSetup, placement: WorkerPlacemen
         _add_safeguards(component)
         role = "worker" if component.is_worker else "frontend"
         component.metadata.setdefault("labels", {}).update(_labels(deployment, role))
-        if (group := groups.get(component.name)) and not group.memory_gi:
-            requests = component.main.setdefault("resources", {}).setdefault("requests", {})
-            requests["memory"] = f"{placement.group_memory_gi.get(group.name, placement.memory_gi)}Gi"
         if component.is_worker and placement.local_disk and deployment.checkpoints:
             _use_local_copy(component, deployment, placement.local_disk)
+        finish_component(component, setup, placement)
     spec = manifest["spec"]
     if "pvcs" in spec or any(each.fields.get("volumeMounts") for each in components):
         others = [each for each in spec.get("pvcs", []) if each["name"] not in deployment.claims]
@@ -100,6 +99,17 @@ def bind(deployment: ModelDeployment, setup: PodSetup, placement: WorkerPlacemen
         spec |= {"strategy": {"type": "Recreate"}, "selector": {"matchLabels": _labels(deployment, "worker")}}
         _expose(components[0])
     return Bound(manifest, {each.name: each for each in components})
+
+
+def finish_component(component: Component, setup: PodSetup, placement: WorkerPlacement) -> None:
+    """Gives a component's pods the resources that the manifest does not state, and the patch."""
+    worker = Requests(
+        placement.group_cpus.get(component.name, placement.cpus),
+        placement.group_memory_gi.get(component.name, placement.memory_gi),
+    )
+    stated = {kind: component.resources(kind) for kind in ("requests", "limits")}
+    requests = worker if component.is_worker else FRONTEND
+    finish_pod(setup, component.metadata, component.pod, component.main, requests, stated)
 
 
 def service_spec(deployment: ModelDeployment) -> Manifest:

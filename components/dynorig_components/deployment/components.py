@@ -35,6 +35,7 @@ class Component:
     def __init__(self, name: str, fields: Manifest, manifest: Mapping[str, Any]) -> None:
         self.name, self.fields = name, fields
         self.alpha, self.plain = manifest["apiVersion"] == ALPHA, manifest["kind"] == PLAIN
+        self._graph: Manifest = manifest["spec"]
         self._graph_env: list[Manifest] = manifest["spec"].get("envs" if self.alpha else "env", [])
         self.type: str = "worker" if self.plain else fields.get("componentType" if self.alpha else "type", "")
         if self.type == "worker" and fields.get("subComponentType") in ("prefill", "decode"):
@@ -128,6 +129,24 @@ class Component:
         gpu_name, custom = short.pop("gpuType", GPU), short.pop("custom", {})
         named = {gpu_name if name == "gpu" else name: value for name, value in short.items()}
         return {**named, **custom, **self.main.get("resources", {}).get(kind, {})}
+
+    def as_template(self) -> Manifest:
+        """Returns a whole pod template: this one, with what the operator adds to make it valid."""
+        resources = {kind: self.resources(kind) for kind in ("requests", "limits")}
+        main: Manifest = self.main | {"name": self.main.get("name") or "main", "resources": resources}
+        for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
+            if not main.get(probe, {}).keys() & {"exec", "grpc", "httpGet", "tcpSocket"}:
+                main.pop(probe, None)
+        pod = {key: value for key, value in self.pod.items() if key != "mainContainer"}
+        pod["containers"] = [main, *(each for each in pod.get("containers", []) if each is not self.main)]
+        mounted = dict.fromkeys(mount["name"] for each in self.containers for mount in each.get("volumeMounts", []))
+        missing = [name for name in mounted if name not in {each["name"] for each in pod.get("volumes", [])}]
+        pod["volumes"] = [*pod.get("volumes", []), *({"name": name, "emptyDir": {}} for name in missing)]
+        metadata = {
+            kind: self._graph.get(kind, {}) | self.fields.get(kind, {}) | self.metadata.get(kind, {})
+            for kind in ("labels", "annotations")
+        }
+        return {"metadata": metadata, "spec": pod}
 
     @property
     def shared_memory(self) -> Any:

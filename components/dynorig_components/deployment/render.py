@@ -18,6 +18,7 @@ from dynorig_components.manifests.pods import (
     pod_spec,
     without_empty,
 )
+from dynorig_components.manifests.requests import as_quantity
 from dynorig_components.specs.deployment import GRAPH, MANIFEST_KEY, PLAIN, ModelDeployment
 from dynorig_components.specs.manifest import ManifestSpec
 from dynorig_components.specs.serving import ServingSpec
@@ -129,7 +130,7 @@ def _worker_pod(serving: ServingSpec, launch: Launch, config_map: str) -> Manife
         command, args = DYNAMO_COMMAND, ["-m", str(engine.dynamo_module), *launch.args]
         started, port = "/live", SYSTEM_PORT
         own["workingDir"] = "/workspace/"
-        own["securityContext"] = {"runAsUser": 0, "capabilities": {"add": ["IPC_LOCK", "SYS_RESOURCE"]}}
+        own["securityContext"] = {"runAsUser": 0}
     else:
         words = engine.commands[0]
         command, args = ("python3", *words) if words[0] == "-m" else words, launch.args
@@ -138,7 +139,10 @@ def _worker_pod(serving: ServingSpec, launch: Launch, config_map: str) -> Manife
         size = f"{serving.shared_memory_gi}Gi"
         volumes.append({"name": "shared-memory", "emptyDir": {"medium": "Memory", "sizeLimit": size}})
         gpus = gpus if serving.gpus_per_worker else {}
+    if serving.capabilities:
+        own.setdefault("securityContext", {})["capabilities"] = {"add": list(serving.capabilities)}
     memory = {"memory": f"{serving.memory_gi}Gi"} if serving.memory_gi else {}
+    cpus = {"cpu": as_quantity("cpu", serving.cpus)} if serving.cpus else {}
     env = {name: value for name, value in launch.env.items() if name not in serving.secret_env} | serving.env
     main = container(_UNBOUND, serving.image, command, args=args, env=env, fields=_POD_UID, mounts=mounts)
     main["env"] += [
@@ -146,7 +150,7 @@ def _worker_pod(serving: ServingSpec, launch: Launch, config_map: str) -> Manife
         for name, secret in sorted(serving.secret_env.items())
     ]
     main |= without_empty(
-        resources=without_empty(requests=gpus | memory, limits=gpus),
+        resources=without_empty(requests=gpus | memory | cpus, limits=gpus),
         startupProbe=http_probe(started, port, timeout_seconds=20, failures=60 * serving.start_timeout_minutes),
         readinessProbe=http_probe("/health", port, timeout_seconds=4, failures=30),
         **own,

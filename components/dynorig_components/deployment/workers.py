@@ -24,10 +24,10 @@ from dynorig_components.engines import (
     settings_in,
 )
 from dynorig_components.manifests.pods import GPU, HTTP_PORT
+from dynorig_components.manifests.requests import quantity
 from dynorig_components.specs.deployment import WorkerGroup, WorkerRole
 
 _AGGREGATED = (None, "agg", "pd", "null", "prefill_and_decode", "aggregated")
-_UNITS = {"": 1, "m": 1e-3, "k": 1e3, "M": 1e6, "G": 1e9, "T": 1e12, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30, "Ti": 2**40}
 _SCRIPT = ("/bin/sh", "-c")
 """With no command, the operator runs a component's arguments as a script."""
 _FAKE_ACCEPTANCE = ("SGLANG_SIMULATE_ACC_LEN", "TLLM_SPEC_DECODE_FORCE_NUM_ACCEPTED_TOKENS")
@@ -184,12 +184,6 @@ def _port(value: object) -> int | None:
 def known(value: str | None) -> str | None:
     """Returns None for a value with a part that is known only at run time, or that Kubernetes could not expand."""
     return None if is_unknown(value) else value
-
-
-def quantity(value: Any) -> float | None:
-    """Parses a Kubernetes quantity such as `64Gi`."""
-    match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?(?:e\+?\d{1,2})?)([A-Za-z]*)", str(value), re.ASCII)
-    return float(match[1]) * _UNITS[match[2]] if match and match[2] in _UNITS else None
 
 
 def _gi(size: Any) -> float:

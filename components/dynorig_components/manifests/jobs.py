@@ -17,6 +17,8 @@ from dynorig_components.manifests.pods import (
     hub_folder,
     pod_spec,
 )
+from dynorig_components.manifests.requests import HELPER, PREPARATION
+from dynorig_components.manifests.tenancy import pod_template
 from dynorig_components.specs.deployment import ModelDeployment
 from dynorig_components.specs.download import DownloadSpec
 from dynorig_perf.job.layout import JOB_GROUP, VOLUME
@@ -49,7 +51,8 @@ class JobManifest:
 
 
 def download_job(name: str, spec: DownloadSpec, job_input: Input, setup: PodSetup) -> JobManifest:
-    env = {"HF_XET_HIGH_PERFORMANCE": "1"}
+    # That mode buffers many gigabytes, so a memory limit would end the download.
+    env = {} if setup.limit_ratio else {"HF_XET_HIGH_PERFORMANCE": "1"}
     return _program(name, "download", spec.image, job_input, setup, spec.timeout_minutes, env=env, token=True)
 
 
@@ -91,7 +94,7 @@ def image_check_job(name: str, image: str, repositories: list[str], setup: PodSe
     folders = [str(VOLUME / "hub" / hub_folder(repository)) for repository in repositories]
     main = container(setup, image, ["/bin/sh", "-c", _READ_CACHE, "image-check"], args=folders)
     pod = pod_spec(setup, main | {"securityContext": UNPRIVILEGED})
-    return JobManifest(name, _job_spec(pod, _PREPARATION_MINUTES, {}), {})
+    return JobManifest(name, _job_spec(pod_template(setup, pod, HELPER), _PREPARATION_MINUTES), {})
 
 
 def volume_access_deployment(name: str, image: str, setup: PodSetup) -> Manifest:
@@ -100,7 +103,7 @@ def volume_access_deployment(name: str, image: str, setup: PodSetup) -> Manifest
     return {
         "replicas": 1,
         "selector": {"matchLabels": {NAME_LABEL: name}},
-        "template": {"metadata": {"labels": {NAME_LABEL: name}}, "spec": pod},
+        "template": pod_template(setup, pod, HELPER, {"labels": {NAME_LABEL: name}}),
     }
 
 
@@ -132,17 +135,12 @@ def _program(
     )
     main |= {"securityContext": UNPRIVILEGED, **(main_extras or {})}
     pod = pod_spec(setup, main, volumes=[{"name": "code", "configMap": {"name": f"{name}-code", "items": items}}])
-    spec = _job_spec(
-        pod | _IN_JOB_GROUP | (pod_extras or {}), minutes, {"annotations": {"dynorig.io/code": digest(code)}}
-    )
+    metadata = {"annotations": {"dynorig.io/code": digest(code)}}
+    spec = _job_spec(pod_template(setup, pod | _IN_JOB_GROUP | (pod_extras or {}), PREPARATION, metadata), minutes)
     return JobManifest(name, spec, {item["key"]: code[item["path"]] for item in items})
 
 
-def _job_spec(pod: Manifest, minutes: int, metadata: Manifest) -> Manifest:
+def _job_spec(template: Manifest, minutes: int) -> Manifest:
     # The programs retry what is worth retrying; a second pod would only repeat the error.
-    template = {"spec": {"restartPolicy": "Never", "automountServiceAccountToken": False, **pod}}
-    return {
-        "backoffLimit": 0,
-        "activeDeadlineSeconds": 60 * minutes,
-        "template": template | ({"metadata": metadata} if metadata else {}),
-    }
+    pod = {"restartPolicy": "Never", "automountServiceAccountToken": False, **template["spec"]}
+    return {"backoffLimit": 0, "activeDeadlineSeconds": 60 * minutes, "template": template | {"spec": pod}}

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from dynorig_perf.job import readiness
@@ -50,6 +50,15 @@ class PodSetup:
     """Added to every pod."""
     worker_secret: Input = None
     """The Secret that `secretEnv` and manifests call `dynorig-secrets`."""
+    patch: Mapping[str, Any] = field(default_factory=dict)
+    """`metadata` and `spec` to merge into every pod."""
+    limit_ratio: float | None = None
+    """Gives each container the CPU and memory limits that it lacks, as this multiple of its requests."""
+
+    @property
+    def service_account(self) -> str | None:
+        """The account that the patch gives every pod."""
+        return self.patch.get("spec", {}).get("serviceAccountName")  # type: ignore[no-any-return]
 
 
 def container(

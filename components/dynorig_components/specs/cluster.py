@@ -1,10 +1,27 @@
-"""A cluster that dynorig does not create."""
+"""A cluster that dynorig does not create, and the patch that any cluster's pods can get."""
 
 from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, JsonValue
 
 from dynorig_perf.model import Spec
+
+
+class PatchMetadata(Spec):
+    """The labels and annotations of every pod."""
+
+    labels: dict[str, str] = {}
+    """Labels for every pod, such as the name of a queue."""
+    annotations: dict[str, str] = {}
+    """Annotations for every pod."""
+
+
+class PodPatch(Spec):
+    """Merged into every pod. See [cluster.md](cluster.md#a-shared-cluster)."""
+
+    metadata: PatchMetadata = PatchMetadata()
+    spec: dict[str, JsonValue] = {}
+    """Fields of every pod's spec, such as `nodeSelector`, `priorityClassName` or `serviceAccountName`."""
 
 
 class ExistingSpec(Spec):
@@ -29,3 +46,6 @@ class ExistingSpec(Spec):
     """A folder on each GPU node's local disk. Each node copies the checkpoints there once, and `down` leaves them."""
     tolerations: list[dict[str, str]] = []
     """Tolerations for every pod."""
+    pod_patch: PodPatch = PodPatch()
+    limit_ratio: float | None = Field(default=None, ge=1, le=100)
+    """For a quota on `limits.cpu` or `limits.memory`: a container with no limit gets this many times its request."""

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
+from dynorig_components.specs.cluster import PodPatch
 from dynorig_components.specs.hardware import Purchase
 from dynorig_perf.model import Spec
 
@@ -70,6 +71,7 @@ class EksSpec(Spec):
     """The version of the `nvidia-device-plugin` chart."""
     tags: dict[str, str] = Field(default={}, max_length=40)
     """Extra tags for every AWS resource."""
+    pod_patch: PodPatch = PodPatch()
 
     @property
     def ami_version(self) -> str | None:

@@ -1,6 +1,6 @@
 """Where workers run."""
 
-from pydantic import PositiveInt
+from pydantic import PositiveFloat, PositiveInt
 
 from dynorig_perf.model import Spec
 
@@ -13,6 +13,10 @@ class WorkerPlacement(Spec):
     """The memory request of each worker that states none."""
     group_memory_gi: dict[str, PositiveInt] = {}
     """Overrides `memory_gi` for the worker groups with these names."""
+    cpus: PositiveFloat = 1
+    """The CPU request of each worker that states none."""
+    group_cpus: dict[str, PositiveFloat] = {}
+    """Overrides `cpus` for the worker groups with these names."""
     gpu_product: str | None = None
     """The nodes' `nvidia.com/gpu.product` label."""
     runtime_class: str | None = None

@@ -121,6 +121,10 @@ class ServingSpec(Spec):
     """By variable, the Secret whose key of that name fills it. See [commands.md](commands.md#secrets-for-workers)."""
     memory_gi: PositiveInt | None = None
     """Each worker's memory request. Defaults to its share of the node."""
+    cpus: float | None = Field(default=None, ge=0.001)
+    """Each worker's CPU request. Defaults to 2 more than its GPUs, and at most half of its share of the node."""
+    capabilities: list[Annotated[str, Field(pattern=r"^[A-Z][A-Z_]*$")]] = []
+    """Linux capabilities to add to the workers, such as `IPC_LOCK`, which Pod Security `baseline` rejects."""
     shared_memory_gi: PositiveInt = 8
     """Size of each worker's `/dev/shm`."""
     start_timeout_minutes: PositiveInt = 90

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from dynorig.checks.estimate import Estimate, estimate
-from dynorig.checks.rules import credentials, fit, load, manifest, model, names, quality, serving, workload
+from dynorig.checks.rules import credentials, fit, load, manifest, model, names, pod_patch, quality, serving, workload
 from dynorig.checks.rules.workload import Totals
 from dynorig.clusters import kind_of
 from dynorig.config.errors import ConfigError, presentable
@@ -36,6 +36,7 @@ def check(plan: Plan) -> Findings:
     # A cluster's warnings are about getting and paying for nodes.
     of_cluster = [Advice(**vars(each)) if each.warning else each for each in kind_of(plan).problems(plan)]
     problems = [*credentials.problems(plan), *names.problems(plan), *of_cluster, *quality.problems(plan)]
+    problems += pod_patch.problems(plan)
     totals = questions = None
     if plan.benchmark.enabled:
         questions, of_questions = quality.examine(plan.benchmark, plan.deployment.context_length)

@@ -4,11 +4,14 @@ import copy
 from dataclasses import dataclass
 from typing import Literal
 
+from dynorig.checks.rules.manifest import own_cluster
 from dynorig.config.plan import Plan
+from dynorig_components.deployment.bind import finish_component
 from dynorig_components.deployment.components import Component, components_of
-from dynorig_components.deployment.workers import quantity
-from dynorig_components.manifests.pods import Manifest
-from dynorig_components.manifests.requests import FRONTEND, HELPER, PREPARATION, Requests
+from dynorig_components.manifests.pods import PodSetup
+from dynorig_components.manifests.requests import HELPER, PREPARATION, Requests, pod_amounts
+from dynorig_components.specs.cluster import ExistingSpec
+from dynorig_components.specs.placement import NVME_FOLDER, WorkerPlacement
 
 PodRole = Literal["preparation", "access", "frontend", "worker", "benchmark"]
 
@@ -32,7 +35,8 @@ def planned_pods(plan: Plan) -> list[PlannedPod]:
         return PlannedPod(name, role, 1, requests.cpus, requests.memory_gi)
 
     pods = [single("model-download", "preparation", PREPARATION), single("image-check", "preparation", HELPER)]
-    pods += [_serving(plan, each) for each in components_of(copy.deepcopy(dict(plan.deployment.manifest)))]
+    placement = worker_placement(plan)
+    pods += [_serving(each, placement) for each in components_of(copy.deepcopy(dict(plan.deployment.manifest)))]
     if (job := plan.benchmark).enabled:
         pods += [
             single("workload-staging", "preparation", PREPARATION),
@@ -42,18 +46,28 @@ def planned_pods(plan: Plan) -> list[PlannedPod]:
     return pods
 
 
-def _serving(plan: Plan, component: Component) -> PlannedPod:
-    group = next((each for each in plan.deployment.groups if each.name == component.name), None)
-    default = Requests(plan.hardware.worker_cpus(group.gpus), plan.memory_gi_of(group)) if group else FRONTEND
-    main = {"resources": {kind: component.resources(kind) for kind in ("requests", "limits")}}
-    running = [_requests(main, default), *(_requests(each, HELPER) for each in component.containers[1:])]
-    cpus, memory_gi = sum(each.cpus for each in running), sum(each.memory_gi for each in running)
+def worker_placement(plan: Plan) -> WorkerPlacement:
+    """Where the workers run, and what they request if they state nothing."""
+    groups, hardware = plan.deployment.groups, plan.hardware
+    existing = plan.cluster if isinstance(plan.cluster, ExistingSpec) else None
+    # Someone else's namespace may forbid hostPath volumes.
+    has_nvme = own_cluster(plan) and hardware.local_nvme and not plan.shared_namespace
+    disk = (existing.local_disk if existing else None) or (NVME_FOLDER if has_nvme else None)
+    return WorkerPlacement(
+        memory_gi=plan.memory_gi_of(groups[0]),
+        group_memory_gi={group.name: plan.memory_gi_of(group) for group in groups},
+        group_cpus={group.name: hardware.worker_cpus(group.gpus) for group in groups},
+        gpu_product=hardware.gpu_product,
+        runtime_class=existing.runtime_class if existing else None,
+        own_cluster=own_cluster(plan),
+        own_namespace=not plan.shared_namespace,
+        local_disk=disk and f"{disk}/{plan.namespace}/{plan.object_name('hub')}",
+    )
+
+
+def _serving(component: Component, placement: WorkerPlacement) -> PlannedPod:
+    finish_component(component, PodSetup(claim=""), placement)
+    amounts = pod_amounts(component.as_template()["spec"])
     role: PodRole = "worker" if component.is_worker else "frontend"
+    cpus, memory_gi = amounts["requests.cpu"], amounts["requests.memory"] / 2**30
     return PlannedPod(component.name, role, component.replicas, cpus, memory_gi)
-
-
-def _requests(container: Manifest, default: Requests) -> Requests:
-    resources = container.get("resources", {})
-    stated = resources.get("limits", {}) | resources.get("requests", {})
-    memory_gi = (quantity(stated.get("memory")) or 0) / 2**30
-    return Requests(quantity(stated.get("cpu")) or default.cpus, memory_gi or default.memory_gi)

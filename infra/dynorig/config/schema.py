@@ -115,7 +115,8 @@ def _kinds(parts: list[Schema]) -> Schema:
         own = part["properties"]["kind"]["enum"][:-1]
         kinds += own
         for key, field in part["properties"].items():
-            note = f"For {' and '.join(f'`{kind}`' for kind in own)}."
+            is_shared = all(key in each["properties"] for each in parts)
+            note = "" if is_shared else f"For {' and '.join(f'`{kind}`' for kind in own)}."
             properties[key] = field | {"description": f"{note} {field.get('description', '')}".strip()}
     properties["kind"]["enum"] = [*kinds, None]
     return _closed(properties)

@@ -120,6 +120,8 @@ _STEP_RESULTS: dict[str, Callable[[Properties, str], Properties]] = {
     "quote_nodes": _nothing,
     "check_cluster": _nothing,
     "dry_run_serving": _nothing,
+    "try_pods": _nothing,
+    "warn_of_pods": _nothing,
     "mark_replacement": _nothing,
     "await_serving": _nothing,
     "await_job": _job,

@@ -8,12 +8,14 @@ from typing import Any
 import pulumi
 import pulumi_kubernetes as k8s
 
-from dynorig.checks.rules.manifest import own_cluster
+from dynorig.checks.pods import worker_placement
 from dynorig.checks.rules.model import download_limits
 from dynorig.clusters import kind_of
 from dynorig.clusters.site import Site
 from dynorig.config.plan import Plan
 from dynorig.program.provenance import run_context
+from dynorig.program.trial_pods import trial_pods
+from dynorig_components.admission_check import AdmissionCheck
 from dynorig_components.benchmark import Benchmark
 from dynorig_components.credentials import Credentials
 from dynorig_components.image_check import ImageCheck
@@ -22,8 +24,6 @@ from dynorig_components.manifests.pods import HTTP_PORT, PodSetup
 from dynorig_components.model_download import ModelDownload
 from dynorig_components.server import ModelServer
 from dynorig_components.serving_check import ServingCheck
-from dynorig_components.specs.cluster import ExistingSpec
-from dynorig_components.specs.placement import NVME_FOLDER, WorkerPlacement
 from dynorig_components.specs.serving import STACK_SECRET
 from dynorig_components.storage import SharedStorage, VolumeAccess
 from dynorig_components.workload_staging import WorkloadStaging
@@ -86,8 +86,19 @@ def deploy(
         worker_secret=credentials.worker_secret,
         hub_endpoint=plan.download.endpoint,
         tolerations=cluster.tolerations,
+        patch=plan.cluster.pod_patch.model_dump(exclude_defaults=True),
+        limit_ratio=cluster.limit_ratio,
     )
     base += [storage, credentials]
+    placement = worker_placement(plan)
+    admission = AdmissionCheck(
+        "admission-check",
+        target=target,
+        pods=trial_pods(plan, pods, placement),
+        warn_only=plan.parked,  # A failure would keep the update from removing the workers.
+        opts=_after(*base),
+    )
+    base.append(admission)
     deployment = plan.deployment
     download = ModelDownload(
         "download",
@@ -134,7 +145,6 @@ def deploy(
     if plan.parked:
         return outputs
 
-    placement = _placement(plan, cluster)
     prepared.append(
         ServingCheck(
             "serving-check", target=target, pods=pods, spec=deployment, placement=placement, opts=_after(*base)
@@ -187,22 +197,8 @@ def deploy(
     return outputs
 
 
-def _placement(plan: Plan, cluster: ExistingSpec) -> WorkerPlacement:
-    groups = plan.deployment.groups
-    disk = cluster.local_disk or (NVME_FOLDER if own_cluster(plan) and plan.hardware.local_nvme else None)
-    return WorkerPlacement(
-        memory_gi=plan.memory_gi_of(groups[0]),
-        group_memory_gi={group.name: plan.memory_gi_of(group) for group in groups},
-        gpu_product=plan.hardware.gpu_product,
-        runtime_class=cluster.runtime_class,
-        own_cluster=own_cluster(plan),
-        own_namespace=not plan.shared_namespace,
-        local_disk=disk and f"{disk}/{plan.namespace}/{plan.object_name('hub')}",
-    )
-
-
 def _namespace(plan: Plan, site: Site) -> pulumi.Resource:
-    # Workers run as root with IPC_LOCK, which the stricter levels reject.
+    # The stricter levels reject a recipe's capabilities and the hostPath of a local copy.
     labels = {"pod-security.kubernetes.io/enforce": "privileged"}
     return k8s.core.v1.Namespace(
         "namespace",

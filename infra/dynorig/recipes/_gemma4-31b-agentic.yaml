@@ -7,6 +7,7 @@ serving:
   contextLength: 262144
   router: kv
   sharedMemoryGi: 40
+  capabilities: [IPC_LOCK, SYS_RESOURCE]
   engineConfig:
     backend: pytorch
     pipeline_parallel_size: 1

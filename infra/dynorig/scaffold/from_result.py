@@ -25,6 +25,7 @@ _GRANTS = re.compile(
     r"secretEnv|envFromSecret|imagePullSecrets|secret|projected|serviceAccount(Name)?|privileged"
     r"|host(Path|PID|IPC|Network)|HF_ENDPOINT|(?i:(https?|all)_proxy|[\w-]*trust[-_]remote[-_]code)"
 )
+_PUBLISHED_CAPABILITIES = {"IPC_LOCK", "SYS_RESOURCE"}
 _TRUST_IN_TEXT = re.compile(r"--trust[-_]remote[-_]code(?:=\w+)?|(?<![\"'\w])trust[-_]remote[-_]code: *[Tt]rue")
 
 
@@ -72,6 +73,8 @@ def _drop_authors_choices(recipe: Tree) -> list[str]:
     dropped += [f"{key}.{inner}" for key in ("download", "storage") for inner in recipe.get(key, {})]
     dropped += [f"cluster.{key}" for key in recipe["cluster"] if key not in _PORTABLE_CLUSTER_KEYS]
     dropped += [key for key in _AUTHORS_KEYS if get(recipe, key) is not None]
+    if set(get(recipe, "serving.capabilities") or ()) - _PUBLISHED_CAPABILITIES:
+        dropped.append("serving.capabilities")
     for key in dropped:
         remove(recipe, key.split("."))
     for key in [key for key in recipe if key not in _KEPT_SECTIONS]:

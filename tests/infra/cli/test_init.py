@@ -196,6 +196,7 @@ def test_a_result_brings_nothing_that_decides_trust_or_money(init, root):
         "serving.env={HF_ENDPOINT: 'https://example.com/theirs', HTTPS_PROXY: theirs, VLLM_LOGGING_LEVEL: DEBUG}",
         "serving.secretEnv={HF_TOKEN: hf-token-secret}",
         "serving.engineConfig={trust-remote-code: true, max-num-seqs: 7}",
+        "serving.capabilities=[SYS_ADMIN]",
         "hardware.hourlyUsd=0.01",
         "storage.sizeGi=9000",
         "deadline=none",
@@ -206,7 +207,7 @@ def test_a_result_brings_nothing_that_decides_trust_or_money(init, root):
     said = init("again", "--result", "result.json")
 
     plan, ours = passing(root, "again").plan, load_plan("l4", cwd=root)
-    assert not re.search("(?i)theirs|trust|secret", (root / "recipes/again.yaml").read_text())
+    assert not re.search("(?i)theirs|trust|secret|SYS_ADMIN", (root / "recipes/again.yaml").read_text())
     assert (plan.deadline, plan.hardware, plan.storage.size_gi) == (timedelta(hours=3), ours.hardware, 1200)
     assert (plan.benchmark.concurrency, plan.serving.engine_config["max-num-seqs"]) == ([7], 7)
     assert plan.serving.env["VLLM_LOGGING_LEVEL"] == "DEBUG"

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 import yaml
 
+from dynorig_components.manifests.pods import SPEC_LABEL
+
 ROOT = Path(__file__).parents[3]
 
 
@@ -34,7 +36,7 @@ def test_workers_are_placed_and_sized_for_their_node(stack, replicas, gpus, memo
 
     assert (workers["replicas"], workers["sharedMemorySize"]) == (replicas, "40Gi")
     assert main["resources"] == {
-        "requests": {"memory": memory, "nvidia.com/gpu": gpus},
+        "requests": {"cpu": str(int(gpus) + 2), "memory": memory, "nvidia.com/gpu": gpus},
         "limits": {"nvidia.com/gpu": gpus},
     }
     assert pod["nodeSelector"] == {"nvidia.com/gpu.product": f"NVIDIA-{stack.upper()}"}
@@ -95,6 +97,24 @@ def test_only_the_download_gets_the_token_and_no_job_may_change_or_enter_a_pod(s
     assert holders == [("Job", "model-download")]
     assert {verb for rule in rules for verb in rule["verbs"]} == {"get", "list"}
     assert not [name for rule in rules for name in rule["resources"] if re.search("exec|attach|secrets|[*]", name)]
+
+
+def test_a_patched_label_restarts_every_pod_of_the_server():
+    before, after = components("b200"), components("b200", "--set", "cluster.podPatch.metadata.labels.queue=lab")
+
+    for name in ("Frontend", "agg"):
+        old, new = (each[name]["podTemplate"]["metadata"]["labels"] for each in (before, after))
+        assert (new["queue"], new[SPEC_LABEL] == old[SPEC_LABEL]) == ("lab", False)
+
+
+def test_every_job_and_deployment_has_requests_and_the_patch():
+    objects = render("b200", "--set", "cluster.podPatch.metadata.labels.queue=lab")
+    templates = [each["spec"]["template"] for (kind, _), each in objects.items() if kind in ("Job", "Deployment")]
+
+    assert len(templates) >= 5
+    for template in templates:
+        assert template["metadata"]["labels"]["queue"] == "lab"
+        assert all(each["resources"]["requests"].keys() == {"cpu", "memory"} for each in template["spec"]["containers"])
 
 
 def test_the_code_of_the_jobs_is_printed_as_it_is():

@@ -223,5 +223,5 @@ def test_a_plain_deployment_is_read_and_gets_a_port_and_a_probe(graph):
     (worker,) = bound.components.values()
     assert worker.main["ports"] == [{"name": "http", "containerPort": 9000}]
     assert [worker.main[f"{kind}Probe"]["httpGet"]["port"] for kind in ("readiness", "liveness")] == [9000, 9000]
-    assert worker.resources("requests") == {"memory": "3Gi"}
+    assert worker.resources("requests") == {"cpu": "1", "memory": "3Gi"}
     assert bound.manifest["spec"]["selector"]["matchLabels"].items() <= worker.metadata["labels"].items()

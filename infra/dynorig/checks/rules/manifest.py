@@ -10,8 +10,8 @@ from dynorig.config.plan import Plan
 from dynorig.sandbox.overlay import RDMA_RESOURCES
 from dynorig_components.deployment.components import Component, components_of, maps_in, references
 from dynorig_components.deployment.read import image_version
-from dynorig_components.deployment.workers import quantity
 from dynorig_components.manifests.pods import GPU, PRODUCT_LABEL
+from dynorig_components.manifests.requests import quantity
 from dynorig_components.specs.deployment import MANIFEST_KEY as KEY
 from dynorig_components.specs.serving import STACK_SECRET
 from dynorig_components.suggestions import TYPO, closest
