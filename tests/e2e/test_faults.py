@@ -14,9 +14,9 @@ import yaml
 
 from dynorig import tools
 from dynorig.automation.workspace import scratch_variables
-from dynorig.checks.pods import worker_placement
 from dynorig.config.load import load_plan
 from dynorig.lifecycle.results import INTERRUPTED
+from dynorig.program.placement import worker_placement
 from dynorig.program.trial_pods import trial_pods
 from dynorig.sandbox.handle import as_namespace_root
 from dynorig_components.admission_check import warn_of_pods

@@ -10,7 +10,6 @@ from dynorig_components.deployment.components import Component, components_of, r
 from dynorig_components.deployment.weights import hub_cache
 from dynorig_components.manifests.local_copy import use_local_copy
 from dynorig_components.manifests.pods import (
-    GPU,
     GPU_TOLERATION,
     HTTP_PORT,
     PRODUCT_LABEL,
@@ -244,7 +243,7 @@ def _set_env(component: Component, name: str, value: str) -> None:
 
 def _place(component: Component, setup: PodSetup, placement: WorkerPlacement) -> None:
     pod, product = component.pod, placement.gpu_product
-    labels = component.node_labels()
+    labels, on_gpu_nodes = component.node_labels(), component.needs_gpu_node
     if setup.pull_secret is not None:
         pod["imagePullSecrets"] = [{"name": setup.pull_secret}]
     if product and (component.is_worker or PRODUCT_LABEL in labels):
@@ -253,7 +252,6 @@ def _place(component: Component, setup: PodSetup, placement: WorkerPlacement) ->
                 requirement["values"] = [product]
         if PRODUCT_LABEL in pod.get("nodeSelector", {}) or not labels.get(PRODUCT_LABEL):
             pod.setdefault("nodeSelector", {})[PRODUCT_LABEL] = product
-    on_gpu_nodes = GPU in component.resources("limits") or any(label.startswith(GPU) for label in labels)
     for toleration in [*([GPU_TOLERATION] if on_gpu_nodes else []), *setup.tolerations]:
         if toleration not in pod.get("tolerations", []):
             pod.setdefault("tolerations", []).append(dict(toleration))

@@ -172,6 +172,10 @@ class Component:
                 labels.setdefault(each["key"], []).extend(each.get("values", []))
         return labels | {key: [value] for key, value in self.pod.get("nodeSelector", {}).items()}
 
+    @property
+    def needs_gpu_node(self) -> bool:
+        return GPU in self.resources("limits") or any(label.startswith(GPU) for label in self.node_labels())
+
 
 def servers_in(objects: Sequence[Manifest]) -> list[Manifest]:
     """Returns the graphs or, if there is none, the Deployments."""

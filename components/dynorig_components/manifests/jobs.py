@@ -69,7 +69,7 @@ def benchmark_job(
     )
     resources = {
         "requests": {"cpu": f"{spec.cpus:g}", "memory": f"{spec.memory_gi}Gi"},
-        "limits": {"cpu": f"{4 * spec.cpus:g}", "memory": f"{8 * spec.memory_gi}Gi"},
+        "limits": {"cpu": f"{4 * spec.cpus:g}", "memory": f"{spec.memory_limit_gi}Gi"},
     }
     beside = {SERVING_LABEL: serving.name, ROLE_LABEL: "frontend" if serving.dynamo else "worker"}
     term = {"labelSelector": {"matchLabels": beside}, "topologyKey": "kubernetes.io/hostname"}

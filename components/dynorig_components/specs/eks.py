@@ -62,7 +62,7 @@ class EksSpec(Spec):
     admins: list[Principal] = []
     """IAM roles and users that administer the cluster, besides its creator."""
     system_instance_type: str | None = None
-    """The node for the frontend, the operator and the Jobs. Unset, an m7i (m7g for arm64) that suits the pool."""
+    """The node for the frontend, the operator and the Jobs. Unset, an m7i (m7g for arm64) that holds their pods."""
     root_volume_gi: int = Field(default=200, ge=50, le=16384)
     """Each node's root volume size. It stores the images if there is no local NVMe."""
     platform_version: Version = "1.5.1"

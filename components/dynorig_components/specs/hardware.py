@@ -60,6 +60,11 @@ class HardwareSpec(Spec):
     """dynorig's setup for this type differs from the one that AWS documents."""
 
     @property
+    def allocatable_cpus(self) -> float:
+        """What our pods can request, beside the kubelet and the cluster's own pods."""
+        return self.cpus - min(1, self.cpus / 4)
+
+    @property
     def allocatable_memory_gi(self) -> float:
         """What pods can request: the kernel sees less than the nominal size, and the kubelet reserves some."""
         return self.memory_gi * 0.925 - 3

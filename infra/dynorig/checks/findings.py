@@ -41,7 +41,7 @@ def check(plan: Plan) -> Findings:
     if plan.benchmark.enabled:
         questions, of_questions = quality.examine(plan.benchmark, plan.deployment.context_length)
         totals, of_workload = workload.examine(plan)
-        problems += [*of_questions, *of_workload, *workload.warmup_problems(plan)]
+        problems += [*of_questions, *of_workload, *workload.warmup_problems(plan), *fit.job_problems(plan, totals)]
         requests, conversations = (totals.requests, totals.conversations) if totals else (None, None)
         problems += load.problems(plan.benchmark, requests, conversations)
     kv_cache, of_fit = [], []

@@ -8,11 +8,11 @@ from typing import Any
 import pulumi
 import pulumi_kubernetes as k8s
 
-from dynorig.checks.pods import worker_placement
 from dynorig.checks.rules.model import download_limits
 from dynorig.clusters import kind_of
 from dynorig.clusters.site import Site
 from dynorig.config.plan import Plan
+from dynorig.program.placement import worker_placement
 from dynorig.program.provenance import run_context
 from dynorig.program.trial_pods import trial_pods
 from dynorig_components.admission_check import AdmissionCheck

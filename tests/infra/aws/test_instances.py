@@ -3,8 +3,8 @@
 import pytest
 
 from dynorig.checks.review import review
-from dynorig.clusters.eks import names
 from dynorig.clusters.eks.prices import known_hardware
+from dynorig.clusters.eks.system_node import system_instance_type
 from dynorig.config.facts import instances
 from tests.infra.aws.stacks import ROOT, plan_of
 
@@ -37,10 +37,15 @@ def test_every_type_has_the_size_that_ec2_describes_and_its_familys_quota(cloud)
         ([], "m7i.8xlarge"),
         (["hardware.instanceType=g6e.xlarge"], "m7i.2xlarge"),
         (["hardware.instanceType=g6e.xlarge", "benchmark.cpus=16"], "m7i.8xlarge"),
+        (["hardware.instanceType=g6e.xlarge", "serving.frontend.replicas=4"], "m7i.4xlarge"),
+        (["hardware.instanceType=g6e.xlarge", "benchmark={concurrency: 600, processes: 600}"], "m7i.4xlarge"),
+        (["benchmark.concurrency=2048"], "m7i.8xlarge"),
+        (["benchmark.cpus=30", "serving.frontend.replicas=2"], "m7i.12xlarge"),
+        (["hardware.arch=arm64", "benchmark.cpus=100"], "m7g.16xlarge"),
     ],
 )
-def test_a_small_gpu_gets_a_small_system_node_if_the_benchmark_fits_on_it(sets, system):
-    assert names.system_instance_type(plan_of("b200", *sets)) == system
+def test_the_system_node_suits_the_pool_and_holds_its_pods(sets, system):
+    assert system_instance_type(plan_of("b200", *sets)) == system
 
 
 def test_the_first_recipe_costs_under_a_dollar_of_gpu_time_and_has_no_warning():

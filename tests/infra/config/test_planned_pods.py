@@ -3,8 +3,9 @@
 import pytest
 import yaml
 
-from dynorig.checks.pods import planned_pods, worker_placement
 from dynorig.config.load import load_plan
+from dynorig.config.pods import planned_pods
+from dynorig.program.placement import worker_placement
 from dynorig.program.trial_pods import trial_pods
 from dynorig_components.manifests.pods import PodSetup
 from dynorig_components.manifests.requests import HELPER, pod_amounts

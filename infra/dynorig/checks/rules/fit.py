@@ -1,17 +1,20 @@
-"""Checks that the workers fit the nodes, and that the weights fit the GPUs and the PVC."""
+"""Checks that the pods fit the nodes, and that the weights fit the GPUs and the PVC."""
 
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from dynorig.checks.rules.model import gpus_sharing_weights, pool_bytes
+from dynorig.checks.rules.workload import Totals
 from dynorig.clusters import kind_of
+from dynorig.clusters.node_fit import PodCounts, overflows, running_pods
 from dynorig.config.plan import Plan
 from dynorig_components.engines import number
 from dynorig_components.kv_cache import WORKING_BYTES
 from dynorig_components.specs.cluster import ExistingSpec
 from dynorig_components.specs.deployment import WorkerGroup
 from dynorig_perf.errors import Advice, Problem
+from dynorig_perf.runner.aiperf_command import memory_bytes, most_processes
 
 _GIB = 2**30
 _RISKY_UNIFIED_FRACTION = 0.7
@@ -23,11 +26,10 @@ def problems(plan: Plan) -> Iterator[Problem]:
     pool = list(_pool(plan))
     yield from pool
     if all(problem.warning for problem in pool):
-        yield from _node_memory(plan)
+        yield from _nodes(plan)
     for group in plan.deployment.groups:
         yield from _worker_memory(plan, group)
         yield from _unified_memory(plan, group)
-    yield from _benchmark_job(plan)
     yield from _checkpoints(plan)
 
 
@@ -79,23 +81,18 @@ def _filled(free: int, gpus: int, workers: int) -> Counter[int]:
     return Counter({free % gpus: full}) + Counter({free - rest * gpus: int(rest > 0)})
 
 
-def _node_memory(plan: Plan) -> Iterator[Problem]:
-    hardware, groups = plan.hardware, plan.deployment.groups
-    # Several groups can be spread over several nodes in many ways, so only their share of the total is certain.
-    spread = math.ceil if len(groups) == 1 else float
-    on_a_node = [(spread(group.replicas / hardware.nodes), group) for group in groups]
-    job = plan.benchmark.memory_gi if _job_beside_workers(plan) else 0
-    needed = sum(workers * plan.memory_gi_of(group) for workers, group in on_a_node) + job
-    if needed <= (room := hardware.allocatable_memory_gi):
-        return
-    most = math.floor((room - job) / sum(workers for workers, _ in on_a_node))
-    terms = " + ".join(f"{_workers(workers, group)} x {plan.memory_gi_of(group)} GiB" for workers, group in on_a_node)
-    yield Problem(
-        groups[-1].setting("memoryGi"),
-        f"{terms}{f' + {job} GiB for the benchmark' if job else ''} = {math.ceil(needed)} GiB, "
-        f"but pods can request {max(0, math.floor(room))} GiB of a node's {hardware.memory_gi}.",
-        f"Use {most} or less." if most > 0 else "Lower benchmark.memoryGi, or correct hardware.memoryGi.",
-    )
+def _nodes(plan: Plan) -> Iterator[Problem]:
+    # Another cluster may have CPU nodes that the settings do not describe.
+    pods = [pod for pod in running_pods(plan) if pod.on_gpu_nodes or kind_of(plan).runs_on_one_node(plan)]
+    nodes = plan.hardware.nodes
+    # Pods can be spread over several nodes in many ways. Certain are only the average, and each kind's fullest node.
+    average: PodCounts = {pod: pod.replicas / nodes for pod in pods}
+    fullest: list[PodCounts] = [{pod: math.ceil(count)} for pod, count in average.items()]
+    larger = "use larger nodes" if kind_of(plan).rents_nodes else "correct the node's size under hardware"
+    for counts in [average, *fullest] if len(pods) > 1 else fullest:
+        if found := list(overflows(plan, counts, plan.hardware, name="a node", larger=larger)):
+            yield from found
+            return
 
 
 def _worker_memory(plan: Plan, group: WorkerGroup) -> Iterator[Problem]:
@@ -132,16 +129,18 @@ def _unified_memory(plan: Plan, group: WorkerGroup) -> Iterator[Problem]:
         )
 
 
-def _job_beside_workers(plan: Plan) -> bool:
-    """Another cluster may have CPU nodes that the settings do not describe."""
-    return plan.benchmark.enabled and kind_of(plan).runs_on_one_node(plan)
-
-
-def _benchmark_job(plan: Plan) -> Iterator[Problem]:
-    job = plan.benchmark
-    if _job_beside_workers(plan) and job.cpus >= plan.hardware.cpus:
-        message = f"is {job.cpus:g}, but the node has {plan.hardware.cpus} for all its pods."
-        yield Problem("benchmark.cpus", message, "Lower it, or correct hardware.cpus.")
+def job_problems(plan: Plan, totals: Totals | None) -> Iterator[Problem]:
+    """Checks AIPerf against the Job's memory limit. Of a file, only the prompts that no cache can skip are counted."""
+    job, processes = plan.benchmark, most_processes(plan.benchmark)
+    tokens = max(totals.prefill_tokens, totals.requests * (job.workload.input_tokens or 0)) if totals else 0
+    if (needed := memory_bytes(processes, tokens) / _GIB) > job.memory_limit_gi:
+        yield Problem(
+            "benchmark.memoryGi",
+            f"gives the Job a limit of {job.memory_limit_gi} GiB, but AIPerf needs about {needed:,.0f} GiB for "
+            f"{processes:,} processes{f' and {tokens:,} prompt tokens' if tokens else ''}.",
+            f"Use {math.ceil(job.memory_gi * needed / job.memory_limit_gi)} or more, "
+            "or lower benchmark.processes or benchmark.workload.requests.",
+        )
 
 
 def _checkpoints(plan: Plan) -> Iterator[Problem]:

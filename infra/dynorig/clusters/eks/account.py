@@ -8,6 +8,7 @@ import pulumi
 import pulumi_aws as aws
 
 from dynorig.clusters.eks import names
+from dynorig.clusters.eks.system_node import system_instance_type
 from dynorig.config.plan import Plan
 from dynorig_components.aws.cluster import Account
 from dynorig_perf.errors import RunError
@@ -67,7 +68,7 @@ def zones(plan: Plan, existing: Collection[str] | None = None) -> Zones:
     wanted = names.eks_spec(plan).zones or ([] if set(offered) & set(regional) else offered)
     return Zones(
         regional=regional,
-        system=sorted(_offering(names.system_instance_type(plan)) & set(regional)),
+        system=sorted(_offering(system_instance_type(plan)) & set(regional)),
         offered=offered,
         local=[
             zone for zone in offered if zone in wanted and zone not in found and (existing is None or zone in existing)

@@ -7,7 +7,7 @@ from datetime import timedelta
 from ipaddress import IPv4Network
 from typing import TYPE_CHECKING
 
-from dynorig.clusters.eks import names
+from dynorig.clusters.eks import names, system_node
 from dynorig.clusters.eks.prices import hourly_cost
 from dynorig.clusters.protocol import Cluster, Deployed, Price, Progress, Stack
 from dynorig.config.duration import parse_deadline
@@ -16,7 +16,7 @@ from dynorig.config.facts import instances
 from dynorig.config.plan import Plan
 from dynorig.config.validation import unknown_instance
 from dynorig_components.specs.eks import OLDEST_VERSION, EksSpec
-from dynorig_components.specs.hardware import RESERVED_PURCHASES, HardwareSpec
+from dynorig_components.specs.hardware import RESERVED_PURCHASES
 from dynorig_perf.errors import Problem
 
 if TYPE_CHECKING:
@@ -131,13 +131,7 @@ def _hardware(plan: Plan, spec: EksSpec) -> Iterator[Problem]:
 
 
 def _system_node(plan: Plan, spec: EksSpec) -> Iterator[Problem]:
-    job, node = plan.benchmark, names.system_instance_type(plan)
-    if job.enabled and (vcpus := names.general_purpose_vcpus(node)):
-        memory_gi = int(HardwareSpec(gpus_per_node=0, cpus=vcpus, memory_gi=4 * vcpus).allocatable_memory_gi)
-        for key, (request, room) in {"cpus": (job.cpus, vcpus - 1), "memoryGi": (job.memory_gi, memory_gi)}.items():
-            if request > room:
-                message = f"is {request:g}, but the system node ({node}), where the Job runs, has room for {room}."
-                yield Problem(f"benchmark.{key}", message, "Lower it, or set a larger cluster.systemInstanceType.")
+    return system_node.problems(plan)
 
 
 def _versions(plan: Plan, spec: EksSpec) -> Iterator[Problem]:

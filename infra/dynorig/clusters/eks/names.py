@@ -80,14 +80,6 @@ def purchase(plan: Plan) -> Purchase:
     return eks_spec(plan).purchase or plan.hardware.purchases[0]
 
 
-def system_instance_type(plan: Plan) -> str:
-    """The frontend runs the workers' image, which may exist for their architecture alone."""
-    hardware, job = plan.hardware, plan.benchmark
-    is_small = hardware.cpus * hardware.nodes <= 64 and job.cpus <= 6 and job.memory_gi <= 20
-    default = f"{'m7g' if hardware.arch == 'arm64' else 'm7i'}.{'2xlarge' if is_small else '8xlarge'}"
-    return eks_spec(plan).system_instance_type or default
-
-
 def general_purpose_vcpus(instance_type: str) -> int | None:
     """The vCPUs of an M type, which has 4 GiB for each. None for other types."""
     size = re.fullmatch(r"m\d[\w-]*\.(\d*)xlarge", instance_type)

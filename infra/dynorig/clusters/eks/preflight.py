@@ -12,6 +12,7 @@ import pulumi_aws as aws
 from dynorig.clusters.eks import account, names
 from dynorig.clusters.eks.account import Live, Zones
 from dynorig.clusters.eks.names import stamp
+from dynorig.clusters.eks.system_node import system_instance_type
 from dynorig.config.plan import Plan
 from dynorig_components.aws.network import Network
 from dynorig_components.specs.eks import OLDEST_VERSION, EksSpec, VpcSpec
@@ -78,7 +79,7 @@ def require_one_identity(plan: Plan) -> None:
 
 def preflight(plan: Plan, region: str, live: Live) -> Placement:
     """Raises RunError with every problem that it finds."""
-    spec, system_type = names.eks_spec(plan), names.system_instance_type(plan)
+    spec, system_type = names.eks_spec(plan), system_instance_type(plan)
     existing, problems = (
         _existing_vpc(spec.vpc, region, plan.hardware.nodes, is_new=live.owner is None) if spec.vpc else (None, [])
     )

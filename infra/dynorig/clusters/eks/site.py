@@ -12,6 +12,7 @@ from dynorig.clusters.eks import account, capacity, names, steps, timers
 from dynorig.clusters.eks.gpus import EksGpus
 from dynorig.clusters.eks.names import Address
 from dynorig.clusters.eks.preflight import preflight, require_one_identity
+from dynorig.clusters.eks.system_node import system_instance_type
 from dynorig.clusters.site import Gpus
 from dynorig.config.plan import Plan
 from dynorig_components.aws.cluster import EksCluster, SystemNode
@@ -73,7 +74,7 @@ class EksSite:
             subnet_ids=[subnets[zone] for zone in zones.regional[:2]],
             system=SystemNode(
                 names.SYSTEM_POOL,
-                names.system_instance_type(plan),
+                system_instance_type(plan),
                 self._placement.system_arch,
                 [subnets[zone] for zone in self._placement.system_zones],
                 fill=self._start_system_node,
@@ -143,7 +144,7 @@ class EksSite:
         request = capacity.NodeRequest(
             address=address,
             pool=names.SYSTEM_POOL,
-            instance_type=names.system_instance_type(self._plan),
+            instance_type=system_instance_type(self._plan),
             zones=self._placement.system_zones,
         )
         return Step(

@@ -4,14 +4,12 @@ import copy
 from dataclasses import dataclass
 from typing import Literal
 
-from dynorig.checks.rules.manifest import own_cluster
 from dynorig.config.plan import Plan
 from dynorig_components.deployment.bind import finish_component
 from dynorig_components.deployment.components import Component, components_of
 from dynorig_components.manifests.pods import PodSetup
 from dynorig_components.manifests.requests import HELPER, PREPARATION, Requests, pod_amounts
-from dynorig_components.specs.cluster import ExistingSpec
-from dynorig_components.specs.placement import NVME_FOLDER, WorkerPlacement
+from dynorig_components.specs.placement import WorkerPlacement
 
 PodRole = Literal["preparation", "access", "frontend", "worker", "benchmark"]
 
@@ -28,6 +26,8 @@ class PlannedPod:
     cpus: float
     """What the scheduler counts for one pod, sidecars and init containers included."""
     memory_gi: float
+    on_gpu_nodes: bool = False
+    """True for workers, and for any other pod that asks for a GPU or for a GPU node."""
 
 
 def planned_pods(plan: Plan) -> list[PlannedPod]:
@@ -35,7 +35,7 @@ def planned_pods(plan: Plan) -> list[PlannedPod]:
         return PlannedPod(name, role, 1, requests.cpus, requests.memory_gi)
 
     pods = [single("model-download", "preparation", PREPARATION), single("image-check", "preparation", HELPER)]
-    placement = worker_placement(plan)
+    placement = worker_requests(plan)
     pods += [_serving(each, placement) for each in components_of(copy.deepcopy(dict(plan.deployment.manifest)))]
     if (job := plan.benchmark).enabled:
         pods += [
@@ -46,22 +46,13 @@ def planned_pods(plan: Plan) -> list[PlannedPod]:
     return pods
 
 
-def worker_placement(plan: Plan) -> WorkerPlacement:
-    """Where the workers run, and what they request if they state nothing."""
+def worker_requests(plan: Plan) -> WorkerPlacement:
+    """What the workers request if they state nothing."""
     groups, hardware = plan.deployment.groups, plan.hardware
-    existing = plan.cluster if isinstance(plan.cluster, ExistingSpec) else None
-    # Someone else's namespace may forbid hostPath volumes.
-    has_nvme = own_cluster(plan) and hardware.local_nvme and not plan.shared_namespace
-    disk = (existing.local_disk if existing else None) or (NVME_FOLDER if has_nvme else None)
     return WorkerPlacement(
         memory_gi=plan.memory_gi_of(groups[0]),
         group_memory_gi={group.name: plan.memory_gi_of(group) for group in groups},
         group_cpus={group.name: hardware.worker_cpus(group.gpus) for group in groups},
-        gpu_product=hardware.gpu_product,
-        runtime_class=existing.runtime_class if existing else None,
-        own_cluster=own_cluster(plan),
-        own_namespace=not plan.shared_namespace,
-        local_disk=disk and f"{disk}/{plan.namespace}/{plan.object_name('hub')}",
     )
 
 
@@ -70,4 +61,5 @@ def _serving(component: Component, placement: WorkerPlacement) -> PlannedPod:
     amounts = pod_amounts(component.as_template()["spec"])
     role: PodRole = "worker" if component.is_worker else "frontend"
     cpus, memory_gi = amounts["requests.cpu"], amounts["requests.memory"] / 2**30
-    return PlannedPod(component.name, role, component.replicas, cpus, memory_gi)
+    on_gpu_nodes = component.is_worker or component.needs_gpu_node
+    return PlannedPod(component.name, role, component.replicas, cpus, memory_gi, on_gpu_nodes)

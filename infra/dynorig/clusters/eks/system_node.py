@@ -1,0 +1,43 @@
+"""The size of the node that runs the frontend, the operator and the Jobs."""
+
+import re
+from collections.abc import Iterator
+
+from dynorig.clusters.eks.names import eks_spec
+from dynorig.clusters.node_fit import PodCounts, overflows, running_pods
+from dynorig.config.plan import Plan
+from dynorig_components.specs.hardware import HardwareSpec
+from dynorig_perf.errors import Problem
+
+_FAMILIES = {"amd64": ("m7i", (2, 4, 8, 12, 16, 24, 48)), "arm64": ("m7g", (2, 4, 8, 12, 16))}
+"""The frontend runs the workers' image, which may exist for their architecture alone."""
+_GIB_PER_VCPU = {"c": 2, "m": 4, "r": 8}
+_SMALL_POOL_CPUS = 64
+
+
+def system_instance_type(plan: Plan) -> str:
+    """The user's choice, or the smallest type that holds the pods, or else the largest."""
+    if chosen := eks_spec(plan).system_instance_type:
+        return chosen
+    family, sizes = _FAMILIES[plan.hardware.arch]
+    # A large pool keeps the frontend and AIPerf far busier than their requests say.
+    smallest = 2 if plan.hardware.cpus * plan.hardware.nodes <= _SMALL_POOL_CPUS else 8
+    types, pods = [f"{family}.{size}xlarge" for size in sizes if size >= smallest], _pods(plan)
+    return next((each for each in types if not any(_overflows(plan, pods, each))), types[-1])
+
+
+def problems(plan: Plan) -> Iterator[Problem]:
+    return _overflows(plan, _pods(plan), system_instance_type(plan))
+
+
+def _pods(plan: Plan) -> PodCounts:
+    return {pod: pod.replicas for pod in running_pods(plan) if not pod.on_gpu_nodes}
+
+
+def _overflows(plan: Plan, pods: PodCounts, instance_type: str) -> Iterator[Problem]:
+    """Only the name of a C, M or R type tells its size."""
+    if size := re.fullmatch(r"([cmr])\d[\w-]*\.((?:[1-9]\d{0,2})?x)?large", instance_type):
+        cpus = 4 * int(size[2].removesuffix("x") or 1) if size[2] else 2
+        node = HardwareSpec(gpus_per_node=0, cpus=cpus, memory_gi=cpus * _GIB_PER_VCPU[size[1]])
+        name, larger = f"the system node ({instance_type})", "set a larger cluster.systemInstanceType"
+        yield from overflows(plan, pods, node, name=name, larger=larger)
