@@ -72,6 +72,7 @@ def test_no_credential_reaches_an_output_a_file_or_a_server_that_it_was_not_mean
     assert HELD["DYNORIG_SECRET_STORE"] in raw_log
     assert "The store is [hidden]." in project.sh("dynorig logs team.yaml --sandbox --tail 1000").stdout
     project.sh("dynorig down team.yaml --sandbox")
+    assert any("The store is [hidden]." in log.read_text() for log in project.folder.glob("results/team/*/logs/*"))
 
     heard = []
 
