@@ -26,11 +26,7 @@ class KubeComponent(pulumi.ComponentResource):
     def _job(self, manifest: JobManifest, depends_on: Sequence[pulumi.Resource] = ()) -> pulumi.Output[str]:
         """Creates a Job, and returns its uid."""
         if manifest.code:
-            metadata = self._target.metadata(f"{manifest.name}-code")
-            code = k8s.core.v1.ConfigMap(
-                f"{self._prefix}-code", metadata=metadata, data=manifest.code, opts=self._child()
-            )
-            depends_on = [*depends_on, code]
+            depends_on = [*depends_on, self._code(manifest)]
         # replaceUnready makes a failed Job run again on the next `up`.
         annotations = SKIP_AWAIT | {"pulumi.com/replaceUnready": "true"}
         job = k8s.batch.v1.Job(
@@ -40,6 +36,10 @@ class KubeComponent(pulumi.ComponentResource):
             opts=self._child(*depends_on, delete_before_replace=True),
         )
         return assigned(job, "uid")
+
+    def _code(self, manifest: JobManifest) -> pulumi.Resource:
+        metadata = self._target.metadata(f"{manifest.name}-code")
+        return k8s.core.v1.ConfigMap(f"{self._prefix}-code", metadata=metadata, data=manifest.code, opts=self._child())
 
     def _grant(self, name: str, rules: Sequence[Mapping[str, Any]], account: str | None = None) -> pulumi.Resource:
         """Creates the Role `name`, and binds it to `account` or else to a new ServiceAccount of the same name."""

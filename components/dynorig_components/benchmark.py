@@ -73,7 +73,8 @@ class Benchmark(KubeComponent):
             )
         )
         rights = self._grant(job, BENCHMARK_RIGHTS, pods.service_account)
-        uid = self._job(benchmark_job(job, spec, server.deployment, job_input, pods), depends_on=[rights])
+        manifest = benchmark_job(job, spec, server.deployment, job_input, pods, server.placement.capacity_wait_seconds)
+        uid = self._job(manifest, depends_on=[rights])
         collection = pulumi.Output.all(uid, access, context or Context(), gpus_since).apply(
             lambda known: Collection(
                 job=job,
@@ -123,4 +124,5 @@ def _job_input(
         questions=questions,
         deployment_id=deployment_id,
         start_timeout_minutes=server.deployment.start_timeout_minutes,
+        capacity_wait_seconds=server.placement.capacity_wait_seconds,
     )

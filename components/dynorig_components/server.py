@@ -56,6 +56,7 @@ class ModelServer(KubeComponent):
 
     spec: ServingSpec | ModelDeployment
     deployment: ModelDeployment
+    placement: WorkerPlacement
     service: str
     endpoint: pulumi.Output[str]
     """The URL inside the cluster. Resolves once the model is ready."""
@@ -83,6 +84,7 @@ class ModelServer(KubeComponent):
         super().__init__("ModelServer", name, target, opts)
         deployment = resolve_deployment(spec)
         self.spec, self.deployment, self.service = spec, deployment, deployment.service
+        self.placement = placement
         bound = bind(deployment, pods, placement)
         self.spec_hashes = _spec_hashes(deployment, bound, commits, pods.patch.get("metadata"))
         bound.label(self.spec_hashes)
@@ -101,6 +103,8 @@ class ModelServer(KubeComponent):
                 endpoint=endpoint,
                 timeout_minutes=deployment.start_timeout_minutes,
                 nodes_are_joining=placement.nodes_are_joining,
+                capacity_wait_seconds=placement.capacity_wait_seconds,
+                lease=placement.lease,
             ).model_dump_json()
         )
         # With the generation in the key, a return to an earlier spec is awaited again.

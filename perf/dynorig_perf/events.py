@@ -17,6 +17,8 @@ from typing import Any
 class Kind(Enum):
     WAITING = "waiting"
     """The deployment does not serve yet. The text says what is missing."""
+    QUEUED = "queued"
+    """The workers wait for capacity, so no GPU time passes. WAITING follows once they have it."""
     SERVING = "serving"
     """The deployment has answered a chat completion."""
     POINT_FINISHED = "point-finished"

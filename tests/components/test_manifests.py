@@ -21,7 +21,7 @@ def test_users_text_reaches_a_container_as_typed(text):
     assert as_the_kubelet_expands(as_job_input(text)) == as_job_input(text)
 
 
-@pytest.mark.parametrize("program", ["download", "stage", "benchmark"])
+@pytest.mark.parametrize("program", ["download", "stage", "benchmark", "guard"])
 def test_a_job_gets_all_the_code_that_it_imports_and_fits_a_config_map(tmp_path, program):
     code = job_code(f"dynorig_perf.job.{program}")
     for path, source in code.items():

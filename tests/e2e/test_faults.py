@@ -7,7 +7,9 @@ settings that it needs, so any of them runs alone.
 import json
 import shlex
 import signal
+import time
 import uuid
+from datetime import UTC, datetime
 
 import pytest
 import yaml
@@ -320,6 +322,40 @@ def test_after_sigkill_down_clears_the_lock_and_names_a_finalizer_that_nothing_c
     team.sh("dynorig down team")
 
 
+def test_a_run_waits_for_busy_gpus_and_if_it_is_killed_the_cluster_ends_the_workers_after_the_benchmark(team):
+    resources = {"limits": {"nvidia.com/gpu": 8}}
+    main = {"name": "main", "image": "python:3.10-slim", "command": ["sleep", "600"], "resources": resources}
+    spec = {"containers": [main], "tolerations": [{"operator": "Exists"}], "terminationGracePeriodSeconds": 0}
+    neighbour = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "neighbour"}, "spec": spec}
+    team.configure(cluster={"waitForCapacity": "10m"}, rerun="after-a-wait")
+    team.sh(f"kubectl -n default create -f - <<< '{json.dumps(neighbour)}'")
+    try:
+        run = team.start("dynorig run team --out left --set deadline=9h")
+        run.until("waits for capacity")
+        assert "Insufficient nvidia.com/gpu" in run.output
+        assert "no GPU is held yet" in team.sh("dynorig status team").stdout
+        rights = "kubectl -n team auth can-i --as system:serviceaccount:team:gemma4-31b-agg-b200-agentic-guard"
+        team.sh(f"{rights} delete dynamographdeployments.nvidia.com/other", code=1)
+        freed = datetime.now(UTC).replace(microsecond=0)
+    finally:
+        team.sh("kubectl -n default delete pod neighbour")
+    run.until("has capacity")
+    assert "The deadline ends them at" in team.sh("dynorig status team").stdout
+    assert run.process.poll() is None
+
+    run.process.kill()
+    run.process.wait()
+
+    assert eventually(lambda: time.sleep(1) or not team.workers(), 120)
+    ended = datetime.now(UTC)
+    assert "because the command was gone" in team.sh("dynorig status team").stdout
+    team.sh("dynorig down team")
+    result = json.loads((team.folder / "left/result.json").read_text())
+    assert (result["valid"], result["timeline"]["gpusReleased"]) == (True, True)
+    assert 0 < result["timeline"]["gpuHeldSeconds"] < (ended - freed).total_seconds()
+    assert not team.names("leases,deployments,roles")
+
+
 def test_ctrl_c_under_run_tears_down_and_the_existing_claim_stays(team):
     write_trace(team.folder / "long.jsonl", 200, output_tokens=400)
     team.configure(workload={"kind": "trace", "source": "long.jsonl"})
@@ -384,6 +420,7 @@ def test_a_worker_killed_during_the_replay_fails_the_run_keeps_the_records_and_t
     assert f"200 planned, {point['requests']['complete']} complete" in output
     assert (team.folder / "killed" / point["folder"] / "profile_export.jsonl").exists()
     assert team.workers() == []
+    assert "GPUs are on" not in output
     for pod in workers:
         logs = (team.folder / "killed/logs").glob(f"{pod.removeprefix('pod/')}.*.log")
         assert any(log.read_text() for log in logs), output

@@ -24,7 +24,10 @@ def pod(role, *, spec=None, ready=True, phase="Running", **metadata):
         "spec": {"containers": [{"name": "main", "image": "engine:1"}]},
         "status": {
             "phase": phase,
-            "conditions": [{"type": "Ready", "status": str(ready)}],
+            "conditions": [
+                {"type": "Ready", "status": str(ready)},
+                {"type": "PodScheduled", "status": "True", "lastTransitionTime": created},
+            ],
             "containerStatuses": [
                 {"name": "main", "restartCount": 0, "state": {"running": {}}, "imageID": "engine@sha256:ab"}
             ],

@@ -3,11 +3,13 @@ import threading
 import time
 import uuid
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from dynorig_perf.errors import RunError
 from dynorig_perf.events import Kind, parse
+from dynorig_perf.job import watched_server
 from dynorig_perf.job.inputs import BenchmarkInput
 from dynorig_perf.job.stage import stage_questions
 from dynorig_perf.job.watched_server import WatchedServer
@@ -17,6 +19,7 @@ from dynorig_perf.runner.benchmark import Benchmark
 from dynorig_perf.runner.kept import KeptPoints, point_key
 from dynorig_perf.runner.prepared_runs import PreparedRuns
 from dynorig_perf.store import load
+from tests.perf import mock_cluster
 from tests.perf.mock_cluster import HASHES, MODEL, Cluster
 
 GPUS_IDLE = "The workers are no longer needed for this benchmark. [dynorig:gpus-idle]"
@@ -86,6 +89,22 @@ def run(cluster, tmp_path, monkeypatch):
 
 def measured(cluster):
     return [Path(flags["artifact-dir"]).name for flags in cluster.runs]
+
+
+@pytest.mark.parametrize(("scheduled_at", "gives_up_at"), [(0, 60), (500, 560), (9999, 660)])
+def test_the_jobs_start_timeout_begins_once_the_workers_have_nodes(
+    cluster, tmp_path, monkeypatch, scheduled_at, gives_up_at
+):
+    clock = SimpleNamespace(now=0)
+    monkeypatch.setattr(watched_server, "time", SimpleNamespace(time=lambda: clock.now, sleep=lambda _: None))
+    loading = [mock_cluster.pod("worker", ready=False) for _ in range(2)]
+    pods = SimpleNamespace(list=lambda: loading if clock.now >= scheduled_at else loading[:1])
+    server = WatchedServer(job_input(cluster.url).endpoint, pods, tmp_path, 1, capacity_wait_seconds=600)
+
+    with pytest.raises(RunError, match="did not serve"):
+        server.wait_until_serving(lambda: setattr(clock, "now", clock.now + 10))
+
+    assert clock.now == pytest.approx(gives_up_at, abs=10)
 
 
 def test_a_sweep_warms_up_once_and_gives_each_point_fresh_prompts(run, cluster, capsys):

@@ -21,6 +21,7 @@ T = TypeVar("T")
 OUTAGE_SECONDS = 90
 _GROUPS = {
     "jobs": "apis/batch/v1",
+    "leases": "apis/coordination.k8s.io/v1",
     "deployments": "apis/apps/v1",
     "replicasets": "apis/apps/v1",
     "dynamographdeployments": "apis/nvidia.com/v1beta1",

@@ -13,6 +13,7 @@ import httpx2
 from dynorig_components.kube.api import KubeApi, Object
 from dynorig_components.kube.failures import step_api
 from dynorig_components.kube.interrupt import pause
+from dynorig_components.kube.lease import note_gpus
 from dynorig_components.kube.operator import GraphWatch
 from dynorig_components.kube.triage import GRACE_SECONDS, PROVISIONING_SECONDS, Timers, Triage, unready_container
 from dynorig_components.manifests.pods import GPU, HTTP_PORT
@@ -26,6 +27,8 @@ from dynorig_perf.text import printable
 
 _TIMES = re.compile(r"\d{4}-\d\d-\d\dT[\d:.]+Z")
 _REMINDER_SECONDS = 15
+_QUEUE_POLL_SECONDS = 2
+_QUEUE_REMINDER_SECONDS = 60
 _FAILING_COMPLETION_SECONDS = 20
 _READ_LOGS = "Read the logs of the frontend and the workers."
 
@@ -38,6 +41,8 @@ class ServingWait(Spec):
     endpoint: Endpoint
     timeout_minutes: int
     nodes_are_joining: bool = False
+    capacity_wait_seconds: float = 0
+    lease: str | None = None
 
 
 def await_serving(args: dict[str, Any]) -> dict[str, Any]:
@@ -71,7 +76,9 @@ class _Wait:
         self._api, self._wanted = api, deployment
         self._model, self._watched = deployment.endpoint.model, deployment.endpoint.pods
         self._client = ServerClient(ProxyTransport(api, deployment.service))
-        self._triage = Triage(api, deployment.name)
+        waits = bool(deployment.capacity_wait_seconds)
+        self._triage = Triage(api, deployment.name, gpus=deployment.endpoint.gpus or 0, waits_for_capacity=waits)
+        self._queued_seconds, self._gpus_noted = 0.0, False
         self._started = time.monotonic()
         self._graph = GraphWatch(api, deployment.name, self._watched.groups) if self._watched.dynamo else None
         self._timers = Timers()
@@ -79,9 +86,11 @@ class _Wait:
     def run(self) -> None:
         printed, printed_at = "", 0.0
         while True:
-            pods = self._api.list("pods", labelSelector=self._watched.selector)
-            pending = self._pending(pods)
-            elapsed = time.monotonic() - self._started
+            pods, pending = self._look()
+            if self._triage.queued:
+                self._await_capacity()
+                continue
+            elapsed = time.monotonic() - self._started - self._queued_seconds
             if pending is None:
                 print(Event(Kind.SERVING, f"{self._model} answered a chat completion after {elapsed:.0f} s"))
                 return
@@ -95,6 +104,34 @@ class _Wait:
                 printed, printed_at = pending, elapsed
             pause(0.5)
 
+    def _look(self) -> tuple[list[Object], str | None]:
+        pods = self._api.list("pods", labelSelector=self._watched.selector)
+        lease, since = self._wanted.lease, readiness.gpus_since(pods, self._watched.groups)
+        if lease and since and not self._gpus_noted:
+            note_gpus(self._api, lease, since)
+            self._gpus_noted = True
+        return pods, self._pending(pods)
+
+    def _await_capacity(self) -> None:
+        """Returns once no pod is queued. The start timeout stands still meanwhile."""
+        name, limit = self._wanted.name, self._wanted.capacity_wait_seconds
+        began, remind_at = time.monotonic() - self._queued_seconds, 0.0
+        while cause := self._triage.queued:
+            waited = self._queued_seconds
+            if waited > limit:
+                raise RunError(
+                    f"{name} got no capacity within {limit / 60:g} min: {cause}.\n"
+                    "Raise cluster.waitForCapacity, or try again later."
+                )
+            if waited >= remind_at:
+                text = f"{name} waits for capacity, {waited / 60:.0f} of {limit / 60:g} min: {cause}"
+                print(Event(Kind.QUEUED, text))
+                remind_at = waited + _QUEUE_REMINDER_SECONDS
+            pause(_QUEUE_POLL_SECONDS)
+            self._look()
+            self._queued_seconds = time.monotonic() - began
+        print(Event(Kind.WAITING, f"{name} has capacity after {self._queued_seconds:.0f} s"))
+
     def _pending(self, pods: list[Object]) -> str | None:
         wanted, watched = self._wanted, self._watched
         pods = readiness.live_pods(pods)
@@ -105,7 +142,8 @@ class _Wait:
             room_is_coming=len(current) < len(pods) or self._nodes_are_joining(current),
         )
         pending = readiness.pods_pending(pods, watched.groups)
-        graph_pending = self._graph.pending(has_pods=bool(pods), pods_ready=not pending) if self._graph else None
+        has_pods = bool(pods or self._triage.queued)  # A full quota is not the operator's fault.
+        graph_pending = self._graph.pending(has_pods=has_pods, pods_ready=not pending) if self._graph else None
         self._require_old_workers_to_end([pod for pod in pods if pod not in current])
         if pending or graph_pending:
             return pending or graph_pending

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from dynorig_components.kube.api import KubeApi, Object
+from dynorig_components.manifests.pods import GPU
 from dynorig_perf.errors import RunError
 
 GRACE_SECONDS = 45
@@ -16,6 +17,9 @@ PROVISIONING_SECONDS = 900
 _FINAL_PULL_ERROR = re.compile(r"not found|unauthorized|denied|forbidden|no match for platform", re.IGNORECASE)
 _PULL_ERRORS = {"ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull"}
 _SETUP_ERRORS = {"FailedMount", "FailedAttachVolume", "FailedCreatePodSandBox"}
+_BUSY = re.compile(r"Insufficient |Too many pods")
+_GPU_QUOTA = re.compile(rf"limited: .*?{re.escape(GPU)}=(\d+)(?:,|$)")
+_OR_WAIT = "On a busy cluster, cluster.waitForCapacity waits for the workers' turn."
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,8 @@ class PodProblem:
     grace_seconds: float = 0
     container: str = ""
     """The container whose log shows the cause."""
+    lacks_capacity: bool = False
+    """It passes when others free what the pod needs."""
 
 
 class Timers:
@@ -63,10 +69,14 @@ def problem_of(pod: Object, events: list[Object], *, restarts_before: int = 0) -
             return replace(found, container=container.get("name", "main")) if found.kind == "crash" else found
     if status.get("phase") == "Failed":
         return PodProblem("failed", f"failed ({status.get('reason')}): {status.get('message')}", "Check its node.")
+    if found := _probe_problem(pod):
+        return found
     reasons = {e.get("reason"): e for e in events if e["involvedObject"].get("uid") == pod["metadata"]["uid"]}
     for condition in status.get("conditions", []):
         if condition.get("reason") == "Unschedulable":
             return _scheduling_problem(condition.get("message", ""), set(reasons), events)
+    if found := _queue_problem(pod):
+        return found
     if status.get("phase") == "Pending" and not reasons.keys() & {"Pulling", "Pulled"}:
         for reason in _SETUP_ERRORS & reasons.keys():
             cause = f"cannot be set up ({reason}): {reasons[reason].get('message')}"
@@ -100,22 +110,60 @@ def _container_problem(container: Object, restarts_before: int) -> PodProblem | 
     return PodProblem("crash", f"crashed with exit code {ended.get('exitCode')}{detail}", "Correct what its log names.")
 
 
+def _probe_problem(pod: Object) -> PodProblem | None:
+    """The kubelet only logs a probe whose named port is missing, and the pod stays unready for good."""
+    for container in pod.get("spec", {}).get("containers", []):
+        names = {port.get("name") for port in container.get("ports", [])}
+        for probe in ("startupProbe", "readinessProbe"):
+            for action in ("httpGet", "tcpSocket"):
+                port = container.get(probe, {}).get(action, {}).get("port")
+                if isinstance(port, str) and port not in names:
+                    cause = f"can never be ready: the {probe} of {container['name']} uses the port named {port}"
+                    return PodProblem("probe", f"{cause}, which it lacks", "Add that port, or correct the probe.")
+    return None
+
+
+def _queue_problem(pod: Object) -> PodProblem | None:
+    spec = pod.get("spec", {})
+    if gates := ", ".join(gate["name"] for gate in spec.get("schedulingGates", [])):
+        cause, remedy = f"is queued behind the scheduling gate {gates}", f"Check that queue. {_OR_WAIT}"
+        return PodProblem("scheduling", cause, remedy, PROVISIONING_SECONDS, lacks_capacity=True)
+    scheduler = spec.get("schedulerName", "default-scheduler")
+    if scheduler != "default-scheduler" and not spec.get("nodeName"):
+        cause, remedy = f"has no answer from the scheduler {scheduler}", f"Check that it is installed. {_OR_WAIT}"
+        return PodProblem("scheduling", cause, remedy, 2 * GRACE_SECONDS, lacks_capacity=True)
+    return None
+
+
 def _scheduling_problem(message: str, own_reasons: set[str | None], events: list[Object]) -> PodProblem:
     errors = [event.get("message", "") for event in events if event.get("reason") == "ProvisioningFailed"]
     unbound = "unbound" in message
-    on_its_way = (unbound and not errors) or own_reasons & {"TriggeredScaleUp", "Nominated"}
+    scaling_up = bool(own_reasons & {"TriggeredScaleUp", "Nominated"})
+    busy = scaling_up or bool(_BUSY.search(message))
+    remedy = "Check the nodes' free GPUs, memory, labels and taints against serving, hardware and cluster.tolerations."
     return PodProblem(
         "scheduling",
         f"cannot be scheduled: {message} {errors[-1] if unbound and errors else ''}".strip(),
-        "Check the nodes' free GPUs, memory, labels and taints against serving, hardware and cluster.tolerations.",
-        PROVISIONING_SECONDS if on_its_way else GRACE_SECONDS,
+        f"{remedy} {_OR_WAIT}" if busy else remedy,
+        PROVISIONING_SECONDS if scaling_up or (unbound and not errors) else GRACE_SECONDS,
+        lacks_capacity=busy,
     )
 
 
 class Triage:
     """Follows some pods through one wait, and raises as soon as one of them can never start."""
 
-    def __init__(self, api: KubeApi, owner: str, *, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(
+        self,
+        api: KubeApi,
+        owner: str,
+        *,
+        gpus: int = 0,
+        waits_for_capacity: bool = False,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        """`gpus` is what the pods need together. With `waits_for_capacity`, the caller decides when to give up."""
+        self._gpus, self._waits_for_capacity = gpus, waits_for_capacity
         self._api, self._owner, self._clock = api, owner, clock
         self._since: dict[tuple[str, str], float] = {}
         self._restarts: dict[str, int] = {}
@@ -123,6 +171,8 @@ class Triage:
         self._events_read = clock()
         self.tolerated: str | None = None
         """The cause of a problem that the last `examine` found, and that may still pass."""
+        self.queued: str | None = None
+        """With `waits_for_capacity`, what a pod was waiting for in the last `examine`."""
 
     def examine(self, pods: list[Object], *, expected: int = 1, room_is_coming: bool = False) -> None:
         """With `room_is_coming`, unschedulable pods are tolerated, as while old pods leave or new nodes join."""
@@ -138,6 +188,9 @@ class Triage:
                 found[pod["metadata"]["name"]] = problem
         if len(pods) < expected and not room_is_coming and (rejection := self._creation_error()):
             found[self._owner] = rejection
+        queued = [name for name, problem in found.items() if problem.lacks_capacity and self._waits_for_capacity]
+        self.queued = next((f"pod {name} {found[name].cause.rstrip('.')}" for name in queued), None)
+        found = {name: problem for name, problem in found.items() if name not in queued}
         self.tolerated = next((problem.cause for problem in found.values()), None)
         now = self._clock()
         self._since = {key: self._since.get(key, now) for key in ((name, each.kind) for name, each in found.items())}
@@ -147,10 +200,15 @@ class Triage:
                 raise RunError(f"Pod {name} {problem.cause.rstrip('.')}.\n{log}{problem.remedy}")
 
     def _creation_error(self) -> PodProblem | None:
-        for event in self._events:
+        # Events outlive their cause, so only the latest counts.
+        for event in sorted(self._events, key=lambda each: each.get("lastTimestamp") or "", reverse=True):
             if event.get("reason") == "FailedCreate" and event["involvedObject"]["name"].startswith(self._owner):
-                remedy = "Check the namespace's quotas and Pod Security level."
-                return PodProblem("rejected", f"cannot be created: {event.get('message')}", remedy, GRACE_SECONDS)
+                message, remedy = event.get("message", ""), "Check the namespace's quotas and Pod Security level."
+                limit = _GPU_QUOTA.search(message)
+                in_use = "exceeded quota" in message and not (limit and int(limit[1]) < self._gpus)
+                remedy = f"{remedy} {_OR_WAIT}" if in_use else remedy
+                cause = f"cannot be created: {message}"
+                return PodProblem("rejected", cause, remedy, GRACE_SECONDS, lacks_capacity=in_use)
         return None
 
     def _last_lines(self, pod: str, container: str) -> str:

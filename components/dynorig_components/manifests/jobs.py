@@ -1,10 +1,12 @@
 """The Jobs, and the idle pod that gives access to the volume."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from dynorig_components.manifests.job_code import job_code
 from dynorig_components.manifests.pods import (
+    CACHE_VOLUME,
     NAME_LABEL,
     ROLE_LABEL,
     SERVING_LABEL,
@@ -17,10 +19,11 @@ from dynorig_components.manifests.pods import (
     hub_folder,
     pod_spec,
 )
-from dynorig_components.manifests.requests import HELPER, PREPARATION
+from dynorig_components.manifests.requests import HELPER, PREPARATION, Requests
 from dynorig_components.manifests.tenancy import pod_template
 from dynorig_components.specs.deployment import ModelDeployment
 from dynorig_components.specs.download import DownloadSpec
+from dynorig_perf.job.guard import Orders
 from dynorig_perf.job.layout import JOB_GROUP, VOLUME
 from dynorig_perf.specs import BenchmarkSpec
 
@@ -61,7 +64,12 @@ def staging_job(name: str, image: str, job_input: Input, setup: PodSetup) -> Job
 
 
 def benchmark_job(
-    name: str, spec: BenchmarkSpec, serving: ModelDeployment, job_input: Input, setup: PodSetup
+    name: str,
+    spec: BenchmarkSpec,
+    serving: ModelDeployment,
+    job_input: Input,
+    setup: PodSetup,
+    capacity_wait_seconds: float = 0,
 ) -> JobManifest:
     points = spec.search.size if spec.search else len(spec.listed_loads)
     minutes = (
@@ -80,7 +88,7 @@ def benchmark_job(
         spec.image,
         job_input,
         setup,
-        minutes,
+        minutes + math.ceil(capacity_wait_seconds / 60),
         main_extras={"workingDir": "/app", "resources": resources},
         pod_extras={
             "serviceAccountName": name,
@@ -100,11 +108,35 @@ def image_check_job(name: str, image: str, repositories: list[str], setup: PodSe
 def volume_access_deployment(name: str, image: str, setup: PodSetup) -> Manifest:
     main = container(setup, image, ["python3", "-c", _IDLE]) | {"securityContext": UNPRIVILEGED}
     pod = pod_spec(setup, main) | _IN_JOB_GROUP | {"automountServiceAccountToken": False}
-    return {
-        "replicas": 1,
-        "selector": {"matchLabels": {NAME_LABEL: name}},
-        "template": pod_template(setup, pod, HELPER, {"labels": {NAME_LABEL: name}}),
-    }
+    return _deployment_spec(name, pod_template(setup, pod, HELPER))
+
+
+def guard_deployment(name: str, image: str, setup: PodSetup) -> JobManifest:
+    """It is a Deployment, so that it outlives an eviction and serves every update of a search."""
+    account = {"serviceAccountName": name, "automountServiceAccountToken": True}
+    job = _program(name, "guard", image, name, setup, 0, pod_extras=account, requests=HELPER)
+    template = job.spec["template"]
+    pod = template["spec"] | {"restartPolicy": "Always"}
+    # It starts even while the volume cannot be mounted.
+    for owner, key in ((pod, "volumes"), (pod["containers"][0], "volumeMounts")):
+        owner[key] = [each for each in owner[key] if each["name"] != CACHE_VOLUME]
+    return JobManifest(name, _deployment_spec(name, template | {"spec": pod}), job.code)
+
+
+def guard_rights(lease: str, orders: Orders) -> list[Manifest]:
+    def rule(group: str, plural: str, name: str, *verbs: str) -> Manifest:
+        return {"apiGroups": [group], "resources": [plural], "resourceNames": [name], "verbs": list(verbs)}
+
+    return [
+        rule("coordination.k8s.io", "leases", lease, "get", "patch"),
+        rule("apps" if orders.plural == "deployments" else "nvidia.com", orders.plural, orders.server, "get", "delete"),
+        *([rule("batch", "jobs", orders.job, "get")] if orders.job else []),
+    ]
+
+
+def _deployment_spec(name: str, template: Manifest) -> Manifest:
+    template.setdefault("metadata", {}).setdefault("labels", {})[NAME_LABEL] = name
+    return {"replicas": 1, "selector": {"matchLabels": {NAME_LABEL: name}}, "template": template}
 
 
 def _program(
@@ -117,6 +149,7 @@ def _program(
     *,
     env: Mapping[str, str] | None = None,
     token: bool = False,
+    requests: Requests = PREPARATION,
     main_extras: Manifest | None = None,
     pod_extras: Manifest | None = None,
 ) -> JobManifest:
@@ -136,7 +169,7 @@ def _program(
     main |= {"securityContext": UNPRIVILEGED, **(main_extras or {})}
     pod = pod_spec(setup, main, volumes=[{"name": "code", "configMap": {"name": f"{name}-code", "items": items}}])
     metadata = {"annotations": {"dynorig.io/code": digest(code)}}
-    spec = _job_spec(pod_template(setup, pod | _IN_JOB_GROUP | (pod_extras or {}), PREPARATION, metadata), minutes)
+    spec = _job_spec(pod_template(setup, pod | _IN_JOB_GROUP | (pod_extras or {}), requests, metadata), minutes)
     return JobManifest(name, spec, {item["key"]: code[item["path"]] for item in items})
 
 

@@ -44,6 +44,8 @@ class ExistingSpec(Spec):
     """The workers' RuntimeClass, such as `nvidia` on k3s."""
     local_disk: str | None = Field(default=None, pattern=r"^(/[\w-][\w.-]*)+$")
     """A folder on each GPU node's local disk. Each node copies the checkpoints there once, and `down` leaves them."""
+    wait_for_capacity: str | None = None
+    """How long to wait for GPUs, such as `2h`. The deadline then starts with them. Unset, EKS gets 5 minutes."""
     tolerations: list[dict[str, str]] = []
     """Tolerations for every pod."""
     pod_patch: PodPatch = PodPatch()

@@ -46,7 +46,7 @@ class EksSpec(Spec):
     zones: list[ZoneId] = []
     """Zone IDs for the GPU nodes, such as `use2-az1`. Defaults to the block's zone, or all that offer the type."""
     wait_for_capacity: str | None = None
-    """How long to keep asking for GPU nodes, such as `30m`. The deadline then starts with them. Unset, 5 minutes."""
+    """How long to wait for GPUs, such as `2h`. The deadline then starts with them. Unset, EKS gets 5 minutes."""
     ami_release: str | None = Field(default=None, pattern=r"^1\.\d\d\.\d+-\d{8}$")
     """The release of the GPU nodes' AMI, such as `1.35.2-20260304`. Unset, the latest when the pool is created."""
     vpc: VpcSpec | None = None

@@ -27,5 +27,9 @@ class WorkerPlacement(Spec):
     """The stack made the namespace, so it has no other PVC that a manifest may name."""
     local_disk: str | None = None
     """A folder on each node in which its workers share a copy of the checkpoints. None reads them from the PVC."""
+    capacity_wait_seconds: float = 0
+    """How long the pods may wait for GPUs that are busy, queued or over a quota."""
+    lease: str | None = None
+    """The Lease of a `Guard`, on which to note when the workers got their GPUs."""
     nodes_are_joining: bool = False
     """The GPU nodes are new, so workers may wait for them to report their GPUs."""

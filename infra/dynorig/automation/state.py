@@ -16,7 +16,7 @@ from dynorig_components.kube.results import Collection
 PLAN_TYPE = "dynorig:index:Plan"
 """The component whose output keeps the plan of the last update."""
 _GPU_COMPONENTS = (
-    *("dynorig:index:ServingCheck", "dynorig:index:ModelServer", "dynorig:index:Benchmark"),
+    *("dynorig:index:ServingCheck", "dynorig:index:Guard", "dynorig:index:ModelServer", "dynorig:index:Benchmark"),
     *("dynorig:aws:Deadline", "dynorig:aws:GpuPool"),
 )
 _GRAPH = ":DynamoGraphDeployment"
@@ -49,6 +49,12 @@ class Deployed:
     @property
     def service(self) -> str:
         return f"{self.server}-{self.frontend.lower()}" if self.dynamo else self.server
+
+    @property
+    def lease(self) -> str | None:
+        """The name of the guard's Lease. Only a cluster that the stack does not own has one."""
+        leases = (each for each in self.resources if each["urn"].endswith("Lease::guard-lease"))
+        return next((each["inputs"]["metadata"]["name"] for each in leases), None)
 
     @property
     def gpu_urns(self) -> list[str]:

@@ -67,7 +67,7 @@ def estimate(plan: Plan, totals: Totals | None, questions: int | None = None) ->
     least = sum(step.minutes * step.times for step in steps)
     problems = [*_bad_load_seconds(plan), *_point_timeout(plan, replays), *_deadline(plan, least, steps)]
     lines = [f"{step.minutes * step.times:.1f} min: {step.text}" for step in steps]
-    deadline = plan.deadline.total_seconds() / 60 if plan.deadline and kind.rents_nodes else None
+    deadline = plan.enforced_deadline.total_seconds() / 60 if plan.enforced_deadline else None
     if replays:
         minutes: float | None = round(least, 1)
         lines += _caveats(plan)
@@ -250,9 +250,9 @@ def _point_timeout(plan: Plan, replays: list[_Step]) -> Iterator[Problem]:
 
 
 def _deadline(plan: Plan, minutes: float, steps: list[_Step]) -> Iterator[Problem]:
-    if not kind_of(plan).rents_nodes or not plan.deadline:
+    if not plan.enforced_deadline:
         return
-    limit = plan.deadline.total_seconds() / 60
+    limit = plan.enforced_deadline.total_seconds() / 60
     if minutes * 1.1 <= limit:
         return
     replays = [step for step in steps if step.is_replay]

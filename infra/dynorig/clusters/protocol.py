@@ -1,10 +1,12 @@
 """What every kind of cluster provides. This module loads neither Pulumi nor boto3."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Protocol
 
+from dynorig.config.duration import parse_deadline
+from dynorig.config.errors import shown
 from dynorig.config.plan import Plan
 from dynorig_components.specs.hardware import HardwareSpec
 from dynorig_perf.errors import Problem, RunError
@@ -47,6 +49,14 @@ def own_price(hardware: HardwareSpec) -> Price | None:
     return Price(round(hardware.hourly_usd * hardware.nodes, 4), None, "hardware.hourlyUsd")
 
 
+def wait_problems(wait_for_capacity: str | None) -> Iterator[Problem]:
+    try:
+        parse_deadline(wait_for_capacity)
+    except ValueError as error:
+        message = f"{shown(wait_for_capacity)} is not a usable length of time."
+        yield Problem("cluster.waitForCapacity", message, f"To fix it, {error}.")
+
+
 class Deployed(Protocol):
     """What a stack's Pulumi state says is deployed."""
 
@@ -65,6 +75,14 @@ class Deployed(Protocol):
     @property
     def dynamo(self) -> bool:
         """Whether the server is a DynamoGraphDeployment."""
+
+    @property
+    def server_created_at(self) -> datetime | None:
+        """None until the server has been accepted."""
+
+    @property
+    def lease(self) -> str | None:
+        """The name of the guard's Lease."""
 
     @property
     def owns_namespace(self) -> bool:

@@ -21,6 +21,10 @@ class Invocation(Record):
     out: Path | None = None
     result_name: str | None = None
     """Names the result and its folder, in place of the stack."""
+    releases_gpus: bool = False
+    """The command releases the GPUs when the benchmark is over."""
+    cluster_stays: bool = True
+    """False for a sandbox that ends with the command."""
     sets: list[str] = []
     sandbox: bool = False
     """With no `plan_file`, the program resolves the plan from these two. In a preview, each commit has its own way."""

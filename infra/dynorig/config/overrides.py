@@ -21,7 +21,7 @@ def overrides(recipe: Tree, original: Plan | None, settings: Tree, plan: Plan, r
     before = original.model_dump(mode="json") if original else recipe
     after = plan.model_dump(mode="json")
     # Keys that were dropped with the recipe's kind of cluster, or gave way to a manifest, are not overrides.
-    dropped = ["cluster"] if replaces(recipe, settings, "cluster.kind") else []
+    dropped = ["cluster", "deadline"] if replaces(recipe, settings, "cluster.kind") else []
     if get(recipe, "serving.manifest") != get(settings, "serving.manifest"):
         dropped += ["serving", "published"]
     paths = {*leaves(settings), *(path for path in leaves(recipe) if path[0] not in dropped)}

@@ -58,7 +58,7 @@ class Recipe(Spec):
     cluster: Annotated[EksSpec | ExistingSpec, Field(discriminator="kind")]
     """Where the recipe runs: a new EKS cluster, an existing cluster or the sandbox."""
     deadline: Deadline = timedelta(hours=3)
-    """On EKS, how long after the pool's creation AWS turns the GPUs off, such as `3h` or `90m`; or `none`."""
+    """How long the GPUs may be on, such as `3h` or `90m`; or `none`. The default applies only on EKS."""
     parked: bool = False
     """`true` releases the GPUs and keeps the cluster and the downloaded model."""
 
@@ -92,6 +92,11 @@ class Plan(Recipe):
     @property
     def gpus(self) -> int:
         return self.deployment.gpus
+
+    @property
+    def enforced_deadline(self) -> timedelta | None:
+        """A cluster that the stack does not own has one only if it is set."""
+        return self.deadline if isinstance(self.cluster, EksSpec) or "deadline" in self.model_fields_set else None
 
     def model_facts(self, repository: str) -> ModelFacts | None:
         """The recipe's own facts take precedence over the bundled ones."""

@@ -9,6 +9,7 @@ from dynorig_components.deployment.bind import finish_component
 from dynorig_components.deployment.components import Component, components_of
 from dynorig_components.manifests.pods import PodSetup
 from dynorig_components.manifests.requests import HELPER, PREPARATION, Requests, pod_amounts
+from dynorig_components.specs.cluster import ExistingSpec
 from dynorig_components.specs.placement import WorkerPlacement
 
 PodRole = Literal["preparation", "access", "frontend", "worker", "benchmark"]
@@ -43,6 +44,8 @@ def planned_pods(plan: Plan) -> list[PlannedPod]:
             single("volume-access", "access", HELPER),
             single("benchmark", "benchmark", Requests(job.cpus, job.memory_gi)),
         ]
+    if isinstance(plan.cluster, ExistingSpec):
+        pods.append(single("guard", "access", HELPER))
     return pods
 
 

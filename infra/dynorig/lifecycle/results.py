@@ -6,8 +6,10 @@ from pathlib import Path
 
 from dynorig.automation.state import Deployed
 from dynorig_components.kube.api import KubeApi
+from dynorig_components.kube.lease import read_lease
 from dynorig_components.kube.results import collect
 from dynorig_perf.costs import finalize
+from dynorig_perf.job.guard import GPUS_SINCE, noted_time
 from dynorig_perf.result import Result
 
 INTERRUPTED = "The run was interrupted before it finished."
@@ -34,14 +36,17 @@ def save_result(deployed: Deployed, ending: Ending, *, out: Path | None = None) 
         return None
     if out:
         collection = collection.model_copy(update={"folder": out.absolute(), "run_folders": False})
-    result = collect(KubeApi(deployed.connection, patience_seconds=PATIENCE_SECONDS), collection)
+    api = KubeApi(deployed.connection, patience_seconds=PATIENCE_SECONDS)
+    result = collect(api, collection)
     if result is None:
         return None
     if not result.timeline.gpus_released:
         since = collection.gpus_since and (ending.held_since or collection.gpus_since)
         if not since and not any(phase.gpu_held for phase in result.timeline.phases):
-            # The Job records no phase until the workers serve, but they hold their GPUs from the start.
+            # The Job records no phase until the workers serve, but they hold their GPUs once they have nodes.
             since = deployed.server_created_at
+            if since and deployed.lease:
+                since = noted_time(read_lease(api, deployed.lease), GPUS_SINCE, since)
         until = ending.released_at or datetime.now(UTC)
         result = finalize(result, since=since, until=until, released=ending.released_at is not None)
         collection.save(_with_cause(result, ending.cause))

@@ -117,7 +117,13 @@ class Runner:
         stack, before = self._stack, self._deployed
         if not self._has_deployed and stack.ref.file.config.get("dynorig:parked") is not None:
             stack.pulumi.remove_config("dynorig:parked")
-        invocation = Invocation(root=stack.ref.root, out=request.out, result_name=request.result_name)
+        invocation = Invocation(
+            root=stack.ref.root,
+            out=request.out,
+            result_name=request.result_name,
+            releases_gpus=not self._keep,
+            cluster_stays=not stack.is_temporary,
+        )
         held_since, self._stopped_at, self._released = self._stopped_at, None, False
         self._has_deployed = True
         watcher = Watcher(self.read_state, lambda deployed: self.stop(deployed, release=last), request.limit_seconds)

@@ -59,7 +59,7 @@ class LogReader:
             (name, container["name"])
             for pod in self._api.list("pods")
             if (name := pod["metadata"]["name"]).startswith(self._prefix) and self._part in name
-            for container in pod["spec"]["containers"]
+            for container in (*pod["spec"].get("initContainers", []), *pod["spec"]["containers"])
         ]
 
     def new_lines(self) -> list[tuple[str, str]]:

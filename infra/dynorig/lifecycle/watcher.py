@@ -12,6 +12,7 @@ class Watcher:
     """Calls `stop` when the benchmark reports the GPUs idle, which is before AIPerf has written its files.
 
     If that has not happened `limit_seconds` after the workers began to start, it also interrupts the update.
+    A wait for capacity does not count.
     """
 
     def __init__(
@@ -21,11 +22,18 @@ class Watcher:
         self._read_state, self._stop = read_state, stop
         self._decided = threading.Event()
         self._thread = threading.Thread(target=self._stop_when_idle, daemon=True)
-        self._timer = None if limit_seconds is None else threading.Timer(limit_seconds, self._expire)
+        self._limit_seconds = limit_seconds
+        self._timer: threading.Timer | None = None
 
     def hear(self, event: Event) -> None:
+        if event.kind is Kind.QUEUED:
+            self.workers_started = False
+            if self._timer:
+                self._timer.cancel()
+                self._timer = None
         self.workers_started |= event.kind in (Kind.WAITING, Kind.SERVING)
-        if self.workers_started and self._timer and self._timer.ident is None:
+        if self.workers_started and self._limit_seconds is not None and not self._timer and not self._decided.is_set():
+            self._timer = threading.Timer(self._limit_seconds, self._expire)
             self._timer.daemon = True
             self._timer.start()
         if event.kind in (Kind.SERVING, Kind.GPUS_IDLE) and self._thread.ident is None:

@@ -123,6 +123,7 @@ _STEP_RESULTS: dict[str, Callable[[Properties, str], Properties]] = {
     "try_pods": _nothing,
     "warn_of_pods": _nothing,
     "mark_replacement": _nothing,
+    "await_guard": _nothing,
     "await_serving": _nothing,
     "await_job": _job,
     "await_staging": _staging,

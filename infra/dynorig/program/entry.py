@@ -79,6 +79,8 @@ def declare(invocation: Invocation) -> dict[str, Any]:
         run_folders=invocation.out is None,
         root=root,
         title=title,
+        released_by_caller=invocation.releases_gpus,
+        cluster_stays=invocation.cluster_stays,
     )
 
 

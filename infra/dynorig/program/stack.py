@@ -11,6 +11,7 @@ import pulumi_kubernetes as k8s
 from dynorig.checks.rules.model import download_limits
 from dynorig.clusters import kind_of
 from dynorig.clusters.site import Site
+from dynorig.config.duration import parse_deadline
 from dynorig.config.plan import Plan
 from dynorig.program.placement import worker_placement
 from dynorig.program.provenance import run_context
@@ -18,15 +19,18 @@ from dynorig.program.trial_pods import trial_pods
 from dynorig_components.admission_check import AdmissionCheck
 from dynorig_components.benchmark import Benchmark
 from dynorig_components.credentials import Credentials
+from dynorig_components.guard import Guard
 from dynorig_components.image_check import ImageCheck
 from dynorig_components.kube_target import KubeTarget
 from dynorig_components.manifests.pods import HTTP_PORT, PodSetup
 from dynorig_components.model_download import ModelDownload
 from dynorig_components.server import ModelServer
 from dynorig_components.serving_check import ServingCheck
+from dynorig_components.specs.cluster import ExistingSpec
 from dynorig_components.specs.serving import STACK_SECRET
 from dynorig_components.storage import SharedStorage, VolumeAccess
 from dynorig_components.workload_staging import WorkloadStaging
+from dynorig_perf.job.guard import Orders
 
 
 def deploy(
@@ -39,6 +43,8 @@ def deploy(
     run_folders: bool = True,
     root: Path = Path(),
     title: str | None = None,
+    released_by_caller: bool = False,
+    cluster_stays: bool = True,
 ) -> dict[str, Any]:
     """Declares every resource, and returns the stack's outputs.
 
@@ -51,6 +57,9 @@ def deploy(
         run_folders: Save to `results/<run id>`. If false, save to `results` itself.
         root: The project's folder, whose git commit the result records.
         title: The run's name in reports. Defaults to the stack's name.
+        released_by_caller: The caller releases the GPUs after the benchmark. On an existing cluster, a pod then does
+            that in its place if this program is gone.
+        cluster_stays: False if the cluster ends with the caller, so that it needs no such pod.
     """
     kind = kind_of(plan)
     site = kind.create(plan)
@@ -91,10 +100,12 @@ def deploy(
     )
     base += [storage, credentials]
     placement = worker_placement(plan)
+    ends_with_benchmark = released_by_caller and cluster_stays
+    orders = None if kind.rents_nodes else _guard_orders(plan, cluster, ends_with_benchmark=ends_with_benchmark)
     admission = AdmissionCheck(
         "admission-check",
         target=target,
-        pods=trial_pods(plan, pods, placement),
+        pods=trial_pods(plan, pods, placement, guard=bool(orders and orders.needs_pod)),
         warn_only=plan.parked,  # A failure would keep the update from removing the workers.
         opts=_after(*base),
     )
@@ -145,6 +156,13 @@ def deploy(
     if plan.parked:
         return outputs
 
+    if orders:
+        lease = plan.object_name("guard")
+        placement = placement.model_copy(update={"capacity_wait_seconds": orders.wait_seconds, "lease": lease})
+        image = plan.download.image
+        prepared.append(
+            Guard("guard", target=target, pods=pods, orders=orders, image=image, lease=lease, opts=_after(*base))
+        )
     prepared.append(
         ServingCheck(
             "serving-check", target=target, pods=pods, spec=deployment, placement=placement, opts=_after(*base)
@@ -190,11 +208,26 @@ def deploy(
             job=plan.object_name(plan.benchmark.name),
             opts=with_gpus,
         ).metrics
-    if plan.gpus and not kind.simulated and not pulumi.runtime.is_dry_run():
+    if plan.gpus and not kind.simulated and not released_by_caller and not pulumi.runtime.is_dry_run():
         held = f"GPUs are on: {plan.gpus}, held by the workers. `dynorig down {plan.stack}` releases them."
-        last = outputs.get("metrics", server.endpoint)
-        pulumi.Output.all(gpus.notice, last).apply(lambda known: pulumi.log.warn(known[0] or held))
+
+        def warn(notice: str, endpoint: str) -> None:
+            if notice or endpoint:  # A server that failed has said whether its workers hold GPUs.
+                pulumi.log.warn(notice or held)
+
+        pulumi.Output.all(gpus.notice, server.endpoint, outputs.get("metrics")).apply(lambda known: warn(*known[:2]))
     return outputs
+
+
+def _guard_orders(plan: Plan, cluster: ExistingSpec, *, ends_with_benchmark: bool) -> Orders:
+    deadline, wait = plan.enforced_deadline, parse_deadline(cluster.wait_for_capacity)
+    return Orders(
+        plural="dynamographdeployments" if plan.deployment.dynamo else "deployments",
+        server=plan.deployment.name,
+        job=plan.object_name(plan.benchmark.name) if ends_with_benchmark else None,
+        deadline_seconds=deadline.total_seconds() if deadline else None,
+        wait_seconds=wait.total_seconds() if wait else 0,
+    )
 
 
 def _namespace(plan: Plan, site: Site) -> pulumi.Resource:

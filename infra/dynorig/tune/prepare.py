@@ -121,8 +121,8 @@ def prepare(
 def costs_after(prepared: Prepared, spent_seconds: float) -> Costs:
     """Adds the limit. The budget covers all attempts together, but each attempt's pool has a new deadline."""
     plan, limits = prepared.plan, [prepared.budget_seconds]
-    if plan.deadline and kind_of(plan).rents_nodes:
-        limits.append(spent_seconds + plan.deadline.total_seconds())
+    if plan.enforced_deadline:
+        limits.append(spent_seconds + plan.enforced_deadline.total_seconds())
     limit = min(filter(None, limits), default=None)
     return replace(prepared.costs, limit=limit and limit * (1 - _FOR_RELEASE))
 

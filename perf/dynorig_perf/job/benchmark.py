@@ -15,7 +15,8 @@ def benchmark(input_json: str) -> dict[str, object]:
     job = BenchmarkInput.model_validate_json(input_json)
     assert job.endpoint.pods
     folder, index = on_volume(RUNS) / os.environ["JOB_UID"], on_volume(POINTS)
-    server = WatchedServer(job.endpoint, Pods(job.endpoint.pods.selector), index, job.start_timeout_minutes)
+    pods = Pods(job.endpoint.pods.selector)
+    server = WatchedServer(job.endpoint, pods, index, job.start_timeout_minutes, job.capacity_wait_seconds)
     result = Benchmark(job, server, folder, log=say, kept=KeptPoints(job, folder, index)).run()
     return {"runId": result.run_id, "points": len(result.points)}
 

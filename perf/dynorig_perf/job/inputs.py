@@ -57,6 +57,8 @@ class BenchmarkInput(Spec):
     """Changes when the deployment is removed and made again."""
     start_timeout_minutes: int = 0
     """How long the workers may take to serve."""
+    capacity_wait_seconds: float = 0
+    """How long they may wait for their nodes before that."""
 
 
 class Context(Spec):

@@ -1,6 +1,7 @@
 """When a deployment counts as serving. The Job and the program outside the cluster both ask `check_readiness`."""
 
 from collections.abc import Sequence
+from datetime import datetime
 from typing import NamedTuple
 
 from dynorig_perf.client import CHAT, HEALTH, MODELS, Json, NoReplyError, ServerClient, listed_models, objects
@@ -89,6 +90,19 @@ def pods_pending(pods: list[Json], groups: Sequence[PodGroup]) -> str | None:
     if old := len(running) - len(current):
         return f"{old} old pods have yet to end" if old > 1 else "1 old pod has yet to end"
     return None
+
+
+def gpus_since(pods: list[Json], groups: Sequence[PodGroup]) -> datetime | None:
+    """When the last worker got its node, which is when GPU time begins. None while one has yet to."""
+    workers = [pod for pod in live_pods(pods) if group_of(pod, groups) and role_of(pod) == "worker"]
+    times = [
+        datetime.fromisoformat(condition["lastTransitionTime"])
+        for pod in workers
+        for condition in objects(pod.get("status"), "conditions")
+        if (condition.get("type"), condition.get("status")) == ("PodScheduled", "True")
+    ]
+    wanted = sum(group.replicas for group in groups if group.role != "frontend")
+    return max(times) if times and len(times) >= wanted else None
 
 
 def own_health(health: Json, pods: list[Json]) -> Json:

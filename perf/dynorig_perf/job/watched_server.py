@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from datetime import datetime
 from pathlib import Path
 
 from dynorig_perf.client import HEALTH, MODELS, Json, ServerClient, concurrently, listed_models
@@ -22,23 +21,29 @@ class WatchedServer:
     """The kubelet checks its containers once a second, and then reports."""
     _serving: Serving
 
-    def __init__(self, endpoint: Endpoint, pods: Pods, markers: Path, timeout_minutes: int) -> None:
+    def __init__(
+        self, endpoint: Endpoint, pods: Pods, markers: Path, timeout_minutes: int, capacity_wait_seconds: float = 0
+    ) -> None:
         """Files in `markers` tell later Jobs which worker pods have been used."""
         assert endpoint.pods
         self._endpoint, self._watched, self._pods = endpoint, endpoint.pods, pods
         self._client = ServerClient.of(endpoint, get_seconds=1)
         self._markers, self._timeout_minutes = markers, timeout_minutes
+        self._capacity_wait_seconds, self._has_gpus = capacity_wait_seconds, False
         self._api_error = ""
 
     def wait_until_serving(self, tick: Callable[[], None]) -> ServerStart:
         began, checked_at, shown = time.time(), 0.0, ""
+        starting_since = began
         while True:
             tick()
             if self._may_serve() or time.time() > checked_at + 2:
                 checked_at, found = time.time(), self._check_readiness()
                 if isinstance(found, Serving):
                     break
-                if time.time() > began + self._timeout_minutes * 60:
+                if not self._has_gpus:
+                    starting_since = min(time.time(), began + self._capacity_wait_seconds)
+                if time.time() > starting_since + self._timeout_minutes * 60:
                     raise RunError(
                         f"The deployment did not serve within {self._timeout_minutes} minutes: "
                         f"{found.reason.rstrip('.')}. See its logs."
@@ -48,10 +53,12 @@ class WatchedServer:
                     say(str(Event(Kind.WAITING, f"Waiting: {shown}")))
             time.sleep(0.1)
         self._serving, pods = found, [*found.pods]
-        created = min(datetime.fromisoformat(pod["metadata"]["creationTimestamp"]) for pod in self._workers)
+        scheduled = readiness.gpus_since(pods, self._watched.groups)
         # The start of workers that an earlier run used is not this run's cost.
         markers = [self._markers / f"worker-{pod['metadata']['uid']}.used" for pod in self._workers]
-        since = began if any(marker.exists() for marker in markers) else created.timestamp()
+        since = scheduled.timestamp() if scheduled else began
+        if any(marker.exists() for marker in markers):
+            since = max(since, began)
         for marker in markers:
             marker.touch()
         with suppress(TransientError):
@@ -89,7 +96,9 @@ class WatchedServer:
 
     def _check_readiness(self) -> Serving | Pending:
         try:
-            return readiness.check_readiness(self._client, self._endpoint, self._pods.list())
+            pods = self._pods.list()
+            self._has_gpus = readiness.gpus_since(pods, self._watched.groups) is not None
+            return readiness.check_readiness(self._client, self._endpoint, pods)
         except TransientError as error:
             return Pending(str(error))
 

@@ -125,3 +125,66 @@ def test_an_init_container_that_fails_is_reported_with_its_log():
 
     with pytest.raises(RunError, match=r"(?s)exit code 123.*local-copy: No space left"):
         cluster.watch([failing], 0)
+
+
+def with_spec(**spec):
+    return pod() | {"spec": spec}
+
+
+def over_quota(limit):
+    gpu = "requests.nvidia.com/gpu"
+    message = f"exceeded quota: team, requested: {gpu}=1, used: {gpu}={limit}, limited: {gpu}={limit}"
+    return event("FailedCreate", message, name="graph-agg-abc")
+
+
+def patient_cluster(events):
+    cluster = Cluster()
+    cluster.events = events
+    cluster.triage = Triage(cluster, "graph", gpus=4, waits_for_capacity=True, clock=lambda: cluster.now)
+    return cluster
+
+
+@pytest.mark.parametrize(
+    ("pods", "events", "said"),
+    [
+        ([unschedulable("1 Insufficient nvidia.com/gpu")], [], "Insufficient nvidia.com/gpu"),
+        ([with_spec(schedulingGates=[{"name": "kueue.x-k8s.io/admission"}])], [], "gate kueue.x-k8s.io/admission"),
+        ([with_spec(schedulerName="volcano")], [], "scheduler volcano"),
+        ([], [over_quota(4)], "exceeded quota: team"),
+    ],
+)
+def test_busy_or_queued_gpus_are_awaited_only_on_request(pods, events, said):
+    patient, hasty = patient_cluster(events), Cluster()
+    hasty.events = events
+
+    patient.watch(pods, 2 * PROVISIONING_SECONDS)
+    with pytest.raises(RunError, match=rf"(?s){said}.*cluster\.waitForCapacity"):
+        hasty.watch(pods, 2 * PROVISIONING_SECONDS)
+
+    assert said in patient.triage.queued
+    patient.watch([pod()], 0)
+    assert patient.triage.queued is None
+
+
+@pytest.mark.parametrize(
+    ("pods", "events", "said"),
+    [
+        ([unschedulable("1 node(s) had untolerated taint")], [], "untolerated taint"),
+        ([], [over_quota(3)], "exceeded quota"),
+        ([], [event("FailedCreate", "failed quota: team: must specify requests.cpu")], "must specify"),
+    ],
+)
+def test_what_no_wait_would_mend_is_not_awaited(pods, events, said):
+    with pytest.raises(RunError, match=said) as failure:
+        patient_cluster(events).watch(pods, 110)
+
+    assert "waitForCapacity" not in str(failure.value)
+
+
+@pytest.mark.parametrize("probe", ["startupProbe", "readinessProbe"])
+def test_a_probe_on_a_port_that_the_container_lacks_fails_at_once(probe):
+    main = {"name": "main", probe: {"httpGet": {"port": "system"}}}
+    Cluster().watch([with_spec(containers=[main | {"ports": [{"name": "system"}]}])], 200)
+
+    with pytest.raises(RunError, match=f"{probe} of main uses the port named system"):
+        Cluster().watch([with_spec(containers=[main | {"ports": [{"name": "metrics"}]}])], 0)

@@ -1,5 +1,6 @@
 import json
 import re
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -174,10 +175,24 @@ def test_accuracy_without_a_published_rate_assumes_20_tokens_a_second_for_each_r
     assert "5.0 min: 100 accuracy questions x 300 tokens (assumed) / 100 tok/s" in found.findings.estimate.arithmetic
 
 
-def test_the_advised_deadline_passes_and_only_eks_has_one(project):
+def test_the_advised_deadline_passes_and_only_eks_has_one_by_default(project):
     advised = re.search(r"Use (\w+) or more", project.errors("h200", "benchmark.repeats=3")["deadline"])[1]
     assert project.review("h200", "benchmark.repeats=3", f"deadline={advised}").findings.problems == []
-    assert project.errors("h200", "deadline=1h", "cluster.kind=existing") == {}
+    assert project.errors("h200", "benchmark.repeats=3", "cluster.kind=existing") == {}
+    assert list(project.errors("h200", "deadline=1h", "cluster.kind=existing")) == ["deadline"]
+
+
+@pytest.mark.parametrize("recipe", ["b200", "l4"])
+@pytest.mark.parametrize(("sets", "hours"), [([], None), (["deadline=none"], None), (["deadline=3h"], 3)])
+def test_an_existing_cluster_has_only_the_deadline_that_the_user_sets(project, recipe, sets, hours):
+    for plan in (project.plan(recipe, "cluster.kind=existing", *sets), project.plan(recipe, *sets, sandbox=True)):
+        handed_over = type(plan).model_validate_json(plan.model_dump_json(exclude_unset=True))
+        assert handed_over.enforced_deadline == (hours and timedelta(hours=hours))
+
+
+def test_a_wait_for_capacity_needs_a_unit_on_an_existing_cluster_too(project):
+    errors = project.errors("b200", "cluster.kind=existing", "cluster.waitForCapacity=soon")
+    assert list(errors) == ["cluster.waitForCapacity"]
 
 
 NAME = st.integers(1, 66).map(lambda length: "a" * length) | st.text("ab1-_.A", min_size=1, max_size=4)

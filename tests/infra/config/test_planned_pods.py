@@ -15,7 +15,8 @@ EXISTING = "cluster={kind: existing, namespace: lab}"
 
 
 def templates(plan, **setup):
-    return {pod.name: pod.template for pod in trial_pods(plan, PodSetup(claim="c", **setup), worker_placement(plan))}
+    pods = trial_pods(plan, PodSetup(claim="c", **setup), worker_placement(plan), guard=plan.cluster.kind != "eks")
+    return {pod.name: pod.template for pod in pods}
 
 
 def containers(template):

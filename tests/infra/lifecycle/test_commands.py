@@ -90,6 +90,16 @@ def test_following_logs_repeats_no_line_and_ignores_a_neighbours_pods():
     assert reader.new_lines() == [("our-w", "two")]
 
 
+def test_logs_include_init_containers():
+    spec = {"initContainers": [{"name": "local-copy"}], "containers": [{"name": "main"}]}
+    logs = {"local-copy": "2026-01-01T00:00:01.100000000Z copying\n", "main": ""}
+    api = SimpleNamespace(
+        list=lambda _: [{"metadata": {"name": "w"}, "spec": spec}], log=lambda _, container, **__: logs[container]
+    )
+
+    assert LogReader(api, prefix="", part="", tail=10).new_lines() == [("w", "copying")]
+
+
 def test_list_shows_what_is_at_hand_and_names_what_is_broken(project):
     (project.folder / "stacks/Pulumi.broken.yaml").write_text("config: {dynorig:recipe: gone.yaml}")
     store.save(Result(stack="b200", run_id="r", simulated=True, valid=False), project.folder / "results/b200/r")

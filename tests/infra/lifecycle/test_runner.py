@@ -5,6 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from dynorig.automation.state import Deployed
 from dynorig.automation.updates import LockedError
 from dynorig.clusters import NotOwnerError
 from dynorig.lifecycle.down import down
@@ -14,6 +15,7 @@ from dynorig.lifecycle.runner import running
 from dynorig_components.kube.volume import CopyError
 from dynorig_perf.errors import RunError
 from dynorig_perf.events import Event, Kind
+from dynorig_perf.job.guard import GPUS_SINCE
 
 IDLE = Event(Kind.GPUS_IDLE, "Any words at all.")
 UNFINISHED = {"valid": False, "problems": ["The run has not finished."]}
@@ -184,6 +186,41 @@ def test_down_calls_a_run_interrupted_only_if_it_was_still_measuring(world, stat
     down("b200", world.progress, Interrupts())
 
     assert world.saved(folder)["problems"] == [problem]
+
+
+def test_a_wait_for_capacity_does_not_use_up_the_time_limit(world):
+    def queue(emit):
+        emit(Event(Kind.WAITING, "The workers are starting."))
+        emit(Event(Kind.QUEUED, "Any words at all."))
+        assert not world.stopped.wait(0.6)
+        emit(Event(Kind.WAITING, "There is capacity."))
+        world.stopped.wait(10)
+        raise RunError("Interrupted.")
+
+    world.on_up, world.request = queue, replace(world.request, limit_seconds=0.3)
+
+    assert measure(world).outcomes[0].ran_out_of_time
+
+
+@pytest.mark.parametrize(("minutes_ago", "seconds"), [(None, 0), (60, 0), (2, 120)])
+def test_a_failed_start_counts_gpu_time_only_since_this_servers_workers_had_nodes(
+    world, monkeypatch, minutes_ago, seconds
+):
+    notes = {GPUS_SINCE: (datetime.now(UTC) - timedelta(minutes=minutes_ago)).isoformat()} if minutes_ago else {}
+    monkeypatch.setattr(Deployed, "lease", "guard")
+    monkeypatch.setattr("dynorig.lifecycle.results.read_lease", lambda *_: {"metadata": {"annotations": notes}})
+    world.on_up, world.job_result = raising(RunError("It did not start.")), UNFINISHED
+
+    (folder,) = measure(world).folders
+
+    assert world.saved(folder)["timeline"]["gpuHeldSeconds"] == pytest.approx(seconds, abs=30)
+
+
+@pytest.mark.parametrize("keep", [False, True])
+def test_the_program_learns_whether_the_command_releases_the_gpus(world, keep):
+    measure(world, keep=keep)
+
+    assert world.invocation.releases_gpus is not keep
 
 
 def test_a_deployment_that_hangs_is_stopped_at_its_time_limit(world):

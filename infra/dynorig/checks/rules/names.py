@@ -71,7 +71,7 @@ def _serving(plan: Plan) -> Iterator[Problem]:
         uses += [_Use("the Job", plan.object_name(job)) for job in _JOBS]
         uses += [_Use("the label", plan.object_name("volume-access"))]
         uses += [_Use("the object", plan.object_name(other), 253) for other in _OBJECTS]
-    elif name == "volume-access":
+    elif name in ("volume-access", "guard"):
         yield Problem("serving.name", "is the name of a Deployment of dynorig's own.", "Choose another.")
     yield from _too_long("serving.name", name, uses)
 
@@ -80,7 +80,7 @@ def _benchmark(plan: Plan) -> Iterator[Problem]:
     name = plan.benchmark.name
     if not re.fullmatch(_LABEL, name):
         yield Problem("benchmark.name", f"{shown(name)} cannot name a Job.", f"Use {_LABEL_FORM}.")
-    if name in _JOBS or plan.object_name(name) in ("default", f"{plan.serving.name}-k8s-service-discovery"):
+    if name in (*_JOBS, "guard") or plan.object_name(name) in ("default", f"{plan.serving.name}-k8s-service-discovery"):
         yield Problem("benchmark.name", f"{name} is taken by another Job or service account.", "Choose another.")
     yield from _too_long("benchmark.name", name, [_Use("the Job", plan.object_name(name))])
 

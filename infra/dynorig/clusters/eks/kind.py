@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING
 
 from dynorig.clusters.eks import names, system_node
 from dynorig.clusters.eks.prices import hourly_cost
-from dynorig.clusters.protocol import Cluster, Deployed, Price, Progress, Stack
+from dynorig.clusters.protocol import Cluster, Deployed, Price, Progress, Stack, wait_problems
 from dynorig.config.duration import parse_deadline
-from dynorig.config.errors import shown
 from dynorig.config.facts import instances
 from dynorig.config.plan import Plan
 from dynorig.config.validation import unknown_instance
@@ -147,11 +146,7 @@ def _durations(plan: Plan, spec: EksSpec) -> Iterator[Problem]:
     if plan.deadline is None:
         message = "is none, so the GPUs bill until someone turns them off."
         yield Problem("deadline", message, "Set one such as 3h.", warning=True)
-    try:
-        parse_deadline(spec.wait_for_capacity)
-    except ValueError as error:
-        message = f"{shown(spec.wait_for_capacity)} is not a usable length of time."
-        yield Problem("cluster.waitForCapacity", message, f"To fix it, {error}.")
+    yield from wait_problems(spec.wait_for_capacity)
 
 
 def _network(plan: Plan, spec: EksSpec) -> Iterator[Problem]:

@@ -1,14 +1,19 @@
 """Release and status on a cluster that the stack does not own, through its Kubernetes API."""
 
+import contextlib
 from dataclasses import dataclass
+from datetime import datetime
 
 from dynorig.clusters.protocol import Deployed, Price, Progress
-from dynorig_components.kube.api import Connection, KubeApi
+from dynorig_components.kube.api import Connection, KubeApi, Object
+from dynorig_components.kube.lease import read_lease
 from dynorig_components.kube.release import release_workers, workers_of
 from dynorig_components.manifests.pods import GPU
-from dynorig_perf.errors import InputError
+from dynorig_perf.errors import InputError, RunError
+from dynorig_perf.job import guard
 
 _PATIENCE_SECONDS = 20
+_TIME = "%Y-%m-%dT%H:%M:%SZ"
 
 
 @dataclass(frozen=True)
@@ -22,10 +27,11 @@ class ExistingCluster:
     def check_owner(self, *, deploying: bool = False) -> None:
         """The stack changes only the objects in its own state."""
 
-    def release(self, progress: Progress) -> None:
+    def release(self, progress: Progress) -> datetime | None:
         if self.deployed and self.deployed.connection and self.deployed.server:
             api = KubeApi(self.deployed.connection, patience_seconds=_PATIENCE_SECONDS)
             release_workers(api, self.deployed.server, dynamo=self.deployed.dynamo, progress=progress)
+        return self._released_by_guard()[0]
 
     def wake(self, connection: Connection, progress: Progress) -> None:
         """The stack turns no node off."""
@@ -37,17 +43,24 @@ class ExistingCluster:
         if not self.deployed or not self.deployed.connection:
             return [f"{self.stack}: nothing is deployed, and no GPU is on."]
         down = f"dynorig down {self.stack}{' --sandbox' * self.simulated}"
-        workers = workers_of(KubeApi(self.deployed.connection, patience_seconds=10), self.deployed.server)
+        pods = workers_of(KubeApi(self.deployed.connection, patience_seconds=10), self.deployed.server)
+        workers = [pod for pod in pods if pod["spec"].get("nodeName")]
+        if not pods:
+            idle = f"{self.stack}: no worker is running, so no GPU is held. The volume stays until `{down}`."
+            return [idle, *filter(None, [self._released_by_guard()[1]])]
         if not workers:
-            return [f"{self.stack}: no worker is running, so no GPU is held. The volume stays until `{down}`."]
-        since = min(pod["metadata"]["creationTimestamp"] for pod in workers)
+            return [f"{self.stack}: the workers wait for a node, so no GPU is held yet. `{down}` removes them."]
+        since = min(pod["status"].get("startTime") or pod["metadata"]["creationTimestamp"] for pod in workers)
         containers = [container for pod in workers for container in pod["spec"]["containers"]]
         gpus = sum(int(each["resources"].get("limits", {}).get(GPU, 0)) for each in containers)
         cost = "simulated, at no cost" if self.simulated else f"at {self.price or 'a price that is not known'}"
+        created = self.deployed.server_created_at
+        ends = created and guard.expiry(self._lease(), created)
+        deadline = f"The deadline ends them at {ends:{_TIME}}." if ends else "No deadline is set."
         holders = "1 worker holds" if len(workers) == 1 else f"{len(workers)} workers hold"
         return [
             f"{self.stack}: {holders} {gpus} GPU{'s' * (gpus != 1)} since {since}, {cost}.",
-            f"There is no deadline on this cluster. `{down}` releases them.",
+            f"{deadline} `{down}` releases them.",
         ]
 
     def leftovers(self) -> list[str]:
@@ -60,4 +73,20 @@ class ExistingCluster:
         raise InputError("--without-state is for EKS. On this cluster, delete the stack's objects with kubectl.")
 
     def explain_failure(self, text: str) -> str | None:
-        return None
+        return self._released_by_guard()[1]
+
+    def _released_by_guard(self) -> tuple[datetime | None, str | None]:
+        """When the guard ended the deployed server's workers, and a sentence about it."""
+        created = self.deployed.server_created_at if self.deployed else None
+        lease = self._lease()
+        if not created or not (at := guard.noted_time(lease, guard.RELEASED_AT, created)):
+            return None, None
+        cause = guard.annotation(lease, guard.RELEASED_BECAUSE)
+        return at, f"The workers were ended from inside the cluster at {at:{_TIME}}, because {cause}."
+
+    def _lease(self) -> Object:
+        """Empty if it cannot be read, which must not fail a release."""
+        if self.deployed and self.deployed.connection and self.deployed.lease:
+            with contextlib.suppress(RunError):
+                return read_lease(KubeApi(self.deployed.connection, patience_seconds=0), self.deployed.lease)
+        return {}

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from dynorig.clusters.protocol import Cluster, Deployed, Price, Progress, Stack, own_price
+from dynorig.clusters.protocol import Cluster, Deployed, Price, Progress, Stack, own_price, wait_problems
 from dynorig.config.errors import shown
 from dynorig.config.plan import Plan
 from dynorig_components.specs.cluster import ExistingSpec
@@ -21,6 +21,7 @@ class ExistingKind:
 
     def problems(self, plan: Plan) -> Iterator[Problem]:
         cluster = _spec(plan)
+        yield from wait_problems(cluster.wait_for_capacity)
         for key, name in {"claim": cluster.claim, "pullSecret": cluster.pull_secret}.items():
             if name and not cluster.namespace:
                 message = f"names {shown(name)}, but the stack makes a new namespace, which would not contain it."

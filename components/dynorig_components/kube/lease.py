@@ -1,0 +1,66 @@
+"""The guard's Lease from outside the cluster: renewing it, and the times that are noted on it."""
+
+import contextlib
+import threading
+import time
+from datetime import UTC, datetime
+from typing import Any
+
+from dynorig_components.kube.api import Connection, KubeApi, Object
+from dynorig_components.kube.failures import step_api
+from dynorig_components.kube.interrupt import pause
+from dynorig_components.kube.triage import GRACE_SECONDS, Timers, Triage
+from dynorig_components.manifests.pods import NAME_LABEL
+from dynorig_perf.errors import RunError
+from dynorig_perf.job import guard
+from dynorig_perf.job.api import MERGE_PATCH
+from dynorig_perf.job.readiness import is_ready, live_pods
+
+_RENEWAL_SECONDS = guard.LEASE_SECONDS / 6
+
+
+def read_lease(api: KubeApi, name: str | None) -> Object:
+    """Empty if there is none."""
+    return (api.get("leases", name) if name else None) or {}
+
+
+def keep_renewing(connection: Connection, name: str) -> None:
+    """Renews the Lease until this process ends."""
+
+    def renew() -> None:
+        api = None
+        while True:
+            with contextlib.suppress(RunError):  # The waits report a cluster that cannot be reached.
+                api = api or KubeApi(connection, patience_seconds=0)
+                _patch(api, name, {"spec": {"renewTime": f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%S.%fZ}"}})
+            time.sleep(_RENEWAL_SECONDS)
+
+    threading.Thread(target=renew, daemon=True).start()
+
+
+def note_gpus(api: KubeApi, name: str, since: datetime) -> None:
+    """Notes when the workers got their GPUs. A server keeps its first note, so no update moves its deadline."""
+    lease = read_lease(api, name)
+    orders = guard.orders_in(lease)
+    if orders and (server := api.get(orders.plural, orders.server)):
+        created = guard.parse_time(server["metadata"]["creationTimestamp"])
+        if not guard.noted_time(lease, guard.GPUS_SINCE, created):
+            _patch(api, name, {"metadata": {"annotations": {guard.GPUS_SINCE: max(since, created).isoformat()}}})
+
+
+def _patch(api: KubeApi, name: str, change: Object) -> None:
+    response = api.request("PATCH", api.path("leases", name), body=change, content_type=MERGE_PATCH)
+    if not response.is_success:
+        raise RunError(f"The Lease {name} cannot be patched (HTTP {response.status_code}). Check your rights to it.")
+
+
+def await_guard(args: dict[str, Any]) -> dict[str, Any]:
+    name = args["deployment"]
+    with step_api(args) as api:
+        triage, timers = Triage(api, name), Timers()
+        while not any(map(is_ready, pods := live_pods(api.list("pods", labelSelector=f"{NAME_LABEL}={name}")))):
+            triage.examine(pods)
+            missing = f"The Deployment {name} has no pod. Read its events, then run `pulumi up --refresh`."
+            timers.fail_if_lasting("pod", None if pods else missing, 2 * GRACE_SECONDS)
+            pause(0.3)
+    return {}

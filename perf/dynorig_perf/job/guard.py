@@ -1,0 +1,135 @@
+"""Ends a stack's workers from inside the cluster, at the deadline or when nobody is left to do it.
+
+Its orders are in a Lease, so an update changes them at once and without a new pod. Runs on Python 3.10, without
+pydantic.
+"""
+
+import json
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import datetime, timezone
+from typing import NoReturn
+
+from dynorig_perf.job.api import InClusterApi, Object
+from dynorig_perf.job.runtime import TransientError, run_job, say
+
+LEASE_SECONDS = 30
+"""A command that has not renewed the Lease for this long is gone."""
+ORDERS = "dynorig.io/orders"
+GPUS_SINCE = "dynorig.io/gpus-since"
+"""When all workers first had a node."""
+RELEASED_AT = "dynorig.io/released-at"
+RELEASED_BECAUSE = "dynorig.io/released-because"
+GROUPS = {
+    "leases": "apis/coordination.k8s.io/v1",
+    "jobs": "apis/batch/v1",
+    "deployments": "apis/apps/v1",
+    "dynamographdeployments": "apis/nvidia.com/v1beta1",
+}
+
+_POLL_SECONDS = 2
+_UTC = timezone.utc  # noqa: UP017
+
+
+@dataclass(frozen=True)
+class Orders:
+    plural: str
+    """The kind of the server: `dynamographdeployments` or `deployments`."""
+    server: str
+    job: str | None = None
+    """The benchmark Job, if the workers must end with it once the command is gone."""
+    deadline_seconds: float | None = None
+    wait_seconds: float = 0
+    """How long the workers may wait for capacity."""
+
+    @property
+    def needs_pod(self) -> bool:
+        return bool(self.job or self.deadline_seconds)
+
+
+def orders_in(lease: Object) -> Orders | None:
+    text = annotation(lease, ORDERS)
+    return Orders(**json.loads(text)) if text else None
+
+
+def annotation(lease: Object, name: str) -> str:
+    return str(lease.get("metadata", {}).get("annotations", {}).get(name, ""))
+
+
+def parse_time(text: str) -> datetime:
+    return datetime.fromisoformat(text.replace("Z", "+00:00"))
+
+
+def noted_time(lease: Object, name: str, server_created_at: datetime) -> datetime | None:
+    """A time in the Lease's annotations, unless it is about an earlier server."""
+    text = annotation(lease, name)
+    return parse_time(text) if text and parse_time(text) >= server_created_at else None
+
+
+def expiry(lease: Object, server_created_at: datetime) -> datetime | None:
+    """When the deadline passes. It counts from the GPUs' arrival or, if nobody noted that, from the end of the wait."""
+    orders = orders_in(lease)
+    if not orders or not orders.deadline_seconds:
+        return None
+    since = noted_time(lease, GPUS_SINCE, server_created_at)
+    start = since.timestamp() if since else server_created_at.timestamp() + orders.wait_seconds
+    return datetime.fromtimestamp(start + orders.deadline_seconds, _UTC)
+
+
+class WorkerGuard:
+    def __init__(self, api: InClusterApi, lease: str, clock: Callable[[], float] = time.time) -> None:
+        self._api, self._lease, self._clock = api, lease, clock
+        self._last_sign: object = None
+        self._silent_since = clock()
+
+    def check(self) -> None:
+        """Deletes the server if that is due."""
+        try:
+            self._check()
+        except TransientError as error:
+            if self._last_sign != str(error):
+                say(str(error))
+            self._last_sign = str(error)  # The command cannot renew the Lease during an outage either.
+
+    def _check(self) -> None:
+        lease = self._call("GET", "leases", self._lease)
+        orders = orders_in(lease)
+        server = self._call("GET", orders.plural, orders.server).get("metadata", {}) if orders else {}
+        # Only changes are timed, so the command's clock need not agree with this one.
+        sign = (orders, server.get("uid"), lease.get("spec", {}).get("renewTime"))
+        if sign != self._last_sign:
+            self._last_sign, self._silent_since = sign, self._clock()
+        if not orders or not server or "deletionTimestamp" in server:
+            return
+        ends = expiry(lease, parse_time(server["creationTimestamp"]))
+        if ends and self._clock() >= ends.timestamp():
+            self._release(orders, server["uid"], "the deadline had passed")
+        elif orders.job and self._clock() - self._silent_since > LEASE_SECONDS and self._is_over(orders.job):
+            self._release(orders, server["uid"], "the command was gone and the benchmark was over")
+
+    def _is_over(self, name: str) -> bool:
+        job = self._call("GET", "jobs", name)
+        conditions = job.get("status", {}).get("conditions", [])
+        return not job or any(c["type"] in ("Complete", "Failed") and c["status"] == "True" for c in conditions)
+
+    def _release(self, orders: Orders, uid: str, cause: str) -> None:
+        options = {"propagationPolicy": "Background", "preconditions": {"uid": uid}}
+        self._call("DELETE", orders.plural, orders.server, options)
+        say(f"Ended the workers of {orders.server}, because {cause}.")
+        notes = {RELEASED_AT: datetime.fromtimestamp(self._clock(), _UTC).isoformat(), RELEASED_BECAUSE: cause}
+        self._call("PATCH", "leases", self._lease, {"metadata": {"annotations": notes}})
+
+    def _call(self, method: str, plural: str, name: str, body: Object | None = None) -> Object:
+        return self._api.call(method, GROUPS[plural], f"{plural}/{name}", body)
+
+
+def guard(lease: str) -> NoReturn:
+    worker_guard = WorkerGuard(InClusterApi(), lease)
+    while True:
+        worker_guard.check()
+        time.sleep(_POLL_SECONDS)
+
+
+if __name__ == "__main__":
+    run_job(guard)
