@@ -1,5 +1,7 @@
 """How reports show a point's diagnosis, energy and course over time."""
 
+import math
+
 import pytest
 
 from dynorig_perf.report import markdown, over_time, page
@@ -43,9 +45,9 @@ def run(tmp_path):
     return name_runs([result(judged.model_copy(update={"folder": "c1"}))], [tmp_path])[0]
 
 
-def sample(run, sources):
+def sample(run, sources, seconds=range(-2, 45)):
     start = run.requests_of(run.points[0])[0].start_ns / 1e9
-    samples = [(source, Sample(start + at + 0.5, values)) for source, values in sources.items() for at in range(-2, 45)]
+    samples = [(source, Sample(start + at + 0.5, values)) for source, values in sources.items() for at in seconds]
     write_telemetry(Telemetry.of(samples), run.folder / "c1")
 
 
@@ -87,7 +89,15 @@ def test_an_engine_without_metrics_has_its_queue_from_the_records(run, monkeypat
 
     assert list(panels) == [*CLIENT_SIDE, "Requests waiting for a first token", "Requests on each worker"]
     assert list(panels["Requests waiting for a first token"].lines[0].get_ydata()) == pytest.approx([0.01] * 40, 0.01)
-    assert "No KV use was recorded" in caption
+    assert "reported no KV use" in caption
+
+
+def test_no_line_crosses_a_gap_in_the_samples(run, monkeypatch):
+    sample(run, {Source("w-a", "aggregated"): {"inFlight": 9}}, [*range(10), *range(15, 40)])
+
+    (line,) = drawn(run, monkeypatch)[0]["Requests on each worker"].lines
+
+    assert [step for step, value in enumerate(line.get_ydata()) if math.isnan(value)] == [10, 11, 12, 13, 14]
 
 
 @pytest.mark.parametrize(("content", "said"), [(None, "No worker's metrics"), ('{"start', "is damaged")])

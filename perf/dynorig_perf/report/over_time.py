@@ -95,7 +95,11 @@ def _plot(run: Run, point: Point, *, named: bool) -> Plot | None:
         "The shaded part is the loaded window." if point.loaded else "The point is too short to have a loaded window.",
         damage
         or (
-            "" if _has_line(kv_use) else "No KV use was recorded." if workers else "No worker's metrics were recorded."
+            ""
+            if _has_line(kv_use)
+            else "The engine reported no KV use."
+            if workers
+            else "No worker's metrics were recorded."
         ),
     ]
     legend = [(color, _short_name(each)) for color, each in workers] if 1 < len(workers) <= len(canvas.COLORS) else []
@@ -155,11 +159,14 @@ def _has_line(panel: _Panel) -> bool:
 
 
 def _draw(panels: Sequence[_Panel], steps: _Steps, loaded: Window | None) -> Figure:
-    figure = Figure(figsize=(5.2, 0.6 + 0.88 * len(panels)), layout="constrained")
+    figure = Figure(figsize=(4.7, 0.6 + 0.76 * len(panels)), layout="constrained")
     column = figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0]
+    seconds = [steps.at(step + 0.5) - steps.start for step in range(steps.count)]
     for axes, panel in zip(column, panels, strict=True):
         for color, curve in panel.curves:
-            axes.plot([steps.at(step + 0.5) - steps.start for step in curve], list(curve.values()), color=color, lw=1.3)
+            # A line across a gap would show values that nobody saw.
+            values = [curve.get(step, math.nan) for step in range(steps.count)]
+            axes.plot(seconds, values, color=color, lw=1.3, marker="." if len(curve) < steps.count else "", ms=3)
         if loaded:
             axes.axvspan(*(edge / 1e9 - steps.start for edge in loaded), color=_LOADED, lw=0, zorder=0)
         axes.set_title(panel.title, loc="left", fontsize=9, color=MUTED, pad=3)
