@@ -6,6 +6,7 @@ from typing import Any
 import pulumi
 
 from dynorig_components._component import KubeComponent, as_job_input
+from dynorig_components.deployment.advice import settings_of
 from dynorig_components.kube.results import Collection, await_benchmark
 from dynorig_components.kube_target import KubeTarget
 from dynorig_components.manifests.jobs import BENCHMARK_RIGHTS, benchmark_job
@@ -122,6 +123,7 @@ def _job_input(
         endpoint=endpoint,
         workload=workload,
         questions=questions,
+        settings=settings_of(server.deployment),
         deployment_id=deployment_id,
         start_timeout_minutes=server.deployment.start_timeout_minutes,
         capacity_wait_seconds=server.placement.capacity_wait_seconds,

@@ -122,7 +122,12 @@ def _measure(request: MeasureRequest, copies: Path, log: Progress) -> Measured:
             api_key=request.api_key,
         )
         job = BenchmarkInput(
-            stack=name, benchmark=settings.benchmark, endpoint=endpoint, workload=workload, questions=questions
+            stack=name,
+            benchmark=settings.benchmark,
+            endpoint=endpoint,
+            workload=workload,
+            questions=questions,
+            settings=settings_of_any_server(),
         )
         require_reachable_load(job)
         run_id = new_run_id(uuid.uuid4().hex)
@@ -142,7 +147,6 @@ def _measure(request: MeasureRequest, copies: Path, log: Progress) -> Measured:
             run_id=run_id,
             grace_seconds=20,
             served_model=server.served_model,
-            settings=settings_of_any_server(),
         )
         _describe(benchmark.writer, request, settings, endpoint, source if own else None)
         notes = [*benchmark.writer.result.notes, *_unknowns(request, settings, server, has_tokenizer=bool(own))]

@@ -4,6 +4,7 @@ from dynorig_perf.endpoint import Endpoint
 from dynorig_perf.model import Record, Spec
 from dynorig_perf.result import Phase, Provenance, Published
 from dynorig_perf.specs import AccuracySpec, BenchmarkSpec, WorkloadSpec
+from dynorig_perf.telemetry.settings import ServerSettings
 
 
 class StagingInput(Spec):
@@ -53,6 +54,8 @@ class BenchmarkInput(Spec):
     """Null for `fixed`."""
     questions: StagedQuestions | None = None
     """Null without `benchmark.accuracy`."""
+    settings: ServerSettings = ServerSettings()
+    """What a diagnosis may know and advise."""
     deployment_id: str = ""
     """Changes when the deployment is removed and made again."""
     start_timeout_minutes: int = 0

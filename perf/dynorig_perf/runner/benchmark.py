@@ -22,7 +22,6 @@ from dynorig_perf.specs import SearchSpec
 from dynorig_perf.telemetry.diagnosis import diagnose
 from dynorig_perf.telemetry.gpus import LONGEST_GAP_SECONDS, SHORTEST_POINT_SECONDS
 from dynorig_perf.telemetry.samples import read_telemetry
-from dynorig_perf.telemetry.settings import ServerSettings
 from dynorig_perf.telemetry.summary import with_telemetry
 from dynorig_perf.verdict import judge, meets
 from dynorig_perf.workloads import repeats_warning, unreachable_load
@@ -44,17 +43,15 @@ class Benchmark:
         run_id: str | None = None,
         grace_seconds: float = 4,
         served_model: str | None = None,
-        settings: ServerSettings | None = None,
     ) -> None:
         """Without `kept`, every point is measured.
 
         `grace_seconds` is how long AIPerf has to write its records after an interrupt.
         `served_model` is the name in the server's streams. By default, it is the one in the first point's.
-        `settings` are what a diagnosis may know and advise.
         """
         load: str = "workload.speedup" if job.benchmark.pace == "timestamps" else job.benchmark.pace
         load = "search.max" if job.benchmark.search else load
-        self._settings = (settings or ServerSettings()).model_copy(update={"load": f"`benchmark.{load}`"})
+        self._settings = job.settings.model_copy(update={"load": f"`benchmark.{load}`"})
         self._grace_seconds, self._served_model = grace_seconds, served_model
         self._job, self._folder, self._log, self._kept = job, folder, log, kept
         self.writer = ResultWriter(job, folder, log, run_id or new_run_id(folder.name))
