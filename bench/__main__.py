@@ -10,7 +10,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from bench import commands, endpoint, gpu_time, tune
+from bench import commands, endpoint, gpu_time, telemetry, tune
 from bench.pair import Pair
 
 _SUITES = {
@@ -19,6 +19,7 @@ _SUITES = {
     "scale": commands.scale,
     "measure": endpoint.sweep,
     "capacity": endpoint.capacity,
+    "telemetry": telemetry.cost,
     "report": commands.report,
     "point": gpu_time.one_point,
     "sweep": gpu_time.sweep,

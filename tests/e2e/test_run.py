@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from dynorig_components.kube.api import Connection, KubeApi
+from dynorig_perf.telemetry.samples import read_telemetry
 from tests.e2e.harness import ROOT, TOKEN, eventually, leaks
 
 
@@ -34,6 +35,14 @@ def test_the_demo_from_a_wheel_in_an_empty_folder_measures_b200_and_leaves_only_
     assert timeline["gpusReleased"]
     assert timeline["gpuHeldSeconds"] > timeline["workerStartSeconds"] + timeline["replaySeconds"]
     assert (file.parent / point["folder"] / "profile_export.jsonl").exists()
+    server = point["server"]
+    # As in the published recipe, TensorRT-LLM emits no metrics of its own.
+    assert (server["engine"], server["waiting"], len(server["workers"])) == (None, None, 8), server
+    assert 0 < server["inFlight"]["max"] <= 192
+    assert all(worker["requests"]["max"] for worker in server["workers"])
+    assert server["clientCpuCores"]["mean"] > 0
+    gpus = read_telemetry(file.parent / point["folder"]).with_role("gpu")
+    assert ([gpu.mean("watts") for gpu in gpus], result["provenance"]["gpuDriver"]) == ([100] * 8, "mock")
     assert not list(empty.rglob("inputs.json"))
     logs = [path.name for path in file.parent.glob("logs/*.log") if path.stat().st_size]
     assert len({name.partition(".")[0] for name in logs}) == 9, logs  # Eight workers and the frontend.
@@ -77,6 +86,8 @@ def test_a_ladder_runs_llama_cpp_then_vllm_on_one_cache_and_a_capped_point_is_va
     results = [*project.results("dgx-spark-q4"), *project.results("dgx-spark")]
     assert [(result["valid"], result["points"][0]["capped"]) for result in results] == [(True, True)] * 2
     assert all(result["simulated"] for result in results)
+    servers = [result["points"][0]["server"] for result in results]
+    assert [(each["engine"], each["running"]["max"] > 0) for each in servers] == [("llamacpp", True), ("vllm", True)]
     assert output.count("Setting up the model cache") == 1
     assert len(re.findall(r"\d+ of \d+, capped", (project.folder / "reports/ladder.md").read_text())) == 2
     assert not list(project.home.rglob("kubeconfig*"))

@@ -2,8 +2,10 @@ import json
 import threading
 import time
 import uuid
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -19,8 +21,9 @@ from dynorig_perf.runner.benchmark import Benchmark
 from dynorig_perf.runner.kept import KeptPoints, point_key
 from dynorig_perf.runner.prepared_runs import PreparedRuns
 from dynorig_perf.store import load
-from tests.perf import mock_cluster
+from tests.perf import exports, mock_cluster
 from tests.perf.mock_cluster import HASHES, MODEL, Cluster
+from tests.perf.test_telemetry import VLLM, metrics_server, wait_for
 
 GPUS_IDLE = "The workers are no longer needed for this benchmark. [dynorig:gpus-idle]"
 FIXED = {"kind": "fixed", "inputTokens": 1000, "outputTokens": 100, "requests": 10}
@@ -127,6 +130,33 @@ def test_a_sweep_warms_up_once_and_gives_each_point_fresh_prompts(run, cluster, 
     assert [event.kind for line in printed if (event := parse(line))].count(Kind.POINT_FINISHED) == 4
     assert printed.count(GPUS_IDLE) == 1
     assert printed.index(GPUS_IDLE) > printed.index("Measuring concurrency 4, repeat 2")
+
+
+def test_a_point_has_its_pods_telemetry_also_when_it_is_kept_and_stays_valid_without_it(run, cluster, monkeypatch):
+    monkeypatch.setattr(points, "Poller", partial(points.Poller, interval_seconds=0.02))
+
+    def replay(flags):
+        monkeypatch.setattr(exports, "START_NS", time.time_ns())
+        asked = len(seen)
+        wait_for(lambda: len(seen) > asked + 2)
+        return cluster.record(flags)
+
+    with metrics_server(VLLM) as (url, seen), metrics_server("", 500) as (failing, _):
+        for pod, address in zip(cluster.pods[1:], (url, failing), strict=True):
+            pod["status"]["podIP"] = "127.0.0.1"
+            pod["spec"]["containers"][0]["ports"] = [{"name": "system", "containerPort": urlsplit(address).port}]
+        cluster.replay = replay
+        (first,) = run(concurrency=2).points
+    (kept,) = run(concurrency=2).points
+    (run.folder / kept.folder / "telemetry.jsonl").write_text("damaged")
+    without = run(concurrency=2)
+
+    assert [(each.name, each.waiting.max) for each in first.server.workers] == [
+        (cluster.pods[1]["metadata"]["name"], 5)
+    ]
+    assert (kept.reused, kept.server) == (True, first.server)
+    assert (without.valid, without.points[0].reused, without.points[0].server) == (True, True, None)
+    assert any("telemetry.jsonl cannot be read" in note for note in without.notes)
 
 
 def test_literal_prompts_are_new_in_each_point_of_each_run_unless_the_server_has_no_cache(run, cluster):

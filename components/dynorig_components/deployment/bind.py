@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from dynorig_components.deployment.components import Component, components_of, references
+from dynorig_components.deployment.gpu_sampling import sample_gpus
 from dynorig_components.deployment.weights import hub_cache
 from dynorig_components.manifests.local_copy import use_local_copy
 from dynorig_components.manifests.pods import (
@@ -88,6 +89,8 @@ def bind(deployment: ModelDeployment, setup: PodSetup, placement: WorkerPlacemen
         if component.is_worker and placement.local_disk and deployment.checkpoints:
             _use_local_copy(component, deployment, placement.local_disk)
         finish_component(component, setup, placement)
+        if group := next((each for each in deployment.groups if each.name == component.name), None):
+            sample_gpus(component, group)
     spec = manifest["spec"]
     if "pvcs" in spec or any(each.fields.get("volumeMounts") for each in components):
         others = [each for each in spec.get("pvcs", []) if each["name"] not in deployment.claims]

@@ -37,7 +37,7 @@ def _launch(serving: ServingSpec) -> Launch:
         "port": _PORT,
         "ctx-size": serving.context_length * _context_shares(given),
     }
-    return Launch(command_line(ENGINE, serving, derived, {}), derived)
+    return Launch(command_line(ENGINE, serving, derived, {"metrics": True}), derived)
 
 
 def _kv_dtype(settings: Settings) -> str | None:

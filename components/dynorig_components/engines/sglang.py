@@ -41,7 +41,7 @@ def _launch(serving: ServingSpec) -> Launch:
         "tp-size": max(1, serving.gpus_per_worker),
         "context-length": serving.context_length,
     }
-    defaults: Settings = {}
+    defaults: Settings = {"enable-metrics": True}
     env = {}
     if not serving.dynamo:
         derived |= {"host": "0.0.0.0", "port": 8000}

@@ -30,13 +30,20 @@ def image_digests(pods: list[Json]) -> dict[str, str]:
     return images
 
 
+def pod_url(pod: Json, port: int) -> str:
+    return f"http://{url_host(pod['status']['podIP'])}:{port}"
+
+
+def named_ports(container: Json) -> dict[str | None, int]:
+    return {port.get("name"): port["containerPort"] for port in container.get("ports", [])}
+
+
 def passes_readiness_probe(pod: Json, container: Json) -> bool:
     """Sends the container's readiness probe now. False also if it has no HTTP probe, or cannot be reached."""
     probe, address = container.get("readinessProbe", {}).get("httpGet"), pod["status"].get("podIP")
     if not probe or not address or probe.get("host") or probe.get("scheme", "HTTP") != "HTTP":
         return False
-    named_ports = {port.get("name"): port["containerPort"] for port in container.get("ports", [])}
-    url = f"http://{url_host(address)}:{named_ports.get(probe['port'], probe['port'])}"
+    url = pod_url(pod, named_ports(container).get(probe["port"], probe["port"]))
     try:
         return ServerClient(HttpTransport(url), get_seconds=1).get(f"/{probe.get('path', '').lstrip('/')}").ok
     except NoReplyError:

@@ -13,6 +13,7 @@ from dynorig_perf.job import readiness
 from dynorig_perf.job.pods import Pods, image_digests, passes_readiness_probe, pod_change
 from dynorig_perf.job.readiness import Pending, Serving, worker_instances
 from dynorig_perf.job.runtime import TransientError, say
+from dynorig_perf.job.samplers import pod_samplers
 from dynorig_perf.runner.server import ServerStart
 
 
@@ -63,7 +64,8 @@ class WatchedServer:
             marker.touch()
         with suppress(TransientError):
             pods.append(self._pods.own())
-        return ServerStart(since, readiness.is_simulated(found.health), image_digests(pods))
+        samplers = pod_samplers(self._endpoint, found.pods)
+        return ServerStart(since, readiness.is_simulated(found.health), image_digests(pods), samplers)
 
     def verify(self) -> bool:
         try:

@@ -14,8 +14,6 @@ from dynorig_perf.telemetry.poller import TIMEOUT_SECONDS, Sampler
 from dynorig_perf.telemetry.samples import Sample, Source, Telemetry
 from dynorig_perf.text import printable
 
-GPU_PORT = 19400
-"""Where a worker's container serves its readings."""
 LONGEST_GAP_SECONDS = 3
 SHORTEST_POINT_SECONDS = 5
 """A reading is the mean of about a second, so a shorter point's power is not its own."""

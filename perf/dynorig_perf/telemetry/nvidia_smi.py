@@ -14,6 +14,7 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 FIELDS = "uuid,driver_version,power.draw,utilization.gpu,memory.used,clocks_throttle_reasons.active"
+PORT = 19400
 
 
 class NvidiaSmi:

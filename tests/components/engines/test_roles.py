@@ -73,6 +73,7 @@ def test_plain_sglang_listens_beyond_loopback_and_takes_any_spelling():
         "--context-length": "4096",
         "--host": "0.0.0.0",
         "--port": str(started.port),
+        "--enable-metrics": True,
         "--mem-fraction-static": "0.8",
         "--speculative-algorithm": "EAGLE3",
     }

@@ -51,6 +51,7 @@ def test_render_lists_every_change_and_they_are_few(graph, monkeypatch):
     assert worker.pop("spec.volumes[cache].persistentVolumeClaim.claimName") == '"model-cache" -> "shared-model-cache"'
     assert {key.removeprefix("spec.").removeprefix("containers[main].") for key in worker} == {
         *("metadata", "tolerations", "terminationGracePeriodSeconds", "livenessProbe", "resources.requests"),
+        "lifecycle",
         *("env[DYN_HEALTH_CHECK_ENABLED]", "env[HF_HUB_OFFLINE]", "env[HF_MODULES_CACHE]"),
     }
     assert changes["metadata.namespace"] == 'added "dynorig-team"'

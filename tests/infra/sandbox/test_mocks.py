@@ -5,9 +5,12 @@ import httpx
 import pytest
 
 from dynorig.sandbox.hub.server import Hub, Request
+from dynorig.sandbox.mocks.metrics import engine_page
 from dynorig.sandbox.mocks.nvidia_smi import report
 from dynorig.sandbox.node.registry import Registry
 from dynorig.sandbox.overlay import overlay
+from dynorig_perf.telemetry.prometheus import read_page
+from tests.perf.test_telemetry import VLLM
 
 
 @pytest.fixture
@@ -44,6 +47,21 @@ def test_the_hub_serves_the_workload_that_replaces_a_url(workload):
         response = hub.respond(Request("GET", url.path, dict(url.params), None, ""))
 
     assert (response.status, b"timestamp" in response.body) == (200, "schedule" in workload)
+
+
+@pytest.mark.parametrize(
+    ("names", "dynamo", "signals"),
+    [
+        (None, True, {"inFlight"}),
+        ("sglang", True, {"inFlight", "running", "waiting", "kvUsage", "preemptions"}),
+        ("vllm", False, {"running", "waiting", "kvUsage", "preemptions"}),
+        ("llamacpp", False, {"running", "waiting"}),
+    ],
+)
+def test_a_mock_emits_only_the_metrics_that_its_engine_has(names, dynamo, signals):
+    ((source, values),) = read_page(engine_page(VLLM, names, dynamo=dynamo).splitlines(), "w").items()
+
+    assert (source.engine, values.keys()) == (names, signals)
 
 
 def test_nvidia_smi_lists_idle_gpus_and_rejects_what_it_cannot_answer():

@@ -28,6 +28,8 @@ class Engine:
     tensor_parallel: int = 1
     cache_tokens: int | None = None
     """The size of the KV cache, if an option fixes it."""
+    metric_names: str | None = None
+    """The engine whose metrics it emits. None if its options do not turn them on."""
 
 
 def role_of(disaggregation_mode: str) -> str:

@@ -32,6 +32,7 @@ def engine_from(flags: Flags) -> Engine:
         max_batch_tokens=flags.number("batch-size", 2048),
         prefix_caching=flags.switch("cache-prompt", True),
         kv_events=False,
+        metric_names="llamacpp" if flags.switch("metrics", False) else None,
     )
 
 

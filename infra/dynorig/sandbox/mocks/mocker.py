@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import Any
 
 from .engine import Engine, fault, load
+from .metrics import relay_system_port
 from .timing import speedup, write_timing_table
 
 COMPONENT = "mocker"
@@ -34,6 +35,7 @@ def serve(engine: Engine, started: float) -> None:
         return scale * block_size, config
 
     load(engine, started)
+    relay_system_port(engine)
     if fault():
         asyncio.run(_serve_badly(engine, endpoint))
         return

@@ -12,8 +12,8 @@ from contextlib import suppress
 from urllib.request import ProxyHandler, build_opener
 
 from .engine import Engine
+from .metrics import MetricsRelay
 from .mocker import serve
-from .relay import Relay
 
 _FRONTEND = ("127.0.0.1", 18000)
 
@@ -24,15 +24,16 @@ def serve_http(engine: Engine, host: str, port: int, started: float) -> None:
         [sys.executable, "-m", "dynamo.frontend", f"--http-host={_FRONTEND[0]}", f"--http-port={_FRONTEND[1]}"]
     )
     threading.Thread(target=lambda: os._exit(frontend.wait() or 1), daemon=True).start()
-    threading.Thread(target=asyncio.run, args=[_open_when_serving(host, port)], daemon=True).start()
+    relay = MetricsRelay(*_FRONTEND, engine, dynamo=False)
+    threading.Thread(target=asyncio.run, args=[_open_when_serving(relay, host, port)], daemon=True).start()
     serve(engine, started)
 
 
-async def _open_when_serving(host: str, port: int) -> None:
+async def _open_when_serving(relay: MetricsRelay, host: str, port: int) -> None:
     """Dynamo's /health passes with no model, and an engine's own does not."""
     while not _lists_a_model():
         time.sleep(0.2)
-    await (await asyncio.start_server(Relay(*_FRONTEND).forward, host, port, backlog=1024)).serve_forever()
+    await relay.listen(host, port)
 
 
 def _lists_a_model() -> bool:

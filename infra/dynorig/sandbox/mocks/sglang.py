@@ -59,6 +59,7 @@ def engine_from(flags: Flags) -> Engine:
         max_batch_tokens=flags.number("chunked-prefill-size", 8192),
         prefix_caching=prefix_caching,
         kv_events=prefix_caching and events,
+        metric_names="sglang" if flags.switch("enable-metrics", False) else None,
         role=role_of(flags.text("disaggregation-mode")),
         tensor_parallel=flags.number("tp-size", 1),
     )

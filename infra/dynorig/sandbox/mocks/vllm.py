@@ -49,6 +49,7 @@ def engine_from(model: str, flags: Flags) -> Engine:
         max_batch_tokens=flags.number("max-num-batched-tokens", 8192),
         prefix_caching=prefix_caching,
         kv_events=prefix_caching and events,
+        metric_names=None if flags.switch("disable-log-stats", False) else "vllm",
         role=role_of(flags.text("disaggregation-mode")),
         tensor_parallel=flags.number("tensor-parallel-size", 1),
         cache_tokens=flags.number("num-gpu-blocks-override", 0) * BLOCK_TOKENS,
