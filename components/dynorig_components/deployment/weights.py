@@ -56,6 +56,8 @@ class Weights:
     """Folders that must exist on the stack's volume, from its root."""
     sources: dict[str, str | None] = field(default_factory=dict)
     """By folder of the volume, what the settings say fills it."""
+    draft_folders: list[str] = field(default_factory=list)
+    """The same, for draft models."""
     problems: list[Problem] = field(default_factory=list)
 
     @property
@@ -251,7 +253,7 @@ def _read_draft(worker: Worker, spec: ManifestSpec, weights: Weights) -> None:
             message = f"gives {worker.component.name} the draft model {draft}, which dynorig does not download."
             weights.problems.append(Problem(KEY, message, "Write it as owner/name, or put it on the volume.", True))
     if isinstance(found, str):
-        weights.volume_folders.append(found)
+        weights.draft_folders.append(found)
     elif found and found not in weights.drafts:
         weights.drafts.append(found)
 

@@ -159,6 +159,8 @@ class ModelDeployment:
     """The router learns what each worker has cached, from their events or by its own estimate."""
     model_folders: tuple[str, ...]
     """Folders of weights that must already be on the volume, from its root."""
+    draft_folders: tuple[str, ...]
+    """Those of `model_folders` that hold a draft model."""
     folders_without_source: tuple[str, ...]
     """Folders of the volume that the workers load, and that `serving.folders` must name."""
     foreign_folders: tuple[str, ...]

@@ -58,6 +58,8 @@ class ModelLimits(Spec):
 
     checkpoints: list[str] = []
     """The repositories that a worker loads, the model first."""
+    draft_folders: list[str] = []
+    """The folders on the volume whose config.json is not the model's."""
     weight_bytes: int | None = None
     """The most that their weights may take together."""
     context_length: int | None = None

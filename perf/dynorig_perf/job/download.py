@@ -70,8 +70,8 @@ def _check_model(listings: list[Listing], folders: list[str], limits: dict[str, 
     size = sum(map(folder_weight_bytes, folders))
     loaded = [listing for listing in listings if listing.repository in limits.get("checkpoints", [])]
     size += sum(weight_bytes({file.path: file.size for file in listing.files}) for listing in loaded)
-    if folders:
-        require_fit(folders[0], size, read_config(on_volume(VOLUME / folders[0] / "config.json")), limits)
+    if model := next((folder for folder in folders if folder not in limits.get("draftFolders", [])), None):
+        require_fit(model, size, read_config(on_volume(VOLUME / model / "config.json")), limits)
     elif loaded:
         with tempfile.TemporaryDirectory() as scratch:
             config = fetch_config(loaded[0], Path(scratch)) if limits.get("contextLength") else {}

@@ -1,12 +1,16 @@
 """Every folder of weights that a worker loads has a source that the user stated."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import yaml
 
+from dynorig.checks.rules.model import download_limits
 from dynorig.scaffold.draft import write
 from dynorig.scaffold.from_manifest import from_manifest
+from dynorig_perf.errors import RunError
+from dynorig_perf.job import download
 from tests.infra.graphs.test_one_path import with_flags
 
 MODEL = "--model=lab/tiny"
@@ -54,6 +58,17 @@ def test_a_folder_that_exists_is_not_downloaded_and_gives_the_tokenizer(graph):
     assert (deployment.checkpoints, deployment.model_folders) == ((), ("tuned/Tiny-0.6B", "team/draft"))
     assert deployment.tokenizer.endswith("/tuned/Tiny-0.6B")
     assert "serving.folders: expects tuned/Tiny-0.6B and team/draft" in graph.said(stated, warning=True)
+
+
+def test_the_download_checks_the_context_against_the_model_and_not_a_drafts_folder(graph, monkeypatch):
+    plan = graph.use("beta", IN_FOLDERS[-1]).plan("team.yaml", folders(draft="existing"))
+    monkeypatch.setattr(download, "folder_weight_bytes", lambda folder: 1)
+    monkeypatch.setattr(download, "read_config", lambda path: {"max_position_embeddings": 512})
+    monkeypatch.setattr(download, "fetch_config", lambda *_: {"max_position_embeddings": 2048})
+    listing = SimpleNamespace(repository="lab/tiny", files=[])
+
+    with pytest.raises(RunError, match="of lab/tiny allows 2,048"):
+        download._check_model([listing], list(plan.deployment.model_folders), download_limits(plan).model_dump())
 
 
 def test_a_tokenizers_folder_needs_a_source_too(graph):

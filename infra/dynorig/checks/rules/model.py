@@ -76,6 +76,7 @@ def download_limits(plan: Plan) -> ModelLimits:
     check_context = not (facts and facts.max_context_length) and not _mentions(plan, _EXTENDS_CONTEXT)
     return ModelLimits(
         checkpoints=list(plan.deployment.weights),
+        draft_folders=list(plan.deployment.draft_folders),
         weight_bytes=int(min(rooms)) if check_size else None,
         context_length=plan.deployment.context_length if check_context else None,
     )
