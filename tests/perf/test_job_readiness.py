@@ -26,6 +26,11 @@ def check(watched, health, *, pods=SERVING, model="m", answer=HELLO, sent=None, 
     return check_readiness(ServerClient(SimpleNamespace(open=reply)), endpoint, pods, **options)
 
 
+def lists(health):
+    """A frontend that lists the model `m`."""
+    return SimpleNamespace(read={HEALTH: health, MODELS: {"data": [{"id": "m"}]}}.get)
+
+
 def watched(workers, dynamo=True):
     groups = [
         PodGroup(name="worker", role="aggregated", replicas=workers, spec_hash=HASHES["worker"]),
@@ -126,3 +131,15 @@ def test_with_prefill_workers_a_request_must_go_through_both_roles(workers, both
     assert isinstance(check(split, health(1, 2), pods=pods, answer=answer, sent=sent), Serving) == both
     assert isinstance(check(watched(2), health(1, 2), answer=answer, sent=sent), Serving)
     assert [body.get("nvext") for body in sent] == [{"extra_fields": ["worker_id"]}, None]
+
+
+def test_several_frontends_serve_only_when_each_lists_every_worker():
+    late = pod("frontend")
+    pods, (workers, frontend) = [*SERVING, late], watched(2).groups
+    two = WatchedPods(selector="", groups=[workers, frontend.model_copy(update={"replicas": 2})], dynamo=True)
+
+    def found(*ids):
+        return check(two, health(1, 2), pods=pods, client_of=lambda one: lists(health(*ids if one is late else (1, 2))))
+
+    assert found(1) == Pending("the frontend lists 1 workers, not 2")
+    assert isinstance(found(1, 2), Serving)

@@ -38,6 +38,12 @@ def named_ports(container: Json) -> dict[str | None, int]:
     return {port.get("name"): port["containerPort"] for port in container.get("ports", [])}
 
 
+def frontend_client(pod: Json) -> ServerClient:
+    """Reaches one frontend pod at the port that its Service sends to."""
+    port = next(ports["http"] for ports in map(named_ports, pod["spec"]["containers"]) if "http" in ports)
+    return ServerClient(HttpTransport(pod_url(pod, port)), get_seconds=1)
+
+
 def passes_readiness_probe(pod: Json, container: Json) -> bool:
     """Sends the container's readiness probe now. False also if it has no HTTP probe, or cannot be reached."""
     probe, address = container.get("readinessProbe", {}).get("httpGet"), pod["status"].get("podIP")

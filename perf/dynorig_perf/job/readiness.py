@@ -1,6 +1,6 @@
 """When a deployment counts as serving. The Job and the program outside the cluster both ask `check_readiness`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
@@ -27,21 +27,26 @@ class Pending(NamedTuple):
     """The server lists the model and its workers, so only a chat completion fails."""
 
 
-def check_readiness(client: ServerClient, endpoint: Endpoint, pods: list[Json]) -> Serving | Pending:
+def check_readiness(
+    client: ServerClient, endpoint: Endpoint, pods: list[Json], client_of: Callable[[Json], ServerClient] | None = None
+) -> Serving | Pending:
     """A deployment serves once its pods are ready, it lists exactly their workers and the model, and it answers.
 
-    Dynamo reports "healthy" even with no worker.
+    Dynamo reports "healthy" even with no worker. Each frontend finds the workers by itself, and the Service reaches
+    only one of them, so with `client_of`, which reaches a pod, several frontends are each asked.
     """
     assert endpoint.pods
     watched, pods = endpoint.pods, live_pods(pods)
     if reason := pods_pending(pods, watched.groups):
         return Pending(reason)
-    health = own_health(client.read(HEALTH), pods)
-    workers = worker_instances(health)
-    if watched.dynamo and len(workers) != watched.workers:
-        return Pending(f"the frontend lists {len(workers)} workers, not {watched.workers}")
-    if endpoint.model not in listed_models(client.read(MODELS)):
-        return Pending(f"the server does not list {endpoint.model} yet")
+    frontends = [pod for pod in pods if role_of(pod) == "frontend"]
+    for each in map(client_of, frontends) if client_of and len(frontends) > 1 else [client]:
+        health = own_health(each.read(HEALTH), pods)
+        workers = worker_instances(health)
+        if watched.dynamo and len(workers) != watched.workers:
+            return Pending(f"the frontend lists {len(workers)} workers, not {watched.workers}")
+        if endpoint.model not in listed_models(each.read(MODELS)):
+            return Pending(f"the server does not list {endpoint.model} yet")
     has_prefill = any(group.role == "prefill" for group in watched.groups)
     ask_for_route = {"nvext": {"extra_fields": ["worker_id"]}} if has_prefill else {}
     try:

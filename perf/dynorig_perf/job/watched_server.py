@@ -10,7 +10,7 @@ from dynorig_perf.endpoint import Endpoint
 from dynorig_perf.errors import RunError
 from dynorig_perf.events import Event, Kind
 from dynorig_perf.job import readiness
-from dynorig_perf.job.pods import Pods, image_digests, passes_readiness_probe, pod_change
+from dynorig_perf.job.pods import Pods, frontend_client, image_digests, passes_readiness_probe, pod_change
 from dynorig_perf.job.readiness import Pending, Serving, worker_instances
 from dynorig_perf.job.runtime import TransientError, say
 from dynorig_perf.job.samplers import pod_samplers
@@ -100,7 +100,7 @@ class WatchedServer:
         try:
             pods = self._pods.list()
             self._has_gpus = readiness.gpus_since(pods, self._watched.groups) is not None
-            return readiness.check_readiness(self._client, self._endpoint, pods)
+            return readiness.check_readiness(self._client, self._endpoint, pods, frontend_client)
         except TransientError as error:
             return Pending(str(error))
 
