@@ -52,12 +52,12 @@ dynamo_frontend_worker_active_decode_blocks{worker_id="18",dp_rank="0"} 50
 
 @contextmanager
 def metrics_server(page, status=200):
-    """Gives its URL, and the headers of each request that it gets."""
+    """Gives its URL, and the path and headers of each request that it gets."""
     seen = []
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            seen.append(dict(self.headers))
+            seen.append(dict(self.headers) | {"path": self.path})
             self.send_response(status)
             self.end_headers()
             self.wfile.write(page.encode())

@@ -3,6 +3,7 @@
 import re
 import shutil
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from urllib.parse import urlsplit
 
 from dynorig_perf.client import NoReplyError, concurrently
@@ -44,15 +45,7 @@ def gpu_ids(text: str | None) -> list[str]:
 def metrics_pages(endpoint: Endpoint, given: Sequence[str], note: Callable[[str], None]) -> list[MetricsUrl]:
     """The pages to poll. The server's own is left out if it has no known metric, as on a hosted API."""
     own = endpoint.url + _PATH
-    pages = [
-        MetricsUrl(
-            url,
-            name=url.partition("://")[2].removesuffix(_PATH),
-            model=endpoint.model,
-            api_key=endpoint.api_key if _is_under(url, endpoint.url) else None,
-        )
-        for url in dict.fromkeys([own, *given])
-    ]
+    pages = [_page(url, endpoint) for url in dict.fromkeys([own, *given])]
     problems = dict(zip(pages, concurrently(_problem, pages), strict=True))
     for page, problem in problems.items():
         if problem and page.url in given:
@@ -62,9 +55,11 @@ def metrics_pages(endpoint: Endpoint, given: Sequence[str], note: Callable[[str]
     return [page for page, problem in problems.items() if not problem or page.url in given]
 
 
-def _is_under(url: str, base: str) -> bool:
-    """Another port, or another path of a gateway, may be another server."""
-    return url.startswith(f"{base}/") and not re.search(r"\.\.|%", url.removeprefix(base))
+def _page(url: str, endpoint: Endpoint) -> MetricsUrl:
+    """Only a page under the measured URL gets its key and query. Another port or path may be another server's."""
+    page = MetricsUrl(url, name=url.partition("://")[2].removesuffix(_PATH), model=endpoint.model)
+    is_own = url.startswith(f"{endpoint.url}/") and not re.search(r"\.\.|%", url.removeprefix(endpoint.url))
+    return replace(page, api_key=endpoint.api_key, query=endpoint.query) if is_own else page
 
 
 def _problem(page: MetricsUrl) -> str | None:

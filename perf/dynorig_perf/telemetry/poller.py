@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from dynorig_perf.client import HttpTransport
-from dynorig_perf.endpoint import ApiKey, Role
+from dynorig_perf.endpoint import ApiKey, Query, Role
 from dynorig_perf.errors import RunError
 from dynorig_perf.telemetry.prometheus import read_page
 from dynorig_perf.telemetry.samples import Sample, Source, Telemetry
@@ -31,12 +31,12 @@ class MetricsUrl:
     role: Role | None = None
     model: str | None = None
     api_key: ApiKey | None = None
+    query: Query | None = None
 
     def __call__(self) -> Mapping[Source, Sample]:
         url = urlsplit(self.url)
-        transport = HttpTransport(f"{url.scheme}://{url.netloc}", self.api_key)
-        path = url.path + (f"?{url.query}" if url.query else "")
-        with transport.open("GET", path, None, TIMEOUT_SECONDS) as (reply, lines):
+        transport = HttpTransport(f"{url.scheme}://{url.netloc}", self.api_key, query=self.query)
+        with transport.open("GET", url.path, None, TIMEOUT_SECONDS) as (reply, lines):
             if not reply.ok:
                 raise RunError(f"It answers HTTP {reply.status}.")
             found = read_page(lines, self.name or url.netloc, self.role, self.model)

@@ -1,7 +1,7 @@
 import pytest
 
 from dynorig.measure.telemetry import gpu_ids, metrics_pages, metrics_url
-from dynorig_perf.endpoint import ApiKey, Endpoint
+from dynorig_perf.endpoint import ApiKey, Endpoint, Query
 from dynorig_perf.errors import InputError
 from tests.perf.test_energy import scripted_nvidia_smi
 from tests.perf.test_telemetry import LLAMACPP, metrics_server
@@ -10,10 +10,11 @@ KEY = "sk-" + "Marker" * 4
 
 
 def endpoint(url):
-    return Endpoint(url=url.removesuffix("/metrics"), model="m", tokenizer="t", api_key=ApiKey(value=KEY))
+    secrets = {"api_key": ApiKey(value=KEY), "query": Query(value=f"code={KEY}")}
+    return Endpoint(url=url.removesuffix("/metrics"), model="m", tokenizer="t", **secrets)
 
 
-def test_the_key_goes_to_the_servers_own_page_and_to_no_other_port_or_path():
+def test_the_key_and_the_query_go_to_the_servers_own_page_and_to_no_other_port_or_path():
     notes = []
     with metrics_server(LLAMACPP) as (gateway, at_gateway), metrics_server(LLAMACPP) as (worker, at_worker):
         root = gateway.removesuffix("/metrics")
@@ -22,7 +23,8 @@ def test_the_key_goes_to_the_servers_own_page_and_to_no_other_port_or_path():
         pages = metrics_pages(endpoint(f"{root}/team"), given, notes.append)
 
     assert ([page.url for page in pages if page.api_key], len(pages), notes) == ([f"{root}/team/metrics"], 4, [])
-    assert [each["Authorization"] for each in at_gateway + at_worker if KEY in str(each)] == [f"Bearer {KEY}"]
+    (trusted,) = [each for each in at_gateway + at_worker if KEY in str(each)]
+    assert (trusted["path"], trusted["Authorization"]) == (f"/team/metrics?code={KEY}", f"Bearer {KEY}")
     assert len({page.name for page in pages}) == 4
 
 
