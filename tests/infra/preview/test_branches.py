@@ -46,7 +46,7 @@ def test_a_new_concurrency_only_measures_again(branch):
 
 
 def test_the_base_runs_its_own_code_so_a_changed_component_shows_down_to_the_field(branch):
-    edit(branch, "components/dynorig_components/manifests/serving.py", '_PEEK_MS": "500"', '_PEEK_MS": "750"')
+    edit(branch, "components/dynorig_components/deployment/bind.py", '_PEEK_MS": "500"', '_PEEK_MS": "750"')
 
     preview = branch.sh("dynorig preview b200 --base HEAD").stdout
 
