@@ -47,7 +47,9 @@ class Prepared:
     @property
     def fingerprint(self) -> str:
         """Covers what a measurement depends on, so the budget, the deadline and the space may change on resuming."""
-        settings = self.plan.model_dump(mode="json", include={"hardware", "serving", "benchmark", "manifest_objects"})
+        # Without the defaults, a key that a later release adds changes nothing.
+        sections = {"hardware", "serving", "benchmark", "manifest_objects"}
+        settings = self.plan.model_dump(mode="json", include=sections, exclude_defaults=True)
         source = Path(self.plan.benchmark.workload.source or "")
         digest = hashlib.sha256(json.dumps([settings, self.plan.cluster.kind], sort_keys=True).encode())
         if source.is_absolute():
