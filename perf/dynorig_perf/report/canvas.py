@@ -107,7 +107,9 @@ def plain_ticks(axis: Axis, *, log_span: float | None = None, most: int = 5) -> 
 def svg(figure: Figure, mark: str, labelled: tuple[Axes, Sequence[Label]] | None = None) -> str:
     """The figure as an element. The mark is drawn into it, so that it stays in a cropped screenshot."""
     if mark:
-        figure.suptitle(mark.upper(), x=0.005, ha="left", color=CAUTION, fontsize=8, fontweight="bold")
+        # A phone shows only the left of a wide figure.
+        x, side = (0.005, "left") if figure.get_figwidth() > 8 else (0.995, "right")
+        figure.suptitle(mark.upper(), x=x, ha=side, color=CAUTION, fontsize=8, fontweight="bold")
     if labelled:
         _label_points(*labelled)
     text = io.StringIO()
