@@ -97,9 +97,16 @@ def test_preemptions_name_the_cache():
 def test_without_engine_metrics_only_a_plausibly_full_cache_is_named(blocks, cause):
     frontend = steady("frontend", inFlight=30, batchLimit=64, kvBlocks=blocks)
 
-    found = diagnosed(30, closed_loop(30, 10), [frontend, steady("router", decodeBlocks=285)], deployed())
+    found = diagnosed(30, closed_loop(30, 10, prompt=2000), [frontend, steady("router", decodeBlocks=285)], deployed())
 
     assert found.cause == cause
+
+
+@pytest.mark.parametrize(("limit", "blocks"), [({}, 100), ({"batchLimit": 64}, 130)])
+def test_an_estimate_does_not_name_the_cache_if_the_batch_may_be_full_or_another_request_fits(limit, blocks):
+    series = [steady("frontend", inFlight=30, kvBlocks=blocks, **limit), steady("router", decodeBlocks=285)]
+
+    assert diagnosed(30, closed_loop(30, 10, prompt=2000), series, deployed()).cause == "unknown"
 
 
 def test_a_queue_of_long_prompts_that_would_not_fit_the_cache_is_still_prefill():

@@ -193,6 +193,7 @@ def test_adding_a_point_runs_only_it_and_a_new_deployment_measures_afresh(run, c
 
     assert measured(cluster) == ["c1-r1"]
     assert [(point.reused, point.slo_met) for point in added.points] == [(False, True), (True, False)]
+    assert all(point.diagnosis for point in added.points)
     assert (run.folder / "points/c2-r1/profile_export.jsonl").exists()
 
     for change in ({"deployment": "second"}, {"deployment": "second", "rerun": "again"}):

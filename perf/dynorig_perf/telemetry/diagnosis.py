@@ -8,7 +8,7 @@ from dynorig_perf.open_loop import late_sending
 from dynorig_perf.records import Request
 from dynorig_perf.result import Diagnosis, Point
 from dynorig_perf.telemetry.names import Signal
-from dynorig_perf.telemetry.observed import FEWEST_SAMPLES, Batch, Observed, requests_held
+from dynorig_perf.telemetry.observed import FEWEST_SAMPLES, Observed, requests_held
 from dynorig_perf.telemetry.samples import WORKER_ROLES, Series, Telemetry
 from dynorig_perf.telemetry.settings import ServerSettings
 
@@ -21,6 +21,7 @@ _UNEVEN = 2
 _CHANCE_DEVIATIONS = 3
 _FULL_SLOTS = 0.8
 _FULL_CACHE = 0.7
+_NO_ROOM = 0.9
 _PREEMPTED_SHARE = 0.1
 _BUSY_PREFILL = 0.6
 _USUAL_STEP_TOKENS = 8192
@@ -152,7 +153,7 @@ def _batch_limit(seen: Observed) -> Diagnosis | None:
         share = _share(seen.in_flight.at(at) > slots and streaming.at(at) >= _FULL_SLOTS * slots for at in seen.moments)
         if max(map(streaming.at, seen.moments)) < 0.95 * slots:  # Something else holds them just below the limit.
             return None
-        how = f"{seen.mean(streaming):.0f} were streaming in {slots:,} slots, and more were in flight than those hold"
+        how = f"{seen.mean(streaming):,.0f} of {slots:,} slots streamed on average, and more requests waited"
     else:
         return None
     if share < _MOSTLY:
@@ -176,26 +177,27 @@ def _ceiling(seen: Observed) -> int | None:
 
 
 def _kv_cache(seen: Observed) -> Diagnosis | None:
-    if seen.kv_usage is None or (seen.prefill_load >= _BUSY_PREFILL and seen.kv_usage < 0.9):
+    used, is_prefill_busy = seen.kv_usage, seen.prefill_load >= _BUSY_PREFILL
+    if used is None or (is_prefill_busy and not (seen.batches and used >= _NO_ROOM)):
         return None
     if seen.batches:
-        share = _share(bool(each.waiting) and _has_no_room(each) for each in seen.batches)
-    elif seen.first_tokens_show and seen.prefill_load < _BUSY_PREFILL and _FULL_CACHE <= seen.kv_usage <= 1.1:
-        # An estimate far above 1 is of a model whose blocks the router miscounts, as with sliding windows.
-        waiting = (seen.in_flight.at(at) - seen.streaming.at(at) for at in seen.moments)
-        passing = max(seen.workers(), 0.1 * seen.mean(seen.in_flight))
-        share = _share(count > passing for count in waiting)
+        share = _share(bool(each.waiting) and _has_no_room(each.kv_usage or 0, each.running) for each in seen.batches)
     else:
-        return None
+        streaming = seen.mean(seen.streaming)
+        # An estimate far above 1 is of a model whose blocks the router miscounts, as with sliding windows.
+        is_full = used <= 1.1 and _has_no_room(used, streaming / seen.workers())
+        if not is_full or not seen.first_tokens_show or streaming >= _FULL_SLOTS * seen.slots:
+            return None
+        passing = max(seen.workers(), 0.1 * seen.mean(seen.in_flight))
+        share = _share(seen.in_flight.at(at) - seen.streaming.at(at) > passing for at in seen.moments)
     if share < _MOSTLY:
         return None
     return _cache_is_full(seen, f"it was {_cache_use(seen)}, and requests waited for {share:.0%} of the time")
 
 
-def _has_no_room(batch: Batch) -> bool:
-    """Whether one more request of the running ones' size would not fit."""
-    used = batch.kv_usage or 0
-    return used >= 0.9 or (used >= _FULL_CACHE and used + used / max(1, batch.running) > 1)
+def _has_no_room(used: float, running: float) -> bool:
+    """Whether one more request of the running ones' size would fill a worker's cache."""
+    return used >= _FULL_CACHE and used + used / max(1, running) >= _NO_ROOM
 
 
 def _cache_is_full(seen: Observed, how: str) -> Diagnosis:
@@ -267,13 +269,13 @@ def _spare_capacity(seen: Observed) -> Diagnosis | None:
 
 
 def _unknown(seen: Observed) -> Diagnosis:
-    figures = [f"{seen.mean(seen.in_flight):.1f} requests were in flight"]
-    figures += [f"{seen.mean(seen.streaming):.1f} were streaming"] if seen.first_tokens_show else []
-    figures += [f"there were {seen.slots:,} batch slots"] if seen.slots else []
-    figures += [f"the KV cache was {_cache_use(seen)}"] if seen.kv_usage is not None and seen.kv_usage <= 1 else []
+    figures = [f"{seen.mean(seen.in_flight):.1f} requests in flight"]
+    figures += [f"{seen.mean(seen.streaming):.1f} streaming"] if seen.first_tokens_show else []
+    figures += [f"{seen.slots:,} batch slots"] if seen.slots else []
+    figures += [f"the KV cache {_cache_use(seen)}"] if seen.kv_usage is not None and seen.kv_usage <= 1 else []
     is_blind = not seen.telemetry.workers and not seen.telemetry.with_role("frontend")
     opening = "The server gave no metrics during the load" if is_blind else "No single limit stands out"
-    return Diagnosis(cause="unknown", evidence=f"{opening}. On average, {', '.join(figures)}.")
+    return Diagnosis(cause="unknown", evidence=f"{opening}. On average: {', '.join(figures)}.")
 
 
 def _share(states: Iterable[bool]) -> float:

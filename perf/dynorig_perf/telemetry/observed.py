@@ -38,6 +38,7 @@ class Answer(NamedTuple):
     sent: float
     first_token: float
     ended: float
+    prompt_tokens: float
     new_tokens: float
     """The part of its prompt that was not cached."""
     tokens: float
@@ -47,8 +48,8 @@ class Answer(NamedTuple):
     def of(cls, request: Request) -> "Answer":
         sent, ended = request.start_ns / 1e9, request.end_ns / 1e9
         first_token = ended if request.ttft_ms is None else min(ended, sent + request.ttft_ms / 1000)
-        new_tokens = request.input_tokens - (request.cached_tokens or 0)
-        return cls(sent, first_token, ended, new_tokens, request.input_tokens + request.output_tokens / 2)
+        prompt, cached = request.input_tokens, request.cached_tokens or 0
+        return cls(sent, first_token, ended, prompt, prompt - cached, prompt + request.output_tokens / 2)
 
 
 class Batch(NamedTuple):
@@ -146,8 +147,8 @@ class Observed:
         blocks, groups = self._frontend_limit(Signal.KV_BLOCKS), self.groups()
         if not blocks or self.is_split or len(groups) > 1 or not all(group.has_one_batch for group in groups):
             return None
-        # The router also counts the requests that wait, and those hold no block.
-        wanted = Spans((each.sent, each.ended, each.tokens) for each in self.answers)
+        # The router counts only prompts, and also those that wait, which hold no block.
+        wanted = Spans((each.sent, each.ended, each.prompt_tokens) for each in self.answers)
         held = Spans((each.first_token, each.ended, each.tokens) for each in self.answers)
         demand = [each.mean(Signal.DECODE_BLOCKS) or 0 for each in self.telemetry.with_role("router")]
         if not any(demand) or self.mean(wanted) <= 0:
