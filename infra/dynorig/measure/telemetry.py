@@ -4,14 +4,23 @@ import re
 import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from dynorig_perf.client import NoReplyError, concurrently
+from dynorig_perf.client import NoReplyError, concurrently, in_background
 from dynorig_perf.endpoint import Endpoint
 from dynorig_perf.errors import InputError, explain
-from dynorig_perf.telemetry.poller import MetricsUrl
+from dynorig_perf.telemetry.poller import TIMEOUT_SECONDS, MetricsUrl
+from dynorig_perf.telemetry.samples import SourceRole
 
 _PATH = "/metrics"
+
+
+class _Look(NamedTuple):
+    """What a page showed before the first point."""
+
+    roles: set[SourceRole]
+    problem: str | None
 
 
 def metrics_url(text: str) -> str:
@@ -43,16 +52,20 @@ def gpu_ids(text: str | None) -> list[str]:
 
 
 def metrics_pages(endpoint: Endpoint, given: Sequence[str], note: Callable[[str], None]) -> list[MetricsUrl]:
-    """The pages to poll. The server's own is left out if it has no known metric, as on a hosted API."""
-    own = endpoint.url + _PATH
-    pages = [_page(url, endpoint) for url in dict.fromkeys([own, *given])]
-    problems = dict(zip(pages, concurrently(_problem, pages), strict=True))
-    for page, problem in problems.items():
-        if problem and page.url in given:
-            note(f"--metrics {page.url} gave no telemetry before the first point. {problem}")
-    if problems[pages[0]] and not given:
-        note(f"There are no server metrics at {own}. Turn them on, or pass --metrics URL. {problems[pages[0]]}")
-    return [page for page, problem in problems.items() if not problem or page.url in given]
+    """The pages to poll.
+
+    The server's own is left out if it has no known metric, as on a hosted API, or if the given ones show servers of
+    its kind. It is then one of those, under another name or behind a load balancer, and would count twice.
+    """
+    pages = {url: _page(url, endpoint) for url in [endpoint.url + _PATH, *given]}
+    looks = dict(zip(pages, concurrently(_first_look, pages.values()), strict=True))
+    for url, (_, problem) in looks.items():
+        if problem and url in given:
+            note(f"--metrics {url} gave no telemetry before the first point. {problem}")
+        elif problem and not given:
+            note(f"There are no server metrics at {url}. Turn them on, or pass --metrics URL. {problem}")
+    named_roles = {role for url in given for role in looks[url].roles}
+    return [page for url, page in pages.items() if url in given or looks[url].roles - named_roles]
 
 
 def _page(url: str, endpoint: Endpoint) -> MetricsUrl:
@@ -62,10 +75,14 @@ def _page(url: str, endpoint: Endpoint) -> MetricsUrl:
     return replace(page, api_key=endpoint.api_key, query=endpoint.query) if is_own else page
 
 
-def _problem(page: MetricsUrl) -> str | None:
+def _first_look(page: MetricsUrl) -> _Look:
     try:
-        return None if page() else "It has no metric of vLLM, SGLang, TensorRT-LLM, llama.cpp or Dynamo."
+        # A socket's timeout does not end a reply that keeps trickling in.
+        roles = {source.role for source in in_background(page).result(TIMEOUT_SECONDS)}
+    except TimeoutError:
+        return _Look(set(), f"It does not answer within {TIMEOUT_SECONDS} s.")
     except NoReplyError as error:
-        return f"It does not answer ({error.reason})."
+        return _Look(set(), f"It does not answer ({error.reason}).")
     except Exception as error:  # Telemetry never fails a run.
-        return explain(error)
+        return _Look(set(), explain(error))
+    return _Look(roles, None if roles else "It has no metric of vLLM, SGLang, TensorRT-LLM, llama.cpp or Dynamo.")

@@ -1,10 +1,13 @@
+import threading
+
 import pytest
 
+from dynorig.measure import telemetry
 from dynorig.measure.telemetry import gpu_ids, metrics_pages, metrics_url
 from dynorig_perf.endpoint import ApiKey, Endpoint, Query
 from dynorig_perf.errors import InputError
 from tests.perf.test_energy import scripted_nvidia_smi
-from tests.perf.test_telemetry import LLAMACPP, metrics_server
+from tests.perf.test_telemetry import FRONTEND, LLAMACPP, metrics_server
 
 KEY = "sk-" + "Marker" * 4
 
@@ -36,6 +39,27 @@ def test_a_server_without_metrics_is_asked_once_and_a_named_page_is_still_polled
         assert [page.url for page in metrics_pages(endpoint(url), [named], notes.append)] == [named]
 
     assert [(reason in note, named in note) for note in notes] == [(True, False), (True, True)]
+
+
+@pytest.mark.parametrize(
+    ("own_page", "named_page", "is_polled"),
+    [(LLAMACPP, LLAMACPP, False), (FRONTEND, FRONTEND, False), (FRONTEND, LLAMACPP, True), (LLAMACPP, "", True)],
+)
+def test_a_replica_behind_the_measured_url_does_not_count_twice(own_page, named_page, is_polled):
+    with metrics_server(own_page) as (own, _), metrics_server(named_page) as (named, _):
+        pages = metrics_pages(endpoint(own), [named], [].append)
+
+    assert [page.url for page in pages] == ([own, named] if is_polled else [named])
+
+
+def test_a_page_that_never_ends_does_not_hold_up_the_run(monkeypatch):
+    notes, release = [], threading.Event()
+    monkeypatch.setattr(telemetry, "TIMEOUT_SECONDS", 0.01)
+    monkeypatch.setattr(telemetry.MetricsUrl, "__call__", lambda _: release.wait(20))
+
+    assert metrics_pages(endpoint("http://127.0.0.1:1"), [], notes.append) == []
+    assert "does not answer within 0.01 s" in notes[0]
+    release.set()
 
 
 @pytest.mark.parametrize("text", ["http://Worker:9090", "http://worker:9090/", " http://worker:9090/metrics"])
