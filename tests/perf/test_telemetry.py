@@ -127,6 +127,31 @@ def test_a_counter_that_starts_again_still_gives_its_increase():
     assert Series(Source("w", "decode"), samples).increase(Signal.PREEMPTIONS) == 7
 
 
+def test_the_counters_of_replicas_that_answer_in_turn_give_no_increase():
+    samples = [Sample(at, {"preemptions": count}) for at, count in enumerate([900, 1000, 900, 1000, 900])]
+
+    assert summarize_server(Telemetry([Series(Source("w", "decode"), samples)])).preemptions is None
+
+
+def test_a_page_that_is_costly_to_read_is_polled_less_often(monkeypatch):
+    clock, polls = threading.local(), {0: 0, 10: 0}
+
+    def costing(cpu_seconds):
+        def sampler():
+            clock.used = time.thread_time() + cpu_seconds
+            polls[cpu_seconds] += 1
+            return {}
+
+        return sampler
+
+    monkeypatch.setattr(time, "thread_time", lambda: getattr(clock, "used", 0))
+    poller = Poller(map(costing, polls), interval_seconds=0.001)
+    wait_for(lambda: polls[0] > 20 and polls[10] > 1)
+    poller.stop()
+
+    assert polls[10] == 2
+
+
 def test_the_summary_adds_up_workers_and_leaves_null_what_none_emitted():
     def worker(name, *rows):
         signals = ["running", "waiting", "kvUsage", "preemptions", "prefixHits", "prefixQueries", "drafts"]

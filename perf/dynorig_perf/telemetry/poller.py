@@ -16,6 +16,8 @@ from dynorig_perf.telemetry.samples import Sample, Source, Telemetry
 
 INTERVAL_SECONDS = 1.0
 TIMEOUT_SECONDS = 5
+_CPU_SHARE = 0.1
+"""The most of a core that one sampler takes from the client. A page that costs more is read less often."""
 
 Sampler = Callable[[], Mapping[Source, Sample]]
 """Reads its sources now. It may block or raise."""
@@ -66,10 +68,13 @@ class Poller:
         self._stopped.set()
 
     def _poll(self, sampler: Sampler) -> None:
+        cpu_seconds = deque([0.0], maxlen=2)  # One costly poll may be an import or a garbage collection.
         while not self._stopped.is_set():
-            began = time.monotonic()
+            began, cpu_before = time.monotonic(), time.thread_time()
             with suppress(Exception):  # Telemetry never fails a run.
                 found = sampler()
                 with self._lock:
                     self._samples.extend(found.items())
-            self._stopped.wait(self._interval_seconds - (time.monotonic() - began))
+            cpu_seconds.append(time.thread_time() - cpu_before)
+            period = max(self._interval_seconds, min(cpu_seconds) / _CPU_SHARE)
+            self._stopped.wait(period - (time.monotonic() - began))

@@ -57,9 +57,14 @@ class Series:
         return fmean(values) if (values := self.values(signal)) else None
 
     def increase(self, signal: str) -> float | None:
-        """How much a counter grew. One that fell has started again from zero."""
-        steps = [after - before if after >= before else after for before, after in pairwise(self.values(signal))]
-        return sum(steps) if steps else None
+        """How much a counter grew. One that fell has started again from zero.
+
+        None if it fell again: a load balancer then shows several servers' counters in turn.
+        """
+        steps = list(pairwise(self.values(signal)))
+        if not steps or sum(after < before for before, after in steps) > 1:
+            return None
+        return sum(after - before if after >= before else after for before, after in steps)
 
 
 @dataclass(frozen=True)
