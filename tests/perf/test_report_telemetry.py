@@ -6,7 +6,7 @@ import pytest
 
 from dynorig_perf.report import markdown, over_time, page
 from dynorig_perf.report.runs import name_runs
-from dynorig_perf.result import Diagnosis
+from dynorig_perf.result import Diagnosis, Provenance
 from dynorig_perf.telemetry.samples import TELEMETRY, Sample, Source, Telemetry, write_telemetry
 from dynorig_perf.verdict import judge
 from tests.perf.exports import in_a_row, point, result, write_export
@@ -61,6 +61,14 @@ def drawn(run, monkeypatch):
 
 def levels(axes):
     return [{round(value, 1) for value in line.get_ydata()} for line in axes.lines]
+
+
+@pytest.mark.parametrize(("second", "which"), [({"watts": 300}, "the"), ({"utilization": 1}, "only 1 of 2")])
+def test_the_power_of_some_gpus_is_not_shown_as_that_of_all(run, monkeypatch, second, which):
+    sample(run, {Source("a", "gpu"): {"watts": 300}, Source("b", "gpu"): second})
+    (run,) = name_runs([result(*run.points, provenance=Provenance(gpus=2))], [run.folder])
+
+    assert f"Power of {which} GPUs, W" in drawn(run, monkeypatch)[0]
 
 
 def test_the_clients_and_the_servers_curves_share_one_axis_with_the_loaded_window(run, monkeypatch):

@@ -86,7 +86,7 @@ def _plot(run: Run, point: Point, *, named: bool) -> Plot | None:
         _queue(steps, requests, telemetry),
         kv_use,
         _Panel("Requests on each worker", [(color, _held(steps, worker)) for color, worker in workers]),
-        _Panel("Power of the GPUs, W", [(INK, steps.total(telemetry.with_role("gpu"), Signal.WATTS))]),
+        _power(steps, telemetry, run.result.provenance.gpus or 0),
     ]
     figure = _draw(
         [panel for panel in panels if _has_line(panel)], steps, loaded_window(requests) if point.loaded else None
@@ -143,6 +143,12 @@ def _kv_use(steps: _Steps, workers: Sequence[tuple[str, Series]]) -> _Panel:
     shares = [(color, steps.total([worker], Signal.KV_USAGE)) for color, worker in workers]
     curves = [(color, {step: 100 * share for step, share in curve.items()}) for color, curve in shares]
     return _Panel("KV cache in use, %", curves, top=100)
+
+
+def _power(steps: _Steps, telemetry: Telemetry, gpus: int) -> _Panel:
+    sampled = [each for each in telemetry.with_role("gpu") if steps.curve(each.timed(Signal.WATTS))]
+    which = f"only {len(sampled)} of {gpus}" if len(sampled) < gpus else "the"
+    return _Panel(f"Power of {which} GPUs, W", [(INK, steps.total(sampled, Signal.WATTS))])
 
 
 def _held(steps: _Steps, worker: Series) -> Curve:

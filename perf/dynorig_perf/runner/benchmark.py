@@ -21,6 +21,7 @@ from dynorig_perf.search import best, likely_next, next_load
 from dynorig_perf.specs import SearchSpec
 from dynorig_perf.telemetry.diagnosis import diagnose
 from dynorig_perf.telemetry.gpus import LONGEST_GAP_SECONDS, SHORTEST_POINT_SECONDS
+from dynorig_perf.telemetry.names import Signal
 from dynorig_perf.telemetry.samples import read_telemetry
 from dynorig_perf.telemetry.summary import with_telemetry
 from dynorig_perf.verdict import judge, meets
@@ -186,9 +187,10 @@ class Benchmark:
             self.writer.note_driver(", ".join(sorted({each.source.driver or "" for each in sampled})))
         is_long = point.valid and (point.duration_seconds or 0) >= SHORTEST_POINT_SECONDS
         if is_long and point.gpu_watts is None and (sampled or (gpus and self._job.endpoint.pods)):
+            powered = sum(bool(each.values(Signal.WATTS)) for each in sampled)
             self.writer.add_note(
                 f"A point has no gpuWatts, which needs the power of each of the {gpus} GPUs at least every "
-                f"{LONGEST_GAP_SECONDS} s. {len(sampled)} were sampled. See docs/telemetry.md."
+                f"{LONGEST_GAP_SECONDS} s. {powered} gave any. See docs/telemetry.md."
             )
         if not point.started_at:  # Its records cannot be read.
             return point
