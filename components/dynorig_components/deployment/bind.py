@@ -4,6 +4,7 @@ import copy
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain, count
 from pathlib import PurePosixPath
 
 from dynorig_components.deployment.components import Component, components_of, references
@@ -216,16 +217,25 @@ def _use_volume(component: Component, claims: frozenset[str], setup: PodSetup) -
             if entry["name"] in short:
                 entry["name"] = setup.claim
     if not roots:
-        roots = [PurePosixPath("/", _ADDED_VOLUME)]
-        volume = {"name": _ADDED_VOLUME, "persistentVolumeClaim": {"claimName": setup.claim}}
+        name = _free_volume_name(component)
+        roots = [PurePosixPath("/", name)]
+        volume = {"name": name, "persistentVolumeClaim": {"claimName": setup.claim}}
         component.pod.setdefault("volumes", []).append(volume)
-        component.main.setdefault("volumeMounts", []).append({"name": _ADDED_VOLUME, "mountPath": str(roots[0])})
+        component.main.setdefault("volumeMounts", []).append({"name": name, "mountPath": str(roots[0])})
     if hub_cache(component) not in [str(root / "hub") for root in roots]:
         _set_env(component, "HF_HOME", str(roots[0]))
         if "HF_HUB_CACHE" in component.env:
             _set_env(component, "HF_HUB_CACHE", str(roots[0] / "hub"))
     if setup.hub_endpoint:
         _set_env(component, "HF_ENDPOINT", setup.hub_endpoint)
+
+
+def _free_volume_name(component: Component) -> str:
+    """A name that no volume or top-level mount has."""
+    taken = {each["name"] for each in (*component.pod.get("volumes", []), *component.fields.get("volumeMounts", []))}
+    taken |= {part for mount in component.mounts for part in mount.path.parts[1:2]}
+    names = chain([_ADDED_VOLUME], (f"{_ADDED_VOLUME}-{number}" for number in count(2)))
+    return next(name for name in names if name not in taken)
 
 
 def _use_local_copy(component: Component, deployment: ModelDeployment, folder: str) -> None:

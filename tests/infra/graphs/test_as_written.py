@@ -55,6 +55,20 @@ def test_the_local_copy_collides_with_no_mount_of_the_file(graph, path):
     assert max(Counter(each["name"] for each in pod["volumes"]).values()) == 1
 
 
+@pytest.mark.parametrize(("name", "path"), [("dynorig-cache", "/scratch"), ("scratch", "/dynorig-cache")])
+def test_the_added_cache_collides_with_no_volume_of_the_file(graph, name, path):
+    mount = f"              volumeMounts: [{{name: {name}, mountPath: {path}}}]\n"
+    graph.use("beta", (FRONTEND_END, f"{mount}          volumes: [{{name: {name}, emptyDir: {{}}}}]\n{FRONTEND_END}"))
+
+    pod = pods(graph)["Frontend"]
+
+    main, volumes = pod["containers"][0], {each["name"]: each for each in pod["volumes"]}
+    mounted = {each["mountPath"]: volumes[each["name"]] for each in main["volumeMounts"]}
+    home = next(each["value"] for each in main["env"] if each["name"] == "HF_HOME")
+    assert "emptyDir" in mounted[path]
+    assert "persistentVolumeClaim" in mounted[home]
+
+
 def test_a_mount_where_the_local_copy_would_go_is_kept(graph):
     mount = "- {name: cache, mountPath: /cache}"
     graph.use("beta", (mount, f"{mount}\n                - {{name: cache, mountPath: /cache/hub, subPath: hub}}"))
@@ -101,6 +115,7 @@ def test_what_needs_grove_is_removed_and_listed_and_the_priority_moves_to_the_po
     ("sample", "edit", "words"),
     [
         ("beta", in_worker("readinessProbe: {httpGet: {port: health}}"), "a probe on the port 'health'"),
+        ("beta", in_frontend("resources: {requests: {cpu: '2'}, limits: {cpu: 500m}}"), "above its limit of 500m"),
         ("alpha", ("mountPath: /etc/engine", "mountPath: /opt/models"), "two mounts at /opt/models"),
         ("beta", (REPLICAS, f"{REPLICAS}      experimental: {{gpuMemoryService: {{}}}}\n"), "has gpuMemoryService"),
         ("beta", (REPLICAS, f"{REPLICAS}      experimental: {{failover: {{}}}}\n"), "has failover"),

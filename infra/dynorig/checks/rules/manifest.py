@@ -139,6 +139,11 @@ def container_problems(component: Component) -> Iterator[Problem]:
         message = f"is not set, and Dynamo's operator can read no version from the tag of {image}."
         yield Problem("serving.runtimeVersion", message, "Set it to the image's Dynamo release, such as 1.5.0.")
     limits = component.resources("limits")
+    for resource, request in component.resources("requests").items():
+        asked, allowed = quantity(request), quantity(limits.get(resource, request))
+        if asked is not None and allowed is not None and asked > allowed:
+            message = f"{name} requests {request} of {resource}, above its limit of {limits[resource]}."
+            yield Problem(KEY, message, "Lower the request, or raise the limit.")
     gpus = limits.get(GPU, 0)
     if (count := quantity(gpus)) is None or count != int(count):
         yield Problem(KEY, f"{name} has the GPU limit {gpus!r}.", "Use a whole number.")
