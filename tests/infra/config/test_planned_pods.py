@@ -134,6 +134,13 @@ def test_a_patched_node_affinity_narrows_the_pods_own():
         ("{spec: {nodeSelector: {spot: true}}}", "spec.nodeSelector", "quotes"),
         ("{spec: {nodeSelector: {nvidia.com/gpu.product: x}}}", "spec.nodeSelector", "hardware.gpuProduct"),
         ("{spec: {serviceAccountName: lab}}", "spec.serviceAccountName", "cluster.namespace"),
+        ("{metadata: {labels: {team: a b}}}", "metadata.labels", "not the value of a label"),
+        ("{metadata: {annotations: {a/b/c: x}}}", "metadata.annotations", "a/b/c"),
+        ("{spec: {priorityClassName: Low}}", "spec.priorityClassName", "lower-case"),
+        ("{spec: {tolerations: {key: a}}}", "spec.tolerations", "array"),
+        ("{spec: {affinity: {nodeAffinity: 3}}}", "spec.affinity", "affinity.nodeAffinity"),
+        ("{spec: {imagePullSecrets: [mine]}}", "spec.imagePullSecrets", "imagePullSecrets[0]"),
+        ("{spec: {securityContext: {runAsNonRoot: true}}}", "spec.securityContext.runAsNonRoot", "root"),
     ],
 )
 def test_a_patch_that_would_break_the_pods_is_refused_by_key(project, patch, key, words):
@@ -141,6 +148,24 @@ def test_a_patch_that_would_break_the_pods_is_refused_by_key(project, patch, key
 
     assert (problem.key, problem.warning) == (f"cluster.podPatch.{key}", False)
     assert words in str(problem)
+
+
+@pytest.mark.parametrize("account", ["''", "[lab]"])
+def test_a_patched_account_must_be_a_name(project, account):
+    review = project.review("l4", EXISTING, f"cluster.podPatch={{spec: {{serviceAccountName: {account}}}}}")
+
+    assert [each.key for each in review.findings.problems] == ["cluster.podPatch.spec.serviceAccountName"]
+
+
+def test_a_patch_with_nested_fields_passes(project):
+    term = "{topologyKey: zone, labelSelector: {matchLabels: {a: b}}}"
+    spec = (
+        f"{{affinity: {{podAffinity: {{requiredDuringSchedulingIgnoredDuringExecution: [{term}]}}}}, "
+        "tolerations: [{operator: Exists, effect: NoExecute, tolerationSeconds: 60}], securityContext: {fsGroup: 7}}"
+    )
+    metadata = "{labels: {empty: ''}, annotations: {Example.com/Note: any text}}"
+
+    assert project.review("l4", EXISTING, f"cluster.podPatch={{metadata: {metadata}, spec: {spec}}}").ok
 
 
 def test_a_usual_patch_passes(project):

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 
 from dynorig.config.errors import one_of, shown
 from dynorig.config.plan import Plan
-from dynorig_components.specs.cluster import ExistingSpec
+from dynorig_components.specs.cluster import ExistingSpec, PodPatch
 from dynorig_perf.errors import Problem
 
 _LABEL = r"[a-z0-9]([a-z0-9-]*[a-z0-9])?"
 _LABEL_FORM = "lower-case letters, digits and dashes, with no dash at either end"
 _LABEL_VALUE = r"[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?"
+_LABEL_KEY = rf"((?=[^/]{{1,253}}/){_LABEL}(\.{_LABEL})*/)?{_LABEL_VALUE}"
 _IMAGE = r"([A-Za-z0-9.-]+(:[0-9]+)?/)?[a-z0-9][a-z0-9._/-]*(:\w[\w.-]{0,127})?(@sha256:[0-9a-f]{64})?"
 _JOBS = ("model-download", "workload-staging", "image-check")
 _OBJECTS = ("volume-access", "shared-model-cache", "hf-token-secret", "image-pull-secret")
@@ -37,6 +38,7 @@ def problems(plan: Plan) -> Iterator[Problem]:
     yield from _serving(plan)
     yield from _benchmark(plan)
     yield from _pod_settings(plan)
+    yield from _patch(plan.cluster.pod_patch)
     if isinstance(plan.cluster, ExistingSpec):
         yield from _references(plan.cluster)
         yield from _tolerations(plan.cluster)
@@ -120,9 +122,32 @@ def _references(cluster: ExistingSpec) -> Iterator[Problem]:
         "runtimeClass": cluster.runtime_class,
     }
     for key, name in names.items():
-        if name and (len(name) > 253 or not all(re.fullmatch(_LABEL, part) for part in name.split("."))):
-            remedy = "Use at most 253 lower-case letters, digits, dashes and dots."
-            yield Problem(f"cluster.{key}", f"{shown(name)} cannot name a Kubernetes object.", remedy)
+        if name:
+            yield from _object_name(f"cluster.{key}", name)
+
+
+def _object_name(key: str, name: str) -> Iterator[Problem]:
+    if len(name) > 253 or not all(re.fullmatch(_LABEL, part) for part in name.split(".")):
+        remedy = "Use at most 253 lower-case letters, digits, dashes and dots."
+        yield Problem(key, f"{shown(name)} cannot name a Kubernetes object.", remedy)
+
+
+def _patch(patch: PodPatch) -> Iterator[Problem]:
+    key, form = "cluster.podPatch", "at most 63 letters, digits, dashes, dots and underscores"
+    for field in ("serviceAccountName", "priorityClassName", "runtimeClassName"):
+        # An empty class is none, whereas an empty account would take the place of the guard's.
+        if isinstance(name := patch.spec.get(field), str) and (name or field == "serviceAccountName"):
+            yield from _object_name(f"{key}.spec.{field}", name)
+    labels, annotations = patch.metadata.labels, patch.metadata.annotations
+    for kind, names in (("labels", labels), ("annotations", map(str.lower, annotations))):
+        for name in names:
+            if not re.fullmatch(_LABEL_KEY, name):
+                message = f"has the key {shown(name)}, which Kubernetes rejects."
+                yield Problem(f"{key}.metadata.{kind}", message, f"Use {form}, after an optional DOMAIN/.")
+    for value in labels.values():
+        if value and not re.fullmatch(_LABEL_VALUE, value):
+            message = f"{shown(value)} is not the value of a label."
+            yield Problem(f"{key}.metadata.labels", message, f"Use {form}, or an annotation.")
 
 
 def _tolerations(cluster: ExistingSpec) -> Iterator[Problem]:

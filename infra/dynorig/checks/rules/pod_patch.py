@@ -2,6 +2,9 @@
 
 import re
 from collections.abc import Iterator
+from typing import Any
+
+import msgspec
 
 from dynorig.config.errors import one_of, shown
 from dynorig.config.plan import Plan
@@ -48,6 +51,13 @@ def _spec(plan: Plan) -> Iterator[Problem]:
         elif name not in known:
             choices = [each for each in known if each not in _OWN_FIELDS]
             yield Problem(f"{_KEY}.spec", f"has {shown(name)}, which is no field of a pod.", one_of(name, choices))
+    yield from _types(
+        {name: spec[name] for name in spec if name in known and name not in (*_OWN_FIELDS, "nodeSelector")}
+    )
+    security = spec.get("securityContext")
+    if isinstance(security, dict) and security.get("runAsNonRoot") is True and not security.get("runAsUser"):
+        message = "keeps the Jobs from starting, because they run as root."
+        yield Problem(f"{_KEY}.spec.securityContext.runAsNonRoot", message, "Remove it.")
     selector = spec.get("nodeSelector", {})
     if not isinstance(selector, dict) or not all(isinstance(value, str) for value in selector.values()):
         yield Problem(f"{_KEY}.spec.nodeSelector", "is not a map of labels to text.", "Put each value in quotes.")
@@ -57,3 +67,15 @@ def _spec(plan: Plan) -> Iterator[Problem]:
     if spec.get("serviceAccountName", "default") != "default" and not plan.shared_namespace:
         message = "names an account that the stack's new namespace would not contain."
         yield Problem(f"{_KEY}.spec.serviceAccountName", message, "Set cluster.namespace to the one that does.")
+
+
+def _types(spec: dict[str, Any]) -> Iterator[Problem]:
+    """Compares each value's type with Kubernetes' schema, at any depth."""
+    from lightkube.models.core_v1 import PodSpec
+
+    for name, value in spec.items():
+        try:
+            msgspec.convert({"containers": [], name: value}, PodSpec)
+        except msgspec.ValidationError as error:
+            message = f"does not fit a pod's schema. {str(error).replace('$.', '')}."
+            yield Problem(f"{_KEY}.spec.{name}", message, f"See `kubectl explain pod.spec.{name} --recursive`.")
