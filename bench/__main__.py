@@ -10,7 +10,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from bench import commands, endpoint, gpu_time, telemetry, tune
+from bench import commands, diagnosis, endpoint, gpu_time, telemetry, tune
 from bench.pair import Pair
 
 _SUITES = {
@@ -23,6 +23,7 @@ _SUITES = {
     "report": commands.report,
     "point": gpu_time.one_point,
     "sweep": gpu_time.sweep,
+    "diagnosis": diagnosis.planted_causes,
     "tune": tune.against_all,
     "tune-cpu": tune.on_cpus,
 }
