@@ -1,7 +1,6 @@
 """A user's own DynamoGraphDeployment, from its file to a result."""
 
 import json
-import shutil
 
 from dynorig_perf.probes.features import PROBES
 from tests.e2e.harness import eventually
@@ -9,9 +8,13 @@ from tests.infra.graphs.conftest import FILES, RECIPE
 
 
 def test_a_v1alpha1_graph_with_prefill_and_decode_runs_as_written_with_probes_and_accuracy_in_order(project):
-    shutil.copy(FILES / "alpha.yaml", project.folder / "deploy.yaml")
+    manifest = (FILES / "alpha.yaml").read_text().replace("lab/tiny-draft", "/opt/models/team/draft")
+    ports = "ports: [{name: metrics, containerPort: 9090}]\n          command:"
+    manifest = manifest.replace("/opt/models", "/shared-model-cache").replace("command:", ports)
+    (project.folder / "deploy.yaml").write_text(manifest)
+    recipe = RECIPE.replace("deploy.yaml", "deploy.yaml, folders: {team/draft: lab/tiny-draft}")
     quality = f"  probes: {json.dumps(list(PROBES))}\n  accuracy: {{task: gsm8k, requests: 8, min: 0.9}}\n"
-    (project.folder / "team.yaml").write_text(f"{RECIPE}  processes: 1\n{quality}")
+    (project.folder / "team.yaml").write_text(f"{recipe}  processes: 1\n{quality}")
 
     run = project.sh("dynorig run team.yaml --sandbox")
 

@@ -176,6 +176,22 @@ def test_eight_workers_read_the_model_from_the_pvc_once_and_a_restart_reads_it_n
     assert weights_disk == node_disk != pvc_disk
 
 
+def test_a_change_to_the_frontend_keeps_the_workers_and_is_measured_through_all_its_replicas(team):
+    if not team.workers():  # The test above leaves workers.
+        team.configure(enabled=False)
+        team.sh(UP)
+    serving = team.json("pulumi config get -s team dynorig:serving --json")["objectValue"]
+    cluster = team.json("pulumi config get -s team dynorig:cluster --json")["objectValue"]
+    workers = team.workers()
+    frontend = {"replicas": 2, "args": ["--router-replica-sync"], "env": {"DYN_ROUTER_TEMPERATURE": "0.5"}}
+    team.configure(serving=serving | {"frontend": frontend}, cluster=cluster)
+
+    team.sh(UP)
+
+    assert (team.workers(), len(team.names("pods -l dynorig.io/role=frontend"))) == (workers, 2)
+    assert team.outputs()["metrics"]["valid"]
+
+
 def test_two_graphs_in_one_namespace_are_each_measured_and_kv_routing_finds_a_conversations_history(team):
     rows = [
         {"session_id": session, "input_length": 100 if turn else 2000, "output_length": 8, "delay": 50 * turn}
