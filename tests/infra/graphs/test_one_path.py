@@ -190,6 +190,17 @@ def test_a_plain_server_that_would_not_answer_is_refused(graph, more, words):
     assert words in graph.said()
 
 
+@pytest.mark.parametrize(("port", "more", "passes"), [(9090, "", True), (8081, "", False), (8081, "8081", True)])
+def test_a_probe_on_a_port_that_nothing_listens_on_is_refused(graph, port, more, passes):
+    probe = f"startupProbe: {{httpGet: {{path: /live, port: {port}}}}}\n              resources:"
+    home = "- {name: HF_HOME, value: /cache}"
+    other = (home, f"{home}\n                - {{name: OTHER_PORT, value: '{more}'}}")
+
+    said = graph.use("beta", ("resources:", probe), other).said()
+
+    assert (said == "", "port 8081, but it listens on 9090" in said) == (passes, not passes)
+
+
 def test_another_version_of_an_engine_may_know_other_flags(graph):
     graph.use("beta", with_flags("--max-num-sqs", "8", "--kv-cache-dtype=fp6"), (":1.5.0", ":1.9.0"))
 

@@ -26,6 +26,7 @@ _FEATURES = {
     "failover": "runs standby engines and needs gpuMemoryService",
     "checkpoint": "the operator rejects unless snapshots are installed, and which takes more GPUs to make one",
 }
+_NAMING_PORTS = ("ports", "command", "args", "env")
 _OWN_NAMESPACE = "Set cluster.namespace to a namespace that has it, or remove it from the file."
 
 
@@ -37,7 +38,7 @@ def problems(plan: Plan) -> Iterator[Problem]:
     for component in components:
         yield from _unsupported(component)
         yield from container_problems(component)
-        yield from _wiring(component)
+        yield from _wiring(component, plan.deployment.ports.get(component.name))
         yield from _placement(plan, component)
     for reference, key in references(dict(plan.deployment.manifest), "Secret"):
         if reference[key] == STACK_SECRET and "key" not in reference:
@@ -118,13 +119,19 @@ def _unsupported(component: Component) -> Iterator[Problem]:
         yield Problem(KEY, message, remedy, warning=component.is_worker)
 
 
-def _wiring(component: Component) -> Iterator[Problem]:
+def _wiring(component: Component, listens_on: int | None) -> Iterator[Problem]:
     """Finds what a server-side dry run of the graph accepts, and what then keeps the pods from ever being ready."""
     ports = {component.server_port[0], *(each.get("name") for each in component.ports)}
+    # Another program in the pod may listen on any port that a container lists, or that a command or variable names.
+    told = [component.ports, component.env, *(each.get(key) for each in component.containers for key in _NAMING_PORTS)]
+    numbers = set(map(int, re.findall(r"\b\d{1,5}\b", str(told))))
     for port in dict.fromkeys(each["port"] for each in component.probe_actions):
         if isinstance(port, str) and not port.isdecimal() and port not in ports:
             message = f"{component.name} has a probe on the port {port!r}, which its container does not name."
             yield Problem(KEY, message, "Add it to the container's ports, or give the probe a number.")
+        elif str(port).isdecimal() and int(port) not in {serves := listens_on or component.server_port[1], *numbers}:
+            message = f"{component.name} has a probe on the port {port}, but it listens on {serves}."
+            yield Problem(KEY, message, "Correct the probe, or list that port in the container's ports.")
     # The operator joins a v1alpha1 service's mounts with its container's, and keeps one of two that are equal.
     mounts = {(str(each.path), str(each.volume), each.sub_path) for each in component.mounts if each.path.is_absolute()}
     for path in _repeated(sorted(path for path, *_ in mounts)):
