@@ -96,8 +96,9 @@ def test_a_ladder_runs_llama_cpp_then_vllm_on_one_cache_and_a_capped_point_is_va
 def test_the_cpu_stack_measures_a_real_model_and_counts_as_llama_cpp_does(project):
     # At temperature 0, every smoke test has the same answer.
     sets = "--set benchmark.warmup.requests=0 --set serving.engineConfig.temp=0"
+    over_two_slots = "--set benchmark.concurrency=8 --set benchmark.workload.requests=8"
 
-    run = project.sh(f"dynorig run cpu --sandbox --keep --out out {sets}")
+    run = project.sh(f"dynorig run cpu --sandbox --keep --out out {sets} {over_two_slots}")
 
     (kubeconfig,) = project.home.rglob("cpu/kubeconfig")
     api = KubeApi(Connection(namespace="dynorig-cpu", kubeconfig=str(kubeconfig)))
@@ -112,6 +113,8 @@ def test_the_cpu_stack_measures_a_real_model_and_counts_as_llama_cpp_does(projec
     result = json.loads((project.folder / "out/result.json").read_text())
     assert (result["valid"], result["simulated"], "simulated" in run.output) == (True, False, False)
     assert result["points"][0]["outputTokens"] == pytest.approx(after_run - smoke_tests, rel=0.02)
+    diagnosis = result["points"][0]["diagnosis"]
+    assert (diagnosis["cause"], diagnosis["advice"]) == ("batchLimit", "Try raising `serving.engineConfig.parallel`.")
     export = json.loads(
         (project.folder / "out" / result["points"][0]["folder"] / "profile_export_aiperf.json").read_text()
     )
@@ -126,10 +129,12 @@ def test_the_cpu_stack_measures_a_real_model_and_counts_as_llama_cpp_does(projec
     printed = re.search(r"on localhost: (.*) 8000:8000", run.output)[1]
     tunnel = project.start(f"{printed} {port}:8000")
     tunnel.until("Forwarding from")
-    project.sh(f"dynorig measure 127.0.0.1:{port} --like cpu --out measured --set benchmark.workload.outputTokens=2")
+    project.sh(f"dynorig measure 127.0.0.1:{port} --like cpu --out measured {over_two_slots}")
     tunnel.process.terminate()
     (measured,) = json.loads((project.folder / "measured/result.json").read_text())["points"]
-    assert (measured["valid"], measured["requests"]["complete"]) == (True, 4)
+    assert (measured["valid"], measured["requests"]["complete"]) == (True, 8)
+    diagnosis = measured["diagnosis"]
+    assert (diagnosis["cause"], diagnosis["advice"]) == ("batchLimit", "Try raising `--parallel`.")
 
     assert not re.search(
         r" (Setting up|Downloading|Checking the images|Preparing|Starting the workers)",
