@@ -57,7 +57,9 @@ def judge(
     hung = consistency.count_hung(requests, patience) if capped or (planned is None and not asked.cancelled) else 0
     counts = count_outcomes(requests, planned, hung)
 
-    found = [*problems, *_request_problems(requests, counts, hung, max_failed_percent, asked.forced_length)]
+    # A known fault, such as a lost worker, explains broken streams better than the forced length does.
+    may_be_forcing = asked.forced_length and not problems
+    found = [*problems, *_request_problems(requests, counts, hung, max_failed_percent, may_be_forcing)]
     in_order = sorted(requests, key=lambda request: request.start_ns)
     models = list(dict.fromkeys(filter(None, [served_model, *(name for each in in_order for name in each.models)])))
     if len(models) > 1:
