@@ -359,6 +359,9 @@ def test_a_run_waits_for_busy_gpus_and_if_it_is_killed_the_cluster_ends_the_work
 def test_ctrl_c_under_run_tears_down_and_the_existing_claim_stays(team):
     write_trace(team.folder / "long.jsonl", 200, output_tokens=400)
     team.configure(workload={"kind": "trace", "source": "long.jsonl"})
+    # A command that an earlier test killed while it read the state leaves its folder, but never a file in it.
+    earlier = set(team.home.glob("dynorig-pulumi-*"))
+    assert not list(team.home.glob("dynorig-pulumi-*/*"))
     run = team.start("dynorig run team --out stopped")
     run.until("Measuring concurrency")
 
@@ -366,7 +369,7 @@ def test_ctrl_c_under_run_tears_down_and_the_existing_claim_stays(team):
 
     output = run.ends(130)
     assert json.loads((team.folder / "stopped/result.json").read_text())["problems"] == [INTERRUPTED]
-    assert not list(team.home.glob("dynorig-pulumi-*"))
+    assert set(team.home.glob("dynorig-pulumi-*")) <= earlier
     assert "no GPU is on" in output
     assert "Traceback" not in output
     assert eventually(lambda: not team.names("all,dynamographdeployments,secrets"), 30)
