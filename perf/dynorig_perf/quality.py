@@ -4,6 +4,7 @@ import math
 from typing import Literal
 
 from dynorig_perf.model import Record
+from dynorig_perf.significance import Sample, difference
 
 _Z_95 = 1.959964
 
@@ -43,6 +44,15 @@ class Accuracy(Record):
     """Whether the score reaches `min`. Null without one, and on mock workers."""
     folder: str | None = None
     """Where the graded replies are, relative to the result."""
+
+    def has_questions_of(self, other: "Accuracy") -> bool:
+        return (self.task, self.sha256) == (other.task, other.sha256)
+
+    def noise_against(self, other: "Accuracy") -> float:
+        """The difference between the two scores that chance explains."""
+        if not self.total or not other.total:
+            return 1
+        return difference(*(Sample.of_share(each.correct, each.total) for each in (self, other))).margin
 
 
 def wilson_interval(correct: int, total: int) -> tuple[float, float]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dynorig.tune.trials import Trial
+from dynorig.tune.trials import Trial, screened_baseline
 
 BASELINE_REPEATS = 3
 """The baseline's screening is repeated to measure the noise."""
@@ -28,22 +28,23 @@ class Costs:
     full_repeats: int = 1
     screening_is_capped: bool = False
 
-    def of_screening(self, trials: Sequence[Trial]) -> float:
-        if not (baseline := _baseline(trials)) or not baseline.measured:
+    def of_baseline(self, trials: Sequence[Trial]) -> float:
+        if not (measured := screened_baseline(trials)):
             return self.baseline or 0
+        return _MARGIN * _overhead(trials) + measured.replay_seconds
+
+    def of_screening(self, trials: Sequence[Trial]) -> float:
+        if not (measured := screened_baseline(trials)):
+            return self.screening or 0
         slowest = 1 if self.screening_is_capped else SLOWEST_SCREENING
-        return _MARGIN * _overhead(trials) + slowest * baseline.measured.replay_seconds / BASELINE_REPEATS
+        return _MARGIN * _overhead(trials) + slowest * measured.replay_seconds / BASELINE_REPEATS
 
     def of_confirmation(self, trials: Sequence[Trial]) -> float:
-        if not (baseline := _baseline(trials)) or not (measured := baseline.measured):
+        if not (measured := screened_baseline(trials)):
             return self.confirmation or 0
         requests = self.full_requests or measured.planned_requests
         point = measured.point_seconds * max(1, requests / max(1, measured.point_requests))
         return _MARGIN * (_overhead(trials) + self.full_repeats * min(point, self.full_time_cap or point))
-
-
-def _baseline(trials: Sequence[Trial]) -> Trial | None:
-    return next((each for each in trials if each.stage == "screening" and not each.overrides and each.measured), None)
 
 
 def _overhead(trials: Sequence[Trial]) -> float:

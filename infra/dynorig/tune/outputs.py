@@ -14,7 +14,7 @@ from dynorig.config.yaml_text import QuotingDumper
 from dynorig.tune.costs import BASELINE_REPEATS, Costs
 from dynorig.tune.prepare import Prepared
 from dynorig.tune.ranking import Candidate, rank
-from dynorig.tune.trials import Measured, Trial, Tuning
+from dynorig.tune.trials import Measured, Stage, Trial, Tuning
 from dynorig.tune.variants import Overrides, as_sets, describe
 from dynorig_perf import store
 from dynorig_perf.atomic import write_atomically
@@ -31,16 +31,22 @@ def write(prepared: Prepared, tuning: Tuning, folder: Path) -> None:
         write_atomically(folder / "best.yaml", best_recipe(prepared, tuning, folder))
     else:
         (folder / "best.yaml").unlink(missing_ok=True)  # An earlier conclusion no longer matches the trials.
-    # The two stages replay different workloads, so only one stage's results can be compared.
-    confirmed = any(trial.stage == "confirmation" and trial.measured and not trial.overrides for trial in tuning.trials)
-    runs = []
+    runs, compared = [], _compared(tuning)
     for place, trial in enumerate(tuning.trials, start=1):
-        if trial.folder and trial.stage == ("confirmation" if confirmed else "screening"):
+        if trial.folder and (trial.stage, trial.pool) == compared:
             with suppress(InputError):  # The table still has the trial.
                 name = f"{place}. {_name(prepared, trial.overrides)} ({trial.stage})"
                 runs.append(Run(name, store.load(folder / trial.folder), folder / trial.folder))
     if runs:
         files.write(folder / "report.html", runs, trials_table(prepared, tuning), redact(tuning.conclusion))
+
+
+def _compared(tuning: Tuning) -> tuple[Stage | None, int]:
+    """The stage and the pool whose results the report compares. Others had another workload or other GPUs."""
+    measured = [(trial.overrides, (trial.stage, trial.pool)) for trial in tuning.trials if trial.measured]
+    places = [place for overrides, place in measured if not overrides and (tuning.best.overrides, place) in measured]
+    latest = max((trial.pool for trial in tuning.trials), default=0)
+    return max(places, key=lambda place: (place[0] == "confirmation", place[1]), default=("screening", latest))
 
 
 def best_recipe(prepared: Prepared, tuning: Tuning, folder: Path) -> str:
@@ -78,6 +84,7 @@ def outcome(trial: Trial) -> str:
 def trials_table(prepared: Prepared, tuning: Tuning) -> Table:
     unit = "tok/s/GPU" if prepared.plan.gpus else "tok/s"
     rows, reasons = [], []
+    has_pools = len({trial.pool for trial in tuning.trials if trial.stage}) > 1
     for place, trial in enumerate(tuning.trials, start=1):
         measured, predicted = trial.measured, trial.predicted
         status = trial.status if not measured else ", ".join(filter(None, [trial.stage, measured.shortfall]))
@@ -88,6 +95,8 @@ def trials_table(prepared: Prepared, tuning: Tuning) -> Table:
             "Minutes": number(trial.gpu_held_seconds / 60 if trial.stage else None),
         }
         labels = {"Variant": f"{place}. {_name(prepared, trial.overrides)}", "Trial": status}
+        if has_pools:
+            labels["Pool"] = str(trial.pool) if trial.stage else MISSING
         rows.append(Row(labels, figures, kind="plain" if measured or not trial.stage else "invalid"))
         if trial.reason:
             reasons.append(f"{place}: {_first_line(trial.reason)}")
@@ -96,6 +105,8 @@ def trials_table(prepared: Prepared, tuning: Tuning) -> Table:
     notes = [*reasons, *tuning.notes]
     if any(trial.predicted for trial in tuning.trials):
         notes.append("Predicted values are a ranking for the screening workload, scaled to the baseline's measurement.")
+    if has_pools:
+        notes.append("The search was resumed. Each variant is compared only with the baseline on its own pool.")
     if tuning.noise_percent:
         notes.append(
             f"The noise is how far two runs can differ by chance, judging by the baseline's {BASELINE_REPEATS} repeats."
@@ -149,15 +160,17 @@ def _steps(
     baseline, *challengers = prepared.candidates
     done = [trial.overrides for trial in earlier if trial.stage == "screening" and trial.status != "interrupted"]
     has_run = any(trial.measured and not trial.overrides for trial in earlier)
-    screening = costs.of_screening(earlier) if has_run else costs.screening
+    screening = costs.of_screening(earlier) or None
     confirmation = costs.of_confirmation(earlier) or None
     spent = sum(trial.gpu_held_seconds for trial in earlier) + costs.pool_start + 2 * (confirmation or 0)
     if costs.pool_start:
         yield "Start the pool", None, costs.pool_start
-    if not has_run:
-        spent += costs.baseline or 0
-        yield f"Screen {BASELINE_REPEATS} times", baseline, costs.baseline
     waiting = [candidate for candidate in challengers if candidate.overrides not in done]
+    first = costs.of_baseline(earlier) or None
+    spent += first or 0
+    # A new pool needs the baseline again, but only if a variant can follow it.
+    if not has_run or (waiting and (not costs.limit or spent + (screening or 0) < costs.limit)):
+        yield f"Screen {BASELINE_REPEATS} times", baseline, first
     for outlook in rank(waiting, [(baseline, Measured(output_tokens_per_second=1))]):
         spent += screening or 0
         fits = not costs.limit or spent < costs.limit

@@ -1,6 +1,7 @@
 """What a search records: its trials and its conclusion, as `tune.json`."""
 
 import math
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from statistics import fmean, stdev
@@ -10,6 +11,7 @@ from dynorig_perf import store
 from dynorig_perf.comparable import Work, work_of
 from dynorig_perf.errors import InputError
 from dynorig_perf.model import Record
+from dynorig_perf.quality import Accuracy
 from dynorig_perf.repeats import averaged, throughput
 from dynorig_perf.report.runs import Run
 from dynorig_perf.result import Metrics, MetricsAtLoad, Point, Result
@@ -45,6 +47,8 @@ class Measured(Metrics, Record):
     """True where no SLO is set."""
     simulated: bool = False
     failed_probes: list[str] = []
+    passed_probes: list[str] = []
+    accuracy: Accuracy | None = None
     load: LoadSetting = {}
     fallback_load: LoadSetting | None = None
     """The best lower load that also met the SLO."""
@@ -79,6 +83,8 @@ class Trial(Record):
     """None for a variant that never ran."""
     status: Status
     reason: str = ""
+    pool: int = 0
+    """Counts the attempts. Each gets its GPUs anew, so scores are compared only within one."""
     load: LoadSetting = {}
     """The load that a confirmation was asked to measure."""
     predicted: Prediction | None = None
@@ -131,6 +137,8 @@ def measured_of(result: Result) -> Measured | None:
         slo_met=all(point.slo_met is not False for point in points),
         simulated=result.simulated,
         failed_probes=[probe.name for probe in result.probes if probe.status == "failed"],
+        passed_probes=[probe.name for probe in result.probes if probe.status == "passed"],
+        accuracy=result.accuracy,
         load=_load_of(points[0]),
         fallback_load=_load_of(lower[0]) if lower and all(point.qualifies for point in lower) else None,
         noise_percent=100 * 2 * math.sqrt(2) * stdev(rates) / fmean(rates) if len(rates) > 1 else None,
@@ -141,6 +149,12 @@ def measured_of(result: Result) -> Measured | None:
         work=work_of(result, points),
         small_samples=small_samples(points, run.slo),
     )
+
+
+def screened_baseline(trials: Sequence[Trial], pool: int | None = None) -> Measured | None:
+    """The baseline's screening on that pool or, without one, its latest."""
+    own = (each for each in reversed(trials) if each.stage == "screening" and not each.overrides)
+    return next((each.measured for each in own if each.measured and pool in (None, each.pool)), None)
 
 
 def migrated(trial: Trial, folder: Path) -> Trial:

@@ -17,7 +17,7 @@ from dynorig.tune import outputs
 from dynorig.tune.costs import SLOWEST_SCREENING
 from dynorig.tune.prepare import Prepared, backstop, costs_after, require_enough
 from dynorig.tune.search import Search, TrialRequest
-from dynorig.tune.trials import FILE_NAME, Measured, Trial, Tuning, measured_of, migrated
+from dynorig.tune.trials import FILE_NAME, Measured, Trial, Tuning, measured_of, migrated, screened_baseline
 from dynorig.tune.variants import Overrides, describe
 from dynorig_perf import store
 from dynorig_perf.errors import InputError, RunError
@@ -125,6 +125,7 @@ class _Recorder:
             stage=request.stage,
             status="interrupted",
             reason="The search was interrupted during this trial.",
+            pool=request.pool,
             load=request.load,
             predicted=candidate.predicted if request.stage == "screening" else None,
             # If this process is killed, a resumed search counts the trial at its expected cost.
@@ -173,7 +174,7 @@ class _Recorder:
         prepared, overrides = self._prepared, request.candidate.overrides
         if request.stage == "confirmation":
             return overrides | prepared.load_overrides(request.load)
-        baseline, cap = self._baseline(), {}
+        baseline, cap = screened_baseline(self._trials), {}
         benchmark = prepared.plan.benchmark
         one_concurrency = benchmark.pace == "concurrency" and not benchmark.search and len(benchmark.listed_loads) == 1
         if baseline and overrides and one_concurrency and not benchmark.workload.time_cap_seconds:
@@ -190,9 +191,9 @@ class _Recorder:
             "gpu_held_seconds": result.timeline.gpu_held_seconds if result else round(seconds, 1),
             "folder": out.relative_to(self._folder).as_posix() if result else None,
         }
-        baseline = self._baseline()
-        if measured and baseline and (broken := set(measured.failed_probes) - set(baseline.failed_probes)):
-            reason = f"It fails probes that the baseline passes: {', '.join(sorted(broken))}."
+        baseline = screened_baseline(self._trials) if trial.overrides else None
+        if measured and baseline and (lost := _lost_probes(measured, baseline)):
+            reason = f"It fails or skips probes that the baseline passes: {', '.join(sorted(lost))}."
             changes |= {"status": "failed", "reason": reason}
         elif measured:
             changes |= {"status": "measured", "reason": "", "measured": measured}
@@ -202,12 +203,11 @@ class _Recorder:
             changes |= {"status": "failed", "reason": str(outcome.failure or "The run left no valid result.")}
         return trial.model_copy(update=changes)
 
-    def _baseline(self) -> Measured | None:
-        screened = (trial for trial in self._trials if trial.stage == "screening" and not trial.overrides)
-        return next((trial.measured for trial in screened if trial.measured), None)
-
     def _calibrated(self, trial: Trial) -> Trial:
-        measured, predicted = self._baseline(), self._prepared.candidates[0].predicted
+        measured, predicted = (
+            screened_baseline(self._trials, trial.pool or None),
+            self._prepared.candidates[0].predicted,
+        )
         if not (trial.predicted and measured and predicted):
             return trial
         scale = measured.score / predicted.output_tokens_per_second_per_gpu
@@ -219,3 +219,8 @@ class _Recorder:
         while (folder := self._folder / "trials" / f"{number:02}").exists():
             number += 1
         return folder
+
+
+def _lost_probes(variant: Measured, baseline: Measured) -> set[str]:
+    newly_failed = set(variant.failed_probes) - set(baseline.failed_probes)
+    return newly_failed | (set(baseline.passed_probes) - set(variant.passed_probes))

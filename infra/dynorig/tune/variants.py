@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -83,6 +84,7 @@ def expand(stack: str, *, sets: Sequence[str] = (), sandbox: bool = False, vary:
         try:
             plan = settings.plan(*as_sets(overrides))
             check(plan).refuse()
+            _reject_other_faking(plan, base)
         except InputError as error:
             problems = error.problems if isinstance(error, ConfigError) else [error]
             dropped.append(Dropped(overrides, " ".join(map(str, problems))))
@@ -92,7 +94,7 @@ def expand(stack: str, *, sets: Sequence[str] = (), sandbox: bool = False, vary:
         variants.setdefault(json.dumps(after, sort_keys=True), Variant(overrides, plan, changed))
     if dropped and not any(variant.changed for variant in variants.values()):
         reasons = list(dict.fromkeys(each.reason for each in dropped))[:5]
-        raise InputError("\n".join([f"{source}: no variant other than the baseline passes `check`.", *reasons]))
+        raise InputError("\n".join([f"{source}: no variant other than the baseline can run.", *reasons]))
     return Space(Variant({}, base), list(variants.values()), dropped, settings)
 
 
@@ -164,6 +166,26 @@ def _reject_shared_keys(axes: Sequence[Sequence[Overrides]], source: str) -> Non
     if len(set(keys)) < len(keys):
         twice = next(key for key in keys if keys.count(key) > 1)
         raise config_error(source, f"{shown(twice)} is varied in two places.", "Keep it in one.")
+
+
+def _reject_other_faking(plan: Plan, baseline: Plan) -> None:
+    """A baseline that fakes draft acceptance may be tuned, as long as its variants fake exactly the same."""
+    if (faked := plan.deployment.faked_acceptance) and _faking(plan) != _faking(baseline):
+        raise InputError(
+            f"It fakes draft acceptance with {' and '.join(faked)}, and not as the baseline does, so its speed would"
+            " not be real. Remove it from the variants."
+        )
+
+
+def _faking(plan: Plan) -> set[str]:
+    """What decides how many draft tokens pass unverified: the variables' values, and the speculation settings."""
+    deployment = plan.deployment
+    text, found = json.dumps([deployment.manifest, deployment.config_maps], default=str), set()
+    for name in deployment.faked_acceptance:
+        found |= {name, *re.findall(rf"{re.escape(name)}\W+(?:value\W+)?[\d.]+", text)}
+    for group in deployment.groups if found else ():
+        found |= {f"{key}={value}" for key, value in group.options.settings.items() if key.startswith("spec")}
+    return found
 
 
 def _settings(plan: Plan) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from dynorig.tune import predict
 from dynorig.tune.trials import Prediction
 from dynorig_perf.errors import InputError, RunError
 from tests.infra.lifecycle.fakes import Lines, World
+from tests.infra.tune.test_search import accuracy
 
 BATCH = "serving.engineConfig.max_batch_size"
 SPACE = ["--vary", "serving.kvEvents=[false,true]", "--vary", f"{BATCH}=[24,32]"]
@@ -121,7 +122,7 @@ def test_the_budget_and_the_cost_follow_the_price_that_aws_gives(world):
     assert record(world)["costUsd"] == pytest.approx(record(world)["gpuHeldSeconds"] / 3600 * 150, abs=0.01)
 
 
-def test_an_interrupted_search_turns_the_gpus_off_and_resumes_without_repeating_a_trial(world):
+def test_an_interrupted_search_turns_the_gpus_off_and_resumes_with_the_baseline_on_its_new_pool(world):
     def interrupt_the_second(plan):
         if len(world.plans) == 2:
             raise KeyboardInterrupt
@@ -134,11 +135,12 @@ def test_an_interrupted_search_turns_the_gpus_off_and_resumes_without_repeating_
     assert not (world.folder / "out/best.yaml").exists()
 
     assert tune(*SPACE).exit_code == 0
-    assert [round(rate(plan)) for plan in world.plans] == [100, 173, 173, 173, 100]
-    assert record(world)["gpuHeldSeconds"] == pytest.approx(5 * 300, abs=30)
+    assert [round(rate(plan)) for plan in world.plans] == [100, 173, 100, 173, 173, 100]
+    assert [trial["pool"] for trial in record(world)["trials"] if trial["stage"]] == [1, 1, 2, 2, 2, 2]
+    assert record(world)["gpuHeldSeconds"] == pytest.approx(6 * 300, abs=30)
 
     assert tune(*SPACE).exit_code == 0
-    assert len(world.plans) == 5
+    assert len(world.plans) == 6
     assert "cannot be resumed" in str(tune(*SPACE, "--set", "serving.workers=4").exception)
 
 
@@ -198,3 +200,41 @@ def test_the_table_of_trials_says_which_met_a_p99_limit_on_too_few_requests(worl
     done = tune(*SPACE, "--budget", "300usd", *(f"--set={each}" for each in settings))
 
     assert "1: At concurrency 192, the sample is too small to judge TTFT P99 ms" in done.stdout, done.exception
+
+
+def with_results(world, change):
+    """Merges what `change` returns for a trial's plan into its result."""
+    up = world.on_up
+
+    def changed(emit):
+        up(emit)
+        world.job_result |= change(world.given)
+
+    world.on_up = changed
+
+
+@pytest.mark.parametrize("status", ["failed", "not judged", None])
+def test_a_faster_variant_that_loses_a_probe_does_not_win(world, status):
+    def probes(plan):
+        own = status if plan.serving.kv_events else "passed"
+        return {"probes": [{"name": "tools", "status": own}] if own else []}
+
+    with_results(world, probes)
+
+    tune(*SPACE)
+
+    assert record(world)["best"]["overrides"] == {"serving.kvEvents": False, BATCH: 32}
+    assert "probes that the baseline passes: tools" in record(world)["trials"][1]["reason"]
+
+
+def test_a_faster_variant_that_answers_wrongly_does_not_win(world):
+    def graded(plan):
+        correct = 12 if plan.serving.kv_events else 92
+        return {"accuracy": accuracy(correct)}
+
+    with_results(world, graded)
+
+    tune("--vary", "serving.kvEvents=[true]")
+
+    assert record(world)["best"]["overrides"] == {}
+    assert "kvEvents=true lost accuracy: 12% against 92%" in record(world)["conclusion"]

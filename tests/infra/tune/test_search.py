@@ -12,6 +12,7 @@ from dynorig.tune.search import Search
 from dynorig.tune.trials import Measured, Prediction, Trial, measured_of
 from dynorig_perf.comparable import Work
 from dynorig_perf.errors import RunError
+from dynorig_perf.quality import Accuracy
 from dynorig_perf.result import Provenance
 from tests.perf.exports import result
 
@@ -29,6 +30,7 @@ class Rig:
 
     def __init__(self, truth, predicted=None, *, unseen=(), limit=None, noise=2):
         self.truth, self.noise, self.limit, self.asked = truth, noise, limit, []
+        self.requests = []
         self.full = self.fails = self.misses_slo = self.overloaded = lambda *_: None
         predicted = model() if predicted is None else predicted
 
@@ -47,6 +49,8 @@ class Rig:
         settings, screening = BASE | request.candidate.overrides, request.stage == "screening"
         self.asked.append((request.stage, settings))
         trial = {"overrides": request.candidate.overrides, "stage": request.stage, "load": request.load}
+        trial["pool"] = request.pool
+        self.requests.append(request)
         if self.fails(settings):
             return Trial(**trial, status="failed", reason="Out of memory.", gpu_held_seconds=10)
         replay = (30 if settings == BASE else 10) if screening else 80
@@ -194,15 +198,29 @@ def test_no_budget_is_exceeded_and_no_gain_is_claimed_without_both_confirmations
     assert not found.best.overrides or confirmed == [found.best.overrides, {}]
 
 
-def test_a_search_resumed_after_any_trial_repeats_none_and_ends_the_same():
-    whole = Rig(model(tp=0.6))
+@pytest.mark.parametrize("speed", [0.7, 1, 1.11])
+def test_a_search_resumed_after_any_trial_on_a_faster_or_slower_pool_ends_the_same_and_screens_no_variant_twice(speed):
+    truth = model(tp=0.6)
+    whole = Rig(truth)
     search = whole.search()
     expected = search.run()
 
     for done in range(len(search.trials) + 1):
-        rest = Rig(model(tp=0.6))
-        assert rest.search(search.trials[:done]).run() == expected
-        assert rest.asked == whole.asked[done:]
+        rest = Rig(lambda each: speed * truth(each))
+        found = rest.search(search.trials[:done], screens_full_workload=True).run()
+        assert (found.best, found.text) == (expected.best, expected.text)
+        left = [settings for stage, settings in whole.asked[done:] if stage == "screening" and settings != BASE]
+        assert rest.screened() == ([BASE, *left] if left else [])
+    assert rest.asked == []
+
+
+def test_an_equal_variant_gains_nothing_from_a_faster_pool():
+    first = Rig(lambda _: 100, False).search()
+    first.run()
+
+    found = Rig(lambda _: 111, False).search(first.trials[:1]).run()
+
+    assert found.text.startswith("The baseline is still the best. No variant beat it in the screening")
 
 
 @pytest.mark.parametrize(
@@ -218,9 +236,9 @@ def test_a_baseline_that_moves_between_two_trials_of_one_workload_is_named(same_
     assert ("The baseline itself moved by" in found.text) == warned
 
 
-def rig_with(changes):
+def rig_with(changes, predicted=None):
     """A rig whose trials have the fields that `changes` returns for their settings and stage."""
-    rig = Rig(model())
+    rig = Rig(model(), predicted)
     measure = rig.measure
 
     def changed(request):
@@ -246,11 +264,11 @@ WORK = Work(settings={"kind": "trace"}, requests=24, ended=24, output_tokens=100
 @pytest.mark.parametrize("stages", [["screening", "confirmation"], ["confirmation"]])
 def test_a_variant_that_did_other_work_than_the_baseline_cannot_win(stages, other, reason):
     odd = WORK.model_copy(update=other)
-    rig = rig_with(lambda each, stage: {"work": odd if each["tp"] == 2 and stage in stages else WORK})
+    rig = rig_with(lambda each, stage: {"work": odd if each["tp"] == 2 and stage in stages else WORK}, predicted=False)
 
     found = rig.search().run()
 
-    assert found.best.overrides == ({"events": True, "batch": 32, "tp": 1} if "screening" in stages else {})
+    assert found.best.overrides == {"events": True, "batch": 32, "tp": 1}
     assert reason in found.text
 
 
@@ -268,3 +286,28 @@ def test_the_conclusion_says_when_the_winner_met_its_slo_on_too_few_requests():
     found = rig_with(lambda *_: {"small_samples": few}).search().run()
 
     assert "too small to judge TTFT P95 ms against 500: 48 requests, where 90 are needed" in found.text
+
+
+def accuracy(correct, sha256="a"):
+    return Accuracy(task="gsm8k", sha256=sha256, score=correct / 100, low=0, high=1, correct=correct, total=100)
+
+
+@pytest.mark.parametrize(
+    ("own", "said"),
+    [
+        (accuracy(12), "lost accuracy: 12% against 92%"),
+        (accuracy(92, sha256="b"), "was not asked the baseline's accuracy questions"),
+        (None, "was not asked the baseline's accuracy questions"),
+        (accuracy(90), None),
+    ],
+)
+def test_a_leader_that_loses_accuracy_gives_way_to_the_runner_up_on_the_same_pool(own, said):
+    leader, runner_up = ({"events": True, "batch": batch, "tp": 2} for batch in (32, 24))
+    rig = rig_with(lambda each, _: {"accuracy": own if each == leader else accuracy(92)}, predicted=False)
+
+    found = rig.search().run()
+
+    assert found.best.overrides == (runner_up if said else leader)
+    assert (said or "beats the baseline") in found.text
+    assert [each for stage, each in rig.asked if stage == "confirmation"] == [leader, BASE, *[runner_up] * bool(said)]
+    assert not any(request.last for request in rig.requests[:-1])

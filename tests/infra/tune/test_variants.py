@@ -84,3 +84,21 @@ def test_any_text_is_a_positive_budget_or_a_value_error(text):
         return
     assert (budget.usd or budget.seconds) > 0
     assert not text.strip().isdigit()
+
+
+FORCED = "serving.env.TLLM_SPEC_DECODE_FORCE_NUM_ACCEPTED_TOKENS"
+
+
+@pytest.mark.parametrize(
+    ("sets", "faking"),
+    [
+        ([], f"{FORCED}: 3"),
+        ([f"{FORCED}=2"], f"{FORCED}: 3"),
+        ([f"{FORCED}=2"], "serving.engineConfig.speculative_config.max_draft_len: 1"),
+    ],
+)
+def test_a_variant_that_fakes_draft_acceptance_unlike_the_baseline_never_runs(sets, faking):
+    space = expand("b200", sets=sets, vary=[f"choice=[{{{faking}}}, {{serving.kvEvents: true}}]"])
+
+    assert [variant.label for variant in space.variants] == ["kvEvents=true"]
+    assert "fakes draft acceptance" in space.dropped[0].reason
