@@ -4,7 +4,7 @@ import yaml
 
 from dynorig.checks.findings import check
 from dynorig.config.load import load_plan
-from dynorig.tune.trials import Tuning
+from dynorig.tune.trials import read_tuning
 from dynorig_perf import store
 from tests.upgrade.releases import RELEASED, lost, stored, stored_text
 
@@ -19,7 +19,7 @@ def test_a_result_with_probes_and_accuracy_opens_whole():
 
 
 def test_a_search_opens_whole():
-    tuning = Tuning.model_validate_json(stored_text(RELEASE, "tune.json"))
+    tuning = read_tuning(RELEASED / RELEASE)
 
     assert lost(stored(RELEASE, "tune.json"), tuning.model_dump(mode="json")) == set()
     assert {trial.status for trial in tuning.trials} == {"measured", "rejected"}

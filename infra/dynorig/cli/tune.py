@@ -1,5 +1,6 @@
 """`dynorig tune`."""
 
+import json
 import shlex
 import tempfile
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Annotated
 import typer
 
 from dynorig.cli.options import Sandbox, Sets, Stack, Vary, down_command
-from dynorig_perf.errors import RunError
+from dynorig_perf.errors import InputError, RunError
 
 
 def tune(
@@ -18,6 +19,7 @@ def tune(
         str | None, typer.Option(metavar="AMOUNT", help="The most to spend on GPUs, such as 300usd or 90m.")
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the order, the minutes and the dollars.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the totals of --dry-run as JSON.")] = False,
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Where the files go, in place of results/STACK/tune.")
     ] = None,
@@ -31,22 +33,30 @@ def tune(
     from dynorig.lifecycle.folders import locked
     from dynorig.lifecycle.stacks import StackRef
     from dynorig.tune import outputs, tuner
-    from dynorig.tune.prepare import costs_after, prepare, require_enough
+    from dynorig.tune.prepare import prepare, require_enough
+    from dynorig.tune.schedule import Schedule
     from dynorig.tune.trials import FILE_NAME
-    from dynorig.tune.variants import describe, expand
+    from dynorig.tune.variants import describe, expand, including
     from dynorig_perf.report.terminal import show_table
 
+    if as_json and not dry_run:
+        raise InputError(f"--json needs --dry-run. A search writes its outcome to {FILE_NAME}.")
     space = expand(stack, sets=sets or (), sandbox=sandbox, vary=vary or ())
     folder = out or space.settings.root / "results" / space.settings.file.name / ("tune-sandbox" if sandbox else "tune")
+    space = including(space, tuner.confirmed_variants(folder))
     progress, interrupts = attend(down_command(stack, sandbox))
     if dry_run:
         with tempfile.TemporaryDirectory() as scratch:
             prepared = prepare(space, Path(scratch), progress, budget=budget, offline=True)
         earlier = tuner.earlier_trials(prepared, folder)
-        costs = costs_after(prepared, sum(trial.gpu_held_seconds for trial in earlier))
-        show_table(outputs.schedule_table(prepared, costs, earlier), Console())
+        schedule = Schedule(prepared, earlier)
+        if as_json:
+            typer.echo(json.dumps(schedule.as_json(), indent=2))
+        else:
+            typer.echo(schedule.headline)
+            show_table(schedule.as_table(), Console())
         if not earlier:
-            require_enough(prepared, costs)
+            require_enough(prepared, schedule.costs)
         return
     with locked(folder):
         cluster = StackRef.of(space.settings).cluster(None)

@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,8 @@ from dynorig_perf.text import read_text
 DEFAULT_REGION = "us-east-2"
 PROGRAM = "from dynorig.program import main\n\nmain()\n"
 """The `__main__.py` of a project."""
+STACK_LINE = "It runs as the stack "
+"""Starts the comment in which a `best.yaml` names its stack."""
 FILE_KEYS = ("config", "environment", "secretsprovider", "encryptedkey", "encryptionsalt")
 
 
@@ -82,8 +85,9 @@ def read_usable(stack: str, root: Path | None, cwd: Path) -> tuple[StackFile, li
     else:
         name = recipe_stack_name(recipe)
         reference = str(recipe)
-        if name in files and _names_recipe((own := _read(name, files[name]))[0], recipe):
-            return own
+        for each in (name, _file_stack_name(recipe)):
+            if each in files and _names_recipe((own := _read(each, files[each]))[0], recipe):
+                return own
         if name in map(str.lower, files):
             message = f"{recipe.name} would run as the stack {name}, which has a file of its own."
             raise config_error("STACK", message, "Rename the recipe, or name it in that file under dynorig:recipe.")
@@ -97,8 +101,24 @@ def _names_recipe(stack: StackFile, recipe: Path) -> bool:
 
 
 def recipe_stack_name(recipe: Path) -> str:
-    """The name of the stack for a recipe file that is run without a stack file."""
-    return re.sub(r"[^a-z0-9]+", "-", re.sub(r"(\.ya?ml)?(\.gz)?$", "", recipe.name.lower())).strip("-") or "recipe"
+    """The name of the stack for a recipe file that is run without a stack file.
+
+    Every search writes a `best.yaml`, so that file names its own stack. A comment does it, because `down` needs the
+    name even if the YAML is broken.
+    """
+    if (name := _file_stack_name(recipe)) == "best":
+        with suppress(InputError):
+            if stated := re.search(rf"^# {STACK_LINE}(\S+)", read_text(recipe, limit_bytes=LIMIT_BYTES), re.MULTILINE):
+                return _as_stack_name(stated[1])
+    return name
+
+
+def _file_stack_name(recipe: Path) -> str:
+    return _as_stack_name(re.sub(r"(\.ya?ml)?(\.gz)?$", "", recipe.name.lower()))
+
+
+def _as_stack_name(text: str) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", text.lower()).strip("-") or "recipe"
 
 
 def _read(name: str, path: Path) -> tuple[StackFile, list[Problem]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from dynorig.tune.trials import Trial, screened_baseline
 
@@ -17,6 +18,8 @@ class Costs:
     """All in seconds. The three trial times are offline estimates, None where unknown, until the baseline has run."""
 
     limit: float | None = None
+    limited_by: Literal["budget", "deadline"] = "budget"
+    """Which of the two sets `limit`."""
     pool_start: float = 0
     """Paid once, before the first trial."""
     baseline: float | None = None

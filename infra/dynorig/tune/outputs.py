@@ -1,8 +1,7 @@
-"""What a search shows and leaves: the dry run's schedule, the table of trials, `best.yaml` and `report.html`."""
+"""What a search shows and leaves: the table of trials, `best.yaml` and `report.html`."""
 
 import os
 import shlex
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,32 +9,30 @@ import yaml
 
 from dynorig.clusters import kind_of
 from dynorig.config.plan import Recipe
+from dynorig.config.stack_file import STACK_LINE
 from dynorig.config.yaml_text import QuotingDumper
-from dynorig.tune.costs import BASELINE_REPEATS, Costs
+from dynorig.tune.costs import BASELINE_REPEATS
 from dynorig.tune.prepare import Prepared
-from dynorig.tune.ranking import Candidate, rank
-from dynorig.tune.trials import Measured, Stage, Trial, Tuning
-from dynorig.tune.variants import Overrides, as_sets, describe
+from dynorig.tune.trials import Stage, Trial, Tuning
+from dynorig.tune.variants import as_sets
 from dynorig_perf import store
 from dynorig_perf.atomic import write_atomically
 from dynorig_perf.errors import InputError
 from dynorig_perf.report import files
 from dynorig_perf.report.builder import Row, Table, build
 from dynorig_perf.report.runs import Run
-from dynorig_perf.report.words import MISSING, dollars, number
+from dynorig_perf.report.words import MISSING, number
 from dynorig_perf.secrets import redact, redact_tree
 
 
 def write(prepared: Prepared, tuning: Tuning, folder: Path) -> None:
-    if tuning.finished:
+    if tuning.finished:  # Until then, an earlier attempt's winner stays.
         write_atomically(folder / "best.yaml", best_recipe(prepared, tuning, folder))
-    else:
-        (folder / "best.yaml").unlink(missing_ok=True)  # An earlier conclusion no longer matches the trials.
     runs, compared = [], _compared(tuning)
     for place, trial in enumerate(tuning.trials, start=1):
         if trial.folder and (trial.stage, trial.pool) == compared:
             with suppress(InputError):  # The table still has the trial.
-                name = f"{place}. {_name(prepared, trial.overrides)} ({trial.stage})"
+                name = f"{place}. {prepared.name_of(trial.overrides)} ({trial.stage})"
                 runs.append(Run(name, store.load(folder / trial.folder), folder / trial.folder))
     if runs:
         files.write(folder / "report.html", runs, trials_table(prepared, tuning), redact(tuning.conclusion))
@@ -61,6 +58,7 @@ def best_recipe(prepared: Prepared, tuning: Tuning, folder: Path) -> str:
     header = [
         f"Tuned from {plan.stack}{' on mock workers (simulated)' if tuning.simulated else ''}.",
         tuning.conclusion,
+        f"{STACK_LINE}{plan.stack}-best",
     ]
     if plan.region and kind_of(plan).rents_nodes:
         header.append(f"A recipe names no region. To run it where it was measured, add --set aws:region={plan.region}.")
@@ -94,7 +92,7 @@ def trials_table(prepared: Prepared, tuning: Tuning) -> Table:
             "Load": ", ".join(f"{value:g}" for value in measured.load.values()) if measured else MISSING,
             "Minutes": number(trial.gpu_held_seconds / 60 if trial.stage else None),
         }
-        labels = {"Variant": f"{place}. {_name(prepared, trial.overrides)}", "Trial": status}
+        labels = {"Variant": f"{place}. {prepared.name_of(trial.overrides)}", "Trial": status}
         if has_pools:
             labels["Pool"] = str(trial.pool) if trial.stage else MISSING
         rows.append(Row(labels, figures, kind="plain" if measured or not trial.stage else "invalid"))
@@ -115,73 +113,6 @@ def trials_table(prepared: Prepared, tuning: Tuning) -> Table:
     held = " of GPU time" if prepared.plan.gpus else ""
     notes.append(f"The trials took {tuning.gpu_held_seconds / 60:,.1f} min{held}{cost}.")
     return build("Trials", rows, "simulated" if tuning.simulated else "", redact_tree([*notes, tuning.conclusion]))
-
-
-def schedule_table(prepared: Prepared, costs: Costs, earlier: list[Trial]) -> Table:
-    """The order before any new measurement, and the estimated cost if every variant that fits is screened."""
-    hourly, rows = prepared.hourly_usd, []
-
-    def spent(seconds: float | None) -> dict[str, str]:
-        usd = seconds / 3600 * hourly if seconds and hourly else None
-        return {"Minutes": number(seconds / 60 if seconds else None), "Dollars": dollars(usd)}
-
-    total: float | None = sum(trial.gpu_held_seconds for trial in earlier)
-    for step, candidate, seconds in _steps(prepared, costs, earlier):
-        total = None if total is None or seconds is None else total + seconds
-        rate = candidate.predicted.output_tokens_per_second_per_gpu if candidate and candidate.predicted else None
-        labels = {"Step": step, "Variant": _name(prepared, candidate.overrides) if candidate else ""}
-        rows.append(Row(labels, {"Predicted tok/s/GPU": number(rate), **spent(seconds)}))
-    notes = [f"Rejected, {describe(each.overrides)}: {each.reason}" for each in prepared.space.dropped]
-    notes += [*prepared.notes, "Each measurement can reorder the variants that follow, or make their trials needless."]
-    if prepared.candidates[0].predicted:
-        notes.append(
-            "Predicted values are a ranking for the screening workload. `dynorig predict` covers the full one."
-        )
-    if total is None:
-        notes.append("The minutes and dollars are not known until the baseline has run.")
-    else:
-        rows.append(Row({"Step": "Total"}, spent(total)))
-        notes.append(
-            "Each trial's time includes loading the model. The total is an estimate at the baseline's speed: a slower"
-            " variant, or a runner-up's confirmation, adds to it. Only the budget and the deadline are limits."
-        )
-    if costs.limit:
-        usd_text = f" ({dollars(costs.limit / 3600 * hourly)})" if hourly else ""
-        notes.append(
-            f"The budget and the deadline allow {costs.limit / 60:,.1f} min{usd_text} of trials, after a reserve for"
-            " turning the GPUs off. Raise them to screen more variants."
-        )
-    return build("Schedule", rows, notes=redact_tree(notes))
-
-
-def _steps(
-    prepared: Prepared, costs: Costs, earlier: list[Trial]
-) -> Iterator[tuple[str, Candidate | None, float | None]]:
-    baseline, *challengers = prepared.candidates
-    done = [trial.overrides for trial in earlier if trial.stage == "screening" and trial.status != "interrupted"]
-    has_run = any(trial.measured and not trial.overrides for trial in earlier)
-    screening = costs.of_screening(earlier) or None
-    confirmation = costs.of_confirmation(earlier) or None
-    spent = sum(trial.gpu_held_seconds for trial in earlier) + costs.pool_start + 2 * (confirmation or 0)
-    if costs.pool_start:
-        yield "Start the pool", None, costs.pool_start
-    waiting = [candidate for candidate in challengers if candidate.overrides not in done]
-    first = costs.of_baseline(earlier) or None
-    spent += first or 0
-    # A new pool needs the baseline again, but only if a variant can follow it.
-    if not has_run or (waiting and (not costs.limit or spent + (screening or 0) < costs.limit)):
-        yield f"Screen {BASELINE_REPEATS} times", baseline, first
-    for outlook in rank(waiting, [(baseline, Measured(output_tokens_per_second=1))]):
-        spent += screening or 0
-        fits = not costs.limit or spent < costs.limit
-        yield "Screen" if fits else "Over budget", outlook.candidate, screening if fits else 0
-    yield "Confirm the leader", None, confirmation
-    yield "Confirm", baseline, confirmation
-
-
-def _name(prepared: Prepared, overrides: Overrides) -> str:
-    variant = next((each for each in prepared.space.variants if each.overrides == overrides), None)
-    return redact(variant.label if variant else describe(overrides))
 
 
 def _first_line(text: str) -> str:

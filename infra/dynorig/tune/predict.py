@@ -18,7 +18,7 @@ from dynorig.tune.prediction.traces import Trace, trace_of
 from dynorig.tune.prediction.workers import draft_tokens, replay_arguments
 from dynorig.tune.trials import Prediction
 from dynorig_components.engines import is_predicted
-from dynorig_perf.errors import RunError
+from dynorig_perf.errors import InputError, RunError
 from dynorig_perf.metrics import Answers
 from dynorig_perf.open_loop import is_overloaded
 from dynorig_perf.records import Outcome, Request
@@ -40,7 +40,11 @@ def unseen(keys: Iterable[str]) -> list[str]:
 
 def predict(plans: Sequence[Plan], progress: Progress) -> list[Prediction | None]:
     """One for each plan, at its best load within the SLO. None where there is no model; `progress` is told why."""
-    outcomes = predict_or_explain(plans, progress)
+    try:
+        outcomes = predict_or_explain(plans, progress)
+    except (InputError, RunError) as failure:  # As on a Mac. A search can do without it, by measuring.
+        progress(f"There is no prediction, because Dynamo's replay cannot be installed here. {failure}")
+        return [None] * len(plans)
     for reason in dict.fromkeys(each for each in outcomes if isinstance(each, str)):
         progress(f"There is no prediction, because {reason}.")
     return [each if isinstance(each, Prediction) else None for each in outcomes]

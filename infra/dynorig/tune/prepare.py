@@ -22,8 +22,9 @@ from dynorig.tune.costs import BASELINE_REPEATS, Costs
 from dynorig.tune.ranking import Candidate
 from dynorig.tune.screening import Screening, plan_screening, trace_rows
 from dynorig.tune.trials import LoadSetting
-from dynorig.tune.variants import Overrides, Space, Variant, as_sets
+from dynorig.tune.variants import Overrides, Space, Variant, as_sets, describe
 from dynorig_perf.errors import InputError
+from dynorig_perf.secrets import redact
 
 _FOR_RELEASE = 0.03
 """The share of the budget that is kept for turning the GPUs off."""
@@ -59,6 +60,10 @@ class Prepared:
 
     def plan_with(self, *overrides: Overrides) -> Plan:
         return self.space.settings.plan(*as_sets({key: value for each in overrides for key, value in each.items()}))
+
+    def name_of(self, overrides: Overrides) -> str:
+        variant = next((each for each in self.space.variants if each.overrides == overrides), None)
+        return redact(variant.label if variant else describe(overrides))
 
     def screening_overrides(self, overrides: Overrides) -> Overrides:
         repeats = 1 if overrides else BASELINE_REPEATS
@@ -122,11 +127,10 @@ def prepare(
 
 def costs_after(prepared: Prepared, spent_seconds: float) -> Costs:
     """Adds the limit. The budget covers all attempts together, but each attempt's pool has a new deadline."""
-    plan, limits = prepared.plan, [prepared.budget_seconds]
-    if plan.enforced_deadline:
-        limits.append(spent_seconds + plan.enforced_deadline.total_seconds())
-    limit = min(filter(None, limits), default=None)
-    return replace(prepared.costs, limit=limit and limit * (1 - _FOR_RELEASE))
+    budget, deadline = prepared.budget_seconds, prepared.plan.enforced_deadline
+    if deadline and (end := spent_seconds + deadline.total_seconds()) < (budget or math.inf):
+        return replace(prepared.costs, limit=end * (1 - _FOR_RELEASE), limited_by="deadline")
+    return replace(prepared.costs, limit=budget and budget * (1 - _FOR_RELEASE))
 
 
 def require_enough(prepared: Prepared, costs: Costs) -> None:
@@ -144,12 +148,15 @@ def require_enough(prepared: Prepared, costs: Costs) -> None:
             )
 
 
-def backstop(prepared: Prepared) -> Overrides:
-    """Makes AWS end the pool when the budget is spent, even if this process is killed."""
-    plan, seconds = prepared.plan, prepared.budget_seconds
-    if not seconds or not kind_of(plan).rents_nodes or (plan.deadline and plan.deadline.total_seconds() <= seconds):
+def backstop(prepared: Prepared, spent_seconds: float) -> Overrides:
+    """Makes AWS end the pool when what earlier attempts left of the budget is spent, even if this process is killed."""
+    plan = prepared.plan
+    if not prepared.budget_seconds or not kind_of(plan).rents_nodes:
         return {}
-    return {"deadline": format_deadline(timedelta(seconds=min(max(60, seconds), 366 * 24 * 3600)))}
+    left = prepared.budget_seconds - spent_seconds
+    if plan.deadline and plan.deadline.total_seconds() <= left:
+        return {}
+    return {"deadline": format_deadline(timedelta(seconds=min(max(60, left), 366 * 24 * 3600)))}
 
 
 def _budget_seconds(plan: Plan, flag: str | None, hourly_usd: float | None) -> float | None:

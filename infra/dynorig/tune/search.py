@@ -17,6 +17,7 @@ WORTH_A_TRIAL = 1.03
 """A variant is measured only if it may beat the leader by this factor."""
 LEAST_NOISE_PERCENT = 1.0
 """Three repeats can agree by chance, so no smaller gain is ever claimed."""
+_RAISE = {"budget": "Raise --budget, and run this again.", "deadline": "Run this again, or raise the deadline."}
 
 
 @dataclass(frozen=True)
@@ -107,11 +108,12 @@ class Search:
         self._pool = 1 + max((trial.pool for trial in trials), default=0)
 
     def run(self) -> Conclusion:
+        limit = self._costs.limited_by
         if not screened_baseline(self.trials):
             try:
                 self._screen_baseline(reserve=0)
             except _OutOfBudgetError:
-                raise RunError("The budget does not cover the baseline. Raise --budget, and run this again.") from None
+                raise RunError(f"The {limit} does not cover the baseline. {_RAISE[limit]}") from None
         skipped = self._screen_challengers()
         noise = _noise(self._reference)
         best, text = self._confirm()
@@ -121,8 +123,10 @@ class Search:
         text += "".join(f" {sentence}" for sentence in self._small_samples(best))
         if abs(drift := self._drift_percent()) > noise:
             text += f" The baseline itself moved by {drift:+.0f}% between its two trials, so repeat this comparison."
-        if unpaid := sum(trial.reason.startswith("The budget") for trial in skipped):
-            text += f" The budget ended the search with {unpaid} of {len(self._challengers)} variants unmeasured."
+        if unpaid := sum(trial.reason.startswith(f"The {limit}") for trial in skipped):
+            text += f" The {limit} ended the search with {unpaid} of {len(self._challengers)} variants unmeasured."
+        if lost := self._disturbed():
+            text += f" A pod was removed during {' and '.join(lost)}, so run this again."
         return Conclusion(best, text, noise, skipped)
 
     @property
@@ -135,7 +139,7 @@ class Search:
     def _screen_baseline(self, reserve: float) -> None:
         trial = self._try(TrialRequest(self._baseline, "screening"), self._costs.of_baseline(self.trials), reserve)
         if not trial.measured:
-            raise RunError(f"The baseline failed, so there is nothing to compare with. {trial.reason}")
+            raise RunError(f"The baseline {_fate(trial)}, so there is nothing to compare with. {trial.reason}")
 
     def _screen_challengers(self) -> list[Trial]:
         """Returns a record of each variant that got no trial."""
@@ -153,7 +157,7 @@ class Search:
                     else:
                         self._screen_baseline(reserve=cost + reserve)
                     continue
-            return [_skipped(outlook, leader, unpaid=outlook in worthy) for outlook in outlooks]
+            return [_skipped(each, leader, self._costs.limited_by if each in worthy else None) for each in outlooks]
 
     def _confirm(self) -> tuple[Best, str]:
         reference = self._reference
@@ -183,7 +187,7 @@ class Search:
         The text names the leader that could not be paid for, if there is one.
         """
         verdicts: list[_Verdict] = []
-        unpaid = ""
+        unpaid, limit = "", self._costs.limited_by
         for leader in leaders:
             verdict = self._earlier_verdict(leader)
             if not verdict and not unpaid and all(each.disqualified for each in verdicts):
@@ -191,8 +195,8 @@ class Search:
                     verdict = self._verdict(leader, self._pool, last=leader is leaders[-1])
                 except _OutOfBudgetError:
                     unpaid = (
-                        f"{_name(leader.candidate)} leads the screening, but the budget does not cover its"
-                        " confirmation. Raise --budget, and run this again."
+                        f"{_name(leader.candidate)} leads the screening, but the {limit} does not cover its"
+                        f" confirmation. {_RAISE[limit]}"
                     )
             verdicts += filter(None, [verdict])
         return verdicts, unpaid
@@ -260,7 +264,22 @@ class Search:
         before = screened_baseline(self.trials, again.pool)
         return 100 * (again.measured.score / before.score - 1) if before else 0
 
+    def _disturbed(self) -> list[str]:
+        """The trials that this attempt gave up on because their pods were removed."""
+        latest = {
+            f"the {trial.stage} of {_name(candidate)}": trial
+            for candidate in self._challengers
+            for trial in self.trials
+            if (trial.overrides, trial.pool) == (candidate.overrides, self._pool)
+        }
+        return [name for name, trial in latest.items() if trial.pod_removed]
+
     def _try(self, request: TrialRequest, cost: float, reserve: float) -> Trial:
+        """A removed pod says nothing about the variant, so its trial gets a second try."""
+        trial = self._try_once(request, cost, reserve)
+        return self._try_once(request, cost, reserve) if trial.pod_removed else trial
+
+    def _try_once(self, request: TrialRequest, cost: float, reserve: float) -> Trial:
         spent = self._pool_start + sum(trial.gpu_held_seconds for trial in self.trials)
         available = math.inf if self._costs.limit is None else self._costs.limit - spent - reserve
         if cost >= available:
@@ -269,7 +288,7 @@ class Search:
         trial = self._measure(replace(request, pool=self._pool, limit_seconds=limit, expected_seconds=cost))
         self.trials.append(trial)
         self._pool_start = 0
-        if trial.status == "interrupted":
+        if trial.status == "interrupted" and not trial.pod_removed:
             raise _OutOfBudgetError
         return trial
 
@@ -278,7 +297,8 @@ class Search:
     ) -> Trial | None:
         for trial in reversed(self.trials):
             same = (trial.overrides, trial.stage, trial.load) == (candidate.overrides, stage, load or {})
-            if same and pool in (None, trial.pool) and trial.status in ("measured", "failed"):
+            is_over = trial.status in ("measured", "failed") or (trial.pod_removed and trial.pool == self._pool)
+            if same and is_over and pool in (None, trial.pool):
                 return trial
         return None
 
@@ -305,6 +325,10 @@ def _name(candidate: Candidate) -> str:
     return describe({key: candidate.overrides[key] for key in candidate.changed})
 
 
+def _fate(trial: Trial) -> str:
+    return "was interrupted" if trial.pod_removed else "failed"
+
+
 def _noise(*measured: Measured) -> float:
     return max(LEAST_NOISE_PERCENT, *(each.noise_percent or 0 for each in measured))
 
@@ -328,9 +352,10 @@ def _lost_accuracy(variant: Measured, baseline: Measured) -> str | None:
     return None
 
 
-def _skipped(outlook: Outlook, leader: float, *, unpaid: bool) -> Trial:
-    reason = "The budget does not cover it."
-    if not unpaid:
+def _skipped(outlook: Outlook, leader: float, limit: str | None) -> Trial:
+    """`limit` is what kept a promising variant from its trial."""
+    reason = f"The {limit} does not cover it."
+    if not limit:
         reason = f"Predicted {outlook.expected / leader - 1:+.0%} against the leader, after correction by the trials."
     candidate = outlook.candidate
     return Trial(overrides=candidate.overrides, status="skipped", reason=reason, predicted=candidate.predicted)

@@ -7,6 +7,8 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any, Literal
 
+from pydantic import ValidationError
+
 from dynorig_perf import store
 from dynorig_perf.comparable import Work, work_of
 from dynorig_perf.errors import InputError
@@ -83,6 +85,8 @@ class Trial(Record):
     """None for a variant that never ran."""
     status: Status
     reason: str = ""
+    pod_removed: bool = False
+    """It was interrupted by someone or something that removed one of its pods."""
     pool: int = 0
     """Counts the attempts. Each gets its GPUs anew, so scores are compared only within one."""
     load: LoadSetting = {}
@@ -121,6 +125,35 @@ class Tuning(Record):
     cost_usd: float | None = None
     notes: list[str] = []
     trials: list[Trial] = []
+
+
+def read_tuning(folder: Path) -> Tuning | None:
+    """None if the folder holds no search."""
+    path = folder / FILE_NAME
+    try:
+        tuning = Tuning.model_validate_json(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except ValidationError as invalid:
+        errors = invalid.errors()
+        version = next((error["input"] for error in errors if error["loc"] == ("format",)), None)
+        if isinstance(version, int | float) and version > 1:
+            raise InputError(
+                f"{path} is in format {version}, and this dynorig reads format 1. Upgrade dynorig."
+            ) from None
+        fault = ": ".join(filter(None, [".".join(map(str, errors[0]["loc"])), errors[0]["msg"]]))
+    else:
+        zeros = (number for number, trial in enumerate(tuning.trials, 1) if not _has_positive_rates(trial))
+        if not (number := next(zeros, None)):
+            return tuning
+        fault = f"trial {number} has a rate or a load of 0 or less"
+    raise InputError(f"{path} is damaged ({fault}). Restore it, or pass another --out.")
+
+
+def _has_positive_rates(trial: Trial) -> bool:
+    if not (measured := trial.measured):
+        return True
+    return min(measured.score, measured.output_tokens_per_second, *measured.load.values()) > 0
 
 
 def measured_of(result: Result) -> Measured | None:

@@ -1,14 +1,14 @@
 """Runs a prepared search on one cluster and one GPU pool, and keeps `tune.json` current after every trial."""
 
 import math
+import re
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from pydantic import ValidationError
-
 from dynorig.automation.progress import Progress
+from dynorig.checks.findings import check
 from dynorig.lifecycle.folders import prepare_out
 from dynorig.lifecycle.interrupts import Interrupts
 from dynorig.lifecycle.runner import Outcome, Runner, RunRequest, Summary, running
@@ -17,11 +17,26 @@ from dynorig.tune import outputs
 from dynorig.tune.costs import SLOWEST_SCREENING
 from dynorig.tune.prepare import Prepared, backstop, costs_after, require_enough
 from dynorig.tune.search import Search, TrialRequest
-from dynorig.tune.trials import FILE_NAME, Measured, Trial, Tuning, measured_of, migrated, screened_baseline
+from dynorig.tune.trials import (
+    FILE_NAME,
+    Measured,
+    Trial,
+    Tuning,
+    measured_of,
+    migrated,
+    read_tuning,
+    screened_baseline,
+)
 from dynorig.tune.variants import Overrides, describe
 from dynorig_perf import store
 from dynorig_perf.errors import InputError, RunError
 from dynorig_perf.store import write_record
+
+_POD_REMOVED = re.compile(
+    r"pod \S+ was removed during the benchmark|The pod of the Job \S+ was removed|The Job \S+ was deleted by something"
+    r"|The Job \S+ failed\. The run was stopped before it had finished|The DynamoGraphDeployment \S+ is gone"
+)
+"""How a run fails when a pod, or its owner, is deleted from outside."""
 
 
 @dataclass(frozen=True)
@@ -31,14 +46,16 @@ class Tuned:
     """The teardown's outcome. A variant's failure is in its trial, and is no failure of the search."""
 
 
+def confirmed_variants(folder: Path) -> list[Overrides]:
+    """The variants that an earlier attempt measured on the full workload. Any winner is among them."""
+    trials = earlier.trials if (earlier := read_tuning(folder)) else []
+    return [trial.overrides for trial in trials if trial.stage == "confirmation" and trial.measured and trial.overrides]
+
+
 def earlier_trials(prepared: Prepared, folder: Path) -> list[Trial]:
     """The trials that an earlier attempt ran."""
-    try:
-        earlier = Tuning.model_validate_json((folder / FILE_NAME).read_bytes())
-    except (FileNotFoundError, NotADirectoryError):
+    if not (earlier := read_tuning(folder)):
         return []
-    except ValidationError:
-        raise InputError(f"{folder / FILE_NAME} is damaged. Remove it, or pass another --out.") from None
     trials = [migrated(trial, folder) for trial in earlier.trials if trial.stage]
     if earlier.fingerprint == prepared.fingerprint:
         return trials
@@ -100,6 +117,7 @@ class _Recorder:
         self._runner: Runner | None = None
         self._fingerprint = prepared.fingerprint
         self._hourly_usd = prepared.hourly_usd
+        self._backstop = backstop(prepared, sum(trial.gpu_held_seconds for trial in earlier))
         self.is_measuring = False
         self.tuning = Tuning(stack=prepared.plan.stack, fingerprint=self._fingerprint)
 
@@ -113,10 +131,13 @@ class _Recorder:
 
     def measure(self, request: TrialRequest) -> Trial:
         prepared, candidate = self._prepared, request.candidate
+        plan = prepared.plan_with(self._overrides(request) | self._backstop | {"parked": False})
+        if self._backstop and any(each.key == "deadline" and not each.warning for each in check(plan).problems):
+            # The program would reject what is left of the budget as too short, which is no fault of the variant.
+            return Trial(overrides=candidate.overrides, stage=request.stage, status="interrupted", pool=request.pool)
         self.is_measuring = True
         pool_is_up = self._runner is not None
         runner = self._runner or self._start()
-        overrides = self._overrides(request) | backstop(prepared) | {"parked": False}
         out = self._new_folder()
         name = describe({key: candidate.overrides[key] for key in candidate.changed})
         title = f"trial {len(self._trials) + 1} ({request.stage}): {name}"
@@ -135,7 +156,6 @@ class _Recorder:
         self.save()
         began, outcome = time.monotonic(), None
         try:
-            plan = prepared.plan_with(overrides)
             run = RunRequest(plan, out.absolute(), title=title, limit_seconds=request.limit_seconds)
             outcome = runner.measure(run, last=request.last)
         finally:
@@ -198,7 +218,9 @@ class _Recorder:
         elif measured:
             changes |= {"status": "measured", "reason": "", "measured": measured}
         elif outcome and outcome.ran_out_of_time:
-            changes["reason"] = "It was stopped to stay within the budget."
+            changes["reason"] = "It was stopped to stay within the budget or the deadline."
+        elif outcome and _POD_REMOVED.search(str(outcome.failure)):
+            changes |= {"reason": str(outcome.failure), "pod_removed": True}
         elif outcome:
             changes |= {"status": "failed", "reason": str(outcome.failure or "The run left no valid result.")}
         return trial.model_copy(update=changes)

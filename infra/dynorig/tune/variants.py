@@ -5,7 +5,7 @@ import json
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pydantic import JsonValue
@@ -18,6 +18,7 @@ from dynorig.config.merge import get
 from dynorig.config.plan import Plan
 from dynorig.config.yaml_text import parse_yaml
 from dynorig_perf.errors import InputError
+from dynorig_perf.secrets import redact_tree
 
 LIMIT_VARIANTS = 256
 _SECTIONS = ("serving", "benchmark")
@@ -76,11 +77,28 @@ def expand(stack: str, *, sets: Sequence[str] = (), sandbox: bool = False, vary:
         message = f"makes {size:,} variants, and the limit is {LIMIT_VARIANTS}."
         raise config_error(source, message, "Give fewer values, or group the keys that change together.")
     check(base).refuse()
+    choices = itertools.product(*axes) if axes else ()
+    space = _space(settings, [{key: value for part in choice for key, value in part.items()} for choice in choices])
+    if space.dropped and not space.challengers:
+        reasons = list(dict.fromkeys(each.reason for each in space.dropped))[:5]
+        raise InputError("\n".join([f"{source}: no variant other than the baseline can run.", *reasons]))
+    return space
+
+
+def including(space: Space, earlier: Sequence[Overrides]) -> Space:
+    """Adds variants as `tune.json` stores them. Each replaces one with the same settings, so that its trials count."""
+    known = [redact_tree(variant.overrides) for variant in space.variants]
+    added = _space(space.settings, [overrides for overrides in earlier if overrides not in known]).challengers
+    taken = [_settings(variant.plan) for variant in added]
+    return replace(space, variants=[*added, *(each for each in space.variants if _settings(each.plan) not in taken)])
+
+
+def _space(settings: StackSettings, choices: Sequence[Overrides]) -> Space:
+    base = settings.plan()
     before = _settings(base)
     variants: dict[str, Variant] = {}
     dropped = []
-    for choice in itertools.product(*axes) if axes else ():
-        overrides = {key: value for part in choice for key, value in part.items()}
+    for overrides in choices:
         try:
             plan = settings.plan(*as_sets(overrides))
             check(plan).refuse()
@@ -92,9 +110,6 @@ def expand(stack: str, *, sets: Sequence[str] = (), sandbox: bool = False, vary:
         after = _settings(plan)
         changed = tuple(key for key in overrides if get(after, key) != get(before, key))
         variants.setdefault(json.dumps(after, sort_keys=True), Variant(overrides, plan, changed))
-    if dropped and not any(variant.changed for variant in variants.values()):
-        reasons = list(dict.fromkeys(each.reason for each in dropped))[:5]
-        raise InputError("\n".join([f"{source}: no variant other than the baseline can run.", *reasons]))
     return Space(Variant({}, base), list(variants.values()), dropped, settings)
 
 

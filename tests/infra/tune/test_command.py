@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import shutil
+from types import SimpleNamespace
 
 import pytest
 from typer.testing import CliRunner
@@ -10,13 +12,18 @@ from dynorig.cli.main import app
 from dynorig.clusters.protocol import Price
 from dynorig.config.load import load_plan
 from dynorig.lifecycle.interrupts import Interrupts
+from dynorig.lifecycle.stacks import find_stack
 from dynorig.tune import predict
 from dynorig.tune.trials import Prediction
-from dynorig_perf.errors import InputError, RunError
+from dynorig_components.kube.jobs import follow_job
+from dynorig_perf.errors import InputError, RunError, explain
+from dynorig_perf.job.pods import pod_change
 from tests.infra.lifecycle.fakes import Lines, World
 from tests.infra.tune.test_search import accuracy
+from tests.upgrade.releases import RELEASED
 
 BATCH = "serving.engineConfig.max_batch_size"
+REAL_PREDICT = predict.predict
 SPACE = ["--vary", "serving.kvEvents=[false,true]", "--vary", f"{BATCH}=[24,32]"]
 
 
@@ -157,6 +164,7 @@ def test_a_dry_run_prints_the_order_the_minutes_and_the_dollars_and_starts_nothi
     [
         (["--budget", "50usd"], "tune.budget: is too small"),
         (["--set", "deadline=1h"], "deadline: is too small"),
+        (["--json"], "--json needs --dry-run"),
         (["--budget", "300"], "such as 300usd"),
         (["--vary", "serving.kvEvents=false"], "no variant other than the baseline"),
     ],
@@ -238,3 +246,180 @@ def test_a_faster_variant_that_answers_wrongly_does_not_win(world):
 
     assert record(world)["best"]["overrides"] == {}
     assert "kvEvents=true lost accuracy: 12% against 92%" in record(world)["conclusion"]
+
+
+@pytest.mark.parametrize(("values", "winner"), [("[16]", 24), ("[28]", 24), ("[48]", 48)])
+def test_a_confirmed_winner_stays_in_the_running_of_a_search_with_other_variants(world, values, winner):
+    tune("--vary", "serving.kvEvents=[true]")
+
+    assert tune("--vary", f"{BATCH}={values}").exit_code == 0
+
+    best = load_plan("out/best.yaml").serving
+    assert (best.kv_events, best.engine_config["max_batch_size"]) == (winner == 24, winner)
+
+
+def test_an_interrupted_second_search_leaves_the_first_ones_recipe(world):
+    def interrupt(plan):
+        raise KeyboardInterrupt
+
+    tune("--vary", "serving.kvEvents=[true]")
+    world.before_result = interrupt
+
+    assert tune("--vary", f"{BATCH}=[48]").exit_code == 130
+    assert load_plan("out/best.yaml").serving.kv_events
+
+
+def edit_record(world, edit):
+    found = record(world)
+    edit(found)
+    (world.folder / "out/tune.json").write_text(json.dumps(found))
+
+
+def resume_after_spending(world, usd):
+    tune("--vary", f"{BATCH}=[16]", "--budget", "300usd")
+    seconds = usd / record(world)["costUsd"] * record(world)["gpuHeldSeconds"]
+
+    def spend(found):
+        found["trials"] = [*found["trials"], {"overrides": {}, "stage": "screening", "status": "interrupted"}]
+        found["trials"][-1]["gpuHeldSeconds"] = seconds - found["gpuHeldSeconds"]
+
+    edit_record(world, spend)
+    world.plans.clear()
+    return tune("--vary", f"{BATCH}=[32]", "--budget", "300usd")
+
+
+def test_a_resumed_search_gives_aws_only_what_is_left_of_the_budget_as_its_deadline(world):
+    resume_after_spending(world, 200)
+
+    assert {plan.deadline.seconds // 60 for plan in world.plans} == {52}  # What $100 buy.
+
+
+def test_a_remainder_that_the_program_would_reject_as_a_deadline_fails_no_trial(world, monkeypatch):
+    monkeypatch.setattr("dynorig.tune.costs._MARGIN", 0.1)  # The workers load much faster than `check` assumes.
+
+    assert resume_after_spending(world, 255).exit_code == 0
+
+    assert world.plans == []
+    assert "The budget ended the search with 1 of 1 variants unmeasured" in record(world)["conclusion"]
+
+
+def job_failure(pods, job):
+    api = SimpleNamespace(list=lambda *_, **__: pods, get=lambda *_: job, log=lambda _: "")
+    with pytest.raises(RunError) as failure:
+        follow_job(api, "bench", "1")
+    return str(failure.value)
+
+
+def stopped_job():
+    ended = {"exitCode": 1, "message": json.dumps({"error": explain(KeyboardInterrupt())})}
+    return job_failure(
+        [{"metadata": {"name": "p"}, "status": {"containerStatuses": [{"state": {"terminated": ended}}]}}], {}
+    )
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        lambda: f"The worker pod gemma-0 {pod_change({}, None)} during the benchmark. See its logs, and run again.",
+        lambda: job_failure([], None),
+        lambda: job_failure([], {"metadata": {"uid": "1"}, "status": {"conditions": [{"type": "Failed"}]}}),
+        stopped_job,
+    ],
+)
+def test_a_trial_whose_pod_was_removed_is_interrupted_and_runs_again(world, message):
+    def remove_the_seconds_pod(plan):
+        if len(world.plans) == 2:
+            raise RunError(message())
+
+    world.before_result = remove_the_seconds_pod
+
+    tune("--vary", "serving.kvEvents=[true]")
+
+    assert [trial["status"] for trial in record(world)["trials"]] == ["measured", "interrupted", *["measured"] * 3]
+    assert record(world)["best"]["overrides"] == {"serving.kvEvents": True}
+
+
+def test_a_variant_whose_pod_is_removed_twice_is_left_to_the_next_attempt(world):
+    def remove(plan):
+        if plan.serving.kv_events:
+            raise RunError(job_failure([], None))
+
+    world.before_result = remove
+    tune("--vary", "serving.kvEvents=[true]")
+    assert [trial["status"] for trial in record(world)["trials"]] == ["measured", "interrupted", "interrupted"]
+    assert "A pod was removed during the screening of kvEvents=true" in record(world)["conclusion"]
+
+    world.before_result = lambda plan: None
+    tune("--vary", "serving.kvEvents=[true]")
+    assert record(world)["best"]["overrides"] == {"serving.kvEvents": True}
+
+
+def test_a_best_recipe_runs_as_a_stack_named_after_the_tuned_one_also_once_it_is_broken(world):
+    tune("--vary", "serving.kvEvents=[true]")
+    recipe = world.folder / "out/best.yaml"
+    shutil.copy(recipe, world.folder / "mine.yaml")
+    assert (load_plan("out/best.yaml").stack, load_plan("mine.yaml").stack) == ("b200-best", "mine")
+
+    recipe.write_text(recipe.read_text() + "<<<<<<< HEAD\n")
+    assert find_stack("out/best.yaml").name == "b200-best"
+
+
+@pytest.mark.parametrize("typed", [str(RELEASED / "2441231/best.yaml"), "best"])
+def test_down_and_status_find_the_stack_of_a_released_best_recipe(world, typed):
+    assert find_stack(typed).name == "best"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "measured", "limit", "label"),
+    [
+        (["--budget", "300usd"], 1, "budget", "Over budget"),
+        (["--budget", "1000usd"], 2, "deadline", "Past the deadline"),
+        (["--budget", "1000usd", "--set", "deadline=12h"], 11, None, None),
+    ],
+)
+def test_a_dry_run_leads_with_how_many_variants_fit_and_which_limit_binds(world, arguments, measured, limit, label):
+    lines = tune("--dry-run", *arguments).stdout.splitlines()
+    totals = json.loads(tune("--dry-run", "--json", *arguments).stdout)
+
+    assert lines[0].startswith(f"This search can measure {measured} of 11 variants")
+    assert (f"The {limit} is the limit" in lines[0]) == bool(limit)
+    left_out = [line for line in lines if line.startswith(("Over budget", "Past the deadline"))]
+    assert [line.startswith(label) for line in left_out] == [True] * (11 - measured)
+    assert any("+160%" in line for line in lines)
+    assert list(totals) == ["variants", "measured", "gpuMinutes", "usd", "limit"]
+    assert (totals["variants"], totals["measured"], totals["limit"]) == (11, measured, limit)
+    assert totals["usd"] == pytest.approx(totals["gpuMinutes"] / 60 * 113.93, rel=0.01)
+
+
+def test_a_search_only_measures_where_dynamo_cannot_be_installed(world, monkeypatch):
+    def refuse(progress):
+        raise RunError("There is no wheel for this machine.")
+
+    monkeypatch.setattr(predict, "predict", REAL_PREDICT)
+    monkeypatch.setattr(predict, "dynamo_environment", refuse)
+
+    assert tune("--vary", "serving.kvEvents=[true]").exit_code == 0
+
+    assert record(world)["best"]["overrides"] == {"serving.kvEvents": True}
+    assert "There is no prediction for this stack, so every variant is measured." in record(world)["notes"]
+
+
+@pytest.mark.parametrize(
+    ("edit", "said"),
+    [
+        (lambda found: found.update(format=2, trials="new"), "Upgrade dynorig"),
+        (lambda found: found["trials"][0]["measured"].update(outputTokensPerSecond=0), "trial 1 has a rate"),
+        (lambda found: found["trials"][0]["measured"].update(outputTokensPerSecondPerGpu=-1), "trial 1 has a rate"),
+        (lambda found: found["trials"][0].update(status="odd"), "damaged (trials.0.status"),
+    ],
+)
+def test_a_record_that_cannot_be_resumed_gets_a_message_and_is_left_alone(world, edit, said):
+    tune("--vary", f"{BATCH}=[16]")
+    edit_record(world, edit)
+    before = record(world)
+
+    error = tune(*SPACE).exception
+
+    assert isinstance(error, InputError)
+    assert said in str(error)
+    assert record(world) == before

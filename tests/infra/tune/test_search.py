@@ -311,3 +311,24 @@ def test_a_leader_that_loses_accuracy_gives_way_to_the_runner_up_on_the_same_poo
     assert (said or "beats the baseline") in found.text
     assert [each for stage, each in rig.asked if stage == "confirmation"] == [leader, BASE, *[runner_up] * bool(said)]
     assert not any(request.last for request in rig.requests[:-1])
+
+
+def test_the_conclusion_names_the_deadline_where_that_is_the_limit():
+    rig = Rig(model(), False)
+    costs = Costs(limit=310, limited_by="deadline", full_requests=800)
+
+    found = Search(rig.baseline, rig.challengers, rig.measure, costs=costs).run()
+
+    assert "The deadline ended the search" in found.text
+
+
+def test_an_earlier_winner_is_kept_if_a_new_leader_gains_less_on_the_full_workload():
+    first = Rig(model(), False)
+    first.challengers = [each for each in first.challengers if each.changed == ("events",)]
+    search = first.search()
+    winner = search.run().best
+    second = Rig(model(), False)
+    second.full = lambda each: 100 if each == BASE else 110
+
+    assert second.search(search.trials).run().best == winner
+    assert second.asked[-2] == ("confirmation", {"events": True, "batch": 32, "tp": 2})

@@ -1,0 +1,131 @@
+"""What `tune --dry-run` shows: the order before any new measurement, and its cost if all that fits is screened."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from dynorig.tune.costs import BASELINE_REPEATS
+from dynorig.tune.prepare import Prepared, costs_after
+from dynorig.tune.ranking import Candidate, rank
+from dynorig.tune.trials import Measured, Trial, screened_baseline
+from dynorig.tune.variants import describe
+from dynorig_perf.report.builder import Row, Table, build
+from dynorig_perf.report.words import MISSING, dollars, number
+from dynorig_perf.secrets import redact_tree
+
+_LEFT_OUT = {"budget": "Over budget", "deadline": "Past the deadline"}
+
+
+class _Step(NamedTuple):
+    title: str
+    candidate: Candidate | None
+    seconds: float | None
+    """None if it is not known."""
+
+
+class Schedule:
+    """Its counts and totals include the `earlier` trials."""
+
+    def __init__(self, prepared: Prepared, earlier: Sequence[Trial]) -> None:
+        self._prepared, self._earlier = prepared, earlier
+        self._spent = sum(trial.gpu_held_seconds for trial in earlier)
+        self.costs = costs_after(prepared, self._spent)
+        baseline, *challengers = prepared.candidates
+        done = [each.overrides for each in earlier if each.stage == "screening" and each.status != "interrupted"]
+        waiting = [candidate for candidate in challengers if candidate.overrides not in done]
+        order = [each.candidate for each in rank(waiting, [(baseline, Measured(output_tokens_per_second=1))])]
+        affordable = self._affordable(len(order))
+        self._fitting, self._left_out = order[:affordable], order[affordable:]
+        self.variants = len(challengers)
+        is_known = not self.costs.limit or self._seconds is not None
+        self.measured = self.variants - len(self._left_out) if is_known else None
+        self.limit = self.costs.limited_by if self._left_out or not is_known else None
+
+    def as_json(self) -> dict[str, Any]:
+        seconds, usd = self._seconds, self._usd(self._seconds)
+        return {
+            "variants": self.variants,
+            "measured": self.measured,
+            "gpuMinutes": seconds and round(seconds / 60, 1),
+            "usd": usd and round(usd, 2),
+            "limit": self.limit,
+        }
+
+    @property
+    def headline(self) -> str:
+        variants = f"{self.variants} variant{'s' * (self.variants != 1)}"
+        if self.measured is None:
+            return f"How many of {variants} fit the {self.limit} is not known until the baseline has run."
+        text = f"This search can measure {self.measured} of {variants}"
+        if self._seconds:
+            usd = self._usd(self._seconds)
+            text += f", in about {self._seconds / 60:,.0f} min{f' for {dollars(usd)}' if usd else ''}"
+        if not self.limit:
+            return f"{text}."
+        return (
+            f"{text}. The {self.limit} is the limit: raise {'--budget' if self.limit == 'budget' else 'it'} for more."
+        )
+
+    def as_table(self) -> Table:
+        prepared, rows = self._prepared, []
+        for title, candidate, seconds in self._steps():
+            labels = {"Step": title, "Variant": prepared.name_of(candidate.overrides) if candidate else ""}
+            rows.append(Row(labels, {"Predicted gain": self._gain(candidate), **self._cost(seconds)}))
+        notes = [f"Rejected, {describe(each.overrides)}: {each.reason}" for each in prepared.space.dropped]
+        notes += prepared.notes
+        notes.append("Each measurement can reorder the variants that follow, or make their trials needless.")
+        if prepared.candidates[0].predicted:
+            notes.append("Predicted gains rank the screening workload. `dynorig predict` covers the full one.")
+        if self._seconds is None:
+            notes.append("The minutes and dollars are not known until the baseline has run.")
+        else:
+            rows.append(Row({"Step": "Total"}, self._cost(self._seconds)))
+            notes.append(
+                "Each trial's time includes loading the model. The total is an estimate at the baseline's speed: a"
+                " slower variant, or a runner-up's confirmation, adds to it."
+            )
+        if limit := self.costs.limit:
+            usd = self._usd(limit)
+            notes.append(
+                f"The {self.costs.limited_by} allows {limit / 60:,.1f} min{f' ({dollars(usd)})' if usd else ''} of"
+                " trials, after a reserve for turning the GPUs off."
+            )
+        return build("Schedule", rows, notes=redact_tree(notes))
+
+    def _affordable(self, waiting: int) -> int:
+        costs, earlier = self.costs, self._earlier
+        if not costs.limit:
+            return waiting
+        fixed = self._spent + costs.pool_start + costs.of_baseline(earlier) + 2 * costs.of_confirmation(earlier)
+        return sum(fixed + count * costs.of_screening(earlier) < costs.limit for count in range(1, waiting + 1))
+
+    def _steps(self) -> list[_Step]:
+        costs, earlier, baseline = self.costs, self._earlier, self._prepared.candidates[0]
+        steps = [_Step("Earlier trials", None, self._spent)] if self._spent else []
+        if costs.pool_start:
+            steps.append(_Step("Start the pool", None, costs.pool_start))
+        if self._fitting or not screened_baseline(earlier):
+            steps.append(_Step(f"Screen {BASELINE_REPEATS} times", baseline, costs.of_baseline(earlier) or None))
+        steps += [_Step("Screen", each, costs.of_screening(earlier) or None) for each in self._fitting]
+        steps += [_Step(_LEFT_OUT[costs.limited_by], each, 0) for each in self._left_out]
+        confirmation = costs.of_confirmation(earlier) or None
+        return [*steps, _Step("Confirm the leader", None, confirmation), _Step("Confirm", baseline, confirmation)]
+
+    @property
+    def _seconds(self) -> float | None:
+        times = [step.seconds for step in self._steps()]
+        return None if None in times else sum(filter(None, times))
+
+    def _usd(self, seconds: float | None) -> float | None:
+        hourly = self._prepared.hourly_usd
+        return seconds / 3600 * hourly if seconds and hourly else None
+
+    def _cost(self, seconds: float | None) -> dict[str, str]:
+        return {"Minutes": number(seconds / 60 if seconds else None), "Dollars": dollars(self._usd(seconds))}
+
+    def _gain(self, candidate: Candidate | None) -> str:
+        """A short screening's own rate is far below the full workload's, so only the ratio is shown."""
+        baseline = self._prepared.candidates[0].predicted
+        if not (baseline and candidate and candidate.changed and candidate.predicted):
+            return MISSING
+        ratio = candidate.predicted.output_tokens_per_second_per_gpu / baseline.output_tokens_per_second_per_gpu
+        return f"{ratio - 1:+.0%}"
