@@ -13,10 +13,12 @@ from typing import Any
 from dynorig.config.plan import Plan
 from dynorig.sandbox.toolbox import dynamo_environment
 from dynorig.tools.cache import Progress, run
+from dynorig.tune.changes import differences
 from dynorig.tune.prediction import UnpredictableError, replay
 from dynorig.tune.prediction.traces import Trace, trace_of
 from dynorig.tune.prediction.workers import draft_tokens, replay_arguments
 from dynorig.tune.trials import Prediction
+from dynorig.tune.variants import Space, as_sets
 from dynorig_components.engines import is_predicted
 from dynorig_perf.errors import InputError, RunError
 from dynorig_perf.metrics import Answers
@@ -31,11 +33,28 @@ _SEEN = re.compile(
     r"serving\.(model|router|kvEvents|contextLength|prefill|(prefill\.)?(workers|gpusPerWorker))"
     r"|benchmark\.(concurrency|requestRate|(workload|search|slo|goodput)(\..*)?)"
 )
+_JUDGED_BY_EFFECT = ("serving.frontend", "serving.manifestValues")
 
 
 def unseen(keys: Iterable[str]) -> list[str]:
     """The settings among `keys` whose effect a prediction does not include."""
     return [key for key in keys if not (_SEEN.fullmatch(key) or is_predicted(key.partition(".engineConfig.")[2]))]
+
+
+def unseen_in(space: Space) -> list[str]:
+    """Like `unseen`, but a key of the frontend or a placeholder is judged by what its values change."""
+    return [key for key in unseen(space.keys) if not (key.startswith(_JUDGED_BY_EFFECT) and _is_seen(space, key))]
+
+
+def _is_seen(space: Space, key: str) -> bool:
+    for setting in {as_sets({key: each.overrides[key]})[0] for each in space.variants if key in each.changed}:
+        try:
+            found = differences(space.baseline.plan, space.settings.plan(setting))
+        except InputError:  # It is valid only with the rest of its group.
+            return False
+        if not found or not all(each.is_predicted for each in found):
+            return False
+    return True
 
 
 def predict(plans: Sequence[Plan], progress: Progress) -> list[Prediction | None]:

@@ -195,7 +195,7 @@ def _seconds(prepared: Prepared, overrides: Overrides) -> float | None:
 def _candidates(prepared: Prepared, progress: Callable[[str], None]) -> list[Candidate]:
     variants: list[Variant] = [prepared.space.baseline, *prepared.space.challengers]
     plans = [prepared.plan_with(prepared.screening_overrides(variant.overrides)) for variant in variants]
-    unseen = predict.unseen(prepared.space.keys)
+    unseen = predict.unseen_in(prepared.space)
     return [
         Candidate(variant.overrides, variant.changed, tuple(k for k in variant.changed if k in unseen), prediction)
         for variant, prediction in zip(variants, predict.predict(plans, progress), strict=True)
@@ -207,7 +207,7 @@ def _notes(prepared: Prepared) -> list[str]:
     notes = [f"Screening uses {prepared.screening.description}."]
     if not prepared.candidates[0].predicted:
         notes.append("There is no prediction for this stack, so every variant is measured.")
-    elif unseen := predict.unseen(prepared.space.keys):
+    elif unseen := predict.unseen_in(prepared.space):
         notes.append(f"The prediction cannot see {', '.join(unseen)}, so each such setting is measured.")
     if not benchmark.slo:
         notes.append("No benchmark.slo is set, so throughput alone decides, whatever the latency.")

@@ -6,7 +6,7 @@ from typing import Any
 
 from dynorig.clusters import kind_of
 from dynorig.tools.cache import Progress
-from dynorig.tune.predict import predict_or_explain, unseen
+from dynorig.tune.predict import predict_or_explain, unseen_in
 from dynorig.tune.trials import Prediction
 from dynorig.tune.variants import Space, Variant, describe
 from dynorig_perf.errors import InputError
@@ -111,7 +111,8 @@ def shortlist(spaces: Sequence[Space], progress: Progress) -> Shortlist:
         raise InputError(
             f"{variants[0].plan.stack} has no prediction, because {outcomes[0]}. `dynorig tune` can still measure it."
         )
-    return Shortlist(ranked(entries), unseen(dict.fromkeys(key for space in spaces for key in space.keys)), left_out)
+    unseen = dict.fromkeys(key for space in spaces for key in unseen_in(space))
+    return Shortlist(ranked(entries), list(unseen), left_out)
 
 
 def ranked(entries: Sequence[Entry]) -> list[Entry]:

@@ -16,7 +16,7 @@ from dynorig_perf.model import Record
 from dynorig_perf.quality import Accuracy
 from dynorig_perf.repeats import averaged, throughput
 from dynorig_perf.report.runs import Run
-from dynorig_perf.result import Metrics, MetricsAtLoad, Point, Result
+from dynorig_perf.result import Diagnosis, Metrics, MetricsAtLoad, Point, Result
 from dynorig_perf.search import best_load
 from dynorig_perf.small_samples import MARK, small_samples
 
@@ -51,6 +51,8 @@ class Measured(Metrics, Record):
     failed_probes: list[str] = []
     passed_probes: list[str] = []
     accuracy: Accuracy | None = None
+    diagnosis: Diagnosis | None = None
+    """The one that most repeats have."""
     load: LoadSetting = {}
     fallback_load: LoadSetting | None = None
     """The best lower load that also met the SLO."""
@@ -164,6 +166,8 @@ def measured_of(result: Result) -> Measured | None:
     points = run.best or run.measured[run.points[0].load]
     lower = best_load((point for point in run.points if point.load.order < points[0].load.order), run.slo)
     rates = [point.output_tokens_per_second or 0 for point in points]
+    diagnoses = [point.diagnosis for point in points if point.diagnosis]
+    causes = [each.cause for each in diagnoses]
     return Measured(
         **averaged(points),
         overloaded=not run.best,
@@ -172,6 +176,7 @@ def measured_of(result: Result) -> Measured | None:
         failed_probes=[probe.name for probe in result.probes if probe.status == "failed"],
         passed_probes=[probe.name for probe in result.probes if probe.status == "passed"],
         accuracy=result.accuracy,
+        diagnosis=max(diagnoses, key=lambda each: causes.count(each.cause), default=None),
         load=_load_of(points[0]),
         fallback_load=_load_of(lower[0]) if lower and all(point.qualifies for point in lower) else None,
         noise_percent=100 * 2 * math.sqrt(2) * stdev(rates) / fmean(rates) if len(rates) > 1 else None,

@@ -14,6 +14,7 @@ from dynorig.lifecycle.interrupts import Interrupts
 from dynorig.lifecycle.runner import Outcome, Runner, RunRequest, Summary, running
 from dynorig.lifecycle.stacks import StackRef, open_for_deploying
 from dynorig.tune import outputs
+from dynorig.tune.changes import dashed, differences
 from dynorig.tune.costs import SLOWEST_SCREENING
 from dynorig.tune.prepare import Prepared, backstop, costs_after, require_enough
 from dynorig.tune.search import Search, TrialRequest
@@ -27,7 +28,7 @@ from dynorig.tune.trials import (
     read_tuning,
     screened_baseline,
 )
-from dynorig.tune.variants import Overrides, describe
+from dynorig.tune.variants import Overrides, Space, describe
 from dynorig_perf import store
 from dynorig_perf.errors import InputError, RunError
 from dynorig_perf.store import write_record
@@ -90,7 +91,8 @@ def tune(prepared: Prepared, folder: Path, progress: Progress, interrupts: Inter
         )
         try:
             found = search.run()
-            facts = {"best": found.best, "conclusion": found.text, "noise_percent": round(found.noise_percent, 2)}
+            text = " ".join(filter(None, [found.text, _untried_advice(prepared.space, search.trials)]))
+            facts = {"best": found.best, "conclusion": text, "noise_percent": round(found.noise_percent, 2)}
             recorder.save(found.skipped, finished=True, **facts)
         except RunError as error:
             if recorder.is_measuring:  # It comes from the stack itself, such as its lock.
@@ -227,7 +229,7 @@ class _Recorder:
 
     def _calibrated(self, trial: Trial) -> Trial:
         measured, predicted = (
-            screened_baseline(self._trials, trial.pool or None),
+            screened_baseline(self._trials, trial.pool if trial.stage else None),
             self._prepared.candidates[0].predicted,
         )
         if not (trial.predicted and measured and predicted):
@@ -241,6 +243,22 @@ class _Recorder:
         while (folder := self._folder / "trials" / f"{number:02}").exists():
             number += 1
         return folder
+
+
+def _untried_advice(space: Space, trials: list[Trial]) -> str | None:
+    """The advice of the baseline's last trial, if it names settings and no variant changes any of them."""
+    diagnosis = [trial.measured.diagnosis for trial in trials if trial.measured and not trial.overrides][-1]
+    if not diagnosis or not diagnosis.advice or not re.search(r"`(serving|benchmark)\.", diagnosis.advice):
+        return None
+    named = set(re.findall(r"\w[\w.-]*\w", dashed(diagnosis.advice)))
+    varied = {
+        *space.keys,
+        *(each.name for variant in space.challengers for each in differences(space.baseline.plan, variant.plan)),
+    }
+    varied |= {f"serving.engineConfig.{name}" for name in varied}
+    if named & set(map(dashed, varied)):
+        return None
+    return f"The baseline's diagnosis points at a setting that no variant changes. {diagnosis.advice}"
 
 
 def _lost_probes(variant: Measured, baseline: Measured) -> set[str]:

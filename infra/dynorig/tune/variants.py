@@ -103,6 +103,8 @@ def _space(settings: StackSettings, choices: Sequence[Overrides]) -> Space:
             plan = settings.plan(*as_sets(overrides))
             check(plan).refuse()
             _reject_other_faking(plan, base)
+            if plan.serving.name != base.serving.name:
+                raise InputError("It renames the deployment, which all variants share. Keep its name the same.")
         except InputError as error:
             problems = error.problems if isinstance(error, ConfigError) else [error]
             dropped.append(Dropped(overrides, " ".join(map(str, problems))))

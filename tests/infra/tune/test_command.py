@@ -15,10 +15,12 @@ from dynorig.lifecycle.interrupts import Interrupts
 from dynorig.lifecycle.stacks import find_stack
 from dynorig.tune import predict
 from dynorig.tune.trials import Prediction
+from dynorig_components.deployment.advice import settings_of
 from dynorig_components.kube.jobs import follow_job
 from dynorig_perf.errors import InputError, RunError, explain
 from dynorig_perf.job.pods import pod_change
 from tests.infra.lifecycle.fakes import Lines, World
+from tests.infra.tune.manifests import write_manifest_recipe
 from tests.infra.tune.test_search import accuracy
 from tests.upgrade.releases import RELEASED
 
@@ -423,3 +425,34 @@ def test_a_record_that_cannot_be_resumed_gets_a_message_and_is_left_alone(world,
     assert isinstance(error, InputError)
     assert said in str(error)
     assert record(world) == before
+
+
+def with_a_full_batch(world):
+    def diagnosed(plan):
+        advice = f"Try raising {settings_of(plan.deployment).groups[0].names.batch}."
+        diagnosis = {"cause": "batchLimit", "evidence": "Requests waited.", "advice": advice}
+        return {"points": [point | {"diagnosis": diagnosis} for point in world.job_result["points"]]}
+
+    with_results(world, diagnosed)
+
+
+@pytest.mark.parametrize(("vary", "is_said"), [("serving.kvEvents=[true]", True), (f"{BATCH}=[32]", False)])
+def test_the_conclusion_names_the_setting_that_limits_the_baseline_if_no_variant_changes_it(world, vary, is_said):
+    with_a_full_batch(world)
+
+    assert tune("--vary", vary).exit_code == 0
+
+    assert record(world)["conclusion"].endswith(f"no variant changes. Try raising `{BATCH}`.") == is_said
+
+
+@pytest.mark.parametrize(("name", "is_said"), [("MAX_SEQS", False), ("BLOCK_SIZE", True)])
+def test_a_manifest_is_tuned_through_a_placeholder(world, monkeypatch, name, is_said):
+    monkeypatch.setitem(globals(), "rate", lambda plan: float(plan.serving.manifest_values[name]))
+    with_a_full_batch(world)
+    vary = f"serving.manifestValues.{name}=[16,32]"
+
+    done = CliRunner().invoke(app, ["tune", write_manifest_recipe(world.folder), "--out", "out", "--vary", vary])
+
+    assert done.exit_code == 0, done.exception
+    assert load_plan("out/best.yaml").serving.manifest_values[name] == "32"
+    assert ("no variant changes" in record(world)["conclusion"]) == is_said

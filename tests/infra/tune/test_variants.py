@@ -4,8 +4,10 @@ from hypothesis import strategies as st
 
 from dynorig.config.load import load_plan
 from dynorig.config.tune import Budget, parse_budget
+from dynorig.tune.predict import unseen_in
 from dynorig.tune.variants import expand
 from dynorig_perf.errors import InputError
+from tests.infra.tune.manifests import write_manifest_recipe
 
 BATCH = "serving.engineConfig.max_batch_size"
 
@@ -102,3 +104,46 @@ def test_a_variant_that_fakes_draft_acceptance_unlike_the_baseline_never_runs(se
 
     assert [variant.label for variant in space.variants] == ["kvEvents=true"]
     assert "fakes draft acceptance" in space.dropped[0].reason
+
+
+@pytest.mark.parametrize(
+    ("key", "values", "is_seen"),
+    [
+        ("args", "[[], [--router-temperature=0.5]]", True),
+        ("args", "[[--router-temperature=0.5, --migration-limit=3]]", False),
+        ("args", "[[--router-temperature=0.5], [--router-ttl-secs=60]]", False),
+        ("env.DYN_ROUTER_TEMPERATURE", "[0.5]", True),
+        ("env.DYN_LOG", "[debug]", False),
+        ("replicas", "[1, 2]", False),
+    ],
+)
+def test_the_frontend_can_be_varied_and_the_prediction_says_which_of_it_it_sees(key, values, is_seen):
+    space = expand("b200", vary=[f"serving.frontend.{key}={values}"])
+
+    assert space.dropped == []
+    assert all(each.plan.deployment.manifest != space.baseline.plan.deployment.manifest for each in space.challengers)
+    assert unseen_in(space) == [f"serving.frontend.{key}"] * (not is_seen)
+
+
+def test_a_routers_weight_is_unseen_where_that_router_does_not_run():
+    key = "serving.frontend.env.DYN_ROUTER_TEMPERATURE"
+
+    assert unseen_in(expand("b200", sets=["serving.router=round-robin"], vary=[f"{key}=[0.5]"])) == [key]
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "is_seen"),
+    [("MAX_SEQS", [32, 64], True), ("WORKER_COUNT", [1], True), ("BLOCK_SIZE", [32], False)],
+)
+def test_a_manifests_placeholder_can_be_varied_and_is_seen_by_what_it_fills(tmp_path, name, values, is_seen):
+    key = f"serving.manifestValues.{name}"
+
+    space = expand(write_manifest_recipe(tmp_path), vary=[f"{key}={values}"])
+
+    assert [each.plan.serving.manifest_values[name] for each in space.challengers] == list(map(str, values))
+    assert unseen_in(space) == [key] * (not is_seen)
+
+
+def test_a_placeholder_may_not_rename_the_deployment(tmp_path):
+    with pytest.raises(InputError, match="renames the deployment"):
+        expand(write_manifest_recipe(tmp_path), vary=["serving.manifestValues.GRAPH_NAME=[other]"])

@@ -55,6 +55,10 @@ def replay_arguments(plan: Plan, trace: Trace, drafts: int) -> dict[str, Any]:
     return arguments
 
 
+def is_modelled_router_option(deployment: ModelDeployment, name: str) -> bool:
+    return deployment.router == "kv" and name in (*_ROUTER_WEIGHTS, "load-aware", "kv-events")
+
+
 def _kv_router(deployment: ModelDeployment) -> dict[str, float]:
     options = deployment.router_options
     if deployment.frontend_replicas > 1 and not is_on(options.get("replica-sync")):
