@@ -35,9 +35,9 @@ from dynorig_perf.store import write_record
 
 _POD_REMOVED = re.compile(
     r"pod \S+ was removed during the benchmark|The pod of the Job \S+ was removed|The Job \S+ was deleted by something"
-    r"|The Job \S+ failed\. The run was stopped before it had finished|The DynamoGraphDeployment \S+ is gone"
+    r"|The Job \S+ failed\. The run was stopped before it had finished"
 )
-"""How a run fails when a pod, or its owner, is deleted from outside."""
+"""How a run fails when a pod or a Job is deleted from outside. A missing graph may be dynorig's own doing."""
 
 
 @dataclass(frozen=True)
