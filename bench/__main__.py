@@ -17,6 +17,7 @@ _SUITES = {
     "check": commands.check_start,
     "preview": commands.preview,
     "scale": commands.scale,
+    "import": commands.import_log,
     "measure": endpoint.sweep,
     "capacity": endpoint.capacity,
     "telemetry": telemetry.cost,

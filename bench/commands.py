@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
 
+from bench.agent_log import agent_log
 from bench.pair import ROUNDS, Pair
 from dynorig import tools
 from dynorig.automation.workspace import scratch_stack
@@ -85,6 +86,17 @@ def scale(folder: Path) -> list[Pair]:
         large, small = _in_turn(*commands)
         pairs += _tenfold(f"`{name}` on 35,410 rows", large, "3,541 rows", small)
     return pairs
+
+
+def import_log(folder: Path) -> list[Pair]:
+    usages = []
+    for requests in (10_000, 1_000):
+        log = folder / f"{requests}.jsonl"
+        with log.open("w") as file:
+            file.writelines(json.dumps(row) + "\n" for row, _ in agent_log(requests))
+        seconds, megabytes = _run(Command([DYNORIG, "import", str(log), "-o", f"{log}.trace"]))
+        usages.append(Usage([seconds], [megabytes]))
+    return _tenfold("`import` of 10,000 requests", usages[0], "1,000 requests", usages[1])
 
 
 def report(folder: Path) -> list[Pair]:

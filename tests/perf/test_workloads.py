@@ -105,7 +105,7 @@ def test_a_file_is_cut_to_its_first_rows_and_never_replayed_twice(tmp_path):
         read(tmp_path, lines(ROWS), requests=4)
 
 
-@pytest.mark.parametrize(("content", "kind"), [("", "trace"), ("[]", "sharegpt"), ('[{"prompt": "hi"}]', "sharegpt")])
+@pytest.mark.parametrize(("content", "kind"), [("", "trace"), ("[]", "sharegpt"), ('[{"title": "hi"}]', "sharegpt")])
 def test_a_file_without_requests_is_rejected(tmp_path, content, kind):
     with pytest.raises(InputError, match="holds no"):
         read(tmp_path, content, kind)

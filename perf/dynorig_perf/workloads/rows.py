@@ -23,9 +23,9 @@ _REMEDY = (
 )
 
 
-def read_rows(path: Path, name: str) -> Iterator[tuple[str, dict[str, Any]]]:
+def read_rows(path: Path, name: str, limit_bytes: int | None = None) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yields each object after its place for messages, such as `name, line 3` or `name, item 3`."""
-    chunks = stream_text(path, limit_bytes=FILE_LIMIT_BYTES, name=name)
+    chunks = stream_text(path, limit_bytes=limit_bytes or FILE_LIMIT_BYTES, name=name)
     head = []
     for chunk in chunks:
         head.append(chunk)

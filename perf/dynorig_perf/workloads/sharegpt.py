@@ -1,4 +1,7 @@
-"""Chat files, in ShareGPT's form (`conversations`, `from`, `value`) or OpenAI's (`messages`, `role`, `content`)."""
+"""Chat files, in ShareGPT's form (`conversations`, `from`, `value`) or OpenAI's (`messages`, `role`, `content`).
+
+A row may also be a single request: a line of a batch file, or a plain `prompt` or `text`.
+"""
 
 import json
 from collections.abc import Iterator
@@ -6,12 +9,16 @@ from typing import Any
 
 from dynorig_perf.specs import WorkloadSpec
 from dynorig_perf.workloads.request import Request, RowError, unknown_keys
+from dynorig_perf.workloads.trace import token_count
 
 DEFAULT_OUTPUT_TOKENS = 256
 CHARACTERS_PER_TOKEN = 4
 """The model's tokenizer is not available offline, so prompt lengths are estimates."""
 
+OUTPUT_KEYS = ("output_length", "max_completion_tokens", "max_output_tokens", "max_tokens")
+
 _KEYS = ("id", "conversations", "messages", "system", "tools")
+_BATCH_KEYS = ("custom_id", "method", "url", "body", "request", "model")
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
     **dict.fromkeys(("human", "observation"), "user"),
@@ -28,6 +35,7 @@ class ChatReader:
     def __init__(self, spec: WorkloadSpec) -> None:
         self._all_turns = spec.turns == "all"
         self._output_tokens = spec.output_tokens or DEFAULT_OUTPUT_TOKENS
+        self._rows_set_output = spec.output_tokens is None
         self._conversations = 0
         self._known_prefixes: set[int] = set()
 
@@ -35,10 +43,16 @@ class ChatReader:
         """Yields nothing for a conversation that has no usable prompt; the public file holds some."""
         if "input_length" in row:
             raise RowError("this is a row of a trace. Set benchmark.workload.kind to trace.")
+        is_single, output_tokens = not row.keys() & {"conversations", "messages"}, self._output_tokens
+        if is_single:
+            row = _as_chat(row)
+            if self._rows_set_output and (key := next((key for key in OUTPUT_KEYS if row.get(key)), None)):
+                output_tokens = token_count(row, key)
+                del row[key]
         turns = row.get("conversations", row.get("messages"))
         turns = [turn for turn in turns if isinstance(turn, dict)] if isinstance(turns, list) else []
         changes = unknown_keys(row, _KEYS)
-        messages = [_message(turn) for turn in (turns if self._all_turns else _first_turn(turns, changes))]
+        messages = [_message(turn) for turn in (turns if self._all_turns or is_single else _first_turn(turns, changes))]
         if row.get("system"):
             messages.insert(0, _message({"role": "system", "content": row["system"]}))
         first = next((at for at, message in enumerate(messages) if message["role"] == "user"), None)
@@ -53,13 +67,15 @@ class ChatReader:
             if not isinstance(message["content"], str | list) and not is_call:
                 raise RowError(f"a message from {message['role']} has no text. Give it `content`, or remove it.")
         if _is_sendable([messages, tools := _tools(row.get("tools"))]):
-            yield from self._requests(messages, tools, changes)
+            yield from self._requests(messages, tools, changes, output_tokens, is_single)
 
-    def _requests(self, messages: list[Message], tools: list[Message], changes: list[str]) -> Iterator[Request]:
+    def _requests(
+        self, messages: list[Message], tools: list[Message], changes: list[str], output_tokens: int, is_single: bool
+    ) -> Iterator[Request]:
         """One request for each place where the assistant speaks next. The history holds the file's own answers."""
         self._conversations += 1
         common: dict[str, Any] = {"session_id": f"s{self._conversations}"} if self._all_turns else {}
-        common |= {"output_length": self._output_tokens} | ({"tools": tools} if tools else {})
+        common |= {"output_length": output_tokens} | ({"tools": tools} if tools else {})
         tokens, turns = _tokens(json.dumps(tools)) if tools else 0, 0
         prompt_hash = hash(repr(tools))
         shared = tokens if self._is_known(prompt_hash) else 0
@@ -67,17 +83,41 @@ class ChatReader:
             tokens += _tokens(_text(message["content"]))
             prompt_hash = hash((prompt_hash, repr(message)))
             shared = tokens if self._is_known(prompt_hash) else shared
-            if message["role"] in ("user", "tool") and (end == len(messages) or messages[end]["role"] == "assistant"):
+            is_answered = end == len(messages) or (messages[end]["role"] == "assistant" and not is_single)
+            if message["role"] in ("user", "tool") and is_answered:
                 if (turns := turns + 1) > _MOST_TURNS:
                     raise RowError(f"this chat has more than {_MOST_TURNS} turns. Split it, or shorten it.")
                 clean, opens = {**common, "messages": messages[:end]}, turns == 1
-                yield Request(clean, tokens, self._output_tokens, opens, changes if opens else (), prompt_hash, shared)
+                yield Request(clean, tokens, output_tokens, opens, changes if opens else (), prompt_hash, shared)
                 shared = tokens
 
     def _is_known(self, prefix_hash: int) -> bool:
         known = prefix_hash in self._known_prefixes
         self._known_prefixes.add(prefix_hash)
         return known
+
+
+def request_body(row: dict[str, Any]) -> dict[str, Any] | None:
+    """The request that a batch file or a log holds under `request`, `body` or both, as an object or as JSON text."""
+    found = None
+    for key in ("request", "body"):
+        body = (found or row).get(key)
+        if isinstance(body, str) and body.lstrip().startswith("{"):
+            try:
+                body = json.loads(body)
+            except (ValueError, RecursionError):
+                raise RowError(f"`{key}` is not valid JSON. If it was cut short, log it whole.") from None
+        found = body if isinstance(body, dict) else found
+    return found
+
+
+def _as_chat(row: dict[str, Any]) -> dict[str, Any]:
+    chat = {key: value for key, value in (row | (request_body(row) or {})).items() if key not in _BATCH_KEYS}
+    if "messages" not in chat and (key := next((key for key in ("prompt", "text") if chat.get(key)), None)):
+        if not isinstance(chat[key], str):
+            raise RowError(f"`{key}` is not a text. Give each row one prompt, or use `messages`.")
+        chat["messages"] = [{"role": "user", "content": chat.pop(key)}]
+    return chat
 
 
 def _first_turn(turns: list[Message], changes: list[str]) -> list[Message]:

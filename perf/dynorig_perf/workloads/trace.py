@@ -49,7 +49,7 @@ class TraceReader:
 
     def __call__(self, row: dict[str, Any]) -> Iterator[Request]:
         _check_keys(row)
-        length, output_tokens = _length(row, "input_length"), _length(row, "output_length")
+        length, output_tokens = token_count(row, "input_length"), token_count(row, "output_length")
         clean: dict[str, Any] = {"input_length": length, "output_length": output_tokens}
         if row.get("hash_ids") not in (None, []):
             clean["hash_ids"] = _hash_ids(row["hash_ids"], length, self._block_tokens)
@@ -153,7 +153,7 @@ def _check_keys(row: dict[str, Any]) -> None:
         raise RowError(f"`{near}` would be ignored, and the prompts would share nothing. Name it `hash_ids`.")
 
 
-def _length(row: dict[str, Any], key: str) -> int:
+def token_count(row: dict[str, Any], key: str) -> int:
     if key not in row:
         near = _near_miss(row, key)
         remedy = f"Rename `{near}`." if near else "Each row needs input_length and output_length, in tokens."

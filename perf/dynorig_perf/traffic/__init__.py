@@ -1,0 +1,1 @@
+"""Turns a log of real traffic into a trace that holds no text."""

@@ -1,0 +1,154 @@
+"""Writes a log's requests as a trace, in the order of their arrival."""
+
+import json
+import sqlite3
+from array import array
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from dynorig_perf.errors import InputError, RunError
+from dynorig_perf.traffic.blocks import BLOCK_TOKENS, BYTES_PER_TOKEN, Blocks
+from dynorig_perf.traffic.logs import Columns, LoggedRequest, read_log
+from dynorig_perf.traffic.times import TimeReader
+from dynorig_perf.workloads.request import RowError
+from dynorig_perf.workloads.trace import BLOCK_TOKENS as USUAL_BLOCK_TOKENS
+from dynorig_perf.workloads.trace import LENGTH_LIMIT_TOKENS
+
+Tokenize = Callable[[str], list[int]]
+_MOST_LOST_REUSE = 0.01
+"""The share of all prompt tokens whose reuse may be lost to blocks of the usual size."""
+
+
+@dataclass
+class Shape:
+    """What a trace holds."""
+
+    requests: int = 0
+    seconds: float = 0
+    input_lengths: Counter[int] = field(default_factory=Counter)
+    output_lengths: Counter[int] = field(default_factory=Counter)
+    block_tokens: int = USUAL_BLOCK_TOKENS
+    reuse: float | None = None
+    """The share of prompt tokens that a perfect prefix cache would skip. None if the log holds no prompts."""
+    left_out: Counter[str] = field(default_factory=Counter)
+    estimated: Counter[str] = field(default_factory=Counter)
+
+
+def import_log(
+    log: Path,
+    trace: Path,
+    *,
+    columns: Columns | None = None,
+    time_unit: str | None = None,
+    tokenize: Tokenize | None = None,
+    on_row: Callable[[int], object] = lambda _: None,
+) -> Shape:
+    """`trace` must be a new file. `on_row` is given the number of rows read so far."""
+    if not log.is_file():
+        raise InputError(f"{log} is not a file. Check the path, or save the log to a file first.")
+    if trace.exists() or trace.is_symlink():
+        raise InputError(f"{trace} exists, and is never overwritten. Remove it, or give -o another name.")
+    try:
+        # With no name, SQLite spills to a file that it has already unlinked, so memory does not grow with the log.
+        with closing(sqlite3.connect("")) as database:
+            draft = _Draft(database, TimeReader(time_unit), tokenize)
+            for count, (place, request) in enumerate(read_log(log, columns or Columns()), 1):
+                try:
+                    draft.add(request)
+                except RowError as error:
+                    raise InputError(f"{place}: {error}") from None
+                on_row(count)
+            if not draft.shape.requests:
+                causes = "".join(f" Left out: {count:,} {why}." for why, count in draft.shape.left_out.items())
+                raise InputError(
+                    f"{log} holds no usable request.{causes} Each needs `usage`, or a prompt and `max_tokens`. "
+                    "Name other keys with --input-column and --output-column."
+                )
+            _write(draft.rows(), trace)
+    except sqlite3.OperationalError as error:
+        raise RunError(f"The temporary file failed: {error}. Set TMPDIR to a folder with free space.") from None
+    return draft.shape
+
+
+class _Draft:
+    """Collects requests in a database, because a log is often in the order in which they ended."""
+
+    def __init__(self, database: sqlite3.Connection, times: TimeReader, tokenize: Tokenize | None) -> None:
+        self.shape = Shape()
+        self._database, self._blocks, self._times, self._tokenize = database, Blocks(database), times, tokenize
+        self._timed: bool | None = None
+        self._shared_tokens: Counter[int] = Counter()
+        """For each size of block."""
+        database.execute("CREATE TABLE requests (time REAL, input INT, output INT, prompt INT)")
+
+    def add(self, request: LoggedRequest) -> None:
+        output = request.output_limit if request.output_tokens is None else request.output_tokens
+        if why := _why_left_out(request, output):
+            self.shape.left_out[why] += 1
+            return
+        if self._timed not in (None, timed := request.time is not None):
+            raise RowError("only some of the requests have a time. Give each one a time, or remove those without.")
+        self._timed, time = timed, self._times(request.time) if timed else None
+        prompt = request.prompt.encode(errors="replace")
+        if self._tokenize:
+            prompt = array("I", self._tokenize(prompt.decode())).tobytes()
+        tokens = request.input_tokens or max(1, -(-len(prompt) // BYTES_PER_TOKEN))
+        if request.input_tokens is None:
+            how = "by the tokenizer, without the chat template" if self._tokenize else "at 4 bytes per token"
+            self.shape.estimated[f"input lengths, {how}"] += 1
+        if request.output_tokens is None:
+            self.shape.estimated["output lengths, as the request's limit"] += 1
+        number = None
+        if prompt:
+            number, shared = self._blocks.add(request.model, prompt, tokens)
+            self._shared_tokens.update({size: shared - shared % size for size in (BLOCK_TOKENS, USUAL_BLOCK_TOKENS)})
+        self._database.execute("INSERT INTO requests VALUES (?, ?, ?, ?)", [time, tokens, output, number])
+        self.shape.requests += 1
+        self.shape.input_lengths[tokens] += 1
+        self.shape.output_lengths[output or 0] += 1
+
+    def rows(self) -> Iterator[dict[str, Any]]:
+        """Yields the trace, and completes `shape`."""
+        shape, shared = self.shape, self._shared_tokens
+        total = sum(length * count for length, count in shape.input_lengths.items())
+        if shared[BLOCK_TOKENS] - shared[USUAL_BLOCK_TOKENS] > _MOST_LOST_REUSE * total:
+            shape.block_tokens = BLOCK_TOKENS
+        shape.reuse = shared[shape.block_tokens] / total if shared else None
+        stride = shape.block_tokens // BLOCK_TOKENS
+        (first,) = self._database.execute("SELECT min(time) FROM requests").fetchone()
+        for time, tokens, output, number in self._database.execute("SELECT * FROM requests ORDER BY time, rowid"):
+            row: dict[str, Any] = {}
+            if time is not None:
+                row["timestamp"] = round((time - first) * 1000)
+                shape.seconds = row["timestamp"] / 1000
+            row |= {"input_length": tokens, "output_length": output}
+            if number is not None:
+                # An id stands for the whole prompt up to there, so a large block takes that of its last small one.
+                ids = self._blocks.ids(number)
+                row["hash_ids"] = [ids[min(at + stride, len(ids)) - 1] for at in range(0, len(ids), stride)]
+            yield row
+
+
+def _why_left_out(request: LoggedRequest, output: int | None) -> str | None:
+    if request.failed:
+        return "that failed"
+    if request.input_tokens == 0 or not (request.input_tokens or request.prompt):
+        return "with no prompt or input length"
+    if not output or output > LENGTH_LIMIT_TOKENS:
+        return "with no output length"
+    return None
+
+
+def _write(rows: Iterator[dict[str, Any]], trace: Path) -> None:
+    trace.parent.mkdir(parents=True, exist_ok=True)
+    file = trace.open("x", encoding="utf-8")
+    try:
+        with file:
+            file.writelines(json.dumps(row, separators=(",", ":")) + "\n" for row in rows)
+    except BaseException:
+        trace.unlink()
+        raise

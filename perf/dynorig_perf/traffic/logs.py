@@ -1,0 +1,168 @@
+"""Reads the requests of a JSON Lines log or a CSV file, one at a time."""
+
+import csv
+import hashlib
+import itertools
+import json
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dynorig_perf.errors import InputError
+from dynorig_perf.text import open_text
+from dynorig_perf.workloads.request import RowError
+from dynorig_perf.workloads.rows import ROW_LIMIT_CHARACTERS, read_rows
+from dynorig_perf.workloads.sharegpt import OUTPUT_KEYS, request_body
+from dynorig_perf.workloads.trace import LENGTH_LIMIT_TOKENS
+
+_LOG_LIMIT_BYTES = 1 << 40
+_HEADER_LINES = 20
+_NAMES = {
+    "time": "timestamp time ts datetime createdat starttime startedat requesttime arrivaltime",
+    "input": "prompttokens inputtokens contexttokens requesttokens inputlength",
+    "output": "completiontokens outputtokens generatedtokens responsetokens outputlength",
+}
+
+
+class Columns(NamedTuple):
+    """The columns or keys that the user named."""
+
+    time: str | None = None
+    input: str | None = None
+    output: str | None = None
+
+
+class LoggedRequest(NamedTuple):
+    time: object
+    input_tokens: int | None
+    output_tokens: int | None
+    prompt: str = ""
+    """Everything that the model read, in order."""
+    model: str = ""
+    output_limit: int | None = None
+    failed: bool = False
+
+
+def read_log(path: Path, columns: Columns) -> Iterator[tuple[str, LoggedRequest]]:
+    """Yields each request after its place for messages."""
+    with open_text(path) as file:
+        is_json = re.match(r"\s*(\[\s*)?\{|\s*\[\s*\]", file.read(1 << 16))
+    rows = read_rows(path, str(path), _LOG_LIMIT_BYTES) if is_json else _csv_rows(path, columns)
+    for place, row in rows:
+        try:
+            yield place, _request(row, columns)
+        except RowError as error:
+            raise InputError(f"{place}: {error}") from None
+        except RecursionError:
+            raise InputError(f"{place}: this is nested too deeply. Remove the row.") from None
+
+
+def _csv_rows(path: Path, columns: Columns) -> Iterator[tuple[str, dict[str, Any]]]:
+    with open_text(path) as file:
+        lines = iter(lambda: file.readline(ROW_LIMIT_CHARACTERS), "")
+        try:
+            start, header, separator = _header(lines, columns)
+        except (RowError, csv.Error) as error:
+            raise InputError(f"{path}: {error}") from None
+        reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+        try:
+            for cells in reader:
+                place = f"{path}, line {start + reader.line_num}"
+                if not "".join(cells).strip() or list(map(_plain, cells)) == list(map(_plain, header)):
+                    continue
+                if any(cells[len(header) :]) or any(header[len(cells) :]):
+                    raise InputError(
+                        f"{place}: the row has {len(cells)} cells, but the header has {len(header)}. "
+                        f"Complete or remove it, and quote any cell that holds {separator!r}."
+                    )
+                yield place, dict(zip(header, cells, strict=False))
+        except csv.Error as error:
+            line = start + reader.line_num
+            raise InputError(f"{path}, line {line}: this is not valid CSV ({error}). Check its quotes.") from None
+
+
+def _header(lines: Iterator[str], columns: Columns) -> tuple[int, list[str], str]:
+    """The line number, names and separator of the first line that names all three columns. Titles may precede it."""
+    missing = list(_NAMES)
+    for number, line in enumerate(itertools.islice(lines, _HEADER_LINES), 1):
+        for separator in ",;\t|":
+            names = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+            lacking = [column for column in _NAMES if _key(names, column, columns) is None]
+            if not lacking:
+                return number, names, separator
+            missing = min(missing, lacking, key=len)
+    raise RowError(
+        f"this is not JSON Lines, and no CSV header in its first {_HEADER_LINES} lines has a known name for: "
+        f"{', '.join(missing)}. Give the header's names with {', '.join(f'--{each}-column' for each in missing)}."
+    )
+
+
+def _key(keys: Iterable[str], column: str, columns: Columns) -> str | None:
+    chosen = getattr(columns, column)
+    names = [_plain(chosen)] if chosen else _NAMES[column].split()
+    found = [key for key in keys if _plain(key) in names]
+    if len(found) > 1:
+        raise RowError(f"the {column} may be `{found[0]}` or `{found[1]}`. Choose one with --{column}-column.")
+    return found[0] if found else None
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.lower())
+
+
+def _request(row: dict[str, Any], columns: Columns) -> LoggedRequest:
+    body, response = request_body(row) or row, _object(row.get("response"))
+    reply = _object(response.get("body")) or response
+    places = [_object(row.get("usage")), _object(reply.get("usage")), row, body]
+
+    def value(column: str) -> Any:
+        keys = ((place, _key(place, column, columns)) for place in places)
+        return next((place[key] for place, key in keys if key and place[key] not in (None, "")), None)
+
+    time = value("time")
+    statuses = (str(place.get(key)) for place in (row, response) for key in ("status", "status_code"))
+    return LoggedRequest(
+        row.get("created", reply.get("created")) if time is None and not columns.time else time,
+        _count(value("input")),
+        _count(value("output")),
+        _prompt(body),
+        str(body.get("model", "")),
+        next((body[key] for key in OUTPUT_KEYS if type(body.get(key)) is int and body[key] > 0), None),
+        any(re.fullmatch(r"[45]\d\d", status) for status in statuses)
+        or any(isinstance(place.get("error"), dict) and place["error"] for place in (row, reply)),
+    )
+
+
+def _object(value: object) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def _count(value: object) -> int | None:
+    if value is None or not (text := str(value).strip()):
+        return None
+    # 1.000 and 1,000 are left to the error: each may be one or a thousand.
+    if not (whole := re.fullmatch(r"(\d{1,9})([.,]00?)?", text)) or int(whole[1]) > LENGTH_LIMIT_TOKENS:
+        limit = f"{LENGTH_LIMIT_TOKENS:,}"
+        raise RowError(f"{text[:40]!r} is not a token count. Give a whole number up to {limit}, with no separators.")
+    return int(whole[1])
+
+
+def _prompt(body: dict[str, Any]) -> str:
+    """Tools come first, as in most chat templates."""
+    parts = [json.dumps(body["tools"], ensure_ascii=False)] if body.get("tools") else []
+    keys = ("system", "instructions", "messages", "input", "prompt", "text")
+    return "\n".join([*parts, *(_text(body[key]) for key in keys if body.get(key))])
+
+
+def _text(value: object) -> str:
+    if isinstance(value, list):
+        return "\n".join(map(_text, value))
+    if not isinstance(value, dict):
+        return str(value)
+    if re.search("image|audio|video|file", str(value.get("type"))):
+        # The size of encoded media says nothing about its tokens.
+        return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+    # The role leads, in whatever order the keys were logged.
+    keys = sorted(value.keys() - {"type", "cache_control"}, key=lambda key: (key != "role", key))
+    return "\n".join(_text(value[key]) for key in keys if value[key])
