@@ -107,6 +107,7 @@ def test_options_name_the_columns_and_the_unit():
     "row",
     [
         BODY | {"ts": 1704445200, "usage": USAGE},
+        BODY | {"ts": 1704445200, "usage": {"input_tokens": 2, "cache_read_input_tokens": 7, "output_tokens": 3}},
         {"body": json.dumps(BODY), "response": {"created": 1704445200, "usage": USAGE}},
         {"@timestamp": "2024-01-05T09:00:00Z", "request": {"body": BODY}, "response": {"body": {"usage": USAGE}}},
     ],
@@ -121,6 +122,14 @@ def test_models_share_no_prefix():
     first, second, third = (row["hash_ids"] for row in imported(lines(rows))[1])
 
     assert first == third != second
+
+
+def test_the_tokens_of_different_images_are_not_shared():
+    prompts = [["word " * 120, {"type": "image_url", "image_url": {"url": url}}] for url in "ab"]
+
+    shape, _ = imported(lines({"input": each, "usage": USAGE | {"prompt_tokens": 1150}} for each in prompts))
+
+    assert shape.reuse == pytest.approx(150 / 2300, abs=0.02)
 
 
 def test_the_command_says_what_it_estimated_and_left_out(tmp_path):

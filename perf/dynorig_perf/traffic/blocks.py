@@ -37,7 +37,7 @@ class Blocks:
         if hashes:
             steps_per_block = (len(hashes) - start) * BLOCK_TOKENS / max(1, tokens - shared * BLOCK_TOKENS)
             ends = (
-                (hashes[min(start + int(count * steps_per_block), len(hashes) - 1)], number, shared + count)
+                (hashes[min(start + max(1, int(count * steps_per_block)), len(hashes) - 1)], number, shared + count)
                 for count in range(1, full - shared + 1)
             )
             self._database.executemany("REPLACE INTO ends VALUES (?, ?, ?)", ends)

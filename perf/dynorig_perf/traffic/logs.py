@@ -1,6 +1,7 @@
 """Reads the requests of a JSON Lines log or a CSV file, one at a time."""
 
 import csv
+import functools
 import hashlib
 import itertools
 import json
@@ -18,6 +19,8 @@ from dynorig_perf.workloads.trace import LENGTH_LIMIT_TOKENS
 
 _LOG_LIMIT_BYTES = 1 << 40
 _HEADER_LINES = 20
+_MEDIA_FILLER = " the" * 1000
+"""Gives an image or a file the weight of about 1,000 tokens."""
 _NAMES = {
     "time": "timestamp time ts datetime createdat starttime startedat requesttime arrivaltime",
     "input": "prompttokens inputtokens contexttokens requesttokens inputlength",
@@ -47,7 +50,9 @@ class LoggedRequest(NamedTuple):
 def read_log(path: Path, columns: Columns) -> Iterator[tuple[str, LoggedRequest]]:
     """Yields each request after its place for messages."""
     with open_text(path) as file:
-        is_json = re.match(r"\s*(\[\s*)?\{|\s*\[\s*\]", file.read(1 << 16))
+        if not (head := file.read(1 << 16)):
+            raise InputError(f"{path} is empty. Export the log again.")
+    is_json = re.match(r"\s*(\{|\[\s*[{\]])", head)
     rows = read_rows(path, str(path), _LOG_LIMIT_BYTES) if is_json else _csv_rows(path, columns)
     for place, row in rows:
         try:
@@ -93,8 +98,9 @@ def _header(lines: Iterator[str], columns: Columns) -> tuple[int, list[str], str
                 return number, names, separator
             missing = min(missing, lacking, key=len)
     raise RowError(
-        f"this is not JSON Lines, and no CSV header in its first {_HEADER_LINES} lines has a known name for: "
-        f"{', '.join(missing)}. Give the header's names with {', '.join(f'--{each}-column' for each in missing)}."
+        f"it does not start with a JSON object, and no CSV header in its first {_HEADER_LINES} lines names the "
+        f"{', '.join(missing)}. Remove what precedes the JSON, or give the header's names with "
+        f"{', '.join(f'--{each}-column' for each in missing)}."
     )
 
 
@@ -107,6 +113,7 @@ def _key(keys: Iterable[str], column: str, columns: Columns) -> str | None:
     return found[0] if found else None
 
 
+@functools.lru_cache(1024)
 def _plain(name: str) -> str:
     return re.sub(r"[\W_]", "", name.lower())
 
@@ -120,11 +127,17 @@ def _request(row: dict[str, Any], columns: Columns) -> LoggedRequest:
         keys = ((place, _key(place, column, columns)) for place in places)
         return next((place[key] for place, key in keys if key and place[key] not in (None, "")), None)
 
-    time = value("time")
+    time, input_tokens = value("time"), _count(value("input"))
+    for usage in places[:2]:
+        if "input_tokens" in usage and "prompt_tokens" not in usage and not columns.input:
+            # Anthropic's form of usage leaves cached tokens out of `input_tokens`.
+            cached = sum(_count(usage.get(f"cache_{use}_input_tokens")) or 0 for use in ("read", "creation"))
+            input_tokens = _count((input_tokens or 0) + cached) if cached else input_tokens
+            break
     statuses = (str(place.get(key)) for place in (row, response) for key in ("status", "status_code"))
     return LoggedRequest(
         row.get("created", reply.get("created")) if time is None and not columns.time else time,
-        _count(value("input")),
+        input_tokens,
         _count(value("output")),
         _prompt(body),
         str(body.get("model", "")),
@@ -162,7 +175,7 @@ def _text(value: object) -> str:
         return str(value)
     if re.search("image|audio|video|file", str(value.get("type"))):
         # The size of encoded media says nothing about its tokens.
-        return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+        return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest() + _MEDIA_FILLER
     # The role leads, in whatever order the keys were logged.
     keys = sorted(value.keys() - {"type", "cache_control"}, key=lambda key: (key != "role", key))
     return "\n".join(_text(value[key]) for key in keys if value[key])

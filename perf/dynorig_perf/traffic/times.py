@@ -54,7 +54,7 @@ def _date(text: str) -> tuple[str, float, float | None]:
             dates = [datetime.fromisoformat(text)]
         except ValueError:
             orders = [False] if text[:4].isdecimal() else [False, True]
-            dates = [parser.parse(text, _NO_DATE, dayfirst=order, tzinfos=_zone) for order in orders]
+            dates = [parser.parse(text, default=_NO_DATE, dayfirst=order, tzinfos=_zone) for order in orders]
         if dates[0].year == _NO_DATE.year:
             raise ValueError
         seconds = [date.replace(tzinfo=date.tzinfo or UTC).timestamp() for date in dates]
