@@ -54,12 +54,6 @@ def work_of(result: Result, points: Sequence[Point]) -> Work:
     benchmark = result.provenance.config.get("benchmark")
     stored = benchmark.get("workload") if isinstance(benchmark, dict) else None
     workload: dict[str, Any] = stored if isinstance(stored, dict) else {}
-    defaults = {field.alias: field.default for field in WorkloadSpec.model_fields.values()}
-    settings = {
-        key: value
-        for key, value in workload.items()
-        if key not in _JUDGED_BY_EFFECT and value not in (None, defaults.get(key), _MEANING_OF_NULL.get(key))
-    }
     counts, capped = [point.requests for point in points], any(point.capped for point in points)
     unanswered = round(sum(each.too_long + each.failed + each.cut_short for each in counts) / len(points))
     complete = sum(each.complete for each in counts)
@@ -71,7 +65,7 @@ def work_of(result: Result, points: Sequence[Point]) -> Work:
     planned = None if capped and not workload else counts[0].planned
     return Work(
         simulated=result.simulated,
-        settings=settings,
+        settings=_settings(workload),
         file=str(file) if file else None,
         requests=requests if isinstance(requests, int) else planned,
         time_cap_seconds=cap if isinstance(cap, int | float) else None,
@@ -81,6 +75,21 @@ def work_of(result: Result, points: Sequence[Point]) -> Work:
         input_tokens=prefill / rate if prefill and rate else None,
         output_tokens=output / complete if output and complete and not ends_freely else None,
     )
+
+
+def planned_work(workload: WorkloadSpec) -> Work:
+    """What is known before a run."""
+    settings = _settings(workload.model_dump(mode="json"))
+    return Work(settings=settings, file=workload.sha256 or workload.source, requests=workload.requests)
+
+
+def _settings(workload: dict[str, Any]) -> dict[str, Any]:
+    defaults = {field.alias: field.default for field in WorkloadSpec.model_fields.values()}
+    return {
+        key: value
+        for key, value in workload.items()
+        if key not in _JUDGED_BY_EFFECT and value not in (None, defaults.get(key), _MEANING_OF_NULL.get(key))
+    }
 
 
 def why_not_comparable(ours: Work, theirs: Work) -> str | None:

@@ -7,13 +7,16 @@ from dynorig.checks.review import Review
 from dynorig.clusters import kind_of
 from dynorig.config.overrides import GPU_KEYS
 from dynorig.config.plan import Plan
+from dynorig_perf.comparable import planned_work
 from dynorig_perf.costs import usd_per_million
 from dynorig_perf.repeats import averaged
 from dynorig_perf.report import words
 from dynorig_perf.report.builder import Row, Table, build
+from dynorig_perf.report.demand import Capacity
 from dynorig_perf.report.words import MISSING
 from dynorig_perf.result import MetricsAtLoad
 from dynorig_perf.search import best_load
+from dynorig_perf.significance import Sample
 from dynorig_perf.text import printable
 from dynorig_perf.verdict import known_limits, missed_limits
 
@@ -53,6 +56,46 @@ def published_cost(plan: Plan | None) -> PublishedCost:
     unused = -hardware.nodes % hardware.block_nodes if price.prepaid and not hardware.hourly_usd else 0
     cost = usd_per_million(price.usd, speed * plan.gpus) if speed and plan.gpus else None
     return PublishedCost(row, speed, price.usd, cost, hardware.nodes / (hardware.nodes + unused) if unused else None)
+
+
+def published_capacity(name: str, found: Review) -> Capacity:
+    """The published request rate or, without one, the published tok/s over the workload's mean answer."""
+    name, plan, totals, cost = printable(name), found.plan, found.findings.workload, published_cost(found.plan)
+    if plan is None or not found.ok:
+        return Capacity(name, None, "it fails the checks")
+    if kind_of(plan).simulated:
+        return Capacity(name, None, "the sandbox has no published rate")
+    if cost.row is None:
+        return Capacity(name, None, "its recipe has no published throughput")
+    slo, changed = known_limits(plan.benchmark.slo, [cost.row]), _changes(plan)
+    if missed := missed_limits(cost.row, slo):
+        return Capacity(name, None, f"the published result misses the SLO of {words.limits(missed)}")
+    scale = (plan.gpus or 1) / (plan.recipe_gpus or 1)
+    basis = f"published for concurrency {cost.row.concurrency}"
+    if cost.row.requests_per_second and not any(key.startswith("benchmark.workload.") for key in changed):
+        rate = cost.row.requests_per_second * scale
+    elif cost.tokens_per_second_per_gpu and totals and totals.output_tokens:
+        tokens = cost.tokens_per_second_per_gpu * (plan.gpus or 1)
+        answer = totals.output_tokens / (totals.requests - totals.too_long)
+        rate, basis = tokens / answer, f"{basis} as {tokens:,.0f} tok/s, with {answer:,.0f} tokens in a mean answer"
+    else:
+        return Capacity(name, None, "no request rate is published, and the answers' lengths are not known offline")
+    if unknown := [words.label(key) for key, limit in plan.benchmark.slo or () if limit and not getattr(cost.row, key)]:
+        basis += f". The limit on {', '.join(unknown)} is not checked, because that was not published"
+    if changed:
+        basis += f". That may not hold, because the stack changes {', '.join(changed)}"
+    return Capacity(
+        name,
+        Sample.of([rate]),
+        basis,
+        planned_work(plan.benchmark.workload),
+        plan.benchmark.slo,
+        plan.deployment.model,
+        plan.gpus,
+        plan.hardware.nodes,
+        cost.hourly_usd,
+        plan.hardware.block_nodes if cost.pro_rata_share else 1,
+    )
 
 
 def compare(reviews: Mapping[str, Review]) -> Table:
@@ -98,5 +141,10 @@ def _notes(plan: Plan, cost: PublishedCost) -> Iterator[str]:
         return
     if missed := missed_limits(cost.row, known_limits(plan.benchmark.slo, [cost.row])):
         yield f"the published result misses the SLO of {words.limits(missed)}."
-    if changed := [key for key in plan.overrides if key.startswith((*GPU_KEYS, "serving.", "benchmark.workload."))]:
+    if changed := _changes(plan):
         yield f"it changes {', '.join(changed)}, so the published speed may not apply."
+
+
+def _changes(plan: Plan) -> list[str]:
+    """The overrides that bear on the speed."""
+    return [key for key in plan.overrides if key.startswith((*GPU_KEYS, "serving.", "benchmark.workload."))]

@@ -28,7 +28,8 @@ class Review:
     def ok(self) -> bool:
         return all(problem.warning for problem in self.findings.problems)
 
-    def as_json(self) -> str:
+    def as_json(self, **more: object) -> str:
+        """`more` are further keys of the document."""
         estimate, totals = self.findings.estimate, self.findings.workload
         workload = totals and {
             "requests": totals.requests,
@@ -44,7 +45,7 @@ class Review:
             "estimate": {"gpuMinutes": estimate.gpu_minutes, "usd": estimate.usd, "arithmetic": estimate.arithmetic},
             "plan": self.plan and self.plan.model_dump(mode="json"),
         }
-        return json.dumps(redact_tree(document), indent=2)
+        return json.dumps(redact_tree(document | more), indent=2)
 
     def as_text(self) -> str:
         return "\n".join(self._lines(self.plan)) if self.plan else ""

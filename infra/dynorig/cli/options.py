@@ -28,6 +28,10 @@ Sets = Annotated[
     typer.Option("--set", metavar="KEY=VALUE", help="Override a setting for this command only. The value is YAML."),
 ]
 Sandbox = Annotated[bool, typer.Option("--sandbox", help="Use the local sandbox, with state of its own.")]
+Demand = Annotated[
+    float | None,
+    typer.Option(metavar="RPS", help="Show the GPUs and dollars a month that serve this many requests a second."),
+]
 Vary = Annotated[
     list[str] | None,
     typer.Option(metavar="KEY=LIST", help="A setting and its values, in place of tune.vary. It can be repeated."),

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from dynorig.cli.limits import Slo, parse_limits
+from dynorig.cli.options import Demand
 from dynorig_perf.errors import InputError, RunError
 
 DEFAULT_TOLERANCE_PERCENT = 5
@@ -32,6 +33,7 @@ def report(
         ),
     ] = None,
     slo: Slo = None,
+    demand: Demand = None,
 ) -> None:
     """Compare results and name the best one within the SLO, in the terminal or as HTML, Markdown or CSV."""
     from rich.console import Console
@@ -39,9 +41,11 @@ def report(
     from dynorig_perf import store
     from dynorig_perf.report import files, terminal
     from dynorig_perf.report.baseline import compare
-    from dynorig_perf.report.runs import name_runs
+    from dynorig_perf.report.demand import demand_table, measured_capacity, require_usable
+    from dynorig_perf.report.runs import name_runs, simulated_mark
     from dynorig_perf.specs import SloSpec
 
+    require_usable(demand)
     if tolerance is not None and baseline is None:
         raise InputError("--tolerance has nothing to apply to. Add --baseline RESULT.")
     if tolerance is not None and not math.isfinite(tolerance):
@@ -57,15 +61,17 @@ def report(
             raise InputError(f"--baseline {baseline} holds {len(found)} results. Give one, such as {found[-1]}.")
         percent = DEFAULT_TOLERANCE_PERCENT if tolerance is None else tolerance
         comparison = compare(runs, name_runs([store.load(found[0])])[0], percent)
+    extra = [demand_table([measured_capacity(run) for run in runs], demand, simulated_mark(runs))] if demand else []
+    extra += [comparison.table] if comparison else []
     if output is None:
         terminal.show(loaded, Console(), limits)
     else:
-        files.write(output, runs, comparison.table if comparison else None)
+        files.write(output, runs, extra)
         typer.echo(f"Wrote {output}", err=True)
-    if comparison is not None:
-        terminal.show_table(comparison.table, Console())
-        if comparison.failures:
-            raise RunError("\n  ".join(["The baseline is not met.", *comparison.failures]))
+    for table in extra:
+        terminal.show_table(table, Console())
+    if comparison and comparison.failures:
+        raise RunError("\n  ".join(["The baseline is not met.", *comparison.failures]))
 
 
 def _results_in(given: Path) -> list[Path]:

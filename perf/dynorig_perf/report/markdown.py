@@ -14,13 +14,13 @@ from dynorig_perf.text import printable
 _MARKUP = re.compile(r"[\\`*_\[\]|~$#!@]")
 
 
-def render(runs: Sequence[Run], extra: Table | None = None, conclusion: str = "") -> str:
+def render(runs: Sequence[Run], extra: Sequence[Table] = (), conclusion: str = "") -> str:
     opening = answer(runs, conclusion)
     blocks = ["# Benchmark report", f"**{_text(opening.sentence).strip()}**"]
     blocks += [f"> Caution: {_text(text)}" for text in opening.cautions]
     if simulated_mark(runs):
         blocks.append(f"> {SIMULATED}")
-    first = [opening.table, opening.apart, extra, tables.headline(runs), tables.causes(runs)]
+    first = [opening.table, opening.apart, *extra, tables.headline(runs), tables.causes(runs)]
     blocks += [_table(table) for table in first if table]
     for run in runs:
         if found := notes(run):

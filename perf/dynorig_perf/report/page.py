@@ -18,7 +18,7 @@ from dynorig_perf.text import printable
 _MORE_METRICS = ("ttft_ms_p95", "requests_per_second", "cache_hit_percent")
 
 
-def render(runs: Sequence[Run], extra: Table | None = None, conclusion: str = "") -> str:
+def render(runs: Sequence[Run], extra: Sequence[Table] = (), conclusion: str = "") -> str:
     found = answer(runs, conclusion)
     # More lines than there are colours cannot be told apart, and would take minutes to lay out.
     places = sorted(found.compared[: len(canvas.COLORS)])
