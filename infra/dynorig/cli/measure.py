@@ -39,6 +39,12 @@ def measure(
             metavar="STACK", help="Use this recipe's benchmark and published rows.", autocompletion=complete_stack
         ),
     ] = None,
+    name: Annotated[
+        str | None,
+        typer.Option(
+            "--name", metavar="NAME", help="Names the run in results/ and in reports, in place of its model or recipe."
+        ),
+    ] = None,
     sets: Sets = None,
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Where result.json goes, in place of results/NAME/RUN-ID.")
@@ -73,7 +79,18 @@ def measure(
     pages, ids = [metrics_url(each) for each in metrics or ()], gpu_ids(local_gpus)
     gpus = len(ids) if ids and gpus is None else gpus
     request = run.MeasureRequest(
-        url, model, tokenizer, gpus, hourly_usd, like, sets or (), out, api_key=key, metrics=pages, local_gpus=ids
+        url,
+        model,
+        tokenizer,
+        gpus,
+        hourly_usd,
+        like,
+        sets or (),
+        out,
+        name=name,
+        api_key=key,
+        metrics=pages,
+        local_gpus=ids,
     )
     measured = run.measure(request, log)
     show([measured.result], Console())

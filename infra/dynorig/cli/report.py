@@ -2,13 +2,16 @@
 
 import math
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from dynorig.cli.limits import Slo, parse_limits
 from dynorig.cli.options import Demand
 from dynorig_perf.errors import InputError, RunError
+
+if TYPE_CHECKING:
+    from dynorig_perf.report.runs import Run
 
 DEFAULT_TOLERANCE_PERCENT = 5
 
@@ -21,7 +24,8 @@ def report(
         Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write a .html, .md or .csv file.")
     ] = None,
     baseline: Annotated[
-        Path | None, typer.Option(metavar="RESULT", help="Exit 1 if a result is worse than this one, or not valid.")
+        list[Path] | None,
+        typer.Option(metavar="RESULT", help="Exit 1 if a result is worse than the median of these, or not valid."),
     ] = None,
     tolerance: Annotated[
         float | None,
@@ -29,49 +33,77 @@ def report(
             min=0,
             metavar="PERCENT",
             show_default=str(DEFAULT_TOLERANCE_PERCENT),
-            help="How much worse than the baseline a metric may be.",
+            help="How far a metric may be from the baseline, or from its usual value.",
         ),
     ] = None,
     slo: Slo = None,
     demand: Demand = None,
+    history: Annotated[
+        bool, typer.Option("--history", help="Show the runs by date, and mark where a metric left its usual range.")
+    ] = False,
 ) -> None:
     """Compare results and name the best one within the SLO, in the terminal or as HTML, Markdown or CSV."""
     from rich.console import Console
 
     from dynorig_perf import store
     from dynorig_perf.report import files, terminal
-    from dynorig_perf.report.baseline import compare
+    from dynorig_perf.report.baseline import compare_with_several
     from dynorig_perf.report.demand import demand_table, measured_capacity, require_usable
+    from dynorig_perf.report.history import history_of, series
     from dynorig_perf.report.runs import name_runs, simulated_mark
     from dynorig_perf.specs import SloSpec
 
     require_usable(demand)
-    if tolerance is not None and baseline is None:
-        raise InputError("--tolerance has nothing to apply to. Add --baseline RESULT.")
+    if tolerance is not None and not baseline and not history:
+        raise InputError("--tolerance has nothing to apply to. Add --baseline RESULT or --history.")
     if tolerance is not None and not math.isfinite(tolerance):
         raise InputError(f"--tolerance is {tolerance}. Give a percentage, such as {DEFAULT_TOLERANCE_PERCENT}.")
-    paths = list({path.resolve(): path for given in results for path in _results_in(given)}.values())
-    loaded = [store.load(path) for path in paths]
+    paths = _find(results)
+    loaded = [store.load(path) for path in paths.values()]
     limits = parse_limits(SloSpec, "--slo", slo)
-    runs = name_runs(loaded, [path.parent for path in paths], limits)
+    runs = name_runs(loaded, [path.parent for path in paths.values()], limits)
     comparison = None
-    if baseline is not None:
-        found = store.find(baseline)
-        if len(found) > 1:
-            raise InputError(f"--baseline {baseline} holds {len(found)} results. Give one, such as {found[-1]}.")
-        percent = DEFAULT_TOLERANCE_PERCENT if tolerance is None else tolerance
-        comparison = compare(runs, name_runs([store.load(found[0])])[0], percent)
-    extra = [demand_table([measured_capacity(run) for run in runs], demand, simulated_mark(runs))] if demand else []
+    percent = DEFAULT_TOLERANCE_PERCENT if tolerance is None else tolerance
+    if baseline:
+        others = _find(baseline)
+        earlier = name_runs([store.load(path) for path in others.values()])
+        judged, reference = _sides(dict(zip(paths, runs, strict=True)), dict(zip(others, earlier, strict=True)))
+        comparison = compare_with_several(judged, reference, percent)
+    # The details of every night would bury the history.
+    shown = [each[-1] for each in series(runs)] if history else runs
+    extra = [demand_table([measured_capacity(run) for run in shown], demand, simulated_mark(shown))] if demand else []
+    conclusion, tables = history_of(runs, percent) if history else ("", [])
+    extra += tables
     extra += [comparison.table] if comparison else []
-    if output is None:
+    if output is None and not history:
         terminal.show(loaded, Console(), limits)
-    else:
-        files.write(output, runs, extra)
+    elif output:
+        files.write(output, runs if files.format_of(output) == ".csv" else shown, extra, conclusion)
         typer.echo(f"Wrote {output}", err=True)
+    if conclusion:
+        typer.secho(f"{conclusion}\n", bold=True)
     for table in extra:
         terminal.show_table(table, Console())
     if comparison and comparison.failures:
         raise RunError("\n  ".join(["The baseline is not met.", *comparison.failures]))
+
+
+def _sides(results: dict[Path, "Run"], baseline: dict[Path, "Run"]) -> tuple[list["Run"], list["Run"]]:
+    """The runs to judge, and those to judge them by. If both name the same runs, the newest is judged."""
+    from dynorig_perf.report.runs import by_date
+
+    if len(baseline) == 1:
+        return [*results.values()], [*baseline.values()]
+    judged = {path: run for path, run in results.items() if path not in baseline} or results
+    if results.keys() == baseline.keys():
+        newest = by_date([*results.values()])[-1]
+        judged = {path: run for path, run in results.items() if run is newest}
+    return [*judged.values()], [run for path, run in baseline.items() if path not in judged]
+
+
+def _find(given: list[Path]) -> dict[Path, Path]:
+    """Each result's file once, by its real path."""
+    return {path.resolve(): path for each in given for path in _results_in(each)}
 
 
 def _results_in(given: Path) -> list[Path]:

@@ -51,6 +51,14 @@ class MeasureRequest:
     """The URLs of Prometheus pages beside the server's own."""
     local_gpus: Sequence[str] = ()
     """The indexes or UUIDs of this machine's GPUs that serve."""
+    name: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.name is not None and not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}", self.name):
+            raise InputError(
+                "--name must suit a folder. Give up to 63 letters, digits, dots, dashes or underscores "
+                "that start with a letter or digit, such as nightly."
+            )
 
 
 @dataclass(frozen=True)
@@ -92,7 +100,7 @@ def _measure(request: MeasureRequest, copies: Path, log: Progress) -> Measured:
     server = discover(request.url, request.model, request.api_key, settings.benchmark.workload)
     context = settings.context_length or server.context_length
     log(f"{server.url} serves {server.model}" + (f", with a context of {context:,} tokens" if context else ""))
-    name = settings.like.stack if settings.like else _folder_name(server.model)
+    name = request.name or (settings.like.stack if settings.like else _folder_name(server.model))
     require_writable(request.out or request.cwd / "results" / name, "Fix that, or pass another --out DIR.")
     workload = _stage(settings.benchmark.workload, context, copies, log)
     accuracy = settings.benchmark.accuracy

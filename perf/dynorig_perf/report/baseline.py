@@ -1,7 +1,9 @@
-"""Checks results against an earlier one, for CI."""
+"""Checks results against earlier ones, for CI."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from statistics import median
 from typing import NamedTuple
 
 from dynorig_perf.comparable import why_not_comparable, work_of
@@ -10,10 +12,11 @@ from dynorig_perf.quality import Accuracy
 from dynorig_perf.repeats import mean
 from dynorig_perf.report import quality, words
 from dynorig_perf.report.builder import Row, Table, build
+from dynorig_perf.report.history import series, title_of
 from dynorig_perf.report.runs import Run, headline_metrics, other_goodput, other_work, simulated_mark
 from dynorig_perf.report.tables import load_column
 from dynorig_perf.report.words import MISSING
-from dynorig_perf.result import METRICS, Load, Metric
+from dynorig_perf.result import METRICS, Load, Metric, Point
 from dynorig_perf.significance import Sample, difference
 from dynorig_perf.text import printable
 from dynorig_perf.verdict import meets, missed_limits
@@ -62,6 +65,56 @@ def compare(runs: Sequence[Run], baseline: Run, tolerance_percent: float) -> Com
         failures += [check.failure for check in checks if check.failure]
     title = f"Against the baseline {baseline.name}, tolerance {tolerance_percent:g}%"
     return Comparison(build(title, rows, simulated_mark(runs), notes), failures)
+
+
+def compare_with_several(runs: Sequence[Run], earlier: Sequence[Run], tolerance_percent: float) -> Comparison:
+    """Compares with the median of the earlier runs, which a slow decline in the last of them does not move."""
+    if len(earlier) == 1:
+        return compare(runs, earlier[0], tolerance_percent)
+    group, *others = series(earlier)
+    if others:
+        names = ", ".join(map(title_of, [group, *others]))
+        raise InputError(f"--baseline holds the runs of several stacks: {names}. Give those of one.")
+    usable = [each for each in group if each.valid and each.measured]
+    alike = [each for each in usable if not any(other_work(run, each) or other_goodput(run, each) for run in runs)]
+    found = compare(runs, _median_run(alike) if alike else (usable or group)[-1], tolerance_percent)
+    if left_out := len(group) - max(1, len(alike)):
+        note = f"The baseline leaves out {left_out} of its {len(group)} runs, as not valid or as other work."
+        return replace(found, table=replace(found.table, notes=[*found.table.notes, note]))
+    return found
+
+
+def _median_run(runs: Sequence[Run]) -> Run:
+    """The newest run, with the median of each metric, search and accuracy, and the loads and probes of most runs."""
+    newest = runs[-1]
+    searches = [run.result.search for run in runs if run.result.search]
+    searches.sort(key=lambda search: (search.best or Load()).order)
+    search = searches[len(searches) // 2] if newest.result.search else None
+    counts = Counter(load for run in runs for load in run.measured)
+    loads = [load for load, count in counts.items() if 2 * count > len(runs) or (search and load == search.best)]
+    points = [
+        _median_point([run.measured[load] for run in runs if load in run.measured]) for load in loads or newest.measured
+    ]
+    scores = [run.result.accuracy for run in runs if run.result.accuracy]
+    scores = sorted((each for each in scores if _same_questions(each, scores[-1])), key=lambda each: each.score)
+    passed = [probe for run in runs for probe in run.result.probes if probe.status == "passed"]
+    passes = Counter(probe.name for probe in passed)
+    typical = {
+        "points": points,
+        "search": search,
+        "accuracy": scores[len(scores) // 2] if scores else None,
+        "probes": [probe for probe in passed if 2 * passes[probe.name] >= len(runs)],
+    }
+    name = f"{title_of(runs)} (median of {len(runs)} runs)" if len(runs) > 1 else newest.name
+    return replace(newest, name=name, result=newest.result.model_copy(update=typical))
+
+
+def _median_point(runs: Sequence[Sequence[Point]]) -> Point:
+    """`runs` holds each run's repeats of one load."""
+    values = {name: [value for each in runs if (value := mean(each, name)) is not None] for name in METRICS}
+    medians = {name: median(each) if each else None for name, each in values.items()}
+    overloaded = 2 * sum(any(point.overloaded for point in each) for each in runs) > len(runs)
+    return runs[-1][0].model_copy(update={**medians, "overloaded": overloaded})
 
 
 def _speed_checks(run: Run, baseline: Run, tolerance_percent: float) -> Iterator[_Check]:

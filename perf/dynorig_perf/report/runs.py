@@ -1,7 +1,9 @@
 """The results of one report, each under a name of its own."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -44,6 +46,16 @@ class Run:
     @cached_property
     def valid(self) -> bool:
         return self.result.valid and all(point.valid for point in self.result.points)
+
+    @cached_property
+    def started_at(self) -> datetime | None:
+        """In UTC, from the run's id or else from its first point or phase."""
+        with suppress(ValueError):
+            return datetime.strptime(self.result.run_id[:15], "%Y%m%d-%H%M%S").replace(tzinfo=UTC)
+        times = [each.started_at for each in self.result.points] + [
+            each.started_at for each in self.result.timeline.phases
+        ]
+        return min((time.replace(tzinfo=time.tzinfo or UTC).astimezone(UTC) for time in times if time), default=None)
 
     @cached_property
     def points(self) -> list[Point]:
@@ -206,6 +218,11 @@ def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
             yield from _flatten(value, f"{prefix}{key}.")
         elif value is not None and value != "":
             yield printable(f"{prefix}{key}"), printable(setting(value))
+
+
+def by_date(runs: Sequence[Run]) -> list[Run]:
+    """Oldest first, after any that have no date."""
+    return sorted(runs, key=lambda run: run.started_at or datetime.min.replace(tzinfo=UTC))
 
 
 def rate(runs: Sequence[Run]) -> str:
