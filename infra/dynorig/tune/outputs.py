@@ -35,7 +35,7 @@ def write(prepared: Prepared, tuning: Tuning, folder: Path) -> None:
                 name = f"{place}. {prepared.name_of(trial.overrides)} ({trial.stage})"
                 runs.append(Run(name, store.load(folder / trial.folder), folder / trial.folder))
     if runs:
-        files.write(folder / "report.html", runs, trials_table(prepared, tuning), redact(tuning.conclusion))
+        files.write(folder / "report.html", runs, [trials_table(prepared, tuning)], redact(tuning.conclusion))
 
 
 def _compared(tuning: Tuning) -> tuple[Stage | None, int]:

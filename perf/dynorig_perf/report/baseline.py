@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from dynorig_perf.comparable import why_not_comparable, work_of
 from dynorig_perf.errors import InputError
-from dynorig_perf.quality import Accuracy
 from dynorig_perf.repeats import mean
 from dynorig_perf.report import quality, words
 from dynorig_perf.report.builder import Row, Table, build
@@ -17,7 +16,6 @@ from dynorig_perf.report.runs import Run, headline_metrics, other_goodput, other
 from dynorig_perf.report.tables import load_column
 from dynorig_perf.report.words import MISSING
 from dynorig_perf.result import METRICS, Load, Metric, Point
-from dynorig_perf.significance import Sample, difference
 from dynorig_perf.text import printable
 from dynorig_perf.verdict import meets, missed_limits
 
@@ -96,7 +94,7 @@ def _median_run(runs: Sequence[Run]) -> Run:
         _median_point([run.measured[load] for run in runs if load in run.measured]) for load in loads or newest.measured
     ]
     scores = [run.result.accuracy for run in runs if run.result.accuracy]
-    scores = sorted((each for each in scores if _same_questions(each, scores[-1])), key=lambda each: each.score)
+    scores = sorted((each for each in scores if each.has_questions_of(scores[-1])), key=lambda each: each.score)
     passed = [probe for run in runs for probe in run.result.probes if probe.status == "passed"]
     passes = Counter(probe.name for probe in passed)
     typical = {
@@ -166,8 +164,8 @@ def _quality_checks(run: Run, baseline: Run) -> Iterator[_Check]:
             failure = f"{run.label}: the {name} probe passed in the baseline, and now fails."
             yield _Check("", f"Probe {name}", "passed", "failed", "", failure)
     ours, theirs = run.result.accuracy, baseline.result.accuracy
-    if ours and theirs and _same_questions(ours, theirs) and not baseline.result.simulated:
-        drop, noise = (theirs.score - ours.score) * 100, _noise(ours, theirs) * 100
+    if ours and theirs and ours.has_questions_of(theirs) and not baseline.result.simulated:
+        drop, noise = (theirs.score - ours.score) * 100, ours.noise_against(theirs) * 100
         before, now = quality.score(theirs), quality.score(ours)
         failure = f"{run.label}: accuracy went from {before} to {now}, beyond the noise of {noise:.1f} points."
         yield _Check("", "Accuracy", before, now, f"{0.0 - drop:+.1f} points", failure if drop > noise else None)
@@ -175,22 +173,11 @@ def _quality_checks(run: Run, baseline: Run) -> Iterator[_Check]:
 
 def _notes(run: Run, baseline: Run) -> Iterator[str]:
     ours, theirs = run.result.accuracy, baseline.result.accuracy
-    if theirs and not baseline.result.simulated and not (ours and _same_questions(ours, theirs)):
+    if theirs and not baseline.result.simulated and not (ours and ours.has_questions_of(theirs)):
         reason = "asked other questions" if ours else "did not measure it"
         yield f"Accuracy is not compared, because {run.name} {reason}."
     if run.model and baseline.model and run.model != baseline.model:
         yield f"{run.name} serves another model on the same work: {run.model}, against {baseline.model}."
-
-
-def _same_questions(ours: Accuracy, theirs: Accuracy) -> bool:
-    return (ours.task, ours.sha256) == (theirs.task, theirs.sha256)
-
-
-def _noise(ours: Accuracy, theirs: Accuracy) -> float:
-    """The difference between two scores that chance explains."""
-    if not ours.total or not theirs.total:
-        return 1
-    return difference(Sample.of_share(ours.correct, ours.total), Sample.of_share(theirs.correct, theirs.total)).margin
 
 
 def _require_comparable(runs: Sequence[Run], baseline: Run) -> None:

@@ -36,9 +36,8 @@ def format_of(path: Path) -> str:
     return ending
 
 
-def write(path: Path, runs: Sequence[Run], extra: Table | Sequence[Table] = (), conclusion: str = "") -> None:
+def write(path: Path, runs: Sequence[Run], extra: Sequence[Table] = (), conclusion: str = "") -> None:
     """A page or Markdown opens with the caller's `conclusion`, if any, and shows `extra` right after the answer."""
-    extra = [extra] if isinstance(extra, Table) else extra
     match format_of(path):
         case ".html":
             from dynorig_perf.report import page  # matplotlib takes a second to load
