@@ -23,6 +23,7 @@ from dynorig_perf.secrets import redact_tree
 LIMIT_VARIANTS = 256
 _SECTIONS = ("serving", "benchmark")
 _FIXED = ("serving.name", "benchmark.name", "benchmark.enabled")
+_JUDGING = ("benchmark.slo", "benchmark.goodput", "benchmark.maxFailedPercent")
 
 Overrides = dict[str, Any]
 """Settings by dotted key."""
@@ -175,6 +176,9 @@ def _checked(overrides: Overrides, source: str) -> Overrides:
             message = f"{shown(key)} cannot be varied, because all variants share one cluster, pool and deployment."
             remedy = "Name a `serving.` or `benchmark.` key. A group needs a list of maps: [{serving.workers: 4}, ...]."
             raise config_error(source, message, remedy)
+        if key.startswith(_JUDGING):
+            message = f"{shown(key)} cannot be varied, because a variant would then win on easier terms."
+            raise config_error(source, message, "Set it once, with --set or in the recipe.")
     return overrides
 
 

@@ -53,6 +53,7 @@ def test_a_group_changes_keys_together_and_a_variant_that_does_not_fit_is_droppe
         (["serving.kvEvents"], "has no values"),
         (["serving.kvEvents=[]"], "no list of values"),
         (["serving.kvEvnts=[true]"], "Did you mean serving.kvEvents"),
+        (["benchmark.slo.ttftMsP99=[100,9000]"], "easier terms"),
         (["hardware.nodes=[1,2]"], "cannot be varied"),
         (["g=[{cluster.kind: existing}]"], "cannot be varied"),
         (["serving.workers=[4]", "serving.workers=[2]"], "given twice"),
