@@ -74,6 +74,11 @@ def model_location(serving: ServingSpec) -> str:
     return serving.model if serving.revision == "main" else str(pinned_path(serving.model, serving.revision))
 
 
+def offloads_weights(settings: Settings) -> bool:
+    """For vLLM and SGLang, which name these options alike. A size of 0 or less turns one off."""
+    return any((number(settings.get(name)) or 0) > 0 for name in ("cpu-offload-gb", "offload-group-size"))
+
+
 def is_on(value: JsonValue) -> bool:
     return str(value).lower() in ("true", "1", "yes", "on")
 

@@ -14,6 +14,7 @@ from dynorig_components.engines._settings import (
     lookup,
     model_location,
     number,
+    offloads_weights,
     size_in_bytes,
 )
 from dynorig_components.engines._table import Engine, Launch, Option
@@ -126,9 +127,7 @@ ENGINE: Engine = Engine(
             given.get("hicache-size"), 10**9 * is_on(given.get("enable-hierarchical-cache"))
         ),
         "host_cache_ratio": _host_cache_ratio,
-        "offloads_weights": lambda given: any(
-            (number(given.get(name)) or 0) > 0 for name in ("cpu-offload-gb", "offload-group-size")
-        ),
+        "offloads_weights": offloads_weights,
     },
     parallel_sizes=lambda given: ["tp-size", "pp-size", *([] if _splits_attention_by_request(given) else ["dp-size"])],
     inner_parallel_sizes=("dp-size", "ep-size", "dcp-size"),

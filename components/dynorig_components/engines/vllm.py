@@ -7,7 +7,15 @@ from pydantic import JsonValue
 from dynorig_components.engines import _rules as rules
 from dynorig_components.engines._flags import command_line
 from dynorig_components.engines._options import config_key
-from dynorig_components.engines._settings import Settings, is_on, lookup, model_location, number, size_in_bytes
+from dynorig_components.engines._settings import (
+    Settings,
+    is_on,
+    lookup,
+    model_location,
+    number,
+    offloads_weights,
+    size_in_bytes,
+)
 from dynorig_components.engines._table import Engine, Launch, Option
 from dynorig_components.specs.deployment import WorkerGroup
 from dynorig_components.specs.serving import ServingSpec
@@ -136,9 +144,7 @@ ENGINE: Engine = Engine(
         "host_cache_bytes_per_gpu": lambda given: _connector_bytes(
             given.get("kv-transfer-config"), "cpu_bytes_to_use_per_rank"
         ),
-        "offloads_weights": lambda given: any(
-            number(given.get(name)) for name in ("cpu-offload-gb", "offload-group-size")
-        ),
+        "offloads_weights": offloads_weights,
     },
     parallel_sizes=_parallel_sizes,
     inner_parallel_sizes=("decode-context-parallel-size", "speculative-config.draft_tensor_parallel_size"),

@@ -163,6 +163,7 @@ def test_the_memory_rules_read_every_spelling():
     assert group("vllm", {"--cpu_offload_gb": 20}).offloads_weights
     assert group("llamacpp", {"gpu-layers": 0}).offloads_weights
     assert not group("vllm", {"cpu-offload-gb": 0}).offloads_weights
+    assert not any(group(engine, {"offload-group-size": -1}).offloads_weights for engine in ("vllm", "sglang"))
 
 
 @pytest.mark.parametrize("engine", ["trtllm", "vllm", "sglang"])
