@@ -14,18 +14,19 @@ from bench import commands, diagnosis, endpoint, gpu_time, telemetry, tune
 from bench.pair import Pair
 
 _SUITES = {
+    "tune": tune.against_all,
+    "point": gpu_time.one_point,
+    "sweep": gpu_time.sweep,
+    "sharegpt": gpu_time.sharegpt_sweep,
     "check": commands.check_start,
     "preview": commands.preview,
     "scale": commands.scale,
     "import": commands.import_log,
+    "report": commands.report,
     "measure": endpoint.sweep,
     "capacity": endpoint.capacity,
     "telemetry": telemetry.cost,
-    "report": commands.report,
-    "point": gpu_time.one_point,
-    "sweep": gpu_time.sweep,
     "diagnosis": diagnosis.planted_causes,
-    "tune": tune.against_all,
     "tune-cpu": tune.on_cpus,
 }
 
@@ -40,7 +41,11 @@ def main(
     for name in suites or _SUITES:
         typer.echo(f"Measuring {name}", err=True)
         with tempfile.TemporaryDirectory(prefix="dynorig-bench-") as folder:
-            pairs += _SUITES[name](Path(folder))
+            measured = _SUITES[name](Path(folder))
+        # All suites take over an hour, so an interruption must not lose the finished ones.
+        for pair in measured:
+            typer.echo(" | ".join(pair.as_row()), err=True)
+        pairs += measured
     if as_json:
         print(json.dumps([pair.as_json() for pair in pairs], indent=2))
     else:

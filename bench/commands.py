@@ -59,7 +59,7 @@ class Usage(NamedTuple):
 def check_start(_: Path) -> list[Pair]:
     imports = "from pydantic import BaseModel; import typer, yaml, rich.console"
     ours, bare = _in_turn(Command([DYNORIG, "check", "b200"]), Command([sys.executable, "-c", imports]))
-    return [Pair("`dynorig check b200`", ours.seconds, "importing its libraries", bare.seconds, 2)]
+    return [Pair("`dynorig check b200`", ours.seconds, "importing its libraries", bare.seconds, 1.7)]
 
 
 def preview(folder: Path) -> list[Pair]:
@@ -70,7 +70,7 @@ def preview(folder: Path) -> list[Pair]:
         commands.append(Command(words, stack.workspace.work_dir, stack.workspace.env_vars))
     Path(commands[1].cwd, "__main__.py").write_text(_SMALLEST_PROGRAM)
     ours, smallest = _in_turn(*commands)
-    return [Pair("`pulumi preview -s b200`", ours.seconds, "one resource per provider", smallest.seconds, 1.5)]
+    return [Pair("`pulumi preview -s b200`", ours.seconds, "one resource per provider", smallest.seconds, 1.3)]
 
 
 def scale(folder: Path) -> list[Pair]:

@@ -45,7 +45,7 @@ def sweep(folder: Path) -> list[Pair]:
         totals = ((point["outputTokensPerSecond"], min(point["concurrency"], _SLOTS) * per_slot) for point in points)
         total_errors.append(max(_error(*pair) for pair in totals))
     return [
-        Pair("`measure`, three points", ours, "three AIPerf commands", plain, 1),
+        Pair("`measure`, three points", ours, "three AIPerf commands", plain, 0.6),
         Pair("its first request", starts, "the limit", [30], 1),
         Pair("its worst error in user tok/s", user_errors, "the limit", [3], 1, "%"),
         Pair("its worst error in total tok/s", total_errors, "the limit", [3], 1, "%"),

@@ -1,4 +1,4 @@
-"""How long `dynorig run` holds simulated GPUs, beside the floor and beside the recipe done by hand."""
+"""How long `dynorig run` holds simulated GPUs, beside the floor: one model load and the requests."""
 
 import json
 import os
@@ -8,13 +8,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from bench.by_hand import by_hand
 from bench.commands import DYNORIG
 from bench.pair import ROUNDS, Pair
 from bench.pod_record import recording
 from dynorig.config.load import load_plan
 from dynorig.lifecycle.stacks import HELD
 from dynorig.sandbox import api
+from dynorig.sandbox.overlay import HUB
 from dynorig.tools.folders import kept_sandboxes
 
 # At a quarter of its speed the mock engine replays the trace in a minute. The warm-up shrinks as much, and so lasts
@@ -23,7 +23,8 @@ _SLOW_WORKERS = [
     'serving.env={DYNORIG_MOCK_LOAD_SECONDS: "60", DYNORIG_MOCK_SPEEDUP: "0.25"}',
     "benchmark.warmup={inputTokens: 2000, outputTokens: 100}",
 ]
-_SWEEP = [128, 160, 192, 224]
+_SHAREGPT = f"benchmark.workload={{kind: sharegpt, source: '{HUB}/workloads/sharegpt.json', sha256: null}}"
+_FLOOR = "worker start + warm-up + replay"
 
 
 @dataclass(frozen=True)
@@ -35,13 +36,10 @@ class Run:
 
 def one_point(folder: Path) -> list[Pair]:
     with _bench(folder) as bench:
-        runs = [bench.dynorig([192]) for _ in range(ROUNDS)]
-        manual = bench.by_hand([192])
+        runs = [bench.run([192]) for _ in range(ROUNDS)]
     held = [run.held for run in runs]
-    title = "GPU time, one point (simulated)"
     return [
-        Pair(title, held, "worker start + warm-up + replay", [run.floor for run in runs], 1.03),
-        Pair(title, held, "by hand", [manual], 1),
+        Pair("GPU time, one point (simulated)", held, _FLOOR, [run.floor for run in runs], 1.02),
         Pair("`timeline.gpuHeldSeconds`", [run.timeline for run in runs], "Kubernetes' record", held, 1.03),
         Pair("Kubernetes' record", held, "`timeline.gpuHeldSeconds`", [run.timeline for run in runs], 1.03),
     ]
@@ -49,12 +47,15 @@ def one_point(folder: Path) -> list[Pair]:
 
 def sweep(folder: Path) -> list[Pair]:
     with _bench(folder) as bench:
-        ours, theirs = bench.dynorig(_SWEEP), bench.by_hand(_SWEEP)
-    title = "GPU time, four points (simulated)"
-    return [
-        Pair(title, [ours.held], "by hand", [theirs], 1),
-        Pair(title, [ours.held], "worker start + warm-up + replay", [ours.floor], 1.03),
-    ]
+        run = bench.run([128, 160, 192, 224])
+    return [Pair("GPU time, four points (simulated)", [run.held], _FLOOR, [run.floor], 1.02)]
+
+
+def sharegpt_sweep(folder: Path) -> list[Pair]:
+    # Short prompts decode quickly, so more requests in flight would be limited by the machine's cores.
+    with _bench(folder) as bench:
+        run = bench.run([16, 24, 32, 48], _SHAREGPT, "benchmark.workload.outputTokens=256")
+    return [Pair("GPU time, four points of `sharegpt` (simulated)", [run.held], _FLOOR, [run.floor], 1.05)]
 
 
 class _Bench:
@@ -62,28 +63,20 @@ class _Bench:
         self._folder = folder
         self._kubectl = [str(sandbox.kubectl_bin / "kubectl"), "--kubeconfig", str(sandbox.kubeconfig)]
 
-    def dynorig(self, concurrencies: Sequence[int]) -> Run:
+    def run(self, concurrencies: Sequence[int], *more_sets: str) -> Run:
+        sets = [*_SLOW_WORKERS, f"benchmark.concurrency={list(concurrencies)}", *more_sets]
+        words = [DYNORIG, "run", "b200", "--sandbox", "--out", "out", *(f"--set={each}" for each in sets)]
         with recording(self._kubectl) as record:
-            self._command("run", concurrencies, "--out", "out")
+            subprocess.run(words, cwd=self._folder, stdout=2, check=True)
         out = self._folder / "out"
         timeline = json.loads((out / "result.json").read_text())["timeline"]
         exports = [*out.glob("warmups/*/profile_export.jsonl"), *out.glob("points/*/profile_export.jsonl")]
         return Run(record.held_seconds, record.start_seconds + sum(map(_span, exports)), timeline["gpuHeldSeconds"])
 
-    def by_hand(self, concurrencies: Sequence[int]) -> float:
-        with recording(self._kubectl) as record:
-            by_hand(self._kubectl, self._command("render", concurrencies), concurrencies)
-        return record.held_seconds
-
-    def _command(self, name: str, concurrencies: Sequence[int], *more: str) -> str:
-        sets = [*_SLOW_WORKERS, f"benchmark.concurrency={list(concurrencies)}"]
-        words = [DYNORIG, name, "b200", "--sandbox", *more, *(word for each in sets for word in ("--set", each))]
-        return subprocess.run(words, cwd=self._folder, stdout=subprocess.PIPE, text=True, check=True).stdout
-
 
 @contextmanager
 def _bench(folder: Path) -> Iterator[_Bench]:
-    """One sandbox for both sides, placed where `dynorig run` finds it."""
+    """A sandbox that outlives the runs, placed where `dynorig run` finds it."""
     os.environ["XDG_STATE_HOME"] = str(folder / "state")
     hardware = load_plan("b200", cwd=folder).hardware
     with api.start(kept_sandboxes(folder) / "b200", hardware=hardware, progress=lambda _: None) as sandbox:
