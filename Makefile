@@ -27,7 +27,7 @@ bench: setup
 	$(BIN)/python -m bench $(ARGS)
 
 setup: venv
-	@$(BIN)/python -m dynorig.sandbox.packages
+	@$(BIN)/python -m dynorig.sandbox.support
 	@$(BIN)/dynorig sandbox setup
 
 venv: .venv/installed

@@ -14,7 +14,7 @@ from bench.pair import ROUNDS, Pair
 from dynorig import tools
 from dynorig.automation.workspace import scratch_stack
 from dynorig.config.stack_file import read_stack
-from dynorig.offline.plugin import plugins
+from dynorig.offline.provider import plugins
 from dynorig.sandbox.hub.workloads import trace
 from dynorig_perf import store
 from dynorig_perf.result import Metrics, Phase, Point, Provenance, RequestCounts, Result, Timeline

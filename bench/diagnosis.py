@@ -10,7 +10,7 @@ import typer
 
 from bench.pair import Pair
 from bench.planted import CASES, Case, measure
-from dynorig_components.deployment.advice import settings_of
+from dynorig_components.deployment.telemetry import settings_of
 from dynorig_perf import export, store
 from dynorig_perf.telemetry.samples import TELEMETRY
 

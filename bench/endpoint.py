@@ -8,7 +8,7 @@ from typing import Any
 
 from bench.commands import DYNORIG
 from bench.pair import ROUNDS, Pair
-from dynorig.measure import tokenizer
+from dynorig.measure import discovery
 from dynorig.tools.aiperf import aiperf_environment
 from tests.timed_server import TimedServer
 
@@ -27,7 +27,7 @@ class _WatchedServer(TimedServer):
 
 def sweep(folder: Path) -> list[Pair]:
     aiperf = aiperf_environment(print)
-    files = tokenizer.generic_tokenizer(aiperf, folder / "tokenizer", print)
+    files = discovery.generic_tokenizer(aiperf, folder / "tokenizer", print)
     workload = {"requests": _REQUESTS, "inputTokens": 256, "outputTokens": _TOKENS}
     ours, plain, starts, user_errors, total_errors = [], [], [], [], []
     for _ in range(ROUNDS):
@@ -53,7 +53,7 @@ def sweep(folder: Path) -> list[Pair]:
 
 
 def capacity(folder: Path) -> list[Pair]:
-    files = tokenizer.generic_tokenizer(aiperf_environment(print), folder / "tokenizer", print)
+    files = discovery.generic_tokenizer(aiperf_environment(print), folder / "tokenizer", print)
     search, tokens = {"over": "requestRate", "min": 8, "max": 40, "step": 4}, 25
     workload = {"requests": 300, "inputTokens": 32, "outputTokens": tokens}
     with TimedServer(slots=16) as server:

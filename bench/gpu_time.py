@@ -12,10 +12,10 @@ from bench.commands import DYNORIG
 from bench.pair import ROUNDS, Pair
 from bench.pod_record import recording
 from dynorig.config.load import load_plan
+from dynorig.config.sandbox_layer import HUB
 from dynorig.lifecycle.stacks import HELD
 from dynorig.sandbox import api
-from dynorig.sandbox.overlay import HUB
-from dynorig.tools.folders import kept_sandboxes
+from dynorig.tools.cache import kept_sandboxes
 
 # At a quarter of its speed the mock engine replays the trace in a minute. The warm-up shrinks as much, and so lasts
 # as long as it does in the demo.

@@ -20,8 +20,8 @@ from dynorig.sandbox import api
 from dynorig_components.kube.api import Connection, KubeApi
 from dynorig_components.kube.volume import Volume
 from dynorig_components.manifests.pods import SERVING_LABEL
-from dynorig_perf.job.annotations import as_annotations, from_annotations
-from dynorig_perf.job.layout import RUNS
+from dynorig_perf.job.inputs import as_annotations, from_annotations
+from dynorig_perf.job.runtime import RUNS
 
 Manifest = dict[str, Any]
 

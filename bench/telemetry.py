@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from bench.pair import ROUNDS, Pair
-from dynorig.measure import tokenizer
+from dynorig.measure import discovery
 from dynorig.tools.aiperf import aiperf_environment
 from tests.timed_server import TimedServer
 
@@ -27,7 +27,7 @@ class _Worker(TimedServer):
 
 
 def cost(folder: Path) -> list[Pair]:
-    files = tokenizer.generic_tokenizer(aiperf_environment(print), folder / "tokenizer", print)
+    files = discovery.generic_tokenizer(aiperf_environment(print), folder / "tokenizer", print)
     (folder / "nvidia-smi").write_text(_NVIDIA_SMI)
     (folder / "nvidia-smi").chmod(0o755)
     env = os.environ | {"PATH": f"{folder}:{os.environ['PATH']}"}

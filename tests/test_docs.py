@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from dynorig.checks.findings import check
-from dynorig.cli.reference import with_current_table
 from dynorig.config.load import load_plan
+from scripts.command_reference import with_current_table
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -56,7 +56,7 @@ def test_every_link_in_the_docs_leads_somewhere(page):
 def test_the_table_of_commands_matches_the_cli():
     page = (ROOT / "docs/commands.md").read_text()
 
-    assert page == with_current_table(page), "Run `python -m dynorig.cli.reference`."
+    assert page == with_current_table(page), "Run `python -m scripts.command_reference`."
 
 
 def test_the_documented_recipe_accepts_the_example_graph(tmp_path):

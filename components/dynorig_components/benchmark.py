@@ -6,9 +6,9 @@ from typing import Any
 import pulumi
 
 from dynorig_components._component import KubeComponent
-from dynorig_components.deployment.advice import settings_of
+from dynorig_components.deployment.telemetry import settings_of
 from dynorig_components.deployment.transport import efa_traffic
-from dynorig_components.kube.results import Collection, await_benchmark
+from dynorig_components.kube.results import ResultLocation, await_benchmark
 from dynorig_components.kube_target import KubeTarget
 from dynorig_components.manifests.jobs import BENCHMARK_RIGHTS, benchmark_job
 from dynorig_components.manifests.pods import PodSetup
@@ -17,8 +17,7 @@ from dynorig_components.steps import FAILURE
 from dynorig_perf import events
 from dynorig_perf.endpoint import Abilities, Endpoint
 from dynorig_perf.errors import InputError
-from dynorig_perf.job.annotations import as_annotations
-from dynorig_perf.job.inputs import BenchmarkInput, Context, StagedQuestions, StagedWorkload
+from dynorig_perf.job.inputs import BenchmarkInput, Context, StagedQuestions, StagedWorkload, as_annotations
 from dynorig_perf.repeats import mean, stored_name
 from dynorig_perf.report.runs import HEADLINE_METRICS
 from dynorig_perf.result import Result
@@ -97,7 +96,7 @@ class Benchmark(KubeComponent):
         )
         uid = self._job(manifest, depends_on=[rights])
         collection = pulumi.Output.all(uid, access, context or Context(), gpus_since).apply(
-            lambda known: Collection(
+            lambda known: ResultLocation(
                 job=job,
                 uid=known[0],
                 access=known[1],

@@ -3,12 +3,12 @@
 import pulumi
 
 from dynorig_components._component import KubeComponent
-from dynorig_components.deployment.claims import DOMAIN
+from dynorig_components.deployment.multinode import DOMAIN
 from dynorig_components.deployment.rdma import EFA
 from dynorig_components.deployment.transport import claims_compute_domain, workers_of
 from dynorig_components.kube.fitness import check_cluster
 from dynorig_components.kube_target import KubeTarget
-from dynorig_components.manifests.requests import quantity
+from dynorig_components.manifests.tenancy import quantity
 from dynorig_components.specs.cluster import ExistingSpec
 from dynorig_components.specs.deployment import ModelDeployment
 

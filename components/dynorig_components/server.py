@@ -10,7 +10,7 @@ from dynorig_components._component import KubeComponent, assigned
 from dynorig_components.deployment.bind import GROVE, Bound, bind, service_spec
 from dynorig_components.deployment.render import resolve_deployment
 from dynorig_components.deployment.rollout import restart_causes
-from dynorig_components.kube.dry_run import mark_replacement
+from dynorig_components.kube.admission import mark_replacement
 from dynorig_components.kube.serving import ServingWait, await_serving
 from dynorig_components.kube_target import SKIP_AWAIT, KubeTarget
 from dynorig_components.manifests.pods import HTTP_PORT, SERVING_LABEL, STACK_LABEL, PodSetup, digest

@@ -7,7 +7,7 @@ import pulumi
 from dynorig_components._component import KubeComponent
 from dynorig_components.deployment.bind import bind
 from dynorig_components.deployment.render import resolve_deployment
-from dynorig_components.kube.dry_run import dry_run_serving
+from dynorig_components.kube.admission import dry_run_serving
 from dynorig_components.kube_target import KubeTarget
 from dynorig_components.manifests.pods import PodSetup, digest
 from dynorig_components.specs.deployment import ModelDeployment

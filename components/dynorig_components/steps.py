@@ -19,8 +19,7 @@ from pulumi import dynamic
 from pulumi.output import contains_unknowns
 from pulumi.runtime.stack import wait_for_rpcs
 
-from dynorig_components.kube.interrupt import INTERRUPTED
-from dynorig_components.kube.output import POSITION, say
+from dynorig_components.kube.waits import INTERRUPTED, POSITION, say
 from dynorig_components.manifests.pods import digest
 from dynorig_perf import events
 from dynorig_perf.errors import InputError, RunError

@@ -6,13 +6,13 @@ from typing import TypeVar
 import pulumi
 
 from dynorig_components._component import KubeComponent, as_job_input
-from dynorig_components.kube.staging import await_staging
+from dynorig_components.kube.jobs import await_staging
 from dynorig_components.kube_target import KubeTarget
 from dynorig_components.manifests.jobs import staging_job
 from dynorig_components.manifests.pods import PodSetup
 from dynorig_perf.job.inputs import StagedQuestions, StagedWorkload, StagingInput
-from dynorig_perf.job.layout import UPLOADS
-from dynorig_perf.job.sources import is_url
+from dynorig_perf.job.runtime import UPLOADS
+from dynorig_perf.job.stage import is_url
 from dynorig_perf.specs import AccuracySpec, BenchmarkSpec, WorkloadSpec
 from dynorig_perf.workloads import sha256_of
 

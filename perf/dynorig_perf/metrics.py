@@ -1,11 +1,13 @@
-"""Computes a point's metrics from its complete requests."""
+"""Computes a point's metrics from its complete requests, over all of it or over a part."""
 
 import math
+from bisect import bisect
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from dynorig_perf.records import TIMINGS, Outcome, Request
-from dynorig_perf.result import Metrics, RequestCounts
+from dynorig_perf.result import LoadedMetrics, Metrics, RequestCounts
 from dynorig_perf.specs import GoodputSpec
 from dynorig_perf.streams import Untimed
 
@@ -120,3 +122,104 @@ def percentile(ordered: Sequence[float], percent: float) -> float:
     position = (len(ordered) - 1) * percent / 100
     low, high = ordered[math.floor(position)], ordered[math.ceil(position)]
     return low + (high - low) * (position % 1)
+
+
+RATES = (
+    "output_tokens_per_second",
+    "output_tokens_per_second_per_gpu",
+    "prefill_tokens_per_second",
+    "requests_per_second",
+    "goodput_requests_per_second",
+)
+
+_RAMP_SHARE = 0.2
+_FEWEST_LOADED = 10
+_STEADY_LATENCIES = 5
+_STEADY_DRIFT = 0.1
+
+
+class Window(NamedTuple):
+    start_ns: float
+    end_ns: float
+
+    @property
+    def seconds(self) -> float:
+        return (self.end_ns - self.start_ns) / 1e9
+
+
+def rates_within(
+    window: Window, requests: Sequence[Request], gpus: int, good_percent: float | None
+) -> dict[str, float]:
+    """Counts what was streamed in the window. An answer that spans its edge counts by the share that was inside."""
+    complete = [request for request in requests if request.outcome is Outcome.COMPLETE]
+    shares = [(each, _streamed(each, window.end_ns) - _streamed(each, window.start_ns)) for each in complete]
+    read = [each for each in complete if window.start_ns < each.start_ns + (each.ttft_ms or 0) * 1e6 <= window.end_ns]
+    totals = {
+        "output_tokens_per_second": sum(each.output_tokens * share for each, share in shares),
+        "requests_per_second": sum(share for _, share in shares),
+    }
+    if gpus:
+        totals["output_tokens_per_second_per_gpu"] = totals["output_tokens_per_second"] / gpus
+    if any(each.input_tokens for each in complete):
+        totals["prefill_tokens_per_second"] = sum(each.input_tokens for each in read)
+    if good_percent is not None and complete:
+        judged = sum(request.outcome is not Outcome.TOO_LONG for request in requests)
+        totals["goodput_requests_per_second"] = (
+            totals["requests_per_second"] * good_percent / 100 * judged / len(complete)
+        )
+    return {name: total / window.seconds for name, total in totals.items()}
+
+
+def cut_off_share(window: Window, requests: Sequence[Request]) -> float:
+    """The share of the window's request time that went to requests which AIPerf cancelled, and did not record.
+
+    It numbers requests as it sends them, so a missing number was sent before the next recorded one.
+    """
+    starts = {request.number: request.start_ns for request in requests if request.number is not None}
+    lost, expected = 0.0, 0
+    for number, start_ns in sorted(starts.items()) if len(starts) == len(requests) else ():
+        lost, expected = lost + (number - expected) * max(0, window.end_ns - start_ns), number + 1
+    kept = sum(max(0, min(request.end_ns, window.end_ns) - request.start_ns) for request in requests)
+    return lost / (lost + kept) if lost else 0
+
+
+def loaded_window(requests: Sequence[Request]) -> Window:
+    """From a fifth of the sending time to the start of the last conversation."""
+    first = min(request.start_ns for request in requests)
+    last = max((request.start_ns for request in requests if request.opens_session), default=first)
+    return Window(first + _RAMP_SHARE * (last - first), last)
+
+
+def loaded_metrics(
+    requests: Sequence[Request], gpus: int, goodput: GoodputSpec | None, *, overloaded: bool
+) -> LoadedMetrics | None:
+    """The metrics of the loaded window. None if that holds too little."""
+    window = loaded_window(requests)
+    sent = [request for request in requests if window.start_ns <= request.start_ns <= window.end_ns]
+    latencies = sorted((each.e2e_ms or 0) / 1000 for each in sent if each.outcome is Outcome.COMPLETE)
+    if len(latencies) < _FEWEST_LOADED or window.seconds <= percentile(latencies, 50):
+        return None
+    answers = Answers(sent)
+    metrics = answers.metrics(window.seconds, gpus)
+    if goodput:
+        metrics |= answers.goodput(goodput, window.seconds, count_outcomes(sent))
+    metrics |= rates_within(window, requests, gpus, metrics.get("good_percent"))
+    middle = (window.start_ns + window.end_ns) / 2
+    early, late = (
+        rates_within(half, requests, gpus, None)["output_tokens_per_second"]
+        for half in (Window(window.start_ns, middle), Window(middle, window.end_ns))
+    )
+    is_level = abs(late - early) <= _STEADY_DRIFT * (early + late) / 2
+    is_long = window.seconds >= _STEADY_LATENCIES * percentile(latencies, 99)
+    steady = is_level and is_long and not overloaded
+    return LoadedMetrics.model_validate(metrics | {"steady": steady, "duration_seconds": window.seconds})
+
+
+def _streamed(request: Request, at_ns: float) -> float:
+    """The share of an answer's tokens that had been generated by then."""
+    at_ms, arrivals = (at_ns - request.start_ns) / 1e6, request.arrivals_ms
+    if len(arrivals) > 1 and not request.untimed and arrivals[-1] >= 0.98 * (request.e2e_ms or 0):
+        return bisect(arrivals, at_ms) / len(arrivals)
+    # Tokens that were held back or not streamed are spread evenly.
+    first_ms, last_ms = 0 if request.untimed else request.ttft_ms or 0, request.e2e_ms or 0
+    return 1 if at_ms >= last_ms else max(0, at_ms - first_ms) / max(last_ms - first_ms, 1e-9)

@@ -207,3 +207,9 @@ class BenchmarkSpec(Spec):
         if self.pace == "timestamps":
             return [self.workload.speedup or 1]
         return list(dict.fromkeys(self.request_rate or self.concurrency))
+
+
+Transport = Literal["efa", "tcp", "nvlink", "rdma", "unknown"]
+"""`rdma` is a manifest's own InfiniBand or RoCE. `unknown` is whatever an existing cluster gives pods unasked."""
+Traffic = Literal["kv", "nccl"]
+TRAFFIC_NAMES: dict[Traffic, str] = {"kv": "the KV cache", "nccl": "NCCL's traffic"}

@@ -8,14 +8,13 @@ from pathlib import Path
 from pydantic.alias_generators import to_camel
 
 from dynorig_perf import consistency, open_loop
+from dynorig_perf.consistency import PromptPlan, check_prompts
 from dynorig_perf.export import find_records, read_requests, read_summary
-from dynorig_perf.metrics import Answers, count_outcomes
-from dynorig_perf.prompts import PromptPlan, check_prompts
+from dynorig_perf.metrics import RATES, Answers, Window, count_outcomes, cut_off_share, loaded_metrics, rates_within
 from dynorig_perf.records import STREAM_ERROR, Outcome, Request, Summary
 from dynorig_perf.repeats import mean, throughput
 from dynorig_perf.result import METRICS, Metrics, MetricsAtLoad, Point, RequestCounts
 from dynorig_perf.specs import GoodputSpec, SloSpec
-from dynorig_perf.windows import RATES, Window, cut_off_share, loaded_metrics, rates_within
 
 _MOST_CUT_OFF = 0.05
 

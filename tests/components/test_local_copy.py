@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from dynorig_components.manifests.local_copy import SCRIPT, script_arguments
+from dynorig_components.deployment.node_caches import SCRIPT, script_arguments
 from dynorig_components.specs.download import Checkpoint
 
 FILES = {"config.json": "{}", "sub folder/it's $weights.bin": "weights"}

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dynorig_components._component import as_job_input
-from dynorig_components.manifests.job_code import job_code
+from dynorig_components.manifests.jobs import job_code
 from dynorig_components.manifests.pods import literal
 
 

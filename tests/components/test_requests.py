@@ -1,6 +1,6 @@
 import pytest
 
-from dynorig_components.manifests.requests import quantity
+from dynorig_components.manifests.tenancy import quantity
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import pulumi
 import pytest
 
 from dynorig_components import steps
-from dynorig_components.kube.interrupt import INTERRUPTED
+from dynorig_components.kube.waits import INTERRUPTED
 from dynorig_perf.errors import RunError
 from dynorig_perf.events import LISTENER_VARIABLE, Event, Kind
 

@@ -17,9 +17,9 @@ import yaml
 from dynorig import tools
 from dynorig.automation.workspace import scratch_variables
 from dynorig.config.load import load_plan
-from dynorig.lifecycle.results import INTERRUPTED
+from dynorig.lifecycle.teardown import INTERRUPTED
 from dynorig.program.placement import worker_placement
-from dynorig.program.trial_pods import trial_pods
+from dynorig.program.preparation import trial_pods
 from dynorig.sandbox.handle import as_namespace_root
 from dynorig_components.admission_check import warn_of_pods
 from dynorig_components.kube.admission import try_pods

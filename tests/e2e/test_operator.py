@@ -6,8 +6,8 @@ import uuid
 
 import pytest
 
+from dynorig_components.kube.admission import dry_run_serving
 from dynorig_components.kube.api import Connection, KubeApi
-from dynorig_components.kube.dry_run import dry_run_serving
 from dynorig_components.kube.operator import GraphWatch
 from dynorig_components.kube.release import Servers, blocker, release_workers, workers_of
 from dynorig_perf.endpoint import PodGroup

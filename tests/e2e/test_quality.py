@@ -12,8 +12,7 @@ from dynorig.config.load import load_plan
 from dynorig.sandbox.real_models import real_models_for, real_repositories
 from dynorig.sandbox.toolbox import llama_cpp
 from dynorig_perf.client import HttpTransport, ServerClient
-from dynorig_perf.probes.features import PROBES
-from dynorig_perf.probes.run import run_probes
+from dynorig_perf.probes.features import PROBES, run_probes
 from tests.e2e.harness import ROOT, SMALL, Project, eventually
 from tests.scripted_model import scripted_model
 

@@ -9,7 +9,7 @@ from itertools import pairwise
 from dynorig_perf.client import Reply, ServerClient
 from dynorig_perf.endpoint import Endpoint
 from dynorig_perf.runner.aiperf_hooks import describe_prompt, describe_stream
-from dynorig_perf.runner.trial import count_silent_tokens
+from dynorig_perf.runner.server import count_silent_tokens
 from tests.perf.exports import START_NS
 
 PROSE = [" the", " server", " answer", "s", ",", " and", " its", " measure", "ment", " is", " right", ".", " We"]

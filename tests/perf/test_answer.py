@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from dynorig_perf.costs import priced
 from dynorig_perf.errors import InputError
 from dynorig_perf.quality import ProbeResult
-from dynorig_perf.report import markdown, page, words
+from dynorig_perf.report import files, page, words
 from dynorig_perf.report.answer import answer
 from dynorig_perf.report.baseline import compare
 from dynorig_perf.report.runs import name_runs
@@ -55,7 +55,7 @@ def test_runs_that_share_no_concurrency_are_compared_at_their_best_point_within_
         ["h200", "32", "14.36\n+298.2%", "153.0", "63.0", "120.0", "SLO met"],
         ["gb200", "192", "2.83", "1,037.4", "49.98", "120.0", "SLO missed"],
     ]
-    assert "| h200 | best | -86.0% |" in markdown.render(name_runs([B200, H200]))
+    assert "| h200 | best | -86.0% |" in files.as_markdown(name_runs([B200, H200]))
 
 
 def test_every_format_opens_with_the_sentence_and_the_page_draws_the_slo_and_the_cost():
@@ -146,7 +146,7 @@ def test_rate_points_have_rows_of_their_own_and_an_overloaded_one_is_never_the_b
 
     search = SearchOutcome(best_request_rate=4, tried_rates=[8, 4, 0.5])
     run = result(offered(8, overloaded=True), offered(4), offered(4, repeat=2), offered(0.5), search=search)
-    text = markdown.render(name_runs([run]))
+    text = files.as_markdown(name_runs([run]))
 
     assert opening(run).sentence == "b200 reaches 400.0 tok/s/GPU at 4 req/s."
     assert "| 8 req/s | 800.0 | 55.5 | 120.0 | 7.20 | 90.0 | 48 of 48, sent 7.92 req/s | overloaded |" in text

@@ -5,7 +5,7 @@ import pytest
 from dynorig.config.load import load_plan
 from dynorig_perf import store
 from dynorig_perf.errors import InputError
-from dynorig_perf.report import markdown, page
+from dynorig_perf.report import files, page
 from dynorig_perf.report.answer import answer
 from dynorig_perf.report.baseline import compare
 from dynorig_perf.report.runs import name_runs, other_work
@@ -96,7 +96,7 @@ def test_the_odd_run_is_shown_apart_in_every_format_and_the_others_are_ranked():
     html = page.render(runs)
 
     assert answer(runs).sentence.startswith("fast has the highest throughput of the 3 ranked runs")
-    for text in (squeezed(shown(*results)), markdown.render(runs), html):
+    for text in (squeezed(shown(*results)), files.as_markdown(runs), html):
         assert "odd did other work than slowest: workload.sharedPrefixTokens is 900" in text.partition("Not ranked")[2]
         assert "Change from odd" not in text
     assert "odd" not in html.partition('<ul class="legend">')[2].partition("</ul>")[0]

@@ -4,14 +4,14 @@ import json
 
 import pytest
 
-from dynorig.tune.prediction.traces import trace_of
+from dynorig.tune.replay_inputs import trace_of
 from dynorig_perf.errors import InputError
 from dynorig_perf.job.inputs import StagingInput
 from dynorig_perf.job.stage import stage_workload
 from dynorig_perf.runner.aiperf_command import point_command
 from dynorig_perf.runner.aiperf_hooks import BLOCK_TOKENS_VARIABLE
 from dynorig_perf.specs import WorkloadSpec
-from dynorig_perf.workloads.cold import write_with_prefix
+from dynorig_perf.workloads.sharegpt import write_with_prefix
 from tests.perf.test_job_benchmark import job_input
 from tests.perf.test_workloads import chat, lines, read
 

@@ -10,9 +10,16 @@ from hypothesis import strategies as st
 from dynorig_perf.records import Outcome, Request
 from dynorig_perf.result import Point, RequestCounts
 from dynorig_perf.telemetry.diagnosis import diagnose
-from dynorig_perf.telemetry.names import Signal
-from dynorig_perf.telemetry.samples import Sample, Series, Source, Telemetry
-from dynorig_perf.telemetry.settings import GroupSettings, ServerSettings, SettingNames
+from dynorig_perf.telemetry.prometheus import Signal
+from dynorig_perf.telemetry.samples import (
+    GroupSettings,
+    Sample,
+    Series,
+    ServerSettings,
+    SettingNames,
+    Source,
+    Telemetry,
+)
 
 START = 1_800_000_000
 NAMES = SettingNames(batch="`batch`", step_tokens="`step`", kv_cache="`cache`", workers="`workers`")

@@ -10,10 +10,10 @@ import pytest
 from hypothesis import event, given, settings
 from hypothesis import strategies as st
 
+from dynorig_perf.consistency import PromptPlan
 from dynorig_perf.export import SILENT_TOKENS
 from dynorig_perf.job.inputs import StagedWorkload
 from dynorig_perf.metrics import percentile
-from dynorig_perf.prompts import PromptPlan
 from dynorig_perf.runner.aiperf_command import point_command, prompt_plan
 from dynorig_perf.runner.aiperf_hooks import describe_prompt, describe_stream
 from dynorig_perf.specs import GoodputSpec, SloSpec

@@ -13,12 +13,10 @@ from bench.agent_log import agent_log
 from dynorig.cli.main import app
 from dynorig_perf.errors import InputError
 from dynorig_perf.specs import WorkloadSpec
-from dynorig_perf.traffic.importer import import_log
-from dynorig_perf.traffic.logs import Columns
-from dynorig_perf.traffic.times import TimeReader
-from dynorig_perf.traffic.tokenizer import load_tokenizer
+from dynorig_perf.traffic.importer import import_log, load_tokenizer
+from dynorig_perf.traffic.logs import Columns, TimeReader
 from dynorig_perf.workloads import survey
-from dynorig_perf.workloads.request import RowError
+from dynorig_perf.workloads.rows import RowError
 from tests.perf.test_text import FORMS
 from tests.perf.test_workloads import lines, read
 

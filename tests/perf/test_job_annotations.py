@@ -4,8 +4,7 @@ import re
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dynorig_perf.job.annotations import as_annotations, from_annotations, parse_downward_file
-from dynorig_perf.job.inputs import BenchmarkInput
+from dynorig_perf.job.inputs import BenchmarkInput, as_annotations, from_annotations, parse_downward_file
 from tests.perf.test_job_benchmark import job_input
 
 KEYS = st.sampled_from(["a", "ttftMsP50", "long" * 8, "0", "a.b", "with space", ""])

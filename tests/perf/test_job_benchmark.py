@@ -17,9 +17,9 @@ from dynorig_perf.job.stage import stage_questions
 from dynorig_perf.job.watched_server import WatchedServer
 from dynorig_perf.runner import aiperf_run, points
 from dynorig_perf.runner.aiperf_command import point_command, warmup_command
+from dynorig_perf.runner.aiperf_run import PreparedRuns
 from dynorig_perf.runner.benchmark import Benchmark
 from dynorig_perf.runner.kept import KeptPoints, point_key
-from dynorig_perf.runner.prepared_runs import PreparedRuns
 from dynorig_perf.store import load
 from tests.perf import exports, mock_cluster
 from tests.perf.mock_cluster import HASHES, MODEL, Cluster

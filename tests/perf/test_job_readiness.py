@@ -8,7 +8,7 @@ from dynorig_perf.client import CHAT, HEALTH, MODELS, Reply, ServerClient
 from dynorig_perf.endpoint import Endpoint, PodGroup, WatchedPods
 from dynorig_perf.job.pods import pod_change
 from dynorig_perf.job.readiness import Pending, Serving, check_readiness, gpus_since, is_simulated, pods_pending
-from dynorig_perf.job.samplers import pod_samplers
+from dynorig_perf.job.watched_server import pod_samplers
 from dynorig_perf.telemetry import nvidia_smi
 from tests.perf.mock_cluster import HASHES, member, pod
 

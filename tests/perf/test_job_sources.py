@@ -1,4 +1,4 @@
-from dynorig_perf.job.sources import trusted_authorities
+from dynorig_perf.job.stage import trusted_authorities
 
 
 def test_https_works_in_an_image_with_no_ca_store(monkeypatch, tmp_path):

@@ -10,8 +10,7 @@ import pytest
 from dynorig_perf.records import Outcome, Request
 from dynorig_perf.result import Point
 from dynorig_perf.telemetry.diagnosis import diagnose
-from dynorig_perf.telemetry.samples import TELEMETRY, Telemetry, read_telemetry
-from dynorig_perf.telemetry.settings import ServerSettings
+from dynorig_perf.telemetry.samples import TELEMETRY, ServerSettings, Telemetry, read_telemetry
 
 RECORDINGS = {
     file.name.removesuffix(".json.gz"): json.loads(gzip.decompress(file.read_bytes()))

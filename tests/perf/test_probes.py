@@ -7,8 +7,7 @@ import pytest
 
 from dynorig_perf.client import ServerClient
 from dynorig_perf.endpoint import Endpoint
-from dynorig_perf.probes.features import PROBES
-from dynorig_perf.probes.run import describe, run_probes
+from dynorig_perf.probes.features import PROBES, describe, run_probes
 from dynorig_perf.quality import ProbeResult
 from tests.scripted_model import MODEL, scripted_model
 

@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from dynorig_perf.report import markdown, over_time, page
+from dynorig_perf.report import files, over_time, page
 from dynorig_perf.report.runs import name_runs
 from dynorig_perf.result import Diagnosis, Provenance
 from dynorig_perf.telemetry.samples import TELEMETRY, Sample, Source, Telemetry, write_telemetry
@@ -35,7 +35,7 @@ def test_a_diagnosis_stays_text_and_a_point_that_is_not_valid_shows_no_energy():
 
     assert HOSTILE in Page(html).text
     assert "img" not in Page(html).tags
-    for text in (shown(run), markdown.render(name_runs([run])), str(from_csv(run))):
+    for text in (shown(run), files.as_markdown(name_runs([run])), str(from_csv(run))):
         assert ("\x1b" in text, "777" in text) == (False, False)
 
 

@@ -14,9 +14,9 @@ from rich.console import Console
 
 from dynorig_perf import store
 from dynorig_perf.costs import priced
-from dynorig_perf.report import canvas, markdown, page, spreadsheet, terminal
-from dynorig_perf.report.frontier import frontier
+from dynorig_perf.report import canvas, files, page, terminal
 from dynorig_perf.report.runs import name_runs
+from dynorig_perf.report.tradeoffs import frontier
 from dynorig_perf.result import Metrics, Phase, Provenance, SearchOutcome, Timeline
 from dynorig_perf.verdict import judge
 from tests.perf.exports import RTX_5090, broken_point, counts, in_a_row, point, result, write_export
@@ -50,11 +50,11 @@ def squeezed(text):
 
 
 def from_markdown(*results):
-    return Page(MarkdownIt().enable("table").render(markdown.render(name_runs(results))))
+    return Page(MarkdownIt().enable("table").render(files.as_markdown(name_runs(results))))
 
 
 def from_csv(*results):
-    return list(csv.DictReader(io.StringIO(spreadsheet.render(name_runs(results)))))
+    return list(csv.DictReader(io.StringIO(files.as_csv(name_runs(results)))))
 
 
 def hostile(name=HOSTILE):
@@ -137,7 +137,7 @@ def test_a_simulated_run_is_marked_once_on_every_table_and_plot_and_never_scored
     times = Timeline(replay_seconds=5)
     fields = {"simulated": True, "published": RTX_5090, "timeline": times}
     runs = [result(point(8, rate), point(16, rate), stack=f"s{rate}", **fields) for rate in (1, 2)]
-    html, text = page.render(name_runs(runs)), markdown.render(name_runs(runs))
+    html, text = page.render(name_runs(runs)), files.as_markdown(name_runs(runs))
 
     panels = [part for part in re.split("<section|<figure", html) if "<table" in part or "<svg" in part]
     assert len(panels) == 8
@@ -158,7 +158,7 @@ def test_runs_are_named_and_compared_by_what_differs():
         return result(point(8, rate), provenance=provenance, **fields)
 
     kv, plain = routed("kv", 1000, {}), routed("round-robin", 800, {"serving.router": "round-robin"})
-    text = markdown.render(name_runs([kv, plain]))
+    text = files.as_markdown(name_runs([kv, plain]))
 
     assert "| b200 router=round-robin | 8 | -20.0% | +0.0% | +0.0% |" in text
     assert "| serving.router | kv | round-robin |" in text
@@ -169,7 +169,7 @@ def test_runs_are_named_and_compared_by_what_differs():
 
 def test_a_setting_that_only_one_run_has_is_named_but_gets_no_row():
     configs = {"router": "kv", "workers": 8}, {"router": "random"}
-    text = markdown.render(name_runs([result(provenance=Provenance(config={"serving": each})) for each in configs]))
+    text = files.as_markdown(name_runs([result(provenance=Provenance(config={"serving": each})) for each in configs]))
 
     assert "| serving.router | kv | random |" in text
     assert "| serving.workers" not in text

@@ -12,10 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dynorig_perf.errors import InputError
-from dynorig_perf.telemetry.client_cpu import CLIENT, ClientCpu
-from dynorig_perf.telemetry.names import ENGINES, Signal
-from dynorig_perf.telemetry.poller import MetricsUrl, Poller
-from dynorig_perf.telemetry.prometheus import read_page
+from dynorig_perf.telemetry.poller import CLIENT, ClientCpu, MetricsUrl, Poller
+from dynorig_perf.telemetry.prometheus import ENGINES, Signal, read_page
 from dynorig_perf.telemetry.samples import TELEMETRY, Sample, Series, Source, Telemetry, read_telemetry, write_telemetry
 from dynorig_perf.telemetry.summary import summarize_server
 

@@ -7,12 +7,11 @@ from dataclasses import dataclass
 from itertools import chain, count
 from pathlib import PurePosixPath
 
-from dynorig_components.deployment.compile_cache import keep_compile_caches
 from dynorig_components.deployment.components import WORKER_TYPES, Component, components_of, references
-from dynorig_components.deployment.gpu_sampling import sample_gpus
 from dynorig_components.deployment.multinode import await_followers, spread
+from dynorig_components.deployment.node_caches import keep_compile_caches, use_local_copy
+from dynorig_components.deployment.telemetry import sample_gpus
 from dynorig_components.deployment.weights import hub_cache
-from dynorig_components.manifests.local_copy import use_local_copy
 from dynorig_components.manifests.pods import (
     GPU_TOLERATION,
     HTTP_PORT,
@@ -27,8 +26,7 @@ from dynorig_components.manifests.pods import (
     http_probe,
     probe_period,
 )
-from dynorig_components.manifests.requests import FRONTEND, Requests
-from dynorig_components.manifests.tenancy import finish_pod
+from dynorig_components.manifests.tenancy import FRONTEND, Requests, finish_pod
 from dynorig_components.specs.deployment import ModelDeployment
 from dynorig_components.specs.placement import WorkerPlacement
 from dynorig_components.specs.serving import STACK_SECRET

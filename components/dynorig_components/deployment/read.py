@@ -4,7 +4,6 @@ import copy
 import re
 from collections.abc import Iterator, Sequence
 
-from dynorig_components.deployment.claims import claim_sources
 from dynorig_components.deployment.components import (
     Component,
     components_of,
@@ -14,6 +13,7 @@ from dynorig_components.deployment.components import (
     servers_in,
 )
 from dynorig_components.deployment.injection import injection_problems
+from dynorig_components.deployment.multinode import claim_sources
 from dynorig_components.deployment.weights import model_claims, read_weights
 from dynorig_components.deployment.workers import Frontend, Worker, read_frontend, read_worker
 from dynorig_components.engines import UNKNOWN, is_off
@@ -23,7 +23,7 @@ from dynorig_components.specs.deployment import ModelDeployment, WorkerRole
 from dynorig_components.specs.manifest import ManifestSpec
 from dynorig_components.specs.serving import STACK_SECRET, VERSION_TAG_PATTERN, image_name_and_tag
 from dynorig_perf.errors import Problem
-from dynorig_perf.job.layout import VOLUME
+from dynorig_perf.job.runtime import VOLUME
 
 _TOKEN_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
 # From this release on, a worker with no --disaggregation-mode registers as aggregated and never decodes for a prefill.

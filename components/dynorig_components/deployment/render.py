@@ -22,7 +22,7 @@ from dynorig_components.manifests.pods import (
     probe_period,
     without_empty,
 )
-from dynorig_components.manifests.requests import as_quantity
+from dynorig_components.manifests.tenancy import as_quantity
 from dynorig_components.specs.deployment import GRAPH, MANIFEST_KEY, PLAIN, ModelDeployment
 from dynorig_components.specs.manifest import ManifestSpec
 from dynorig_components.specs.serving import ServingSpec

@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from dynorig_components.deployment.claims import DOMAIN, TEMPLATE_KEY, compute_domain, names_compute_domain
 from dynorig_components.deployment.components import Component, components_of
+from dynorig_components.deployment.multinode import DOMAIN, TEMPLATE_KEY, compute_domain, names_compute_domain
 from dynorig_components.deployment.rdma import EFA, asks_for_rdma, edit_texts, remove_named, remove_rdma
 from dynorig_components.deployment.read import read_deployment
 from dynorig_components.engines import lookup
@@ -15,7 +15,7 @@ from dynorig_components.specs.deployment import ModelDeployment, WorkerGroup
 from dynorig_components.specs.hardware import HardwareSpec
 from dynorig_components.specs.manifest import ManifestSpec
 from dynorig_components.specs.serving import ChosenTransport
-from dynorig_perf.transport import Traffic, Transport
+from dynorig_perf.specs import Traffic, Transport
 
 _EFA_ENV = {
     "FI_PROVIDER": "efa",

@@ -24,7 +24,7 @@ from dynorig_components.engines import (
     settings_in,
 )
 from dynorig_components.manifests.pods import GPU, HTTP_PORT
-from dynorig_components.manifests.requests import quantity
+from dynorig_components.manifests.tenancy import quantity
 from dynorig_components.specs.deployment import WorkerGroup, WorkerRole
 
 _AGGREGATED = (None, "agg", "pd", "null", "prefill_and_decode", "aggregated")

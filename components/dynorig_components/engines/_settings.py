@@ -8,7 +8,7 @@ from fractions import Fraction
 from pydantic import JsonValue
 
 from dynorig_components.specs.serving import ServingSpec
-from dynorig_perf.job.layout import VOLUME, pinned_path
+from dynorig_perf.job.runtime import VOLUME, pinned_path
 
 Settings = dict[str, JsonValue]
 

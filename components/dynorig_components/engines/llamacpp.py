@@ -10,7 +10,7 @@ from dynorig_components.engines._table import Engine, Launch, Option
 from dynorig_components.specs.deployment import WorkerGroup
 from dynorig_components.specs.serving import ServingSpec, image_name_and_tag
 from dynorig_perf.errors import Problem
-from dynorig_perf.job.layout import VOLUME, pinned_path
+from dynorig_perf.job.runtime import VOLUME, pinned_path
 
 _PORT = 8080
 _DEFAULT_CACHE_MIB = 8192

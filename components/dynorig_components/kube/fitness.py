@@ -6,7 +6,7 @@ from dynorig_components.deployment.rdma import EFA
 from dynorig_components.kube.api import KubeApi
 from dynorig_components.kube.failures import step_api
 from dynorig_components.manifests.pods import GPU, STACK_LABEL
-from dynorig_components.manifests.requests import quantity
+from dynorig_components.manifests.tenancy import quantity
 from dynorig_components.specs.cluster import ExistingSpec
 from dynorig_perf.errors import RunError
 

@@ -3,12 +3,14 @@
 import json
 import time
 from collections.abc import Callable
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from dynorig_components.kube.api import KubeApi, Object
 from dynorig_components.kube.failures import step_api
-from dynorig_components.kube.interrupt import pause
 from dynorig_components.kube.triage import Triage
+from dynorig_components.kube.volume import Volume
+from dynorig_components.kube.waits import pause
 from dynorig_perf.errors import RunError
 
 _REMINDER_SECONDS = 30
@@ -66,3 +68,11 @@ def _fail_if_lost(api: KubeApi, name: str, uid: str, *, has_pod: bool) -> None:
             )
         if condition["type"] in {"Failed", "Complete"} and not has_pod:
             raise RunError(f"The pod of the Job {name} was removed. Delete the Job, then run `pulumi up --refresh`.")
+
+
+def await_staging(args: dict[str, Any]) -> dict[str, Any]:
+    with step_api(args) as api:
+        for upload in args.get("uploads", []):
+            print(f"Uploading {upload['local']}")
+            Volume(api, args["access"]).upload(Path(upload["local"]), PurePosixPath(upload["remote"]))
+        return follow_job(api, args["job"], args["uid"])

@@ -7,8 +7,8 @@ from typing import Any
 
 from dynorig_components.kube.api import Connection, KubeApi, Object
 from dynorig_components.kube.failures import step_api
-from dynorig_components.kube.interrupt import pause
 from dynorig_components.kube.triage import GRACE_SECONDS, Timers, Triage
+from dynorig_components.kube.waits import pause
 from dynorig_components.manifests.pods import NAME_LABEL
 from dynorig_perf.errors import RunError
 from dynorig_perf.job import guard

@@ -7,16 +7,15 @@ from typing import Any
 
 from dynorig_components.kube.api import KubeApi
 from dynorig_components.kube.failures import step_api
-from dynorig_components.kube.interrupt import INTERRUPTED
 from dynorig_components.kube.jobs import follow_job
-from dynorig_components.kube.output import say
 from dynorig_components.kube.volume import CopyError, Volume
+from dynorig_components.kube.waits import INTERRUPTED, say
 from dynorig_perf import events, store
 from dynorig_perf.costs import finalize
 from dynorig_perf.errors import InputError, RunError
 from dynorig_perf.events import Kind
 from dynorig_perf.job.inputs import Context
-from dynorig_perf.job.layout import RUNS
+from dynorig_perf.job.runtime import RUNS
 from dynorig_perf.model import Record
 from dynorig_perf.result import Provenance, Result
 
@@ -24,7 +23,7 @@ _INDEX = "result.json"
 _NOT_IN_METRICS: Any = {"provenance": {"config"}, "timeline": {"phases"}, "published": True}
 
 
-class Collection(Record):
+class ResultLocation(Record):
     """Where a run's files are, and where they go."""
 
     job: str
@@ -48,7 +47,7 @@ class Collection(Record):
 def await_benchmark(args: dict[str, Any]) -> dict[str, Any]:
     if not args.get("endpoint"):
         raise RunError  # The model did not serve, and the server's wait reports the cause.
-    collection = Collection.model_validate_json(args["collection"])
+    collection = ResultLocation.model_validate_json(args["collection"])
     with step_api(args) as api:
 
         def on_line(line: str) -> None:
@@ -72,7 +71,7 @@ def await_benchmark(args: dict[str, Any]) -> dict[str, Any]:
         return result.model_dump(mode="json", exclude=_NOT_IN_METRICS)
 
 
-def collect(api: KubeApi, collection: Collection) -> Result | None:
+def collect(api: KubeApi, collection: ResultLocation) -> Result | None:
     """Copies what is new, then writes the result. None if the Job has not begun."""
     volume, remote = Volume(api, collection.access), RUNS / collection.uid
     index = volume.read(remote / _INDEX)
@@ -111,7 +110,7 @@ def _move_aside(folder: Path) -> None:
         raise CopyError(f"The earlier files in {folder} cannot be moved aside: {error.strerror}.") from None
 
 
-def _keep_records(api: KubeApi, collection: Collection) -> str:
+def _keep_records(api: KubeApi, collection: ResultLocation) -> str:
     api.patience_seconds = 0 if INTERRUPTED.is_set() else 5
     try:
         result = collect(api, collection)

@@ -12,12 +12,10 @@ import httpx2
 
 from dynorig_components.kube.api import KubeApi, Object
 from dynorig_components.kube.failures import step_api
-from dynorig_components.kube.groups import GroupWatch
-from dynorig_components.kube.interrupt import pause
 from dynorig_components.kube.lease import note_gpus
-from dynorig_components.kube.operator import GraphWatch
-from dynorig_components.kube.output import say
+from dynorig_components.kube.operator import GraphWatch, GroupWatch
 from dynorig_components.kube.triage import GRACE_SECONDS, PROVISIONING_SECONDS, Timers, Triage, unready_container
+from dynorig_components.kube.waits import pause, say
 from dynorig_components.manifests.pods import GPU, GRAPH_LABEL, HTTP_PORT, ROLE_LABEL
 from dynorig_perf.client import Json, NoReplyError, Reply, ServerClient
 from dynorig_perf.endpoint import Endpoint

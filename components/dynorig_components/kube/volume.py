@@ -7,8 +7,8 @@ import tempfile
 from pathlib import Path, PurePosixPath
 
 from dynorig_components.kube.api import KubeApi
-from dynorig_components.kube.interrupt import pause
 from dynorig_components.kube.triage import Triage
+from dynorig_components.kube.waits import pause
 from dynorig_components.manifests.pods import NAME_LABEL
 from dynorig_perf.errors import RunError
 from dynorig_perf.secrets import redact_file

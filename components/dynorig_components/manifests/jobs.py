@@ -1,10 +1,13 @@
 """The Jobs, and the idle pod that gives access to the volume."""
 
+import ast
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 
-from dynorig_components.manifests.job_code import job_code
+import dynorig_perf
 from dynorig_components.manifests.pods import (
     CACHE_VOLUME,
     NAME_LABEL,
@@ -19,12 +22,11 @@ from dynorig_components.manifests.pods import (
     hub_folder,
     pod_spec,
 )
-from dynorig_components.manifests.requests import HELPER, PREPARATION, Requests
-from dynorig_components.manifests.tenancy import pod_template
+from dynorig_components.manifests.tenancy import HELPER, PREPARATION, Requests, pod_template
 from dynorig_components.specs.deployment import ModelDeployment
 from dynorig_components.specs.download import DownloadSpec
 from dynorig_perf.job.guard import GRAPH_PARTS, GROUPS, Orders
-from dynorig_perf.job.layout import JOB_GROUP, VOLUME
+from dynorig_perf.job.runtime import JOB_GROUP, VOLUME
 from dynorig_perf.specs import BenchmarkSpec
 
 _CODE_FOLDER = "/dynorig"
@@ -190,3 +192,31 @@ def _job_spec(template: Manifest, minutes: int) -> Manifest:
     # The programs retry what is worth retrying; a second pod would only repeat the error.
     pod = {"restartPolicy": "Never", "automountServiceAccountToken": False, **template["spec"]}
     return {"backoffLimit": 0, "activeDeadlineSeconds": 60 * minutes, "template": template | {"spec": pod}}
+
+
+_ROOT = Path(dynorig_perf.__file__).parent.parent
+
+
+def job_code(module: str) -> dict[str, str]:
+    """By path, the source of `module` and of all that it imports from its own package."""
+    code: dict[str, str] = {}
+    waiting = [module]
+    while waiting:
+        name = waiting.pop()
+        candidates = (name.replace(".", "/") + ending for ending in (".py", "/__init__.py"))
+        path = next((path for path in candidates if (_ROOT / path).is_file()), None)
+        if path and path not in code:
+            code[path] = (_ROOT / path).read_text(encoding="utf-8")
+            waiting += [name.rpartition(".")[0], *_imports(code[path])]
+    return dict(sorted(code.items()))
+
+
+@cache
+def _imports(source: str) -> list[str]:
+    names: list[str] = []
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom) and node.module:
+            names += [node.module, *(f"{node.module}.{alias.name}" for alias in node.names)]
+    return [name for name in names if name.partition(".")[0] == dynorig_perf.__name__]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dynorig_perf.job import guard, readiness
-from dynorig_perf.job.layout import VOLUME
+from dynorig_perf.job.runtime import VOLUME
 
 Manifest = dict[str, Any]
 Input = Any

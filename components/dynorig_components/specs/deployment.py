@@ -10,7 +10,7 @@ from dynorig_components.specs.download import Checkpoint
 from dynorig_components.specs.serving import PrefillSpec
 from dynorig_components.specs.serving import WorkerRole as WorkerRole
 from dynorig_perf.errors import Problem
-from dynorig_perf.transport import Transport
+from dynorig_perf.specs import Transport
 
 if TYPE_CHECKING:
     from dynorig_components.engines import WorkerOptions

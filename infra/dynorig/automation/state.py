@@ -9,11 +9,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from dynorig.config.graphs import ALONE, split_resource_name
+from dynorig.config.invocation import ALONE, split_resource_name
 from dynorig.config.plan import Plan
 from dynorig_components.kube.api import Connection
 from dynorig_components.kube.release import Servers
-from dynorig_components.kube.results import Collection
+from dynorig_components.kube.results import ResultLocation
 
 PLAN_TYPE = "dynorig:index:Plan"
 """The component whose output keeps the plan of the last update."""
@@ -38,7 +38,7 @@ class Deployed:
     dynamo: bool = False
     server_created_at: datetime | None = None
     """That of the earliest server."""
-    collections: Mapping[int, Collection] = field(default_factory=dict)
+    collections: Mapping[int, ResultLocation] = field(default_factory=dict)
     """By position, where the files are of each benchmark that the last update declared."""
     warnings: Sequence[str] = ()
     frontend: str = "frontend"
@@ -151,11 +151,11 @@ def _namespace(objects: Sequence[Mapping[str, Any]]) -> str:
 
 def _collections(
     resources: Sequence[Mapping[str, Any]], positions: Sequence[int]
-) -> tuple[dict[int, Collection], list[str]]:
+) -> tuple[dict[int, ResultLocation], list[str]]:
     benchmarks = (each for each in resources if each["type"] == "dynorig:index:Benchmark")
     texts = {split_resource_name(each["urn"])[0]: (each.get("outputs") or {}).get("collection") for each in benchmarks}
     try:
-        return {at: Collection.model_validate_json(text) for at in positions if (text := texts.get(at))}, []
+        return {at: ResultLocation.model_validate_json(text) for at in positions if (text := texts.get(at))}, []
     except ValidationError:
         return {}, ["Another version of dynorig ran this stack's benchmark, so this one cannot fetch its files."]
 

@@ -14,8 +14,7 @@ from pulumi import automation
 
 from dynorig.automation.progress import Progress
 from dynorig.automation.workspace import explained
-from dynorig.config.graphs import ALONE, Graph, Graphs, split_resource_name
-from dynorig.config.invocation import INVOCATION_VARIABLE, Invocation
+from dynorig.config.invocation import ALONE, INVOCATION_VARIABLE, Graph, Graphs, Invocation, split_resource_name
 from dynorig_perf import events
 from dynorig_perf.errors import RunError
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from dynorig.checks.estimate import Estimate
 from dynorig.checks.review import Review
 from dynorig.clusters import kind_of
-from dynorig.config.overrides import GPU_KEYS
 from dynorig.config.plan import Plan
+from dynorig.config.resolve import GPU_KEYS
 from dynorig_perf.comparable import planned_work
 from dynorig_perf.costs import usd_per_million
 from dynorig_perf.repeats import averaged

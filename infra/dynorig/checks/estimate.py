@@ -10,9 +10,8 @@ from dynorig.checks.roofline import roofline_of
 from dynorig.checks.rules.workload import Totals
 from dynorig.clusters import kind_of
 from dynorig.clusters.protocol import WeightsCost
-from dynorig.config.duration import format_deadline
-from dynorig.config.overrides import GPU_KEYS
-from dynorig.config.plan import Plan
+from dynorig.config.plan import Plan, format_deadline
+from dynorig.config.resolve import GPU_KEYS
 from dynorig_perf.errors import Advice, Problem
 from dynorig_perf.search import next_load
 from dynorig_perf.workloads.questions import GSM8K_ROWS

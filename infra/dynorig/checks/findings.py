@@ -5,14 +5,13 @@ from dataclasses import dataclass, field
 
 from dynorig.checks.estimate import Estimate, estimate
 from dynorig.checks.rules import (
+    benchmark,
     credentials,
     fit,
-    load,
     manifest,
     model,
     names,
     pod_patch,
-    quality,
     serving,
     transport,
     workload,
@@ -47,15 +46,15 @@ def result_warnings(problems: Iterable[Problem]) -> list[str]:
 def check(plan: Plan) -> Findings:
     # A cluster's warnings are about getting and paying for nodes.
     of_cluster = [Advice(**vars(each)) if each.warning else each for each in kind_of(plan).problems(plan)]
-    problems = [*credentials.problems(plan), *names.problems(plan), *of_cluster, *quality.problems(plan)]
+    problems = [*credentials.problems(plan), *names.problems(plan), *of_cluster, *benchmark.quality_problems(plan)]
     problems += pod_patch.problems(plan)
     totals = questions = None
     if plan.benchmark.enabled:
-        questions, of_questions = quality.examine(plan.benchmark, plan.deployment.context_length)
+        questions, of_questions = benchmark.examine(plan.benchmark, plan.deployment.context_length)
         totals, of_workload = workload.examine(plan)
         problems += [*of_questions, *of_workload, *workload.warmup_problems(plan), *fit.job_problems(plan, totals)]
         requests, conversations = (totals.requests, totals.conversations) if totals else (None, None)
-        problems += load.problems(plan.benchmark, requests, conversations)
+        problems += benchmark.load_problems(plan.benchmark, requests, conversations)
     kv_cache, of_fit = [], []
     if plan.deployment.complete:
         kv_cache = model.kv_fits(plan, totals)

@@ -6,9 +6,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import get_args
 
-from dynorig.checks import kv_report
 from dynorig.checks.estimate import Estimate
 from dynorig.checks.findings import Findings, check
+from dynorig.checks.rules.model import KvFit
 from dynorig.clusters import kind_of
 from dynorig.config.errors import ConfigError, presentable
 from dynorig.config.load import load_plan
@@ -41,7 +41,7 @@ class Review:
             "problems": [asdict(problem) for problem in self.findings.problems],
             "deployment": self.plan and _deployment(self.plan),
             "transport": self.plan and self.plan.transport,
-            "kvCache": kv_report.as_json(self.findings.kv_cache),
+            "kvCache": as_json(self.findings.kv_cache),
             "workload": workload,
             "estimate": _estimate(estimate),
             "plan": self.plan and self.plan.model_dump(mode="json"),
@@ -67,7 +67,7 @@ class Review:
                 f", of which {totals.too_long:,} exceed the context and will be rejected" if totals.too_long else ""
             )
             yield f"Workload   {plan.benchmark.workload.kind}: {totals.requests:,} requests per point{rejected}"
-        yield from _titled("KV cache", kv_report.as_lines(self.findings.kv_cache))
+        yield from _titled("KV cache", as_lines(self.findings.kv_cache))
         for title, overrides in (("Overrides", plan.overrides), ("Sandbox", plan.sandbox_overrides)):
             yield from _titled(title, (f"{key}: {json.dumps(value)}" for key, value in overrides.items()))
         lines = estimate.arithmetic
@@ -150,3 +150,47 @@ def review(stack: str, *, sets: Sequence[str] = (), sandbox: bool = False, cwd: 
     except InputError as error:
         return Review(None, Findings(presentable([Problem("STACK", str(error), "")]), Estimate()))
     return Review(plan, check(plan))
+
+
+def as_json(fits: list[KvFit]) -> dict[str, object]:
+    """The sizes at the top are those of the last group, which is the one that decodes."""
+    workers = [
+        {
+            "role": fit.group.role,
+            "bytesPerToken": fit.size.bytes_per_token,
+            "bytesPerSequence": fit.size.bytes_per_sequence,
+            "poolBytes": fit.pool_bytes,
+            "typicalTokens": fit.typical_tokens,
+            "typicalRequests": fit.requests(fit.typical_tokens),
+            "longestTokens": fit.longest_tokens,
+            "longestRequests": fit.requests(fit.longest_tokens),
+        }
+        for fit in sorted(fits, key=lambda fit: fit.group.role != "prefill")
+    ]
+    sizes = {key: workers[-1][key] if workers else None for key in ("bytesPerToken", "bytesPerSequence")}
+    return sizes | {"workers": workers}
+
+
+def as_lines(fits: list[KvFit]) -> Iterator[str]:
+    if not fits:
+        yield "unknown, because the model's layers or the cache's type are not known offline"
+    shown = None
+    for fit in fits:
+        if fit.size != shown:
+            shown, each = fit.size, fit.size.bytes_per_sequence
+            yield f"{shown.bytes_per_token:,} bytes per token" + (
+                f" + {each / 2**20:,.4g} MiB per request" if each else ""
+            )
+        if fit.pool_bytes is None or not fit.longest_tokens:
+            continue
+        longest, typical = fit.longest_tokens, fit.typical_tokens
+        if typical and typical != longest:
+            counts = (
+                f"{fit.requests(typical):,} requests of {typical:,} tokens (typical), "
+                f"or {fit.requests(longest):,} of {longest:,} (longest)"
+            )
+        else:
+            counts = f"{fit.requests(longest):,} requests of {longest:,} tokens"
+        worker = "worker" if fit.group.role == "aggregated" else f"{fit.group.role} worker"
+        worker = f"data-parallel rank of a {worker}" if fit.group.model_copies > 1 else worker
+        yield f"A {worker}'s {fit.pool_bytes / 2**30:,.1f} GiB hold at most {counts}"

@@ -12,22 +12,12 @@ from typing import Annotated, Any
 import typer
 
 from dynorig.cli import sandbox
-from dynorig.cli.analyze import analyze
-from dynorig.cli.check import check
-from dynorig.cli.down import down, park
-from dynorig.cli.export import export
-from dynorig.cli.importing import import_
-from dynorig.cli.init import init
-from dynorig.cli.listing import list_
+from dynorig.cli.check import check, preview, render
+from dynorig.cli.files import export, import_, init
 from dynorig.cli.measure import measure
-from dynorig.cli.predict import predict
-from dynorig.cli.preview import preview
-from dynorig.cli.render import render
-from dynorig.cli.report import report
-from dynorig.cli.run import ladder, run
-from dynorig.cli.smoke import smoke
-from dynorig.cli.status import logs, status
-from dynorig.cli.tune import tune
+from dynorig.cli.results import analyze, list_, report
+from dynorig.cli.stack import down, ladder, logs, park, run, smoke, status
+from dynorig.cli.tune import predict, tune
 from dynorig_perf.errors import InputError, RunError
 from dynorig_perf.secrets import redact
 from dynorig_perf.text import printable

@@ -57,8 +57,7 @@ def measure(
 
     from dynorig.cli.progress import Progress
     from dynorig.measure import run
-    from dynorig.measure.settings import read_api_key
-    from dynorig.measure.telemetry import gpu_ids, metrics_url
+    from dynorig.measure.settings import gpu_ids, metrics_url, read_api_key
     from dynorig_perf import events
     from dynorig_perf.report.terminal import show
     from dynorig_perf.secrets import redact

@@ -64,7 +64,7 @@ def down() -> None:
     from dynorig.cli.progress import Progress
     from dynorig.config.stack_file import find_root
     from dynorig.sandbox import api
-    from dynorig.tools.folders import kept_sandboxes
+    from dynorig.tools.cache import kept_sandboxes
 
     progress, root = Progress(), find_root(Path.cwd())
     running = [found for folder in kept_sandboxes(root or Path.cwd()).glob("*") if (found := api.attach(folder))]

@@ -6,7 +6,7 @@ from dynorig.clusters.eks import names
 from dynorig.clusters.protocol import Deployed, Resources
 from dynorig.config.errors import ConfigError, shown
 from dynorig.config.plan import Plan
-from dynorig.config.stack_config import REGION
+from dynorig.config.stack_file import REGION
 from dynorig_components.specs.eks import EksSpec
 from dynorig_perf.errors import Problem, RunError
 
@@ -74,7 +74,7 @@ def _deployed_place(deployed: Deployed) -> Place:
 
 
 def _current_context() -> str | None:
-    from dynorig_components.kube.kubeconfig import load_context
+    from dynorig_components.kube.api import load_context
 
     with suppress(RunError):  # The update's first check says what is missing.
         return load_context(None, None).context_name

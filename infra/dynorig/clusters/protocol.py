@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Protocol
 
-from dynorig.config.duration import parse_deadline
 from dynorig.config.errors import shown
-from dynorig.config.plan import Plan
+from dynorig.config.plan import Plan, parse_deadline
 from dynorig_components.specs.hardware import HardwareSpec
 from dynorig_perf.errors import Problem, RunError
 

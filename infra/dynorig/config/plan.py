@@ -1,16 +1,16 @@
 """A recipe and a stack, merged."""
 
 import functools
+import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Annotated, Any, Self
 
-from pydantic import Discriminator, Field, PlainSerializer, PlainValidator, Tag
+from pydantic import AfterValidator, Discriminator, Field, JsonValue, PlainSerializer, PlainValidator, Tag
 
-from dynorig.config.duration import format_deadline, parse_deadline
 from dynorig.config.facts import bundled_model
-from dynorig.config.tune import TuneSpec
-from dynorig_components.deployment.claims import missing_domains
+from dynorig_components.deployment.multinode import missing_domains
 from dynorig_components.deployment.render import resolve_deployment
 from dynorig_components.deployment.transport import Nodes, claims_compute_domain
 from dynorig_components.manifests.pods import Manifest
@@ -24,8 +24,73 @@ from dynorig_components.specs.model import ModelFacts
 from dynorig_components.specs.serving import ServingSpec
 from dynorig_perf.model import Spec
 from dynorig_perf.result import Published
-from dynorig_perf.specs import BenchmarkSpec
-from dynorig_perf.transport import Transport
+from dynorig_perf.specs import BenchmarkSpec, Transport
+
+_AMOUNT = r"([0-9]{1,7}(?:\.[0-9]{1,2})?)"
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Exactly one of the two is set."""
+
+    usd: float | None = None
+    seconds: float | None = None
+
+
+def parse_budget(text: str) -> Budget:
+    found = re.fullmatch(rf"{_AMOUNT} ?usd|\${_AMOUNT}", text.strip().lower())
+    if found and (usd := float(found[1] or found[2])):
+        return Budget(usd=usd)
+    try:
+        if length := parse_deadline(text):
+            return Budget(seconds=length.total_seconds())
+    except ValueError:
+        pass
+    raise ValueError("write dollars such as 300usd, or a GPU time of at least a minute such as 90m or 2h")
+
+
+def _checked_budget(text: str) -> str:
+    parse_budget(text)
+    return text
+
+
+class TuneSpec(Spec):
+    """The variants that `tune` and `predict` compare. No other command reads this."""
+
+    vary: dict[str, JsonValue] = {}
+    """From a dotted `serving` or `benchmark` key to its values, or from any other name to a list of settings that
+    change together. It replaces an inherited `vary` as a whole."""
+    budget: Annotated[str, AfterValidator(_checked_budget)] | None = None
+    """The most that a search may spend on GPUs, such as `300usd` or `90m`."""
+
+
+_LONGEST = timedelta(days=366)
+_PART = r"(?:([0-9]{1,7}(?:\.[0-9]{1,3})?) ?%s ?)?"
+_FORM = re.compile("".join(_PART % unit for unit in "dhms"))
+
+
+def parse_deadline(value: object) -> timedelta | None:
+    if value is None or isinstance(value, timedelta):
+        return value
+    text = str(value).strip().lower()
+    if text == "none":
+        return None
+    if not text or not (match := _FORM.fullmatch(text)):
+        raise ValueError("write it with a unit, such as 3h, 90m or 1h30m, or write none")
+    days, hours, minutes, seconds = (float(part or 0) for part in match.groups())
+    length = timedelta(seconds=round(((days * 24 + hours) * 60 + minutes) * 60 + seconds))
+    if not timedelta(minutes=1) <= length <= _LONGEST:
+        raise ValueError(f"write from 1m to {_LONGEST.days}d, or none")
+    return length
+
+
+def format_deadline(length: timedelta | None) -> str:
+    if length is None:
+        return "none"
+    minutes, seconds = divmod(round(length.total_seconds()), 60)
+    parts = zip((*divmod(minutes, 60), seconds), "hms", strict=True)
+    return "".join(f"{count}{unit}" for count, unit in parts if count) or "0m"
+
 
 Deadline = Annotated[
     timedelta | None,

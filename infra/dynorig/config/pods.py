@@ -8,7 +8,7 @@ from dynorig.config.plan import Plan
 from dynorig_components.deployment.bind import finish_component
 from dynorig_components.deployment.components import Component, components_of
 from dynorig_components.manifests.pods import PodSetup
-from dynorig_components.manifests.requests import HELPER, PREPARATION, Requests, pod_amounts
+from dynorig_components.manifests.tenancy import HELPER, PREPARATION, Requests, pod_amounts
 from dynorig_components.specs.cluster import ExistingSpec
 from dynorig_components.specs.deployment import WorkerGroup
 from dynorig_components.specs.placement import WorkerPlacement

@@ -1,19 +1,26 @@
 """Writes the files of an exported folder, and replaces only those that an export left unchanged."""
 
+import copy
 import hashlib
-from collections.abc import Callable, Mapping
+import textwrap
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import yaml
 
 from dynorig.config.load import StackSettings
+from dynorig.config.plan import Plan
+from dynorig.config.sandbox_layer import HUB
 from dynorig.config.yaml_text import QuotingDumper
-from dynorig.export.commits import pin_checkpoints
-from dynorig.export.header import header
-from dynorig.export.objects import export_objects, require_servable
-from dynorig_components.manifests.pods import Manifest, without_empty
+from dynorig.export.download import TOKEN_SECRET, Pin, pin_checkpoints
+from dynorig.export.objects import Exported, export_objects, require_servable
+from dynorig_components.deployment.components import components_of, maps_in, references
+from dynorig_components.deployment.multinode import DOMAIN, TEMPLATE, TEMPLATE_KEY, template_name
+from dynorig_components.deployment.rdma import EFA
+from dynorig_components.manifests.pods import HTTP_PORT, Manifest, without_empty
 from dynorig_perf.atomic import write_atomically
 from dynorig_perf.errors import InputError
+from dynorig_perf.text import printable
 
 _FILES = _KUSTOMIZATION, _WEIGHTS, _SERVER = "kustomization.yaml", "weights.yaml", "server.yaml"
 _CHECKSUMS = ".exported.sha256"
@@ -75,3 +82,124 @@ def _write(out: Path, files: Mapping[str, str]) -> None:
         else:
             (out / name).unlink(missing_ok=True)
     write_atomically(out / _CHECKSUMS, "".join(_checksum(name, text.encode()) for name, text in files.items()))
+
+
+_GROVE_FIELDS = {"providerOverride", "minAvailable", "grove"}
+
+
+def header(plan: Plan, pins: Sequence[Pin], exported: Exported) -> str:
+    deployment = plan.deployment
+    sections = {
+        "You supply:": [*_cluster_needs(plan, exported), *_named_needs(plan, exported)],
+        "Pinned commits:": [f"{pin.checkpoint.repository}@{pin.commit}, from {pin.source}." for pin in pins],
+        "Unlike in the benchmark:": list(_differences(plan, exported)),
+    }
+    lines = _wrapped(f"Serves {deployment.model} at http://{deployment.service}:{HTTP_PORT}/v1, with no API key added.")
+    for title, items in sections.items():
+        lines += [title] * bool(items) + [line for item in items for line in _wrapped(f"- {item}")]
+    return "".join(f"# {line}\n" for line in lines)
+
+
+def _wrapped(text: str) -> list[str]:
+    """No line break in a user's text can end the comment."""
+    words = printable(" ".join(text.split()))
+    return textwrap.wrap(words, 118, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
+
+
+def _cluster_needs(plan: Plan, exported: Exported) -> Iterator[str]:
+    deployment, manifest = plan.deployment, exported.server[0]
+    if plan.download.endpoint == HUB:
+        yield "The sandbox: the weights come from its mock hub."
+    if deployment.dynamo:
+        fields = {field for each in maps_in(manifest["spec"]) for field in each}
+        uses_grove = "priorityClassName" in manifest["spec"] or bool(fields & _GROVE_FIELDS)
+        yield f"The Dynamo operator: Helm chart dynamo-platform, 1.5.0 or later{', with Grove' * uses_grove}."
+        if deployment.spans_nodes and not uses_grove:
+            yield "Grove, or LeaderWorkerSet with Volcano's PodGroup CRD, installed before the operator starts."
+    if any(each["kind"] == DOMAIN for each in exported.server):
+        yield "NVIDIA's DRA driver, for the ComputeDomain."
+    yield from _fabric_needs(plan)
+    if nodes := " ".join(dict.fromkeys(_node_needs(plan, manifest))):
+        yield nodes
+    for each in exported.weights:
+        if each["kind"] == "PersistentVolumeClaim":
+            spec = each["spec"]
+            named = spec.get("storageClassName", "the default, unless you set storageClassName in weights.yaml")
+            yield f"A storage class for {spec['resources']['requests']['storage']}, {spec['accessModes'][0]}: {named}."
+        else:
+            hub = plan.download.endpoint or "huggingface.co"
+            yield f"For the download Job, a route to {hub}, and to PyPI if its image has no `hf`."
+            yield f"For a gated or private model, the Secret {TOKEN_SECRET} with the key HF_TOKEN."
+    if folders := [*deployment.model_folders, *deployment.foreign_folders]:
+        yield f"The weights in {', '.join(folders)}. Nothing downloads them or waits for them."
+
+
+def _fabric_needs(plan: Plan) -> Iterator[str]:
+    if plan.needs_efa:
+        yield f"Nodes with EFA in one zone, and its device plugin for {EFA}. Without them, no worker is scheduled."
+    if "nvidia.com/gpu.clique" in str(plan.deployment.manifest):
+        yield "The node label nvidia.com/gpu.clique, from GPU Feature Discovery."
+    if plan.transport == "rdma":
+        yield "The RDMA devices that the workers ask for."
+    if plan.transport in ("tcp", "unknown") and plan.deployment.has_pod_traffic:
+        yield "A fabric, if TCP is too slow between the workers' pods: they ask for none."
+
+
+def _node_needs(plan: Plan, manifest: Manifest) -> Iterator[str]:
+    if plan.gpus:
+        yield f"Nodes with GPUs, {plan.gpus} in all."
+    for worker in (each for each in components_of(copy.deepcopy(manifest)) if each.is_worker):
+        if labels := [f"{key}={'|'.join(values) or '*'}" for key, values in worker.node_labels().items()]:
+            yield f"Workers select nodes with {', '.join(labels)}."
+        if taints := [each.get("key", "any taint") for each in worker.pod.get("tolerations", [])]:
+            yield f"Workers tolerate {', '.join(taints)}."
+
+
+def _named_needs(plan: Plan, exported: Exported) -> Iterator[str]:
+    """The objects that the pods name, and that the folder does not hold."""
+    objects = [*exported.weights, *exported.server]
+    specs = [each.get("spec") for each in objects]
+    needed: dict[tuple[str, str], list[str]] = {}
+    for kind in ("Secret", "ConfigMap"):
+        for reference, key in references(specs, kind):
+            if not reference.get("optional"):
+                needed.setdefault((kind, reference[key]), []).extend([reference["key"]] if "key" in reference else [])
+    for each in maps_in(specs):
+        needed |= {key: [] for key in _named_in(each)}
+    held = {(each["kind"], each["metadata"]["name"]) for each in objects}
+    held |= {(TEMPLATE, template_name(each)) for each in objects if each["kind"] == DOMAIN}
+    for (kind, name), keys in needed.items():
+        if (kind, name) not in held:
+            with_keys = f", with {' and '.join(f'the key {key}' for key in dict.fromkeys(keys))}" * bool(keys)
+            rights = ", with the rights that the operator gives its own" * plan.deployment.dynamo
+            yield f"The {kind} {name}{rights if kind == 'ServiceAccount' else with_keys}."
+
+
+def _named_in(fields: Manifest) -> Iterator[tuple[str, str]]:
+    kinds = {
+        "claimName": "PersistentVolumeClaim",
+        "pvcName": "PersistentVolumeClaim",
+        "serviceAccountName": "ServiceAccount",
+        TEMPLATE_KEY: TEMPLATE,
+        "runtimeClassName": "RuntimeClass",
+        "priorityClassName": "PriorityClass",
+    }
+    yield from ((kind, fields[key]) for key, kind in kinds.items() if key in fields)
+    yield from (("image pull Secret", each["name"]) for each in fields.get("imagePullSecrets", []))
+    yield from (("PersistentVolumeClaim", each["name"]) for each in fields.get("pvcs", []) if not each.get("create"))
+
+
+def _differences(plan: Plan, exported: Exported) -> Iterator[str]:
+    deployment = plan.deployment
+    if faked := deployment.faked_acceptance:
+        yield f"Draft acceptance is no longer faked by {' and '.join(faked)}. THE MEASURED SPEED DOES NOT HOLD."
+    if others := [name for name in exported.removed_variables if name not in faked]:
+        yield f"These variables are left out: {', '.join(others)}."
+    if deployment.dynamo:
+        yield "Canary requests are as the operator sets them. They can fail on a worker that is busy with long prompts."
+    yield "Pods have no 1 s probes, GPU readings or local copy of the weights, and get the usual time to stop."
+    if plan.gpus:
+        yield "Workers are replaced by a rolling update by default. It can stall with no free GPU."
+    for group in deployment.groups:
+        if not group.is_readable:
+            yield f"The command of {group.name} could not be read, so a draft model in it is not downloaded."

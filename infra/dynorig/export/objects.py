@@ -11,8 +11,7 @@ from dynorig.checks.findings import Findings, check
 from dynorig.checks.rules import credentials
 from dynorig.config.errors import config_error, presentable
 from dynorig.config.plan import Plan
-from dynorig.export.commits import Pin
-from dynorig.export.download import download_job, wait_for_download
+from dynorig.export.download import Pin, download_job, wait_for_download
 from dynorig.program.placement import worker_placement
 from dynorig_components.deployment.bind import connect, finish_component, service_spec
 from dynorig_components.deployment.components import components_of, maps_in, references

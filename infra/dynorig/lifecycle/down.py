@@ -15,10 +15,10 @@ from dynorig.clusters import NotOwnerError, kind_of
 from dynorig.lifecycle import teardown
 from dynorig.lifecycle.folders import locked, prepare_out
 from dynorig.lifecycle.interrupts import Interrupts
-from dynorig.lifecycle.results import INTERRUPTED, PATIENCE_SECONDS, Ending, save_result
 from dynorig.lifecycle.stacks import OpenStack, StackRef, find_stack, open_existing
+from dynorig.lifecycle.teardown import INTERRUPTED, PATIENCE_SECONDS, Ending, save_result
 from dynorig_components.kube.api import KubeApi
-from dynorig_components.kube.results import Collection
+from dynorig_components.kube.results import ResultLocation
 from dynorig_components.kube.volume import CopyError
 from dynorig_perf import events
 from dynorig_perf.errors import InputError, RunError
@@ -156,7 +156,7 @@ def _release_and_save(stack: OpenStack, deployed: Deployed, out: Path | None) ->
 
 
 def _save(
-    deployed: Deployed, collection: Collection, ending: Ending, out: Path | None, progress: Progress
+    deployed: Deployed, collection: ResultLocation, ending: Ending, out: Path | None, progress: Progress
 ) -> Path | None:
     earlier_out = None if collection.run_folders or not collection.folder.is_dir() else collection.folder
     with locked(out or earlier_out):
@@ -166,7 +166,7 @@ def _save(
         return save_result(deployed, collection, ending, out=out)
 
 
-def _was_measuring(deployed: Deployed, collection: Collection, when: datetime) -> bool:
+def _was_measuring(deployed: Deployed, collection: ResultLocation, when: datetime) -> bool:
     """Whether the benchmark Job was still running. It is asked afterwards, so that the release does not wait."""
     if not deployed.connection:
         return False

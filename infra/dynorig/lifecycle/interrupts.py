@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from dynorig.automation.pulumi_cli import interrupt_updates
+from dynorig.automation.workspace import interrupt_updates
 
 
 class Abandoned(KeyboardInterrupt):

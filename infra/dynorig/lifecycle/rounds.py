@@ -8,7 +8,7 @@ from pathlib import Path
 
 from dynorig.checks.rules.names import longest_round_name
 from dynorig.clusters import kind_of
-from dynorig.config.graphs import ALONE, Graph
+from dynorig.config.invocation import ALONE, Graph
 from dynorig.config.plan import Plan
 from dynorig.config.pods import worker_requests
 from dynorig_components.deployment.bind import bind

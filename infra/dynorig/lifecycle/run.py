@@ -8,8 +8,7 @@ from pathlib import Path
 from dynorig.automation.progress import Progress
 from dynorig.checks.findings import check
 from dynorig.clusters import kind_of
-from dynorig.config.ladder import ladder_plans
-from dynorig.config.load import load_settings
+from dynorig.config.load import ladder_plans, load_settings
 from dynorig.lifecycle.folders import locked, prepare_out, require_writable
 from dynorig.lifecycle.interrupts import Interrupts
 from dynorig.lifecycle.runner import RunRequest, Summary, running

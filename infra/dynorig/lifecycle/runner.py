@@ -12,20 +12,19 @@ from pathlib import Path
 from dynorig.automation.state import Deployed
 from dynorig.automation.updates import LockedError, UpdateError
 from dynorig.checks.findings import check
-from dynorig.config.graphs import ALONE, Graph
-from dynorig.config.invocation import Invocation
+from dynorig.config.invocation import ALONE, Graph, Invocation
 from dynorig.lifecycle import teardown
 from dynorig.lifecycle.interrupts import Abandoned, Interrupts
 from dynorig.lifecycle.pod_logs import PodLogs
-from dynorig.lifecycle.results import INTERRUPTED, Ending, save_result
 from dynorig.lifecycle.rounds import RunRequest as RunRequest
 from dynorig.lifecycle.rounds import fit_together, graphs_of, measured_afresh, workers_key
 from dynorig.lifecycle.stacks import OpenStack
+from dynorig.lifecycle.teardown import INTERRUPTED, Ending, save_result
 from dynorig.lifecycle.watcher import Watcher
 from dynorig_components.kube.api import KubeApi
 from dynorig_components.kube.lease import keep_renewing
 from dynorig_components.kube.release import workers_of
-from dynorig_components.kube.results import Collection
+from dynorig_components.kube.results import ResultLocation
 from dynorig_components.kube.triage import container_statuses
 from dynorig_components.kube.volume import CopyError
 from dynorig_perf import events, store
@@ -403,7 +402,7 @@ class Runner:
             with contextlib.suppress(RunError):  # `stop` reports it.
                 teardown.release_gpus(self._stack, self.read_state())
 
-    def _save(self, collection: Collection, ending: Ending, *, saved_by_update: bool) -> Path | None:
+    def _save(self, collection: ResultLocation, ending: Ending, *, saved_by_update: bool) -> Path | None:
         try:
             return save_result(self._deployed, collection, ending)
         except RunError as failure:

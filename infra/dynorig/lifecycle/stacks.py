@@ -24,10 +24,9 @@ from dynorig.clusters.moves import refuse_move
 from dynorig.config.invocation import SANDBOX_VARIABLE, refuse_sandbox_state
 from dynorig.config.load import StackSettings, load_settings
 from dynorig.config.plan import Plan
-from dynorig.config.stack_config import REGION
-from dynorig.config.stack_file import StackFile, find_root, recipe_stack_name
+from dynorig.config.stack_file import REGION, StackFile, find_root, recipe_stack_name
 from dynorig.lifecycle.catalog import stack_names
-from dynorig.tools.folders import kept_sandboxes, state_home
+from dynorig.tools.cache import kept_sandboxes, state_home
 from dynorig_perf.errors import InputError, RunError
 
 if TYPE_CHECKING:

@@ -4,8 +4,8 @@ import threading
 from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
 
-from dynorig.automation.pulumi_cli import interrupt_updates
 from dynorig.automation.state import Deployed
+from dynorig.automation.workspace import interrupt_updates
 from dynorig_perf.events import Event, Kind
 
 

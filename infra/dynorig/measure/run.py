@@ -12,19 +12,16 @@ from pathlib import Path
 
 from dynorig.checks.findings import result_warnings
 from dynorig.lifecycle.folders import locked, prepare_out, require_writable
-from dynorig.measure import tokenizer
-from dynorig.measure.discovery import Discovered, discover
-from dynorig.measure.settings import Settings, read_settings
-from dynorig.measure.telemetry import metrics_pages
+from dynorig.measure.discovery import Discovered, chosen_tokenizer, discover, generic_tokenizer, models_tokenizer
+from dynorig.measure.settings import Settings, metrics_pages, read_settings
 from dynorig.tools import aiperf
 from dynorig.tools.cache import Progress, cache_folder
-from dynorig_components.deployment.advice import settings_of_any_server
+from dynorig_components.deployment.telemetry import settings_of_any_server
 from dynorig_perf import costs, store
 from dynorig_perf.endpoint import ApiKey, Endpoint
 from dynorig_perf.errors import InputError, RunError
 from dynorig_perf.job.inputs import BenchmarkInput, StagedWorkload, StagingInput
-from dynorig_perf.job.sources import is_url
-from dynorig_perf.job.stage import stage_questions, stage_workload
+from dynorig_perf.job.stage import is_url, stage_questions, stage_workload
 from dynorig_perf.result import Result
 from dynorig_perf.runner.aiperf_hooks import CACHED_TOKENIZER, as_hub_cache
 from dynorig_perf.runner.benchmark import Benchmark, require_reachable_load
@@ -108,13 +105,13 @@ def _measure(request: MeasureRequest, copies: Path, log: Progress) -> Measured:
     tools = aiperf.aiperf_environment(log)
     with tempfile.TemporaryDirectory(prefix="dynorig-") as scratch, ExitStack() as sampling:
         source = request.tokenizer or _tokenizer_repository(settings, server)
-        own = (tokenizer.chosen_tokenizer if request.tokenizer else tokenizer.models_tokenizer)(source, tools)
+        own = (chosen_tokenizer if request.tokenizer else models_tokenizer)(source, tools)
         if not own and not server.abilities.usage:
             raise InputError(
                 "The server does not count tokens, and its model's tokenizer was not found. "
                 "Pass --tokenizer with a Hugging Face repository or a folder."
             )
-        files = own or tokenizer.generic_tokenizer(tools, Path(scratch, "generic"), log)
+        files = own or generic_tokenizer(tools, Path(scratch, "generic"), log)
         os.environ["HF_HUB_CACHE"] = str(as_hub_cache(files, Path(scratch, "hub")))
         endpoint = Endpoint(
             url=server.url,

@@ -13,7 +13,7 @@ import pulumi
 from pulumi.runtime import rpc, settings
 from pulumi.runtime.stack import run_pulumi_func
 
-from dynorig.offline import answers, invokes
+from dynorig.offline import answers
 from dynorig.offline.answers import Properties
 
 REDACTED = "[secret]"
@@ -40,7 +40,7 @@ class Mocks(pulumi.runtime.Mocks):
             return {}, [("", str(error))]
 
     def invoke(self, token: str, args: Properties) -> Properties:
-        return invokes.invoke(token, args, self.region)
+        return answers.invoke(token, args, self.region)
 
     def new_resource(self, args: pulumi.runtime.MockResourceArgs) -> tuple[str | None, Properties]:
         if not args.custom:

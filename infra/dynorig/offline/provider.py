@@ -2,13 +2,20 @@
 
 # ruff: noqa: N802
 
+import json
 import os
+import re
+import shlex
 import signal
 import sys
 import time
 import uuid
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import grpc
@@ -18,10 +25,120 @@ from google.protobuf.struct_pb2 import Struct
 from pulumi.runtime.proto import plugin_pb2, provider_pb2_grpc
 from pulumi.runtime.proto import provider_pb2 as pb
 
-from dynorig.offline import answers, invokes
-from dynorig.offline.answers import Properties
-from dynorig.offline.replacement import difference
+from dynorig.diffs import Keys, diff
+from dynorig.offline import answers
+from dynorig.offline.answers import AUTONAMED, HELM_RELEASE, STEP, Properties
 from dynorig_perf.errors import RunError
+
+_KUBERNETES = {
+    "ConfigMap": ["data", "binaryData"],
+    "Deployment": ["spec.selector"],
+    "Job": ["spec.completions", "spec.parallelism", "spec.selector", "spec.template"],
+    "PersistentVolume": ["spec.csi", "spec.hostPath", "spec.nfs"],
+    "PersistentVolumeClaim": ["spec.accessModes", "spec.selector", "spec.storageClassName", "spec.volumeName"],
+    "RoleBinding": ["roleRef"],
+    "ClusterRoleBinding": ["roleRef"],
+    "Secret": ["type", "data", "stringData"],
+    "Service": ["spec.clusterIP"],
+}
+_AWS = {
+    "AccessEntry": ["clusterName", "principalArn"],
+    "AccessPoint": ["fileSystemId", "posixUser", "rootDirectory"],
+    "AccessPolicyAssociation": ["clusterName", "principalArn", "policyArn", "accessScope"],
+    "Addon": ["clusterName", "addonName"],
+    "Cluster": ["roleArn", "bootstrapSelfManagedAddons", "accessConfig.bootstrapClusterCreatorAdminPermissions"],
+    "FileSystem": ["encrypted"],
+    "MountTarget": ["fileSystemId", "subnetId"],
+    "NatGateway": ["subnetId", "allocationId"],
+    "NodeGroup": [
+        *("clusterName", "nodeGroupName", "nodeRoleArn", "subnetIds"),
+        *("amiType", "capacityType", "instanceTypes", "launchTemplate.id"),
+    ],
+    "RolePolicy": ["role"],
+    "RolePolicyAttachment": ["role", "policyArn"],
+    "Route": ["routeTableId", "destinationCidrBlock"],
+    "RouteTable": ["vpcId"],
+    "RouteTableAssociation": ["subnetId"],
+    "SecurityGroup": ["vpcId", "description"],
+    "Subnet": ["vpcId", "availabilityZoneId", "cidrBlock"],
+    "Vpc": ["cidrBlock"],
+    "VpcEndpoint": ["vpcId", "serviceName"],
+}
+
+
+@dataclass(frozen=True)
+class Difference:
+    paths: dict[str, str]
+    """From each changed field to ADD, DELETE or UPDATE."""
+    replacing: list[str]
+    delete_first: bool = False
+
+
+def difference(type_: str, old: Properties, new: Properties) -> Difference:
+    if type_ == STEP:
+        if new.get("again"):
+            return Difference({"key": "UPDATE"}, ["key"])
+        old, new = {"key": old.get("key")}, {"key": new.get("key")}
+    paths = {
+        _property_path(keys): "ADD" if before is None else "DELETE" if after is None else "UPDATE"
+        for keys, before, after in diff(old, new)
+    }
+    fixed = _fixed_fields(type_)
+    replacing = [path for path in paths if any(_overlap(path, field) for field in fixed)]
+    return Difference(paths, replacing, bool(replacing) and _name_is_taken(type_, old, new))
+
+
+def _fixed_fields(type_: str) -> list[str]:
+    kind = type_.rpartition(":")[2]
+    if type_ == STEP:
+        return ["key"]
+    if type_ == HELM_RELEASE:
+        return ["name", "namespace"]
+    if type_.startswith("pulumi:providers:"):
+        return ["region", "clusterIdentifier"]
+    if type_.startswith("kubernetes:"):
+        return ["metadata.name", "metadata.namespace", *_KUBERNETES.get(kind, [])]
+    return ["name", *_AWS.get(kind, [])]
+
+
+def _name_is_taken(type_: str, old: Properties, new: Properties) -> bool:
+    """The old resource must go first if the new one has the same name."""
+    if "metadata" not in new:
+        return type_ != STEP and "name" in new and old.get("name") == new["name"]
+    before, after = old.get("metadata"), new["metadata"]
+    if not isinstance(before, dict) or not isinstance(after, dict) or AUTONAMED in after.get("annotations", {}):
+        return False
+    return all(before.get(key) == after.get(key) for key in ("name", "namespace"))
+
+
+def _overlap(path: str, field: str) -> bool:
+    shorter, longer = sorted((path, field), key=len)
+    return longer == shorter or longer.startswith((f"{shorter}.", f"{shorter}["))
+
+
+def _property_path(keys: Keys) -> str:
+    """In Pulumi's syntax."""
+    parts = (f".{key}" if re.fullmatch(r"[A-Za-z_]\w*", str(key)) else f"[{json.dumps(key)}]" for key in keys)
+    return "".join(parts).removeprefix(".")
+
+
+_SDKS = {"aws": "pulumi-aws", "kubernetes": "pulumi-kubernetes", "pulumi-python": "pulumi"}
+
+
+def plugins(folder: Path, program: Sequence[str] = ("-m", "dynorig.offline.provider")) -> Path:
+    """Writes the plugins' launchers into `folder`, and returns it. Put it first on PATH.
+
+    Each gives `program` the package, its version and `folder`. Under `preview --base`, that is the base's own module.
+    """
+    folder = folder.absolute()
+    folder.mkdir(parents=True, exist_ok=True)
+    for package, sdk in _SDKS.items():
+        command = shlex.join([sys.executable, "-P", *program, package, version(sdk), str(folder)])
+        launcher = folder / f"pulumi-resource-{package}"
+        launcher.write_text(f"#!/bin/sh\nexec {command}\n")
+        launcher.chmod(0o755)
+    return folder
+
 
 _LARGEST_MESSAGE = 400 * 1024 * 1024
 
@@ -100,7 +217,7 @@ class MockProvider(provider_pb2_grpc.ResourceProviderServicer):
         return Empty()
 
     def invoke(self, token: str, args: Properties) -> Properties:
-        return invokes.invoke(token, args, self.region)
+        return answers.invoke(token, args, self.region)
 
     def run_step(self, inputs: Properties) -> Properties:
         return answers.step_outputs(inputs, datetime.now(UTC))

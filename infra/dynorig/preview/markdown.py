@@ -6,10 +6,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from dynorig.diffs.fields import Field, changed_lines, changed_words, differences
-from dynorig.preview.changes import OPERATIONS, Change
+from dynorig.diffs import Field, changed_lines, changed_words, differences
+from dynorig.preview.changes import OPERATIONS, Change, effects, only_measures_again, unaffected
 from dynorig.preview.comparison import Outcome
-from dynorig.preview.effects import effects, only_measures_again, unaffected
 from dynorig.preview.side import Revision
 from dynorig_perf.secrets import redact, redact_tree
 from dynorig_perf.text import printable

@@ -13,8 +13,8 @@ from pulumi import automation
 from dynorig import tools
 from dynorig.automation.workspace import explained, scratch_stack
 from dynorig.config.invocation import INVOCATION_VARIABLE, SANDBOX_VARIABLE, Invocation
-from dynorig.config.stack_config import REGION
-from dynorig.offline.plugin import plugins
+from dynorig.config.stack_file import REGION
+from dynorig.offline.provider import plugins
 from dynorig.preview.changes import Change, changes_of
 from dynorig.preview.side import Revision, python_path
 from dynorig_perf.errors import RunError

@@ -14,13 +14,11 @@ from dynorig.automation.state import PLAN_TYPE
 from dynorig.checks.findings import check
 from dynorig.clusters import kind_of
 from dynorig.clusters.moves import refuse_other_region
-from dynorig.config.graphs import Graph, Graphs
-from dynorig.config.invocation import Invocation, refuse_sandbox_state
+from dynorig.config.invocation import Graph, Graphs, Invocation, refuse_sandbox_state
 from dynorig.config.layers import LayerReader
 from dynorig.config.merge import leaves
 from dynorig.config.resolve import resolve
-from dynorig.config.stack_config import REGION, config_layer
-from dynorig.config.stack_file import find_root, read_stack
+from dynorig.config.stack_file import REGION, config_layer, find_root, read_stack
 from dynorig.config.yaml_text import read_yaml
 from dynorig.program.stack import deploy_graphs, host_plan
 from dynorig_components.benchmark import NO_HEADLINE

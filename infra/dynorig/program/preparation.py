@@ -7,12 +7,16 @@ from typing import Any, TypeVar
 import pulumi
 
 from dynorig.checks.rules.model import download_limits
-from dynorig.config.graphs import Graph
+from dynorig.config.invocation import Graph
 from dynorig.config.plan import Plan
+from dynorig_components.admission_check import TrialPod
+from dynorig_components.deployment.bind import bind
 from dynorig_components.image_check import ImageCheck
 from dynorig_components.kube_target import KubeTarget
+from dynorig_components.manifests import jobs
 from dynorig_components.manifests.pods import PodSetup
 from dynorig_components.model_download import ModelDownload
+from dynorig_components.specs.placement import WorkerPlacement
 from dynorig_components.storage import VolumeAccess
 from dynorig_components.workload_staging import WorkloadStaging
 
@@ -95,3 +99,32 @@ class Preparation:
             )
             self.resources.append(access)
         return access
+
+
+def trial_pods(plan: Plan, setup: PodSetup, placement: WorkerPlacement, *, guard: bool = False) -> list[TrialPod]:
+    """The Jobs get no input, because it is not known yet and admission does not judge it."""
+    deployment, image = plan.deployment, plan.download.image
+    preparation = [
+        jobs.download_job("model-download", plan.download, "", setup),
+        *(jobs.image_check_job("image-check", each, [], setup) for each in deployment.images),
+    ]
+    pods = [
+        TrialPod(name, component.as_template(), component.pods)
+        for name, component in bind(deployment, setup, placement).components.items()
+    ]
+    if plan.benchmark.enabled:
+        preparation.append(jobs.staging_job("workload-staging", plan.benchmark.image, "", setup))
+        benchmark = jobs.benchmark_job("benchmark", plan.benchmark, deployment, setup)
+        access = jobs.volume_access_deployment("volume-access", image, setup)["template"]
+        pods += [TrialPod("volume-access", access), _without_own_account(benchmark, setup)]
+    if guard:
+        pods.append(_without_own_account(jobs.guard_deployment("guard", image, setup), setup))
+    return [*(TrialPod(job.name, job.spec["template"], ends_early=True) for job in preparation), *pods]
+
+
+def _without_own_account(manifest: jobs.JobManifest, setup: PodSetup) -> TrialPod:
+    """That account is not created yet."""
+    template = manifest.spec["template"]
+    if not setup.service_account:
+        del template["spec"]["serviceAccountName"]
+    return TrialPod(manifest.name, template)

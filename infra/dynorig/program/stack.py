@@ -10,13 +10,11 @@ import pulumi_kubernetes as k8s
 
 from dynorig.clusters import kind_of
 from dynorig.clusters.site import Gpus, Site
-from dynorig.config.duration import parse_deadline
-from dynorig.config.graphs import Graph
-from dynorig.config.plan import Plan
+from dynorig.config.invocation import Graph
+from dynorig.config.plan import Plan, parse_deadline
 from dynorig.program.placement import worker_placement
-from dynorig.program.preparation import Preparation, Prepared
+from dynorig.program.preparation import Preparation, Prepared, trial_pods
 from dynorig.program.provenance import run_context
-from dynorig.program.trial_pods import trial_pods
 from dynorig_components.admission_check import AdmissionCheck
 from dynorig_components.benchmark import Benchmark
 from dynorig_components.credentials import Credentials

@@ -12,10 +12,9 @@ from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
-from dynorig.sandbox import bundled
 from dynorig.sandbox.handle import PID_FILE, PROCESS_NAME, Sandbox, as_namespace_root, attach, discard
 from dynorig.sandbox.hub.repositories import Repositories
-from dynorig.sandbox.real_models import real_models_for, real_repositories
+from dynorig.sandbox.real_models import gguf_files, real_models_for, real_repositories
 from dynorig.sandbox.settings import NodeSettings
 from dynorig.sandbox.support import INSTEAD, program, require_support, search_path
 from dynorig.sandbox.toolbox import llama_cpp, toolbox
@@ -95,7 +94,7 @@ def hub_commit(repository: str, deployment: ModelDeployment, progress: Progress)
 
 
 def _gguf_files(deployment: ModelDeployment | None) -> list[str]:
-    return [*bundled.gguf_files(), *filter(None, deployment.weights.values() if deployment else ())]
+    return [*gguf_files(), *filter(None, deployment.weights.values() if deployment else ())]
 
 
 def _model_folders(deployment: ModelDeployment) -> dict[str, list[str]]:

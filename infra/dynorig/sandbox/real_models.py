@@ -1,7 +1,9 @@
-"""The one real model that the mock hub can serve."""
+"""The real model that the mock hub can serve, and the GGUF files of it that the bundled recipes use."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+
+import yaml
 
 from dynorig.sandbox.toolbox import HOST_SCRIPTS, llama_cpp, node_tools
 from dynorig.tools.cache import Progress, installed, run
@@ -44,3 +46,19 @@ def _converted(progress: Progress) -> Path:
         unquantized.unlink()
 
     return installed("smollm2", [SOURCE, script.read_text()], build, progress, what=f"{SOURCE} in Q4_K_M")
+
+
+RECIPES = Path(__file__).parents[1] / "recipes"
+
+
+def gguf_files() -> list[str]:
+    return sorted(_values("modelFile"))
+
+
+def _values(key: str) -> set[str]:
+    def walk(node: object) -> Iterator[str]:
+        if isinstance(node, dict):
+            for name, value in node.items():
+                yield from [value] if name == key else walk(value)
+
+    return {value for path in RECIPES.glob("*.yaml") for value in walk(yaml.safe_load(path.read_text()))}

@@ -1,4 +1,4 @@
-"""The cache folder, and installing into it exactly once."""
+"""dynorig's own folders: the cache, into which each tool is installed exactly once, and the state."""
 
 import hashlib
 import os
@@ -84,3 +84,14 @@ def run(
     if process.returncode:
         raise RunError("\n".join([f"{Path(command[0]).name} exited with {process.returncode}:", *lines[-12:]]))
     return "\n".join(lines)
+
+
+def state_home() -> Path:
+    home = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state") / "dynorig"
+    home.mkdir(parents=True, exist_ok=True, mode=0o700)
+    return home
+
+
+def kept_sandboxes(root: Path) -> Path:
+    """Holds a folder for each stack of a project whose sandbox stays up between commands."""
+    return state_home() / "sandboxes" / hashlib.sha256(bytes(root)).hexdigest()[:12]

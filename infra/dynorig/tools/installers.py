@@ -1,5 +1,6 @@
-"""The two sources of tools: conda-forge and PyPI."""
+"""Installs tools from conda-forge and PyPI."""
 
+import shutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -39,3 +40,27 @@ def venv_tool(name: str, python: Path, progress: Progress, *, what: str) -> Path
 def _uv(*arguments: str | Path) -> None:
     # The system's certificates, as pip and conda use them: company proxies are trusted there.
     run([sys.executable, "-m", "uv", *arguments], cwd=Path("/"), env={"UV_NATIVE_TLS": "true"})
+
+
+PULUMI_VERSION = "3.125.0"
+
+
+def pulumi_bin(progress: Progress) -> Path:
+    """A folder that holds only the Pulumi CLI and its Python plugins."""
+    specs = [f"pulumi-core =={PULUMI_VERSION}", f"pulumi-sdk-python =={PULUMI_VERSION}"]
+
+    def build(folder: Path) -> None:
+        # The packages bring a Python of their own, which must not shadow the user's.
+        conda_install(folder / "packages", specs)
+        (folder / "bin").mkdir()
+        for program in (folder / "packages/bin").glob("pulumi*"):
+            program.rename(folder / "bin" / program.name)
+        shutil.rmtree(folder / "packages")
+
+    return installed("pulumi", specs, build, progress, what=f"the Pulumi CLI {PULUMI_VERSION}") / "bin"
+
+
+def actionlint_bin(progress: Progress) -> Path:
+    """A folder that holds `actionlint`, the `shellcheck` that it calls, and the `jq` that the workflows call."""
+    specs = ["actionlint ==1.7.12", "shellcheck ==0.11.0", "jq ==1.8.2"]
+    return conda_tool("actionlint", specs, progress, what="actionlint") / "bin"

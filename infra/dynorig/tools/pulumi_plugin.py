@@ -10,8 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from dynorig.tools.cache import Progress, installed, run
-from dynorig.tools.installers import conda_tool
-from dynorig.tools.programs import pulumi_bin
+from dynorig.tools.installers import conda_tool, pulumi_bin
 from dynorig_perf.errors import RunError
 
 VERSION = "4.25.0"

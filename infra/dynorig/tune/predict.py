@@ -5,21 +5,29 @@ import json
 import os
 import re
 import tempfile
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from dynorig.config.merge import at, leaves
 from dynorig.config.plan import Plan
 from dynorig.sandbox.toolbox import dynamo_environment
 from dynorig.tools.cache import Progress, run
-from dynorig.tune.changes import differences
-from dynorig.tune.prediction import UnpredictableError, replay
-from dynorig.tune.prediction.traces import Trace, trace_of
-from dynorig.tune.prediction.workers import draft_tokens, replay_arguments
+from dynorig.tune import replay_script
+from dynorig.tune.replay_inputs import (
+    Trace,
+    UnpredictableError,
+    draft_tokens,
+    is_modelled_router_option,
+    replay_arguments,
+    trace_of,
+)
 from dynorig.tune.trials import Prediction
 from dynorig.tune.variants import Space, as_sets
-from dynorig_components.engines import is_predicted
+from dynorig_components.deployment.workers import router_options
+from dynorig_components.engines import is_predicted, settings_in
+from dynorig_components.specs.serving import ServingSpec
 from dynorig_perf.errors import InputError, RunError
 from dynorig_perf.metrics import Answers
 from dynorig_perf.open_loop import is_overloaded
@@ -122,7 +130,7 @@ class _Replay:
             self._trace.write(folder / "trace.jsonl", rate)
             (folder / "arguments.json").write_text(json.dumps(self._arguments | {"replay_concurrency": concurrency}))
             try:
-                run([python, "-I", replay.__file__, folder], env={"DYN_LOG": "error"})
+                run([python, "-I", replay_script.__file__, folder], env={"DYN_LOG": "error"})
             except RunError as failure:
                 raise UnpredictableError(f"Dynamo's replay failed: {str(failure).splitlines()[-1]}") from None
             outcome = json.loads((folder / "outcome.json").read_text())
@@ -158,3 +166,43 @@ def _request(start_ms: float, ttft_ms: float, tpot_ms: float | None, e2e_ms: flo
         tpot_ms=tpot_ms,
         e2e_ms=e2e_ms,
     )
+
+
+class Setting(NamedTuple):
+    owner: str
+    name: str
+    """As the engine, the frontend or the graph calls it."""
+    value: object
+    is_predicted: bool
+
+
+def differences(before: Plan, after: Plan) -> set[Setting]:
+    """The settings that only one of the two has. One with another value is there twice."""
+    return set(_settings(before)) ^ set(_settings(after))
+
+
+def _settings(plan: Plan) -> Iterator[Setting]:
+    deployment = plan.deployment
+    for group in deployment.groups:
+        yield Setting(group.name, "replicas", group.replicas, True)
+        yield Setting(group.name, "gpus", group.gpus, True)
+        yield Setting(group.name, "nodes", group.nodes, True)
+        engine, settings = group.options.engine, dict(group.options.settings)
+        sizes = {dashed(name) for name in (*engine.options_of("tensor_parallel"), *engine.options_of("context"))}
+        for path in leaves(settings):
+            name = ".".join(path)
+            yield Setting(group.name, name, str(at(settings, path)), is_predicted(name) or dashed(name) in sizes)
+    yield Setting("frontend", "frontend-replicas", deployment.frontend_replicas, False)
+    yield Setting("frontend", "router-mode", deployment.router, True)
+    for name, value in deployment.router_options.items():
+        yield Setting("frontend", f"router-{name}", value, is_modelled_router_option(deployment, name))
+    if isinstance(plan.serving, ServingSpec):
+        flags, env = settings_in(plan.serving.frontend.args), plan.serving.frontend.env
+        others = {name: str(value) for name, value in flags.items() if not router_options({name: value}, {})}
+        others |= {name: value for name, value in env.items() if not router_options({}, {name: value})}
+        yield from (Setting("frontend", name, value, False) for name, value in others.items())
+
+
+def dashed(name: str) -> str:
+    """Engines take a flag with dashes or underscores."""
+    return name.replace("_", "-")

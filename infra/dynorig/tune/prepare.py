@@ -11,10 +11,8 @@ from pathlib import Path
 from dynorig.checks.findings import check
 from dynorig.clusters import kind_of
 from dynorig.clusters.protocol import Price
-from dynorig.config.duration import format_deadline
 from dynorig.config.errors import config_error, shown
-from dynorig.config.plan import Plan
-from dynorig.config.tune import Budget, parse_budget
+from dynorig.config.plan import Budget, Plan, format_deadline, parse_budget
 from dynorig.lifecycle.rounds import fit_together, workers_key
 from dynorig.sandbox.hub.workloads import ROWS
 from dynorig.tune import predict

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 
 from dynorig.tune.costs import Costs
 from dynorig.tune.ranking import Candidate
-from dynorig.tune.spread import AMPLE_FREEDOM, LEAST_FREEDOM
 from dynorig.tune.trials import LoadSetting, Stage, Trial
+from dynorig.tune.verdicts import AMPLE_FREEDOM, LEAST_FREEDOM
 
 Fits = Callable[[Sequence[Candidate]], bool]
 """Whether the slices of these candidates can run side by side."""

@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 from dynorig.tune.prepare import Prepared, costs_after
 from dynorig.tune.ranking import Candidate
 from dynorig.tune.rounds import Packer, PoolState, Round
-from dynorig.tune.spread import LEAST_FREEDOM
-from dynorig.tune.standings import Standings
 from dynorig.tune.trials import Trial
 from dynorig.tune.variants import describe
+from dynorig.tune.verdicts import LEAST_FREEDOM, Standings
 from dynorig_perf.report.builder import Row, Table, build
 from dynorig_perf.report.words import MISSING, dollars, number
 from dynorig_perf.secrets import redact_tree

@@ -9,10 +9,8 @@ from itertools import takewhile
 from dynorig.tune.costs import Costs
 from dynorig.tune.ranking import Candidate
 from dynorig.tune.rounds import Fits, Packer, PoolState, Round
-from dynorig.tune.spread import AMPLE_FREEDOM, LEAST_FREEDOM
-from dynorig.tune.standings import TRIES, Screened, Standings
 from dynorig.tune.trials import Best, LoadSetting, Measured, Trial, baseline_deployments
-from dynorig.tune.verdicts import Judge, Verdict
+from dynorig.tune.verdicts import AMPLE_FREEDOM, LEAST_FREEDOM, TRIES, Judge, Screened, Standings, Verdict
 from dynorig_perf.errors import RunError
 from dynorig_perf.specs import SloSpec
 

@@ -13,8 +13,7 @@ from dynorig.clusters import kind_of
 from dynorig.config.plan import Plan
 from dynorig.config.recipes import is_url
 from dynorig.sandbox.hub.workloads import ROWS
-from dynorig.tune.screening import Row, trace_rows
-from dynorig.tune.thinning import thinned
+from dynorig.tune.screening import Row, thinned, trace_rows
 from dynorig.tune.trials import LoadSetting
 from dynorig.tune.variants import Overrides
 from dynorig_components.deployment.rollout import replica_keys, with_replicas

@@ -16,8 +16,7 @@ from dynorig_perf.quality import Accuracy
 from dynorig_perf.repeats import averaged, throughput
 from dynorig_perf.report.runs import Run
 from dynorig_perf.result import Diagnosis, Metrics, MetricsAtLoad, Point, Result
-from dynorig_perf.search import best_load
-from dynorig_perf.small_samples import MARK, small_samples
+from dynorig_perf.search import MARK, best_load, small_samples
 
 FILE_NAME = "tune.json"
 

@@ -17,8 +17,8 @@ from dynorig.lifecycle.interrupts import Interrupts
 from dynorig.lifecycle.runner import Outcome, Runner, RunRequest, Summary, running
 from dynorig.lifecycle.stacks import StackRef, open_for_deploying
 from dynorig.tune import outputs
-from dynorig.tune.changes import dashed, differences
 from dynorig.tune.costs import SLOWEST_SCREENING
+from dynorig.tune.predict import dashed, differences
 from dynorig.tune.prepare import Prepared, backstop, costs_after, require_enough
 from dynorig.tune.ranking import Candidate
 from dynorig.tune.rounds import Round

@@ -3,11 +3,9 @@
 import os
 from pathlib import Path
 
-from dynorig_perf.job.annotations import from_annotations, parse_downward_file
-from dynorig_perf.job.inputs import BenchmarkInput
-from dynorig_perf.job.layout import POINTS, RUNS
+from dynorig_perf.job.inputs import BenchmarkInput, from_annotations, parse_downward_file
 from dynorig_perf.job.pods import Pods
-from dynorig_perf.job.runtime import on_volume, run_job, say
+from dynorig_perf.job.runtime import POINTS, RUNS, on_volume, run_job, say
 from dynorig_perf.job.watched_server import WatchedServer
 from dynorig_perf.runner.benchmark import Benchmark
 from dynorig_perf.runner.kept import KeptPoints

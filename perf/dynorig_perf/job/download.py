@@ -12,10 +12,30 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from dynorig_perf.errors import RunError
-from dynorig_perf.job.hub import Listing, fetch_config, prepare_client, probe
-from dynorig_perf.job.layout import JOB_GROUP, PERF, POINTS, RUNS, UPLOADS, VOLUME, WORKLOADS
-from dynorig_perf.job.model_limits import folder_weight_bytes, read_config, require_fit, weight_bytes
-from dynorig_perf.job.runtime import TransientError, on_volume, run_job, say, size_text
+from dynorig_perf.job.hub import (
+    Listing,
+    fetch_config,
+    folder_weight_bytes,
+    prepare_client,
+    probe,
+    read_config,
+    require_fit,
+    weight_bytes,
+)
+from dynorig_perf.job.runtime import (
+    JOB_GROUP,
+    PERF,
+    POINTS,
+    RUNS,
+    UPLOADS,
+    VOLUME,
+    WORKLOADS,
+    TransientError,
+    on_volume,
+    run_job,
+    say,
+    size_text,
+)
 from dynorig_perf.job.snapshot import Snapshot, kept_commit
 from dynorig_perf.text import printable
 

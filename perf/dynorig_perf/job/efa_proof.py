@@ -14,7 +14,7 @@ from dynorig_perf.errors import RunError
 from dynorig_perf.job.pods import Pods, named_ports, pod_url
 from dynorig_perf.job.readiness import group_of, is_follower
 from dynorig_perf.job.runtime import TransientError, say
-from dynorig_perf.transport import TRAFFIC_NAMES, Traffic
+from dynorig_perf.specs import TRAFFIC_NAMES, Traffic
 
 _PROOF: dict[Traffic, str] = {
     "kv": r"Backend LIBFABRIC was instantiated|(?:NIXL|with) backend: LIBFABRIC|\bsrd/rdmap",

@@ -7,9 +7,9 @@ import time
 from collections.abc import Callable, Mapping
 from pathlib import Path, PurePosixPath
 from typing import NoReturn, TypeVar
+from urllib.parse import quote
 
 from dynorig_perf.errors import RunError, explain
-from dynorig_perf.job.layout import VOLUME
 from dynorig_perf.secrets import redact
 from dynorig_perf.text import printable
 
@@ -70,3 +70,21 @@ def size_text(count: float) -> str:
 def _terminate(*_: object) -> NoReturn:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     raise KeyboardInterrupt  # The pod is being deleted.
+
+
+VOLUME = PurePosixPath("/model-cache")
+JOB_GROUP = 47213
+"""The supplemental group of dynorig's Jobs, which run as different users and share folders."""
+PERF = VOLUME / "perf"
+"""Open only to `JOB_GROUP`: the download Job, which runs first and as root, makes it so."""
+UPLOADS = PERF / "uploads"
+WORKLOADS = PERF / "workloads"
+RUNS = PERF / "runs"
+"""One folder per benchmark Job, named by its uid. It holds `result.json` and each point's `folder`."""
+POINTS = PERF / "points"
+"""An index of finished points, by what they measured."""
+
+
+def pinned_path(repository: str, revision: str) -> PurePosixPath:
+    """A link to the snapshot that the download verified."""
+    return VOLUME / "pinned" / repository / quote(revision, safe="")

@@ -12,8 +12,7 @@ from pathlib import Path
 from dynorig_perf.atomic import write_atomically
 from dynorig_perf.errors import RunError
 from dynorig_perf.job.hub import HubFile, Listing
-from dynorig_perf.job.layout import VOLUME, pinned_path
-from dynorig_perf.job.runtime import on_volume, say, size_text
+from dynorig_perf.job.runtime import VOLUME, on_volume, pinned_path, say, size_text
 
 _ABANDONED_SECONDS = 600
 

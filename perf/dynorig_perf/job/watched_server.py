@@ -6,18 +6,29 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from dynorig_perf.client import HEALTH, MODELS, Json, ServerClient, concurrently, listed_models
+from dynorig_perf.client import HEALTH, MODELS, Json, ServerClient, concurrently, listed_models, objects
 from dynorig_perf.endpoint import Endpoint
 from dynorig_perf.errors import RunError
 from dynorig_perf.events import Event, Kind
 from dynorig_perf.job import readiness
 from dynorig_perf.job.efa_proof import EfaProof
-from dynorig_perf.job.pods import REMOVED, Pods, frontend_client, image_digests, passes_readiness_probe, pod_change
-from dynorig_perf.job.readiness import Pending, Serving, worker_instances
+from dynorig_perf.job.pods import (
+    REMOVED,
+    Pods,
+    frontend_client,
+    image_digests,
+    named_ports,
+    passes_readiness_probe,
+    pod_change,
+    pod_url,
+)
+from dynorig_perf.job.readiness import Pending, Serving, group_of, is_follower, worker_instances
 from dynorig_perf.job.runtime import TransientError, say
-from dynorig_perf.job.samplers import pod_samplers
 from dynorig_perf.runner.server import ServerStart
-from dynorig_perf.transport import Traffic
+from dynorig_perf.specs import Traffic
+from dynorig_perf.telemetry import nvidia_smi
+from dynorig_perf.telemetry.gpus import PodGpus
+from dynorig_perf.telemetry.poller import MetricsUrl, Sampler
 
 
 class WatchedServer:
@@ -134,3 +145,26 @@ class WatchedServer:
         if health and worker_instances(readiness.own_health(health, pods)) != workers:
             return "A worker left or joined the frontend's list"
         return None
+
+
+def pod_samplers(endpoint: Endpoint, pods: list[Json]) -> list[Sampler]:
+    assert endpoint.pods
+    samplers: list[Sampler] = []
+    for pod in pods:
+        if not (group := group_of(pod, endpoint.pods.groups)) or not pod.get("status", {}).get("podIP"):
+            continue
+        containers = objects(pod.get("spec"), "containers")
+        # The operator's Service and probes use these names, and `bind` gives a plain server the second.
+        name = "system" if endpoint.pods.dynamo and group.role != "frontend" else "http"
+        port = next(filter(None, (named_ports(each).get(name) for each in containers)), None)
+        if port and not is_follower(pod):  # It takes no request, and so would look like an idle worker.
+            url = f"{pod_url(pod, port)}/metrics"
+            samplers.append(MetricsUrl(url, pod["metadata"]["name"], group.role, endpoint.model))
+        if any(map(_serves_gpu_readings, containers)):
+            samplers.append(PodGpus(pod_url(pod, nvidia_smi.PORT)))
+    return samplers
+
+
+def _serves_gpu_readings(container: Json) -> bool:
+    command = container.get("lifecycle", {}).get("postStart", {}).get("exec", {}).get("command", [])
+    return bool(command[-1:] == [str(nvidia_smi.PORT)])

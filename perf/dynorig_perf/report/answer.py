@@ -10,8 +10,8 @@ from dynorig_perf.report.runs import Run, headline_metrics, other_goodput, rate,
 from dynorig_perf.report.tables import load_column
 from dynorig_perf.report.words import MISSING
 from dynorig_perf.result import METRICS
+from dynorig_perf.search import small_samples
 from dynorig_perf.significance import Interval, difference
-from dynorig_perf.small_samples import small_samples
 from dynorig_perf.specs import SloSpec
 from dynorig_perf.text import printable
 

@@ -9,15 +9,15 @@ from typing import NamedTuple
 from matplotlib.figure import Figure
 
 from dynorig_perf.errors import InputError
+from dynorig_perf.metrics import Window, loaded_window, rates_within
 from dynorig_perf.records import Outcome, Request
 from dynorig_perf.report import canvas
 from dynorig_perf.report.canvas import INK, MUTED, Plot
 from dynorig_perf.report.runs import Run, simulated_mark
 from dynorig_perf.result import Point
-from dynorig_perf.telemetry.names import Signal
+from dynorig_perf.telemetry.prometheus import Signal
 from dynorig_perf.telemetry.samples import Series, Telemetry, read_telemetry
 from dynorig_perf.text import printable
-from dynorig_perf.windows import Window, loaded_window, rates_within
 
 MAX_PLOTS = 4
 _FEWEST_STEPS, _MOST_STEPS = 3, 100

@@ -6,6 +6,7 @@ from dataclasses import replace
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from dynorig_perf.report import canvas, tables, tradeoffs
+from dynorig_perf.report.across_runs import timeline, trend
 from dynorig_perf.report.answer import answer
 from dynorig_perf.report.builder import Table
 from dynorig_perf.report.distributions import distributions
@@ -13,8 +14,6 @@ from dynorig_perf.report.history import Entry
 from dynorig_perf.report.notes import SIMULATED, notes
 from dynorig_perf.report.over_time import over_time
 from dynorig_perf.report.runs import Run, simulated_mark
-from dynorig_perf.report.timeline import timeline
-from dynorig_perf.report.trend import trend
 from dynorig_perf.text import printable
 
 _MORE_METRICS = ("ttft_ms_p95", "requests_per_second", "cache_hit_percent")

@@ -17,8 +17,7 @@ from dynorig_perf.records import Request
 from dynorig_perf.repeats import by_load
 from dynorig_perf.report.words import setting, verdict
 from dynorig_perf.result import METRICS, Diagnosis, Load, Point, PublishedPoint, Result
-from dynorig_perf.search import best_load
-from dynorig_perf.small_samples import MARK, small_samples
+from dynorig_perf.search import MARK, best_load, small_samples
 from dynorig_perf.specs import SloSpec
 from dynorig_perf.text import printable
 from dynorig_perf.verdict import meets

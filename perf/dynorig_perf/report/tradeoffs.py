@@ -1,7 +1,7 @@
 """The plots of cost and throughput against user speed, and of TTFT against the request rate."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -9,9 +9,8 @@ from matplotlib.figure import Figure
 from dynorig_perf.repeats import mean
 from dynorig_perf.report import canvas, words
 from dynorig_perf.report.canvas import INK, MUTED, Label, Plot, Series
-from dynorig_perf.report.frontier import frontier
 from dynorig_perf.report.runs import rate, simulated_mark
-from dynorig_perf.result import Point, PublishedPoint
+from dynorig_perf.result import Metrics, Point, PublishedPoint
 
 Group = Sequence[Point] | Sequence[PublishedPoint]
 _USER_SPEED = "user_tokens_per_second_p50"
@@ -129,3 +128,20 @@ def _finish(chart: _Chart | None, drawn: Sequence[Series], title: str, caption: 
     picture = canvas.svg(chart.axes.figure, simulated_mark([run for run, _ in drawn]), (chart.axes, chart.labels))
     opening, *rest = caption.split("\n")
     return Plot(title, picture, "\n".join([opening + chart.caption, *rest]), chart.legend)
+
+
+Row = TypeVar("Row", bound=Metrics)
+
+
+def frontier(rows: Sequence[Row], ttft: str = "ttft_ms_p95") -> list[Row]:
+    """The rows that no other beats in one of rate and latency while matching it in the other, slowest rate first."""
+    placed = [
+        (row.requests_per_second, getattr(row, ttft), row)
+        for row in rows
+        if row.requests_per_second is not None and getattr(row, ttft) is not None
+    ]
+    kept: list[tuple[float, float, Row]] = []
+    for served, latency, row in sorted(placed, key=lambda entry: (-entry[0], entry[1])):
+        if not kept or latency < kept[-1][1] or (served, latency) == kept[-1][:2]:
+            kept.append((served, latency, row))
+    return [row for _, _, row in reversed(kept)]

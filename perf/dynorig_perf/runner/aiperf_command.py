@@ -4,9 +4,9 @@ import json
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from dynorig_perf.consistency import PromptPlan
 from dynorig_perf.endpoint import V1, ApiKey, Query
 from dynorig_perf.job.inputs import BenchmarkInput
-from dynorig_perf.prompts import PromptPlan
 from dynorig_perf.runner.aiperf_hooks import BLOCK_TOKENS_VARIABLE
 from dynorig_perf.specs import BenchmarkSpec
 from dynorig_perf.workloads.trace import BLOCK_TOKENS

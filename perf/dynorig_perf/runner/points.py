@@ -16,14 +16,10 @@ from dynorig_perf.job.inputs import BenchmarkInput
 from dynorig_perf.records import Outcome
 from dynorig_perf.runner.accuracy import AccuracyCheck
 from dynorig_perf.runner.aiperf_command import planned_requests, point_command, warmup_command
-from dynorig_perf.runner.aiperf_run import AiperfRun
-from dynorig_perf.runner.prepared_runs import PreparedRuns
-from dynorig_perf.runner.probe_step import probe_server
+from dynorig_perf.runner.aiperf_run import AiperfRun, PreparedRuns
 from dynorig_perf.runner.result_writer import ResultWriter, Span
-from dynorig_perf.runner.server import Server
-from dynorig_perf.runner.trial import count_silent_tokens
-from dynorig_perf.telemetry.client_cpu import ClientCpu
-from dynorig_perf.telemetry.poller import INTERVAL_SECONDS, Poller
+from dynorig_perf.runner.server import Server, count_silent_tokens, probe_server
+from dynorig_perf.telemetry.poller import INTERVAL_SECONDS, ClientCpu, Poller
 from dynorig_perf.telemetry.samples import write_telemetry
 
 _TICK_SECONDS = 0.05

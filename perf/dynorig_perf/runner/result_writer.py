@@ -11,7 +11,7 @@ from dynorig_perf.events import Event, Kind
 from dynorig_perf.job.inputs import BenchmarkInput
 from dynorig_perf.repeats import summarize
 from dynorig_perf.result import Phase, Point, Provenance, Result, SearchOutcome
-from dynorig_perf.small_samples import small_samples
+from dynorig_perf.search import small_samples
 from dynorig_perf.store import save
 
 Span = Literal["worker_start_seconds", "warmup_seconds", "replay_seconds"]

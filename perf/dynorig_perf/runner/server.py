@@ -1,9 +1,18 @@
-"""What the point runner needs from whoever runs the server, beyond its URL."""
+"""What the point runner needs from whoever runs the server, and what it tries on the server before the points."""
 
+import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from dynorig_perf.client import POST_SECONDS, NoReplyError, ServerClient
+from dynorig_perf.endpoint import Endpoint
+from dynorig_perf.errors import RunError
+from dynorig_perf.job.inputs import BenchmarkInput
+from dynorig_perf.probes.features import describe, run_probes
+from dynorig_perf.runner.result_writer import ResultWriter
+from dynorig_perf.streams import HIDDEN_REASONING
 from dynorig_perf.telemetry.poller import Sampler
 
 
@@ -33,3 +42,60 @@ class Server(Protocol):
 
     def is_alive(self) -> bool:
         """True if every process of the server answers now, so that `verify` need not wait for a late report."""
+
+
+_ERROR_CHARACTERS = 600
+"""For each of the request and the reply, because a Job's termination message holds 4,096 bytes."""
+
+
+def probe_server(job: BenchmarkInput, writer: ResultWriter) -> None:
+    spec, endpoint, began = job.benchmark, job.endpoint, time.time()
+    results = run_probes(
+        spec.probes,
+        ServerClient.of(endpoint, post_seconds=min(POST_SECONDS, spec.request_timeout_seconds)),
+        endpoint.model,
+        simulated=writer.result.simulated,
+        context_length=endpoint.context_length,
+        image_url=spec.probe_image_url,
+        legacy_max_tokens=not endpoint.abilities.max_completion_tokens,
+    )
+    writer.update(probes=results)
+    writer.add_phase("probes", None, began, time.time())
+    failed = [result for result in results if result.status == "failed"]
+    why = ", because mock workers produce random text" * writer.result.simulated
+    writer.log(f"Probes: {', '.join(f'{result.name} {result.status}' for result in results)}{why}")
+    if failed and spec.on_probe_failure == "fail":
+        first, *others = failed
+        lines = [describe(first, _ERROR_CHARACTERS), *(describe(each).partition("\n")[0] for each in others)]
+        raise RunError("\n".join([*lines, "Fix the deployment, or set benchmark.onProbeFailure to warn."]))
+    for result in failed:
+        writer.log(f"Warning: {describe(result, _ERROR_CHARACTERS)}")
+
+
+_PUZZLE = "How many primes below 500 have digits that add up to a prime? Think it through."
+"""Some models reason only about a hard question."""
+
+
+def count_silent_tokens(client: ServerClient, endpoint: Endpoint) -> int:
+    """The tokens before an answer's first text that the usage block does not explain, up to `HIDDEN_REASONING`.
+
+    It raises the limit on the answer's length, from one token, until text arrives.
+    """
+    if not endpoint.abilities.usage:  # The client then counts only the text that it saw.
+        return 0
+    request = {
+        "model": endpoint.model,
+        "messages": [{"role": "user", "content": _PUZZLE}],
+        "stream_options": {"include_usage": True},
+    }
+    silent = 0
+    with suppress(NoReplyError):  # The points will show what is wrong.
+        for limit in range(1, HIDDEN_REASONING + 1):
+            answer = client.stream_chat(request | {endpoint.abilities.limit_field: limit}, max_chunks=limit + 1)
+            if answer.chunks:
+                break
+            if answer.reasoning_tokens and limit == HIDDEN_REASONING:  # Each answer will say how many it hid.
+                return 0
+            if answer.tokens:
+                silent = limit
+    return silent

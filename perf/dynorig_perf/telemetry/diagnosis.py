@@ -7,10 +7,9 @@ from statistics import fmean, median, pstdev
 from dynorig_perf.open_loop import late_sending
 from dynorig_perf.records import Request
 from dynorig_perf.result import Diagnosis, Point
-from dynorig_perf.telemetry.names import Signal
 from dynorig_perf.telemetry.observed import FEWEST_SAMPLES, Observed, requests_held
-from dynorig_perf.telemetry.samples import WORKER_ROLES, Series, Telemetry
-from dynorig_perf.telemetry.settings import ServerSettings
+from dynorig_perf.telemetry.prometheus import Signal
+from dynorig_perf.telemetry.samples import WORKER_ROLES, Series, ServerSettings, Telemetry
 
 _MOSTLY = 0.5
 """The share of the time for which a state must hold to be a cause."""

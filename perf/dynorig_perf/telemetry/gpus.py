@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from dynorig_perf.client import HttpTransport, ServerClient
-from dynorig_perf.telemetry.names import Signal
 from dynorig_perf.telemetry.nvidia_smi import FIELDS, NvidiaSmi
 from dynorig_perf.telemetry.poller import TIMEOUT_SECONDS, Sampler
+from dynorig_perf.telemetry.prometheus import Signal
 from dynorig_perf.telemetry.samples import Sample, Source, Telemetry
 from dynorig_perf.text import printable
 

@@ -9,9 +9,8 @@ from typing import NamedTuple
 
 from dynorig_perf.records import Outcome, Request
 from dynorig_perf.result import Point
-from dynorig_perf.telemetry.names import Signal
-from dynorig_perf.telemetry.samples import Series, Telemetry
-from dynorig_perf.telemetry.settings import GroupSettings, ServerSettings, SettingNames
+from dynorig_perf.telemetry.prometheus import Signal
+from dynorig_perf.telemetry.samples import GroupSettings, Series, ServerSettings, SettingNames, Telemetry
 
 FEWEST_SAMPLES = 3
 _MOMENTS = 200

@@ -1,17 +1,152 @@
-"""Turns a server's `/metrics` page into values under the common names."""
+"""Turns a server's `/metrics` page into values under common names, by a table of each engine's own."""
 
 import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from enum import StrEnum
 from statistics import fmean
 from typing import NamedTuple
 
 from dynorig_perf.endpoint import Role
-from dynorig_perf.telemetry.names import AVERAGED, DYNAMO_FRONTEND, DYNAMO_ROUTER, DYNAMO_WORKER, ENGINES, Reading
 from dynorig_perf.telemetry.samples import Source
 from dynorig_perf.text import printable
+
+
+class Signal(StrEnum):
+    """A gauge, unless it says counter. A source has only those that its server emits."""
+
+    WAITING = "waiting"
+    """Requests in the engine's queue."""
+    RUNNING = "running"
+    """Requests in the engine's batch."""
+    KV_USAGE = "kvUsage"
+    """The share of the KV cache in use, from 0 to 1."""
+    PREEMPTIONS = "preemptions"
+    """Counter of running requests that were put back for lack of KV cache."""
+    PAUSED = "paused"
+    """Requests that are paused for lack of KV cache. TensorRT-LLM has this in place of preemptions."""
+    PREFIX_HITS = "prefixHits"
+    PREFIX_QUERIES = "prefixQueries"
+    """Counters of the tokens or blocks that were found in the prefix cache, and that were looked up."""
+    DRAFTS = "drafts"
+    ACCEPTED_TOKENS = "acceptedTokens"
+    """Counters of speculative steps, and of the draft tokens that they kept."""
+    ACCEPTANCE_LENGTH = "acceptanceLength"
+    """Tokens per speculative step, from engines without those counters."""
+    KV_TRANSFERS = "kvTransfers"
+    KV_TRANSFER_SECONDS = "kvTransferSeconds"
+    """Counters of transfers from prefill to decode workers, and of their time."""
+    IN_FLIGHT = "inFlight"
+    """Requests that a Dynamo frontend or worker holds, whether they wait or run. It needs no engine metrics."""
+    REQUESTS = "requests"
+    REQUEST_SECONDS = "requestSeconds"
+    """Counters of the requests that a Dynamo worker has ended, and of their time."""
+
+    BEFORE_FIRST_TOKEN = "beforeFirstToken"
+    """Requests in the frontend that have had no token yet."""
+    OUTPUT_TOKENS = "outputTokens"
+    """Counter of the tokens that the frontend has sent."""
+    BATCH_LIMIT = "batchLimit"
+    KV_BLOCKS = "kvBlocks"
+    """One worker's limits, as it told the frontend."""
+    DECODE_BLOCKS = "decodeBlocks"
+    PREFILL_TOKENS = "prefillTokens"
+    """The router's count of a worker's load. It includes waiting requests, so it is demand and not KV use."""
+
+    WATTS = "watts"
+    UTILIZATION = "utilization"
+    """The share of the time in which a GPU ran any kernel, from 0 to 1."""
+    MEMORY_MIB = "memoryMib"
+    THROTTLED = "throttled"
+    """1 while heat or the hardware slows a GPU's clock, and else 0."""
+    POWER_CAPPED = "powerCapped"
+    """1 while a GPU's power limit lowers its clock, which is usual under full load."""
+
+    CPU_CORES = "cpuCores"
+    """The cores that AIPerf's processes used together."""
+    CPU_BUSIEST = "cpuBusiest"
+    """The share of one core that the busiest of its processes used. Those that only analyze records are left out."""
+    CPU_WAITING = "cpuWaiting"
+    """The largest share of the time in which one of them was ready to run but had no core. Only on Linux."""
+
+
+class Reading(NamedTuple):
+    """How a server's samples of one name add to a signal."""
+
+    signal: Signal
+    metric: str
+    scale: float = 1
+    labels: Mapping[str, str] = {}
+    """A sample that has another value for one of these labels is left out."""
+
+
+AVERAGED = frozenset({Signal.KV_USAGE, Signal.ACCEPTANCE_LENGTH, Signal.BATCH_LIMIT, Signal.KV_BLOCKS})
+"""Over a server's label sets, such as its data-parallel ranks. Other signals are summed."""
+
+_FIRST_RANK = {"tp_rank": "0", "pp_rank": "0"}
+_GENERATE = {"dynamo_endpoint": "generate"}
+
+ENGINES: dict[str, list[Reading]] = {
+    "vllm": [
+        Reading(Signal.WAITING, "vllm:num_requests_waiting"),
+        Reading(Signal.RUNNING, "vllm:num_requests_running"),
+        Reading(Signal.KV_USAGE, "vllm:kv_cache_usage_perc"),
+        Reading(Signal.PREEMPTIONS, "vllm:num_preemptions_total"),
+        Reading(Signal.PREFIX_HITS, "vllm:prefix_cache_hits_total"),
+        Reading(Signal.PREFIX_QUERIES, "vllm:prefix_cache_queries_total"),
+        Reading(Signal.DRAFTS, "vllm:spec_decode_num_drafts_total"),
+        Reading(Signal.ACCEPTED_TOKENS, "vllm:spec_decode_num_accepted_tokens_total"),
+        Reading(Signal.KV_TRANSFERS, "vllm:nixl_xfer_time_seconds_count"),
+        Reading(Signal.KV_TRANSFER_SECONDS, "vllm:nixl_xfer_time_seconds_sum"),
+    ],
+    "sglang": [
+        Reading(Signal.WAITING, "sglang:num_queue_reqs", labels=_FIRST_RANK),
+        Reading(Signal.RUNNING, "sglang:num_running_reqs", labels=_FIRST_RANK),
+        Reading(Signal.KV_USAGE, "sglang:token_usage", labels=_FIRST_RANK),
+        Reading(Signal.PREEMPTIONS, "sglang:num_retracted_requests_total", labels=_FIRST_RANK),
+        Reading(Signal.PREFIX_HITS, "sglang:cached_tokens_total"),
+        Reading(Signal.PREFIX_QUERIES, "sglang:prompt_tokens_total"),
+        Reading(Signal.ACCEPTANCE_LENGTH, "sglang:spec_accept_length", labels=_FIRST_RANK),
+        Reading(Signal.KV_TRANSFERS, "sglang:kv_transfer_latency_ms_count", labels=_FIRST_RANK),
+        Reading(Signal.KV_TRANSFER_SECONDS, "sglang:kv_transfer_latency_ms_sum", 0.001, _FIRST_RANK),
+    ],
+    "trtllm": [
+        Reading(Signal.WAITING, "trtllm_num_requests_waiting"),
+        Reading(Signal.RUNNING, "trtllm_num_requests_running"),
+        Reading(Signal.KV_USAGE, "trtllm_kv_cache_utilization"),
+        Reading(Signal.PAUSED, "trtllm_num_paused_requests"),
+        Reading(Signal.PREFIX_HITS, "trtllm_kv_cache_reused_blocks_total"),
+        Reading(Signal.PREFIX_QUERIES, "trtllm_kv_cache_reused_blocks_total"),
+        Reading(Signal.PREFIX_QUERIES, "trtllm_kv_cache_missed_blocks_total"),
+        Reading(Signal.ACCEPTANCE_LENGTH, "trtllm_spec_decode_acceptance_length"),
+        Reading(Signal.KV_TRANSFERS, "trtllm_kv_transfer_latency_seconds_count"),
+        Reading(Signal.KV_TRANSFER_SECONDS, "trtllm_kv_transfer_latency_seconds_sum"),
+    ],
+    "llamacpp": [
+        Reading(Signal.WAITING, "llamacpp:requests_deferred"),
+        Reading(Signal.RUNNING, "llamacpp:requests_processing"),
+    ],
+}
+DYNAMO_WORKER = [
+    Reading(Signal.IN_FLIGHT, "dynamo_component_inflight_requests", labels=_GENERATE),
+    Reading(Signal.REQUESTS, "dynamo_component_request_duration_seconds_count", labels=_GENERATE),
+    Reading(Signal.REQUEST_SECONDS, "dynamo_component_request_duration_seconds_sum", labels=_GENERATE),
+]
+DYNAMO_FRONTEND = [
+    Reading(Signal.IN_FLIGHT, "dynamo_frontend_active_requests"),
+    Reading(Signal.BEFORE_FIRST_TOKEN, "dynamo_frontend_stage_requests"),
+    Reading(Signal.OUTPUT_TOKENS, "dynamo_frontend_output_tokens_total"),
+    Reading(Signal.BATCH_LIMIT, "dynamo_frontend_model_max_num_seqs"),
+    Reading(Signal.KV_BLOCKS, "dynamo_frontend_model_total_kv_blocks"),
+]
+DYNAMO_ROUTER = [
+    Reading(Signal.DECODE_BLOCKS, "dynamo_frontend_worker_active_decode_blocks"),
+    Reading(Signal.PREFILL_TOKENS, "dynamo_frontend_worker_active_prefill_tokens"),
+]
+"""The frontend has these for each `worker_id`."""
+
 
 _TABLES = (*ENGINES.values(), DYNAMO_WORKER, DYNAMO_FRONTEND, DYNAMO_ROUTER)
 _WANTED = re.compile("(?:{})[{{ ]".format("|".join(re.escape(each.metric) for table in _TABLES for each in table)))

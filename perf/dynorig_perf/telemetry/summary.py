@@ -6,7 +6,7 @@ from statistics import fmean
 
 from dynorig_perf.result import Level, Point, ServerSummary, WorkerSummary
 from dynorig_perf.telemetry.gpus import mean_watts
-from dynorig_perf.telemetry.names import Signal
+from dynorig_perf.telemetry.prometheus import Signal
 from dynorig_perf.telemetry.samples import Sample, Series, Telemetry
 
 

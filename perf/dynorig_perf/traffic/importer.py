@@ -1,9 +1,11 @@
 """Writes a log's requests as a trace, in the order of their arrival."""
 
+import hashlib
 import itertools
 import json
 import math
 import random
+import secrets
 import sqlite3
 from array import array
 from collections import Counter
@@ -13,11 +15,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tokenizers import Tokenizer
+
 from dynorig_perf.errors import InputError, RunError
-from dynorig_perf.traffic.blocks import BLOCK_TOKENS, BYTES_PER_TOKEN, Blocks
-from dynorig_perf.traffic.logs import Columns, LoggedRequest, read_log
-from dynorig_perf.traffic.times import TimeReader
-from dynorig_perf.workloads.request import RowError
+from dynorig_perf.traffic.logs import Columns, LoggedRequest, TimeReader, read_log
+from dynorig_perf.workloads.rows import RowError
 from dynorig_perf.workloads.trace import BLOCK_TOKENS as USUAL_BLOCK_TOKENS
 from dynorig_perf.workloads.trace import LENGTH_LIMIT_TOKENS
 
@@ -197,3 +199,75 @@ def _write(rows: Iterator[dict[str, Any]], trace: Path) -> None:
     except BaseException:
         trace.unlink()
         raise
+
+
+BLOCK_TOKENS = 64
+BYTES_PER_TOKEN = 4
+_STEP_BYTES = 64
+
+
+class Blocks:
+    """A log gives a prompt's token count, but not where each block ends in its text.
+
+    A prompt therefore takes over the blocks of the longest start that it shares with an earlier one, and its other
+    tokens are spread evenly over the rest. The database sees only hashes, whose key is never stored.
+    """
+
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self._database = database
+        self._key = secrets.token_bytes(32)
+        self._next_id = 0
+        database.execute("CREATE TABLE prompts (ids BLOB)")
+        database.execute("CREATE TABLE ends (hash BLOB PRIMARY KEY, prompt INT, blocks INT) WITHOUT ROWID")
+
+    def add(self, model: str, prompt: bytes, tokens: int) -> tuple[int, int]:
+        """Returns the prompt's number, and how many of its tokens are in blocks that an earlier prompt had."""
+        hashes, full = self._hashes(model, prompt), tokens // BLOCK_TOKENS
+        start, ids = self._longest_known(hashes)
+        del ids[full:]
+        shared = len(ids)
+        new = -(-tokens // BLOCK_TOKENS) - shared
+        ids.extend(range(self._next_id, self._next_id + new))
+        self._next_id += new
+        number = self._database.execute("INSERT INTO prompts VALUES (?)", [ids.tobytes()]).lastrowid or 0
+        if hashes:
+            steps_per_block = (len(hashes) - start) * BLOCK_TOKENS / max(1, tokens - shared * BLOCK_TOKENS)
+            ends = (
+                (hashes[min(start + max(1, int(count * steps_per_block)), len(hashes) - 1)], number, shared + count)
+                for count in range(1, full - shared + 1)
+            )
+            self._database.executemany("REPLACE INTO ends VALUES (?, ?, ?)", ends)
+        return number, shared * BLOCK_TOKENS
+
+    def ids(self, number: int) -> "array[int]":
+        return array("q", self._database.execute("SELECT ids FROM prompts WHERE rowid = ?", [number]).fetchone()[0])
+
+    def _hashes(self, model: str, prompt: bytes) -> list[bytes]:
+        """A hash of everything up to the end of each step. Models share no cache."""
+        state, hashes = hashlib.blake2b(ascii(model).encode(), key=self._key, digest_size=12), []
+        for at in range(0, len(prompt), _STEP_BYTES):
+            state.update(prompt[at : at + _STEP_BYTES])
+            hashes.append(state.digest())
+        return hashes
+
+    def _longest_known(self, hashes: list[bytes]) -> tuple[int, "array[int]"]:
+        """The last step at which a known block ends, and the blocks up to there."""
+        for step in reversed(range(len(hashes))):
+            end = self._database.execute("SELECT prompt, blocks FROM ends WHERE hash = ?", [hashes[step]]).fetchone()
+            if end:
+                return step, self.ids(end[0])[: end[1]]
+        return 0, array("q")
+
+
+def load_tokenizer(name: str) -> Callable[[str], list[int]]:
+    """`name` is the file, its folder or a Hugging Face repository."""
+    path = Path(name).expanduser()
+    file = path / "tokenizer.json" if path.is_dir() else path
+    try:
+        tokenizer = (Tokenizer.from_file(file) if path.exists() else Tokenizer.from_pretrained(name)).compile()
+    except Exception as error:  # The Hub's client raises its HTTP library's errors too.
+        raise InputError(
+            f"--tokenizer: {name} gives no usable tokenizer.json ({error}). "
+            "Check the path or the name, and set HF_TOKEN for a gated model."
+        ) from None
+    return lambda text: tokenizer.encode(text, add_special_tokens=False, padding=None, truncation=None).ids

@@ -10,8 +10,7 @@ from typing import Any
 
 from dynorig_perf.errors import InputError, Problem
 from dynorig_perf.specs import BenchmarkSpec, WorkloadSpec
-from dynorig_perf.workloads.request import Request, RowError
-from dynorig_perf.workloads.rows import read_rows
+from dynorig_perf.workloads.rows import Request, RowError, read_rows
 from dynorig_perf.workloads.sharegpt import ChatReader
 from dynorig_perf.workloads.trace import TraceReader, delays_look_like_seconds, look_like_seconds, smaller_block_tokens
 

@@ -5,10 +5,11 @@ A row may also be a single request: a line of a batch file, or a plain `prompt` 
 
 import json
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from dynorig_perf.specs import WorkloadSpec
-from dynorig_perf.workloads.request import Request, RowError, unknown_keys
+from dynorig_perf.workloads.rows import Request, RowError, unknown_keys
 from dynorig_perf.workloads.trace import token_count
 
 DEFAULT_OUTPUT_TOKENS = 256
@@ -197,3 +198,26 @@ def _is_sendable(value: object) -> bool:
         return bool(json.dumps(value, ensure_ascii=False).encode())
     except UnicodeEncodeError:  # Half of a surrogate pair, which AIPerf's JSON reader rejects.
         return False
+
+
+def write_with_prefix(staged: Path, target: Path, seed: int) -> None:
+    """Copies a staged chat file. Every row gets the same prefix, so the rows share what they shared before."""
+    prefix = f"[{seed % 16**6:06x}] "
+    with staged.open() as rows, target.open("w") as copy:
+        for row in rows:
+            print(json.dumps(_with_prefix(json.loads(row), prefix)), file=copy)
+
+
+def _with_prefix(row: dict[str, Any], prefix: str) -> dict[str, Any]:
+    """Some chat templates start with the first message, and others with the tools, so both get it."""
+    message = row["messages"][0]
+    if isinstance(content := message["content"], str):
+        message["content"] = prefix + content
+    else:
+        message["content"] = [{"type": "text", "text": prefix}, *content]
+    if tools := row.get("tools"):
+        function = tools[0]["function"]
+        # The name stays, because the chat's tool calls refer to it. A template may print keys in the order sent.
+        start = {"name": function["name"], "description": prefix + str(function.get("description") or "")}
+        tools[0] = {"type": "function", "function": start | function | start}
+    return row

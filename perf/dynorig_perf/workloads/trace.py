@@ -9,7 +9,7 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from dynorig_perf.specs import WorkloadSpec
-from dynorig_perf.workloads.request import Request, RowError, unknown_keys
+from dynorig_perf.workloads.rows import Request, RowError, unknown_keys
 
 BLOCK_TOKENS = 512
 LENGTH_LIMIT_TOKENS = 10_000_000

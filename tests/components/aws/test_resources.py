@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from dynorig_components.aws.cluster import Account, _kubeconfig
-from dynorig_components.kube.kubeconfig import load_context
+from dynorig_components.kube.api import load_context
 from tests.infra.aws.faults import Scenario
 from tests.infra.aws.stacks import BLOCK_ID, PURCHASES, ScenarioMocks, declare_site, plan_of, rejection
 

@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-from dynorig_components.deployment.advice import settings_of, settings_of_any_server
 from dynorig_components.deployment.render import resolve_deployment
+from dynorig_components.deployment.telemetry import settings_of, settings_of_any_server
 from dynorig_components.specs.deployment import Origin
 from tests.components.engines.samples import serving
 

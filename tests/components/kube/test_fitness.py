@@ -7,9 +7,8 @@ import yaml
 
 from dynorig.config.load import load_plan
 from dynorig_components import cluster_check
-from dynorig_components.kube.api import Connection, KubeApi
+from dynorig_components.kube.api import Connection, KubeApi, load_context
 from dynorig_components.kube.fitness import check_cluster
-from dynorig_components.kube.kubeconfig import load_context
 from dynorig_perf import events
 from dynorig_perf.errors import RunError
 from dynorig_perf.events import Event, Kind

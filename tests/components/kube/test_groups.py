@@ -2,7 +2,7 @@
 
 import pytest
 
-from dynorig_components.kube.groups import GroupWatch
+from dynorig_components.kube.operator import GroupWatch
 from dynorig_components.kube.triage import GRACE_SECONDS
 from dynorig_perf.endpoint import PodGroup, WatchedPods
 from dynorig_perf.errors import RunError

@@ -13,8 +13,8 @@ from google.protobuf.json_format import MessageToDict
 from pulumi.runtime.proto import provider_pb2 as pb
 from pulumi.runtime.proto import status_pb2
 
-from dynorig.offline import answers, invokes, provider
-from dynorig.offline.plugin import plugins
+from dynorig.offline import answers, provider
+from dynorig.offline.provider import plugins
 
 _FILE = "scenario.json"
 
@@ -55,7 +55,7 @@ class Scenario:
         if isinstance(given, str):
             raise LookupError(given)
         try:
-            usual = invokes.invoke(token, args, region)
+            usual = answers.invoke(token, args, region)
         except LookupError:
             if given is None:
                 raise

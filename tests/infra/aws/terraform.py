@@ -19,7 +19,7 @@ from pulumi.runtime.mocks import MockMonitor
 
 from dynorig.offline import answers
 from dynorig.tools.cache import installed
-from dynorig.tools.opentofu import opentofu_environment
+from dynorig.tools.installers import conda_tool
 from tests.infra.aws.faults import Scenario
 from tests.infra.aws.stacks import ScenarioMocks, declare_site
 
@@ -60,6 +60,12 @@ class Declaration:
     @property
     def address(self):
         return f"{self.type}.{self.label}"
+
+
+def opentofu_environment():
+    """A folder that holds `bin/tofu`, and under `plugins` the AWS provider that Pulumi's wraps. It takes 1.4 GB."""
+    specs = ["opentofu ==1.11.5", "terraform-provider-aws ==6.46.0"]
+    return conda_tool("opentofu", specs, print, what="OpenTofu and the Terraform AWS provider")
 
 
 def declarations(plan, scenario=None):
@@ -147,7 +153,7 @@ class Deployment:
 
 
 def _tofu(folder, *arguments, endpoint=None):
-    tools = opentofu_environment(print)
+    tools = opentofu_environment()
     [plugin] = (tools / "plugins" / _PROVIDER).glob("*/*")
     # An override needs no `init`, and saves each command a checksum of 1.3 GB.
     overrides = f'provider_installation {{\n dev_overrides {{\n "{_PROVIDER}" = {json.dumps(str(plugin))}\n }}\n}}\n'
@@ -182,7 +188,7 @@ def _schema():
         assert done.returncode == 0, done.stderr
         (folder / "schema.json").write_text(done.stdout)
 
-    folder = installed("aws-schema", [opentofu_environment(print).name], build, print, what="the AWS provider's schema")
+    folder = installed("aws-schema", [opentofu_environment().name], build, print, what="the AWS provider's schema")
     schema = json.loads((folder / "schema.json").read_text())["provider_schemas"][_PROVIDER]
     kinds = {"resource": schema["resource_schemas"], "data": schema["data_source_schemas"]}
     return {mode: {name: each["block"] for name, each in types.items()} for mode, types in kinds.items()}

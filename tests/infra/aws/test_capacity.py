@@ -11,7 +11,7 @@ import pytest
 from dynorig.clusters.eks import capacity, names, steps, timers
 from dynorig.clusters.eks.session import Aws
 from dynorig.program.provenance import run_context
-from dynorig_components.kube.interrupt import INTERRUPTED
+from dynorig_components.kube.waits import INTERRUPTED
 from dynorig_perf import events
 from dynorig_perf.errors import RunError
 from tests.infra.aws.stacks import ROOT, live_cluster, plan_of

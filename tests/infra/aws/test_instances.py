@@ -4,7 +4,7 @@ import pytest
 
 from dynorig.checks.review import review
 from dynorig.clusters.eks.prices import known_hardware
-from dynorig.clusters.eks.system_node import system_instance_type
+from dynorig.clusters.eks.sizing import system_instance_type
 from dynorig.config.facts import instances
 from tests.infra.aws.stacks import ROOT, plan_of
 

@@ -6,14 +6,14 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from botocore.stub import ANY, Stubber
 
-from dynorig.clusters.eks import quotes
+from dynorig.clusters.eks import billing
 from dynorig.clusters.eks.billing import describe_region
 from dynorig.clusters.eks.prices import hourly_cost
 from dynorig.clusters.eks.session import Aws
 from dynorig.offline import answers
 from dynorig.offline.mocks import declare
 from dynorig.program.stack import deploy
-from dynorig_components.kube.results import Collection
+from dynorig_components.kube.results import ResultLocation
 from dynorig_perf.costs import finalize
 from dynorig_perf.result import Provenance, Result
 from tests.infra.aws.conftest import ROLE
@@ -56,12 +56,12 @@ def recorded(monkeypatch, tmp_path):
         return {"launchedAt": now, "readyAt": now, "zones": ["us-west-1a"]}
 
     def benchmark(args, now):
-        seen.append(Collection.model_validate_json(args["collection"]).context.provenance)
+        seen.append(ResultLocation.model_validate_json(args["collection"]).context.provenance)
         return {"valid": False}
 
     seen = []
     monkeypatch.setitem(answers._STEP_RESULTS, "await_nodes", nodes)
-    monkeypatch.setitem(answers._STEP_RESULTS, "quote_nodes", lambda args, now: quotes.quote_nodes(args))
+    monkeypatch.setitem(answers._STEP_RESULTS, "quote_nodes", lambda args, now: billing.quote_nodes(args))
     monkeypatch.setitem(answers._STEP_RESULTS, "await_benchmark", benchmark)
 
     def run(*sets):

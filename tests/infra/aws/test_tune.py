@@ -36,7 +36,7 @@ def test_a_search_creates_and_releases_one_pool_though_its_files_are_edited(clou
         stack_file.write_text(stack_file.read_text().replace("us-east-2", "us-west-2") + "<<<<<<<" * (len(sizes) - 1))
         return Result(stack="b200", run_id=str(len(sizes)), simulated=True, valid=True, points=[POINT])
 
-    monkeypatch.setattr("dynorig.lifecycle.results.collect", collect)
+    monkeypatch.setattr("dynorig.lifecycle.teardown.collect", collect)
     monkeypatch.setattr("dynorig.lifecycle.teardown.release_workers", lambda *_, **__: progress("The workers ended."))
     for module in ("results", "teardown"):
         monkeypatch.setattr(f"dynorig.lifecycle.{module}.KubeApi", lambda *_, **__: None)

@@ -4,7 +4,7 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from dynorig.cli.analyze import analyze
+from dynorig.cli.results import analyze
 from dynorig_perf import store
 from dynorig_perf.errors import InputError, RunError
 from dynorig_perf.report import page

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from dynorig.checks.review import review
 from dynorig.config.load import load_plan
 from dynorig.sandbox.hub.repositories import Repositories
-from dynorig.scaffold.model_config import facts_from_config
+from dynorig.scaffold.from_model import facts_from_config
 from dynorig_components.kv_cache import kv_size
 from dynorig_perf import store
 from tests.faults.hub import FaultyHub, HubRule

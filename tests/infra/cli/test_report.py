@@ -4,7 +4,7 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from dynorig.cli.report import report
+from dynorig.cli.results import report
 from dynorig_perf import store
 from dynorig_perf.errors import InputError, RunError
 from dynorig_perf.quality import ProbeResult

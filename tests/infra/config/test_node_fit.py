@@ -3,7 +3,7 @@
 import pytest
 import yaml
 
-from dynorig.clusters.eks.system_node import system_instance_type
+from dynorig.clusters.eks.sizing import system_instance_type
 
 IMAGE = "nvcr.io/nvidia/ai-dynamo/vllm-runtime:1.5.0"
 RECIPE = "recipes/ours.yaml"

@@ -6,10 +6,9 @@ import yaml
 from dynorig.config.load import load_plan
 from dynorig.config.pods import planned_pods
 from dynorig.program.placement import worker_placement
-from dynorig.program.trial_pods import trial_pods
+from dynorig.program.preparation import trial_pods
 from dynorig_components.manifests.pods import PodSetup
-from dynorig_components.manifests.requests import HELPER, pod_amounts
-from dynorig_components.manifests.tenancy import pod_template
+from dynorig_components.manifests.tenancy import HELPER, pod_amounts, pod_template
 
 EXISTING = "cluster={kind: existing, namespace: lab}"
 

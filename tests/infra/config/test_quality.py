@@ -4,7 +4,7 @@ import pytest
 
 from dynorig.checks.review import review
 from dynorig.config.load import load_plan
-from dynorig.sandbox.overlay import HUB
+from dynorig.config.sandbox_layer import HUB
 from dynorig_perf.probes.features import PROBES
 
 ROOT = Path(__file__).parents[3]

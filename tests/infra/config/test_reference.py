@@ -1,3 +1,4 @@
+import os
 import shutil
 import subprocess
 import sys
@@ -8,7 +9,7 @@ import yaml
 from jsonschema import Draft7Validator
 
 from dynorig.config.recipes import BUNDLED
-from dynorig.config.schema import recipe_schema, stack_schema
+from scripts.schema import recipe_schema, stack_schema
 
 ROOT = Path(__file__).parents[3]
 
@@ -20,11 +21,12 @@ def stack():
 
 def test_the_committed_reference_and_schemas_match_the_models(project):
     shutil.copytree(ROOT / "docs", project.root / "docs")
-    names = subprocess.check_output([sys.executable, "-m", "dynorig.config.reference"], cwd=project.root, text=True)
+    command, env = [sys.executable, "-m", "scripts.config_reference"], os.environ | {"PYTHONPATH": str(ROOT)}
+    names = subprocess.check_output(command, cwd=project.root, env=env, text=True)
 
     stale = [name for name in names.split() if (ROOT / name).read_text() != (project.root / name).read_text()]
     assert names
-    assert not stale, "Run `python -m dynorig.config.reference`."
+    assert not stale, "Run `python -m scripts.config_reference`."
 
 
 def test_the_schemas_accept_every_bundled_file(stack):

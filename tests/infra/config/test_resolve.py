@@ -4,10 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dynorig.config.duration import format_deadline, parse_deadline
-from dynorig.config.plan import Plan
+from dynorig.config.plan import Plan, format_deadline, parse_deadline
 from dynorig.config.recipes import bundled_names
-from dynorig.sandbox.overlay import HUB
+from dynorig.config.sandbox_layer import HUB
 
 
 @pytest.mark.parametrize("sandbox", [False, True])

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from dynorig.config.manifest_file import placeholders
-from dynorig.program.manifest_changes import manifest_changes
+from dynorig.program.provenance import manifest_changes
 from dynorig.sandbox.operator import admission, objects, versions
 from tests.infra.graphs.test_binding import EXISTING, SELECTOR, applied
 

@@ -9,10 +9,8 @@ from typer.testing import CliRunner
 from dynorig.automation.state import read_deployed
 from dynorig.cli.main import app
 from dynorig.offline.mocks import manifests
-from dynorig.preview.changes import Change
-from dynorig.preview.effects import effects
-from dynorig.program.manifest_changes import manifest_changes
-from dynorig.program.provenance import run_context
+from dynorig.preview.changes import Change, effects
+from dynorig.program.provenance import manifest_changes, run_context
 from dynorig.program.stack import deploy
 from dynorig_components.deployment.components import components_of
 from dynorig_components.specs.deployment import GRAPH

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from dynorig.program.manifest_changes import manifest_changes
+from dynorig.program.provenance import manifest_changes
 from tests.infra.graphs.test_as_written import HOME, in_worker, pods
 from tests.infra.graphs.test_binding import EXISTING, applied
 

@@ -9,7 +9,7 @@ from dynorig.offline.mocks import manifests
 from dynorig.program.stack import deploy
 from dynorig_components.deployment.components import components_of
 from dynorig_components.specs.deployment import GRAPH
-from dynorig_perf.job.annotations import from_annotations
+from dynorig_perf.job.inputs import from_annotations
 
 SECRET = "MadeUp0123456789"
 HOME = "{name: HF_HOME, value: /cache}"

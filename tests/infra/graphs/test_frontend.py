@@ -6,13 +6,10 @@ import pytest
 
 from dynorig.config.load import load_plan
 from dynorig.offline.mocks import manifests
-from dynorig.preview.changes import Change
-from dynorig.preview.effects import effects
+from dynorig.preview.changes import Change, effects
 from dynorig.program.stack import deploy
 from dynorig.sandbox.operator import objects, versions
-from dynorig.tune.prediction import UnpredictableError
-from dynorig.tune.prediction.traces import trace_of
-from dynorig.tune.prediction.workers import replay_arguments
+from dynorig.tune.replay_inputs import UnpredictableError, replay_arguments, trace_of
 from dynorig_components.deployment.components import components_of
 from dynorig_components.specs.deployment import GRAPH
 

@@ -8,9 +8,7 @@ import yaml
 
 from dynorig.config.load import load_plan
 from dynorig.config.recipes import bundled_names
-from dynorig.tune.prediction import UnpredictableError
-from dynorig.tune.prediction.traces import trace_of
-from dynorig.tune.prediction.workers import draft_tokens, replay_arguments
+from dynorig.tune.replay_inputs import UnpredictableError, draft_tokens, replay_arguments, trace_of
 from dynorig_components.deployment.bind import bind
 from dynorig_components.deployment.render import render
 from dynorig_components.manifests.pods import PodSetup

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dynorig.checks.findings import result_warnings
-from dynorig.program.manifest_changes import manifest_changes
+from dynorig.program.provenance import manifest_changes
 from dynorig_components.deployment import shell
 from dynorig_components.deployment.transport import efa_traffic, workers_of
 

@@ -10,9 +10,9 @@ from types import SimpleNamespace
 from dynorig.automation.updates import UpdateError
 from dynorig.config.load import load_plan
 from dynorig.config.stack_file import StackFile
-from dynorig.lifecycle import down, pod_logs, results, runner, stacks, teardown
+from dynorig.lifecycle import down, pod_logs, runner, stacks, teardown
 from dynorig.lifecycle.rounds import RunRequest, graphs_of
-from dynorig_components.kube.results import Collection
+from dynorig_components.kube.results import ResultLocation
 from dynorig_components.kube.volume import CopyError
 from dynorig_perf.errors import RunError
 from dynorig_perf.events import Event, Kind
@@ -57,11 +57,11 @@ class World:
         patch(teardown, "release_workers", lambda *_, spare, **__: self._stop("end workers", spare))
         patch(runner, "workers_of", self._workers_of)
         patch(teardown, "blocker", lambda *_: None)
-        patch(results, "collect", self._collect)
+        patch(teardown, "collect", self._collect)
         patch(down, "find_stack", lambda *_, **__: self.ref)
         patch(down, "open_existing", lambda *_, **__: contextlib.nullcontext(self.stack))
         self.benchmark_pods = []
-        for module in (teardown, results, down, pod_logs, runner):
+        for module in (teardown, teardown, down, pod_logs, runner):
             patch(module, "KubeApi", lambda *_, **__: SimpleNamespace(list=lambda *_, **__: self.benchmark_pods))
 
     def up(self, graphs=None, invocation=None, *, refresh=False, on_event=None):
@@ -108,7 +108,7 @@ class World:
 
     def _collection(self, graph):
         share = graph.plan.gpus / sum(each.plan.gpus for each in self.graphs) if graph.position else None
-        return Collection(
+        return ResultLocation(
             job="bench",
             uid=f"job-{self._ups}-{graph.position}" if graph.position else f"job-{self._ups}",
             access="access",

@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import pytest
 from typer.testing import CliRunner
 
-from dynorig.automation.pulumi_cli import PulumiCli
 from dynorig.automation.state import read_deployed
+from dynorig.automation.workspace import PulumiCli
 from dynorig.cli.main import app
 from dynorig.lifecycle.interrupts import Interrupts
 from dynorig.lifecycle.run import run

@@ -86,7 +86,9 @@ def test_fetching_a_kept_run_again_moves_aside_another_result_that_took_its_fold
     kept, other = (result().model_copy(update={"run_id": name}) for name in ("kept", "other"))
     volume = SimpleNamespace(read=lambda _: kept.model_dump_json(), download=lambda *_, **__: None)
     monkeypatch.setattr(results, "Volume", lambda *_: volume)
-    collection = results.Collection(job="j", uid="u", access="a", folder=tmp_path, run_folders=False, context=Context())
+    collection = results.ResultLocation(
+        job="j", uid="u", access="a", folder=tmp_path, run_folders=False, context=Context()
+    )
     store.save(other, tmp_path)
 
     for _ in range(2):

@@ -139,7 +139,7 @@ def test_logs_that_cannot_be_read_or_written_are_a_warning(tmp_path, monkeypatch
 def test_a_crash_before_any_result_keeps_the_logs_and_the_teardown_does_not_wait_for_them(world, monkeypatch):
     destroyed, write = threading.Event(), pod_logs.write_atomically
     api = Api(monkeypatch, pod("w", RUNNING))
-    monkeypatch.setattr("dynorig.lifecycle.results.collect", lambda *_: None)
+    monkeypatch.setattr("dynorig.lifecycle.teardown.collect", lambda *_: None)
     monkeypatch.setattr(pod_logs, "write_atomically", lambda *given: destroyed.wait(10) and write(*given))
 
     def crash(emit):

@@ -9,9 +9,9 @@ from dynorig.automation.updates import UpdateError
 from dynorig.config.load import load_plan
 from dynorig.lifecycle.down import down
 from dynorig.lifecycle.interrupts import Interrupts
-from dynorig.lifecycle.results import INTERRUPTED
 from dynorig.lifecycle.rounds import RunRequest, fit_together, graphs_of, workers_key
 from dynorig.lifecycle.runner import running
+from dynorig.lifecycle.teardown import INTERRUPTED
 from dynorig.offline.mocks import manifests
 from dynorig.program.stack import deploy_graphs
 from dynorig_perf.errors import RunError

@@ -10,8 +10,8 @@ from dynorig.automation.updates import LockedError
 from dynorig.clusters import NotOwnerError
 from dynorig.lifecycle.down import down
 from dynorig.lifecycle.interrupts import Interrupts
-from dynorig.lifecycle.results import INTERRUPTED
 from dynorig.lifecycle.runner import running
+from dynorig.lifecycle.teardown import INTERRUPTED
 from dynorig_components.kube.volume import CopyError
 from dynorig_perf.errors import RunError
 from dynorig_perf.events import Event, Kind
@@ -208,7 +208,7 @@ def test_a_failed_start_counts_gpu_time_only_since_this_servers_workers_had_node
 ):
     notes = {GPUS_SINCE: (datetime.now(UTC) - timedelta(minutes=minutes_ago)).isoformat()} if minutes_ago else {}
     monkeypatch.setattr(Deployed, "lease", "guard")
-    monkeypatch.setattr("dynorig.lifecycle.results.read_lease", lambda *_: {"metadata": {"annotations": notes}})
+    monkeypatch.setattr("dynorig.lifecycle.teardown.read_lease", lambda *_: {"metadata": {"annotations": notes}})
     world.on_up, world.job_result = raising(RunError("It did not start.")), UNFINISHED
 
     (folder,) = measure(world).folders

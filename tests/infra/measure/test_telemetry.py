@@ -2,8 +2,8 @@ import threading
 
 import pytest
 
-from dynorig.measure import telemetry
-from dynorig.measure.telemetry import gpu_ids, metrics_pages, metrics_url
+from dynorig.measure import settings
+from dynorig.measure.settings import gpu_ids, metrics_pages, metrics_url
 from dynorig_perf.endpoint import ApiKey, Endpoint, Query
 from dynorig_perf.errors import InputError
 from tests.perf.test_energy import scripted_nvidia_smi
@@ -54,8 +54,8 @@ def test_a_replica_behind_the_measured_url_does_not_count_twice(own_page, named_
 
 def test_a_page_that_never_ends_does_not_hold_up_the_run(monkeypatch):
     notes, release = [], threading.Event()
-    monkeypatch.setattr(telemetry, "TIMEOUT_SECONDS", 0.01)
-    monkeypatch.setattr(telemetry.MetricsUrl, "__call__", lambda _: release.wait(20))
+    monkeypatch.setattr(settings, "TIMEOUT_SECONDS", 0.01)
+    monkeypatch.setattr(settings.MetricsUrl, "__call__", lambda _: release.wait(20))
 
     assert metrics_pages(endpoint("http://127.0.0.1:1"), [], notes.append) == []
     assert "does not answer within 0.01 s" in notes[0]

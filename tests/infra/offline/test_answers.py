@@ -4,7 +4,7 @@ import pytest
 
 from dynorig.offline.answers import STEP, UNKNOWN, checked, outputs, step_outputs
 from dynorig.offline.mocks import manifests
-from dynorig.offline.replacement import difference
+from dynorig.offline.provider import difference
 from dynorig_perf.errors import RunError
 
 JOB = "kubernetes:batch/v1:Job"

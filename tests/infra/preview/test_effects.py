@@ -8,12 +8,11 @@ from hypothesis import strategies as st
 
 from dynorig.config.load import load_plan
 from dynorig.config.stack_file import read_stack
-from dynorig.diffs.fields import Field, differences
+from dynorig.diffs import Field, differences
 from dynorig.offline.mocks import declare
-from dynorig.offline.replacement import difference
-from dynorig.preview.changes import Change
+from dynorig.offline.provider import difference
+from dynorig.preview.changes import Change, effects
 from dynorig.preview.comparison import Base, Outcome
-from dynorig.preview.effects import effects
 from dynorig.preview.markdown import LIMIT, render
 from dynorig.preview.side import Revision
 from dynorig.program.stack import deploy

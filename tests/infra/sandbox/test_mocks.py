@@ -4,11 +4,11 @@ import json
 import httpx
 import pytest
 
+from dynorig.config.sandbox_layer import overlay
 from dynorig.sandbox.hub.server import Hub, Request
 from dynorig.sandbox.mocks.metrics import engine_page
 from dynorig.sandbox.mocks.nvidia_smi import report
-from dynorig.sandbox.node.registry import Registry
-from dynorig.sandbox.overlay import overlay
+from dynorig.sandbox.node.images import Registry
 from dynorig_perf.telemetry.prometheus import read_page
 from tests.perf.test_telemetry import VLLM
 

@@ -16,7 +16,7 @@ from dynorig.lifecycle.interrupts import Interrupts
 from dynorig.lifecycle.stacks import find_stack
 from dynorig.tune import predict
 from dynorig.tune.trials import Prediction
-from dynorig_components.deployment.advice import settings_of
+from dynorig_components.deployment.telemetry import settings_of
 from dynorig_components.kube.jobs import follow_job
 from dynorig_perf.errors import InputError, RunError, explain
 from dynorig_perf.job.pods import pod_change
@@ -261,13 +261,13 @@ def test_variants_of_the_frontend_run_on_kept_workers_and_the_confirmation_does_
 
 
 def test_a_round_holds_only_as_many_slices_as_the_nodes_have_room_for(world, monkeypatch):
-    monkeypatch.setattr("dynorig.clusters.eks.system_node.holds", lambda plans: len(plans) <= 2)
+    monkeypatch.setattr("dynorig.clusters.eks.sizing.holds", lambda plans: len(plans) <= 2)
 
     assert json.loads(tune("--dry-run", "--json", "--budget", "300usd").stdout)["measured"] == 3
 
 
 def test_where_no_two_slices_have_room_the_variants_are_screened_at_full_size(world, monkeypatch):
-    monkeypatch.setattr("dynorig.clusters.eks.system_node.holds", lambda _: False)
+    monkeypatch.setattr("dynorig.clusters.eks.sizing.holds", lambda _: False)
 
     tune("--vary", "serving.kvEvents=[true]")
 

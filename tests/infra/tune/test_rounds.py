@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dynorig.tune.costs import Costs
-from dynorig.tune.spread import DeploymentSpread
 from dynorig.tune.trials import Measured, Trial
+from dynorig.tune.verdicts import DeploymentSpread
 from tests.infra.tune.rig import BASE, Rig, model
 
 

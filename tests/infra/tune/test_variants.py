@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dynorig.config.load import load_plan
-from dynorig.config.tune import Budget, parse_budget
+from dynorig.config.plan import Budget, parse_budget
 from dynorig.tune.predict import unseen_in
 from dynorig.tune.variants import expand
 from dynorig_perf.errors import InputError

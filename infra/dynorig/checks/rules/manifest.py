@@ -5,15 +5,14 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from dynorig.checks.rules import claims
 from dynorig.clusters import kind_of
 from dynorig.config.plan import Plan
-from dynorig_components.deployment.claims import DOMAIN, TEMPLATE
 from dynorig_components.deployment.components import Component, components_of, maps_in, references
+from dynorig_components.deployment.multinode import DOMAIN, TEMPLATE, TEMPLATE_KEY, template_name
 from dynorig_components.deployment.rdma import RDMA
 from dynorig_components.deployment.read import image_version
 from dynorig_components.manifests.pods import GPU, PRODUCT_LABEL
-from dynorig_components.manifests.requests import quantity
+from dynorig_components.manifests.tenancy import quantity
 from dynorig_components.specs.deployment import MANIFEST_KEY as KEY
 from dynorig_components.specs.serving import STACK_SECRET
 from dynorig_components.suggestions import TYPO, closest
@@ -34,7 +33,7 @@ _OWN_NAMESPACE = "Set cluster.namespace to a namespace that has it, or remove it
 def problems(plan: Plan) -> Iterator[Problem]:
     components = _components(plan)
     yield from _objects(plan)
-    yield from claims.problems(plan, components)
+    yield from claim_problems(plan, components)
     if plan.deployment.dynamo:
         yield from _graph(plan, components)
     for component in components:
@@ -210,3 +209,33 @@ def _foreign_folders(plan: Plan, components: list[Component], folders: tuple[str
         elif mount and "hostPath" in mount.volume and own_cluster(plan):
             message = f"loads the folder {folder} from a hostPath, which new nodes do not have."
             yield Problem(KEY, message, "Use the existing cluster that has it, or load a repository.")
+
+
+def claim_problems(plan: Plan, components: list[Component]) -> Iterator[Problem]:
+    yield from _sources(plan)
+    templates = {template_name(each) for each in plan.deployment.extra_objects}
+    for component in components if not plan.shared_namespace else ():
+        for claim in component.pod.get("resourceClaims", []):
+            if (name := claim.get(TEMPLATE_KEY) or claim.get("resourceClaimName")) not in templates:
+                yield Problem(
+                    KEY,
+                    f"{component.name} claims devices from {name}, which a new namespace does not have.",
+                    f"Add its {DOMAIN} or {TEMPLATE} to the file, or set cluster.namespace to one that has it.",
+                )
+
+
+def _sources(plan: Plan) -> Iterator[Problem]:
+    on_eks = kind_of(plan).rents_nodes
+    channels = {template_name(each) for each in plan.manifest_objects if each["kind"] == DOMAIN}
+    for template in (each for each in plan.manifest_objects if each["kind"] == TEMPLATE):
+        name = template_name(template)
+        classes = [str(each["deviceClassName"]) for each in maps_in(template) if "deviceClassName" in each]
+        if name in channels:
+            message = f"holds the {TEMPLATE} {name}, which is left out, because its {DOMAIN} makes one of that name."
+            yield Problem(KEY, message, "Remove it.", warning=True)
+        elif any(re.match(r"(gpu|mig)\.", each) for each in classes):
+            message = f"takes GPUs through the {TEMPLATE} {name}, where they are not counted."
+            yield Problem(KEY, message, "Use an nvidia.com/gpu limit.")
+        elif on_eks:
+            message = f"holds the {TEMPLATE} {name}, but the nodes that dynorig creates offer no such devices."
+            yield Problem(KEY, message, f"Use an existing cluster that offers them, or a {DOMAIN} for NVLink.")

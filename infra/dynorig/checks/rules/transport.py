@@ -6,17 +6,17 @@ from collections.abc import Iterator
 
 from dynorig.clusters import kind_of
 from dynorig.config.plan import Plan
-from dynorig.sandbox.overlay import RDMA_RESOURCES
+from dynorig.config.sandbox_layer import RDMA_RESOURCES
 from dynorig_components.deployment.components import Component
 from dynorig_components.deployment.rdma import EFA, RDMA, asks_for_rdma, remaining_rdma
 from dynorig_components.deployment.transport import claims_compute_domain, network_traffic, workers_of
 from dynorig_components.deployment.workers import read_worker
 from dynorig_components.engines import is_unknown, lookup
-from dynorig_components.manifests.requests import quantity
+from dynorig_components.manifests.tenancy import quantity
 from dynorig_components.specs.deployment import MANIFEST_KEY, WorkerGroup
 from dynorig_components.specs.serving import image_name_and_tag
 from dynorig_perf.errors import Advice, Problem
-from dynorig_perf.transport import TRAFFIC_NAMES
+from dynorig_perf.specs import TRAFFIC_NAMES
 
 KEY = "serving.transport"
 _TCP = "set `serving.transport: tcp`, which is far slower"

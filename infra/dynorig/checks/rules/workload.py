@@ -7,12 +7,12 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from dynorig.checks.rules.load import workload_problems
+from dynorig.checks.rules.benchmark import workload_problems
 from dynorig.config.errors import shown
 from dynorig.config.facts import published_workload
 from dynorig.config.plan import Plan
 from dynorig.config.recipes import PATH_REMEDY, is_url
-from dynorig.sandbox.overlay import HUB
+from dynorig.config.sandbox_layer import HUB
 from dynorig_perf.errors import Advice, InputError, Problem
 from dynorig_perf.specs import WorkloadSpec
 from dynorig_perf.workloads import TEMPLATE_TOKENS, Survey, survey

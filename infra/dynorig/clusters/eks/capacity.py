@@ -20,7 +20,7 @@ from dynorig.clusters.eks.session import Aws, connect, error_code
 from dynorig.clusters.eks.steps import await_pods
 from dynorig_components.deployment.rdma import EFA
 from dynorig_components.kube.api import OUTAGE_SECONDS, Connection, KubeApi
-from dynorig_components.kube.interrupt import pause
+from dynorig_components.kube.waits import pause
 from dynorig_components.manifests.pods import GPU
 from dynorig_components.specs.eks import BACKSTOP_DELAY
 from dynorig_perf.errors import RunError

@@ -7,11 +7,10 @@ from datetime import UTC, datetime
 from typing import Any
 
 from dynorig.clusters.eks import capacity, names, pool, timers
-from dynorig.clusters.eks.billing import describe_stack, ended_by_deadline
+from dynorig.clusters.eks.billing import describe_stack, ended_by_deadline, quote
 from dynorig.clusters.eks.leftovers import find_leftovers, remove_everything, remove_leftovers
 from dynorig.clusters.eks.names import Address
 from dynorig.clusters.eks.prices import hourly_cost
-from dynorig.clusters.eks.quotes import quote
 from dynorig.clusters.eks.session import connect
 from dynorig.clusters.protocol import NotOwnerError, Price, Progress, Resources, Stack
 from dynorig.config.plan import Plan

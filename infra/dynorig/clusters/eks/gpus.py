@@ -8,15 +8,14 @@ from typing import Any
 
 import pulumi
 
-from dynorig.clusters.eks import capacity, names, quotes, steps, timers
+from dynorig.clusters.eks import billing, capacity, names, steps, timers
 from dynorig.clusters.eks.account import Live
 from dynorig.clusters.eks.names import Address, stamp
 from dynorig.clusters.eks.preflight import SHORTEST_USEFUL_RUN, Placement
 from dynorig.clusters.eks.prices import Quote, hourly_cost, standing_usd
 from dynorig.clusters.protocol import Price
 from dynorig.clusters.site import Gpus
-from dynorig.config.duration import parse_deadline
-from dynorig.config.plan import Plan
+from dynorig.config.plan import Plan, parse_deadline
 from dynorig_components.aws.cluster import Account, EksCluster
 from dynorig_components.aws.deadline import Deadline
 from dynorig_components.aws.gpu_pool import GpuPool
@@ -142,7 +141,7 @@ class EksGpus:
         """AWS is asked once the nodes run, because a spot price depends on their zone and time."""
 
         def request(found: Mapping[str, Any]) -> str:
-            return quotes.QuoteRequest(
+            return billing.QuoteRequest(
                 address=self._address,
                 instance_type=self.plan.hardware.instance_type or "",
                 purchase=names.purchase(self.plan),
@@ -150,7 +149,7 @@ class EksGpus:
                 launched_at=found["launchedAt"],
             ).model_dump_json()
 
-        step = Step("gpu-price", quotes.quote_nodes, {"request": nodes.result.apply(request)}, key=nodes.result_json)
+        step = Step("gpu-price", billing.quote_nodes, {"request": nodes.result.apply(request)}, key=nodes.result_json)
         return step.result.apply(lambda found: hourly_cost(self.plan, Quote.model_validate(found) if found else None))
 
     @property

@@ -7,13 +7,12 @@ from datetime import timedelta
 from ipaddress import IPv4Network
 from typing import TYPE_CHECKING
 
-from dynorig.clusters.eks import names, system_node
+from dynorig.clusters.eks import names, sizing
 from dynorig.clusters.eks.prices import hourly_cost
-from dynorig.clusters.eks.weights import weights_cost
+from dynorig.clusters.eks.sizing import weights_cost
 from dynorig.clusters.protocol import Cluster, Deployed, Price, Progress, Stack, WeightsCost, wait_problems
-from dynorig.config.duration import parse_deadline
 from dynorig.config.facts import instances
-from dynorig.config.plan import Plan
+from dynorig.config.plan import Plan, parse_deadline
 from dynorig.config.validation import unknown_instance
 from dynorig_components.specs.eks import ADDRESSES_PER_NODE, OLDEST_VERSION, PRIVATE_SUBNET_BITS, EksSpec
 from dynorig_components.specs.hardware import RESERVED_PURCHASES
@@ -50,7 +49,7 @@ class EksKind:
     def has_room(self, plans: Sequence[Plan]) -> bool:
         # The first plan decides what is installed in the cluster.
         needs = {(plan.needs_efa, plan.needs_compute_domain, plan.deployment.spans_nodes) for plan in plans}
-        return len(needs) == 1 and system_node.holds(plans)
+        return len(needs) == 1 and sizing.holds(plans)
 
     def price(self, plan: Plan) -> Price | None:
         return hourly_cost(plan)
@@ -61,7 +60,7 @@ class EksKind:
     def require_access(
         self, plan: Plan, gpu_minutes: float | None, warn: Progress, *, profile: str | None, from_scratch: bool
     ) -> None:
-        from dynorig.clusters.eks.credentials import require_lasting_credentials
+        from dynorig.clusters.eks.session import require_lasting_credentials
 
         if not plan.parked:
             require_lasting_credentials(profile, _access_needed(plan, gpu_minutes, from_scratch=from_scratch), warn)
@@ -144,7 +143,7 @@ def _hardware(plan: Plan, spec: EksSpec) -> Iterator[Problem]:
 
 
 def _system_node(plan: Plan, spec: EksSpec) -> Iterator[Problem]:
-    return system_node.problems(plan)
+    return sizing.problems(plan)
 
 
 def _versions(plan: Plan, spec: EksSpec) -> Iterator[Problem]:

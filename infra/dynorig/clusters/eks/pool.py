@@ -11,7 +11,7 @@ from botocore.exceptions import ClientError
 from dynorig.clusters.eks import names
 from dynorig.clusters.eks.session import Aws, error_code
 from dynorig.clusters.protocol import Progress
-from dynorig_components.kube.interrupt import pause
+from dynorig_components.kube.waits import pause
 from dynorig_perf.errors import RunError
 
 SHORTAGE = re.compile(

@@ -13,7 +13,7 @@ from dynorig.clusters.eks import account, names
 from dynorig.clusters.eks.account import Live, Zones
 from dynorig.clusters.eks.names import stamp
 from dynorig.clusters.eks.prices import nodes_in_block
-from dynorig.clusters.eks.system_node import local_zone_types, system_instance_type
+from dynorig.clusters.eks.sizing import local_zone_types, system_instance_type
 from dynorig.config.plan import Plan
 from dynorig_components.aws.network import Network
 from dynorig_components.specs.eks import ADDRESSES_PER_NODE, OLDEST_VERSION, EksSpec, VpcSpec

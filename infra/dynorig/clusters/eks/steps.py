@@ -7,7 +7,7 @@ from typing import Any
 
 from dynorig.clusters.eks.names import stamp
 from dynorig_components.kube.api import Connection, KubeApi
-from dynorig_components.kube.interrupt import pause
+from dynorig_components.kube.waits import pause
 from dynorig_components.manifests.pods import GPU
 from dynorig_perf.errors import RunError
 

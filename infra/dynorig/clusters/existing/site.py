@@ -13,7 +13,7 @@ from dynorig.clusters.site import Gpus
 from dynorig.config.invocation import SANDBOX_VARIABLE
 from dynorig.config.plan import Plan
 from dynorig_components.cluster_check import ClusterCheck
-from dynorig_components.kube.kubeconfig import load_context
+from dynorig_components.kube.api import load_context
 from dynorig_components.kube_target import KubeTarget
 from dynorig_components.specs.cluster import ExistingSpec
 from dynorig_perf.errors import InputError, RunError

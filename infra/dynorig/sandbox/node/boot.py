@@ -13,17 +13,16 @@ from pathlib import Path
 
 from lightkube import ApiError
 
-from dynorig.sandbox.cluster import CONNECTION_ERRORS, Cluster, Object, owned_by, owner_reference
+from dynorig.config.sandbox_layer import RDMA_RESOURCES
+from dynorig.sandbox.cluster import CONNECTION_ERRORS, Cluster, Object, owned_by, owner_reference, serve_storage
 from dynorig.sandbox.hub.repositories import Repositories
 from dynorig.sandbox.hub.server import Hub
-from dynorig.sandbox.node import credentials, daemons, machine, runtime
-from dynorig.sandbox.node.registry import Registry
+from dynorig.sandbox.node import credentials, daemons, machine
+from dynorig.sandbox.node.images import Registry
 from dynorig.sandbox.operator import lws
 from dynorig.sandbox.operator.admission import serve_webhook
 from dynorig.sandbox.operator.reconcile import Operator, definitions
-from dynorig.sandbox.overlay import RDMA_RESOURCES
 from dynorig.sandbox.settings import API_PORT, LOGS, NODE_IP, NODE_NAME, NodeSettings
-from dynorig.sandbox.storage import serve_storage
 from dynorig.sandbox.support import program
 
 Fail = Callable[[str], object]
@@ -58,12 +57,12 @@ def boot(settings: NodeSettings, fail: Fail) -> None:
     _until("etcd", lambda: _listens("127.0.0.1", 2379))
     start(daemons.api_server())
     cluster = Cluster(credentials.KUBECONFIG)
-    start(runtime.containerd(node, settings.tools.values()))
+    start(machine.containerd(node, settings.tools.values()))
     enlarged = machine.as_large_as(settings)
     repositories = Repositories(Path(settings.tools["tokenizer"]), settings.gguf_files, settings.real_repositories)
     for service in (Hub((NODE_IP, 80), repositories), Registry(settings.tools)):
         threading.Thread(target=service.serve_forever, args=[None], daemon=True).start()
-    _until("containerd", runtime.SOCKET.exists)
+    _until("containerd", machine.SOCKET.exists)
     _until("the API server", lambda: cluster.get("Service", namespace="default", name="kubernetes"))
 
     start(daemons.kubelet(), enlarged)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from dynorig.sandbox.cluster import Object
 from dynorig.sandbox.node.credentials import AUTHORITY, CERTIFICATE, KEY, KUBECONFIG, SIGNING_KEY, TOKENS
-from dynorig.sandbox.node.runtime import SOCKET
+from dynorig.sandbox.node.machine import SOCKET
 from dynorig.sandbox.settings import API_PORT, NODE_IP, NODE_NAME, POD_NETWORK, SERVICE_NETWORK, STATE
 
 _CLIENT = [f"--kubeconfig={KUBECONFIG}", "--secure-port=0", "--leader-elect=false"]

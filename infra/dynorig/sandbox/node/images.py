@@ -1,13 +1,18 @@
 """Nearly empty mocks of the images that recipes use. Their programs come from the host's /usr and the tool folders."""
 
+import hashlib
 import io
 import json
 import platform
+import re
 import shlex
 import shutil
+import socketserver
 import tarfile
+import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
 from dynorig.sandbox.hub.repositories import CHAT_TEMPLATE, tokenizer_files
@@ -144,3 +149,69 @@ def _add(archive: tarfile.TarFile, name: str, data: bytes) -> None:
     entry = tarfile.TarInfo(name)
     entry.size, entry.mode = len(data), 0o755
     archive.addfile(entry, io.BytesIO(data))
+
+
+ADDRESS = ("127.0.0.1", 5000)
+_ROUTE = re.compile(r"/v2/(?P<repository>.+)/(?P<kind>manifests|blobs)/(?P<reference>[^/?]+)(\?.*)?")
+_MANIFEST = "application/vnd.oci.image.manifest.v1+json"
+
+
+def _digest(content: bytes) -> str:
+    return f"sha256:{hashlib.sha256(content).hexdigest()}"
+
+
+class Registry(socketserver.ThreadingTCPServer):
+    daemon_threads = True
+
+    def __init__(self, tools: Mapping[str, str], address: tuple[str, int] = ADDRESS) -> None:
+        super().__init__(address, _Handler)
+        self._tools = tools
+        self._by_digest: dict[str, bytes] = {}
+        self._lock = threading.Lock()
+
+    def find(self, repository: str, reference: str) -> bytes | None:
+        """Returns a manifest by its tag, or a manifest or a blob by its digest."""
+        with self._lock:
+            if reference in self._by_digest:
+                return self._by_digest[reference]
+            image = mock_image(repository.rpartition("/")[2], reference, self._tools)
+            manifest = self._publish(image) if image else None
+            # A mock does not depend on its tag, so a digest from an earlier sandbox run matches. A real one cannot.
+            return self._by_digest.get(reference) if ":" in reference else manifest
+
+    def _publish(self, image: Image) -> bytes:
+        def store(media_type: str, content: bytes) -> dict[str, object]:
+            self._by_digest[_digest(content)] = content
+            return {"mediaType": media_type, "digest": _digest(content), "size": len(content)}
+
+        stored_layer = store("application/vnd.oci.image.layer.v1.tar", layer(image))
+        stored_config = store("application/vnd.oci.image.config.v1+json", config(image, str(stored_layer["digest"])))
+        manifest = json.dumps(
+            {"schemaVersion": 2, "mediaType": _MANIFEST, "config": stored_config, "layers": [stored_layer]}
+        )
+        store(_MANIFEST, manifest.encode())
+        return manifest.encode()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: Registry
+
+    def do_GET(self) -> None:
+        self.wfile.write(self._send_head())
+
+    def do_HEAD(self) -> None:
+        self._send_head()
+
+    def _send_head(self) -> bytes:
+        route = _ROUTE.fullmatch(self.path)
+        content = (route and self.server.find(route["repository"], route["reference"])) or b""
+        self.send_response(200 if content else 404)
+        if route and content:
+            self.send_header("Content-Type", _MANIFEST if route["kind"] == "manifests" else "application/octet-stream")
+            self.send_header("Docker-Content-Digest", _digest(content))
+        self.send_header("Content-Length", str(len(content)))
+        self.end_headers()
+        return content
+
+    def log_message(self, format: str, *args: object) -> None:
+        """Requests would drown the node's log."""

@@ -1,7 +1,8 @@
 """Keeps each graph's objects and status up to date, with the real operator's faults."""
 
+import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
@@ -10,7 +11,7 @@ import yaml
 from lightkube import ApiError
 
 from dynorig.sandbox.cluster import Cluster, Object, log, owned_by
-from dynorig.sandbox.operator import objects, rollout, versions
+from dynorig.sandbox.operator import objects, versions
 from dynorig.sandbox.operator.lws import LWS
 from dynorig.sandbox.operator.objects import DCD, FINALIZER, GRAPH
 
@@ -92,7 +93,7 @@ class Operator:
             self._reconcile_in(2)
             return
         kind = workload["kind"]
-        settled = rollout.groups_are_ready(workload) if grouped else rollout.is_settled(workload)
+        settled = groups_are_ready(workload) if grouped else is_settled(workload)
         reason, message = ("Ready", "is ready") if settled else ("NotReady", "is not ready")
         counts = {key: workload.get("status", {}).get(key, 0) for key in (_GROUP_COUNTS if grouped else _COUNTS)}
         status = {
@@ -164,9 +165,7 @@ class Operator:
             # The real operator's fault: back at the last completed spec it sees no rollout, so the workers of an
             # unfinished one keep their replicas for good.
             if old and (_is_rolling(graph, workers) or not recreate):
-                replicas, kept = rollout.next_step(
-                    replicas, current, old, recreate=recreate, drained=self._are_drained(old)
-                )
+                replicas, kept = next_step(replicas, current, old, recreate=recreate, drained=self._are_drained(old))
                 for dcd, keep in zip(old, kept, strict=True):
                     if keep != dcd["spec"]["replicas"]:
                         self._cluster.patch(DCD, dcd["metadata"], {"spec": {"replicas": keep}})
@@ -224,3 +223,35 @@ def _condition(resource: Object, kind: str, holds: bool, reason: str, message: s
         "observedGeneration": resource["metadata"]["generation"],
         "lastTransitionTime": before["lastTransitionTime"] if before.get("status") == str(holds) else now,
     }
+
+
+def available(dcd: Object | None) -> int:
+    return int((dcd or {}).get("status", {}).get("component", {}).get("availableReplicas", 0))
+
+
+def is_settled(deployment: Object) -> bool:
+    """Every pod is up to date and available, and there are no others."""
+    status, wanted = deployment.get("status", {}), deployment["spec"]["replicas"]
+    counts = [status.get(key, 0) for key in ("replicas", "updatedReplicas", "availableReplicas")]
+    return status.get("observedGeneration") == deployment["metadata"]["generation"] and counts == [wanted] * 3
+
+
+def groups_are_ready(lws: Object) -> bool:
+    return bool(lws.get("status", {}).get("readyReplicas", 0) >= lws["spec"]["replicas"])
+
+
+def next_step(
+    wanted: int, new: Object | None, old: Sequence[Object], *, recreate: bool, drained: bool
+) -> tuple[int, list[int]]:
+    """The replicas for the new DynamoComponentDeployment and for each old one. `drained`: no old pod is left."""
+    if not old:
+        return wanted, []
+    if recreate:
+        return wanted if drained else 0, [0] * len(old)
+    # A quarter may be missing, rounded down, and a quarter extra, rounded up.
+    to_keep = max(0, wanted - wanted // 4 - available(new))
+    kept = []
+    for dcd in old:
+        kept.append(min(to_keep, available(dcd), dcd["spec"]["replicas"]))
+        to_keep -= kept[-1]
+    return min(wanted, wanted + math.ceil(wanted / 4) - sum(kept)), kept
