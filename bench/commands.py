@@ -13,9 +13,9 @@ from bench.agent_log import agent_log
 from bench.pair import ROUNDS, Pair
 from dynorig import tools
 from dynorig.automation.workspace import scratch_stack
+from dynorig.config.sandbox_workloads import trace
 from dynorig.config.stack_file import read_stack
 from dynorig.offline.provider import plugins
-from dynorig.sandbox.hub.workloads import trace
 from dynorig_perf import store
 from dynorig_perf.result import Metrics, Phase, Point, Provenance, RequestCounts, Result, Timeline
 

@@ -5,6 +5,7 @@ import shlex
 import time
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -140,6 +141,8 @@ def export(
     from dynorig.cli.progress import Progress
     from dynorig.config.load import load_settings
     from dynorig.export.folder import export_stack
+    from dynorig.sandbox.api import hub_commit
 
-    print(export_stack(load_settings(stack, sets=sets or [], sandbox=sandbox), stack, out, Progress()), end="")
+    settings, progress = load_settings(stack, sets=sets or [], sandbox=sandbox), Progress()
+    print(export_stack(settings, stack, out, partial(hub_commit, progress=progress), progress), end="")
     print(printable(f"kubectl apply -k {shlex.quote(str(out))}"))

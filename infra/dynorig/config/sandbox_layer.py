@@ -2,11 +2,12 @@
 
 from typing import Any
 
+from dynorig.config.sandbox_workloads import ROWS
+
 HUB = "http://hub.sandbox.svc.cluster.local"
 RDMA_RESOURCES = ("rdma/ib", "rdma/shared_ib", "vpc.amazonaws.com/efa")
 """The node advertises these, so that a manifest for InfiniBand or EFA can be rehearsed."""
 _MIRRORED = {"trace": f"{HUB}/workloads/trace.jsonl", "sharegpt": f"{HUB}/workloads/sharegpt.json"}
-_MIRRORED_ROWS = 240
 _FIXED_REQUESTS = 48
 _OUTPUT_TOKENS = 32
 
@@ -42,7 +43,7 @@ def _workload(benchmark: dict[str, Any], real_engine: bool) -> dict[str, Any]:
         if "blockTokens" in workload:
             scaled["blockTokens"] = None
         if "requests" in workload:
-            scaled["requests"] = _at_most(workload["requests"], _MIRRORED_ROWS)
+            scaled["requests"] = _at_most(workload["requests"], ROWS)
     elif kind == "fixed" and not real_engine:
         scaled = {"requests": _at_most(workload.get("requests"), max(_FIXED_REQUESTS, _top_concurrency(benchmark)))}
     if scaled and kind != "trace":

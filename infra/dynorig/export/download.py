@@ -25,6 +25,7 @@ from dynorig_components.manifests.pods import (
     pod_spec,
 )
 from dynorig_components.manifests.tenancy import PREPARATION, pod_template
+from dynorig_components.specs.deployment import ModelDeployment
 from dynorig_components.specs.download import Checkpoint
 from dynorig_perf import store
 from dynorig_perf.errors import InputError, RunError
@@ -33,6 +34,9 @@ from dynorig_perf.job.runtime import VOLUME, pinned_path
 from dynorig_perf.report.runs import Run, by_date
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
+
+SandboxCommit = Callable[[str, ModelDeployment], str]
+"""Returns a repository's commit on the mock hub of a deployment's sandbox."""
 
 
 @dataclass(frozen=True)
@@ -43,13 +47,15 @@ class Pin:
     """Where the commit comes from, in words."""
 
 
-def pin_checkpoints(plan: Plan, result_folders: Sequence[Path], progress: Callable[[str], None]) -> list[Pin]:
+def pin_checkpoints(
+    plan: Plan, result_folders: Sequence[Path], sandbox_commit: SandboxCommit, progress: Callable[[str], None]
+) -> list[Pin]:
     """A measured commit comes before the one that a branch points to now."""
     pins, runs = [], _valid_runs(result_folders, progress)
     for checkpoint in plan.deployment.served_checkpoints:
         stated = plan.download.commits.get(checkpoint.repository, checkpoint.revision)
         pin = Pin(checkpoint, stated, "the settings") if _COMMIT.fullmatch(stated) else None
-        pins.append(pin or _from_results(plan, checkpoint, runs) or _from_hub(plan, checkpoint, progress))
+        pins.append(pin or _from_results(plan, checkpoint, runs) or _from_hub(plan, checkpoint, sandbox_commit))
     return pins
 
 
@@ -80,14 +86,12 @@ def _from_results(plan: Plan, checkpoint: Checkpoint, runs: Sequence[Run]) -> Pi
     return None
 
 
-def _from_hub(plan: Plan, checkpoint: Checkpoint, progress: Callable[[str], None]) -> Pin:
+def _from_hub(plan: Plan, checkpoint: Checkpoint, sandbox_commit: SandboxCommit) -> Pin:
     from huggingface_hub import HfApi
 
     repository, revision = checkpoint.repository, checkpoint.revision
     if plan.download.endpoint == HUB:  # Only the sandbox's pods can reach it.
-        from dynorig.sandbox.api import hub_commit
-
-        return Pin(checkpoint, hub_commit(repository, plan.deployment, progress), "the sandbox's mock hub")
+        return Pin(checkpoint, sandbox_commit(repository, plan.deployment), "the sandbox's mock hub")
     api = HfApi(endpoint=plan.download.endpoint, token=os.environ.get("HF_TOKEN", "").strip() or False)
     try:
         commit = str(api.model_info(repository, revision=revision, timeout=20).sha)

@@ -12,7 +12,7 @@ from dynorig.config.load import StackSettings
 from dynorig.config.plan import Plan
 from dynorig.config.sandbox_layer import HUB
 from dynorig.config.yaml_text import QuotingDumper
-from dynorig.export.download import TOKEN_SECRET, Pin, pin_checkpoints
+from dynorig.export.download import TOKEN_SECRET, Pin, SandboxCommit, pin_checkpoints
 from dynorig.export.objects import Exported, export_objects, require_servable
 from dynorig_components.deployment.components import components_of, maps_in, references
 from dynorig_components.deployment.multinode import DOMAIN, TEMPLATE, TEMPLATE_KEY, template_name
@@ -27,7 +27,9 @@ _CHECKSUMS = ".exported.sha256"
 """Tells the files of an export from the user's own, and from those that the user has edited."""
 
 
-def export_stack(settings: StackSettings, stack: str, out: Path, progress: Callable[[str], None]) -> str:
+def export_stack(
+    settings: StackSettings, stack: str, out: Path, sandbox_commit: SandboxCommit, progress: Callable[[str], None]
+) -> str:
     """Writes the folder, and returns the comment at its top. `stack` is as the user typed it."""
     plan = settings.plan()
     require_servable(plan)
@@ -35,7 +37,7 @@ def export_stack(settings: StackSettings, stack: str, out: Path, progress: Calla
     results = [settings.root / "results" / plan.stack]
     if Path(stack).is_file() and Path(stack).with_name("tune.json").exists():
         results.append(Path(stack).parent)  # The trials lie beside a best.yaml.
-    pins = pin_checkpoints(plan, results, progress)
+    pins = pin_checkpoints(plan, results, sandbox_commit, progress)
     is_private = "dynorig:pullCredentials" in settings.file.secret_keys
     exported = export_objects(plan, pins, "image-pull-secret" if is_private else None)
     objects = without_empty(**{_WEIGHTS: exported.weights, _SERVER: exported.server})

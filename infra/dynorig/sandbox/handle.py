@@ -11,7 +11,7 @@ from typing import Self
 
 import psutil
 
-from dynorig.sandbox.toolbox import node_tools
+from dynorig.tools.installers import node_tools
 from dynorig_perf.errors import RunError
 
 PID_FILE = "node.lock"

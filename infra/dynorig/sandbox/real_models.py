@@ -5,9 +5,9 @@ from pathlib import Path
 
 import yaml
 
-from dynorig.sandbox.toolbox import HOST_SCRIPTS, llama_cpp, node_tools
+from dynorig.sandbox.toolbox import HOST_SCRIPTS, llama_cpp
 from dynorig.tools.cache import Progress, installed, run
-from dynorig.tools.installers import venv_tool
+from dynorig.tools.installers import node_tools, venv_tool
 from dynorig_components.specs.deployment import ModelDeployment
 from dynorig_components.specs.download import Checkpoint
 

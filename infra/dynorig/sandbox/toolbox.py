@@ -5,20 +5,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dynorig.tools.aiperf import generated_tokenizer
-from dynorig.tools.cache import Progress, installed, run
-from dynorig.tools.installers import conda_install, conda_tool, pins_file, pip_install, venv_tool
+from dynorig.tools.cache import Progress, installed
+from dynorig.tools.installers import (
+    compile_standard_library,
+    conda_install,
+    conda_tool,
+    dynamo_environment,
+    node_tools,
+    pins_file,
+    pip_install,
+    venv_tool,
+)
 
-NODE_PACKAGES = [
-    "kubernetes-server ==1.34.3",
-    "kubernetes-client ==1.34.3",
-    "etcd ==3.4.16",
-    "runc ==1.4.1",
-    "cni-plugins ==1.3.0",
-    "coredns ==1.8.4",
-    "util-linux ==2.42.2",
-    "openssl 3.*",
-    "python 3.11.*",
-]
 HOST_SCRIPTS = Path(__file__).parent / "scripts"
 
 
@@ -33,22 +31,8 @@ class Toolbox:
     tokenizer: Path
 
 
-def node_tools(progress: Progress) -> Path:
-    def build(folder: Path) -> None:
-        conda_install(folder, NODE_PACKAGES)
-        (folder / "kubectl-only").mkdir()
-        (folder / "kubectl-only/kubectl").symlink_to("../bin/kubectl")
-        _compile_standard_library(folder)
-
-    return installed("node", NODE_PACKAGES, build, progress, what="Kubernetes 1.34")
-
-
 def llama_cpp(progress: Progress) -> Path:
     return conda_tool("llama-cpp", ["llama.cpp ==9222 cpu*"], progress, what="llama.cpp")
-
-
-def dynamo_environment(progress: Progress) -> Path:
-    return venv_tool("dynamo", node_tools(progress) / "bin/python3", progress, what="Dynamo 1.6.1")
 
 
 def toolbox(progress: Progress) -> Toolbox:
@@ -68,11 +52,6 @@ def _slim_python(progress: Progress) -> Path:
     def build(folder: Path) -> None:
         conda_install(folder, specs)
         pip_install(folder / "bin/python3", pins)
-        _compile_standard_library(folder)
+        compile_standard_library(folder)
 
     return installed("python", [*specs, pins.read_text()], build, progress, what="Python 3.10 and the hf command")
-
-
-def _compile_standard_library(prefix: Path) -> None:
-    library = next(path for path in (prefix / "lib").glob("python3.*") if not path.is_symlink())
-    run([prefix / "bin/python3", "-I", "-m", "compileall", "-q", "-x", "/(tests?|lib2to3|idlelib)/", library])

@@ -7,6 +7,18 @@ from pathlib import Path
 
 from dynorig.tools.cache import Progress, installed, run
 
+_NODE_PACKAGES = [
+    "kubernetes-server ==1.34.3",
+    "kubernetes-client ==1.34.3",
+    "etcd ==3.4.16",
+    "runc ==1.4.1",
+    "cni-plugins ==1.3.0",
+    "coredns ==1.8.4",
+    "util-linux ==2.42.2",
+    "openssl 3.*",
+    "python 3.11.*",
+]
+
 
 def conda_install(prefix: Path, specs: Sequence[str]) -> None:
     """Runs in a process of its own, which Ctrl-C ends at once and whose threads cannot outlive it."""
@@ -64,3 +76,24 @@ def actionlint_bin(progress: Progress) -> Path:
     """A folder that holds `actionlint`, the `shellcheck` that it calls, and the `jq` that the workflows call."""
     specs = ["actionlint ==1.7.12", "shellcheck ==0.11.0", "jq ==1.8.2"]
     return conda_tool("actionlint", specs, progress, what="actionlint") / "bin"
+
+
+def node_tools(progress: Progress) -> Path:
+    """The Kubernetes programs of the sandbox, and the Python on which its environments are built."""
+
+    def build(folder: Path) -> None:
+        conda_install(folder, _NODE_PACKAGES)
+        (folder / "kubectl-only").mkdir()
+        (folder / "kubectl-only/kubectl").symlink_to("../bin/kubectl")
+        compile_standard_library(folder)
+
+    return installed("node", _NODE_PACKAGES, build, progress, what="Kubernetes 1.34")
+
+
+def dynamo_environment(progress: Progress) -> Path:
+    return venv_tool("dynamo", node_tools(progress) / "bin/python3", progress, what="Dynamo 1.6.1")
+
+
+def compile_standard_library(prefix: Path) -> None:
+    library = next(path for path in (prefix / "lib").glob("python3.*") if not path.is_symlink())
+    run([prefix / "bin/python3", "-I", "-m", "compileall", "-q", "-x", "/(tests?|lib2to3|idlelib)/", library])

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 from dynorig.config.merge import at, leaves
 from dynorig.config.plan import Plan
-from dynorig.sandbox.toolbox import dynamo_environment
 from dynorig.tools.cache import Progress, run
+from dynorig.tools.installers import dynamo_environment
 from dynorig.tune import replay_script
 from dynorig.tune.replay_inputs import (
     Trace,

@@ -13,8 +13,8 @@ from dynorig.clusters import kind_of
 from dynorig.clusters.protocol import Price
 from dynorig.config.errors import config_error, shown
 from dynorig.config.plan import Budget, Plan, format_deadline, parse_budget
+from dynorig.config.sandbox_workloads import ROWS
 from dynorig.lifecycle.rounds import fit_together, workers_key
-from dynorig.sandbox.hub.workloads import ROWS
 from dynorig.tune import predict
 from dynorig.tune.costs import Costs
 from dynorig.tune.ranking import Candidate

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from dynorig.checks.roofline import roofline_of
+from dynorig.config import sandbox_workloads as generated
 from dynorig.config.facts import gpu_rates, published_workload
 from dynorig.config.plan import Plan
 from dynorig.config.recipes import is_url
 from dynorig.config.sandbox_layer import HUB
-from dynorig.sandbox.hub import workloads as generated
 from dynorig_components.engines import Fact, WorkerOptions, is_on, number
 from dynorig_components.kv_cache import kv_pool_bytes
 from dynorig_components.specs.deployment import ModelDeployment, WorkerGroup

@@ -12,7 +12,7 @@ from dynorig.checks.findings import check
 from dynorig.clusters import kind_of
 from dynorig.config.plan import Plan
 from dynorig.config.recipes import is_url
-from dynorig.sandbox.hub.workloads import ROWS
+from dynorig.config.sandbox_workloads import ROWS
 from dynorig.tune.screening import Row, thinned, trace_rows
 from dynorig.tune.trials import LoadSetting
 from dynorig.tune.variants import Overrides

@@ -14,6 +14,7 @@ import yaml
 
 from dynorig.config.load import load_settings
 from dynorig.config.recipes import bundled_names
+from dynorig.config.sandbox_layer import HUB
 from dynorig.export.folder import export_stack
 from dynorig.sandbox.hub.repositories import Repositories
 from dynorig_components.deployment.components import components_of, maps_in, references
@@ -25,6 +26,7 @@ from tests.infra.graphs.conftest import Graph
 
 MODEL, DRAFT = "nvidia/Gemma-4-31B-IT-NVFP4", "google/gemma-4-31B-it-assistant"
 GGUF = "bartowski/SmolLM2-135M-Instruct-GGUF"
+SANDBOX_COMMIT = "5" * 40
 OF_A_BENCHMARK = (
     r"pulumi|dynorig\.io|dynorig_|aiperf|postStart|hostPath|Recreate|terminationGrace|periodSeconds: 1\b|enable-grove"
     r"|DYN_HEALTH_CHECK|ERROR_PEEK|HEALTH_ENDPOINT_GENERATION|volumeName"
@@ -46,7 +48,8 @@ class Exporter(Graph):
     def export(self, stack, *sets):
         """Returns the objects by kind."""
         settings = load_settings(stack, sets=[self.endpoint, *sets], cwd=self.root)
-        self.top = " ".join(export_stack(settings, stack, self.root / "out", print).replace("\n#", "").split())
+        top = export_stack(settings, stack, self.root / "out", lambda *_: SANDBOX_COMMIT, print)
+        self.top = " ".join(top.replace("\n#", "").split())
         files = [file.read_text() for file in sorted(self.root.glob("out/*.yaml"))]
         self.text = "".join(files)
         return {each["kind"]: each for text in files for each in yaml.safe_load_all(text)}
@@ -65,6 +68,12 @@ def project(tmp_path, hub, monkeypatch):
     project.endpoint = f"download.endpoint={hub.url}"
     monkeypatch.chdir(project.root)
     return project
+
+
+def test_a_folder_for_the_sandbox_pins_the_commit_of_its_mock_hub(project):
+    project.export("l4", f"download.endpoint={HUB}")
+
+    assert f"--revision={SANDBOX_COMMIT}" in project.text
 
 
 def variables(objects):

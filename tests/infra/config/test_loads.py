@@ -6,8 +6,8 @@ import pytest
 
 from dynorig.checks.findings import result_warnings
 from dynorig.checks.review import review
+from dynorig.config.sandbox_workloads import trace
 from dynorig.program.provenance import run_context
-from dynorig.sandbox.hub.workloads import trace
 from dynorig_perf.workloads import survey
 from tests.e2e.harness import ROOT
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler
 from urllib.parse import parse_qsl, unquote, urlsplit
 
-from dynorig.sandbox.hub import workloads
+from dynorig.config import sandbox_workloads as workloads
 from dynorig.sandbox.hub.repositories import File, Repositories, Repository
 
 MOST_ROWS = 100_000

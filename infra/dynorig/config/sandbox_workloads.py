@@ -1,4 +1,4 @@
-"""Generated workloads. The same arguments always give the same bytes."""
+"""The workloads that the sandbox serves and a prediction replays. The same arguments always give the same bytes."""
 
 import json
 import math
