@@ -14,8 +14,8 @@ from bench.pair import Pair
 from dynorig.cli.progress import Progress
 from dynorig.lifecycle.folders import locked
 from dynorig.lifecycle.interrupts import Interrupts
+from dynorig.lifecycle.rounds import RunRequest
 from dynorig.lifecycle.run import run_in_turn
-from dynorig.lifecycle.runner import RunRequest
 from dynorig.lifecycle.stacks import StackRef
 from dynorig.tune import tuner
 from dynorig.tune.prepare import prepare

@@ -106,7 +106,7 @@ class Benchmark(KubeComponent):
                 gpus_since=known[3],
             ).model_dump_json()
         )
-        args = {"collection": collection, "endpoint": server.endpoint}
+        args = {"collection": collection, "endpoint": server.endpoint, "logs": server.log_source}
         self.metrics = self._wait(await_benchmark, args, key=uid, defer_failure=True).apply(_as_metrics)
         headline = self.metrics.apply(lambda metrics: headline_of(metrics, spec.slo))
         self.headline = {key: headline[key] for key in NO_HEADLINE}

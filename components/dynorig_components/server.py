@@ -69,6 +69,8 @@ class ModelServer(KubeComponent):
     """The DynamoGraphDeployment or Deployment as it is applied. Resolves before the model is ready."""
     uid: pulumi.Output[str]
     """Of the DynamoGraphDeployment or the Deployment. Resolves as soon as that is accepted."""
+    log_source: dict[str, Any]
+    """Tells a step whose logs to save, and which Secrets to hide in them."""
 
     def __init__(
         self,
@@ -110,10 +112,12 @@ class ModelServer(KubeComponent):
                 lease=placement.lease,
             ).model_dump_json()
         )
+        secrets = [name for name in (pods.token_secret, pods.worker_secret) if name is not None]
+        self.log_source = {"server": deployment.name, "secrets": secrets}
         # With the generation in the key, a return to an earlier spec is awaited again.
         ready = self._wait(
             await_serving,
-            {"deployment": wait},
+            {"deployment": wait, "logs": self.log_source},
             key=[self.uid, assigned(created, "generation")],
             defer_failure=defer_failure,
         )

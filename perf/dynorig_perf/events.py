@@ -10,12 +10,16 @@ Pulumi adds prefixes and colours on the way from a Job's log to the CLI. Runs on
 import json
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
 LISTENER_VARIABLE = "DYNORIG_READS_EVENTS"
 """Set for a Pulumi update whose output a program reads. Without it, Pulumi shows the lines without their tags."""
+
+Printer = Callable[[str], None]
+"""Takes one line for the user."""
 
 
 class Kind(Enum):

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from dynorig.cli.signals import attend
 from dynorig.config.load import load_plan, load_settings
-from dynorig.lifecycle.runner import RunRequest, running
+from dynorig.lifecycle.rounds import RunRequest
+from dynorig.lifecycle.runner import running
 from dynorig.lifecycle.stacks import StackRef, open_for_deploying
 
 

@@ -100,6 +100,7 @@ def test_up_measures_changes_redo_only_what_they_touch_and_destroy_leaves_the_re
     assert "dynorig" not in project.sh("kubectl get namespaces,dynamographdeployments,pods -A -o name").stdout
     assert eventually(lambda: not project.json("kubectl get persistentvolumes -o json")["items"], 30)
     assert [result["valid"] for result in project.results("sandbox")] == [True] * 3
+    assert len({log.parent for log in project.folder.glob("results/sandbox/*/logs/*.main.log")}) == 3
 
     configure(4)
     project.sh("dynorig sandbox down")

@@ -1,6 +1,7 @@
 """Brings a benchmark's files out of the cluster, and completes its result with what only the program knows."""
 
 import contextlib
+from collections.abc import Callable
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from dynorig_components.kube.api import KubeApi
 from dynorig_components.kube.failures import step_api
 from dynorig_components.kube.jobs import follow_job
+from dynorig_components.kube.pod_logs import follow_in_step, no_result_name
 from dynorig_components.kube.volume import CopyError, Volume
 from dynorig_components.kube.waits import INTERRUPTED, say
 from dynorig_perf import events, store
@@ -21,6 +23,7 @@ from dynorig_perf.result import Provenance, Result
 
 _INDEX = "result.json"
 _NOT_IN_METRICS: Any = {"provenance": {"config"}, "timeline": {"phases"}, "published": True}
+_Fetch = Callable[[KubeApi], Result | None]
 
 
 class ResultLocation(Record):
@@ -45,30 +48,24 @@ class ResultLocation(Record):
 
 
 def await_benchmark(args: dict[str, Any]) -> dict[str, Any]:
-    if not args.get("endpoint"):
-        raise RunError  # The model did not serve, and the server's wait reports the cause.
+    """Follows the Job, and saves its files and the serving pods' logs. Returns the stack's `metrics`."""
     collection = ResultLocation.model_validate_json(args["collection"])
-    with step_api(args) as api:
+    logs, latest = follow_in_step(args), None
 
-        def on_line(line: str) -> None:
-            kind = event.kind if (event := events.parse(line)) else None
-            if kind is not Kind.WAITING:  # The server's own wait has already shown these.
-                say(line)
-            if kind is Kind.POINT_FINISHED:
-                with contextlib.suppress(RunError):  # The last copy takes whatever this one misses.
-                    collect(api, collection)
+    def fetch(api: KubeApi) -> Result | None:
+        nonlocal latest
+        latest = collect(api, collection) or latest
+        return latest
 
-        try:
-            follow_job(api, collection.job, collection.uid, on_line)
-        except RunError as failure:
-            raise RunError(f"{failure}{_keep_records(api, collection)}") from None
-        result = collect(api, collection)
-        if result is None or not result.valid:
-            raise RunError(
-                f"The Job {collection.job} ended without a valid result. Set benchmark.rerun to run it again."
-            )
-        say(f"Saved {collection.folder_of(result) / _INDEX}")
-        return result.model_dump(mode="json", exclude=_NOT_IN_METRICS)
+    try:
+        if not args.get("endpoint"):
+            raise RunError  # The model did not serve, and the server's wait reports the cause.
+        return _follow_benchmark(args, collection, fetch)
+    finally:
+        if logs:
+            folder = collection.folder_of(latest) if latest else collection.folder / no_result_name()
+            logs.save(folder, announce=not (latest and latest.valid))
+            logs.wait()
 
 
 def collect(api: KubeApi, collection: ResultLocation) -> Result | None:
@@ -103,6 +100,30 @@ def collect(api: KubeApi, collection: ResultLocation) -> Result | None:
     return result
 
 
+def _follow_benchmark(args: dict[str, Any], collection: ResultLocation, fetch: _Fetch) -> dict[str, Any]:
+    with step_api(args) as api:
+
+        def on_line(line: str) -> None:
+            kind = event.kind if (event := events.parse(line)) else None
+            if kind is not Kind.WAITING:  # The server's own wait has already shown these.
+                say(line)
+            if kind is Kind.POINT_FINISHED:
+                with contextlib.suppress(RunError):  # The last copy takes whatever this one misses.
+                    fetch(api)
+
+        try:
+            follow_job(api, collection.job, collection.uid, on_line)
+        except RunError as failure:
+            raise RunError(f"{failure}{_keep_records(api, collection, fetch)}") from None
+        result = fetch(api)
+        if result is None or not result.valid:
+            raise RunError(
+                f"The Job {collection.job} ended without a valid result. Set benchmark.rerun to run it again."
+            )
+        say(f"Saved {collection.folder_of(result) / _INDEX}")
+        return result.model_dump(mode="json", exclude=_NOT_IN_METRICS)
+
+
 def _move_aside(folder: Path) -> None:
     try:
         store.move_aside(folder)
@@ -110,10 +131,10 @@ def _move_aside(folder: Path) -> None:
         raise CopyError(f"The earlier files in {folder} cannot be moved aside: {error.strerror}.") from None
 
 
-def _keep_records(api: KubeApi, collection: ResultLocation) -> str:
+def _keep_records(api: KubeApi, collection: ResultLocation, fetch: _Fetch) -> str:
     api.patience_seconds = 0 if INTERRUPTED.is_set() else 5
     try:
-        result = collect(api, collection)
+        result = fetch(api)
     except RunError:
         return "\nIts records are still on the volume; `dynorig down` saves them."
     return f"\nThe records are in {collection.folder_of(result)}." if result else ""

@@ -14,6 +14,7 @@ from dynorig_components.kube.api import KubeApi, Object
 from dynorig_components.kube.failures import step_api
 from dynorig_components.kube.lease import note_gpus
 from dynorig_components.kube.operator import GraphWatch, GroupWatch
+from dynorig_components.kube.pod_logs import follow_in_step
 from dynorig_components.kube.triage import GRACE_SECONDS, PROVISIONING_SECONDS, Timers, Triage, unready_container
 from dynorig_components.kube.waits import pause, say
 from dynorig_components.manifests.pods import GPU, GRAPH_LABEL, HTTP_PORT, ROLE_LABEL
@@ -47,6 +48,7 @@ class ServingWait(Spec):
 
 def await_serving(args: dict[str, Any]) -> dict[str, Any]:
     deployment = ServingWait.model_validate_json(args["deployment"])
+    follow_in_step(args)  # From the start, because a multi-node worker that crashes gets new pods.
     with step_api(args) as api:
         _Wait(api, deployment).run()
     return {}

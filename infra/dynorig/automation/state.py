@@ -1,6 +1,5 @@
 """What a stack's state says is deployed. Unlike the stack's outputs, this is available after a failed `up` too."""
 
-import base64
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -71,11 +70,9 @@ class Deployed:
         ]
 
     @property
-    def credentials(self) -> list[str]:
-        """The values of the stack's Secrets. Those from Pulumi's config are in no variable of this process."""
-        secrets = [each for each in self.resources if each["type"] == "kubernetes:core/v1:Secret"]
-        values = [value for each in secrets for value in (each.get("inputs", {}).get("data") or {}).values()]
-        return [base64.b64decode(value).decode(errors="replace") for value in values]
+    def secrets(self) -> list[dict[str, Any]]:
+        """The stack's Secrets, as they were applied."""
+        return [each.get("inputs", {}) for each in self.resources if each["type"] == "kubernetes:core/v1:Secret"]
 
     @property
     def owns_namespace(self) -> bool:

@@ -90,7 +90,7 @@ def _parked_outputs(outputs: dict[str, Any]) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def _taken_over(ref: StackRef, progress: Progress) -> Iterator[tuple[OpenStack, Deployed] | None]:
-    """Yields None if the stack has no state. Rented GPUs are released even then: another machine may have it."""
+    """Locks the stack, or yields None if it has no state here. Rented GPUs are released even then."""
     rented = ref.cluster(None) if ref.plan and kind_of(ref.plan).rents_nodes else None
     with contextlib.ExitStack() as held:
         try:
@@ -120,7 +120,10 @@ def _taken_over(ref: StackRef, progress: Progress) -> Iterator[tuple[OpenStack, 
 
 
 def _release_and_save(stack: OpenStack, deployed: Deployed, out: Path | None) -> bool:
-    """Returns whether the GPUs are released. Raises only if going on would destroy the one copy of a result."""
+    """Releases the GPUs, saves the results, and returns whether the release worked.
+
+    Raises only if going on would destroy the one copy of a result.
+    """
     progress, began, released_at = stack.progress, datetime.now(UTC), None
     try:
         released_at = teardown.release_gpus(stack, deployed)
@@ -145,10 +148,7 @@ def _release_and_save(stack: OpenStack, deployed: Deployed, out: Path | None) ->
                 progress(f"The result is in {folder / 'result.json'}")
     except (CopyError, InputError) as failure:
         if released_at:
-            raise RunError(
-                f"{failure}\nThe GPUs are released. The volume, with the result on it, is kept."
-                f" `{stack.command('down')} --out DIR` saves the result and removes the rest."
-            ) from None
+            raise RunError(f"{failure}\n{teardown.volume_kept(stack, released=True)}") from None
         progress(f"The result could not be saved, and turning the GPUs off comes first. {failure}", "yellow")
     except RunError as failure:
         progress(f"The result could not be fetched again; the files on disk stay. {failure}", "yellow")

@@ -12,7 +12,7 @@ class Abandoned(KeyboardInterrupt):
 
 
 class Interrupts:
-    """The caller decides what an interruption is, and calls `request` from its signal handler."""
+    """Carries an interruption to the work in progress. The caller's signal handler calls `request`."""
 
     def __init__(self) -> None:
         self.requested = False

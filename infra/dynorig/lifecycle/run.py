@@ -1,4 +1,4 @@
-"""`run`: check, deploy, measure, save the result and tear down."""
+"""`run` and `ladder`: check, deploy, measure, save the result and tear down."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -11,7 +11,8 @@ from dynorig.clusters import kind_of
 from dynorig.config.load import ladder_plans, load_settings
 from dynorig.lifecycle.folders import locked, prepare_out, require_writable
 from dynorig.lifecycle.interrupts import Interrupts
-from dynorig.lifecycle.runner import RunRequest, Summary, running
+from dynorig.lifecycle.rounds import RunRequest
+from dynorig.lifecycle.runner import Summary, running
 from dynorig.lifecycle.stacks import StackRef, open_for_deploying
 from dynorig_perf.errors import InputError
 
@@ -29,7 +30,7 @@ def run(
     again: bool = False,
     out: Path | None = None,
 ) -> Summary:
-    """Raises only if nothing was deployed. Later failures are in the summary."""
+    """Runs one stack. Raises only if nothing was deployed; later failures are in the summary."""
     sets = [*sets, _UNPARKED]
     if again:
         sets.append(f"benchmark.rerun=at-{datetime.now(UTC):%Y%m%d-%H%M%S}")
@@ -58,7 +59,7 @@ def ladder(
 def run_in_turn(
     ref: StackRef, requests: Sequence[RunRequest], progress: Progress, interrupts: Interrupts, *, keep: bool = False
 ) -> Summary:
-    """Checks every request and every result folder before anything starts."""
+    """Checks every request and every result folder, and then measures the requests one after another."""
     minutes = []
     for request in requests:
         findings = check(request.plan)

@@ -1,8 +1,6 @@
 """Measures rounds of deployments one after another on one cluster, volume and GPU pool, and then tears down."""
 
 import contextlib
-import shlex
-import tempfile
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,35 +13,28 @@ from dynorig.checks.findings import check
 from dynorig.config.invocation import ALONE, Graph, Invocation
 from dynorig.lifecycle import teardown
 from dynorig.lifecycle.interrupts import Abandoned, Interrupts
-from dynorig.lifecycle.pod_logs import PodLogs
-from dynorig.lifecycle.rounds import RunRequest as RunRequest
-from dynorig.lifecycle.rounds import fit_together, graphs_of, measured_afresh, workers_key
-from dynorig.lifecycle.stacks import OpenStack
-from dynorig.lifecycle.teardown import INTERRUPTED, Ending, save_result
+from dynorig.lifecycle.rounds import (
+    GraphRun,
+    Outcome,
+    RunRequest,
+    fit_together,
+    graphs_of,
+    least_limit,
+    logs_folder,
+    measured_afresh,
+    pod_logs_of,
+    title_of,
+    worker_pods,
+    workers_key,
+)
+from dynorig.lifecycle.stacks import Failure, OpenStack
+from dynorig.lifecycle.teardown import INTERRUPTED, Ending, UnsavedError
 from dynorig.lifecycle.watcher import Watcher
-from dynorig_components.kube.api import KubeApi
 from dynorig_components.kube.lease import keep_renewing
-from dynorig_components.kube.release import workers_of
-from dynorig_components.kube.results import ResultLocation
-from dynorig_components.kube.triage import container_statuses
-from dynorig_components.kube.volume import CopyError
+from dynorig_components.kube.pod_logs import PodLogs
 from dynorig_perf import events, store
 from dynorig_perf.errors import InputError, RunError
 from dynorig_perf.events import Event, Kind
-
-Failure = InputError | RunError
-
-
-@dataclass(frozen=True)
-class Outcome:
-    folder: Path | None
-    """The folder of this run's result. It is never that of an earlier run."""
-    failure: Failure | None
-    ran_out_of_time: bool = False
-    pool_seconds: float = 0
-    """How long the round held the GPU pool. The results of a round share it by their GPUs."""
-    kept_workers: bool = False
-    """The worker pods were those of the round before."""
 
 
 @dataclass
@@ -70,27 +61,13 @@ class Summary:
             raise (InputError if isinstance(failures[0], InputError) else RunError)(message)
 
 
-@dataclass
-class _Trial:
-    """One graph's way through a round."""
-
-    graph: Graph
-    logs: PodLogs
-    failure: Failure | None = None
-    """Its own, as opposed to the update's."""
-    is_deployed: bool = True
-    inherited_pods: set[tuple[str, int]] = field(default_factory=set)
-    """The workers that the round before left for it."""
-    kept_workers: bool = False
-
-
 class _CannotContinueError(Exception):
     """Another deployment would find no GPUs, or would make the stack forget a result that has not been saved."""
 
 
 @contextlib.contextmanager
 def running(stack: OpenStack, interrupts: Interrupts, *, keep: bool = False) -> Iterator["Runner"]:
-    """However the block ends, the stack is torn down unless `keep` is set or the user abandons the teardown.
+    """Yields a Runner, and then tears the stack down, unless `keep` is set or the user abandons the teardown.
 
     An interruption ends the block without an exception. Read `Runner.summary` afterwards.
     """
@@ -111,6 +88,8 @@ def running(stack: OpenStack, interrupts: Interrupts, *, keep: bool = False) -> 
 
 
 class Runner:
+    """Measures rounds on an open stack. `running` makes one, and ends it."""
+
     def __init__(self, stack: OpenStack, interrupts: Interrupts, *, keep: bool) -> None:
         self.summary = Summary()
         self.has_started_workers = False
@@ -123,7 +102,7 @@ class Runner:
         self._no_capacity = False
         self._stopped_at: datetime | None = None
         self._logs: list[PodLogs] = []
-        self._trials: dict[int, _Trial] = {}
+        self._trials: dict[int, GraphRun] = {}
         self._removals: list[threading.Thread] = []
         self._kept: dict[int, Graph] = {}
         self._nodes_are_on = False
@@ -143,200 +122,15 @@ class Runner:
             return self._measure_round(requests, last=last, keep_workers=keep_workers)
         half = len(requests) // 2
         self._stack.progress(f"{len(requests)} deployments lack the CPUs, memory or ports to run at once.", "yellow")
-        limit = _least_limit(requests)
+        limit = least_limit(requests)
         first = self.measure([replace(each, limit_seconds=limit) for each in requests[:half]], last=False)
         spent = first[0].pool_seconds
         left = None if limit is None else max(0, limit - spent)
         rest = self.measure([replace(each, limit_seconds=left) for each in requests[half:]], last=last)
         return [replace(each, pool_seconds=spent + rest[0].pool_seconds) for each in [*first, *rest]]
 
-    def _measure_round(self, requests: Sequence[RunRequest], *, last: bool, keep_workers: bool) -> list[Outcome]:
-        stack, before = self._stack, self._deployed
-        if not self._has_deployed and stack.ref.file.config.get("dynorig:parked") is not None:
-            stack.pulumi.remove_config("dynorig:parked")
-        keep_workers = keep_workers and not last
-        may_be_in_the_way = not self._stopped_at and (self._has_deployed or len(requests) > 1 or bool(before.round))
-        follows_round = not self._stopped_at and bool(self._kept.keys() - {ALONE})
-        self._stopped_at, self._released, self._has_deployed = None, False, True
-        graphs = graphs_of(requests, stack.ref.root, follows_round=follows_round)
-        self._trials = {
-            graph.position: self._trial(graph, afresh=request.afresh)
-            for graph, request in zip(graphs, requests, strict=True)
-        }
-        limit = _least_limit(requests)
-
-        def stop(deployed: Deployed) -> None:
-            if deployed.connection:  # Otherwise it is an earlier copy, and the end of the round stops them.
-                self.stop(deployed, release=last)
-
-        on_idle = (lambda _: None) if keep_workers else stop
-        watcher = Watcher(self._trials, self.read_state, on_idle=on_idle, on_expiry=stop, limit_seconds=limit)
-        titles = [each.title or each.result_name or stack.ref.name for each in requests]
-        title = titles[0] if len(titles) == 1 else "; ".join(f"[{n}] {each}" for n, each in enumerate(titles, start=1))
-        failure: Failure | None = None
-        try:
-            with stack.progress.step(f"Deploying {title}"), self._interrupts.updating(self._release_during_update):
-                if may_be_in_the_way:
-                    teardown.end_workers(stack, before, spare=self._names(lambda each: bool(each.inherited_pods)))
-                self._update(watcher, refresh=not before.is_empty)
-        except (Abandoned, LockedError):
-            raise
-        except KeyboardInterrupt:
-            self._interrupts.requested = True
-        except (InputError, RunError) as error:
-            reported = filter(None, map(events.parse, str(error).splitlines()))
-            self._no_capacity = any(event.kind is Kind.NO_CAPACITY for event in reported)
-            failure = None if self._interrupts.requested else self._explained(error)
-        finally:
-            watcher.close()
-            self.has_started_workers |= watcher.started_at is not None
-        if failure and watcher.ran_out_of_time:
-            failure = RunError(f"The run was stopped at its time limit of {limit:,.0f} s.")
-        stopped_early = self._interrupts.requested or failure is not None
-        with self._interrupts.protected():
-            self._deployed = self.read_state()
-            watcher.wait()
-            ended_at = self._end_round(last=last, keep_workers=keep_workers and not stopped_early)
-            outcomes = self._outcomes(before, failure, watcher, ended_at)
-            self.summary.outcomes += outcomes
-            self._nodes_are_on |= any(each.gpus_since for each in self._deployed.collections.values())
-            self._held_since, self._trials = ended_at if self._kept or self._nodes_are_on else None, {}
-        if not (self._keep or stopped_early or watcher.heard_idle) and self._deployed.collections != before.collections:
-            stack.progress("The benchmark never reported the GPUs idle, so they were held to the end.", "yellow")
-        if self._interrupts.requested:
-            raise KeyboardInterrupt
-        if self._unsaved or self._no_capacity:
-            raise _CannotContinueError
-        return outcomes
-
-    def _trial(self, graph: Graph, *, afresh: bool) -> _Trial:
-        logs = PodLogs(graph.name, self.read_state, self._stack.progress)
-        self._logs.append(logs)
-        kept = self._kept.get(graph.position)
-        can_keep = kept and workers_key(kept.served) == workers_key(graph.served)
-        pods = self._worker_pods(self._deployed, graph) if can_keep else set()
-        return _Trial(measured_afresh(graph) if afresh or pods else graph, logs, inherited_pods=pods)
-
-    def _names(self, holds: Callable[[_Trial], bool]) -> list[str]:
-        return [trial.graph.name for trial in self._trials.values() if holds(trial)]
-
-    def _update(self, watcher: Watcher, *, refresh: bool) -> None:
-        """Leaves out of a round each graph that is refused before it starts, as for its image or its workload."""
-        stack, trials = self._stack, self._trials
-        invocation = Invocation(root=stack.ref.root, releases_gpus=not self._keep, cluster_stays=not stack.is_temporary)
-
-        def on_event(event: Event) -> None:
-            if not (trial := trials.get(event.position)):
-                return  # It is about the whole pool.
-            trial.logs.hear(event)
-            if event.kind is Kind.FAILED and not (watcher.ran_out_of_time or self._interrupts.requested):
-                self._fail(trial, RunError(event.data["message"]))
-            if not self._keep:
-                watcher.hear(event)
-
-        def leave_out(position: int, error: Failure) -> None:
-            trials[position].is_deployed = False
-            cause = events.plain(str(error)).splitlines()[0]
-            stack.progress(f"[{position}] is left out of the round. {cause}", "yellow")
-            self._fail(trials[position], error)
-            watcher.hear(Event(Kind.FAILED, "", position=position))
-
-        for position, trial in trials.items():
-            if trial.inherited_pods:  # No wait will say so if the server is unchanged.
-                on_event(Event(Kind.WAITING, "The workers are running.", position=position))
-            try:
-                if position != ALONE:
-                    check(trial.graph.plan).refuse()
-            except InputError as error:
-                leave_out(position, error)
-        while graphs := [trial.graph for trial in trials.values() if trial.is_deployed]:
-            try:
-                # With a refresh, Pulumi learns that the previous workers were ended without it.
-                stack.updates.up(graphs, invocation, refresh=refresh, on_event=on_event)
-                return
-            except UpdateError as error:
-                blamed = error.by_position.keys() & {graph.position for graph in graphs} - {ALONE}
-                if not blamed or watcher.ran_out_of_time or self._interrupts.requested:
-                    raise
-                for position in blamed:
-                    leave_out(position, RunError(error.by_position[position]))
-                refresh = True
-
-    def _fail(self, trial: _Trial, error: Failure) -> None:
-        """Frees the graph's GPUs at once, on another thread."""
-        trial.failure = trial.failure or error
-
-        def remove() -> None:
-            trial.logs.end()
-            with contextlib.suppress(RunError):  # The end of the round tries again, and reports it.
-                teardown.end_workers(self._stack, self.read_state(), spare=self._names(lambda each: not each.failure))
-
-        if not self._keep:
-            self._removals.append(threading.Thread(target=remove, daemon=True))
-            self._removals[-1].start()
-
-    def _end_round(self, *, last: bool, keep_workers: bool) -> datetime | None:
-        """Returns when the round's GPU time ended. None if the workers still hold their GPUs for it."""
-        deployed, self._kept = self._deployed, {}
-        if keep_workers and not self._stopped_at:
-            self._kept = {at: trial.graph for at, trial in self._trials.items() if not trial.failure}
-        if self._kept:
-            self._note_kept_workers(deployed)
-            if deployed.connection and deployed.lease and not self._renewal:
-                # Between two updates no program does, and the guard would take the command to be gone.
-                self._renewal = keep_renewing(deployed.connection, deployed.lease)
-        elif not self._keep:
-            self.stop(deployed, release=last or self._interrupts.requested)
-        while self._removals:  # A late one would remove a graph of the next round.
-            self._removals.pop().join()
-        return datetime.now(UTC) if self._kept else self._stopped_at
-
-    def _note_kept_workers(self, deployed: Deployed) -> None:
-        for trial in self._trials.values():
-            if trial.inherited_pods and not self._interrupts.requested:
-                trial.kept_workers = trial.inherited_pods == self._worker_pods(deployed, trial.graph)
-
-    def _worker_pods(self, deployed: Deployed, graph: Graph) -> set[tuple[str, int]]:
-        """The uid and the restarts of each. Empty if the cluster does not tell."""
-        pods = []
-        if deployed.connection:
-            with contextlib.suppress(RunError):
-                pods = workers_of(KubeApi(deployed.connection, patience_seconds=0), graph.name)
-        return {
-            (pod["metadata"]["uid"], sum(each.get("restartCount", 0) for each in container_statuses(pod)))
-            for pod in pods
-        }
-
-    def _outcomes(
-        self, before: Deployed, failure: Failure | None, watcher: Watcher, ended_at: datetime | None
-    ) -> list[Outcome]:
-        """Saves each graph's result and logs. `failure` is the update's."""
-        interrupted, outcomes = self._interrupts.requested, []
-        since = self._held_since or watcher.started_at
-        seconds = max(0.0, ((ended_at or datetime.now(UTC)) - since).total_seconds()) if since else 0.0
-        for position, trial in self._trials.items():
-            own = self._explained(trial.failure) if trial.failure else failure
-            stopped_early = interrupted or own is not None
-            ending = Ending(
-                ended_at, INTERRUPTED if interrupted and not trial.failure else str(own or ""), self._held_since
-            )
-            collection, earlier = (state.collections.get(position) for state in (self._deployed, before))
-            folder = None
-            if collection and trial.is_deployed and not (stopped_early and earlier and earlier.uid == collection.uid):
-                folder = self._save(collection, ending, saved_by_update=not stopped_early)
-            if folder:
-                result = store.load(folder)
-                seconds = result.timeline.gpu_held_seconds / (result.provenance.pool_share or 1)
-                if result.valid and position != ALONE:  # It had finished when the round was stopped.
-                    own = None
-            trial.logs.save(folder or self._folder_without_result(trial.graph), announce=stopped_early or not folder)
-            ran_out_of_time = watcher.ran_out_of_time and own is not None and not trial.failure
-            outcomes.append(Outcome(folder, own, ran_out_of_time, kept_workers=trial.kept_workers))
-        if failure and not any(outcome.failure is failure for outcome in outcomes):
-            self._stack.progress(str(failure), "yellow")
-        return [replace(outcome, pool_seconds=seconds) for outcome in outcomes]
-
     def read_state(self) -> Deployed:
+        """Reads the stack's state, or returns the last copy if that fails."""
         with contextlib.suppress(InputError, RunError):  # A running update may be rewriting a local state file.
             return self._stack.deployed()
         try:
@@ -365,10 +159,7 @@ class Runner:
             if self._keep:
                 billing = "" if stack.sandbox else ", and GPUs may be on"
                 summary.remains = f"The stack is still up{billing}. `{stack.command('down')}` removes it."
-                if port_forward := stack.pulumi.outputs().get("portForward"):
-                    # A user of the sandbox may have no kubectl of their own.
-                    folder = shlex.quote(f"{stack.sandbox.kubectl_bin}/") if stack.sandbox else ""
-                    summary.port_forward = folder + port_forward.value
+                summary.port_forward = stack.port_forward()
             elif self._no_capacity and not self._interrupts.requested:
                 # The error says that the cluster is kept for the next attempt, and what that costs.
                 self.stop(self._deployed, release=True)
@@ -380,6 +171,188 @@ class Runner:
                 logs.wait()
         summary.interrupted = interrupted or self._interrupts.requested
 
+    def _measure_round(self, requests: Sequence[RunRequest], *, last: bool, keep_workers: bool) -> list[Outcome]:
+        stack, before = self._stack, self._deployed
+        if not self._has_deployed and stack.ref.file.config.get("dynorig:parked") is not None:
+            stack.pulumi.remove_config("dynorig:parked")
+        keep_workers = keep_workers and not last
+        may_be_in_the_way = not self._stopped_at and (self._has_deployed or len(requests) > 1 or bool(before.round))
+        follows_round = not self._stopped_at and bool(self._kept.keys() - {ALONE})
+        self._stopped_at, self._released, self._has_deployed = None, False, True
+        graphs = graphs_of(requests, stack.ref.root, follows_round=follows_round)
+        self._trials = {
+            graph.position: self._trial(graph, afresh=request.afresh)
+            for graph, request in zip(graphs, requests, strict=True)
+        }
+        limit = least_limit(requests)
+
+        def stop(deployed: Deployed) -> None:
+            if deployed.connection:  # Otherwise it is an earlier copy, and the end of the round stops them.
+                self.stop(deployed, release=last)
+
+        on_idle = (lambda _: None) if keep_workers else stop
+        watcher = Watcher(self._trials, self.read_state, on_idle=on_idle, on_expiry=stop, limit_seconds=limit)
+        title = title_of(requests, stack.ref.name)
+        failure: Failure | None = None
+        try:
+            with stack.progress.step(f"Deploying {title}"), self._interrupts.updating(self._release_during_update):
+                if may_be_in_the_way:
+                    teardown.end_workers(stack, before, spare=self._names(lambda each: bool(each.inherited_pods)))
+                self._update(watcher, refresh=not before.is_empty)
+        except (Abandoned, LockedError):
+            raise
+        except KeyboardInterrupt:
+            self._interrupts.requested = True
+        except (InputError, RunError) as error:
+            reported = filter(None, map(events.parse, str(error).splitlines()))
+            self._no_capacity = any(event.kind is Kind.NO_CAPACITY for event in reported)
+            failure = (
+                None if self._interrupts.requested else stack.explain(error, self.read_state(), gpus_stay=self._keep)
+            )
+        finally:
+            watcher.close()
+            self.has_started_workers |= watcher.started_at is not None
+        if failure and watcher.ran_out_of_time:
+            failure = RunError(f"The run was stopped at its time limit of {limit:,.0f} s.")
+        stopped_early = self._interrupts.requested or failure is not None
+        with self._interrupts.protected():
+            self._deployed = self.read_state()
+            watcher.wait()
+            ended_at = self._end_round(last=last, keep_workers=keep_workers and not stopped_early)
+            outcomes = self._outcomes(before, failure, watcher, ended_at)
+            self.summary.outcomes += outcomes
+            self._nodes_are_on |= any(each.gpus_since for each in self._deployed.collections.values())
+            self._held_since, self._trials = ended_at if self._kept or self._nodes_are_on else None, {}
+        if not (self._keep or stopped_early or watcher.heard_idle) and self._deployed.collections != before.collections:
+            stack.progress("The benchmark never reported the GPUs idle, so they were held to the end.", "yellow")
+        if self._interrupts.requested:
+            raise KeyboardInterrupt
+        if self._unsaved or self._no_capacity:
+            raise _CannotContinueError
+        return outcomes
+
+    def _trial(self, graph: Graph, *, afresh: bool) -> GraphRun:
+        logs = pod_logs_of(graph, self.read_state, self._stack.progress)
+        self._logs.append(logs)
+        kept = self._kept.get(graph.position)
+        can_keep = kept and workers_key(kept.served) == workers_key(graph.served)
+        pods = worker_pods(self._deployed, graph) if can_keep else set()
+        return GraphRun(measured_afresh(graph) if afresh or pods else graph, logs, inherited_pods=pods)
+
+    def _names(self, holds: Callable[[GraphRun], bool]) -> list[str]:
+        return [trial.graph.name for trial in self._trials.values() if holds(trial)]
+
+    def _update(self, watcher: Watcher, *, refresh: bool) -> None:
+        """Runs `up`, and again without each graph that is refused before it starts, as for its image."""
+        stack, trials = self._stack, self._trials
+        invocation = Invocation(root=stack.ref.root, releases_gpus=not self._keep, cluster_stays=not stack.is_temporary)
+
+        def on_event(event: Event) -> None:
+            if not (trial := trials.get(event.position)):
+                return  # It is about the whole pool.
+            if event.kind in (Kind.WAITING, Kind.SERVING):
+                trial.logs.follow()
+            if event.kind is Kind.FAILED and not (watcher.ran_out_of_time or self._interrupts.requested):
+                self._fail(trial, RunError(event.data["message"]))
+            if not self._keep:
+                watcher.on_event(event)
+
+        def leave_out(position: int, error: Failure) -> None:
+            trials[position].is_deployed = False
+            cause = events.plain(str(error)).splitlines()[0]
+            stack.progress(f"[{position}] is left out of the round. {cause}", "yellow")
+            self._fail(trials[position], error)
+            watcher.on_event(Event(Kind.FAILED, "", position=position))
+
+        for position, trial in trials.items():
+            if trial.inherited_pods:  # No wait will say so if the server is unchanged.
+                on_event(Event(Kind.WAITING, "The workers are running.", position=position))
+            try:
+                if position != ALONE:
+                    check(trial.graph.plan).refuse()
+            except InputError as error:
+                leave_out(position, error)
+        while graphs := [trial.graph for trial in trials.values() if trial.is_deployed]:
+            try:
+                # With a refresh, Pulumi learns that the previous workers were ended without it.
+                stack.updates.up(graphs, invocation, refresh=refresh, on_event=on_event)
+                return
+            except UpdateError as error:
+                blamed = error.by_position.keys() & {graph.position for graph in graphs} - {ALONE}
+                if not blamed or watcher.ran_out_of_time or self._interrupts.requested:
+                    raise
+                for position in blamed:
+                    leave_out(position, RunError(error.by_position[position]))
+                refresh = True
+
+    def _fail(self, trial: GraphRun, error: Failure) -> None:
+        """Frees the graph's GPUs at once, on another thread."""
+        trial.failure = trial.failure or error
+
+        def remove() -> None:
+            trial.logs.end()
+            with contextlib.suppress(RunError):  # The end of the round tries again, and reports it.
+                teardown.end_workers(self._stack, self.read_state(), spare=self._names(lambda each: not each.failure))
+
+        if not self._keep:
+            self._removals.append(threading.Thread(target=remove, daemon=True))
+            self._removals[-1].start()
+
+    def _end_round(self, *, last: bool, keep_workers: bool) -> datetime | None:
+        """Stops or keeps the workers. Returns when the round's GPU time ended, or None if it goes on."""
+        deployed, self._kept = self._deployed, {}
+        if keep_workers and not self._stopped_at:
+            self._kept = {at: trial.graph for at, trial in self._trials.items() if not trial.failure}
+        if self._kept:
+            self._note_kept_workers(deployed)
+            if deployed.connection and deployed.lease and not self._renewal:
+                # Between two updates no program does, and the guard would take the command to be gone.
+                self._renewal = keep_renewing(deployed.connection, deployed.lease)
+        elif not self._keep:
+            self.stop(deployed, release=last or self._interrupts.requested)
+        while self._removals:  # A late one would remove a graph of the next round.
+            self._removals.pop().join()
+        return datetime.now(UTC) if self._kept else self._stopped_at
+
+    def _note_kept_workers(self, deployed: Deployed) -> None:
+        for trial in self._trials.values():
+            if trial.inherited_pods and not self._interrupts.requested:
+                trial.kept_workers = trial.inherited_pods == worker_pods(deployed, trial.graph)
+
+    def _outcomes(
+        self, before: Deployed, failure: Failure | None, watcher: Watcher, ended_at: datetime | None
+    ) -> list[Outcome]:
+        """Saves each graph's result and logs. `failure` is the update's."""
+        stack, interrupted, outcomes = self._stack, self._interrupts.requested, []
+        since = self._held_since or watcher.started_at
+        seconds = max(0.0, ((ended_at or datetime.now(UTC)) - since).total_seconds()) if since else 0.0
+        for position, trial in self._trials.items():
+            own = stack.explain(trial.failure, self._deployed, gpus_stay=self._keep) if trial.failure else failure
+            stopped_early = interrupted or own is not None
+            ending = Ending(
+                ended_at, INTERRUPTED if interrupted and not trial.failure else str(own or ""), self._held_since
+            )
+            collection, earlier = (state.collections.get(position) for state in (self._deployed, before))
+            folder = None
+            if collection and trial.is_deployed and not (stopped_early and earlier and earlier.uid == collection.uid):
+                try:
+                    folder = teardown.save_before_destroy(
+                        stack, self._deployed, collection, ending, keep=self._keep, saved_by_update=not stopped_early
+                    )
+                except UnsavedError as error:
+                    self._unsaved = str(error)
+            if folder:
+                result = store.load(folder)
+                seconds = result.timeline.gpu_held_seconds / (result.provenance.pool_share or 1)
+                if result.valid and position != ALONE:  # It had finished when the round was stopped.
+                    own = None
+            trial.logs.save(folder or logs_folder(trial.graph), announce=stopped_early or not folder)
+            ran_out_of_time = watcher.ran_out_of_time and own is not None and not trial.failure
+            outcomes.append(Outcome(folder, own, ran_out_of_time, kept_workers=trial.kept_workers))
+        if failure and not any(outcome.failure is failure for outcome in outcomes):
+            stack.progress(str(failure), "yellow")
+        return [replace(outcome, pool_seconds=seconds) for outcome in outcomes]
+
     def _tear_down(self) -> None:
         stack, summary = self._stack, self.summary
         with stack.progress.step("Tearing down"):
@@ -387,53 +360,14 @@ class Runner:
             self.stop(deployed, release=True)
             try:
                 if self._unsaved:
-                    raise RunError(
-                        f"{self._unsaved}\n{teardown.gpu_state(released=self._released)} The volume, with the result on"
-                        f" it, is kept. `{stack.command('down')} --out DIR` saves the result and removes the rest."
-                    )
+                    raise RunError(f"{self._unsaved}\n{teardown.volume_kept(stack, released=self._released)}")
                 teardown.destroy(stack, deployed, released=self._released)
                 summary.remains = "Nothing is left, and no GPU is on."
             except RunError as failure:
                 summary.teardown_failure = failure
 
     def _release_during_update(self) -> None:
-        """A provider can take half an hour to finish its step. The update may yet start GPUs, so `stop` runs too."""
+        """Releases the GPUs on Ctrl-C without waiting for Pulumi. They are released again after the update ends."""
         if not self._keep:
             with contextlib.suppress(RunError):  # `stop` reports it.
                 teardown.release_gpus(self._stack, self.read_state())
-
-    def _save(self, collection: ResultLocation, ending: Ending, *, saved_by_update: bool) -> Path | None:
-        try:
-            return save_result(self._deployed, collection, ending)
-        except RunError as failure:
-            is_local = isinstance(failure, CopyError)
-            if is_local and self._stack.is_temporary:
-                self._stack.progress(f"{failure} The result goes to a temporary folder instead.", "yellow")
-                return save_result(
-                    self._deployed, collection, ending, out=Path(tempfile.mkdtemp(prefix="dynorig-result-"))
-                )
-            if self._keep or self._stack.is_temporary or (saved_by_update and not is_local):
-                self._stack.progress(f"The result could not be fetched; the files on disk stay. {failure}", "yellow")
-            else:
-                self._unsaved = f"The result could not be saved. {failure}"
-            return None
-
-    def _folder_without_result(self, graph: Graph) -> Path:
-        name = graph.resource_name(f"{datetime.now(UTC):%Y%m%d-%H%M%S}-no-result")
-        return graph.results / name if graph.run_folders else graph.results
-
-    def _explained(self, error: Failure) -> Failure:
-        """Adds what the cluster knows, and drops the line on the GPUs' state unless they stay on."""
-        lines = [
-            events.plain(line)
-            for line in str(error).splitlines()
-            if self._keep or not (event := events.parse(line)) or event.kind is not events.Kind.GPU_STATE
-        ]
-        with contextlib.suppress(RunError):
-            if cluster := self._stack.ref.cluster(self.read_state()):
-                lines += filter(None, [cluster.explain_failure(str(error))])
-        return (InputError if isinstance(error, InputError) else RunError)("\n".join(lines))
-
-
-def _least_limit(requests: Sequence[RunRequest]) -> float | None:
-    return min((each.limit_seconds for each in requests if each.limit_seconds is not None), default=None)

@@ -6,7 +6,7 @@ import shlex
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -27,10 +27,13 @@ from dynorig.config.plan import Plan
 from dynorig.config.stack_file import REGION, StackFile, find_root, recipe_stack_name
 from dynorig.lifecycle.catalog import stack_names
 from dynorig.tools.cache import kept_sandboxes, state_home
+from dynorig_perf import events
 from dynorig_perf.errors import InputError, RunError
 
 if TYPE_CHECKING:
     from dynorig.sandbox.api import Sandbox
+
+Failure = InputError | RunError
 
 HELD = "held"
 """A file in the folder of a sandbox that only `dynorig sandbox down` stops."""
@@ -58,7 +61,7 @@ class StackRef:
 
     @property
     def shell_name(self) -> str:
-        """For a printed command. A stack file may have any name."""
+        """The name, quoted for a printed command."""
         return shlex.quote(self.name)
 
     @property
@@ -72,25 +75,6 @@ class StackRef:
 
     def cluster(self, deployed: Deployed | None) -> Cluster | None:
         return cluster_of(self.name, deployed, self.plan, sets=self.sets, profile=self.file.config.get("aws:profile"))
-
-
-def find_stack(stack: str, *, sets: Sequence[str] = (), sandbox: bool = False) -> StackRef:
-    """Never raises for a broken config, because a deployed stack must stay within reach."""
-    try:
-        return StackRef.of(load_settings(stack, sets=sets, sandbox=sandbox))
-    except InputError as error:
-        root = find_root(Path.cwd()) or Path.cwd()
-        return StackRef(StackFile(_name_without_config(stack, root), None, {}), root, None, sets, sandbox, error)
-
-
-def _name_without_config(stack: str, root: Path) -> str:
-    file = Path(stack).name
-    if file.startswith("Pulumi."):
-        return file.removeprefix("Pulumi.").removesuffix(".yaml")
-    if file.lower().endswith((".yaml", ".yml", ".gz")):
-        return recipe_stack_name(Path(stack))
-    names = stack_names(root)
-    return stack if stack in names else next((name for name in names if name.lower() == stack.lower()), stack)
 
 
 @dataclass
@@ -127,10 +111,38 @@ class OpenStack:
         return deployed
 
     def wake(self, deployed: Deployed) -> None:
-        """The result is fetched through a pod, and a graph is read and deleted through its operator."""
+        """Restarts an idle system node: the result is fetched through a pod, and a graph needs its operator."""
         has_server = any(each["type"] == "dynorig:index:ModelServer" for each in deployed.resources)
         if has_server and deployed.connection and (cluster := self.ref.cluster(deployed)):
             cluster.wake(deployed.connection, self.progress)
+
+    def explain(self, error: Failure, deployed: Deployed, *, gpus_stay: bool) -> Failure:
+        """Adds what the cluster knows to an update's error, and drops its line on the GPUs unless they stay on."""
+        lines = [
+            events.plain(line)
+            for line in str(error).splitlines()
+            if gpus_stay or not (event := events.parse(line)) or event.kind is not events.Kind.GPU_STATE
+        ]
+        with suppress(RunError):
+            if cluster := self.ref.cluster(deployed):
+                lines += filter(None, [cluster.explain_failure(str(error))])
+        return (InputError if isinstance(error, InputError) else RunError)("\n".join(lines))
+
+    def port_forward(self) -> str | None:
+        """Returns the command that reaches the model on localhost."""
+        output = self.pulumi.outputs().get("portForward")
+        # A user of the sandbox may have no kubectl of their own.
+        folder = shlex.quote(f"{self.sandbox.kubectl_bin}/") if self.sandbox else ""
+        return f"{folder}{output.value}" if output else None
+
+
+def find_stack(stack: str, *, sets: Sequence[str] = (), sandbox: bool = False) -> StackRef:
+    """Reads a stack's config. A broken one does not raise, because a deployed stack must stay within reach."""
+    try:
+        return StackRef.of(load_settings(stack, sets=sets, sandbox=sandbox))
+    except InputError as error:
+        root = find_root(Path.cwd()) or Path.cwd()
+        return StackRef(StackFile(_name_without_config(stack, root), None, {}), root, None, sets, sandbox, error)
 
 
 @contextmanager
@@ -182,7 +194,7 @@ def open_for_deploying(ref: StackRef, progress: Progress, *, keep: bool) -> Iter
 
 @contextmanager
 def open_existing(ref: StackRef, progress: Progress, *, lock: bool) -> Iterator[OpenStack | None]:
-    """Yields None if the stack has no state. If it has no usable config either, the config's error is raised."""
+    """Opens a stack, or yields None if it has no state. With no usable config either, raises the config's error."""
     with ExitStack() as held:
         stack, unreadable = None, ""
         if ref.plan:
@@ -204,6 +216,16 @@ def open_existing(ref: StackRef, progress: Progress, *, lock: bool) -> Iterator[
                 raise InputError(f"{error}{unreadable}")
             progress(f"The config of {ref.name} cannot be used, so this works from its state. {error}", "yellow")
         yield stack
+
+
+def _name_without_config(stack: str, root: Path) -> str:
+    file = Path(stack).name
+    if file.startswith("Pulumi."):
+        return file.removeprefix("Pulumi.").removesuffix(".yaml")
+    if file.lower().endswith((".yaml", ".yml", ".gz")):
+        return recipe_stack_name(Path(stack))
+    names = stack_names(root)
+    return stack if stack in names else next((name for name in names if name.lower() == stack.lower()), stack)
 
 
 def _in_backend(held: ExitStack, ref: StackRef, progress: Progress, lock: bool) -> OpenStack | None:
@@ -242,7 +264,7 @@ def _on_sandbox(ref: StackRef, sandbox: "Sandbox", progress: Progress, *, is_tem
 
 @contextmanager
 def _lock(stack: str, backend: str) -> Iterator[None]:
-    """Pulumi's lock is free between an `up` and its teardown. This one is not, and it ends with its holder."""
+    """Locks a stack until its holder ends. Pulumi's own lock is free between an `up` and its teardown."""
     name = hashlib.sha256(f"{backend}\n{stack}".encode()).hexdigest()[:16]
     lock = filelock.FileLock(state_home() / "locks" / f"{name}.lock")
     try:

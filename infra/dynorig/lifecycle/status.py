@@ -18,14 +18,15 @@ from dynorig_perf.job.readiness import complete_chat, is_simulated, own_health
 from dynorig_perf.probes.features import run_probes
 from dynorig_perf.quality import ProbeResult
 
-PATIENCE_SECONDS = 10
+_PATIENCE_SECONDS = 10
 _POLL_SECONDS = 1
+_ANSWER_TOKENS = 1024
 
 
 def status(ref: StackRef, progress: Progress) -> list[str]:
     """Lines that say what is on, what it costs and until when."""
     try:
-        deployed = read_deployed(ref, progress)
+        deployed = _deployed(ref, progress)
     except (InputError, RunError) as failure:
         if not (ref.plan and kind_of(ref.plan).rents_nodes):
             raise
@@ -39,10 +40,10 @@ def status(ref: StackRef, progress: Progress) -> list[str]:
 
 def logs(ref: StackRef, progress: Progress, *, follow: bool, tail: int, pod: str = "") -> Iterator[tuple[str, str]]:
     """Pairs of a pod's name and a log line, in time order. Only pods whose name contains `pod` are read."""
-    deployed = read_deployed(ref, progress)
+    deployed = _deployed(ref, progress)
     if not deployed or not deployed.connection:
-        raise RunError(f"{ref.name} has no pods. {how_to_start(ref)}")
-    api = KubeApi(deployed.connection, patience_seconds=PATIENCE_SECONDS)
+        raise RunError(f"{ref.name} has no pods. {_how_to_start(ref)}")
+    api = KubeApi(deployed.connection, patience_seconds=_PATIENCE_SECONDS)
     # In a shared namespace, the name of each of the stack's objects starts with the server's.
     prefix = "" if deployed.owns_namespace else tuple(f"{name}-" for name in (deployed.server, *deployed.round))
     reader = LogReader(api, prefix=prefix, part=pod, tail=tail)
@@ -55,7 +56,7 @@ def logs(ref: StackRef, progress: Progress, *, follow: bool, tail: int, pod: str
 
 
 class LogReader:
-    """Polls, so that it also follows pods that start or restart later."""
+    """Reads the pods' new log lines. It polls, so that it also follows pods that start or restart later."""
 
     def __init__(self, api: KubeApi, *, prefix: str | tuple[str, ...], part: str, tail: int) -> None:
         self._api, self._prefix, self._part, self._tail = api, prefix, part, tail
@@ -80,18 +81,6 @@ class LogReader:
                     lines.append((stamp, pod, events.plain(text)))
                     self._read_until[pod, container] = stamp
         return [(pod, text) for _, pod, text in sorted(lines, key=lambda line: line[0])]
-
-
-def read_deployed(ref: StackRef, progress: Progress) -> Deployed | None:
-    with open_existing(ref, progress, lock=False) as stack:
-        return stack.deployed() if stack else None
-
-
-def how_to_start(ref: StackRef) -> str:
-    return f"Start it with `dynorig run {ref.shell_name} --keep{' --sandbox' if ref.on_sandbox else ''}`."
-
-
-_ANSWER_TOKENS = 1024
 
 
 @dataclass(frozen=True)
@@ -123,10 +112,10 @@ class RunningServer:
 
 
 def running_server(ref: StackRef, progress: Progress) -> RunningServer:
-    deployed = read_deployed(ref, progress)
-    api = deployed and deployed.connection and KubeApi(deployed.connection, patience_seconds=PATIENCE_SECONDS)
+    deployed = _deployed(ref, progress)
+    api = deployed and deployed.connection and KubeApi(deployed.connection, patience_seconds=_PATIENCE_SECONDS)
     if not deployed or not api or not deployed.server or api.get("services", deployed.service) is None:
-        raise RunError(f"{ref.name} is not serving. {how_to_start(ref)}")
+        raise RunError(f"{ref.name} is not serving. {_how_to_start(ref)}")
     client, plan = ServerClient(ProxyTransport(api, deployed.service)), deployed.plan or ref.plan
     listed = list(listed_models(client.read(MODELS)))
     return RunningServer(
@@ -136,3 +125,12 @@ def running_server(ref: StackRef, progress: Progress) -> RunningServer:
         context_length=plan.deployment.context_length if plan else None,
         image_url=ref.plan.benchmark.probe_image_url if ref.plan else None,
     )
+
+
+def _deployed(ref: StackRef, progress: Progress) -> Deployed | None:
+    with open_existing(ref, progress, lock=False) as stack:
+        return stack.deployed() if stack else None
+
+
+def _how_to_start(ref: StackRef) -> str:
+    return f"Start it with `dynorig run {ref.shell_name} --keep{' --sandbox' if ref.on_sandbox else ''}`."

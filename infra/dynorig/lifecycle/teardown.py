@@ -1,9 +1,10 @@
-"""The three separate steps of a teardown: end the workers, release the GPUs, and destroy the stack.
+"""The separate steps of a teardown: end the workers, release the GPUs, save the result, and destroy the stack.
 
 Each needs only the stack's state.
 """
 
 import contextlib
+import tempfile
 from collections.abc import Collection
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -17,10 +18,31 @@ from dynorig_components.kube.api import KubeApi
 from dynorig_components.kube.lease import read_lease
 from dynorig_components.kube.release import blocker, release_workers
 from dynorig_components.kube.results import ResultLocation, collect
+from dynorig_components.kube.volume import CopyError
 from dynorig_perf.costs import finalize
 from dynorig_perf.errors import RunError
 from dynorig_perf.job.guard import GPUS_SINCE, noted_time
 from dynorig_perf.result import Result
+
+INTERRUPTED = "The run was interrupted before it finished."
+PATIENCE_SECONDS = 20
+"""How long a teardown waits for a Kubernetes API that does not answer."""
+
+
+@dataclass(frozen=True)
+class Ending:
+    """What the Job cannot know about the end of its run."""
+
+    released_at: datetime | None = None
+    """None while the workers still hold their GPUs."""
+    cause: str = ""
+    """Why dynorig stopped the run, if it did: INTERRUPTED, or the update's error."""
+    held_since: datetime | None = None
+    """When this deployment took over GPUs that the one before it still held."""
+
+
+class UnsavedError(RunError):
+    """Destroying the stack would lose the only copy of a result."""
 
 
 def end_workers(stack: OpenStack, deployed: Deployed, *, spare: Collection[str] = ()) -> datetime:
@@ -39,6 +61,62 @@ def release_gpus(stack: OpenStack, deployed: Deployed) -> datetime:
 
 def gpu_state(*, released: bool) -> str:
     return "The GPUs are released." if released else "GPUs may still be on."
+
+
+def volume_kept(stack: OpenStack, *, released: bool) -> str:
+    return (
+        f"{gpu_state(released=released)} The volume, with the result on it, is kept."
+        f" `{stack.command('down')} --out DIR` saves the result and removes the rest."
+    )
+
+
+def save_result(
+    deployed: Deployed, collection: ResultLocation, ending: Ending, *, out: Path | None = None
+) -> Path | None:
+    """Fetches a run, and returns its folder. Raises CopyError if it cannot be written on this machine."""
+    if not deployed.connection:
+        return None
+    if out:
+        collection = collection.model_copy(update={"folder": out.absolute(), "run_folders": False})
+    api = KubeApi(deployed.connection, patience_seconds=PATIENCE_SECONDS)
+    result = collect(api, collection)
+    if result is None:
+        return None
+    if not result.timeline.gpus_released:
+        since = ending.held_since or collection.gpus_since
+        if not since and (deployed.round or not any(phase.gpu_held for phase in result.timeline.phases)):
+            # The Job records no phase until the workers serve, but they hold their GPUs once they have nodes.
+            # The results of a round all count from one moment, so that their shares add up.
+            since = deployed.server_created_at
+            if since and deployed.lease:
+                since = noted_time(read_lease(api, deployed.lease), GPUS_SINCE, since)
+        until = ending.released_at or datetime.now(UTC)
+        result = finalize(result, since=since, until=until, released=ending.released_at is not None)
+        collection.save(_with_cause(result, ending.cause))
+    return collection.folder_of(result)
+
+
+def save_before_destroy(
+    stack: OpenStack,
+    deployed: Deployed,
+    collection: ResultLocation,
+    ending: Ending,
+    *,
+    keep: bool,
+    saved_by_update: bool,
+) -> Path | None:
+    """Like `save_result`, but raises UnsavedError only if keeping the volume would rescue the result."""
+    try:
+        return save_result(deployed, collection, ending)
+    except RunError as failure:
+        is_local = isinstance(failure, CopyError)
+        if is_local and stack.is_temporary:
+            stack.progress(f"{failure} The result goes to a temporary folder instead.", "yellow")
+            return save_result(deployed, collection, ending, out=Path(tempfile.mkdtemp(prefix="dynorig-result-")))
+        if keep or stack.is_temporary or (saved_by_update and not is_local):
+            stack.progress(f"The result could not be fetched; the files on disk stay. {failure}", "yellow")
+            return None
+        raise UnsavedError(f"The result could not be saved. {failure}") from None
 
 
 def destroy(stack: OpenStack, deployed: Deployed, *, released: bool) -> None:
@@ -60,7 +138,7 @@ def destroy(stack: OpenStack, deployed: Deployed, *, released: bool) -> None:
 
 
 def _destroy_with_orphans(stack: OpenStack, deployed: Deployed) -> None:
-    """A resource that a killed update left out of the state blocks the deletion of those that it uses."""
+    """Destroys the stack and what a killed update left out of its state, which blocks other deletions."""
     _remove_orphans(stack, deployed)
     try:
         stack.updates.destroy()
@@ -97,51 +175,8 @@ def _obstacles(cluster: Cluster | None, deployed: Deployed, failure: str) -> lis
     return found
 
 
-INTERRUPTED = "The run was interrupted before it finished."
-PATIENCE_SECONDS = 20
-"""How long a teardown waits for a Kubernetes API that does not answer."""
-
-
-@dataclass(frozen=True)
-class Ending:
-    """What the Job cannot know about the end of its run."""
-
-    released_at: datetime | None = None
-    """None while the workers still hold their GPUs."""
-    cause: str = ""
-    """Why dynorig stopped the run, if it did: INTERRUPTED, or the update's error."""
-    held_since: datetime | None = None
-    """When this deployment took over GPUs that the one before it still held."""
-
-
-def save_result(
-    deployed: Deployed, collection: ResultLocation, ending: Ending, *, out: Path | None = None
-) -> Path | None:
-    """Fetches a run, and returns its folder. Raises CopyError if it cannot be written on this machine."""
-    if not deployed.connection:
-        return None
-    if out:
-        collection = collection.model_copy(update={"folder": out.absolute(), "run_folders": False})
-    api = KubeApi(deployed.connection, patience_seconds=PATIENCE_SECONDS)
-    result = collect(api, collection)
-    if result is None:
-        return None
-    if not result.timeline.gpus_released:
-        since = ending.held_since or collection.gpus_since
-        if not since and (deployed.round or not any(phase.gpu_held for phase in result.timeline.phases)):
-            # The Job records no phase until the workers serve, but they hold their GPUs once they have nodes.
-            # The results of a round all count from one moment, so that their shares add up.
-            since = deployed.server_created_at
-            if since and deployed.lease:
-                since = noted_time(read_lease(api, deployed.lease), GPUS_SINCE, since)
-        until = ending.released_at or datetime.now(UTC)
-        result = finalize(result, since=since, until=until, released=ending.released_at is not None)
-        collection.save(_with_cause(result, ending.cause))
-    return collection.folder_of(result)
-
-
 def _with_cause(result: Result, cause: str) -> Result:
-    """A Job that is stopped from outside blames the workers that dynorig removed, or gives no reason at all."""
+    """Puts the real cause in a stopped run's result. Its Job blames the removed workers, or gives no reason."""
     if result.valid:
         return result
     changes: dict[str, object] = {}

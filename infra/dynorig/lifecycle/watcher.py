@@ -35,7 +35,7 @@ class Watcher:
         self._limit_seconds = limit_seconds
         self._timer: threading.Timer | None = None
 
-    def hear(self, event: Event) -> None:
+    def on_event(self, event: Event) -> None:
         if event.kind is Kind.QUEUED:
             self._started.discard(event.position)
             if not self._started:

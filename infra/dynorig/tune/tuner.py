@@ -14,7 +14,8 @@ from dynorig.checks.findings import check
 from dynorig.config.plan import Plan
 from dynorig.lifecycle.folders import prepare_out
 from dynorig.lifecycle.interrupts import Interrupts
-from dynorig.lifecycle.runner import Outcome, Runner, RunRequest, Summary, running
+from dynorig.lifecycle.rounds import Outcome, RunRequest
+from dynorig.lifecycle.runner import Runner, Summary, running
 from dynorig.lifecycle.stacks import StackRef, open_for_deploying
 from dynorig.tune import outputs
 from dynorig.tune.costs import SLOWEST_SCREENING

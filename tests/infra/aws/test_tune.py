@@ -38,8 +38,7 @@ def test_a_search_creates_and_releases_one_pool_though_its_files_are_edited(clou
 
     monkeypatch.setattr("dynorig.lifecycle.teardown.collect", collect)
     monkeypatch.setattr("dynorig.lifecycle.teardown.release_workers", lambda *_, **__: progress("The workers ended."))
-    for module in ("results", "teardown"):
-        monkeypatch.setattr(f"dynorig.lifecycle.{module}.KubeApi", lambda *_, **__: None)
+    monkeypatch.setattr("dynorig.lifecycle.teardown.KubeApi", lambda *_, **__: None)
     monkeypatch.setattr(predict, "predict", lambda plans, _: [None] * len(plans))
     sets, out = ["benchmark.workload.source=trace.jsonl", "benchmark.concurrency=2"], project.folder / "out"
     out.mkdir()

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from dynorig.automation.updates import UpdateError
 from dynorig.config.load import load_plan
 from dynorig.config.stack_file import StackFile
-from dynorig.lifecycle import down, pod_logs, runner, stacks, teardown
+from dynorig.lifecycle import down, rounds, stacks, teardown
 from dynorig.lifecycle.rounds import RunRequest, graphs_of
 from dynorig_components.kube.results import ResultLocation
 from dynorig_components.kube.volume import CopyError
@@ -55,13 +55,13 @@ class World:
         self.stack = stacks.OpenStack(self.ref, pulumi, self, self.progress)
         patch(stacks, "cluster_of", lambda *_, **__: self)
         patch(teardown, "release_workers", lambda *_, spare, **__: self._stop("end workers", spare))
-        patch(runner, "workers_of", self._workers_of)
+        patch(rounds, "workers_of", self._workers_of)
         patch(teardown, "blocker", lambda *_: None)
         patch(teardown, "collect", self._collect)
         patch(down, "find_stack", lambda *_, **__: self.ref)
         patch(down, "open_existing", lambda *_, **__: contextlib.nullcontext(self.stack))
         self.benchmark_pods = []
-        for module in (teardown, teardown, down, pod_logs, runner):
+        for module in (teardown, down, rounds):
             patch(module, "KubeApi", lambda *_, **__: SimpleNamespace(list=lambda *_, **__: self.benchmark_pods))
 
     def up(self, graphs=None, invocation=None, *, refresh=False, on_event=None):

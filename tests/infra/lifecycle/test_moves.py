@@ -8,7 +8,8 @@ import pytest
 from dynorig.automation.state import PLAN_TYPE
 from dynorig.config.load import load_plan
 from dynorig.lifecycle.interrupts import Interrupts
-from dynorig.lifecycle.runner import RunRequest, running
+from dynorig.lifecycle.rounds import RunRequest
+from dynorig.lifecycle.runner import running
 from dynorig_perf.errors import InputError
 
 EXISTING = ["cluster.kind=existing"]

@@ -8,17 +8,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dynorig.automation.state import Deployed
-from dynorig.lifecycle import pod_logs
-from dynorig.lifecycle.pod_logs import Excerpt, PodLogs
-from dynorig_components.kube.api import Connection
+from dynorig.lifecycle import rounds
+from dynorig_components.kube import failures, pod_logs, results
+from dynorig_components.kube.pod_logs import Excerpt, PodLogs
 from dynorig_perf.errors import RunError
-from dynorig_perf.events import Event, Kind
+from dynorig_perf.events import LISTENER_VARIABLE, Event, Kind
+from dynorig_perf.job.inputs import Context
+from dynorig_perf.result import Result
 from tests.infra.lifecycle.fakes import Lines
 from tests.infra.lifecycle.test_runner import measure
 
 WAITING = Event(Kind.WAITING, "The workers are starting.")
 RUNNING = {"name": "main", "state": {"running": {}}}
 CRASHED = {"terminated": {"exitCode": 1}}
+SECRET = {"data": {"KEY": base64.b64encode(b"plainwords").decode()}}
 
 
 def pod(name, *containers, init=(), **metadata):
@@ -29,21 +32,27 @@ def pod(name, *containers, init=(), **metadata):
 class Api:
     def __init__(self, monkeypatch, *pods, log=None):
         self.pods, self.log, self.read = pods, log, threading.Event()
-        monkeypatch.setattr(pod_logs, "KubeApi", lambda *_, **__: self)
+        for module in (pod_logs, rounds, failures):
+            monkeypatch.setattr(module, "KubeApi", lambda *_, **__: self)
+        monkeypatch.setattr(pod_logs, "_OF_STEPS", {})
+        monkeypatch.setattr("dynorig_perf.secrets._remembered", set())
         monkeypatch.setattr(pod_logs, "_POLL_SECONDS", 0.01)
 
     def list(self, plural, **_):
         return self.pods
+
+    def get(self, plural, name):
+        return SECRET if (plural, name) == ("secrets", "workers") else None
 
     def follow_log(self, pod, container, *, previous):
         yield from self.log() if self.log else [f"{pod} {container} {previous}\n".encode()]
         self.read.set()
 
 
-def kept(folder, resources=(), until=None):
+def kept(folder, until=None):
     progress = Lines()
-    logs = PodLogs("gemma", lambda: Deployed(resources, Connection(namespace="team")), progress)
-    logs.hear(WAITING)
+    logs = PodLogs("gemma", pod_logs.KubeApi, progress, progress)
+    logs.follow()
     assert until is None or until.wait(10)
     logs.save(folder, announce=False)
     logs.wait()
@@ -78,15 +87,11 @@ def test_a_pod_that_is_recreated_under_its_name_does_not_replace_the_log_of_its_
 
 
 def test_credentials_are_hidden_across_chunks_and_colours_and_from_the_stacks_secrets(tmp_path, monkeypatch):
-    monkeypatch.setattr("dynorig_perf.secrets._remembered", set())
     chunks = [b"hf_abcdEFGH", b"12345678\n\x1b[3mapi_key\x1b[0m=opensesame1\n", b"sent plainwords \xff\n"]
     Api(monkeypatch, pod("w", RUNNING), log=lambda: chunks)
-    secret = {
-        "type": "kubernetes:core/v1:Secret",
-        "inputs": {"data": {"KEY": base64.b64encode(b"plainwords").decode()}},
-    }
+    pod_logs.remember_secrets(Deployed([{"type": "kubernetes:core/v1:Secret", "inputs": SECRET}]).secrets)
 
-    assert kept(tmp_path, [secret])[0] == {"w.main.log": "[hidden]\napi_key=[hidden]\nsent [hidden] \ufffd\n"}
+    assert kept(tmp_path)[0] == {"w.main.log": "[hidden]\napi_key=[hidden]\nsent [hidden] \ufffd\n"}
 
 
 @given(st.integers(0, 40), st.integers(1, 90))
@@ -154,3 +159,44 @@ def test_a_crash_before_any_result_keeps_the_logs_and_the_teardown_does_not_wait
     (log,) = world.folder.glob("results/b200/*-no-result/logs/w.main.log")
     assert log.read_text() == "w main False\n"
     assert f"The pods' logs are in {log.parent}" in world.progress
+
+
+@pytest.fixture
+def step(tmp_path, monkeypatch):
+    """The arguments of the benchmark's step, whose Job ends with a valid result."""
+    monkeypatch.delenv(LISTENER_VARIABLE, raising=False)
+    monkeypatch.setattr(results, "follow_job", lambda *_: {})
+    monkeypatch.setattr(results, "collect", lambda *_: Result(stack="s", run_id="run", simulated=True, valid=True))
+    where = results.ResultLocation(job="j", uid="u", access="a", folder=tmp_path, run_folders=True, context=Context())
+    logs = {"server": "gemma", "secrets": ["removed", "workers"]}
+    return {"connection": {"namespace": "team"}, "collection": where.model_dump_json(), "endpoint": "url", "logs": logs}
+
+
+def test_bare_pulumi_saves_the_logs_beside_the_result_without_the_stacks_secrets(step, tmp_path, monkeypatch):
+    Api(monkeypatch, pod("w", RUNNING), log=lambda: [b"sent plainwords\n"])
+
+    assert results.await_benchmark(step)["valid"]
+
+    assert (tmp_path / "run/logs/w.main.log").read_text() == "sent [hidden]\n"
+
+
+def test_bare_pulumi_keeps_the_log_of_a_worker_that_crashed_and_is_gone(step, tmp_path, monkeypatch, capsys):
+    api = Api(monkeypatch, pod("w", RUNNING))
+    pod_logs.follow_in_step(step)
+    assert api.read.wait(10)
+    api.pods = []
+
+    with pytest.raises(RunError):
+        results.await_benchmark(step | {"endpoint": ""})
+
+    (log,) = tmp_path.glob("*-no-result/logs/w.main.log")
+    assert f"The pods' logs are in {log.parent}" in capsys.readouterr().out
+
+
+def test_under_a_command_the_steps_leave_the_logs_to_it(step, tmp_path, monkeypatch):
+    Api(monkeypatch, pod("w", RUNNING))
+    monkeypatch.setenv(LISTENER_VARIABLE, "1")
+
+    results.await_benchmark(step)
+
+    assert not list(tmp_path.rglob("*.log"))

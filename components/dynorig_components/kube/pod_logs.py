@@ -1,29 +1,37 @@
-"""Follows the serving pods' logs while they run, so that no teardown has to wait for them."""
+"""Follows the serving pods' logs while they run, so that no teardown has to wait for them.
 
+A dynorig command follows them itself. Under bare Pulumi, the steps that wait for the server and the benchmark do.
+"""
+
+import base64
+import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from datetime import UTC, datetime
 from itertools import chain, count
 from pathlib import Path
+from typing import Any
 
-from dynorig.automation.progress import Progress
-from dynorig.automation.state import Deployed
-from dynorig_components.kube.api import KubeApi, Object
+from dynorig_components.kube.api import Connection, KubeApi, Object
+from dynorig_components.kube.waits import say
 from dynorig_components.manifests.pods import SERVING_LABEL
 from dynorig_perf.atomic import write_atomically
 from dynorig_perf.errors import InputError, RunError
-from dynorig_perf.events import Event, Kind
+from dynorig_perf.events import LISTENER_VARIABLE, Printer
 from dynorig_perf.secrets import redact, remember
 from dynorig_perf.text import printable
 
-FOLDER = "logs"
+_FOLDER = "logs"
 HEAD_BYTES = 256 * 2**10
 TAIL_BYTES = 768 * 2**10
-MAX_CONTAINERS = 64
+_MAX_CONTAINERS = 64
 _POLL_SECONDS = 1
 _LAST_LINES_SECONDS = 2
 _REMOVED = b"unable to retrieve container logs"
 """What the kubelet sends, as a success, in place of the log of a container that it has removed."""
+_OF_STEPS: dict[tuple[str, str], "PodLogs"] = {}
+"""By namespace and server. All steps of an update run in one process."""
 
 
 class Excerpt:
@@ -42,7 +50,7 @@ class Excerpt:
             self._size += len(chunk)
 
     def text(self) -> str:
-        """With credentials hidden."""
+        """Returns the excerpt with credentials hidden."""
         with self._lock:
             content = self._head + self._tail
             if len(content) < self._size:
@@ -57,8 +65,9 @@ class Excerpt:
 class PodLogs:
     """The logs of one deployment's workers, frontend and init containers. All its work is done on other threads."""
 
-    def __init__(self, server: str, read_state: Callable[[], Deployed], progress: Progress) -> None:
-        self._server, self._read_state, self._progress = server, read_state, progress
+    def __init__(self, server: str, connect: Callable[[], KubeApi | None], progress: Printer, warn: Printer) -> None:
+        """`connect` returns None if there is no cluster. It also has `remember_secrets` hide the stack's Secrets."""
+        self._server, self._connect, self._progress, self._warn = server, connect, progress, warn
         self._excerpts: dict[str, dict[int, Excerpt]] = {}
         """By pod and container, and then by restart count."""
         self._names: dict[str, str] = {}
@@ -71,9 +80,9 @@ class PodLogs:
         self._finder = threading.Thread(target=self._find_containers, daemon=True)
         self._writer: threading.Thread | None = None
 
-    def hear(self, event: Event) -> None:
-        """Begins to follow once the workers start."""
-        if event.kind in (Kind.WAITING, Kind.SERVING) and self._finder.ident is None:
+    def follow(self) -> None:
+        """Starts to follow the logs, unless that has already begun."""
+        if self._finder.ident is None:
             self._finder.start()
 
     def end(self) -> None:
@@ -88,10 +97,10 @@ class PodLogs:
         self._saved.set()
 
     def save(self, folder: Path, *, announce: bool) -> None:
-        """Returns at once. The files are in `folder/logs` when `wait` returns."""
+        """Writes the files on another thread. They are in `folder/logs` when `wait` returns."""
         self._ending.set()
         if self._finder.ident is not None:
-            self._writer = threading.Thread(target=self._write, args=(folder / FOLDER, announce), daemon=True)
+            self._writer = threading.Thread(target=self._write, args=(folder / _FOLDER, announce), daemon=True)
             self._writer.start()
 
     def wait(self) -> None:
@@ -100,13 +109,12 @@ class PodLogs:
             self._writer.join()
 
     def _find_containers(self) -> None:
-        deployed, api = self._read_state(), None
-        for secret in deployed.credentials:
-            remember(secret)
-        while deployed.connection:
+        api = None
+        while True:
             is_last = self._ending.is_set()
             try:
-                api = api or KubeApi(deployed.connection, patience_seconds=0)
+                if not (api := api or self._connect()):
+                    return
                 for pod in api.list("pods", labelSelector=f"{SERVING_LABEL}={self._server}"):
                     # One that is already leaving belongs to the deployment before this one.
                     if pod["metadata"]["uid"] in self._names or "deletionTimestamp" not in pod["metadata"]:
@@ -118,7 +126,7 @@ class PodLogs:
             self._ending.wait(_POLL_SECONDS)
 
     def _name_of(self, pod: Object) -> str:
-        """A multi-node worker's pods are recreated under the same names, so the later ones get a number."""
+        """Numbers a name that was used before: a multi-node worker's pods are recreated under the same names."""
         name, uid = pod["metadata"]["name"], pod["metadata"]["uid"]
         if uid not in self._names:
             names = chain([name], (f"{name}.{number}" for number in count(2)))
@@ -129,7 +137,7 @@ class PodLogs:
         pod_name = self._name_of(pod)
         for container, restarts, previous in _started_containers(pod):
             name = f"{pod_name}.{container}"
-            if name not in self._excerpts and len(self._excerpts) >= MAX_CONTAINERS:
+            if name not in self._excerpts and len(self._excerpts) >= _MAX_CONTAINERS:
                 self._left_out.add(name)
                 continue
             self._excerpts.setdefault(name, {})
@@ -141,7 +149,7 @@ class PodLogs:
                 self._readers[name, restarts] = reader
 
     def _read(self, name: str, restarts: int, chunks: Iterator[bytes]) -> None:
-        """A stream that breaks is read again from its start, after the next look at the pods."""
+        """Reads one log. A stream that breaks is read again from its start, after the next look at the pods."""
         excerpt = Excerpt()
         try:
             for chunk in chunks:
@@ -167,16 +175,44 @@ class PodLogs:
             for name, excerpt in files.items():
                 write_atomically(folder / name, excerpt.text())
         except OSError as error:
-            self._progress(f"The pods' logs cannot be written to {folder}: {error.strerror}.", "yellow")
+            self._warn(f"The pods' logs cannot be written to {folder}: {error.strerror}.")
             return
         finally:
             self._excerpts = {name: {} for name in self._excerpts}  # A search keeps this object for each trial.
         if files and announce:
             self._progress(f"The pods' logs are in {folder}")
         if not files and self._error:
-            self._progress(f"The pods' logs could not be kept. {self._error}", "yellow")
+            self._warn(f"The pods' logs could not be kept. {self._error}")
         if self._left_out:
-            self._progress(f"Only the logs of the first {MAX_CONTAINERS} containers are kept.", "yellow")
+            self._warn(f"Only the logs of the first {_MAX_CONTAINERS} containers are kept.")
+
+
+def follow_in_step(args: dict[str, Any]) -> PodLogs | None:
+    """Follows the logs of the server that a step's `logs` names. Returns None if a command follows them."""
+    if os.environ.get(LISTENER_VARIABLE) or not (source := args.get("logs")):
+        return None
+    connection = Connection.model_validate(args["connection"])
+
+    def connect() -> KubeApi:
+        api = KubeApi(connection, patience_seconds=0)
+        remember_secrets(api.get("secrets", name) or {} for name in source.get("secrets", []))
+        return api
+
+    logs = _OF_STEPS.setdefault((connection.namespace, source["server"]), PodLogs(source["server"], connect, say, say))
+    logs.follow()
+    return logs
+
+
+def remember_secrets(secrets: Iterable[Object]) -> None:
+    """Hides the values of these Secrets in all later output. Those from Pulumi's config are in no variable."""
+    for secret in secrets:
+        for value in (secret.get("data") or {}).values():
+            remember(base64.b64decode(value).decode(errors="replace"))
+
+
+def no_result_name() -> str:
+    """Returns the name of the folder for the logs of a run that has no result."""
+    return f"{datetime.now(UTC):%Y%m%d-%H%M%S}-no-result"
 
 
 def _started_containers(pod: Object) -> Iterator[tuple[str, int, bool]]:
