@@ -1,4 +1,4 @@
-"""`dynorig sandbox`: a sandbox that stays up, for bare Pulumi."""
+"""`dynorig sandbox`: a sandbox that stays up, for kubectl and bare Pulumi."""
 
 import re
 import shlex
@@ -7,11 +7,12 @@ from pathlib import Path
 
 import typer
 
-from dynorig_perf.errors import InputError, RunError
+from dynorig_perf.errors import RunError
 
 app = typer.Typer(help="Keep a sandbox running for bare `pulumi up -s sandbox`.", no_args_is_help=True)
 
 _STACK = "sandbox"
+_EXAMPLE = "config: {dynorig:recipe: b200, dynorig:cluster: {kind: sandbox}}"
 
 
 @app.command()
@@ -39,23 +40,24 @@ def up() -> None:
     from dynorig.cli.progress import Progress
     from dynorig.config.invocation import SANDBOX_VARIABLE
     from dynorig.config.stack_file import find_root
-    from dynorig.lifecycle.stacks import HELD, find_stack, open_for_deploying
+    from dynorig.lifecycle.stacks import HELD, open_for_deploying, sandbox_stack
 
-    root = find_root(Path.cwd())
-    if root is None:
-        raise InputError("Bare Pulumi needs a project. Run `dynorig init` first, or use `dynorig run b200 --sandbox`.")
-    with open_for_deploying(find_stack(_STACK, sandbox=True), Progress(), keep=True) as stack:
+    ref, project = sandbox_stack(_STACK), find_root(Path.cwd())
+    with open_for_deploying(ref, Progress(), keep=True) as stack:
         assert stack.sandbox
         folder, progress = stack.sandbox.folder, stack.progress
         if not (folder / HELD).exists():
-            _forget_salt(root)
+            _forget_salt(project)
             (folder / HELD).touch()
         path = [tools.pulumi_bin(progress), tools.kubernetes_plugin_bin(progress), stack.sandbox.kubectl_bin]
         variables = scratch_variables(folder / "pulumi", [*path, Path(sys.executable).parent])
         variables |= {"KUBECONFIG": str(stack.sandbox.kubeconfig), SANDBOX_VARIABLE: str(folder)}
     for name, value in variables.items():
         print(f"export {name}={shlex.quote(value)}")
-    progress("The sandbox is up. After these exports, try `pulumi up -s sandbox`; `dynorig sandbox down` ends it.")
+    usage = "try `pulumi up -s sandbox`" if project and ref.file.path else "kubectl reaches it"
+    progress(f"The sandbox is up. After these exports, {usage}; `dynorig sandbox down` ends it.")
+    if not (project and ref.file.path):
+        progress(f"Bare Pulumi also needs a project (`dynorig init`) and stacks/Pulumi.{_STACK}.yaml: {_EXAMPLE}")
 
 
 @app.command()
@@ -70,15 +72,16 @@ def down() -> None:
     running = [found for folder in kept_sandboxes(root or Path.cwd()).glob("*") if (found := api.attach(folder))]
     for sandbox in running:
         sandbox.stop()
-    if root:
-        _forget_salt(root)
+    _forget_salt(root)
     progress(
         "The sandbox is stopped. Open a new shell to be rid of its exports." if running else "No sandbox is running."
     )
 
 
-def _forget_salt(root: Path) -> None:
+def _forget_salt(root: Path | None) -> None:
     """Removes the salt that bare Pulumi writes to the stack file. It matches only an earlier sandbox's passphrase."""
+    if root is None:
+        return
     file = root / "stacks" / f"Pulumi.{_STACK}.yaml"
     if file.is_file() and (text := file.read_bytes()) != (clean := re.sub(rb"(?m)^encryptionsalt:.*\n?", b"", text)):
         file.write_bytes(clean)

@@ -145,6 +145,14 @@ def find_stack(stack: str, *, sets: Sequence[str] = (), sandbox: bool = False) -
         return StackRef(StackFile(_name_without_config(stack, root), None, {}), root, None, sets, sandbox, error)
 
 
+def sandbox_stack(name: str) -> StackRef:
+    """Returns the stack of this name on the sandbox. Without a stack file, it has the recipe `b200`."""
+    root = find_root(Path.cwd()) or Path.cwd()
+    if name in stack_names(root):
+        return find_stack(name, sandbox=True)
+    return StackRef.of(StackSettings(StackFile(name, None, {"dynorig:recipe": "b200"}), root, (), True, ()))
+
+
 @contextmanager
 def open_for_deploying(ref: StackRef, progress: Progress, *, keep: bool) -> Iterator[OpenStack]:
     """Creates the stack and its sandbox if they are missing. With `keep`, a new sandbox outlives the command."""

@@ -10,6 +10,7 @@ from dynorig.config.load import load_plan
 from dynorig.config.recipes import bundled_names
 from dynorig.lifecycle.interrupts import Interrupts
 from dynorig.lifecycle.run import ladder
+from dynorig.lifecycle.stacks import sandbox_stack
 from dynorig.tune import predict, tuner
 from dynorig.tune.prepare import prepare
 from dynorig.tune.variants import expand
@@ -91,3 +92,13 @@ def test_a_plan_is_the_same_after_its_way_through_json(deployed, stack, sandbox)
 
 def test_a_plan_that_another_version_kept_is_no_obstacle():
     assert kept('{"stack": "b200", "newKey": 1}') is None
+
+
+def test_a_sandbox_has_the_size_of_its_stack_file_and_needs_none(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    ref = sandbox_stack("sandbox")
+    assert (ref.name, ref.root, ref.on_sandbox, ref.plan.hardware.gpus_per_node) == ("sandbox", tmp_path, True, 8)
+
+    (tmp_path / "stacks").mkdir()
+    (tmp_path / "stacks/Pulumi.sandbox.yaml").write_text("config: {dynorig:recipe: l4}")
+    assert sandbox_stack("sandbox").require_plan().hardware.gpus_per_node == 1
