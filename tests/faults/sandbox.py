@@ -17,7 +17,7 @@ from pathlib import Path
 sys.path.append(str(Path(__file__).parents[2]))
 
 from dynorig.sandbox import api
-from dynorig.sandbox.cluster import Cluster
+from dynorig.sandbox.cluster import ControllerClient
 from dynorig.sandbox.mocks.relay import Relay
 from dynorig.sandbox.node import boot, main
 from dynorig.sandbox.operator import admission
@@ -102,7 +102,7 @@ class Faults(socketserver.StreamRequestHandler):
         return list(self.hub.requests)
 
 
-class PausableCluster(Cluster):
+class PausableCluster(ControllerClient):
     def control(self, kinds, reconcile):
         def unless_paused():
             with Faults.operator_lock:
@@ -123,7 +123,7 @@ class InterruptibleRelay(Relay):
             Faults.api_connections.discard(connection)
 
 
-class PausableWebhook(admission._Handler):
+class PausableWebhook(admission._GraphWebhook):
     def do_POST(self):  # noqa: N802
         if not Faults.operator_paused:
             super().do_POST()
@@ -135,8 +135,8 @@ def _faulty_hub(*arguments):
 
 
 if __name__ == "__main__":
-    boot.Hub, boot.Cluster, main.Relay = _faulty_hub, PausableCluster, InterruptibleRelay
-    admission._Handler = PausableWebhook
+    boot.Hub, boot.ControllerClient, main.Relay = _faulty_hub, PausableCluster, InterruptibleRelay
+    admission._GraphWebhook = PausableWebhook
     with _socket_path(Path.cwd()) as address:
         server = socketserver.UnixStreamServer(address, Faults)
     threading.Thread(target=server.serve_forever, daemon=True).start()

@@ -80,7 +80,7 @@ class Deployed:
 
 
 def read_deployed(state: Mapping[str, Any], plan: Plan | None) -> Deployed:
-    """`state` is an exported deployment. A plan only names a server that a killed update did not record."""
+    """Reads an exported deployment. `plan` only names a server that a killed update did not record."""
     pending = [operation["resource"] for operation in state.get("pending_operations") or []]
     resources = _revealed([*(state.get("resources") or []), *pending])
     kept = _kept_plan(resources)
@@ -112,6 +112,16 @@ def read_deployed(state: Mapping[str, Any], plan: Plan | None) -> Deployed:
     return Deployed(resources, connection, name, dynamo, since, collections, warnings, frontend, kept, own, in_round)
 
 
+def secrets_settings(state: Mapping[str, Any]) -> dict[str, str]:
+    """The keys of a stack file that let Pulumi write this state again with the same encryption."""
+    stored = (state.get("secrets_providers") or {}).get("state") or {}
+    if "salt" in stored:
+        return {"encryptionsalt": stored["salt"]}
+    if "encryptedkey" in stored:
+        return {"secretsprovider": stored["url"], "encryptedkey": stored["encryptedkey"]}
+    return {}
+
+
 def _kept_plan(resources: Sequence[Mapping[str, Any]]) -> Plan | None:
     try:
         return Plan.model_validate_json(_outputs(resources, PLAN_TYPE).get("json", ""))
@@ -128,16 +138,6 @@ def _frontend(server: Mapping[str, Any] | None) -> str:
     components = spec.get("services") or {each["name"]: each for each in spec.get("components", [])}
     types = {name: each.get("type", each.get("componentType")) for name, each in components.items()}
     return next((name for name in types if types[name] == "frontend"), "frontend")
-
-
-def secrets_settings(state: Mapping[str, Any]) -> dict[str, str]:
-    """The keys of a stack file that let Pulumi write this state again with the same encryption."""
-    stored = (state.get("secrets_providers") or {}).get("state") or {}
-    if "salt" in stored:
-        return {"encryptionsalt": stored["salt"]}
-    if "encryptedkey" in stored:
-        return {"secretsprovider": stored["url"], "encryptedkey": stored["encryptedkey"]}
-    return {}
 
 
 def _namespace(objects: Sequence[Mapping[str, Any]]) -> str:

@@ -58,6 +58,8 @@ class UpdateError(RunError):
 
 
 class Updates:
+    """The operations on one stack."""
+
     def __init__(self, stack: automation.Stack, progress: Progress, stack_file: Path | None = None) -> None:
         """Pulumi reads `stack_file` in place of the stack's own."""
         self._stack, self._progress = _without_summaries(stack), progress
@@ -220,7 +222,7 @@ class Updates:
 
 
 def _without_summaries(stack: automation.Stack) -> automation.Stack:
-    """After an operation the SDK runs up to three more commands, for outputs and a history that nothing here reads."""
+    """Returns a copy that skips the SDK's three commands after an operation, whose output nothing here reads."""
     quick = copy.copy(stack)
     vars(quick).update(outputs=dict, info=lambda *_, **__: ())
     return quick

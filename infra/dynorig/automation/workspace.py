@@ -29,6 +29,8 @@ _running_updates: set[subprocess.Popen[str]] = set()
 
 
 class PulumiCli(automation.PulumiCommand):
+    """Runs the Pulumi CLI in a session of its own, which dynorig can interrupt and which ends with it."""
+
     def __init__(self, program: Path, version: str = "") -> None:
         """Without `version`, the program is asked for it."""
         self.command = str(program)
@@ -75,11 +77,6 @@ class PulumiCli(automation.PulumiCommand):
         return result
 
 
-def _reaper(leader: int, folder: str) -> subprocess.Popen[bytes]:
-    command = [sys.executable, "-P", "-m", "dynorig.automation.reaper", str(leader), folder]
-    return subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
-
-
 def interrupt_updates() -> bool:
     """Asks a running update to stop once its current steps end. Returns False if none is running."""
     running = list(_running_updates)
@@ -98,7 +95,7 @@ def scratch_stack(
     env: Mapping[str, str] | None = None,
     progress: tools.Progress = lambda _: None,
 ) -> automation.Stack:
-    """Touches no tracked file and no real state. Plugins are found on `path`."""
+    """Opens a copy of the stack in `folder`, apart from all tracked files and real state. Plugins are on `path`."""
     cli = tools.pulumi_bin(progress)
     project = _generated_project(folder / "project", stack_file, root)
     variables = scratch_variables(folder, [*path, cli]) | {
@@ -136,11 +133,6 @@ def user_stack(stack_file: StackFile, *, root: Path, create: bool, progress: too
     return _in_user_backend(stack_file.name, project, create=create, progress=progress)
 
 
-def _in_project(stack_file: StackFile, root: Path) -> bool:
-    """A folder may have stack files and no Pulumi.yaml, or that of another project."""
-    return stack_file.path is not None and find_root(root) == root
-
-
 def stack_from_state(name: str, folder: Path, *, root: Path, progress: tools.Progress) -> automation.Stack | None:
     """The user's stack, opened in `folder` without its stack file. It can be read and destroyed, but not updated."""
     project = _generated_project(folder, StackFile(name, None, {}), root, **_backend_setting(root))
@@ -154,19 +146,6 @@ def stack_from_state(name: str, folder: Path, *, root: Path, progress: tools.Pro
     return stack
 
 
-def _in_user_backend(name: str, project: Path, *, create: bool, progress: tools.Progress) -> automation.Stack | None:
-    own = shutil.which("pulumi")
-    cli = Path(own) if own else tools.pulumi_bin(progress) / "pulumi"
-    path = [os.environ.get("PATH", os.defpath), str(cli.parent), str(tools.kubernetes_plugin_bin(progress))]
-    variables = {"PATH": os.pathsep.join(path), "PULUMI_PYTHON_CMD": sys.executable}
-    try:
-        return _open(name, project, PulumiCli(cli, "" if own else PULUMI_VERSION), variables, progress, create=create)
-    except automation.StackNotFoundError:
-        return None
-    except automation.CommandError as error:
-        raise explained(error) from None
-
-
 def explained(error: automation.CommandError) -> InputError | RunError:
     """The CLI's own message, without the Automation API's wrapping."""
     message = str(error).partition("stderr:")[2].strip().removeprefix("error: ")
@@ -178,6 +157,29 @@ def explained(error: automation.CommandError) -> InputError | RunError:
     if "passphrase" in message:
         return InputError(f"Pulumi: {message}\nExport the stack's passphrase as PULUMI_CONFIG_PASSPHRASE.")
     return RunError(f"Pulumi: {message or 'it ended with no message.'}")
+
+
+def _reaper(leader: int, folder: str) -> subprocess.Popen[bytes]:
+    command = [sys.executable, "-P", "-m", "dynorig.automation.reaper", str(leader), folder]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
+
+
+def _in_project(stack_file: StackFile, root: Path) -> bool:
+    """Whether bare Pulumi would read the stack file. A folder may have no Pulumi.yaml, or another project's."""
+    return stack_file.path is not None and find_root(root) == root
+
+
+def _in_user_backend(name: str, project: Path, *, create: bool, progress: tools.Progress) -> automation.Stack | None:
+    own = shutil.which("pulumi")
+    cli = Path(own) if own else tools.pulumi_bin(progress) / "pulumi"
+    path = [os.environ.get("PATH", os.defpath), str(cli.parent), str(tools.kubernetes_plugin_bin(progress))]
+    variables = {"PATH": os.pathsep.join(path), "PULUMI_PYTHON_CMD": sys.executable}
+    try:
+        return _open(name, project, PulumiCli(cli, "" if own else PULUMI_VERSION), variables, progress, create=create)
+    except automation.StackNotFoundError:
+        return None
+    except automation.CommandError as error:
+        raise explained(error) from None
 
 
 def _open(
@@ -201,7 +203,7 @@ def _open(
 
 
 def _backend_setting(root: Path) -> dict[str, object]:
-    """A project may name its backend, which then takes the place of the user's login."""
+    """Returns the project's own backend, if it names one in place of the user's login."""
     try:
         return {"backend": yaml.safe_load((root / "Pulumi.yaml").read_bytes())["backend"]}
     except (OSError, yaml.YAMLError, KeyError, TypeError):

@@ -1,4 +1,4 @@
-"""What a mock provider answers for a resource: its inputs, and invented values for what the real one computes."""
+"""What a mock provider answers for a resource, a step or a lookup, with invented values where a real one computes."""
 
 import base64
 import hashlib
@@ -33,6 +33,11 @@ _ID_PREFIXES = {
     "Subnet": "subnet",
     "Vpc": "vpc",
 }
+_DEFAULT_REGION = "us-east-2"
+_ZONE_COUNTS = {"us-east-1": 6, "us-west-2": 4, "ap-northeast-1": 4, "ap-northeast-2": 4, "ca-central-1": 4}
+_SUBNETS: dict[str, dict[str, int]] = {}
+_LOCAL_ZONE_TYPES = {"p6e-gb200.36xlarge": "use1-dfw2-az1"}
+_ALSO_IN_LOCAL_ZONES = {"us-east-1": {"m6g": ["use1-dfw2-az1"]}}
 
 
 def resource_id(type_: str, seed: str) -> str:
@@ -77,21 +82,64 @@ def outputs(type_: str, name: str, inputs: Properties, id_: str | None, old: Pro
     return {**invented, **inputs}
 
 
+def step_outputs(inputs: Properties, now: datetime) -> Properties:
+    """Returns a step's outputs from `_STEP_RESULTS`, without calling its action."""
+    answer = _STEP_RESULTS.get(inputs["action"].rpartition(":")[2])
+    if answer is None:
+        raise RunError(f"The mock providers have no result for the step {inputs['action']}. Add one in {__name__}.")
+    result = answer(inputs.get("args", {}), f"{now.astimezone(UTC):%Y-%m-%dT%H:%M:%SZ}")
+    return {"key": inputs.get("key"), "result_json": json.dumps(result)}
+
+
+def invoke(token: str, args: Properties, region: str | None) -> Properties:
+    """Answers a lookup of the AWS provider. Raises LookupError for one that has no answer."""
+    from dynorig.clusters.eks.names import zone_prefix  # It loads every spec, which only the AWS provider needs.
+
+    region, now = region or _DEFAULT_REGION, datetime.now(UTC)
+    filters = {each["name"]: each["values"] for each in args.get("filters", [])}
+    instance_type = args.get("instanceType") or filters.get("instance-type", [""])[0]
+    regional = [f"{zone_prefix(region)}-az{number}" for number in range(1, _ZONE_COUNTS.get(region, 3) + 1)]
+    offered = [_LOCAL_ZONE_TYPES[instance_type]] if instance_type in _LOCAL_ZONE_TYPES else regional
+    offered = offered + _ALSO_IN_LOCAL_ZONES.get(region, {}).get(instance_type.partition(".")[0], [])
+    if token.endswith(":getSubnet"):
+        return _subnet(args["id"], args["vpcId"], regional)
+    answers: dict[str, Properties] = {
+        "getCallerIdentity": {"accountId": ACCOUNT, "arn": f"arn:aws:iam::{ACCOUNT}:user/offline"},
+        "getRegion": {"region": region},
+        "getAvailabilityZones": {"zoneIds": regional},
+        "getInstanceTypeOfferings": {"locations": offered},
+        "getInstanceType": {
+            "defaultVcpus": 32,
+            "supportedArchitectures": ["arm64" if re.match(r"[a-z]+\d+g", instance_type) else "x86_64"],
+        },
+        "getInstances": {"ids": []},
+        "getEips": {"allocationIds": []},
+        "getServiceQuota": {"value": 1_000_000},
+        "getClusterVersions": {"clusterVersions": [{"clusterVersion": f"1.{minor}"} for minor in range(35, 45)]},
+        "getVpc": {"enableDnsSupport": True, "enableDnsHostnames": True, "mainRouteTableId": "rtb-main"},
+        "getRouteTables": {"ids": []},
+        "getRouteTable": {"routes": [{"cidrBlock": "0.0.0.0/0", "natGatewayId": "nat-offline"}]},
+        "getClusters": {"names": []},
+        "getCapacityBlockReservation": {
+            "state": "active",
+            "availabilityZoneId": offered[0],
+            "availableInstanceCount": 1000,
+            "startDate": f"{now - timedelta(days=1):%Y-%m-%d}T11:30:00Z",
+            "endDate": f"{now + timedelta(days=182):%Y-%m-%d}T11:30:00Z",
+        },
+    }
+    try:
+        return answers[token.rpartition(":")[2]]
+    except KeyError:
+        raise LookupError(f"the mock AWS provider has no answer for {token}") from None
+
+
 def _assigned(inputs: Properties, id_: str | None, old: Properties) -> Properties:
     """What the API server adds to `metadata`. The generation counts changes of the spec."""
     if id_ is None:
         return {"uid": UNKNOWN, "generation": UNKNOWN}
     generation = old.get("metadata", {}).get("generation", 0) + (not old or old.get("spec") != inputs.get("spec"))
     return {"uid": str(uuid.UUID(_digest(id_)[:32])), "generation": generation}
-
-
-def step_outputs(inputs: Properties, now: datetime) -> Properties:
-    """A step's action is not called: its result comes from `_STEP_RESULTS`."""
-    answer = _STEP_RESULTS.get(inputs["action"].rpartition(":")[2])
-    if answer is None:
-        raise RunError(f"The mock providers have no result for the step {inputs['action']}. Add one in {__name__}.")
-    result = answer(inputs.get("args", {}), f"{now.astimezone(UTC):%Y-%m-%dT%H:%M:%SZ}")
-    return {"key": inputs.get("key"), "result_json": json.dumps(result)}
 
 
 def _nothing(args: Properties, now: str) -> Properties:
@@ -139,56 +187,6 @@ _STEP_RESULTS: dict[str, Callable[[Properties, str], Properties]] = {
 
 def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
-
-
-_DEFAULT_REGION = "us-east-2"
-_ZONE_COUNTS = {"us-east-1": 6, "us-west-2": 4, "ap-northeast-1": 4, "ap-northeast-2": 4, "ca-central-1": 4}
-_SUBNETS: dict[str, dict[str, int]] = {}
-_LOCAL_ZONE_TYPES = {"p6e-gb200.36xlarge": "use1-dfw2-az1"}
-_ALSO_IN_LOCAL_ZONES = {"us-east-1": {"m6g": ["use1-dfw2-az1"]}}
-
-
-def invoke(token: str, args: Properties, region: str | None) -> Properties:
-    """Raises LookupError for a call that has no answer."""
-    from dynorig.clusters.eks.names import zone_prefix  # It loads every spec, which only the AWS provider needs.
-
-    region, now = region or _DEFAULT_REGION, datetime.now(UTC)
-    filters = {each["name"]: each["values"] for each in args.get("filters", [])}
-    instance_type = args.get("instanceType") or filters.get("instance-type", [""])[0]
-    regional = [f"{zone_prefix(region)}-az{number}" for number in range(1, _ZONE_COUNTS.get(region, 3) + 1)]
-    offered = [_LOCAL_ZONE_TYPES[instance_type]] if instance_type in _LOCAL_ZONE_TYPES else regional
-    offered = offered + _ALSO_IN_LOCAL_ZONES.get(region, {}).get(instance_type.partition(".")[0], [])
-    if token.endswith(":getSubnet"):
-        return _subnet(args["id"], args["vpcId"], regional)
-    answers: dict[str, Properties] = {
-        "getCallerIdentity": {"accountId": ACCOUNT, "arn": f"arn:aws:iam::{ACCOUNT}:user/offline"},
-        "getRegion": {"region": region},
-        "getAvailabilityZones": {"zoneIds": regional},
-        "getInstanceTypeOfferings": {"locations": offered},
-        "getInstanceType": {
-            "defaultVcpus": 32,
-            "supportedArchitectures": ["arm64" if re.match(r"[a-z]+\d+g", instance_type) else "x86_64"],
-        },
-        "getInstances": {"ids": []},
-        "getEips": {"allocationIds": []},
-        "getServiceQuota": {"value": 1_000_000},
-        "getClusterVersions": {"clusterVersions": [{"clusterVersion": f"1.{minor}"} for minor in range(35, 45)]},
-        "getVpc": {"enableDnsSupport": True, "enableDnsHostnames": True, "mainRouteTableId": "rtb-main"},
-        "getRouteTables": {"ids": []},
-        "getRouteTable": {"routes": [{"cidrBlock": "0.0.0.0/0", "natGatewayId": "nat-offline"}]},
-        "getClusters": {"names": []},
-        "getCapacityBlockReservation": {
-            "state": "active",
-            "availabilityZoneId": offered[0],
-            "availableInstanceCount": 1000,
-            "startDate": f"{now - timedelta(days=1):%Y-%m-%d}T11:30:00Z",
-            "endDate": f"{now + timedelta(days=182):%Y-%m-%d}T11:30:00Z",
-        },
-    }
-    try:
-        return answers[token.rpartition(":")[2]]
-    except KeyError:
-        raise LookupError(f"the mock AWS provider has no answer for {token}") from None
 
 
 def _subnet(subnet: str, vpc: str, zones: list[str]) -> Properties:

@@ -1,4 +1,4 @@
-"""One mock provider on Pulumi's gRPC protocol, started by the launchers that `plugin` writes."""
+"""One mock provider on Pulumi's gRPC protocol, its rules for replacing a resource, and the launchers that start it."""
 
 # ruff: noqa: N802
 
@@ -30,6 +30,8 @@ from dynorig.offline import answers
 from dynorig.offline.answers import AUTONAMED, HELM_RELEASE, STEP, Properties
 from dynorig_perf.errors import RunError
 
+_SDKS = {"aws": "pulumi-aws", "kubernetes": "pulumi-kubernetes", "pulumi-python": "pulumi"}
+_LARGEST_MESSAGE = 400 * 1024 * 1024
 _KUBERNETES = {
     "ConfigMap": ["data", "binaryData"],
     "Deployment": ["spec.selector"],
@@ -41,6 +43,7 @@ _KUBERNETES = {
     "Secret": ["type", "data", "stringData"],
     "Service": ["spec.clusterIP"],
 }
+"""By kind, the fields whose change replaces a resource. `_AWS` has those of the other provider."""
 _AWS = {
     "AccessEntry": ["clusterName", "principalArn"],
     "AccessPoint": ["fileSystemId", "posixUser", "rootDirectory"],
@@ -88,43 +91,6 @@ def difference(type_: str, old: Properties, new: Properties) -> Difference:
     return Difference(paths, replacing, bool(replacing) and _name_is_taken(type_, old, new))
 
 
-def _fixed_fields(type_: str) -> list[str]:
-    kind = type_.rpartition(":")[2]
-    if type_ == STEP:
-        return ["key"]
-    if type_ == HELM_RELEASE:
-        return ["name", "namespace"]
-    if type_.startswith("pulumi:providers:"):
-        return ["region", "clusterIdentifier"]
-    if type_.startswith("kubernetes:"):
-        return ["metadata.name", "metadata.namespace", *_KUBERNETES.get(kind, [])]
-    return ["name", *_AWS.get(kind, [])]
-
-
-def _name_is_taken(type_: str, old: Properties, new: Properties) -> bool:
-    """The old resource must go first if the new one has the same name."""
-    if "metadata" not in new:
-        return type_ != STEP and "name" in new and old.get("name") == new["name"]
-    before, after = old.get("metadata"), new["metadata"]
-    if not isinstance(before, dict) or not isinstance(after, dict) or AUTONAMED in after.get("annotations", {}):
-        return False
-    return all(before.get(key) == after.get(key) for key in ("name", "namespace"))
-
-
-def _overlap(path: str, field: str) -> bool:
-    shorter, longer = sorted((path, field), key=len)
-    return longer == shorter or longer.startswith((f"{shorter}.", f"{shorter}["))
-
-
-def _property_path(keys: Keys) -> str:
-    """In Pulumi's syntax."""
-    parts = (f".{key}" if re.fullmatch(r"[A-Za-z_]\w*", str(key)) else f"[{json.dumps(key)}]" for key in keys)
-    return "".join(parts).removeprefix(".")
-
-
-_SDKS = {"aws": "pulumi-aws", "kubernetes": "pulumi-kubernetes", "pulumi-python": "pulumi"}
-
-
 def plugins(folder: Path, program: Sequence[str] = ("-m", "dynorig.offline.provider")) -> Path:
     """Writes the plugins' launchers into `folder`, and returns it. Put it first on PATH.
 
@@ -140,11 +106,8 @@ def plugins(folder: Path, program: Sequence[str] = ("-m", "dynorig.offline.provi
     return folder
 
 
-_LARGEST_MESSAGE = 400 * 1024 * 1024
-
-
 class MockProvider(provider_pb2_grpc.ResourceProviderServicer):
-    """It accepts no secrets, so the engine marks as secret whatever comes back under a secret input's name."""
+    """Creates nothing. It accepts no secrets, so the engine marks as secret what comes back under a secret's name."""
 
     def __init__(self, package: str, version: str) -> None:
         self.package, self._version = package, version
@@ -197,7 +160,7 @@ class MockProvider(provider_pb2_grpc.ResourceProviderServicer):
             return pb.CreateResponse(properties=_struct(answers.outputs(type_, name, inputs, None)))
         id_ = answers.resource_id(type_, uuid.uuid4().hex)
         try:
-            state = self.run_step(inputs) if type_ == answers.STEP else answers.outputs(type_, name, inputs, id_)
+            state = self.run_step(inputs) if type_ == STEP else answers.outputs(type_, name, inputs, id_)
         except RunError as error:
             context.abort(grpc.StatusCode.UNKNOWN, str(error))
         return pb.CreateResponse(id=id_, properties=_struct(state))
@@ -223,6 +186,52 @@ class MockProvider(provider_pb2_grpc.ResourceProviderServicer):
         return answers.step_outputs(inputs, datetime.now(UTC))
 
 
+def serve(provider: MockProvider) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # On Ctrl-C the engine finishes its steps, then ends its plugins.
+    server = grpc.server(ThreadPoolExecutor(4), options=[("grpc.max_receive_message_length", _LARGEST_MESSAGE)])
+    provider_pb2_grpc.add_ResourceProviderServicer_to_server(provider, server)
+    port, engine = server.add_insecure_port("127.0.0.1:0"), os.getppid()
+    server.start()
+    print(port, flush=True)
+    while os.getppid() == engine:
+        time.sleep(0.5)
+    os._exit(0)
+
+
+def _fixed_fields(type_: str) -> list[str]:
+    kind = type_.rpartition(":")[2]
+    if type_ == STEP:
+        return ["key"]
+    if type_ == HELM_RELEASE:
+        return ["name", "namespace"]
+    if type_.startswith("pulumi:providers:"):
+        return ["region", "clusterIdentifier"]
+    if type_.startswith("kubernetes:"):
+        return ["metadata.name", "metadata.namespace", *_KUBERNETES.get(kind, [])]
+    return ["name", *_AWS.get(kind, [])]
+
+
+def _name_is_taken(type_: str, old: Properties, new: Properties) -> bool:
+    """The old resource must go first if the new one has the same name."""
+    if "metadata" not in new:
+        return type_ != STEP and "name" in new and old.get("name") == new["name"]
+    before, after = old.get("metadata"), new["metadata"]
+    if not isinstance(before, dict) or not isinstance(after, dict) or AUTONAMED in after.get("annotations", {}):
+        return False
+    return all(before.get(key) == after.get(key) for key in ("name", "namespace"))
+
+
+def _overlap(path: str, field: str) -> bool:
+    shorter, longer = sorted((path, field), key=len)
+    return longer == shorter or longer.startswith((f"{shorter}.", f"{shorter}["))
+
+
+def _property_path(keys: Keys) -> str:
+    """Joins keys into a path in Pulumi's syntax."""
+    parts = (f".{key}" if re.fullmatch(r"[A-Za-z_]\w*", str(key)) else f"[{json.dumps(key)}]" for key in keys)
+    return "".join(parts).removeprefix(".")
+
+
 def _identity(urn: str) -> tuple[str, str]:
     _, _, types, name = urn.split("::", 3)
     return types.rpartition("$")[2], name
@@ -240,18 +249,6 @@ def _struct(properties: Properties) -> Struct:
     struct = Struct()
     struct.update(properties)
     return struct
-
-
-def serve(provider: MockProvider) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # On Ctrl-C the engine finishes its steps, then ends its plugins.
-    server = grpc.server(ThreadPoolExecutor(4), options=[("grpc.max_receive_message_length", _LARGEST_MESSAGE)])
-    provider_pb2_grpc.add_ResourceProviderServicer_to_server(provider, server)
-    port, engine = server.add_insecure_port("127.0.0.1:0"), os.getppid()
-    server.start()
-    print(port, flush=True)
-    while os.getppid() == engine:
-        time.sleep(0.5)
-    os._exit(0)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from typing import Any
 from dynorig.config.recipes import SOURCED_SECTIONS
 
 OPERATIONS = ("delete", "replace", "update", "create")
+_WORKLOADS = ("DynamoGraphDeployment", "Deployment")
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Change:
 
 
 def changes_of(events: Iterable[dict[str, Any]]) -> list[Change]:
-    """Leaves out components, default providers and the waits that follow a resource which is itself listed."""
+    """Lists an update's changes, without components, default providers and the waits of a listed resource."""
     steps = [event["resourcePreEvent"]["metadata"] for event in events if "resourcePreEvent" in event]
     declared = _following_workload([_change(step) for step in steps if _is_declared(step)])
     found = [change for change in declared if change.operation in OPERATIONS]
@@ -33,23 +34,43 @@ def changes_of(events: Iterable[dict[str, Any]]) -> list[Change]:
     return sorted(listed, key=lambda change: (OPERATIONS.index(change.operation), change.name, change.kind))
 
 
+def effects(changes: Sequence[Change]) -> list[str]:
+    """A clause for each of the cluster, the PVC, the model, the nodes, the pods and the benchmark that is affected."""
+    found = (effect(changes) for effect in (_cluster, _claim, _model, _nodes, _workers, _frontend, _benchmark))
+    return [clause for clause in found if clause]
+
+
+def unaffected(changes: Sequence[Change]) -> list[str]:
+    calm = {
+        "The model is not downloaded again.": _model(changes),
+        "Workers do not restart.": _workers(changes),
+        "The benchmark does not run.": _benchmark(changes),
+    }
+    return [sentence for sentence, effect in calm.items() if not effect]
+
+
+def only_measures_again(changes: Sequence[Change]) -> bool:
+    job = find(changes, "Benchmark", "Job")
+    return bool(job and job.operation == "replace") and all(change.component == "Benchmark" for change in changes)
+
+
 def find(changes: Sequence[Change], component: str, kind: str) -> Change | None:
     return next((change for change in changes if (change.component, change.kind) == (component, kind)), None)
 
 
-def input_of(job: dict[str, Any]) -> dict[str, Any]:
+def _input_of(job: dict[str, Any]) -> dict[str, Any]:
     """What a download or staging Job with these inputs is told to do. It is the one variable that holds JSON."""
     env = job["spec"]["template"]["spec"]["containers"][0].get("env", [])
     return next((json.loads(each["value"]) for each in env if each.get("value", "").startswith("{")), {})
 
 
 def _following_workload(declared: list[Change]) -> list[Change]:
-    """The benchmark's input holds the staged file's hash, but a mock stages every file alike."""
+    """Adds the benchmark if its workload changes. Its input holds the staged file's hash, which a mock lacks."""
     restaged = find([each for each in declared if each.operation == "replace"], "WorkloadStaging", "Job")
     benchmark = find(declared, "Benchmark", "Job")
     if not restaged or not benchmark or benchmark.operation != "same":
         return declared
-    old, new = (_staged_files(input_of(inputs)) for inputs in (restaged.old, restaged.new))
+    old, new = (_staged_files(_input_of(inputs)) for inputs in (restaged.old, restaged.new))
     return declared if old == new else [*declared, replace(benchmark, operation="replace", old=old, new=new)]
 
 
@@ -71,29 +92,6 @@ def _change(step: dict[str, Any]) -> Change:
     if kind == "Step":  # Only its key decides whether it runs. The rest holds the checkout's paths.
         old, new = ({"key": inputs["key"]} if "key" in inputs else {} for inputs in (old, new))
     return Change(step["op"], outermost, kind, name, old, new)
-
-
-_WORKLOADS = ("DynamoGraphDeployment", "Deployment")
-
-
-def effects(changes: Sequence[Change]) -> list[str]:
-    """A clause for each of the cluster, the PVC, the model, the nodes, the pods and the benchmark that is affected."""
-    found = (effect(changes) for effect in (_cluster, _claim, _model, _nodes, _workers, _frontend, _benchmark))
-    return [clause for clause in found if clause]
-
-
-def unaffected(changes: Sequence[Change]) -> list[str]:
-    calm = {
-        "The model is not downloaded again.": _model(changes),
-        "Workers do not restart.": _workers(changes),
-        "The benchmark does not run.": _benchmark(changes),
-    }
-    return [sentence for sentence, effect in calm.items() if not effect]
-
-
-def only_measures_again(changes: Sequence[Change]) -> bool:
-    job = find(changes, "Benchmark", "Job")
-    return bool(job and job.operation == "replace") and all(change.component == "Benchmark" for change in changes)
 
 
 def _cluster(changes: Sequence[Change]) -> str | None:
@@ -188,5 +186,5 @@ def _download(job: dict[str, Any]) -> tuple[list[Any], list[Any]]:
     """The PVCs that the Job writes to, and the files that it fetches. A checkpoint's `folder` is only a link."""
     pod = job["spec"]["template"]["spec"]
     claims = [volume["persistentVolumeClaim"] for volume in pod.get("volumes", []) if "persistentVolumeClaim" in volume]
-    checkpoints = input_of(job).get("checkpoints", [])
+    checkpoints = _input_of(job).get("checkpoints", [])
     return claims, [(each["repository"], each["revision"], each["include"]) for each in checkpoints]

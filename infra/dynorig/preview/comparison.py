@@ -1,4 +1,4 @@
-"""Brings the base up in a scratch state, for the working tree to be compared with."""
+"""Checks the base commit out and brings it up in a scratch state, for the working tree to be compared with."""
 
 import json
 import os
@@ -24,63 +24,6 @@ _READ_ONLY = ("-c", "core.splitIndex=false", "-c", "diff.autoRefreshIndex=false"
 
 
 @dataclass(frozen=True)
-class Checkout:
-    """It lies at the repository's own path below `folder`, so relative paths lead to the same places in both."""
-
-    repository: Path
-    commit: str
-    folder: Path
-
-    def mirrored(self, path: Path) -> Path:
-        return self.folder / path.relative_to(path.anchor)
-
-    def borrow(self, file: Path) -> None:
-        """Links in a file that git does not hold, or holds only a pointer to, as with a large workload."""
-        link = self.mirrored(file)
-        if not link.parent.resolve().is_relative_to(self.folder):
-            return  # A committed link already leads to the real folder.
-        if link.exists() and _git(self.repository, "diff", "--quiet", self.commit, "--", str(file)).returncode:
-            return
-        link.parent.mkdir(parents=True, exist_ok=True)
-        link.unlink(missing_ok=True)
-        link.symlink_to(file)
-
-
-def check_out(ref: str, cwd: Path, folder: Path) -> Checkout:
-    top = _git(cwd, "rev-parse", "--show-toplevel")
-    if top.returncode:
-        raise InputError(f"--base: needs a git repository, and git says: {top.stderr.strip()}")
-    found = _git(cwd, "rev-parse", "--verify", "--quiet", "--end-of-options", f"{ref}^{{commit}}")
-    if found.returncode:
-        raise InputError(f"--base: {ref!r} is not a branch, tag or commit here. Check its name, or `git fetch` it.")
-    folder.mkdir(parents=True)
-    checkout = Checkout(Path(top.stdout.removesuffix("\n")), found.stdout.strip(), folder.resolve())
-    tree = checkout.mirrored(checkout.repository)
-    checkout.mirrored(cwd).mkdir(parents=True)
-    # Unlike `git archive`, this gives the files that a checkout would, whatever is marked export-ignore.
-    for command in (("read-tree", checkout.commit), ("checkout-index", "--all", "--force")):
-        done = _git(checkout.repository, f"--work-tree={tree}", *command, GIT_INDEX_FILE=f"{checkout.folder}.index")
-        if done.returncode:
-            raise RunError(f"--base: git cannot read {ref!r}: {done.stderr.strip()}")
-    return checkout
-
-
-def _git(cwd: Path, *args: str, **variables: str) -> subprocess.CompletedProcess[str]:
-    try:
-        return subprocess.run(
-            ["git", *_READ_ONLY, *args],
-            cwd=cwd,
-            env={**os.environ, **_OFFLINE, **variables},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="surrogateescape",
-        )
-    except FileNotFoundError:
-        raise InputError("--base: needs git, which is not on PATH. Install it, or leave out --base.") from None
-
-
-@dataclass(frozen=True)
 class Base:
     commit: str
     revision: Revision | None = None
@@ -93,7 +36,7 @@ class Base:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class PreviewOutcome:
     head: Revision
     base: Base | None
     changes: list[Change]
@@ -106,8 +49,8 @@ class Comparison:
     sets: Sequence[str]
     rehearsal: Rehearsal
 
-    def outcome(self) -> Outcome:
-        return Outcome(self.head, self.base, self.rehearsal.up(self.head, self.sets))
+    def outcome(self) -> PreviewOutcome:
+        return PreviewOutcome(self.head, self.base, self.rehearsal.up(self.head, self.sets))
 
     def pulumi_plan(self) -> str:
         return json.dumps(redact_tree(json.loads(self.rehearsal.plan(self.head, self.sets))), indent=2)
@@ -128,7 +71,7 @@ def open_comparison(
         rehearsal = Rehearsal(Path(scratch, "pulumi"), sandbox, progress)
         base = None
         if ref is not None:
-            checkout = check_out(ref, cwd, Path(scratch, "base"))
+            checkout = _check_out(ref, cwd, Path(scratch, "base"))
             progress(f"Rehearsing the base, {checkout.commit[:7]}")
             base = _brought_up(checkout, stack, cwd, head, rehearsal)
             if base.obstacle:
@@ -137,7 +80,30 @@ def open_comparison(
         yield Comparison(head, base, sets, rehearsal)
 
 
-def _brought_up(checkout: Checkout, stack: str, cwd: Path, head: Revision, rehearsal: Rehearsal) -> Base:
+@dataclass(frozen=True)
+class _Checkout:
+    """A commit's files, at the repository's own path below `folder`, so that relative paths work in both."""
+
+    repository: Path
+    commit: str
+    folder: Path
+
+    def mirrored(self, path: Path) -> Path:
+        return self.folder / path.relative_to(path.anchor)
+
+    def borrow(self, file: Path) -> None:
+        """Links in a file that git does not hold, or holds only a pointer to, as with a large workload."""
+        link = self.mirrored(file)
+        if not link.parent.resolve().is_relative_to(self.folder):
+            return  # A committed link already leads to the real folder.
+        if link.exists() and _git(self.repository, "diff", "--quiet", self.commit, "--", str(file)).returncode:
+            return
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.unlink(missing_ok=True)
+        link.symlink_to(file)
+
+
+def _brought_up(checkout: _Checkout, stack: str, cwd: Path, head: Revision, rehearsal: Rehearsal) -> Base:
     assert head.file
     for section in SOURCED_SECTIONS:
         source = (head.settings["benchmark"].get(section) or {}).get("source")
@@ -171,3 +137,37 @@ def _brought_up(checkout: Checkout, stack: str, cwd: Path, head: Revision, rehea
         shutil.rmtree(rehearsal.folder, ignore_errors=True)
         return Base(checkout.commit, None, "fails to come up", unmirrored(str(error)), settings)
     return Base(checkout.commit, revision, settings=settings)
+
+
+def _check_out(ref: str, cwd: Path, folder: Path) -> _Checkout:
+    top = _git(cwd, "rev-parse", "--show-toplevel")
+    if top.returncode:
+        raise InputError(f"--base: needs a git repository, and git says: {top.stderr.strip()}")
+    found = _git(cwd, "rev-parse", "--verify", "--quiet", "--end-of-options", f"{ref}^{{commit}}")
+    if found.returncode:
+        raise InputError(f"--base: {ref!r} is not a branch, tag or commit here. Check its name, or `git fetch` it.")
+    folder.mkdir(parents=True)
+    checkout = _Checkout(Path(top.stdout.removesuffix("\n")), found.stdout.strip(), folder.resolve())
+    tree = checkout.mirrored(checkout.repository)
+    checkout.mirrored(cwd).mkdir(parents=True)
+    # Unlike `git archive`, this gives the files that a checkout would, whatever is marked export-ignore.
+    for command in (("read-tree", checkout.commit), ("checkout-index", "--all", "--force")):
+        done = _git(checkout.repository, f"--work-tree={tree}", *command, GIT_INDEX_FILE=f"{checkout.folder}.index")
+        if done.returncode:
+            raise RunError(f"--base: git cannot read {ref!r}: {done.stderr.strip()}")
+    return checkout
+
+
+def _git(cwd: Path, *args: str, **variables: str) -> subprocess.CompletedProcess[str]:
+    try:
+        return subprocess.run(
+            ["git", *_READ_ONLY, *args],
+            cwd=cwd,
+            env={**os.environ, **_OFFLINE, **variables},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="surrogateescape",
+        )
+    except FileNotFoundError:
+        raise InputError("--base: needs git, which is not on PATH. Install it, or leave out --base.") from None

@@ -8,7 +8,7 @@ from typing import Any
 
 from dynorig.diffs import Field, changed_lines, changed_words, differences
 from dynorig.preview.changes import OPERATIONS, Change, effects, only_measures_again, unaffected
-from dynorig.preview.comparison import Outcome
+from dynorig.preview.comparison import PreviewOutcome
 from dynorig.preview.side import Revision
 from dynorig_perf.secrets import redact, redact_tree
 from dynorig_perf.text import printable
@@ -25,12 +25,12 @@ _DONE = {"delete": "deleted", "replace": "replaced", "update": "updated", "creat
 _CUT = "\n\n… and more. `dynorig preview --json` prints the whole plan."
 
 
-def render(outcome: Outcome) -> str:
+def render(outcome: PreviewOutcome) -> str:
     text = "\n\n".join(_blocks(outcome))
     return text if len(text) <= LIMIT else text[: LIMIT - len(_CUT)].rpartition("\n")[0] + _CUT
 
 
-def _blocks(outcome: Outcome) -> Iterator[str]:
+def _blocks(outcome: PreviewOutcome) -> Iterator[str]:
     head, base, changes = outcome.head, outcome.base, outcome.changes
     assert head.file
     before, settings = (base.revision, base.settings) if base else (None, [])
@@ -55,7 +55,7 @@ def _blocks(outcome: Outcome) -> Iterator[str]:
         yield "\n".join(_resources(changes))
 
 
-def _headline(outcome: Outcome) -> str:
+def _headline(outcome: PreviewOutcome) -> str:
     base, changes = outcome.base, outcome.changes
     if not changes:
         differs = base and (base.settings or (base.revision and _estimates(base.revision) != _estimates(outcome.head)))

@@ -41,7 +41,7 @@ class Rehearsal:
     progress: tools.Progress = lambda _: None
 
     def up(self, revision: Revision, sets: Sequence[str] = ()) -> list[Change]:
-        """A preview cannot know what a Job will find, and so reports changes that an update does not make."""
+        """Runs an update and returns its changes. A preview would report more: it cannot know what a Job finds."""
         return changes_of(_documents(self._pulumi(revision, sets, "up", "--yes", "--skip-preview")))
 
     def plan(self, revision: Revision, sets: Sequence[str] = ()) -> str:
@@ -79,7 +79,7 @@ class Rehearsal:
 
 
 def _documents(output: str) -> Iterator[dict[str, Any]]:
-    """An update prints one event after another, and a preview a single plan."""
+    """Yields the JSON documents in Pulumi's output: an update's events, or a preview's one plan."""
     decoder, position = json.JSONDecoder(), 0
     while (start := output.find("{", position)) >= 0:
         try:

@@ -85,7 +85,7 @@ def declare(invocation: Invocation) -> dict[str, Any]:
 
 
 def _deployed_resources() -> list[dict[str, Any]]:
-    """Those of the state, with their secrets encrypted. The SDK keeps them from a program, so this asks the CLI."""
+    """Returns the state's resources, with secrets encrypted. The SDK keeps them from a program; the CLI has them."""
     engine = next((parent.exe() for parent in psutil.Process().parents() if parent.name() == "pulumi"), "pulumi")
     stack, organization = pulumi.get_stack(), pulumi.get_organization()
     if organization != "organization":  # That is the name which a self-managed backend gives.
@@ -99,7 +99,7 @@ def _deployed_resources() -> list[dict[str, Any]]:
 
 
 def _worker_values(graphs: list[Graph]) -> dict[str, str]:
-    """Only variables with the prefix are read, so a recipe cannot ask for any other credential of the user's."""
+    """Reads the workers' credentials. Only variables with the prefix count, so a recipe can ask for no other."""
     keys = {key for graph in graphs for key in graph.plan.deployment.secret_keys}
     values = {key: os.environ.get(SECRET_PREFIX + key, "") for key in sorted(keys)}
     if missing := [SECRET_PREFIX + key for key, value in values.items() if not value.strip()]:
@@ -120,7 +120,7 @@ def _graphs(invocation: Invocation, root: Path) -> list[Graph]:
 
 
 def _refuse_settings_beyond(stack_file: Path) -> None:
-    """Pulumi adds settings from ESC and Pulumi.yaml. A command's plan lacks them, and could replace their cluster."""
+    """Refuses settings from ESC and Pulumi.yaml. A command's plan lacks them, and could replace their cluster."""
     written = read_yaml(stack_file, stack_file.name)[0].get("config") or {}
     given, read = (set(leaves(config_layer(config, LayerReader()))) for config in (_settings(), written))
     if unread := sorted(".".join(path) for path in given - read - {(REGION,)}):

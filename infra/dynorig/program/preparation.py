@@ -32,7 +32,7 @@ class Prepared:
 
 
 class Preparation:
-    """Graphs that need the same thing share its Job.
+    """Declares the Jobs that come before the GPUs. Graphs that need the same thing share its Job.
 
     The first graph's Jobs are named as if it were alone, so a change to a round or back does not run them again.
     """
@@ -102,7 +102,7 @@ class Preparation:
 
 
 def trial_pods(plan: Plan, setup: PodSetup, placement: WorkerPlacement, *, guard: bool = False) -> list[TrialPod]:
-    """The Jobs get no input, because it is not known yet and admission does not judge it."""
+    """Returns the pods for the admission check. The Jobs get no input, which is not known yet and not judged."""
     deployment, image = plan.deployment, plan.download.image
     preparation = [
         jobs.download_job("model-download", plan.download, "", setup),
@@ -123,7 +123,7 @@ def trial_pods(plan: Plan, setup: PodSetup, placement: WorkerPlacement, *, guard
 
 
 def _without_own_account(manifest: jobs.JobManifest, setup: PodSetup) -> TrialPod:
-    """That account is not created yet."""
+    """Leaves out the pod's own service account, which is not created yet."""
     template = manifest.spec["template"]
     if not setup.service_account:
         del template["spec"]["serviceAccountName"]

@@ -30,7 +30,10 @@ def run_context(
     *,
     pool_share: float | None = None,
 ) -> Context:
-    """`nodes` and `price` are those of the GPU nodes that the stack started, if any. `graph` is as it was applied."""
+    """Returns what the program adds to a result.
+
+    `nodes` and `price` are those of the GPU nodes that the stack started, if any. `graph` is as it was applied.
+    """
     kind = kind_of(plan)
     price = price or kind.price(plan)
     faked = [f"Draft acceptance is faked by {name}." for name in plan.deployment.faked_acceptance]
@@ -57,24 +60,6 @@ def run_context(
     return Context(published=plan.published, provenance=provenance, phases=phases)
 
 
-def _phase(name: str, start: str, end: str, *, gpu_held: bool) -> Phase:
-    started, ended = datetime.fromisoformat(start), datetime.fromisoformat(end)
-    return Phase(name=name, started_at=started, seconds=(ended - started).total_seconds(), gpu_held=gpu_held)
-
-
-def _git_commit(root: Path) -> str | None:
-    """With `-dirty` when tracked files have been edited, in more than the salt that Pulumi adds to a stack's file."""
-
-    def git(*arguments: str) -> bytes:
-        return subprocess.run(["git", "-C", root, *arguments], capture_output=True, check=True).stdout
-
-    try:
-        edits = git("diff", "--no-ext-diff", "--ignore-matching-lines=^encryptionsalt: ", "HEAD")
-        return git("rev-parse", "HEAD").decode().strip() + ("-dirty" if edits else "")
-    except (OSError, subprocess.CalledProcessError):
-        return None
-
-
 def manifest_changes(plan: Plan, applied: Mapping[str, Any] | None) -> list[str]:
     """Returns one line for each changed field; none if the plan has no manifest."""
     written = next(iter(servers_in(plan.manifest_objects)), None)
@@ -86,6 +71,24 @@ def manifest_changes(plan: Plan, applied: Mapping[str, Any] | None) -> list[str]
         change = f"added {new}" if field.old is None else f"removed {old}" if field.new is None else f"{old} -> {new}"
         lines += [f"{field.path}: {each}" for each in _edits(field) or [change]]
     return lines
+
+
+def _phase(name: str, start: str, end: str, *, gpu_held: bool) -> Phase:
+    started, ended = datetime.fromisoformat(start), datetime.fromisoformat(end)
+    return Phase(name=name, started_at=started, seconds=(ended - started).total_seconds(), gpu_held=gpu_held)
+
+
+def _git_commit(root: Path) -> str | None:
+    """Returns HEAD, with `-dirty` if tracked files differ in more than the salt that Pulumi adds to a stack."""
+
+    def git(*arguments: str) -> bytes:
+        return subprocess.run(["git", "-C", root, *arguments], capture_output=True, check=True).stdout
+
+    try:
+        edits = git("diff", "--no-ext-diff", "--ignore-matching-lines=^encryptionsalt: ", "HEAD")
+        return git("rev-parse", "HEAD").decode().strip() + ("-dirty" if edits else "")
+    except (OSError, subprocess.CalledProcessError):
+        return None
 
 
 def _edits(field: Field) -> list[str]:

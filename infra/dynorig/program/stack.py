@@ -227,7 +227,7 @@ class _Pool:
         )
 
     def _share(self, graph: Graph) -> float | None:
-        """A server on CPUs counts as one GPU."""
+        """Returns a graph's share of a round's GPUs. A server on CPUs counts as one GPU."""
         return (graph.plan.gpus or 1) / sum(each.plan.gpus or 1 for each in self.graphs) if graph.position else None
 
 

@@ -1,4 +1,4 @@
-"""The few Kubernetes calls that the mock controllers make, on plain dictionaries."""
+"""The few Kubernetes calls that the mock controllers make, on plain dictionaries, and the provisioner of volumes."""
 
 import functools
 import logging
@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 
 CONNECTION_ERRORS = (httpx2.TransportError,)
 
+_PROVISIONER = "dynorig.io/sandbox"
+_STORAGE_CLASS = "sandbox"
 _RESYNC_SECONDS = 10
 """A controller also runs this often, in case a watch has missed a change."""
 _API_VERSIONS = {
@@ -55,23 +57,6 @@ _CLUSTER_SCOPED = (
 )
 
 
-@functools.cache
-def _resource(kind: str) -> Any:
-    """lightkube's generic resources are dictionaries, unlike its typed models."""
-    group, _, version = _API_VERSIONS.get(kind, "v1").rpartition("/")
-    create = create_global_resource if kind in _CLUSTER_SCOPED else create_namespaced_resource
-    return create(group, version, kind, kind.lower() + ("es" if kind.endswith("s") else "s"))
-
-
-def _everywhere(kind: str) -> str | None:
-    return None if kind in _CLUSTER_SCOPED else lightkube.ALL_NS
-
-
-def _reference(resource: Object) -> Object:
-    metadata = resource["metadata"]
-    return {key: resource[key] for key in ("apiVersion", "kind")} | {key: metadata[key] for key in ("name", "uid")}
-
-
 def owner_reference(owner: Object) -> Object:
     return _reference(owner) | {"controller": True, "blockOwnerDeletion": True}
 
@@ -81,7 +66,7 @@ def owned_by(owner: Object, resources: list[Object]) -> list[Object]:
     return [each for each in resources if any(ref["uid"] == uid for ref in each["metadata"].get("ownerReferences", []))]
 
 
-class Cluster:
+class ControllerClient:
     def __init__(self, kubeconfig: Path) -> None:
         config = lightkube.KubeConfig.from_file(kubeconfig)
         self._client: Any = lightkube.Client(
@@ -135,7 +120,7 @@ class Cluster:
         return dict(self._client.patch(resource, metadata["name"], body, **options))
 
     def delete(self, kind: str, metadata: Object) -> None:
-        """The object stays until its pods are gone."""
+        """Deletes in the foreground: the object stays until its pods are gone."""
         try:
             self._client.delete(
                 self._kind(kind), metadata["name"], namespace=metadata.get("namespace"), cascade=CascadeType.FOREGROUND
@@ -174,24 +159,37 @@ class Cluster:
         return changed.set
 
 
-PROVISIONER = "dynorig.io/sandbox"
-STORAGE_CLASS = "sandbox"
-
-
-def serve_storage(cluster: Cluster, files: Mapping[str, bytes]) -> None:
-    """Each new volume starts with `files`, by their paths in it."""
-    metadata = {"name": STORAGE_CLASS, "annotations": {"storageclass.kubernetes.io/is-default-class": "true"}}
+def serve_storage(cluster: ControllerClient, files: Mapping[str, bytes]) -> None:
+    """Provisions the default StorageClass. Each new volume starts with `files`, by their paths in it."""
+    metadata = {"name": _STORAGE_CLASS, "annotations": {"storageclass.kubernetes.io/is-default-class": "true"}}
     cluster.apply(
-        {"apiVersion": "storage.k8s.io/v1", "kind": "StorageClass", "metadata": metadata, "provisioner": PROVISIONER}
+        {"apiVersion": "storage.k8s.io/v1", "kind": "StorageClass", "metadata": metadata, "provisioner": _PROVISIONER}
     )
     cluster.control(["PersistentVolumeClaim", "PersistentVolume"], lambda: _reconcile(cluster, files))
 
 
-def _reconcile(cluster: Cluster, files: Mapping[str, bytes]) -> None:
+@functools.cache
+def _resource(kind: str) -> Any:
+    """lightkube's generic resources are dictionaries, unlike its typed models."""
+    group, _, version = _API_VERSIONS.get(kind, "v1").rpartition("/")
+    create = create_global_resource if kind in _CLUSTER_SCOPED else create_namespaced_resource
+    return create(group, version, kind, kind.lower() + ("es" if kind.endswith("s") else "s"))
+
+
+def _everywhere(kind: str) -> str | None:
+    return None if kind in _CLUSTER_SCOPED else lightkube.ALL_NS
+
+
+def _reference(resource: Object) -> Object:
+    metadata = resource["metadata"]
+    return {key: resource[key] for key in ("apiVersion", "kind")} | {key: metadata[key] for key in ("name", "uid")}
+
+
+def _reconcile(cluster: ControllerClient, files: Mapping[str, bytes]) -> None:
     volumes = {volume["metadata"]["name"]: volume for volume in cluster.all("PersistentVolume")}
     for claim in cluster.all("PersistentVolumeClaim"):
         name = f"pvc-{claim['metadata']['uid']}"
-        ours = claim["spec"].get("storageClassName") == STORAGE_CLASS
+        ours = claim["spec"].get("storageClassName") == _STORAGE_CLASS
         if ours and name not in volumes and not claim["spec"].get("volumeName"):
             cluster.apply(_provision(name, claim, files))
     for name, volume in volumes.items():
@@ -211,7 +209,7 @@ def _provision(name: str, claim: Object, files: Mapping[str, bytes]) -> Object:
     return {
         "apiVersion": "v1",
         "kind": "PersistentVolume",
-        "metadata": {"name": name, "annotations": {"pv.kubernetes.io/provisioned-by": PROVISIONER}},
+        "metadata": {"name": name, "annotations": {"pv.kubernetes.io/provisioned-by": _PROVISIONER}},
         "spec": {
             "accessModes": spec["accessModes"],
             "capacity": {"storage": size},

@@ -12,7 +12,7 @@ from dynorig.diffs import Field, differences
 from dynorig.offline.mocks import declare
 from dynorig.offline.provider import difference
 from dynorig.preview.changes import Change, effects
-from dynorig.preview.comparison import Base, Outcome
+from dynorig.preview.comparison import Base, PreviewOutcome
 from dynorig.preview.markdown import LIMIT, render
 from dynorig.preview.side import Revision
 from dynorig.program.stack import deploy
@@ -81,7 +81,7 @@ def test_fields_are_found_inside_json_and_named_lists():
 
 def rendered(settings, found=()):
     revision = Revision(root=ROOT, in_project=True, file=read_stack("b200", ROOT))
-    return render(Outcome(revision, Base("0" * 40, revision, settings=settings), list(found)))
+    return render(PreviewOutcome(revision, Base("0" * 40, revision, settings=settings), list(found)))
 
 
 @given(st.text("`<>@[]|*\n\r x", min_size=1).filter(lambda text: text.count("\n") < 2))

@@ -54,7 +54,7 @@ class Hub(socketserver.ThreadingTCPServer):
     request_queue_size = 128
 
     def __init__(self, address: tuple[str, int], repositories: Repositories) -> None:
-        super().__init__(address, _Handler)
+        super().__init__(address, _HubHandler)
         self._repositories = repositories
 
     def respond(self, request: Request) -> Response:
@@ -120,7 +120,7 @@ def _workload(path: str, query: Mapping[str, str]) -> Response:
     return error(404, "The workloads are trace.jsonl, sharegpt.json and questions.jsonl")
 
 
-class _Handler(BaseHTTPRequestHandler):
+class _HubHandler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
     server: Hub

@@ -14,7 +14,7 @@ FAULTS = ("crash", "oom", "follower-crash", "listed-but-failing", "short-answers
 
 
 @dataclass(frozen=True)
-class Engine:
+class MockEngine:
     model: Path
     """The folder with the tokenizer and config."""
     served_name: str
@@ -81,7 +81,7 @@ def fault() -> str:
     return chosen
 
 
-def load(engine: Engine, started: float) -> None:
+def load(engine: MockEngine, started: float) -> None:
     """Takes until DYNORIG_MOCK_LOAD_SECONDS after `started`, a `time.monotonic()`."""
     print(f"Simulated engine: {engine}")
     seconds = float(os.environ.get("DYNORIG_MOCK_LOAD_SECONDS", 0))

@@ -4,7 +4,7 @@ import sys
 import time
 from pathlib import Path
 
-from .engine import Engine, exit_on_sigterm
+from .engine import MockEngine, exit_on_sigterm
 from .flags import Flags
 from .server import serve_http
 
@@ -17,13 +17,13 @@ def read_flags(arguments: list[str]) -> Flags:
     return Flags(arguments, ["llamacpp"], _SHORT)
 
 
-def engine_from(flags: Flags) -> Engine:
+def engine_from(flags: Flags) -> MockEngine:
     model = Path(flags.text("model"))
     if not model.is_file():
         sys.exit(f"failed to load model '{model}': no such file in the cache")
     slots = flags.number("parallel", 0)
     shares = slots if slots and not flags.switch("kv-unified", False) else 1
-    return Engine(
+    return MockEngine(
         model=TOKENIZER,
         served_name=flags.text("alias", model.name),
         context_length=flags.number("ctx-size", 262_144) // shares,

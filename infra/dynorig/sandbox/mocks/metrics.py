@@ -7,7 +7,7 @@ import threading
 from contextlib import closing, suppress
 from urllib.request import ProxyHandler, build_opener
 
-from .engine import Engine
+from .engine import MockEngine
 from .relay import Relay
 
 _MOCKERS_PORT = 18001
@@ -40,7 +40,7 @@ def engine_page(page: str, names: str | None, *, dynamo: bool) -> str:
 class MetricsRelay(Relay):
     """Answers a connection that opens with `GET /metrics`, and forwards any other."""
 
-    def __init__(self, host: str, port: int, engine: Engine, *, dynamo: bool) -> None:
+    def __init__(self, host: str, port: int, engine: MockEngine, *, dynamo: bool) -> None:
         super().__init__(host, port)
         self._names, self._dynamo = engine.metric_names, dynamo
         os.environ["DYN_SYSTEM_PORT"] = str(_MOCKERS_PORT)
@@ -61,7 +61,7 @@ class MetricsRelay(Relay):
         await (await asyncio.start_server(self.answer, host, port, backlog=1024)).serve_forever()
 
 
-def relay_system_port(engine: Engine) -> None:
+def relay_system_port(engine: MockEngine) -> None:
     """Takes the port on which a Dynamo worker would show names that its engine does not have."""
     port = int(os.environ.get("DYN_SYSTEM_PORT", 0))
     if port > 0 and port != _MOCKERS_PORT and engine.metric_names != "vllm":

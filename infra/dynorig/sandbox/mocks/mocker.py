@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from importlib import import_module
 from typing import Any
 
-from .engine import Engine, fault, load
+from .engine import MockEngine, fault, load
 from .group import check_gpus, follow, lead
 from .metrics import relay_system_port
 from .nvidia_smi import visible_gpus
@@ -19,7 +19,7 @@ BLOCK_TOKENS = 64
 CACHE_TOKENS = 4 << 20
 
 
-def serve(engine: Engine, started: float) -> None:
+def serve(engine: MockEngine, started: float) -> None:
     if engine.group.rank:
         load(engine, started)
         follow(engine.group)
@@ -56,7 +56,7 @@ def serve(engine: Engine, started: float) -> None:
     mocker.main()
 
 
-def mocker_arguments(engine: Engine, endpoint: str) -> list[str]:
+def mocker_arguments(engine: MockEngine, endpoint: str) -> list[str]:
     return [
         f"--model-path={engine.model}",
         f"--model-name={engine.served_name}",
@@ -74,7 +74,7 @@ def mocker_arguments(engine: Engine, endpoint: str) -> list[str]:
     ]
 
 
-async def _serve_badly(engine: Engine, path: str) -> None:
+async def _serve_badly(engine: MockEngine, path: str) -> None:
     """The mocker cannot be made to fail, so the faults have a worker of their own."""
     llm = import_module("dynamo.llm")
     runtime, _ = import_module("dynamo.common.utils.runtime").create_runtime(os.environ["DYN_DISCOVERY_BACKEND"], "tcp")

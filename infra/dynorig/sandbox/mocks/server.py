@@ -11,14 +11,14 @@ import time
 from contextlib import suppress
 from urllib.request import ProxyHandler, build_opener
 
-from .engine import Engine
+from .engine import MockEngine
 from .metrics import MetricsRelay
 from .mocker import serve
 
 _FRONTEND = ("127.0.0.1", 18000)
 
 
-def serve_http(engine: Engine, host: str, port: int, started: float) -> None:
+def serve_http(engine: MockEngine, host: str, port: int, started: float) -> None:
     os.environ.update(DYN_DISCOVERY_BACKEND="file", DYN_FILE_KV=tempfile.mkdtemp())
     frontend = subprocess.Popen(
         [sys.executable, "-m", "dynamo.frontend", f"--http-host={_FRONTEND[0]}", f"--http-port={_FRONTEND[1]}"]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import yaml
 
-from .engine import Engine, exit_on_sigterm, model_context, role_of, snapshot
+from .engine import MockEngine, exit_on_sigterm, model_context, role_of, snapshot
 from .flags import Flags
 from .group import Group
 from .mocker import serve
@@ -44,7 +44,7 @@ def _read(arguments: list[str], lists: list[str]) -> Flags:
     return Flags([*from_file, *arguments], lists, {}, abbreviations=True)
 
 
-def engine_from(flags: Flags) -> Engine:
+def engine_from(flags: Flags) -> MockEngine:
     model = flags.text("model-path")
     folder = snapshot(model, flags.text("revision", "main"))
     if draft := flags.text("speculative-draft-model-path"):
@@ -54,7 +54,7 @@ def engine_from(flags: Flags) -> Engine:
     # Data-parallel attention divides the tensor-parallel GPUs, and needs no more.
     copies = 1 if flags.switch("enable-dp-attention", False) else flags.number("dp-size", 1)
     leader, _, port = flags.text("dist-init-addr", "127.0.0.1:29500").rpartition(":")
-    return Engine(
+    return MockEngine(
         model=folder,
         served_name=flags.text("served-model-name", model),
         context_length=flags.number("context-length", model_context(folder)),

@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from .engine import Engine, exit_on_sigterm, model_context, role_of, snapshot
+from .engine import MockEngine, exit_on_sigterm, model_context, role_of, snapshot
 from .mocker import serve
 from .mpi import launched_group
 
@@ -24,7 +24,7 @@ def worker() -> None:
     serve(engine_from(sys.argv[1:]), started)
 
 
-def engine_from(arguments: Sequence[str]) -> Engine:
+def engine_from(arguments: Sequence[str]) -> MockEngine:
     flags = _parse(arguments)
     # As in the real worker, the file wins over the flags.
     settings = {name: getattr(flags, name) for name in (*_DEFAULTS, "tensor_parallel_size", "pipeline_parallel_size")}
@@ -47,7 +47,7 @@ def engine_from(arguments: Sequence[str]) -> Engine:
     group, ranks = launched_group()
     if ranks not in (None, gpus):
         sys.exit(f"ValueError: the world size ({gpus}) must equal the number of MPI ranks ({ranks})")
-    return Engine(
+    return MockEngine(
         model=model,
         served_name=flags.served_model_name or flags.model,
         context_length=settings["max_seq_len"] or model_context(model),

@@ -4,7 +4,7 @@ import json
 import sys
 import time
 
-from .engine import Engine, exit_on_sigterm, model_context, role_of, snapshot
+from .engine import MockEngine, exit_on_sigterm, model_context, role_of, snapshot
 from .flags import Flags
 from .group import Group
 from .mocker import BLOCK_TOKENS, serve
@@ -42,7 +42,7 @@ def server() -> None:
     )
 
 
-def engine_from(model: str, flags: Flags) -> Engine:
+def engine_from(model: str, flags: Flags) -> MockEngine:
     folder = snapshot(model, flags.text("revision", "main"))
     speculation = json.loads(flags.text("speculative-config", "{}"))
     if draft := speculation.get("model") or flags.text("speculative-config.model") or flags.text("spec-model"):
@@ -52,7 +52,7 @@ def engine_from(model: str, flags: Flags) -> Engine:
     tensor_parallel = flags.number("tensor-parallel-size", 1)
     all_ranks = 1 if flags.text("data-parallel-rank") else flags.number("data-parallel-size", 1)
     data_parallel = flags.number("data-parallel-size-local", all_ranks)
-    return Engine(
+    return MockEngine(
         model=folder,
         served_name=flags.text("served-model-name", model),
         context_length=flags.number("max-model-len", model_context(folder)),

@@ -14,7 +14,14 @@ from pathlib import Path
 from lightkube import ApiError
 
 from dynorig.config.sandbox_layer import RDMA_RESOURCES
-from dynorig.sandbox.cluster import CONNECTION_ERRORS, Cluster, Object, owned_by, owner_reference, serve_storage
+from dynorig.sandbox.cluster import (
+    CONNECTION_ERRORS,
+    ControllerClient,
+    Object,
+    owned_by,
+    owner_reference,
+    serve_storage,
+)
 from dynorig.sandbox.hub.repositories import Repositories
 from dynorig.sandbox.hub.server import Hub
 from dynorig.sandbox.node import credentials, daemons, machine
@@ -56,7 +63,7 @@ def boot(settings: NodeSettings, fail: Fail) -> None:
     credentials.write_kubeconfig(credentials.KUBECONFIG, server, token)
     _until("etcd", lambda: _listens("127.0.0.1", 2379))
     start(daemons.api_server())
-    cluster = Cluster(credentials.KUBECONFIG)
+    cluster = ControllerClient(credentials.KUBECONFIG)
     start(machine.containerd(node, settings.tools.values()))
     enlarged = machine.as_large_as(settings)
     repositories = Repositories(Path(settings.tools["tokenizer"]), settings.gguf_files, settings.real_repositories)
@@ -106,7 +113,7 @@ def _supervise(name: str, command: list[str], fail: Fail) -> None:
     threading.Thread(target=wait, daemon=True).start()
 
 
-def _start_lws_on_demand(cluster: Cluster, fail: Fail) -> None:
+def _start_lws_on_demand(cluster: ControllerClient, fail: Fail) -> None:
     """Most sandboxes never see a LeaderWorkerSet, and so need not wait for another Python to start."""
     started = threading.Event()
 
@@ -118,7 +125,7 @@ def _start_lws_on_demand(cluster: Cluster, fail: Fail) -> None:
     cluster.control([lws.LWS], start)
 
 
-def _serve_compute_domains(cluster: Cluster) -> None:
+def _serve_compute_domains(cluster: ControllerClient) -> None:
     """Gives each domain the template that its pods name. Its claims ask for no device, so they need no driver."""
     for domain in cluster.all("ComputeDomain"):
         metadata = domain["metadata"]
@@ -159,7 +166,7 @@ def _has(resource: Object, condition: str) -> bool:
     return any((found["type"], found["status"]) == (condition, "True") for found in conditions)
 
 
-def _add_gpus(cluster: Cluster, settings: NodeSettings) -> None:
+def _add_gpus(cluster: ControllerClient, settings: NodeSettings) -> None:
     """To the scheduler a GPU is only a number."""
     node = {"name": NODE_NAME}
     if settings.gpu_product:

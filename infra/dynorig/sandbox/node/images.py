@@ -1,4 +1,7 @@
-"""Nearly empty mocks of the images that recipes use. Their programs come from the host's /usr and the tool folders."""
+"""Nearly empty mocks of the images that recipes use, and the registry that serves them.
+
+Their programs come from the host's /usr and the tool folders.
+"""
 
 import hashlib
 import io
@@ -20,6 +23,9 @@ from dynorig.sandbox.support import program
 from dynorig_components import engines
 
 PAUSE_IMAGE = "sandbox.invalid/pause:1"
+ADDRESS = ("127.0.0.1", 5000)
+_ROUTE = re.compile(r"/v2/(?P<repository>.+)/(?P<kind>manifests|blobs)/(?P<reference>[^/?]+)(\?.*)?")
+_MANIFEST = "application/vnd.oci.image.manifest.v1+json"
 _MOCKS = Path(__file__).parents[1] / "mocks"
 _OPTIONS = Path(engines.__file__).parent / "options"
 _USER = 1000
@@ -151,11 +157,6 @@ def _add(archive: tarfile.TarFile, name: str, data: bytes) -> None:
     archive.addfile(entry, io.BytesIO(data))
 
 
-ADDRESS = ("127.0.0.1", 5000)
-_ROUTE = re.compile(r"/v2/(?P<repository>.+)/(?P<kind>manifests|blobs)/(?P<reference>[^/?]+)(\?.*)?")
-_MANIFEST = "application/vnd.oci.image.manifest.v1+json"
-
-
 def _digest(content: bytes) -> str:
     return f"sha256:{hashlib.sha256(content).hexdigest()}"
 
@@ -164,7 +165,7 @@ class Registry(socketserver.ThreadingTCPServer):
     daemon_threads = True
 
     def __init__(self, tools: Mapping[str, str], address: tuple[str, int] = ADDRESS) -> None:
-        super().__init__(address, _Handler)
+        super().__init__(address, _RegistryHandler)
         self._tools = tools
         self._by_digest: dict[str, bytes] = {}
         self._lock = threading.Lock()
@@ -193,7 +194,7 @@ class Registry(socketserver.ThreadingTCPServer):
         return manifest.encode()
 
 
-class _Handler(BaseHTTPRequestHandler):
+class _RegistryHandler(BaseHTTPRequestHandler):
     server: Registry
 
     def do_GET(self) -> None:

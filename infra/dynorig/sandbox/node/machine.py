@@ -13,6 +13,15 @@ from dynorig.sandbox.node.images import ADDRESS, PAUSE_IMAGE
 from dynorig.sandbox.settings import LOGS, NODE_IP, POD_NETWORK, SERVICE_NETWORK, STATE, VOLUMES, NodeSettings
 from dynorig.sandbox.support import containerd_version
 
+SOCKET = Path("/run/containerd/containerd.sock")
+_MIRROR = "http://{}:{}".format(*ADDRESS)
+_DROP_LIMITS = """import json, sys
+path = sys.argv[sys.argv.index("--bundle") + 1] + "/config.json"
+spec = json.load(open(path))
+spec["linux"].update(cgroupsPath=None, resources=None)
+open(path, "w").write(json.dumps(spec))
+"""
+
 
 def call(*command: str | Path, stdin: str = "", keep: tuple[int, ...] = ()) -> str:
     return subprocess.run(command, input=stdin, capture_output=True, text=True, check=True, pass_fds=keep).stdout
@@ -76,16 +85,6 @@ def as_large_as(settings: NodeSettings) -> list[str]:
         exec "$@"
     """
     return ["unshare", "--mount", "--propagation", "unchanged", "sh", "-ec", script, "-"]
-
-
-SOCKET = Path("/run/containerd/containerd.sock")
-_MIRROR = "http://{}:{}".format(*ADDRESS)
-_DROP_LIMITS = """import json, sys
-path = sys.argv[sys.argv.index("--bundle") + 1] + "/config.json"
-spec = json.load(open(path))
-spec["linux"].update(cgroupsPath=None, resources=None)
-open(path, "w").write(json.dumps(spec))
-"""
 
 
 def containerd(node: Path, shown_to_pods: Iterable[str]) -> list[str]:

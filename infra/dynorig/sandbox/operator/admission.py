@@ -32,10 +32,10 @@ def serve_webhook() -> Object:
         "resources": ["dynamographdeployments", "dynamocomponentdeployments"],
     }
     graphs = {"name": "vdynamographdeployment.kb.io", "rules": [rule]}
-    return webhook.serve(_Handler, "ValidatingWebhookConfiguration", "dynamo-operator-validating", graphs)
+    return webhook.serve(_GraphWebhook, "ValidatingWebhookConfiguration", "dynamo-operator-validating", graphs)
 
 
-class _Handler(webhook.Reviewer):
+class _GraphWebhook(webhook.Reviewer):
     def review(self, request: Object) -> Object:
         found = list(errors(request["object"], request.get("oldObject")))
         return {"allowed": not found, "status": {"message": "; ".join(found)}}

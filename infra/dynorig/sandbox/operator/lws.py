@@ -11,7 +11,7 @@ import time
 
 from lightkube import ApiError
 
-from dynorig.sandbox.cluster import Cluster, Object, owned_by, owner_reference
+from dynorig.sandbox.cluster import ControllerClient, Object, owned_by, owner_reference
 from dynorig.sandbox.node.credentials import KUBECONFIG
 from dynorig.sandbox.operator import webhook
 
@@ -22,7 +22,7 @@ NAME, GROUP_INDEX, GROUP_KEY, WORKER_INDEX, SIZE = (
 
 
 class GroupController:
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: ControllerClient) -> None:
         self._cluster = cluster
         self._applied: dict[str, int] = {}
         """By uid, the generation of each LeaderWorkerSet whose objects were last applied."""
@@ -176,7 +176,7 @@ class _PodWebhook(webhook.Reviewer):
 
 
 def main() -> None:
-    cluster = Cluster(KUBECONFIG)
+    cluster = ControllerClient(KUBECONFIG)
     pods = {
         "name": "mpod.kb.io",
         "rules": [{"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["pods"]}],

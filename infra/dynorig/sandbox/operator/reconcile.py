@@ -10,7 +10,7 @@ from pathlib import Path
 import yaml
 from lightkube import ApiError
 
-from dynorig.sandbox.cluster import Cluster, Object, log, owned_by
+from dynorig.sandbox.cluster import ControllerClient, Object, log, owned_by
 from dynorig.sandbox.operator import objects, versions
 from dynorig.sandbox.operator.lws import LWS
 from dynorig.sandbox.operator.objects import DCD, FINALIZER, GRAPH
@@ -27,7 +27,7 @@ def definitions() -> list[Object]:
 
 
 class Operator:
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: ControllerClient) -> None:
         self._cluster = cluster
         self._applied: dict[str, int] = {}
         """By uid, the generation of each graph and DCD whose objects were last applied."""
