@@ -131,7 +131,7 @@ def worker_pods(deployed: Deployed, graph: Graph) -> set[tuple[str, int]]:
 
 
 def pod_logs_of(graph: Graph, read_state: Callable[[], Deployed], progress: Progress) -> PodLogs:
-    def connect() -> KubeApi | None:
+    def connect() -> "KubeApi | None":
         deployed = read_state()
         remember_secrets(deployed.secrets)
         return KubeApi(deployed.connection, patience_seconds=0) if deployed.connection else None
