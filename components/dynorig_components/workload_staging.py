@@ -31,6 +31,7 @@ class WorkloadStaging(KubeComponent):
         spec: The benchmark whose workload and accuracy questions are staged.
         context_length: The server's context in tokens. Staging fails if no request fits.
         access: The Deployment of a `VolumeAccess`, through which a local file is uploaded.
+        untrusted_tokenizer: A tokenizer's folder on the volume. Staging fails if it needs its own code.
         job: The Job's name.
         opts: Pulumi resource options.
     """
@@ -49,6 +50,7 @@ class WorkloadStaging(KubeComponent):
         spec: BenchmarkSpec,
         context_length: int,
         access: pulumi.Input[str],
+        untrusted_tokenizer: str | None = None,
         job: str = "workload-staging",
         opts: pulumi.ResourceOptions | None = None,
     ) -> None:
@@ -58,6 +60,7 @@ class WorkloadStaging(KubeComponent):
             workload=_uploaded(spec.workload, uploads),
             context_length=context_length,
             accuracy=_uploaded(spec.accuracy, uploads) if spec.accuracy else None,
+            untrusted_tokenizer=untrusted_tokenizer,
         )
         uid = self._job(staging_job(job, spec.image, as_job_input(staged.model_dump(mode="json")), pods))
         summary = self._wait(await_staging, {"job": job, "access": access, "uploads": uploads, "uid": uid}, key=uid)

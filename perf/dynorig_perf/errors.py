@@ -9,6 +9,9 @@ KEY_ADVICE = (
     "Check --api-key-env NAME, the variable that holds this server's key: no key is sent without it. "
     "If the server wants it in a header such as `api-key`, add --api-key-header."
 )
+TOKENIZER_CODE_ADVICE = (
+    "The tokenizer needs its own Python code. If you trust that code, set benchmark.trustTokenizerCode."
+)
 
 
 class InputError(Exception):

@@ -25,7 +25,7 @@ TIMINGS = {
 
 STREAM_ERROR = "with an error in the stream"
 
-_GOOD_ENDINGS = {"stop", "length", "tool_calls", "function_call", "eos", "eos_token", "stop_sequence", "end_turn"}
+GOOD_ENDINGS = {"stop", "length", "tool_calls", "function_call", "eos", "eos_token", "stop_sequence", "end_turn"}
 _NO_TEXT = "InvalidInferenceResultError"
 _LATE_END = 1.01
 _CONTEXT_EXCEEDED = re.compile(
@@ -223,7 +223,7 @@ def parse_request(record: dict[str, Any], asked: Summary, usage_expected: bool, 
         models=tuple(str(name) for name in seen.get("models", ())),
     )
     if failure := _failure(error, seen, streamed=bool(arrivals), counted=bool(counted)):
-        return replace(request, outcome=failure[0], error=failure[1][:80], message=_one_line(failure[2]))
+        return replace(request, outcome=failure[0], error=failure[1][:80], message=error_line(failure[2]))
     if metadata.get("was_cancelled") or not request.output_tokens or (usage_expected and counted is None):
         return replace(request, outcome=Outcome.CUT_SHORT, error="ended without a token count")
     exact = counted is not None or asked.server_counts
@@ -256,7 +256,7 @@ def _cut_short(request: Request, seen: dict[str, Any], *, forced: bool, exact: b
     """Why an answer without an error is not whole. `exact` says that the server counted it."""
     wanted, ending = request.asked_tokens or 0, str(seen.get("finish_reason") or "").lower()
     missing = wanted - request.output_tokens
-    if ending and ending not in _GOOD_ENDINGS:
+    if ending and ending not in GOOD_ENDINGS:
         return f"ended with the finish reason {ending!r}"
     if seen and not ending:
         return "ended without a finish reason"
@@ -299,7 +299,8 @@ def _asked_tokens(length: float | None, mismatch_percent: float | None, asked: S
     return round(length / (1 + mismatch_percent / 100)) if mismatch_percent > -100 else math.inf
 
 
-def _one_line(body: str) -> str:
+def error_line(body: str) -> str:
+    """The start of an error body's sentence, on one line."""
     return " ".join(server_message(body).split())[:200]
 
 

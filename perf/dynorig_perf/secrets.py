@@ -48,6 +48,8 @@ _NOT_A_VALUE = re.compile(
     r"|(?i:true|false|none|null|empty)|[.~]?/[a-z0-9_.-]+/[\w./-]*|[.~]?/[\w-]+\.\w+"
 )
 _WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_LONG_WORD = re.compile(r'\\u[0-9a-fA-F]{4}|\\.|"model": ?"[^"]*"|(?P<word>[\w+/-]{16,}={0,2})', re.ASCII)
+"""It steps over an escape, so that JSON stays whole, and over the model's name, which the verdict compares."""
 _PASSWORDS = {"password", "passwd", "passphrase"}
 _CREDENTIALS = {"apikey", "authtoken", "authorization", "credential", "credentials", "cookie", *_PASSWORDS}
 _SECRET_KEYS = {"api", "access", "secret", "private", "auth", "license", "account", "subscription", "master", "signing"}
@@ -85,6 +87,14 @@ def redact_reply(text: str) -> str:
     except (ValueError, RecursionError):
         return redact(text)
     return text if shown == tree else json.dumps(shown)
+
+
+def redact_error(text: str) -> str:
+    """Like `redact_reply`, and also hides each word that looks random.
+
+    A worker's error may quote a credential that has no name, no known form, and is not in this process.
+    """
+    return _LONG_WORD.sub(lambda found: HIDDEN if _looks_random(found["word"] or "") else found[0], redact_reply(text))
 
 
 def redact_written(tree: Any) -> Any:
@@ -156,6 +166,15 @@ def _by_form_and_name(text: str) -> str:
             parts += [text[done : value.start(group)], HIDDEN]
             done = value.end(group)
     return "".join([*parts, text[done:]])
+
+
+def _looks_random(word: str) -> bool:
+    """Whether a long stretch has many digits among its letters, or changes case or kind more often than a name does."""
+    for stretch in re.findall(r"[A-Za-z0-9]{12,}", word):
+        digits, pieces = sum(map(str.isdigit, stretch)), len(re.findall(r"[A-Z]?[a-z]+|[A-Z]+|\d+", stretch))
+        if len(stretch) - digits > 1 and (digits > 3 or pieces * 3 > len(stretch)):
+            return True
+    return False
 
 
 def _parameter(found: str, following: str) -> str:

@@ -160,7 +160,7 @@ def test_a_trace_in_blocks_of_16_replays_its_conversations_on_its_timestamps(pro
     rows = [first | {"timestamp": 9000 + 4000 * at, "session_id": at, "hash_ids": [1, 2, 3 + at]} for at in range(3)]
     rows += [{"input_length": 10, "output_length": 3, "session_id": at, "delay": 200} for at in range(3)]
     (project.folder / "trace.jsonl").write_text(lines(rows))
-    workload = {"kind": "trace", "source": "trace.jsonl", "schedule": "timestamps", "speedup": 2}
+    workload = {"kind": "trace", "source": "trace.jsonl", "schedule": "timestamps", "speedup": 2, "timeUnit": "ms"}
 
     with TimedServer() as server:
         point, sent = measured(project, server, workload=workload)

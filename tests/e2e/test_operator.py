@@ -203,7 +203,7 @@ def test_two_graphs_in_one_namespace_are_each_measured_and_kv_routing_finds_a_co
     ]
     (team.folder / "chats.jsonl").write_text(lines(rows))
     load = {"concurrency": None, "requestRate": 10, "goodput": {"ttftMs": 60_000}}
-    load["workload"] = {"kind": "trace", "source": "chats.jsonl"}
+    load["workload"] = {"kind": "trace", "source": "chats.jsonl", "timeUnit": "ms"}
     routed = {"workers": 4, "router": "kv", "kvEvents": True}
     team.configure(serving=routed, enabled=False)
     team.sh(UP)

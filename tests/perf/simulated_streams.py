@@ -80,15 +80,16 @@ def play(habits, rng):
     return [(arrival(place), event) for place, (_, event) in enumerate(events)]
 
 
-def tried(habits):
-    """What the trial before the points finds."""
+def tried(habits, chats=None, when_instructed=None):
+    """What the trial before the points finds. A system prompt gives the server the habits `when_instructed`."""
 
     class Transport:
         def open(self, method, path, body, seconds):
-            events = play(replace(habits, asked=body["max_completion_tokens"]), random.Random(0))
+            now = when_instructed if body["messages"][0]["role"] == "system" else habits
+            events = play(replace(now, asked=body["max_completion_tokens"]), random.Random(0))
             return nullcontext((Reply(path, 200, ""), [f"data: {json.dumps(event)}" for _, event in events]))
 
-    return count_silent_tokens(ServerClient(Transport()), Endpoint(url="", model=habits.model, tokenizer=""))
+    return count_silent_tokens(ServerClient(Transport()), Endpoint(url="", model=habits.model, tokenizer=""), chats)
 
 
 def recorded(habits, number=0, start_ms=0, seed=0):

@@ -1,15 +1,18 @@
 """Timestamps, sessions and whole chats."""
 
+import base64
+import io
 import json
 
 import pytest
+from PIL import Image
 
 from dynorig.tune.replay_inputs import trace_of
 from dynorig_perf.errors import InputError
 from dynorig_perf.job.inputs import StagingInput
 from dynorig_perf.job.stage import stage_workload
 from dynorig_perf.runner.aiperf_command import point_command
-from dynorig_perf.runner.aiperf_hooks import BLOCK_TOKENS_VARIABLE
+from dynorig_perf.runner.aiperf_hooks import BLOCK_TOKENS_VARIABLE, tag_images
 from dynorig_perf.specs import WorkloadSpec
 from dynorig_perf.workloads.sharegpt import write_with_prefix
 from tests.perf.test_job_benchmark import job_input
@@ -63,13 +66,21 @@ def test_timestamps_that_look_like_seconds_need_their_unit(tmp_path, seconds, sp
     assert read(tmp_path, rows, time_unit="ms", **settings)[0].scheduled_seconds == pytest.approx(span / 1000)
 
 
-@pytest.mark.parametrize("delay", [1.5, 30])
+@pytest.mark.parametrize("delay", [1.5, 30, 60, 900])
 def test_delays_that_could_be_seconds_need_their_unit(tmp_path, delay):
     rows = lines([turn(5, session_id=1), turn(5, session_id=1, delay=delay)])
 
     with pytest.raises(InputError, match=r"`delay` .* Set benchmark\.workload\.timeUnit"):
         read(tmp_path, rows)
     assert read(tmp_path, rows, time_unit="ms")[1][1]["delay"] == delay
+
+
+def test_a_delay_whose_unit_is_assumed_is_named_in_the_results_notes(tmp_path):
+    rows = lines([turn(5, session_id=1), turn(5, session_id=1, delay=1500)])
+
+    (note,) = read(tmp_path, rows)[0].differences
+    assert note.startswith("`delay` is read as milliseconds in 1 row.")
+    assert read(tmp_path, rows, time_unit="ms")[0].differences == []
 
 
 def test_the_time_unit_applies_to_delays_too(tmp_path):
@@ -200,6 +211,38 @@ def test_points_share_no_prefix_and_the_rows_of_one_point_keep_theirs(tmp_path, 
     (first, second), (later, _) = prompts(1), prompts(2)
     assert first[:80] != later[:80]
     assert first.replace('"A"', '"B"') == second
+
+
+def showing(url):
+    return {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}, "uuid": "u"}]}]}
+
+
+@pytest.mark.parametrize(("form", "mode"), [("PNG", "RGBA"), ("PNG", "P"), ("JPEG", "RGB"), ("WEBP", "RGB")])
+def test_points_share_no_inline_image_and_the_rows_of_one_point_keep_theirs(tmp_path, form, mode):
+    Image.new("RGB", (90, 60), "red").convert(mode).save(file := io.BytesIO(), form)
+    row = showing(f"data:image/{form.lower()};base64,{base64.b64encode(file.getvalue()).decode()}")
+
+    def pixels(seed):
+        (tmp_path / "point").write_text(lines([row, row]))
+        tag_images(tmp_path / "point", seed)
+        first, second = (tmp_path / "point").read_text().splitlines()
+        (part,) = json.loads(first)["messages"][0]["content"]
+        image = Image.open(io.BytesIO(base64.b64decode(part["image_url"]["url"].partition(",")[2])))
+        assert (second, image.size, image.format, part.get("uuid")) == (first, (90, 60), form, None)
+        return image.convert("RGB").resize((22, 15)).tobytes()
+
+    assert len({pixels(seed) for seed in range(20)}) == 20
+
+
+@pytest.mark.parametrize(("url", "notes"), [("https://example.com/cat.jpg", 1), ("data:,damaged", 0)])
+def test_an_image_that_cannot_be_tagged_is_sent_as_it_is_and_a_linked_one_is_noted(tmp_path, url, notes):
+    found, kept = read(tmp_path, lines([showing(url)]), "sharegpt")
+    (tmp_path / "point").write_text(lines(kept))
+
+    tag_images(tmp_path / "point", 1)
+
+    assert url in (tmp_path / "point").read_text()
+    assert sum("cannot be tagged in 1 row" in each for each in found.differences) == notes
 
 
 def test_on_request_a_chat_is_replayed_whole_up_to_each_answer(tmp_path):

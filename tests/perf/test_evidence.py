@@ -142,6 +142,14 @@ def test_the_trial_counts_the_first_tokens_that_are_neither_streamed_nor_reporte
     assert tried(habits) == silent
 
 
+def test_the_trial_finds_hidden_reasoning_that_only_the_workloads_system_prompt_turns_on(tmp_path):
+    messages = [{"role": "system", "content": "Think first."}, {"role": "user", "content": "Hi"}]
+    (tmp_path / "chats").write_text(json.dumps({"messages": messages}))
+    hiding = Habits(thought=40, thought_field=None, thought_usage=None)
+
+    assert tried(Habits(), tmp_path / "chats", when_instructed=hiding) == 8
+
+
 @pytest.mark.parametrize(
     "error",
     [

@@ -10,9 +10,11 @@ from pathlib import Path
 
 import pytest
 
+from dynorig.sandbox.toolbox import toolbox
 from dynorig_perf.errors import InputError, RunError
 from dynorig_perf.job import runtime
 from dynorig_perf.job.stage import stage
+from tests.e2e.harness import ROOT
 from tests.perf.test_workloads import ROWS, STAGED, lines
 
 PACKED = gzip.compress(lines(row | {"timestamp": 0} for row in ROWS).encode("utf-8-sig"), mtime=0)
@@ -125,3 +127,33 @@ def test_a_fixed_workload_has_nothing_to_stage(workloads):
     order = {"workload": {"kind": "fixed", "inputTokens": 8, "outputTokens": 8, "requests": 1}, "contextLength": 64}
 
     assert (stage(json.dumps(order)), list(workloads.iterdir())) == ({}, [])
+
+
+TRY_TOKENIZERS = """
+import json, sys
+from dynorig_perf.job.stage import InputError, stage
+for folder in sys.argv[1:]:
+    try:
+        print(stage(json.dumps({"workload": {"kind": "fixed"}, "contextLength": 99, "untrustedTokenizer": folder})))
+    except InputError as error:
+        print(error)
+"""
+
+
+@pytest.mark.slow
+def test_a_tokenizer_is_refused_only_if_it_cannot_load_without_its_own_code(tmp_path):
+    model = {"type": "WordLevel", "vocab": {"a": 0}, "unk_token": "a"}
+    folders = [tmp_path / name for name in ("Own", "PreTrainedTokenizerFast")]
+    for folder in folders:
+        folder.mkdir()
+        config = {"tokenizer_class": folder.name, "auto_map": {"AutoTokenizer": [None, "own.Own"]}}
+        (folder / "tokenizer_config.json").write_text(json.dumps(config))
+        (folder / "tokenizer.json").write_text(json.dumps({"version": "1.0", "added_tokens": [], "model": model}))
+        (folder / "own.py").write_text("print('It ran.')")
+    command = [toolbox(print).aiperf / "bin/python", "-c", TRY_TOKENIZERS, *folders, tmp_path / "absent"]
+
+    done = subprocess.run(command, cwd=ROOT / "perf", env={"HF_HUB_OFFLINE": "1"}, capture_output=True, text=True)
+
+    refusal, *others = done.stdout.splitlines()
+    assert "set benchmark.trustTokenizerCode" in refusal
+    assert others == ["{}", "{}"], done.stderr

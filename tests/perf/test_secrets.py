@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dynorig_perf import secrets
-from dynorig_perf.secrets import HIDDEN, redact, redact_reply, redact_tree, remember
+from dynorig_perf.secrets import HIDDEN, redact, redact_error, redact_reply, redact_tree, remember
 
 SEEDED = settings(derandomize=True, max_examples=200, deadline=None)
 VALUES = st.from_regex(r"[A-Z0-9][A-Za-z0-9+/_-]{6,30}[0-9]=?", fullmatch=True)
@@ -131,3 +131,30 @@ def test_a_value_that_this_process_holds_is_hidden_in_any_form(monkeypatch):
     hidden = redact("benchmark: plainwords, longer plain words, otherwords, EMPTY")
 
     assert hidden == f"benchmark: {HIDDEN}, {HIDDEN}, {HIDDEN}, EMPTY"
+
+
+@pytest.mark.parametrize(
+    "secret",
+    [
+        "q7Rk2Lm9XvB4nT8wZc1Y",
+        "9f86d081884c7d659a2feaa0c55ad015",
+        "kPz/R2mXq8LbVt4NwYc7+HdJ/aQ3eFs9GuZx1TiO",
+        "dXNlcjpwYXNzd29yZA==",
+    ],
+)
+def test_a_nameless_credential_in_a_servers_error_is_hidden_and_the_json_stays_whole(secret):
+    def event(word):
+        return (
+            f"data: {json.dumps({'error': {'message': f'Denied:{chr(10)}{word} é{word}', 'at': 1.2345678901234e-05}})}"
+        )
+
+    assert redact_error(event(secret)) == event(HIDDEN)
+
+
+def test_the_names_and_numbers_in_a_servers_error_stay():
+    error = (
+        "InvalidInferenceResultError: Qwen2ForCausalLM of Qwen/Qwen3-235B-A22B-Instruct-2507-FP8 has "
+        "context_length_exceeded at 1798572754000000000 in /model-cache/pinned/nvidia/Gemma-4-31B-IT-NVFP4"
+    )
+
+    assert redact_error(error) == error

@@ -19,6 +19,7 @@ from dynorig_components.model_download import ModelDownload
 from dynorig_components.specs.placement import WorkerPlacement
 from dynorig_components.storage import VolumeAccess
 from dynorig_components.workload_staging import WorkloadStaging
+from dynorig_perf.job.runtime import pinned_path
 
 _Component = TypeVar("_Component", bound=pulumi.Resource)
 
@@ -60,8 +61,9 @@ class Preparation:
         if not benchmark.enabled:
             return Prepared(download)
         access = self._access()
-        workload = {"spec": benchmark, "context_length": context, "access": access.deployment}
-        key = [benchmark.workload, benchmark.accuracy, benchmark.image, context]
+        checked = {"context_length": context, "untrusted_tokenizer": _untrusted_tokenizer(plan)}
+        workload = {"spec": benchmark, "access": access.deployment, **checked}
+        key = [benchmark.workload, benchmark.accuracy, benchmark.image, checked]
         staging = self._once(graph, WorkloadStaging, "staging", "workload-staging", [download], workload, key)
         return Prepared(download, access, staging)
 
@@ -120,6 +122,14 @@ def trial_pods(plan: Plan, setup: PodSetup, placement: WorkerPlacement, *, guard
     if guard:
         pods.append(_without_own_account(jobs.guard_deployment("guard", image, setup), setup))
     return [*(TrialPod(job.name, job.spec["template"], ends_early=True) for job in preparation), *pods]
+
+
+def _untrusted_tokenizer(plan: Plan) -> str | None:
+    """The folder of the benchmark's tokenizer, unless its code may run."""
+    deployment, name = plan.deployment, plan.deployment.tokenizer
+    if deployment.trusts_tokenizer_code or plan.benchmark.trust_tokenizer_code:
+        return None
+    return name if name.startswith("/") else str(pinned_path(name, deployment.tokenizer_revision))
 
 
 def _without_own_account(manifest: jobs.JobManifest, setup: PodSetup) -> TrialPod:

@@ -22,6 +22,8 @@ class StagingInput(Spec):
     context_length: int | None
     accuracy: AccuracySpec | None = None
     """Its `source` is like the workload's, or unset for a public task."""
+    untrusted_tokenizer: str | None = None
+    """The folder of a tokenizer that must load without its own code."""
 
 
 class StagedWorkload(Record):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from dynorig_perf.client import CHAT, HEALTH, MODELS, Json, NoReplyError, ServerClient, listed_models, objects
 from dynorig_perf.endpoint import Endpoint, PodGroup
 from dynorig_perf.errors import RunError
+from dynorig_perf.secrets import redact_error
 
 ROLE_LABEL = "dynorig.io/role"
 """`frontend`, or `worker` for every worker group."""
@@ -79,7 +80,7 @@ def complete_chat(client: ServerClient, model: str, **fields: object) -> tuple[s
             for key in ("content", "reasoning_content", "reasoning"):  # A model may not get past its thinking.
                 if isinstance(text := message.get(key), str) and text:
                     return text, reply.json
-    raise RunError(f"A chat completion failed with HTTP {reply.status}: {reply.text[:300].strip()}")
+    raise RunError(f"A chat completion failed with HTTP {reply.status}: {redact_error(reply.text)[:300].strip()}")
 
 
 def pods_pending(pods: list[Json], groups: Sequence[PodGroup]) -> str | None:

@@ -16,7 +16,8 @@ from urllib.error import HTTPError
 from urllib.parse import urlsplit
 from urllib.request import urlopen
 
-from dynorig_perf.errors import InputError, RunError
+from dynorig_perf.errors import TOKENIZER_CODE_ADVICE, InputError, RunError
+from dynorig_perf.job.hub import read_config
 from dynorig_perf.job.inputs import StagedQuestions, StagedWorkload, StagingInput
 from dynorig_perf.job.runtime import WORKLOADS, TransientError, on_volume, run_job, say, size_text, with_retries
 from dynorig_perf.specs import AccuracySpec, WorkloadSpec
@@ -111,11 +112,13 @@ _DIFFERENCES_BYTES = 2000
 
 
 def stage(input_json: str) -> dict[str, object]:
-    """With nothing to stage, this Job has still shown that the benchmark's image runs."""
+    """Stages the Job's files. With none, it has still shown that the benchmark's image runs."""
     job, summary = StagingInput.model_validate_json(input_json), {}
     for source in (job.workload.source, job.accuracy and job.accuracy.source):
         if source and not is_url(source):
             _await_upload(Path(source))
+    if job.untrusted_tokenizer:
+        _require_no_tokenizer_code(Path(job.untrusted_tokenizer))
     if job.workload.source:
         summary = stage_workload(job, on_volume(WORKLOADS), say, name="The uploaded workload").model_dump()
     if job.accuracy:
@@ -144,6 +147,17 @@ def stage_questions(
         clean = draft.replace(folder / f"{sha256}.jsonl")
     log(f"Staged {len(questions):,} questions")
     return StagedQuestions(path=str(clean), sha256=sha256, source_sha256=sha256_of(path), rows=len(questions))
+
+
+def _require_no_tokenizer_code(folder: Path) -> None:
+    """Many tokenizers that come with code also load without it, so this tries, as AIPerf will."""
+    if "auto_map" not in read_config(folder / "tokenizer_config.json"):
+        return
+    loader = import_module("transformers").AutoTokenizer
+    try:
+        loader.from_pretrained(str(folder), trust_remote_code=False)
+    except Exception as error:  # Each class of tokenizer fails in its own way.
+        raise InputError(f"{TOKENIZER_CODE_ADVICE} Without it: {' '.join(str(error).split())[:200]}") from None
 
 
 def _await_upload(path: Path) -> None:

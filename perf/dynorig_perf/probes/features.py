@@ -12,9 +12,10 @@ from collections.abc import Callable, Iterable
 
 from pydantic import ConfigDict
 
-from dynorig_perf.client import Json, ServerClient, concurrently
+from dynorig_perf.client import Json, Reply, ServerClient, concurrently
 from dynorig_perf.probes.client import Chunk, Client, Exchange, ProbeError, Response, Strict, shown_request
 from dynorig_perf.quality import ProbeResult
+from dynorig_perf.secrets import redact_error
 from dynorig_perf.text import printable
 
 _GREETING_TOKENS = 32
@@ -146,6 +147,11 @@ def _require_no_markup(exchange: Exchange, parser: str) -> None:
         exchange.fail(f"The model's markup {found[0]} leaked into the answer. Check the server's {parser}.")
 
 
+def _shown_reply(reply: Reply) -> str:
+    is_error = not reply.ok or '"error"' in reply.text
+    return f"HTTP {reply.status} {redact_error(reply.text) if is_error else reply.text}"
+
+
 def _words(text: str) -> str:
     return " ".join(re.findall(r"\w+", text.casefold()))
 
@@ -192,7 +198,7 @@ def run_probes(
                 status="failed",
                 detail=str(error),
                 request=shorten(shown_request(error.exchange), _STORED_CHARACTERS),
-                reply=shorten(f"HTTP {reply.status} {reply.text}", _STORED_CHARACTERS) if reply else None,
+                reply=shorten(_shown_reply(reply), _STORED_CHARACTERS) if reply else None,
             )
         if simulated:
             result = ProbeResult(name=name, status="not judged", detail="Mock workers produce random text.")

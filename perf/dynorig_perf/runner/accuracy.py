@@ -11,8 +11,9 @@ from dynorig_perf.errors import RunError
 from dynorig_perf.job.inputs import BenchmarkInput
 from dynorig_perf.model import Record
 from dynorig_perf.quality import Accuracy, wilson_interval
-from dynorig_perf.records import server_message
+from dynorig_perf.records import GOOD_ENDINGS, error_line
 from dynorig_perf.runner.result_writer import ResultWriter
+from dynorig_perf.secrets import redact_error
 from dynorig_perf.text import printable
 from dynorig_perf.workloads.questions import GSM8K_SHA256, MARK, Question, grade, output_tokens, read_questions
 
@@ -144,9 +145,9 @@ class AccuracyCheck:
         except NoReplyError as error:
             return {"error": f"no complete reply ({error.reason})"}
         if answer.error is not None:
-            message = printable(" ".join(server_message(answer.error).split()))
-            return {"reply": answer.text, "error": f"HTTP {answer.reply.status} {message[:300]}"}
-        if answer.finish_reason in (None, "abort", "cancelled", "error"):
+            message = printable(error_line(redact_error(answer.error)))
+            return {"reply": answer.text, "error": f"HTTP {answer.reply.status} {message}"}
+        if str(answer.finish_reason).lower() not in GOOD_ENDINGS:
             return {"reply": answer.text, "error": "the stream was cut short"}
         truncated = answer.finish_reason == "length"
         # The last line of a truncated reply may be the start of another answer, and an earlier one is only working.

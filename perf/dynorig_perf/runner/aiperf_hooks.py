@@ -6,10 +6,13 @@ methods of AIPerf 0.11.0. Each hook that does not find its method is reported in
 """
 
 import asyncio
+import base64
 import functools
+import io
 import json
 import logging
 import os
+import random
 import re
 import runpy
 import signal
@@ -28,6 +31,8 @@ API_KEY_VARIABLE = "DYNORIG_API_KEY"
 QUERY_VARIABLE = "DYNORIG_QUERY"
 """A JSON list of a `Query`'s `value` and `pattern`."""
 BLOCK_TOKENS_VARIABLE = "DYNORIG_BLOCK_TOKENS"
+CHATS_VARIABLE = "DYNORIG_CHATS"
+"""The run's own copy of a chat file, whose images are still to be tagged."""
 PREPARED = "prepared"
 GO = "go"
 STARTED = "started"
@@ -39,6 +44,8 @@ CACHED_TOKENIZER = "dynorig/tokenizer"
 
 _POLL_SECONDS = 0.02
 _COMMIT = "0" * 40
+_TAG_PIXELS = 8
+"""The side of a JPEG block. A smaller change may be lost when the image is encoded or scaled."""
 _SMALLEST_TOKEN = re.compile(r" ?[A-Za-z]{1,4}| ?\S|\s")
 """Tokenizers make no more tokens of a text than it has of these."""
 _ONE_WORD = re.compile(r" [A-Za-z]\w*|[A-Za-z]\w* ")
@@ -49,6 +56,8 @@ def main() -> None:
     signals = _signals()
     threading.Thread(target=_exit_with_parent, args=[os.getppid()], daemon=True).start()
     _cache_tokenizer_folder()
+    if chats := os.environ.get(CHATS_VARIABLE):
+        tag_images(Path(chats), int(_argument("--random-seed")))
     missed = install_hooks()
     (signals / MISSED_HOOKS).write_text("".join(f"{warning}\n" for warning in missed.values()))
     if _pause_before_first_request in missed:
@@ -68,6 +77,39 @@ def as_hub_cache(tokenizer: Path, cache: Path) -> Path:
     (repository / "refs/main").write_text(_COMMIT)
     (repository / "snapshots" / _COMMIT).symlink_to(tokenizer)
     return cache
+
+
+def tag_images(chats: Path, seed: int) -> None:
+    """Changes each inline image alike, so that the server's caches know none from another run.
+
+    Engines find an image by its pixels or its `uuid`. This runs here because AIPerf's environment has Pillow.
+    """
+    tagged = functools.lru_cache(64)(functools.partial(_tagged_image, seed=seed))  # Each turn repeats the images.
+    draft = chats.with_suffix(".tagged")
+    with chats.open() as lines, draft.open("w") as copy:
+        for row in map(json.loads, lines):
+            for part in (part for message in row["messages"] for part in _objects(message["content"])):
+                image = _object(part, "image_url")
+                if str(image.get("url")).startswith("data:"):
+                    image["url"] = tagged(image["url"])
+                    part.pop("uuid", None)
+            print(json.dumps(row), file=copy)
+    draft.replace(chats)
+
+
+def _tagged_image(url: str, seed: int) -> str:
+    """The data URL with a small square of noise, in the centre because some models crop the edges."""
+    pillow, encoded = import_module("PIL.Image"), io.BytesIO()
+    header, _, data = url.partition(",")
+    try:
+        image = pillow.open(io.BytesIO(base64.b64decode(data)))
+        noise = random.Random(seed).randbytes(4 * _TAG_PIXELS**2)
+        corner = tuple(side // 2 // _TAG_PIXELS * _TAG_PIXELS for side in image.size)
+        image.paste(pillow.frombytes(image.mode, (_TAG_PIXELS, _TAG_PIXELS), noise), corner)
+        image.save(encoded, image.format, **({"quality": "keep"} if image.format == "JPEG" else {}))
+    except Exception:  # Each decoder has its own errors. The server will say what is wrong with the image.
+        return url
+    return f"{header},{base64.b64encode(encoded.getvalue()).decode()}"
 
 
 def _cache_tokenizer_folder() -> None:
@@ -150,15 +192,15 @@ def _guard_errors() -> None:
     """Hides credentials in the server's errors before AIPerf reads them, because a worker may quote its own."""
     client = import_module("aiperf.transports.aiohttp_client").AioHttpClient
     send = client._request
-    secrets = runpy.run_path(str(Path(__file__).parents[1] / "secrets.py"))
+    hide = runpy.run_path(str(Path(__file__).parents[1] / "secrets.py"))["redact_error"]
 
     async def send_guarded(self: Any, *arguments: Any, **options: Any) -> Any:
         record = await send(self, *arguments, **options)
-        _hide_in_record(record, secrets["redact_reply"], only_errors=True)
+        _hide_in_record(record, hide, only_errors=True)
         return record
 
     client._request = send_guarded
-    _hide_in_log(secrets["redact"])
+    _hide_in_log(hide)
 
 
 def _hide_in_record(record: Any, hide: Callable[[str], str], *, only_errors: bool) -> None:

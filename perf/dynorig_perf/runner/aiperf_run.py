@@ -15,13 +15,14 @@ from pathlib import Path
 
 import psutil
 
-from dynorig_perf.errors import InputError, RunError
+from dynorig_perf.errors import TOKENIZER_CODE_ADVICE, InputError, RunError
 from dynorig_perf.export import RECORDS, read_requests
 from dynorig_perf.records import Outcome
 from dynorig_perf.runner import aiperf_hooks
 from dynorig_perf.runner.aiperf_command import AiperfCommand
 from dynorig_perf.runner.aiperf_hooks import (
     API_KEY_VARIABLE,
+    CHATS_VARIABLE,
     ENDED,
     GO,
     MISSED_HOOKS,
@@ -63,10 +64,16 @@ class AiperfRun:
             own_env[API_KEY_VARIABLE] = json.dumps([key.headers, key.pattern, key.is_short])
         if query := command.query:
             own_env[QUERY_VARIABLE] = json.dumps([query.value.get_secret_value(), query.pattern])
+        arguments = list(command.arguments)
+        if command.needs_prefix:
+            place = arguments.index("--input-file") + 1
+            staged, copy = Path(arguments[place]), self._scratch / Path(arguments[place]).name
+            write_with_prefix(staged, copy, self.seed)
+            arguments[place] = own_env[CHATS_VARIABLE] = str(copy)
         inherited = {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}
         with (folder / _CONSOLE).open("wb") as console:
             self._process = subprocess.Popen(
-                [python, "-P", SCRIPT, *self._arguments(), *own],  # -P keeps our modules off its import path.
+                [python, "-P", SCRIPT, *arguments, *own],  # -P keeps our modules off its import path.
                 env=inherited | command.env | own_env,
                 stdin=subprocess.DEVNULL,
                 stdout=console,
@@ -163,19 +170,9 @@ class AiperfRun:
         text = re.sub(r"[\u2500-\u257f]", " ", console)  # The borders of its panels.
         lines = [" ".join(line.split()) for line in text.splitlines() if line.strip()]
         if re.search(r"trust.remote.code", text) and "--tokenizer-trust-remote-code" not in self.command.arguments:
-            return "The tokenizer needs its own Python code. If you trust that code, set benchmark.trustTokenizerCode."
+            return TOKENIZER_CODE_ADVICE
         causes = [line for line in lines if re.search(r"Reason:|\w*Error\b|ERROR", line)]
         return f"AIPerf exited with code {self.exit_code}: {redact(' '.join((causes or lines)[-3:]))[:600]}"
-
-    def _arguments(self) -> list[str]:
-        """The command's arguments, with this run's own copy of a file of literal prompts."""
-        arguments = list(self.command.arguments)
-        if self.command.needs_prefix:
-            place = arguments.index("--input-file") + 1
-            staged = Path(arguments[place])
-            write_with_prefix(staged, self._scratch / staged.name, self.seed)
-            arguments[place] = str(self._scratch / staged.name)
-        return arguments
 
     def _signalled_at(self, name: str) -> float | None:
         if name not in self._signals:

@@ -177,7 +177,9 @@ class PointRunner:
         if self._silent_tokens is None:
             seconds = min(POST_SECONDS, self._job.benchmark.request_timeout_seconds)
             client = ServerClient.of(self._job.endpoint, post_seconds=seconds)
-            self._silent_tokens = count_silent_tokens(client, self._job.endpoint)
+            staged = self._job.workload
+            chats = Path(staged.path) if staged and self._job.benchmark.workload.kind == "sharegpt" else None
+            self._silent_tokens = count_silent_tokens(client, self._job.endpoint, chats)
 
     def _prepare(self, points: list[PlannedPoint]) -> None:
         upcoming = {self._warmup_folder: warmup_command(self._job)} if self._needs_warmup else {}

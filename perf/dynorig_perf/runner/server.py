@@ -4,9 +4,10 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Protocol
 
-from dynorig_perf.client import POST_SECONDS, NoReplyError, ServerClient
+from dynorig_perf.client import POST_SECONDS, Json, NoReplyError, ServerClient
 from dynorig_perf.endpoint import Endpoint
 from dynorig_perf.errors import RunError
 from dynorig_perf.job.inputs import BenchmarkInput
@@ -14,6 +15,7 @@ from dynorig_perf.probes.features import describe, run_probes
 from dynorig_perf.runner.result_writer import ResultWriter
 from dynorig_perf.streams import HIDDEN_REASONING
 from dynorig_perf.telemetry.poller import Sampler
+from dynorig_perf.workloads.sharegpt import first_chat
 
 
 @dataclass(frozen=True)
@@ -76,18 +78,20 @@ _PUZZLE = "How many primes below 500 have digits that add up to a prime? Think i
 """Some models reason only about a hard question."""
 
 
-def count_silent_tokens(client: ServerClient, endpoint: Endpoint) -> int:
-    """The tokens before an answer's first text that the usage block does not explain, up to `HIDDEN_REASONING`.
+def count_silent_tokens(client: ServerClient, endpoint: Endpoint, chats: Path | None = None) -> int:
+    """The most tokens before an answer's first text that the usage block does not explain, up to `HIDDEN_REASONING`.
 
-    It raises the limit on the answer's length, from one token, until text arrives.
+    It tries a hard question, and the first of the staged `chats`, whose system prompt may turn reasoning on.
     """
     if not endpoint.abilities.usage:  # The client then counts only the text that it saw.
         return 0
-    request = {
-        "model": endpoint.model,
-        "messages": [{"role": "user", "content": _PUZZLE}],
-        "stream_options": {"include_usage": True},
-    }
+    trials = [[{"role": "user", "content": _PUZZLE}], *([first_chat(chats)] if chats else [])]
+    return max(_silent_tokens(client, endpoint, messages) for messages in trials)
+
+
+def _silent_tokens(client: ServerClient, endpoint: Endpoint, messages: list[Json]) -> int:
+    """Raises the limit on the answer's length, from one token, until text arrives."""
+    request = {"model": endpoint.model, "messages": messages, "stream_options": {"include_usage": True}}
     silent = 0
     with suppress(NoReplyError):  # The points will show what is wrong.
         for limit in range(1, HIDDEN_REASONING + 1):

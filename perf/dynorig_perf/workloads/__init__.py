@@ -134,8 +134,7 @@ def survey(
         )
     if delays and not spec.time_unit and delays_look_like_seconds(delays):
         raise InputError(
-            f"{name}: `delay` is so short that it may count seconds, not milliseconds. "
-            "Set benchmark.workload.timeUnit to s or ms."
+            f"{name}: `delay` may count seconds or milliseconds. Set benchmark.workload.timeUnit to s or ms."
         )
     found.sha256 = sha256_of(path)
     return found

@@ -67,6 +67,11 @@ class ChatReader:
             is_call = message["role"] == "assistant" and "tool_calls" in message
             if not isinstance(message["content"], str | list) and not is_call:
                 raise RowError(f"a message from {message['role']} has no text. Give it `content`, or remove it.")
+        if any(_has_untagged_media(message["content"]) for message in messages):
+            changes.append(
+                "Linked images, audio or video cannot be tagged in {}, so a later point may find them in the server's "
+                "cache. Give images as `data:` URLs."
+            )
         if _is_sendable([messages, tools := _tools(row.get("tools"))]):
             yield from self._requests(messages, tools, changes, output_tokens, is_single)
 
@@ -188,9 +193,18 @@ def _tokens(text: str) -> int:
 
 def _is_blank(content: object) -> bool:
     """An image alone is a prompt."""
+    return not _media(content) and not _text(content).strip()
+
+
+def _media(content: object) -> list[Message]:
     parts = content if isinstance(content, list) else []
-    has_media = any(isinstance(part, dict) and part.get("type", "text") != "text" for part in parts)
-    return not has_media and not _text(content).strip()
+    return [part for part in parts if isinstance(part, dict) and part.get("type", "text") != "text"]
+
+
+def _has_untagged_media(content: object) -> bool:
+    """Only an inline image can be changed for each point."""
+    images = (part.get("image_url") for part in _media(content))
+    return not all(isinstance(image, dict) and str(image.get("url")).startswith("data:") for image in images)
 
 
 def _is_sendable(value: object) -> bool:
@@ -198,6 +212,13 @@ def _is_sendable(value: object) -> bool:
         return bool(json.dumps(value, ensure_ascii=False).encode())
     except UnicodeEncodeError:  # Half of a surrogate pair, which AIPerf's JSON reader rejects.
         return False
+
+
+def first_chat(staged: Path) -> list[Message]:
+    """The text of a staged file's first request. It has no point's prefix, so sending it warms no point's cache."""
+    with staged.open() as rows:
+        messages = json.loads(next(rows))["messages"]
+    return [message | {"content": _text(message["content"])} for message in messages]
 
 
 def write_with_prefix(staged: Path, target: Path, seed: int) -> None:

@@ -23,7 +23,7 @@ _UNIX_SECONDS = (1e9, 4e9)
 _LIKELY_RATE = 50
 _LIKELY_RATE_WITH_FRACTIONS = 10
 """In requests per second. Timestamps in seconds give 1,000 times their true rate, and often have fractions."""
-_SHORTEST_LIKELY_DELAY_MS = 50
+_LONGEST_LIKELY_DELAY_SECONDS = 1000
 _LENGTH_SLACK = 1.05
 _MOST_KNOWN_BLOCKS = 2_000_000
 _ROWS_TO_FIND_BLOCK_SIZE = 1000
@@ -108,6 +108,8 @@ class TraceReader:
             changes.append("`delay` is ignored in {}, because it applies only to a later turn that has no timestamp.")
         elif row.get("delay"):
             timing["delay"] = _milliseconds(row, "delay", self._unit)
+            if not self._unit:
+                changes.append(f"`delay` is read as milliseconds in {{}}. Set {_UNIT_KEY} to confirm or change that.")
         return {key: value / self._speedup for key, value in timing.items()}
 
 
@@ -137,8 +139,8 @@ def look_like_seconds(starts: Sequence[float]) -> bool:
 
 
 def delays_look_like_seconds(delays: Sequence[float]) -> bool:
-    """Whether pauses that were read as milliseconds are too short for a user or a tool."""
-    return median(delays) < _SHORTEST_LIKELY_DELAY_MS
+    """Whether pauses that were read as milliseconds would, as seconds, also suit a user or a tool."""
+    return median(delays) < _LONGEST_LIKELY_DELAY_SECONDS
 
 
 def _session_key(value: object, changes: list[str]) -> str | None:

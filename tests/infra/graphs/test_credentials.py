@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from dynorig.offline.mocks import manifests
+from dynorig.preview.changes import input_of
 from dynorig.program.stack import deploy
 from dynorig_components.deployment.components import components_of
 from dynorig_components.specs.deployment import GRAPH
@@ -91,7 +92,9 @@ def test_workers_read_variables_from_the_stacks_secret_the_tokens_and_the_users_
     ],
 )
 def test_a_tokenizers_code_runs_only_if_the_user_trusts_that_code(graph, sets, trusted):
-    job = declared(graph.plan("l4", "benchmark.name=bench", *sets))["Job", "bench"]
-    job_input = from_annotations(job["spec"]["template"]["metadata"]["annotations"])
+    objects = declared(graph.plan("l4", "benchmark.name=bench", *sets))
+    endpoint = from_annotations(objects["Job", "bench"]["spec"]["template"]["metadata"]["annotations"])["endpoint"]
+    folder = f"/model-cache/pinned/{endpoint['tokenizer']}/{endpoint['tokenizerRevision']}"
 
-    assert job_input["endpoint"]["trustTokenizerCode"] is trusted
+    assert endpoint["trustTokenizerCode"] is trusted
+    assert input_of(objects["Job", "workload-staging"])["untrustedTokenizer"] == (None if trusted else folder)
