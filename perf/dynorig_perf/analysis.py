@@ -120,24 +120,6 @@ def as_result(exports: Sequence[Analyzed], terms: Terms, name: str) -> Result:
     return priced(result)
 
 
-def _require_the_same_work(exports: Sequence[Analyzed], result: Result) -> None:
-    """The points of one result are averaged or ranked, so they must be comparable."""
-
-    def work(each: Analyzed) -> Work:
-        found = work_of(each.owner or result.model_copy(update={"simulated": False}), [each.point])
-        asks_for_lengths = each.summary.forced_length or each.summary.lengths_known
-        return found if asks_for_lengths else found.model_copy(update={"output_tokens": None})
-
-    for (one, ours), (other, theirs) in combinations([(each, work(each)) for each in exports if each.point.valid], 2):
-        if one.point.load != other.point.load:  # A sweep often sends more requests at a higher load.
-            ours = ours.model_copy(update={"requests": None})
-        if reason := why_not_comparable(ours, theirs):
-            raise InputError(
-                f"{one.records.parent} did other work than {other.records.parent}: {reason}. They are neither "
-                "repeats nor one sweep, so analyze each on its own."
-            )
-
-
 def save(result: Result, exports: Sequence[Analyzed], folder: Path) -> Path:
     """Writes the result with a copy of each export's records, from which a report draws the distributions.
 
@@ -164,3 +146,21 @@ def save(result: Result, exports: Sequence[Analyzed], folder: Path) -> Path:
         return store.save(result.model_copy(update={"points": points}), folder)
     except OSError as error:
         raise InputError(f"--out: cannot write to {folder}: {error.strerror}. Choose another folder.") from None
+
+
+def _require_the_same_work(exports: Sequence[Analyzed], result: Result) -> None:
+    """The points of one result are averaged or ranked, so they must be comparable."""
+
+    def work(each: Analyzed) -> Work:
+        found = work_of(each.owner or result.model_copy(update={"simulated": False}), [each.point])
+        asks_for_lengths = each.summary.forced_length or each.summary.lengths_known
+        return found if asks_for_lengths else found.model_copy(update={"output_tokens": None})
+
+    for (one, ours), (other, theirs) in combinations([(each, work(each)) for each in exports if each.point.valid], 2):
+        if one.point.load != other.point.load:  # A sweep often sends more requests at a higher load.
+            ours = ours.model_copy(update={"requests": None})
+        if reason := why_not_comparable(ours, theirs):
+            raise InputError(
+                f"{one.records.parent} did other work than {other.records.parent}: {reason}. They are neither "
+                "repeats nor one sweep, so analyze each on its own."
+            )

@@ -49,7 +49,7 @@ class Work(Record):
 
 
 def work_of(result: Result, points: Sequence[Point]) -> Work:
-    """`points` are the valid repeats of one load of `result`."""
+    """The work that `points` did. They are the valid repeats of one load of `result`."""
     benchmark = result.provenance.config.get("benchmark")
     stored = benchmark.get("workload") if isinstance(benchmark, dict) else None
     workload: dict[str, Any] = stored if isinstance(stored, dict) else {}
@@ -82,6 +82,11 @@ def planned_work(workload: WorkloadSpec) -> Work:
     return Work(settings=settings, file=workload.sha256 or workload.source, requests=workload.requests)
 
 
+def why_not_comparable(ours: Work, theirs: Work) -> str | None:
+    """The first difference that forbids ranking or averaging the two, as "ours against theirs". None if they may be."""
+    return next(_differences(ours, theirs), None)
+
+
 def _settings(workload: dict[str, Any]) -> dict[str, Any]:
     defaults = {field.alias: field.default for field in WorkloadSpec.model_fields.values()}
     return {
@@ -89,11 +94,6 @@ def _settings(workload: dict[str, Any]) -> dict[str, Any]:
         for key, value in workload.items()
         if key not in _JUDGED_BY_EFFECT and value not in (None, defaults.get(key), _MEANING_OF_NULL.get(key))
     }
-
-
-def why_not_comparable(ours: Work, theirs: Work) -> str | None:
-    """The first difference that forbids ranking or averaging the two, as "ours against theirs". None if they may be."""
-    return next(_differences(ours, theirs), None)
 
 
 def _differences(ours: Work, theirs: Work) -> Iterator[str]:

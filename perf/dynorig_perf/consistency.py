@@ -9,10 +9,13 @@ from pathlib import Path
 from dynorig_perf.errors import InputError
 from dynorig_perf.export import COPY_AGAIN
 from dynorig_perf.records import Outcome, Request, Summary
+from dynorig_perf.workloads import LONG_TEMPLATE_TOKENS
 
 _CLOCK_SLACK_SECONDS = 0.05
 _IDLE_SECONDS = 5
 _CLOCK_JUMPED = "The client's clock jumped, or the records were edited. Repeat the run."
+_SHORTEST_WINDOW = 256
+_FEWEST_FOR_A_PATTERN = 3
 
 
 def require_one_run(path: Path, requests: Sequence[Request], summary: Summary | None) -> None:
@@ -36,7 +39,7 @@ def require_one_run(path: Path, requests: Sequence[Request], summary: Summary | 
 
 
 def clock_problem(requests: Sequence[Request], summary: Summary) -> str | None:
-    """Every rate is divided by the records' span, so their timestamps must be those of one steady clock."""
+    """Why the timestamps are not those of one steady clock, if they are not. Every rate depends on them."""
     slack = _CLOCK_SLACK_SECONDS + span_seconds(requests) / 1000
     if answered := _summarized(requests, summary):
         last_token = max(request.start_ns + (request.summarized_ms or 0) * 1e6 for request in answered)
@@ -70,31 +73,6 @@ def count_hung(requests: Sequence[Request], patience_seconds: float) -> int:
 
 def span_seconds(requests: Sequence[Request]) -> float:
     return max(0, max(request.end_ns for request in requests) - min(request.start_ns for request in requests)) / 1e9
-
-
-def _summarized(requests: Sequence[Request], summary: Summary) -> list[Request]:
-    """Those without an error that the summary covers. Requests that end after a time cap can be missing from it."""
-    covered = sorted(requests, key=lambda request: request.end_ns)[: summary.records]
-    return [request for request in covered if request.summarized_ms is not None]
-
-
-def _by_number(requests: Sequence[Request]) -> dict[int, Request]:
-    """In the order of sending. Empty if the numbers do not give it, as when each of several phases starts at 0."""
-    numbered = {request.number: request for request in requests if request.number is not None}
-    return dict(sorted(numbered.items())) if len(numbered) == len(requests) else {}
-
-
-def _longest_idle_seconds(requests: Sequence[Request]) -> float:
-    ordered = sorted(requests, key=lambda request: request.start_ns)
-    busy_until, idle = ordered[0].end_ns, 0.0
-    for request in ordered:
-        idle, busy_until = max(idle, request.start_ns - busy_until), max(busy_until, request.end_ns)
-    return idle / 1e9
-
-
-_TEMPLATE_TOKENS = 64
-_SHORTEST_WINDOW = 256
-_FEWEST_FOR_A_PATTERN = 3
 
 
 @dataclass(frozen=True)
@@ -132,7 +110,7 @@ def check_prompts(requests: Sequence[Request], plan: PromptPlan) -> list[Request
             # The plan is in the client's tokens. Unless the server's are the same, it is one more estimate.
             most = max(planned, 0 if same_tokenizer else 1.1 * estimate) if planned else 0
             asked = request.asked_tokens or 0
-            needed = most + asked + _TEMPLATE_TOKENS if planned else 2 * (estimate + asked)
+            needed = most + asked + LONG_TEMPLATE_TOKENS if planned else 2 * (estimate + asked)
             if (planned or estimate) and needed <= context:
                 error = f"rejected as too long although it fits a context of {context:,.0f} tokens"
                 return replace(request, outcome=Outcome.FAILED, error=error)
@@ -146,6 +124,26 @@ def check_prompts(requests: Sequence[Request], plan: PromptPlan) -> list[Request
         return request
 
     return [checked(request) for request in requests]
+
+
+def _summarized(requests: Sequence[Request], summary: Summary) -> list[Request]:
+    """Those without an error that the summary covers. Requests that end after a time cap can be missing from it."""
+    covered = sorted(requests, key=lambda request: request.end_ns)[: summary.records]
+    return [request for request in covered if request.summarized_ms is not None]
+
+
+def _by_number(requests: Sequence[Request]) -> dict[int, Request]:
+    """In the order of sending. Empty if the numbers do not give it, as when each of several phases starts at 0."""
+    numbered = {request.number: request for request in requests if request.number is not None}
+    return dict(sorted(numbered.items())) if len(numbered) == len(requests) else {}
+
+
+def _longest_idle_seconds(requests: Sequence[Request]) -> float:
+    ordered = sorted(requests, key=lambda request: request.start_ns)
+    busy_until, idle = ordered[0].end_ns, 0.0
+    for request in ordered:
+        idle, busy_until = max(idle, request.start_ns - busy_until), max(busy_until, request.end_ns)
+    return idle / 1e9
 
 
 def _tokenizers_agree(lengths: Sequence[tuple[int, float]]) -> bool:

@@ -40,12 +40,12 @@ def priced(result: Result) -> Result:
     return result.model_copy(update={"points": points, "repeats": summarize(points), "provenance": provenance})
 
 
+def usd_per_million(hourly_usd: float, tokens_per_second: float) -> float:
+    return hourly_usd / (tokens_per_second * 3600 / 1e6)
+
+
 def _priced(point: Point, hourly: float) -> Point:
     if not point.valid or not point.output_tokens_per_second:
         return point
     cost = usd_per_million(hourly, point.output_tokens_per_second)
     return point.model_copy(update={"usd_per_million_output_tokens": cost})
-
-
-def usd_per_million(hourly_usd: float, tokens_per_second: float) -> float:
-    return hourly_usd / (tokens_per_second * 3600 / 1e6)

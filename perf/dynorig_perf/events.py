@@ -17,6 +17,7 @@ from typing import Any
 
 LISTENER_VARIABLE = "DYNORIG_READS_EVENTS"
 """Set for a Pulumi update whose output a program reads. Without it, Pulumi shows the lines without their tags."""
+_TAG = re.compile(r" \[dynorig:([a-z-]+)(?: (\{.*\}))?\]")
 
 Printer = Callable[[str], None]
 """Takes one line for the user."""
@@ -57,9 +58,6 @@ class Event:
         # The text may quote a server's message, which must not be able to start a line or a tag of its own.
         text = " ".join(self.text.splitlines()).replace("[dynorig:", "[dynorig ")
         return f"{text} [dynorig:{self.kind.value}{data}]"
-
-
-_TAG = re.compile(r" \[dynorig:([a-z-]+)(?: (\{.*\}))?\]")
 
 
 def parse(line: str) -> Event | None:

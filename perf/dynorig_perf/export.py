@@ -40,7 +40,7 @@ def find_records(path: Path) -> Path:
 
 
 def read_summary(records: Path) -> Summary | None:
-    """None when there is no summary, as after a run in which nothing succeeded."""
+    """The summary beside the records. None when there is none, as after a run in which nothing succeeded."""
     candidates = (records.with_name(records.stem + ending) for ending in ("_aiperf.json", ".json"))
     path = next((path for path in candidates if path != records and path.is_file()), None)
     if path is None:

@@ -7,14 +7,27 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from dynorig_perf.records import TIMINGS, Outcome, Request
-from dynorig_perf.result import LoadedMetrics, Metrics, RequestCounts
+from dynorig_perf.repeats import stored_name
+from dynorig_perf.result import LoadedMetrics, RequestCounts
 from dynorig_perf.specs import GoodputSpec
 from dynorig_perf.streams import Untimed
+
+RATES = (
+    "output_tokens_per_second",
+    "output_tokens_per_second_per_gpu",
+    "prefill_tokens_per_second",
+    "requests_per_second",
+    "goodput_requests_per_second",
+)
 
 PERCENTILES = (50, 95, 99)
 _CORRECTION_MATTERS = 0.02
 """A smaller one, as for the few tokens of a speculative step, is not made, so that the figure stays AIPerf's own."""
 _SPEEDS = ("user_tokens_per_second", "tpot_ms")
+_RAMP_SHARE = 0.2
+_FEWEST_LOADED = 10
+_STEADY_LATENCIES = 5
+_STEADY_DRIFT = 0.1
 
 
 class Answers:
@@ -52,7 +65,7 @@ class Answers:
         if goodput and self._good(goodput) is None:
             reason = reasons.get("tpot_ms") or reasons["ttft_ms"]
             found |= dict.fromkeys(("goodput_requests_per_second", "good_percent"), reason)
-        return {Metrics.model_fields[name].alias or name: reason for name, reason in found.items()}
+        return {stored_name(name): reason for name, reason in found.items()}
 
     def metrics(self, seconds: float, gpus: int) -> dict[str, float]:
         found = {
@@ -122,20 +135,6 @@ def percentile(ordered: Sequence[float], percent: float) -> float:
     position = (len(ordered) - 1) * percent / 100
     low, high = ordered[math.floor(position)], ordered[math.ceil(position)]
     return low + (high - low) * (position % 1)
-
-
-RATES = (
-    "output_tokens_per_second",
-    "output_tokens_per_second_per_gpu",
-    "prefill_tokens_per_second",
-    "requests_per_second",
-    "goodput_requests_per_second",
-)
-
-_RAMP_SHARE = 0.2
-_FEWEST_LOADED = 10
-_STEADY_LATENCIES = 5
-_STEADY_DRIFT = 0.1
 
 
 class Window(NamedTuple):

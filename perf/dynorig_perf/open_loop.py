@@ -36,7 +36,7 @@ def late_sending(requests: Sequence[Request]) -> str | None:
 
 
 def schedule_problem(requests: Sequence[Request], asked: Summary, scheduled_seconds: float | None) -> str | None:
-    """`scheduled_seconds` is the span of a trace's first turns. Later turns wait for the server, not for a clock."""
+    """How the client fell behind, if it did. `scheduled_seconds` spans a trace's first turns."""
     if late := late_sending(requests):
         return f"{_BEHIND}: {late}. {_MORE_CPU}"
     openers = [request for request in requests if request.opens_session]

@@ -13,7 +13,7 @@ from typing import Any
 
 from dynorig_perf.streams import Stream, Untimed, guess_sizes
 
-CLIENT_COUNT_SLACK_PERCENT = 10
+_CLIENT_COUNT_SLACK_PERCENT = 10
 """Text that the client tokenizes again comes out several percent off the length that the server made."""
 TIMINGS = {
     "user_tokens_per_second": "output_token_throughput_per_user",
@@ -240,6 +240,22 @@ def parse_request(record: dict[str, Any], asked: Summary, usage_expected: bool, 
     return _timed(request, seen, hidden, 0 if hidden else silent_tokens)
 
 
+def error_line(body: str) -> str:
+    """The start of an error body's sentence, on one line."""
+    return " ".join(server_message(body).split())[:200]
+
+
+def server_message(body: str) -> str:
+    """The sentence inside an error body, in any of the shapes that OpenAI-compatible servers use, or else the body."""
+    try:
+        found = json.loads(body)
+    except (ValueError, RecursionError):
+        return body
+    while isinstance(found, dict):
+        found = found.get("message") or found.get("detail") or found.get("error")
+    return found if isinstance(found, str) else body
+
+
 def _failure(error: Any, seen: dict[str, Any], *, streamed: bool, counted: bool) -> tuple[Outcome, str, str] | None:
     """The outcome, cause and message of a request that had an error."""
     if seen.get("error"):
@@ -260,7 +276,7 @@ def _cut_short(request: Request, seen: dict[str, Any], *, forced: bool, exact: b
         return f"ended with the finish reason {ending!r}"
     if seen and not ending:
         return "ended without a finish reason"
-    if forced and missing > (0 if exact else max(2, wanted * CLIENT_COUNT_SLACK_PERCENT / 100)):
+    if forced and missing > (0 if exact else max(2, wanted * _CLIENT_COUNT_SLACK_PERCENT / 100)):
         return "ended before the forced length"
     return None
 
@@ -297,22 +313,6 @@ def _asked_tokens(length: float | None, mismatch_percent: float | None, asked: S
     if mismatch_percent is None or not length:
         return asked.output_tokens
     return round(length / (1 + mismatch_percent / 100)) if mismatch_percent > -100 else math.inf
-
-
-def error_line(body: str) -> str:
-    """The start of an error body's sentence, on one line."""
-    return " ".join(server_message(body).split())[:200]
-
-
-def server_message(body: str) -> str:
-    """The sentence inside an error body, in any of the shapes that OpenAI-compatible servers use, or else the body."""
-    try:
-        found = json.loads(body)
-    except (ValueError, RecursionError):
-        return body
-    while isinstance(found, dict):
-        found = found.get("message") or found.get("detail") or found.get("error")
-    return found if isinstance(found, str) else body
 
 
 def _number(value: Any, *, signed: bool = False) -> float:

@@ -46,7 +46,7 @@ def by_load(points: Iterable[AtLoad]) -> dict[Load, list[AtLoad]]:
 
 
 def sample(repeats: Sequence[Metrics], metric: str) -> Sample:
-    """Of the repeats that have the metric, of which there must be one."""
+    """The metric's sample over the repeats that have it, of which there must be one."""
     return Sample.of([value for point in repeats if (value := getattr(point, metric)) is not None])
 
 
@@ -65,7 +65,7 @@ def summarize(points: Sequence[Point]) -> list[RepeatSummary]:
 
 
 def spread(repeats: Sequence[Metrics], metric: str) -> Spread | None:
-    """Of two or more repeats. None unless each has the metric."""
+    """The metric's spread over two or more repeats. None unless each has the metric."""
     values = [getattr(point, metric) for point in repeats]
     if None in values:
         return None

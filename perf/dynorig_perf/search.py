@@ -1,4 +1,4 @@
-"""Chooses the best of the loads that were tried, and the load that a search tries next.
+"""Chooses the best of the loads that were tried, and the load that a search tries next. Flags small samples.
 
 A search assumes that the SLO is met up to some load and missed beyond it, and that throughput has one peak or plateau.
 """
@@ -13,6 +13,9 @@ from dynorig_perf.result import METRICS, Point
 from dynorig_perf.significance import percentile_interval, requests_needed
 from dynorig_perf.specs import BenchmarkSpec, SearchSpec, SloSpec
 from dynorig_perf.verdict import missed_limits
+
+MARK = "small sample"
+"""Stands beside "SLO met" or "SLO missed"."""
 
 Scores = Mapping[float, float | None]
 """From each concurrency tried to its throughput, or to None where it missed the SLO."""
@@ -87,20 +90,11 @@ def likely_next(spec: BenchmarkSpec, measured: Scores, current: float) -> list[f
     return [load for load in dict.fromkeys(following) if load is not None]
 
 
-def _between(grid: range, low: float, high: float) -> range:
-    return grid[len(range(grid.start, int(low) + 1, grid.step)) : len(range(grid.start, int(high), grid.step))]
-
-
-def _cut(untried: range) -> int:
-    return untried[max(0, round((len(untried) + 1) * _GOLDEN_CUT) - 1)]
-
-
-MARK = "small sample"
-"""Stands beside "SLO met" or "SLO missed"."""
-
-
 def small_samples(repeats: Sequence[Point], slo: SloSpec | None) -> list[str]:
-    """A sentence for each such limit at one load. Of repeats, it describes the one that did worst."""
+    """A sentence for each SLO limit that one load has too few requests to judge.
+
+    Of repeats, it describes the one that did worst.
+    """
     found = []
     for name, limit in slo or ():
         parts = re.fullmatch(r"(.+)_p(\d+)", name)
@@ -116,6 +110,14 @@ def small_samples(repeats: Sequence[Point], slo: SloSpec | None) -> list[str]:
                 f"Its 95% interval {_interval(worst, timing, percent)}."
             )
     return found
+
+
+def _between(grid: range, low: float, high: float) -> range:
+    return grid[len(range(grid.start, int(low) + 1, grid.step)) : len(range(grid.start, int(high), grid.step))]
+
+
+def _cut(untried: range) -> int:
+    return untried[max(0, round((len(untried) + 1) * _GOLDEN_CUT) - 1)]
 
 
 def _size(point: Point, timing: str) -> int:

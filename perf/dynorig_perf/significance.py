@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from statistics import fmean, stdev
 from typing import NamedTuple
 
-ASSUMED_DEVIATION = 0.05
+_ASSUMED_DEVIATION = 0.05
 """A run's standard deviation as a share of its value, where no repeat shows it."""
 _ERROR_RATE = 0.05
 _TAIL_ERROR_RATE = 0.01
@@ -78,14 +78,14 @@ def difference(
     """Student's t-interval of our mean less theirs. A difference is real only if the interval excludes zero.
 
     The variance is pooled, because equal set-ups share it. One side may therefore be a single run. If both are,
-    `ASSUMED_DEVIATION` stands in. With `one_sided`, read only the bound that was chosen beforehand. `comparisons` is
+    `_ASSUMED_DEVIATION` stands in. With `one_sided`, read only the bound that was chosen beforehand. `comparisons` is
     how many such tests could each raise the claim; they share the error rate (Bonferroni). `arrivals` is how many
     requests a run sent at random times: their rate varies by 1/√N, which adds to the assumed deviation. A `spread` that
     other runs showed takes the place of the samples' own.
     """
     deviation, freedom = spread or Spread.within([ours, theirs])
     if not freedom:
-        share = math.hypot(ASSUMED_DEVIATION, 1 / math.sqrt(arrivals) if arrivals else 0)
+        share = math.hypot(_ASSUMED_DEVIATION, 1 / math.sqrt(arrivals) if arrivals else 0)
         deviation, freedom = share * (abs(ours.mean) + abs(theirs.mean)) / 2, math.inf
     tail = _ERROR_RATE / comparisons / (1 if one_sided else 2)
     return Interval(ours.mean - theirs.mean, _t(freedom, tail) * deviation * math.sqrt(1 / ours.size + 1 / theirs.size))

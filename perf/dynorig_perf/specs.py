@@ -208,6 +208,11 @@ class BenchmarkSpec(Spec):
             return [self.workload.speedup or 1]
         return list(dict.fromkeys(self.request_rate or self.concurrency))
 
+    @property
+    def heaviest_load(self) -> float:
+        """The highest concurrency or rate that may be measured."""
+        return self.search.max if self.search else max(self.listed_loads)
+
 
 Transport = Literal["efa", "tcp", "nvlink", "rdma", "unknown"]
 """`rdma` is a manifest's own InfiniBand or RoCE. `unknown` is whatever an existing cluster gives pods unasked."""

@@ -14,9 +14,9 @@ from dynorig_perf.result import Point, Result
 from dynorig_perf.secrets import redact_tree
 
 FILE_NAME = "result.json"
-FORMAT = 1
-MAX_BYTES = 16 * 2**20
-MAX_NUMBER = 1e15
+_FORMAT = 1
+_MAX_BYTES = 16 * 2**20
+_MAX_NUMBER = 1e15
 _RUN_FILES = ("points", "warmups", "accuracy", "logs")
 _REPORTS = ("report.html", "report.md", "report.csv")
 
@@ -58,8 +58,8 @@ def load(file_or_folder: Path) -> Result:
         raise InputError(
             f"{path} is not a dynorig result: it has no `format` number. For an AIPerf export, use `dynorig analyze`."
         )
-    if version > FORMAT:
-        raise InputError(f"{path} is in format {version}, and this dynorig reads format {FORMAT}. Upgrade dynorig.")
+    if version > _FORMAT:
+        raise InputError(f"{path} is in format {version}, and this dynorig reads format {_FORMAT}. Upgrade dynorig.")
     try:
         result = Result.model_validate(redact_tree(document))  # An earlier release stored credentials.
     except RecursionError:
@@ -71,15 +71,6 @@ def load(file_or_folder: Path) -> Result:
     if key := next(_out_of_range(result.model_dump(exclude={"provenance": settings})), None):
         raise InputError(f"{path} is damaged ({key} is out of range). Copy it again from the run's folder.")
     return result
-
-
-def _out_of_range(value: object, key: str = "") -> Iterator[str]:
-    """The keys of numbers that no run gives, and on which a sum or a plot would overflow."""
-    if isinstance(value, dict | list):
-        for name, child in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _out_of_range(child, f"{key}.{name}".lstrip("."))
-    elif isinstance(value, int | float) and value and not 1 / MAX_NUMBER**2 <= abs(value) <= MAX_NUMBER:
-        yield key
 
 
 def find(path: Path) -> list[Path]:
@@ -114,16 +105,25 @@ def owner_of(export: Path) -> tuple[Result | None, Point | None]:
     return None, None
 
 
+def _out_of_range(value: object, key: str = "") -> Iterator[str]:
+    """The keys of numbers that no run gives, and on which a sum or a plot would overflow."""
+    if isinstance(value, dict | list):
+        for name, child in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _out_of_range(child, f"{key}.{name}".lstrip("."))
+    elif isinstance(value, int | float) and value and not 1 / _MAX_NUMBER**2 <= abs(value) <= _MAX_NUMBER:
+        yield key
+
+
 def _read(path: Path) -> object:
     try:
         with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
+            content = file.read(_MAX_BYTES + 1)
     except FileNotFoundError:
         raise InputError(f"{path} does not exist. Give a {FILE_NAME} that `dynorig run` wrote.") from None
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
-    if len(content) > MAX_BYTES:
-        raise InputError(f"{path} is over {MAX_BYTES >> 20} MiB, so it is not a dynorig result.")
+    if len(content) > _MAX_BYTES:
+        raise InputError(f"{path} is over {_MAX_BYTES >> 20} MiB, so it is not a dynorig result.")
     try:
         return json.loads(content)
     except (ValueError, RecursionError) as error:

@@ -5,14 +5,12 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
-from pydantic.alias_generators import to_camel
-
 from dynorig_perf import consistency, open_loop
 from dynorig_perf.consistency import PromptPlan, check_prompts
 from dynorig_perf.export import find_records, read_requests, read_summary
 from dynorig_perf.metrics import RATES, Answers, Window, count_outcomes, cut_off_share, loaded_metrics, rates_within
 from dynorig_perf.records import STREAM_ERROR, Outcome, Request, Summary
-from dynorig_perf.repeats import mean, throughput
+from dynorig_perf.repeats import mean, stored_name, throughput
 from dynorig_perf.result import METRICS, Metrics, MetricsAtLoad, Point, RequestCounts
 from dynorig_perf.specs import GoodputSpec, SloSpec
 
@@ -91,7 +89,7 @@ def judge(
             metrics, null_metrics = {}, {}
         elif (share := cut_off_share(until_cap, requests)) > _MOST_CUT_OFF:
             reason = f"Answers that were cancelled at the time cap left no record, and were {share:.0%} of the load."
-            null_metrics |= {to_camel(name): reason for name in RATES if metrics.pop(name, None) is not None}
+            null_metrics |= {stored_name(name): reason for name in RATES if metrics.pop(name, None) is not None}
     overloaded = is_open_loop and open_loop.is_overloaded(requests)
     has_rate = "output_tokens_per_second" in metrics
 

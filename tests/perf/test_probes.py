@@ -6,7 +6,7 @@ import time
 import pytest
 
 from dynorig_perf.client import ServerClient
-from dynorig_perf.endpoint import Endpoint
+from dynorig_perf.endpoint import Abilities, Endpoint
 from dynorig_perf.probes.features import PROBES, describe, run_probes
 from dynorig_perf.quality import ProbeResult
 from tests.scripted_model import MODEL, scripted_model
@@ -107,7 +107,7 @@ def test_requests_stay_within_the_limits_of_the_gemma_recipe_and_the_context():
 
 def test_an_older_server_gets_the_older_name_for_the_token_limit():
     with scripted_model() as server:
-        probe(server, ["json"], legacy_max_tokens=True)
+        probe(server, ["json"], abilities=Abilities(max_completion_tokens=False))
 
     assert [key for key in server.requests[0] if "tokens" in key] == ["max_tokens"]
 

@@ -115,7 +115,7 @@ def _applies(key: str) -> bool:
 
 def _sized(spec: BenchmarkSpec, *, own_workload: bool) -> BenchmarkSpec:
     """Gives the default workload enough requests for the load, and keeps a slow server's sweep short."""
-    top = spec.search.max if spec.search else max(spec.listed_loads)
+    top = spec.heaviest_load
     is_closed_loop = spec.pace == "concurrency"
     requests = max(_REQUESTS, 3 * top) if is_closed_loop else max(_OPEN_LOOP_REQUESTS, 10 * top)
     sizes = {"requests": spec.workload.requests or int(requests)}

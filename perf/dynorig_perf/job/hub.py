@@ -1,4 +1,4 @@
-"""Asks Hugging Face what a checkpoint holds, and whether this token may fetch it."""
+"""Asks Hugging Face what a checkpoint holds and whether this token may fetch it, and checks that the model fits."""
 
 import json
 import os
@@ -18,6 +18,8 @@ from dynorig_perf.job.runtime import VOLUME, TransientError, on_volume, say, siz
 
 CLIENT = "huggingface_hub==1.16.4"
 _SET_TOKEN = "set it with `pulumi config set --secret dynorig:hfToken` or in HF_TOKEN"
+_WEIGHT_FORMATS = (".safetensors", ".gguf", ".bin", ".pt")
+_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Listing:
 
 
 def prepare_client() -> None:
-    """Must precede the client's import, which reads the environment."""
+    """Configures and, if needed, installs the client. Call it before the import, which reads the environment."""
     token = os.environ.pop("HF_TOKEN", "").strip()
     if token:
         os.environ["HF_TOKEN"] = token
@@ -80,6 +82,80 @@ def fetch_config(listing: Listing, scratch: Path, name: str = "config.json") -> 
             ) from None
 
     return read_config(with_retries(fetch)) if any(file.path == name for file in listing.files) else {}
+
+
+def weight_bytes(sizes: Mapping[str, int]) -> int:
+    """Returns the size of the files that an engine loads. A repository may hold the same weights in several forms."""
+    for suffix in _WEIGHT_FORMATS:
+        found = {
+            path: size
+            for path, size in sizes.items()
+            if path.endswith(suffix) and (suffix == ".gguf" or "/" not in path)
+        }
+        if found:
+            sharded = [size for path, size in found.items() if not path.startswith("consolidated")]
+            return sum(sharded or found.values())
+    return 0
+
+
+def text_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the language model's settings, which a multimodal model keeps in a section of config.json."""
+    inner: dict[str, Any] = next(
+        (config[key] for key in ("text_config", "llm_config") if isinstance(config.get(key), dict)), {}
+    )
+    return {**config, **inner}
+
+
+def max_context(config: Mapping[str, Any]) -> int | None:
+    """Returns the longest context that config.json allows, with its RoPE scaling."""
+    text = text_config(config)
+    positions: int | None = next((text[key] for key in _CONTEXT_KEYS if isinstance(text.get(key), int)), None)
+    rope = text.get("rope_scaling") or text.get("rope_parameters")
+    if positions is None or not isinstance(rope, dict) or not isinstance(rope.get("factor"), (int, float)):
+        return positions
+    if str(text.get("model_type")).startswith("gemma3"):  # Its positions are already scaled.
+        return positions
+    original = rope.get("original_max_position_embeddings") or positions
+    return int(max(positions, original * rope["factor"]))
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """Returns no settings for a file that is missing or is not a JSON object, as beside a GGUF file."""
+    try:
+        config = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return config if isinstance(config, dict) else {}
+
+
+def folder_weight_bytes(folder: str) -> int:
+    """Returns the size of the weights in a folder on the volume. Raises RunError if they are not there."""
+    path = on_volume(VOLUME / folder)
+    size = weight_bytes({file.name: file.stat().st_size for file in path.glob("*") if file.is_file()})
+    if not size or not (read_config(path / "config.json") or any(path.glob("*.gguf"))):
+        fault = "has no weights or no config.json" if path.is_dir() else "does not exist"
+        raise RunError(
+            f"The model folder {folder} {fault} on the PVC. Copy the checkpoint there, or set cluster.claim to the PVC "
+            "that has it. The path starts at the PVC's root."
+        )
+    return size
+
+
+def require_fit(name: str, size: int, config: Mapping[str, Any], limits: Mapping[str, Any]) -> None:
+    """Raises RunError if the weights or the context exceed `limits`. `size` counts the model and its draft models."""
+    problems = []
+    if (room := limits.get("weightBytes")) and size > room:
+        problems.append(
+            f"The weights of {name} take {size_text(size)}, but one worker's GPUs have room for {size_text(room)}. "
+            "Use a smaller checkpoint, more GPUs for each worker, or larger GPUs."
+        )
+    if (context := limits.get("contextLength")) and context > (most := max_context(config) or context):
+        problems.append(
+            f"The context length is {context:,}, but the config.json of {name} allows {most:,}. "
+            f"Set it to {most} or less."
+        )
+    if problems:
+        raise RunError("\n".join(problems))
 
 
 def _install_client() -> None:
@@ -165,81 +241,3 @@ def _diagnosis(error: Exception, repository: str, revision: str, endpoint: str, 
         f"Hugging Face at {endpoint} does not answer for {repository} ({cause}). "
         "Check download.endpoint and the cluster's outbound network access, and run again: the download resumes."
     )
-
-
-_WEIGHT_FORMATS = (".safetensors", ".gguf", ".bin", ".pt")
-_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
-
-
-def weight_bytes(sizes: Mapping[str, int]) -> int:
-    """Returns the size of the files that an engine loads. A repository may hold the same weights in several forms."""
-    for suffix in _WEIGHT_FORMATS:
-        found = {
-            path: size
-            for path, size in sizes.items()
-            if path.endswith(suffix) and (suffix == ".gguf" or "/" not in path)
-        }
-        if found:
-            sharded = [size for path, size in found.items() if not path.startswith("consolidated")]
-            return sum(sharded or found.values())
-    return 0
-
-
-def text_config(config: Mapping[str, Any]) -> dict[str, Any]:
-    """A multimodal model keeps its language model's settings in a section of config.json."""
-    inner: dict[str, Any] = next(
-        (config[key] for key in ("text_config", "llm_config") if isinstance(config.get(key), dict)), {}
-    )
-    return {**config, **inner}
-
-
-def max_context(config: Mapping[str, Any]) -> int | None:
-    """Returns the longest context that config.json allows, with its RoPE scaling."""
-    text = text_config(config)
-    positions: int | None = next((text[key] for key in _CONTEXT_KEYS if isinstance(text.get(key), int)), None)
-    rope = text.get("rope_scaling") or text.get("rope_parameters")
-    if positions is None or not isinstance(rope, dict) or not isinstance(rope.get("factor"), (int, float)):
-        return positions
-    if str(text.get("model_type")).startswith("gemma3"):  # Its positions are already scaled.
-        return positions
-    original = rope.get("original_max_position_embeddings") or positions
-    return int(max(positions, original * rope["factor"]))
-
-
-def read_config(path: Path) -> dict[str, Any]:
-    """Returns no settings for a file that is missing or is not a JSON object, as beside a GGUF file."""
-    try:
-        config = json.loads(path.read_bytes())
-    except (OSError, ValueError):
-        return {}
-    return config if isinstance(config, dict) else {}
-
-
-def folder_weight_bytes(folder: str) -> int:
-    """Returns the size of the weights in a folder on the volume. Raises RunError if they are not there."""
-    path = on_volume(VOLUME / folder)
-    size = weight_bytes({file.name: file.stat().st_size for file in path.glob("*") if file.is_file()})
-    if not size or not (read_config(path / "config.json") or any(path.glob("*.gguf"))):
-        fault = "has no weights or no config.json" if path.is_dir() else "does not exist"
-        raise RunError(
-            f"The model folder {folder} {fault} on the PVC. Copy the checkpoint there, or set cluster.claim to the PVC "
-            "that has it. The path starts at the PVC's root."
-        )
-    return size
-
-
-def require_fit(name: str, size: int, config: Mapping[str, Any], limits: Mapping[str, Any]) -> None:
-    """`size` counts the model and its draft models."""
-    problems = []
-    if (room := limits.get("weightBytes")) and size > room:
-        problems.append(
-            f"The weights of {name} take {size_text(size)}, but one worker's GPUs have room for {size_text(room)}. "
-            "Use a smaller checkpoint, more GPUs for each worker, or larger GPUs."
-        )
-    if (context := limits.get("contextLength")) and context > (most := max_context(config) or context):
-        problems.append(
-            f"The context length is {context:,}, but the config.json of {name} allows {most:,}. "
-            f"Set it to {most} or less."
-        )
-    if problems:
-        raise RunError("\n".join(problems))

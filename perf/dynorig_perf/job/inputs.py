@@ -1,4 +1,4 @@
-"""The inputs of the staging and benchmark Jobs.
+"""The inputs of the staging and benchmark Jobs, and their form as pod annotations.
 
 Pulumi's diff names the annotations that change. Of one JSON document it would print every line.
 """
@@ -14,6 +14,10 @@ from dynorig_perf.model import Record, Spec
 from dynorig_perf.result import Phase, Provenance, Published
 from dynorig_perf.specs import AccuracySpec, BenchmarkSpec, Traffic, WorkloadSpec
 from dynorig_perf.telemetry.samples import ServerSettings
+
+_PREFIX = "input.dynorig.io/"
+_LONGEST_NAME = 63
+_WORD = re.compile(r"[A-Za-z][A-Za-z0-9]*")
 
 
 class StagingInput(Spec):
@@ -87,17 +91,12 @@ class Context(Spec):
     phases: list[Phase] = []
 
 
-_PREFIX = "input.dynorig.io/"
-_LONGEST_NAME = 63
-_WORD = re.compile(r"[A-Za-z][A-Za-z0-9]*")
-
-
 def as_annotations(job_input: Mapping[str, Any]) -> dict[str, str]:
     return {_PREFIX + path: json.dumps(leaf) for key in job_input for path, leaf in _leaves(key, job_input[key])}
 
 
 def from_annotations(annotations: Mapping[str, str]) -> dict[str, Any]:
-    """Ignores those that are not part of the input."""
+    """Rebuilds the input, and ignores other annotations."""
     tree: dict[str, Any] = {}
     for name, text in annotations.items():
         if name.startswith(_PREFIX):
@@ -110,7 +109,7 @@ def from_annotations(annotations: Mapping[str, str]) -> dict[str, Any]:
 
 
 def parse_downward_file(text: str) -> dict[str, str]:
-    """The kubelet writes a line for each annotation: its name, `=`, and its value as a quoted string."""
+    """Reads the annotations. The kubelet writes a line for each: its name, `=`, and its value as a quoted string."""
     lines = (line.partition("=") for line in text.split("\n") if line.startswith(_PREFIX))
     return {name: ast.literal_eval(quoted) for name, _, quoted in lines}
 

@@ -123,14 +123,6 @@ def own_health(health: Json, pods: list[Json]) -> Json:
     }
 
 
-def _dynamo_namespace(pod: Json) -> str | None:
-    """Where a worker registers, from the variables that the operator gives it."""
-    main = next((each for each in objects(pod.get("spec"), "containers") if each.get("name") == "main"), None)
-    env = {each["name"]: each.get("value") for each in objects(main, "env")}
-    namespace, suffix = env.get("DYN_NAMESPACE"), env.get("DYN_NAMESPACE_WORKER_SUFFIX")
-    return f"{namespace}-{suffix}" if namespace and suffix else namespace
-
-
 def is_simulated(health: Json) -> bool:
     return any(instance.get("component") == "mocker" for instance in objects(health, "instances"))
 
@@ -164,3 +156,11 @@ def group_of(pod: Json, groups: Sequence[PodGroup]) -> PodGroup | None:
 def is_ready(pod: Json) -> bool:
     conditions = objects(pod.get("status"), "conditions")
     return any(each.get("type") == "Ready" and each.get("status") == "True" for each in conditions)
+
+
+def _dynamo_namespace(pod: Json) -> str | None:
+    """Where a worker registers, from the variables that the operator gives it."""
+    main = next((each for each in objects(pod.get("spec"), "containers") if each.get("name") == "main"), None)
+    env = {each["name"]: each.get("value") for each in objects(main, "env")}
+    namespace, suffix = env.get("DYN_NAMESPACE"), env.get("DYN_NAMESPACE_WORKER_SUFFIX")
+    return f"{namespace}-{suffix}" if namespace and suffix else namespace

@@ -1,4 +1,4 @@
-"""What every Job shares: its input, its progress lines and its summary. Runs on Python 3.10, without pydantic."""
+"""What every Job shares: its input, log, summary and folders. Runs on Python 3.10, without pydantic."""
 
 import json
 import os
@@ -13,7 +13,19 @@ from dynorig_perf.errors import RunError, explain
 from dynorig_perf.secrets import redact
 from dynorig_perf.text import printable
 
-SUMMARY_LIMIT_BYTES = 4096
+VOLUME = PurePosixPath("/model-cache")
+JOB_GROUP = 47213
+"""The supplemental group of dynorig's Jobs, which run as different users and share folders."""
+PERF = VOLUME / "perf"
+"""Open only to `JOB_GROUP`: the download Job, which runs first and as root, makes it so."""
+UPLOADS = PERF / "uploads"
+WORKLOADS = PERF / "workloads"
+RUNS = PERF / "runs"
+"""One folder per benchmark Job, named by its uid. It holds `result.json` and each point's `folder`."""
+POINTS = PERF / "points"
+"""An index of finished points, by what they measured."""
+
+_SUMMARY_LIMIT_BYTES = 4096
 RETRY_PAUSES_SECONDS: tuple[float, ...] = (1, 2, 4, 8, 15)
 
 _T = TypeVar("_T")
@@ -31,7 +43,7 @@ def run_job(work: Callable[[str], Mapping[str, object]], summary_file: str = "/d
         summary = work(os.environ["DYNORIG_INPUT"])
     except (Exception, KeyboardInterrupt) as error:
         message = explain(error)
-        while len(json.dumps({"error": message})) > SUMMARY_LIMIT_BYTES:
+        while len(json.dumps({"error": message})) > _SUMMARY_LIMIT_BYTES:
             message = message[:-100] + "..."
         summary = {"error": message}
         say(message)
@@ -45,7 +57,7 @@ def say(line: str) -> None:
 
 
 def on_volume(path: PurePosixPath) -> Path:
-    """`HF_HOME` is where each pod mounts the volume."""
+    """The path as this pod sees it. `HF_HOME` is where each pod mounts the volume."""
     return Path(os.environ.get("HF_HOME", VOLUME)) / path.relative_to(VOLUME)
 
 
@@ -67,24 +79,11 @@ def size_text(count: float) -> str:
     return f"{count:,.1f} GB"
 
 
-def _terminate(*_: object) -> NoReturn:
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    raise KeyboardInterrupt  # The pod is being deleted.
-
-
-VOLUME = PurePosixPath("/model-cache")
-JOB_GROUP = 47213
-"""The supplemental group of dynorig's Jobs, which run as different users and share folders."""
-PERF = VOLUME / "perf"
-"""Open only to `JOB_GROUP`: the download Job, which runs first and as root, makes it so."""
-UPLOADS = PERF / "uploads"
-WORKLOADS = PERF / "workloads"
-RUNS = PERF / "runs"
-"""One folder per benchmark Job, named by its uid. It holds `result.json` and each point's `folder`."""
-POINTS = PERF / "points"
-"""An index of finished points, by what they measured."""
-
-
 def pinned_path(repository: str, revision: str) -> PurePosixPath:
     """A link to the snapshot that the download verified."""
     return VOLUME / "pinned" / repository / quote(revision, safe="")
+
+
+def _terminate(*_: object) -> NoReturn:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    raise KeyboardInterrupt  # The pod is being deleted.

@@ -25,10 +25,6 @@ def kept_commit(repository: str, revision: str, refresh: int) -> str | None:
     return link.readlink().name
 
 
-def _refresh_marker(repository: str, revision: str) -> Path:
-    return on_volume(VOLUME / "verified" / repository / f"{pinned_path(repository, revision).name}.refresh")
-
-
 class Snapshot:
     def __init__(self, listing: Listing) -> None:
         self.listing = listing
@@ -129,6 +125,10 @@ class Snapshot:
             while chunk := content.read(1 << 22):
                 digest.update(chunk)
         return digest.hexdigest() == file.digest
+
+
+def _refresh_marker(repository: str, revision: str) -> Path:
+    return on_volume(VOLUME / "verified" / repository / f"{pinned_path(repository, revision).name}.refresh")
 
 
 def _make_readable(path: Path) -> None:

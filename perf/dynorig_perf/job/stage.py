@@ -26,8 +26,77 @@ from dynorig_perf.workloads import sha256_of, survey
 from dynorig_perf.workloads.questions import read_questions, with_source
 from dynorig_perf.workloads.rows import FILE_LIMIT_BYTES
 
+_UPLOAD_WAIT_SECONDS = 3600
+_DIFFERENCES_BYTES = 2000
 
-def obtain(
+
+def is_url(source: str) -> bool:
+    return urlsplit(source).scheme in ("http", "https")
+
+
+def trusted_authorities() -> ssl.SSLContext:
+    """The system's, and certifi's, because AIPerf's distroless image may have no CA store."""
+    context = ssl.create_default_context()
+    with suppress(ImportError):
+        context.load_verify_locations(import_module("certifi").where())
+    return context
+
+
+def stage(input_json: str) -> dict[str, object]:
+    """Stages the Job's files. With none, it has still shown that the benchmark's image runs."""
+    job, summary = StagingInput.model_validate_json(input_json), {}
+    for source in (job.workload.source, job.accuracy and job.accuracy.source):
+        if source and not is_url(source):
+            _await_upload(Path(source))
+    if job.untrusted_tokenizer:
+        _require_no_tokenizer_code(Path(job.untrusted_tokenizer))
+    if job.workload.source:
+        summary = stage_workload(job, on_volume(WORKLOADS), say, name="The uploaded workload").model_dump()
+    if job.accuracy:
+        questions = stage_questions(job.accuracy, on_volume(WORKLOADS), say, name="The uploaded question file")
+        summary["questions"] = questions.model_dump()
+    return summary
+
+
+def stage_workload(
+    job: StagingInput, folder: Path, log: Callable[[str], None], *, name: str | None = None
+) -> StagedWorkload:
+    """Keeps a fetched file and the clean copy in `folder`. `name` is what messages call a local file."""
+    path, name = _obtain("benchmark.workload", job.workload, folder, log, name)
+    with _draft_in(folder) as draft:
+        with draft.open("w") as file:
+            found = survey(job.workload, path, job.context_length, name=name, keep=partial(_write_row, file, name))
+        # Only a trace forces the length of its answers.
+        misfits = found.too_long + (found.overflowing if job.workload.kind == "trace" else 0)
+        if misfits * 2 > found.rows:
+            raise InputError(
+                f"{name}: {misfits:,} of {found.rows:,} rows do not fit the context of {job.context_length:,} "
+                "tokens, and would be rejected or cut short. Raise serving.contextLength, or use another workload."
+            )
+        clean = draft.replace(folder / f"{sha256_of(draft)}.jsonl")
+    log(f"Staged {found.rows:,} requests, of which {found.too_long:,} are too long for the context")
+    for warning in found.warnings:
+        log(warning)
+    return StagedWorkload.model_validate(
+        vars(found) | {"path": str(clean), "differences": _shortened(found.differences)}
+    )
+
+
+def stage_questions(
+    spec: AccuracySpec, folder: Path, log: Callable[[str], None], *, name: str | None = None
+) -> StagedQuestions:
+    """Stages the accuracy check's questions, as `stage_workload` does the workload."""
+    path, name = _obtain("benchmark.accuracy", with_source(spec), folder, log, name)
+    questions = read_questions(spec, path, name)
+    with _draft_in(folder) as draft:
+        draft.write_text("".join(f"{question.as_gsm8k_row()}\n" for question in questions))
+        sha256 = sha256_of(draft)
+        clean = draft.replace(folder / f"{sha256}.jsonl")
+    log(f"Staged {len(questions):,} questions")
+    return StagedQuestions(path=str(clean), sha256=sha256, source_sha256=sha256_of(path), rows=len(questions))
+
+
+def _obtain(
     key: str, spec: WorkloadSpec | AccuracySpec, folder: Path, log: Callable[[str], None], name: str | None
 ) -> tuple[Path, str]:
     """The file of the section `key`, and what messages call it. A URL is fetched into `folder`."""
@@ -40,17 +109,13 @@ def obtain(
     return _fetched(source, name, key, expected, folder, log), name
 
 
-def is_url(source: str) -> bool:
-    return urlsplit(source).scheme in ("http", "https")
-
-
 def _fetched(url: str, name: str, key: str, expected: str, folder: Path, log: Callable[[str], None]) -> Path:
     kept = folder / f"{expected}.source"
     if expected and kept.exists() and sha256_of(kept) == expected:
         log(f"{name} has already been fetched")
         return kept
     log(f"Fetching {name}")
-    with draft_in(folder) as draft:
+    with _draft_in(folder) as draft:
         with_retries(lambda: _fetch(url, name, key, draft), log)
         return draft.replace(folder / f"{_require_hash(draft, name, key, expected)}.source")
 
@@ -61,14 +126,6 @@ def _fetch(url: str, name: str, key: str, target: Path) -> None:
             file.write(chunk)
             if file.tell() > FILE_LIMIT_BYTES:
                 raise InputError(f"{name} is larger than the limit of {FILE_LIMIT_BYTES:,} bytes. Use a smaller file.")
-
-
-def trusted_authorities() -> ssl.SSLContext:
-    """The system's, and certifi's, because AIPerf's distroless image may have no CA store."""
-    context = ssl.create_default_context()
-    with suppress(ImportError):
-        context.load_verify_locations(import_module("certifi").where())
-    return context
 
 
 def _body(url: str, name: str, key: str) -> Iterator[bytes]:
@@ -99,54 +156,12 @@ def _require_hash(path: Path, name: str, key: str, expected: str) -> str:
 
 
 @contextmanager
-def draft_in(folder: Path) -> Iterator[Path]:
+def _draft_in(folder: Path) -> Iterator[Path]:
     path = folder / f".draft-{os.urandom(8).hex()}"
     try:
         yield path
     finally:
         path.unlink(missing_ok=True)
-
-
-_UPLOAD_WAIT_SECONDS = 3600
-_DIFFERENCES_BYTES = 2000
-
-
-def stage(input_json: str) -> dict[str, object]:
-    """Stages the Job's files. With none, it has still shown that the benchmark's image runs."""
-    job, summary = StagingInput.model_validate_json(input_json), {}
-    for source in (job.workload.source, job.accuracy and job.accuracy.source):
-        if source and not is_url(source):
-            _await_upload(Path(source))
-    if job.untrusted_tokenizer:
-        _require_no_tokenizer_code(Path(job.untrusted_tokenizer))
-    if job.workload.source:
-        summary = stage_workload(job, on_volume(WORKLOADS), say, name="The uploaded workload").model_dump()
-    if job.accuracy:
-        questions = stage_questions(job.accuracy, on_volume(WORKLOADS), say, name="The uploaded question file")
-        summary["questions"] = questions.model_dump()
-    return summary
-
-
-def stage_workload(
-    job: StagingInput, folder: Path, log: Callable[[str], None], *, name: str | None = None
-) -> StagedWorkload:
-    """Keeps a fetched file and the clean copy in `folder`. `name` is what messages call a local file."""
-    path, name = obtain("benchmark.workload", job.workload, folder, log, name)
-    return _write_clean(job, path, name, folder, log)
-
-
-def stage_questions(
-    spec: AccuracySpec, folder: Path, log: Callable[[str], None], *, name: str | None = None
-) -> StagedQuestions:
-    """Like `stage_workload`, for the accuracy check."""
-    path, name = obtain("benchmark.accuracy", with_source(spec), folder, log, name)
-    questions = read_questions(spec, path, name)
-    with draft_in(folder) as draft:
-        draft.write_text("".join(f"{question.as_gsm8k_row()}\n" for question in questions))
-        sha256 = sha256_of(draft)
-        clean = draft.replace(folder / f"{sha256}.jsonl")
-    log(f"Staged {len(questions):,} questions")
-    return StagedQuestions(path=str(clean), sha256=sha256, source_sha256=sha256_of(path), rows=len(questions))
 
 
 def _require_no_tokenizer_code(folder: Path) -> None:
@@ -167,32 +182,6 @@ def _await_upload(path: Path) -> None:
         if time.monotonic() > deadline:
             raise RunError(f"A file was not uploaded to {path} within an hour. Run again.")
         time.sleep(0.1)
-
-
-def _write_clean(job: StagingInput, path: Path, name: str, folder: Path, log: Callable[[str], None]) -> StagedWorkload:
-    with draft_in(folder) as draft:
-        with draft.open("w") as file:
-            found = survey(
-                job.workload,
-                path,
-                job.context_length,
-                name=name,
-                keep=partial(_write_row, file, name),
-            )
-        # Only a trace forces the length of its answers.
-        misfits = found.too_long + (found.overflowing if job.workload.kind == "trace" else 0)
-        if misfits * 2 > found.rows:
-            raise InputError(
-                f"{name}: {misfits:,} of {found.rows:,} rows do not fit the context of {job.context_length:,} "
-                "tokens, and would be rejected or cut short. Raise serving.contextLength, or use another workload."
-            )
-        clean = draft.replace(folder / f"{sha256_of(draft)}.jsonl")
-    log(f"Staged {found.rows:,} requests, of which {found.too_long:,} are too long for the context")
-    for warning in found.warnings:
-        log(warning)
-    return StagedWorkload.model_validate(
-        vars(found) | {"path": str(clean), "differences": _shortened(found.differences)}
-    )
 
 
 def _write_row(file: TextIO, name: str, row: object) -> None:

@@ -7,6 +7,7 @@ from typing import Any, Literal, NoReturn, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
 from dynorig_perf.client import CHAT, Json, NoReplyError, Reply, ServerClient
+from dynorig_perf.endpoint import Abilities
 
 
 class Strict(BaseModel):
@@ -150,9 +151,8 @@ class Client:
     model: str
     max_tokens: int
     """Room for a model that thinks before it answers."""
-    image_url: str | None = None
-    legacy_max_tokens: bool = False
-    """The server knows `max_tokens` but not `max_completion_tokens`."""
+    image_url: str | None
+    abilities: Abilities
 
     def send(self, path: str, **fields: Any) -> Exchange:
         """Sends no penalty or `min_tokens`, which multi-token prediction rejects."""
@@ -168,7 +168,7 @@ class Client:
     def chat(self, content: str | list[Json], *later: Json, max_tokens: int = 0, **fields: Any) -> Exchange:
         """Sends a user's message, followed by any `later` messages."""
         messages = [{"role": "user", "content": content}, *later]
-        fields["max_tokens" if self.legacy_max_tokens else "max_completion_tokens"] = max_tokens or self.max_tokens
+        fields[self.abilities.limit_field] = max_tokens or self.max_tokens
         return self.send(CHAT, messages=messages, **fields)
 
 

@@ -1,5 +1,6 @@
-"""The probes. To add one, write a function and list it in `PROBES`; the config, its schema and `smoke` follow.
+"""The probes, and how they are run and shown.
 
+To add one, write a function and list it in `PROBES`; the config, its schema and `smoke` follow.
 A probe returns if the feature works, and fails through its `Exchange`. It judges the protocol, never the wording.
 """
 
@@ -13,6 +14,7 @@ from collections.abc import Callable, Iterable
 from pydantic import ConfigDict
 
 from dynorig_perf.client import Json, Reply, ServerClient, concurrently
+from dynorig_perf.endpoint import Abilities
 from dynorig_perf.probes.client import Chunk, Client, Exchange, ProbeError, Response, Strict, shown_request
 from dynorig_perf.quality import ProbeResult
 from dynorig_perf.secrets import redact_error
@@ -25,6 +27,10 @@ _IMAGE_TOKENS = 16
 _MARKUP = re.compile(
     r"<\|[\w\"]+\|?>|<\w+\|>|</?(?:think|thinking|tool_call|function)[>=]|\[/?(?:THINK|TOOL_CALLS)\]", re.IGNORECASE
 )
+_MAX_TOKENS = 2048
+_MOCK_TOKENS = 16
+"""A mock worker never stops before its limit."""
+_STORED_CHARACTERS = 2000
 
 
 class _Weather(Strict):
@@ -142,38 +148,6 @@ PROBES: dict[str, Callable[[Client], None]] = {
 }
 
 
-def _require_no_markup(exchange: Exchange, parser: str) -> None:
-    if found := _MARKUP.search(exchange.message.text):
-        exchange.fail(f"The model's markup {found[0]} leaked into the answer. Check the server's {parser}.")
-
-
-def _shown_reply(reply: Reply) -> str:
-    is_error = not reply.ok or '"error"' in reply.text
-    return f"HTTP {reply.status} {redact_error(reply.text) if is_error else reply.text}"
-
-
-def _words(text: str) -> str:
-    return " ".join(re.findall(r"\w+", text.casefold()))
-
-
-def _red_square(side: int = 224) -> str:
-    """A PNG as a data URL."""
-
-    def chunk(kind: bytes, data: bytes) -> bytes:
-        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
-
-    header = struct.pack(">IIBBBBB", side, side, 8, 2, 0, 0, 0)  # 8-bit RGB
-    pixels = zlib.compress((b"\0" + b"\xff\0\0" * side) * side, 9)
-    png = b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", pixels) + chunk(b"IEND", b"")
-    return f"data:image/png;base64,{base64.b64encode(png).decode()}"
-
-
-_MAX_TOKENS = 2048
-_MOCK_TOKENS = 16
-"""A mock worker never stops before its limit."""
-_STORED_CHARACTERS = 2000
-
-
 def run_probes(
     names: Iterable[str],
     server: ServerClient,
@@ -182,10 +156,10 @@ def run_probes(
     simulated: bool,
     context_length: int | None = None,
     image_url: str | None = None,
-    legacy_max_tokens: bool = False,
+    abilities: Abilities | None = None,
 ) -> list[ProbeResult]:
     max_tokens = _MOCK_TOKENS if simulated else min(_MAX_TOKENS, (context_length or 2 * _MAX_TOKENS) // 2)
-    client = Client(server, model, max_tokens, image_url, legacy_max_tokens)
+    client = Client(server, model, max_tokens, image_url, abilities or Abilities())
 
     def run(name: str) -> ProbeResult:
         began, result = time.monotonic(), ProbeResult(name=name, status="passed")
@@ -220,3 +194,29 @@ def shorten(text: str, characters: int) -> str:
     """Keeps both ends, because a stream's usage and a completion's finish_reason come last."""
     half = characters // 2
     return text if len(text) <= characters else f"{text[: half - 5]} ... {text[-half:]}"
+
+
+def _require_no_markup(exchange: Exchange, parser: str) -> None:
+    if found := _MARKUP.search(exchange.message.text):
+        exchange.fail(f"The model's markup {found[0]} leaked into the answer. Check the server's {parser}.")
+
+
+def _shown_reply(reply: Reply) -> str:
+    is_error = not reply.ok or '"error"' in reply.text
+    return f"HTTP {reply.status} {redact_error(reply.text) if is_error else reply.text}"
+
+
+def _words(text: str) -> str:
+    return " ".join(re.findall(r"\w+", text.casefold()))
+
+
+def _red_square(side: int = 224) -> str:
+    """A PNG as a data URL."""
+
+    def chunk(kind: bytes, data: bytes) -> bytes:
+        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+    header = struct.pack(">IIBBBBB", side, side, 8, 2, 0, 0, 0)  # 8-bit RGB
+    pixels = zlib.compress((b"\0" + b"\xff\0\0" * side) * side, 9)
+    png = b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", pixels) + chunk(b"IEND", b"")
+    return f"data:image/png;base64,{base64.b64encode(png).decode()}"

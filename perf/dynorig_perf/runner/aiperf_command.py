@@ -9,9 +9,9 @@ from dynorig_perf.endpoint import V1, ApiKey, Query
 from dynorig_perf.job.inputs import BenchmarkInput
 from dynorig_perf.runner.aiperf_hooks import BLOCK_TOKENS_VARIABLE
 from dynorig_perf.specs import BenchmarkSpec
+from dynorig_perf.workloads import LONG_TEMPLATE_TOKENS
 from dynorig_perf.workloads.trace import BLOCK_TOKENS
 
-_TEMPLATE_TOKENS = 64
 _UNKNOWN_CONTEXT_TOKENS = 4096
 _OPEN_LOOP_PROCESSES = 8
 _MOST_PROCESSES = 192
@@ -69,12 +69,8 @@ def prompt_plan(job: BenchmarkInput) -> PromptPlan:
 def most_processes(spec: BenchmarkSpec) -> int:
     """The worker processes of the benchmark's heaviest point."""
     if spec.pace == "concurrency":
-        return _processes(spec, int(spec.search.max if spec.search else max(spec.listed_loads)), is_closed_loop=True)
+        return _processes(spec, int(spec.heaviest_load), is_closed_loop=True)
     return _processes(spec, spec.workload.requests or _MOST_CONNECTIONS, is_closed_loop=False)
-
-
-def _processes(spec: BenchmarkSpec, in_flight: int, *, is_closed_loop: bool) -> int:
-    return min(spec.processes or (_MOST_PROCESSES if is_closed_loop else _OPEN_LOOP_PROCESSES), in_flight)
 
 
 def memory_bytes(processes: int, prompt_tokens: int = 0) -> int:
@@ -85,7 +81,7 @@ def memory_bytes(processes: int, prompt_tokens: int = 0) -> int:
 def warmup_command(job: BenchmarkInput) -> AiperfCommand:
     warmup, context = job.benchmark.warmup, job.endpoint.context_length or _UNKNOWN_CONTEXT_TOKENS
     output_tokens = min(warmup.output_tokens, context // 2)
-    input_tokens = max(1, min(warmup.input_tokens, context - output_tokens - _TEMPLATE_TOKENS))
+    input_tokens = max(1, min(warmup.input_tokens, context - output_tokens - LONG_TEMPLATE_TOKENS))
     flags = _generated(input_tokens, output_tokens, warmup.requests)
     return _command(job, {"concurrency": 1}, warmup.requests, input_tokens * warmup.requests, flags)
 
@@ -120,6 +116,10 @@ def point_command(job: BenchmarkInput, load: float) -> AiperfCommand:
         command.env[BLOCK_TOKENS_VARIABLE] = str(block_tokens)
     # Also where the engine's own cache is off, as it often is beside one such as KVBM or LMCache.
     return replace(command, needs_prefix=workload.kind == "sharegpt")
+
+
+def _processes(spec: BenchmarkSpec, in_flight: int, *, is_closed_loop: bool) -> int:
+    return min(spec.processes or (_MOST_PROCESSES if is_closed_loop else _OPEN_LOOP_PROCESSES), in_flight)
 
 
 def _generated(input_tokens: int, output_tokens: int, requests: int) -> Flags:

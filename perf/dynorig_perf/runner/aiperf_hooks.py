@@ -70,7 +70,7 @@ def main() -> None:
 
 
 def as_hub_cache(tokenizer: Path, cache: Path) -> Path:
-    """Offline, AIPerf loads a tokenizer only from a Hugging Face cache, never from a folder."""
+    """Makes a Hugging Face cache that holds the folder, because offline AIPerf loads a tokenizer from nothing else."""
     repository = cache / f"models--{CACHED_TOKENIZER.replace('/', '--')}"
     for part in ("refs", "snapshots"):
         (repository / part).mkdir(parents=True)
@@ -113,7 +113,7 @@ def _tagged_image(url: str, seed: int) -> str:
 
 
 def _cache_tokenizer_folder() -> None:
-    """Must precede AIPerf's import, which reads the cache's location."""
+    """Puts a tokenizer folder in a cache. Must precede AIPerf's import, which reads the cache's location."""
     place = sys.argv.index("--tokenizer") + 1 if "--tokenizer" in sys.argv else None
     if place and (folder := Path(sys.argv[place])).is_absolute():
         os.environ["HF_HUB_CACHE"] = str(as_hub_cache(folder, Path(tempfile.mkdtemp())))

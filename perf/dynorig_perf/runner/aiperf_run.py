@@ -1,4 +1,4 @@
-"""One AIPerf process tree: prepared ahead, started on demand, and always cleaned up."""
+"""AIPerf's process trees: prepared ahead in a queue, started on demand, and always cleaned up."""
 
 import json
 import os
@@ -43,6 +43,10 @@ _INHERITED = re.compile(
     r"|(PYTHON|LC_|LD_|DYLD_|XDG_|AIPERF_)\w+|\w+_NUM_THREADS"
 )
 """The variables that AIPerf needs. Any other may hold a secret."""
+_MOST_AHEAD = 8
+_MEMORY_SHARE = 0.75
+_CPUS_TO_SPARE_ONE = 8
+_LONGEST_TEMPORARY_FOLDER = 16
 
 
 class AiperfRun:
@@ -185,14 +189,8 @@ class AiperfRun:
             os.killpg(self._process.pid, number)
 
 
-_MOST_AHEAD = 8
-_MEMORY_SHARE = 0.75
-_CPUS_TO_SPARE_ONE = 8
-_LONGEST_TEMPORARY_FOLDER = 16
-
-
 class PreparedRuns:
-    """Prepares one at a time, in order, as far as memory allows."""
+    """Prepares the upcoming runs one at a time, in order, as far as memory allows."""
 
     def __init__(self, spec: BenchmarkSpec, python: str) -> None:
         self._python = python

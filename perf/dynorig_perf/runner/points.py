@@ -65,7 +65,7 @@ class ActiveRun:
 
 
 class PointRunner:
-    """A point's export and verdict overlap the next point.
+    """Measures points one after another. A point's export and verdict overlap the next point.
 
     `on_finished` is called with each point once AIPerf has exited, and raises RunError if the point is not valid.
     """

@@ -17,6 +17,11 @@ from dynorig_perf.streams import HIDDEN_REASONING
 from dynorig_perf.telemetry.poller import Sampler
 from dynorig_perf.workloads.sharegpt import first_chat
 
+_ERROR_CHARACTERS = 600
+"""For each of the request and the reply, because a Job's termination message holds 4,096 bytes."""
+_PUZZLE = "How many primes below 500 have digits that add up to a prime? Think it through."
+"""Some models reason only about a hard question."""
+
 
 @dataclass(frozen=True)
 class ServerStart:
@@ -46,10 +51,6 @@ class Server(Protocol):
         """True if every process of the server answers now, so that `verify` need not wait for a late report."""
 
 
-_ERROR_CHARACTERS = 600
-"""For each of the request and the reply, because a Job's termination message holds 4,096 bytes."""
-
-
 def probe_server(job: BenchmarkInput, writer: ResultWriter) -> None:
     spec, endpoint, began = job.benchmark, job.endpoint, time.time()
     results = run_probes(
@@ -59,7 +60,7 @@ def probe_server(job: BenchmarkInput, writer: ResultWriter) -> None:
         simulated=writer.result.simulated,
         context_length=endpoint.context_length,
         image_url=spec.probe_image_url,
-        legacy_max_tokens=not endpoint.abilities.max_completion_tokens,
+        abilities=endpoint.abilities,
     )
     writer.update(probes=results)
     writer.add_phase("probes", None, began, time.time())
@@ -72,10 +73,6 @@ def probe_server(job: BenchmarkInput, writer: ResultWriter) -> None:
         raise RunError("\n".join([*lines, "Fix the deployment, or set benchmark.onProbeFailure to warn."]))
     for result in failed:
         writer.log(f"Warning: {describe(result, _ERROR_CHARACTERS)}")
-
-
-_PUZZLE = "How many primes below 500 have digits that add up to a prime? Think it through."
-"""Some models reason only about a hard question."""
 
 
 def count_silent_tokens(client: ServerClient, endpoint: Endpoint, chats: Path | None = None) -> int:

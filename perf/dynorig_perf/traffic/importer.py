@@ -1,4 +1,4 @@
-"""Writes a log's requests as a trace, in the order of their arrival."""
+"""Writes a log's requests as a trace, in the order of their arrival, with the blocks that their prompts share."""
 
 import hashlib
 import itertools
@@ -20,14 +20,16 @@ from tokenizers import Tokenizer
 from dynorig_perf.errors import InputError, RunError
 from dynorig_perf.traffic.logs import Columns, LoggedRequest, TimeReader, read_log
 from dynorig_perf.workloads.rows import RowError
-from dynorig_perf.workloads.trace import BLOCK_TOKENS as USUAL_BLOCK_TOKENS
-from dynorig_perf.workloads.trace import LENGTH_LIMIT_TOKENS
+from dynorig_perf.workloads.trace import BLOCK_TOKENS, LENGTH_LIMIT_TOKENS
 
 Tokenize = Callable[[str], list[int]]
 _MOST_LOST_REUSE = 0.01
 """The share of all prompt tokens whose reuse may be lost to blocks of the usual size."""
 _TICKS = {60_000: "minute", 1000: "second"}
 """The steps of a coarse clock, in milliseconds."""
+_SMALL_BLOCK_TOKENS = 64
+_BYTES_PER_TOKEN = 4
+_STEP_BYTES = 64
 
 
 @dataclass
@@ -38,7 +40,7 @@ class Shape:
     seconds: float = 0
     input_lengths: Counter[int] = field(default_factory=Counter)
     output_lengths: Counter[int] = field(default_factory=Counter)
-    block_tokens: int = USUAL_BLOCK_TOKENS
+    block_tokens: int = BLOCK_TOKENS
     reuse: float | None = None
     """The share of prompt tokens that a perfect prefix cache would skip. None if the log holds no prompts."""
     left_out: Counter[str] = field(default_factory=Counter)
@@ -54,7 +56,7 @@ def import_log(
     tokenize: Tokenize | None = None,
     on_row: Callable[[int], object] = lambda _: None,
 ) -> Shape:
-    """`trace` must be a new file. `on_row` is given the number of rows read so far."""
+    """Writes the log as a trace. `trace` must be a new file. `on_row` is given the number of rows read so far."""
     if not log.is_file():
         raise InputError(f"{log} is not a file. Check the path, or save the log to a file first.")
     if trace.exists() or trace.is_symlink():
@@ -107,7 +109,7 @@ class _Draft:
         prompt = request.prompt.encode(errors="replace")
         if self._tokenize:
             prompt = array("I", self._tokenize(prompt.decode())).tobytes()
-        tokens = request.input_tokens or max(1, -(-len(prompt) // BYTES_PER_TOKEN))
+        tokens = request.input_tokens or max(1, -(-len(prompt) // _BYTES_PER_TOKEN))
         if request.input_tokens is None:
             how = "by the tokenizer, without the chat template" if self._tokenize else "at 4 bytes per token"
             self.shape.estimated[f"input lengths, {how}"] += 1
@@ -118,7 +120,7 @@ class _Draft:
         number = None
         if prompt:
             number, shared = self._blocks.add(request.model, prompt, tokens)
-            self._shared_tokens.update({size: shared - shared % size for size in (BLOCK_TOKENS, USUAL_BLOCK_TOKENS)})
+            self._shared_tokens.update({size: shared - shared % size for size in (_SMALL_BLOCK_TOKENS, BLOCK_TOKENS)})
         self._database.execute("INSERT INTO requests VALUES (?, ?, ?, ?)", [time, tokens, output, number])
         self.shape.requests += 1
         self.shape.input_lengths[tokens] += 1
@@ -164,10 +166,10 @@ class _Draft:
         """Yields the trace, and completes `shape`."""
         shape, shared = self.shape, self._shared_tokens
         total = sum(length * count for length, count in shape.input_lengths.items())
-        if shared[BLOCK_TOKENS] - shared[USUAL_BLOCK_TOKENS] > _MOST_LOST_REUSE * total:
-            shape.block_tokens = BLOCK_TOKENS
+        if shared[_SMALL_BLOCK_TOKENS] - shared[BLOCK_TOKENS] > _MOST_LOST_REUSE * total:
+            shape.block_tokens = _SMALL_BLOCK_TOKENS
         shape.reuse = shared[shape.block_tokens] / total if shared else None
-        stride = shape.block_tokens // BLOCK_TOKENS
+        stride = shape.block_tokens // _SMALL_BLOCK_TOKENS
         for time, tokens, output, number in self._arrivals():
             row: dict[str, Any] = {}
             if time is not None:
@@ -180,36 +182,10 @@ class _Draft:
             yield row
 
 
-def _why_left_out(request: LoggedRequest, output: int | None) -> str | None:
-    if request.failed:
-        return "that failed"
-    if request.input_tokens == 0 or not (request.input_tokens or request.prompt):
-        return "with no prompt or input length"
-    if not output or output > LENGTH_LIMIT_TOKENS:
-        return "with no output length"
-    return None
-
-
-def _write(rows: Iterator[dict[str, Any]], trace: Path) -> None:
-    trace.parent.mkdir(parents=True, exist_ok=True)
-    file = trace.open("x", encoding="utf-8")
-    try:
-        with file:
-            file.writelines(json.dumps(row, separators=(",", ":")) + "\n" for row in rows)
-    except BaseException:
-        trace.unlink()
-        raise
-
-
-BLOCK_TOKENS = 64
-BYTES_PER_TOKEN = 4
-_STEP_BYTES = 64
-
-
 class Blocks:
-    """A log gives a prompt's token count, but not where each block ends in its text.
+    """Numbers the blocks of each prompt, although a log does not say where they end in its text.
 
-    A prompt therefore takes over the blocks of the longest start that it shares with an earlier one, and its other
+    A prompt takes over the blocks of the longest start that it shares with an earlier one, and its other
     tokens are spread evenly over the rest. The database sees only hashes, whose key is never stored.
     """
 
@@ -222,22 +198,24 @@ class Blocks:
 
     def add(self, model: str, prompt: bytes, tokens: int) -> tuple[int, int]:
         """Returns the prompt's number, and how many of its tokens are in blocks that an earlier prompt had."""
-        hashes, full = self._hashes(model, prompt), tokens // BLOCK_TOKENS
+        hashes, full = self._hashes(model, prompt), tokens // _SMALL_BLOCK_TOKENS
         start, ids = self._longest_known(hashes)
         del ids[full:]
         shared = len(ids)
-        new = -(-tokens // BLOCK_TOKENS) - shared
+        new = -(-tokens // _SMALL_BLOCK_TOKENS) - shared
         ids.extend(range(self._next_id, self._next_id + new))
         self._next_id += new
         number = self._database.execute("INSERT INTO prompts VALUES (?)", [ids.tobytes()]).lastrowid or 0
         if hashes:
-            steps_per_block = (len(hashes) - start) * BLOCK_TOKENS / max(1, tokens - shared * BLOCK_TOKENS)
+            steps_per_block = (
+                (len(hashes) - start) * _SMALL_BLOCK_TOKENS / max(1, tokens - shared * _SMALL_BLOCK_TOKENS)
+            )
             ends = (
                 (hashes[min(start + max(1, int(count * steps_per_block)), len(hashes) - 1)], number, shared + count)
                 for count in range(1, full - shared + 1)
             )
             self._database.executemany("REPLACE INTO ends VALUES (?, ?, ?)", ends)
-        return number, shared * BLOCK_TOKENS
+        return number, shared * _SMALL_BLOCK_TOKENS
 
     def ids(self, number: int) -> "array[int]":
         return array("q", self._database.execute("SELECT ids FROM prompts WHERE rowid = ?", [number]).fetchone()[0])
@@ -259,8 +237,8 @@ class Blocks:
         return 0, array("q")
 
 
-def load_tokenizer(name: str) -> Callable[[str], list[int]]:
-    """`name` is the file, its folder or a Hugging Face repository."""
+def load_tokenizer(name: str) -> Tokenize:
+    """Loads a tokenizer without its own code. `name` is the file, its folder or a Hugging Face repository."""
     path = Path(name).expanduser()
     file = path / "tokenizer.json" if path.is_dir() else path
     try:
@@ -271,3 +249,24 @@ def load_tokenizer(name: str) -> Callable[[str], list[int]]:
             "Check the path or the name, and set HF_TOKEN for a gated model."
         ) from None
     return lambda text: tokenizer.encode(text, add_special_tokens=False, padding=None, truncation=None).ids
+
+
+def _why_left_out(request: LoggedRequest, output: int | None) -> str | None:
+    if request.failed:
+        return "that failed"
+    if request.input_tokens == 0 or not (request.input_tokens or request.prompt):
+        return "with no prompt or input length"
+    if not output or output > LENGTH_LIMIT_TOKENS:
+        return "with no output length"
+    return None
+
+
+def _write(rows: Iterator[dict[str, Any]], trace: Path) -> None:
+    trace.parent.mkdir(parents=True, exist_ok=True)
+    file = trace.open("x", encoding="utf-8")
+    try:
+        with file:
+            file.writelines(json.dumps(row, separators=(",", ":")) + "\n" for row in rows)
+    except BaseException:
+        trace.unlink()
+        raise

@@ -1,4 +1,4 @@
-"""Reads the requests of a JSON Lines log or a CSV file, one at a time."""
+"""Reads the requests of a JSON Lines log or a CSV file, one at a time, and the times of their arrival."""
 
 import csv
 import functools
@@ -17,7 +17,7 @@ from dynorig_perf.errors import InputError
 from dynorig_perf.text import open_text
 from dynorig_perf.workloads.rows import ROW_LIMIT_CHARACTERS, RowError, read_rows
 from dynorig_perf.workloads.sharegpt import OUTPUT_KEYS, nested_object, request_body
-from dynorig_perf.workloads.trace import LENGTH_LIMIT_TOKENS
+from dynorig_perf.workloads.trace import LENGTH_LIMIT_TOKENS, UNIX_SECONDS
 
 _LOG_LIMIT_BYTES = 1 << 40
 _HEADER_LINES = 20
@@ -29,6 +29,10 @@ _NAMES = {
     "output": "completiontokens outputtokens generatedtokens responsetokens outputlength",
 }
 _REQUEST_COUNTS = ("requests", "numrequests", "nummodelrequests", "requestcount")
+_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+_DAY_SECONDS = 86_400
+_NO_DATE = datetime(1, 1, 1)
+_TIME_REMEDY = "Write the times as 2024-01-05T09:00:00.250Z, or as Unix time."
 
 
 class Columns(NamedTuple):
@@ -66,6 +70,42 @@ def read_log(path: Path, columns: Columns) -> Iterator[tuple[str, LoggedRequest]
             raise InputError(f"{place}: {error}") from None
         except RecursionError:
             raise InputError(f"{place}: this is nested too deeply. Remove the row.") from None
+
+
+class TimeReader:
+    """Reads each time as seconds. Only their differences mean anything."""
+
+    def __init__(self, unit: str | None) -> None:
+        self._unit = unit
+        self._first: tuple[str, float] | None = None
+
+    def __call__(self, value: object) -> float:
+        text = str(value).strip()
+        if re.fullmatch(r"\d{1,20}([.,]\d+)?", text):
+            form, seconds, day_first = "a number", self._number(float(text.replace(",", "."))), None
+        else:
+            form, seconds, day_first = _date(text)
+        # It does not matter whether 05/01 is in May or in January, as long as every row would move alike.
+        shift = 0 if day_first is None else round(day_first - seconds)
+        self._first = self._first or (form, shift)
+        if form != self._first[0]:
+            raise RowError(f"the time is {form}, but the first one is {self._first[0]}. {_TIME_REMEDY}")
+        if shift != self._first[1]:
+            raise RowError(f"the dates may start with the day or with the month. {_TIME_REMEDY}")
+        return seconds
+
+    def _number(self, number: float) -> float:
+        if self._unit:
+            return number * _DAY_SECONDS if self._unit == "d" else number / _PER_SECOND[self._unit]
+        for per_second in _PER_SECOND.values():
+            if UNIX_SECONDS[0] < number / per_second < UNIX_SECONDS[1]:
+                return number / per_second
+        if self._first:
+            raise RowError(f"the time {number:g} is not Unix time, unlike the earlier ones. Correct or remove the row.")
+        raise RowError(
+            f"the time {number:g} is not Unix time, so its unit is unknown. "
+            "Add --time-unit, such as s, or d for a spreadsheet's dates."
+        )
 
 
 def _csv_rows(path: Path, columns: Columns) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -197,49 +237,6 @@ def _text(value: object) -> str:
     return "\n".join(_text(value[key]) for key in keys if value[key])
 
 
-_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
-_DAY_SECONDS = 86_400
-_UNIX_SECONDS = (1e9, 4e9)
-_NO_DATE = datetime(1, 1, 1)
-_REMEDY = "Write the times as 2024-01-05T09:00:00.250Z, or as Unix time."
-
-
-class TimeReader:
-    """Reads each time as seconds. Only their differences mean anything."""
-
-    def __init__(self, unit: str | None) -> None:
-        self._unit = unit
-        self._first: tuple[str, float] | None = None
-
-    def __call__(self, value: object) -> float:
-        text = str(value).strip()
-        if re.fullmatch(r"\d{1,20}([.,]\d+)?", text):
-            form, seconds, day_first = "a number", self._number(float(text.replace(",", "."))), None
-        else:
-            form, seconds, day_first = _date(text)
-        # It does not matter whether 05/01 is in May or in January, as long as every row would move alike.
-        shift = 0 if day_first is None else round(day_first - seconds)
-        self._first = self._first or (form, shift)
-        if form != self._first[0]:
-            raise RowError(f"the time is {form}, but the first one is {self._first[0]}. {_REMEDY}")
-        if shift != self._first[1]:
-            raise RowError(f"the dates may start with the day or with the month. {_REMEDY}")
-        return seconds
-
-    def _number(self, number: float) -> float:
-        if self._unit:
-            return number * _DAY_SECONDS if self._unit == "d" else number / _PER_SECOND[self._unit]
-        for per_second in _PER_SECOND.values():
-            if _UNIX_SECONDS[0] < number / per_second < _UNIX_SECONDS[1]:
-                return number / per_second
-        if self._first:
-            raise RowError(f"the time {number:g} is not Unix time, unlike the earlier ones. Correct or remove the row.")
-        raise RowError(
-            f"the time {number:g} is not Unix time, so its unit is unknown. "
-            "Add --time-unit, such as s, or d for a spreadsheet's dates."
-        )
-
-
 def _date(text: str) -> tuple[str, float, float | None]:
     """The date's form, its seconds, and its seconds if the day comes before the month."""
     try:
@@ -255,12 +252,12 @@ def _date(text: str) -> tuple[str, float, float | None]:
             raise ValueError
         seconds = [date.replace(tzinfo=date.tzinfo or UTC).timestamp() for date in dates]
     except (ValueError, ArithmeticError):
-        raise RowError(f"{text[:40]!r} is not a date with a time to the second. {_REMEDY}") from None
+        raise RowError(f"{text[:40]!r} is not a date with a time to the second. {_TIME_REMEDY}") from None
     return f"a date {'with' if dates[0].tzinfo else 'without'} a time zone", seconds[0], seconds[-1]
 
 
 def _zone(name: str | None, offset: int | None) -> int | None:
     """A name such as CST stands for several zones."""
     if name and offset is None:
-        raise RowError(f"the time zone {name} has no fixed meaning. {_REMEDY}")
+        raise RowError(f"the time zone {name} has no fixed meaning. {_TIME_REMEDY}")
     return offset

@@ -17,6 +17,8 @@ from dynorig_perf.workloads.trace import TraceReader, delays_look_like_seconds, 
 _MOST_CHANGES = 20
 TEMPLATE_TOKENS = 8
 """The fewest tokens that a chat template adds to a prompt."""
+LONG_TEMPLATE_TOKENS = 64
+"""Some chat templates add a default system prompt."""
 
 
 @dataclass
@@ -71,8 +73,8 @@ def repeats_warning(repeated: int, rows: int) -> str:
 
 
 def unreachable_load(spec: BenchmarkSpec, conversations: int) -> Problem | None:
-    """A conversation has one request in flight at a time, so a point needs as many as its concurrency."""
-    top = spec.search.max if spec.search else max(spec.listed_loads)
+    """A problem if the concurrency exceeds the conversations, each of which has one request in flight at a time."""
+    top = spec.heaviest_load
     if spec.pace != "concurrency" or top <= conversations:
         return None
     return Problem(

@@ -12,13 +12,13 @@ from dynorig_perf.specs import AccuracySpec
 from dynorig_perf.workloads.rows import read_rows
 
 # OpenAI's GSM8K test set, under the MIT licence.
-GSM8K_URL = (
+_GSM8K_URL = (
     "https://raw.githubusercontent.com/openai/grade-school-math/3101c7d5072418e28b9008a6636bde82a006892c"
     "/grade_school_math/data/test.jsonl"
 )
 GSM8K_SHA256 = "3730d312f6e3440559ace48831e51066acaca737f6eabec99bccb9e4b3c39d14"
 GSM8K_ROWS = 1319
-MAX_QUESTIONS = 100_000
+_MAX_QUESTIONS = 100_000
 MARK = "####"
 """Precedes the final answer, in GSM8K's solutions and in the model's replies."""
 
@@ -53,7 +53,7 @@ class Question(NamedTuple):
 
 def with_source(spec: AccuracySpec) -> AccuracySpec:
     """Fills in where a public task's questions are."""
-    public = {"source": GSM8K_URL, "sha256": spec.sha256 or GSM8K_SHA256}
+    public = {"source": _GSM8K_URL, "sha256": spec.sha256 or GSM8K_SHA256}
     return spec if spec.source else spec.model_copy(update=public)
 
 
@@ -122,8 +122,8 @@ def _plain(text: str) -> str:
 
 def _questions(path: Path, name: str) -> Iterator[Question]:
     for count, (place, row) in enumerate(read_rows(path, name), 1):
-        if count > MAX_QUESTIONS:
-            raise InputError(f"{name} has more than {MAX_QUESTIONS:,} questions. Use a smaller file.")
+        if count > _MAX_QUESTIONS:
+            raise InputError(f"{name} has more than {_MAX_QUESTIONS:,} questions. Use a smaller file.")
         question, solution = _text(row, "question", place), _text(row, "answer", place)
         _require_nothing_else(row, place)
         answer = solution.rpartition(MARK)[2].strip()

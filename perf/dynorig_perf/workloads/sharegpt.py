@@ -13,7 +13,7 @@ from dynorig_perf.workloads.rows import Request, RowError, unknown_keys
 from dynorig_perf.workloads.trace import token_count
 
 DEFAULT_OUTPUT_TOKENS = 256
-CHARACTERS_PER_TOKEN = 4
+_CHARACTERS_PER_TOKEN = 4
 """The model's tokenizer is not available offline, so prompt lengths are estimates."""
 
 OUTPUT_KEYS = ("output_length", "max_completion_tokens", "max_output_tokens", "max_tokens")
@@ -122,6 +122,21 @@ def nested_object(row: dict[str, Any], key: str) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
+def first_chat(staged: Path) -> list[Message]:
+    """The text of a staged file's first request. It has no point's prefix, so sending it warms no point's cache."""
+    with staged.open() as rows:
+        messages = json.loads(next(rows))["messages"]
+    return [message | {"content": _text(message["content"])} for message in messages]
+
+
+def write_with_prefix(staged: Path, target: Path, seed: int) -> None:
+    """Copies a staged chat file. Every row gets the same prefix, so the rows share what they shared before."""
+    prefix = f"[{seed % 16**6:06x}] "
+    with staged.open() as rows, target.open("w") as copy:
+        for row in rows:
+            print(json.dumps(_with_prefix(json.loads(row), prefix)), file=copy)
+
+
 def _as_chat(row: dict[str, Any]) -> dict[str, Any]:
     chat = {key: value for key, value in (row | (request_body(row) or {})).items() if key not in _BATCH_KEYS}
     if "messages" not in chat and (key := next((key for key in ("prompt", "text") if chat.get(key)), None)):
@@ -188,7 +203,7 @@ def _text_of_part(part: object) -> str:
 
 
 def _tokens(text: str) -> int:
-    return -(-len(text) // CHARACTERS_PER_TOKEN)
+    return -(-len(text) // _CHARACTERS_PER_TOKEN)
 
 
 def _is_blank(content: object) -> bool:
@@ -212,21 +227,6 @@ def _is_sendable(value: object) -> bool:
         return bool(json.dumps(value, ensure_ascii=False).encode())
     except UnicodeEncodeError:  # Half of a surrogate pair, which AIPerf's JSON reader rejects.
         return False
-
-
-def first_chat(staged: Path) -> list[Message]:
-    """The text of a staged file's first request. It has no point's prefix, so sending it warms no point's cache."""
-    with staged.open() as rows:
-        messages = json.loads(next(rows))["messages"]
-    return [message | {"content": _text(message["content"])} for message in messages]
-
-
-def write_with_prefix(staged: Path, target: Path, seed: int) -> None:
-    """Copies a staged chat file. Every row gets the same prefix, so the rows share what they shared before."""
-    prefix = f"[{seed % 16**6:06x}] "
-    with staged.open() as rows, target.open("w") as copy:
-        for row in rows:
-            print(json.dumps(_with_prefix(json.loads(row), prefix)), file=copy)
 
 
 def _with_prefix(row: dict[str, Any], prefix: str) -> dict[str, Any]:

@@ -13,13 +13,13 @@ from dynorig_perf.workloads.rows import Request, RowError, unknown_keys
 
 BLOCK_TOKENS = 512
 LENGTH_LIMIT_TOKENS = 10_000_000
+UNIX_SECONDS = (1e9, 4e9)
 
 _KEYS = ("input_length", "output_length", "hash_ids", "session_id", "timestamp", "delay")
 _NO_SESSION = ("", "nan", "none", "null", "n/a", "<na>", "-1")
 """How data tools write a missing value."""
 _UNIT_KEY = "benchmark.workload.timeUnit"
 _UNITS = {"s": (1000, "seconds"), "ms": (1, "milliseconds"), "us": (0.001, "microseconds")}
-_UNIX_SECONDS = (1e9, 4e9)
 _LIKELY_RATE = 50
 _LIKELY_RATE_WITH_FRACTIONS = 10
 """In requests per second. Timestamps in seconds give 1,000 times their true rate, and often have fractions."""
@@ -39,7 +39,7 @@ class _Session(NamedTuple):
 
 
 class TraceReader:
-    """Rows with one `session_id` are the turns of one chat. AIPerf sends each after the earlier prompts and answers."""
+    """Turns rows into requests. Rows with one `session_id` are a chat, whose turns AIPerf sends with their history."""
 
     def __init__(self, spec: WorkloadSpec) -> None:
         self._block_tokens = spec.block_tokens or BLOCK_TOKENS
@@ -125,22 +125,33 @@ def smaller_block_tokens(rows: Iterable[dict[str, Any]]) -> int | None:
     return None
 
 
-def _fitting_sizes(input_tokens: int, blocks: int) -> list[int]:
-    return [size for power in range(16) if -(-input_tokens // (size := 1 << power)) == blocks]
-
-
 def look_like_seconds(starts: Sequence[float]) -> bool:
     """Whether timestamps that were read as milliseconds may well be seconds."""
     first, last = min(starts), max(starts)
     rate = (len(starts) - 1) * 1000 / (last - first)
     has_fractions = any(abs(start - round(start)) > 1e-3 for start in starts)
-    is_unix_time = _UNIX_SECONDS[0] < first < _UNIX_SECONDS[1]
+    is_unix_time = UNIX_SECONDS[0] < first < UNIX_SECONDS[1]
     return is_unix_time or rate > (_LIKELY_RATE_WITH_FRACTIONS if has_fractions else _LIKELY_RATE)
 
 
 def delays_look_like_seconds(delays: Sequence[float]) -> bool:
     """Whether pauses that were read as milliseconds would, as seconds, also suit a user or a tool."""
     return median(delays) < _LONGEST_LIKELY_DELAY_SECONDS
+
+
+def token_count(row: dict[str, Any], key: str) -> int:
+    if key not in row:
+        near = _near_miss(row, key)
+        remedy = f"Rename `{near}`." if near else "Each row needs input_length and output_length, in tokens."
+        raise RowError(f"`{key}` is missing. {remedy}")
+    value = _whole(row[key])
+    if value is None or not 1 <= value <= LENGTH_LIMIT_TOKENS:
+        raise RowError(f"`{key}` is {_shown(row[key])}. Give a whole number from 1 to {LENGTH_LIMIT_TOKENS:,}.")
+    return value
+
+
+def _fitting_sizes(input_tokens: int, blocks: int) -> list[int]:
+    return [size for power in range(16) if -(-input_tokens // (size := 1 << power)) == blocks]
 
 
 def _session_key(value: object, changes: list[str]) -> str | None:
@@ -171,17 +182,6 @@ def _check_keys(row: dict[str, Any]) -> None:
             )
     if row.get("hash_ids") in (None, []) and (near := _near_miss(row, "hash_ids")):
         raise RowError(f"`{near}` would be ignored, and the prompts would share nothing. Name it `hash_ids`.")
-
-
-def token_count(row: dict[str, Any], key: str) -> int:
-    if key not in row:
-        near = _near_miss(row, key)
-        remedy = f"Rename `{near}`." if near else "Each row needs input_length and output_length, in tokens."
-        raise RowError(f"`{key}` is missing. {remedy}")
-    value = _whole(row[key])
-    if value is None or not 1 <= value <= LENGTH_LIMIT_TOKENS:
-        raise RowError(f"`{key}` is {_shown(row[key])}. Give a whole number from 1 to {LENGTH_LIMIT_TOKENS:,}.")
-    return value
 
 
 def _hash_ids(value: object, input_tokens: int, block_tokens: int) -> list[int]:

@@ -15,12 +15,10 @@ from dynorig.config.recipes import PATH_REMEDY, is_url
 from dynorig.config.sandbox_layer import HUB
 from dynorig_perf.errors import Advice, InputError, Problem
 from dynorig_perf.specs import WorkloadSpec
-from dynorig_perf.workloads import TEMPLATE_TOKENS, Survey, survey
+from dynorig_perf.workloads import LONG_TEMPLATE_TOKENS, TEMPLATE_TOKENS, Survey, survey
 from dynorig_perf.workloads.sharegpt import DEFAULT_OUTPUT_TOKENS
 
 _KEY = "benchmark.workload"
-_LONG_TEMPLATE_TOKENS = 64
-"""Some chat templates add a default system prompt."""
 
 
 @dataclass(frozen=True)
@@ -82,12 +80,12 @@ def _lengths(spec: WorkloadSpec, context: int) -> Iterator[Problem]:
     if spec.kind == "trace":
         return
     prompt, answer = spec.input_tokens or 1, spec.output_tokens or DEFAULT_OUTPUT_TOKENS
-    if (spare := context - prompt - answer) < _LONG_TEMPLATE_TOKENS:
+    if (spare := context - prompt - answer) < LONG_TEMPLATE_TOKENS:
         yield Problem(
             f"{_KEY}.{'inputTokens' if prompt > answer else 'outputTokens'}",
             f"{prompt:,} in + {answer:,} out = {prompt + answer:,} tokens, and the chat template adds "
-            f"{TEMPLATE_TOKENS} to {_LONG_TEMPLATE_TOKENS}, but serving.contextLength is {context:,}.",
-            f"Shorten the requests, or raise the context, by {_LONG_TEMPLATE_TOKENS - spare:,} tokens.",
+            f"{TEMPLATE_TOKENS} to {LONG_TEMPLATE_TOKENS}, but serving.contextLength is {context:,}.",
+            f"Shorten the requests, or raise the context, by {LONG_TEMPLATE_TOKENS - spare:,} tokens.",
             warning=spare >= TEMPLATE_TOKENS,
         )
 
@@ -99,7 +97,7 @@ def _cut_short(plan: Plan, found: Survey, context: int) -> Problem:
         f"is {context:,}: {found.overflowing:,} of {found.rows:,} rows ({percent:.0f}%) leave no room for their whole "
         "answer, and the engine will cut them short. "
         f"A point is not valid with over {plan.benchmark.max_failed_percent:g}%.",
-        f"Raise it to {max(found.lengths) + _LONG_TEMPLATE_TOKENS}, or use a workload with shorter requests.",
+        f"Raise it to {max(found.lengths) + LONG_TEMPLATE_TOKENS}, or use a workload with shorter requests.",
         warning=percent <= plan.benchmark.max_failed_percent,
     )
 
