@@ -23,7 +23,7 @@ from dynorig_components.kube.waits import INTERRUPTED, POSITION, say
 from dynorig_components.manifests.pods import digest
 from dynorig_perf import events
 from dynorig_perf.errors import InputError, RunError
-from dynorig_perf.events import Event, Kind
+from dynorig_perf.events import Event, EventKind
 
 FAILURE = "failure"
 _NO_CANCEL = (
@@ -139,7 +139,7 @@ class _StepProvider(dynamic.ResourceProvider):
                 raise failure from None
             result = {FAILURE: message}
             if message and POSITION.get():
-                say(Event(Kind.FAILED, events.plain(message).splitlines()[0], {"message": message}))
+                say(Event(EventKind.FAILED, events.plain(message).splitlines()[0], {"message": message}))
         # As JSON text, the result keeps its integers and nulls.
         return dynamic.CreateResult(function, {"key": props["key"], "result_json": json.dumps(result)})
 

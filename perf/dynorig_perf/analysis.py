@@ -13,7 +13,7 @@ from dynorig_perf import export, store
 from dynorig_perf.comparable import Work, why_not_comparable, work_of
 from dynorig_perf.costs import priced
 from dynorig_perf.errors import InputError
-from dynorig_perf.records import Summary
+from dynorig_perf.records import ExportSummary
 from dynorig_perf.repeats import summarize
 from dynorig_perf.result import Load, Point, Provenance, Result
 from dynorig_perf.specs import GoodputSpec, SloSpec
@@ -35,7 +35,7 @@ _CLIENT_COUNTS = (
 
 
 @dataclass(frozen=True)
-class Terms:
+class AnalysisOptions:
     """What the exports are judged by."""
 
     gpus: int | None = None
@@ -49,14 +49,14 @@ class Terms:
 class Analyzed:
     records: Path
     point: Point
-    summary: Summary
+    summary: ExportSummary
     owner: Result | None
     """The result of the dynorig run that wrote this export."""
     observed: bool
     """Whether its records say how each stream ended."""
 
 
-def analyze(path: Path, terms: Terms) -> Analyzed:
+def analyze(path: Path, terms: AnalysisOptions) -> Analyzed:
     records = export.find_records(path)
     owner, stored = store.owner_of(records.parent)
 
@@ -72,11 +72,11 @@ def analyze(path: Path, terms: Terms) -> Analyzed:
         point = judged(f"The run found this point not valid. {' '.join(stored.problems)}".strip())
     if terms.slo and point.valid:
         point = point.model_copy(update={"slo_met": meets(point, terms.slo)})
-    summary = export.read_summary(records) or Summary()
+    summary = export.read_summary(records) or ExportSummary()
     return Analyzed(records, point, summary, owner, next(export.read_requests(records, summary)).observed)
 
 
-def as_result(exports: Sequence[Analyzed], terms: Terms, name: str) -> Result:
+def as_result(exports: Sequence[Analyzed], terms: AnalysisOptions, name: str) -> Result:
     """One point for each export, in their order. Exports at the same load are repeats."""
     seen: Counter[Load] = Counter()
     points = []

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from dynorig_perf.errors import InputError
 from dynorig_perf.export import COPY_AGAIN
-from dynorig_perf.records import Outcome, Request, Summary
+from dynorig_perf.records import ExportSummary, RequestOutcome, RequestRecord
 from dynorig_perf.workloads import LONG_TEMPLATE_TOKENS
 
 _CLOCK_SLACK_SECONDS = 0.05
@@ -18,7 +18,7 @@ _SHORTEST_WINDOW = 256
 _FEWEST_FOR_A_PATTERN = 3
 
 
-def require_one_run(path: Path, requests: Sequence[Request], summary: Summary | None) -> None:
+def require_one_run(path: Path, requests: Sequence[RequestRecord], summary: ExportSummary | None) -> None:
     """Raises InputError unless the records are those that the summary counts, each of them once."""
     ids = [request.id for request in requests if request.id is not None]
     if repeated := len(ids) - len(set(ids)):
@@ -38,7 +38,7 @@ def require_one_run(path: Path, requests: Sequence[Request], summary: Summary | 
         )
 
 
-def clock_problem(requests: Sequence[Request], summary: Summary) -> str | None:
+def clock_problem(requests: Sequence[RequestRecord], summary: ExportSummary) -> str | None:
     """Why the timestamps are not those of one steady clock, if they are not. Every rate depends on them."""
     slack = _CLOCK_SLACK_SECONDS + span_seconds(requests) / 1000
     if answered := _summarized(requests, summary):
@@ -61,7 +61,7 @@ def clock_problem(requests: Sequence[Request], summary: Summary) -> str | None:
     return None
 
 
-def count_hung(requests: Sequence[Request], patience_seconds: float) -> int:
+def count_hung(requests: Sequence[RequestRecord], patience_seconds: float) -> int:
     """The requests that left no record although they were sent this long before the last one ended.
 
     AIPerf numbers requests as it sends them, so a missing number was sent before the next recorded one.
@@ -71,7 +71,7 @@ def count_hung(requests: Sequence[Request], patience_seconds: float) -> int:
     return early[-1] + 1 - len(early) if early else 0
 
 
-def span_seconds(requests: Sequence[Request]) -> float:
+def span_seconds(requests: Sequence[RequestRecord]) -> float:
     return max(0, max(request.end_ns for request in requests) - min(request.start_ns for request in requests)) / 1e9
 
 
@@ -85,18 +85,18 @@ class PromptPlan:
     tokens_by_row: Mapping[int, int] = field(default_factory=dict)
     """The lengths of a trace's prompts."""
 
-    def length(self, request: Request) -> int | None:
+    def length(self, request: RequestRecord) -> int | None:
         return self.tokens or (None if request.row is None else self.tokens_by_row.get(request.row))
 
 
-def check_prompts(requests: Sequence[Request], plan: PromptPlan) -> list[Request]:
+def check_prompts(requests: Sequence[RequestRecord], plan: PromptPlan) -> list[RequestRecord]:
     """Fails each request whose prompt the server truncated, or rejected as too long although it fits.
 
     A row clearly fits if the context holds it with its answer and a template. A chat's length is only estimated from
     its size, so it must fit in half. A prompt was truncated if the server counted 5% fewer tokens than it has words or,
     where the plan can be trusted, than were planned.
     """
-    counted = [request for request in requests if request.outcome is Outcome.COMPLETE and request.server_counted]
+    counted = [request for request in requests if request.outcome is RequestOutcome.COMPLETE and request.server_counted]
     lengths = [(length, request.input_tokens) for request in counted if (length := plan.length(request))]
     same_tokenizer, window = _tokenizers_agree(lengths), _window(lengths)
     # Whatever the server says of its context, it has room for the longest request that it answered.
@@ -104,41 +104,41 @@ def check_prompts(requests: Sequence[Request], plan: PromptPlan) -> list[Request
     sized = [request for request in counted if request.prompt_bytes]
     tokens_per_byte = sum(each.input_tokens for each in sized) / (sum(each.prompt_bytes or 0 for each in sized) or 1)
 
-    def checked(request: Request) -> Request:
+    def checked(request: RequestRecord) -> RequestRecord:
         planned, estimate = plan.length(request), tokens_per_byte * (request.prompt_bytes or 0)
-        if request.outcome is Outcome.TOO_LONG:
+        if request.outcome is RequestOutcome.TOO_LONG:
             # The plan is in the client's tokens. Unless the server's are the same, it is one more estimate.
             most = max(planned, 0 if same_tokenizer else 1.1 * estimate) if planned else 0
             asked = request.asked_tokens or 0
             needed = most + asked + LONG_TEMPLATE_TOKENS if planned else 2 * (estimate + asked)
             if (planned or estimate) and needed <= context:
                 error = f"rejected as too long although it fits a context of {context:,.0f} tokens"
-                return replace(request, outcome=Outcome.FAILED, error=error)
-        elif request.outcome is Outcome.COMPLETE and request.server_counted:
+                return replace(request, outcome=RequestOutcome.FAILED, error=error)
+        elif request.outcome is RequestOutcome.COMPLETE and request.server_counted:
             sent = request.fewest_prompt_tokens
             if planned and (same_tokenizer or request.input_tokens == window):
                 sent = max(sent, planned)
             if request.input_tokens < 0.95 * sent - 8:
                 message = f"the server counted {request.input_tokens:,.0f} tokens of at least {sent:,.0f}"
-                return replace(request, outcome=Outcome.FAILED, error="with a truncated prompt", message=message)
+                return replace(request, outcome=RequestOutcome.FAILED, error="with a truncated prompt", message=message)
         return request
 
     return [checked(request) for request in requests]
 
 
-def _summarized(requests: Sequence[Request], summary: Summary) -> list[Request]:
+def _summarized(requests: Sequence[RequestRecord], summary: ExportSummary) -> list[RequestRecord]:
     """Those without an error that the summary covers. Requests that end after a time cap can be missing from it."""
     covered = sorted(requests, key=lambda request: request.end_ns)[: summary.records]
     return [request for request in covered if request.summarized_ms is not None]
 
 
-def _by_number(requests: Sequence[Request]) -> dict[int, Request]:
+def _by_number(requests: Sequence[RequestRecord]) -> dict[int, RequestRecord]:
     """In the order of sending. Empty if the numbers do not give it, as when each of several phases starts at 0."""
     numbered = {request.number: request for request in requests if request.number is not None}
     return dict(sorted(numbered.items())) if len(numbered) == len(requests) else {}
 
 
-def _longest_idle_seconds(requests: Sequence[Request]) -> float:
+def _longest_idle_seconds(requests: Sequence[RequestRecord]) -> float:
     ordered = sorted(requests, key=lambda request: request.start_ns)
     busy_until, idle = ordered[0].end_ns, 0.0
     for request in ordered:

@@ -23,7 +23,7 @@ Printer = Callable[[str], None]
 """Takes one line for the user."""
 
 
-class Kind(Enum):
+class EventKind(Enum):
     WAITING = "waiting"
     """The deployment does not serve yet. The text says what is missing."""
     QUEUED = "queued"
@@ -46,7 +46,7 @@ class Kind(Enum):
 class Event:
     """`str(event)` is the log line, and `parse` reads it back."""
 
-    kind: Kind
+    kind: EventKind
     text: str
     data: dict[str, Any] = field(default_factory=dict)
     position: int = 0
@@ -65,7 +65,7 @@ def parse(line: str) -> Event | None:
     if found := _TAG.search(line):
         try:
             data = json.loads(found[2] or "{}")
-            return Event(Kind(found[1]), line[: found.start()], data, data.pop("position", 0))
+            return Event(EventKind(found[1]), line[: found.start()], data, data.pop("position", 0))
         except ValueError:
             pass
     return None

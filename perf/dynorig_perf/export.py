@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from dynorig_perf.errors import InputError
-from dynorig_perf.records import Request, Summary, parse_request, parse_summary
+from dynorig_perf.records import ExportSummary, RequestRecord, parse_request, parse_summary
 from dynorig_perf.text import open_text
 
 RECORDS = "profile_export.jsonl"
@@ -39,7 +39,7 @@ def find_records(path: Path) -> Path:
     return found[0]
 
 
-def read_summary(records: Path) -> Summary | None:
+def read_summary(records: Path) -> ExportSummary | None:
     """The summary beside the records. None when there is none, as after a run in which nothing succeeded."""
     candidates = (records.with_name(records.stem + ending) for ending in ("_aiperf.json", ".json"))
     path = next((path for path in candidates if path != records and path.is_file()), None)
@@ -58,9 +58,9 @@ def read_summary(records: Path) -> Summary | None:
         raise InputError(f"{path} is truncated or is not an AIPerf summary ({_why(error)}). {COPY_AGAIN}") from None
 
 
-def read_requests(records: Path, summary: Summary | None) -> Iterator[Request]:
+def read_requests(records: Path, summary: ExportSummary | None) -> Iterator[RequestRecord]:
     """The measured requests, without the warm-up."""
-    asked = summary or Summary()
+    asked = summary or ExportSummary()
     # A stream that ends without the usage block is broken, provided that this server sends one at all.
     usage_expected = any('"usage_completion_tokens"' in line for _, line in _lines(records))
     silent_tokens = _read_silent_tokens(records.with_name(SILENT_TOKENS))

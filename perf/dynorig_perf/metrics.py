@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from dynorig_perf.records import TIMINGS, Outcome, Request
+from dynorig_perf.records import TIMINGS, RequestOutcome, RequestRecord
 from dynorig_perf.repeats import stored_name
 from dynorig_perf.result import LoadedMetrics, RequestCounts
 from dynorig_perf.specs import GoodputSpec
@@ -30,11 +30,11 @@ _STEADY_LATENCIES = 5
 _STEADY_DRIFT = 0.1
 
 
-class Answers:
+class CompletedRequests:
     """The complete requests of a point."""
 
-    def __init__(self, requests: Iterable[Request]) -> None:
-        self._complete = [request for request in requests if request.outcome is Outcome.COMPLETE]
+    def __init__(self, requests: Iterable[RequestRecord]) -> None:
+        self._complete = [request for request in requests if request.outcome is RequestOutcome.COMPLETE]
         self.output_tokens = sum(request.output_tokens for request in self._complete)
         self.slowest_seconds = max((request.e2e_ms or 0 for request in self._complete), default=0) / 1000
         self._untimed = Counter(request.untimed for request in self._complete if request.untimed)
@@ -111,7 +111,7 @@ class Answers:
                 return None
             shares[name] = sum(value <= limit for value in values) / (len(values) or 1)
 
-        def chance(request: Request, name: str) -> float:
+        def chance(request: RequestRecord, name: str) -> float:
             if (value := getattr(request, name)) is not None:
                 return float(value <= limits[name])
             return 1 if name == "tpot_ms" and request.output_tokens == 1 else shares[name]
@@ -119,14 +119,14 @@ class Answers:
         return sum(math.prod(chance(request, name) for name in limits) for request in self._complete)
 
 
-def count_outcomes(requests: Sequence[Request], planned: int | None = None, hung: int = 0) -> RequestCounts:
+def count_outcomes(requests: Sequence[RequestRecord], planned: int | None = None, hung: int = 0) -> RequestCounts:
     outcomes = Counter(request.outcome for request in requests)
     return RequestCounts(
         planned=max(planned or 0, len(requests) + hung),
-        complete=outcomes[Outcome.COMPLETE],
-        too_long=outcomes[Outcome.TOO_LONG],
-        failed=outcomes[Outcome.FAILED] + hung,
-        cut_short=outcomes[Outcome.CUT_SHORT],
+        complete=outcomes[RequestOutcome.COMPLETE],
+        too_long=outcomes[RequestOutcome.TOO_LONG],
+        failed=outcomes[RequestOutcome.FAILED] + hung,
+        cut_short=outcomes[RequestOutcome.CUT_SHORT],
     )
 
 
@@ -147,10 +147,10 @@ class Window(NamedTuple):
 
 
 def rates_within(
-    window: Window, requests: Sequence[Request], gpus: int, good_percent: float | None
+    window: Window, requests: Sequence[RequestRecord], gpus: int, good_percent: float | None
 ) -> dict[str, float]:
     """Counts what was streamed in the window. An answer that spans its edge counts by the share that was inside."""
-    complete = [request for request in requests if request.outcome is Outcome.COMPLETE]
+    complete = [request for request in requests if request.outcome is RequestOutcome.COMPLETE]
     shares = [(each, _streamed(each, window.end_ns) - _streamed(each, window.start_ns)) for each in complete]
     read = [each for each in complete if window.start_ns < each.start_ns + (each.ttft_ms or 0) * 1e6 <= window.end_ns]
     totals = {
@@ -162,14 +162,14 @@ def rates_within(
     if any(each.input_tokens for each in complete):
         totals["prefill_tokens_per_second"] = sum(each.input_tokens for each in read)
     if good_percent is not None and complete:
-        judged = sum(request.outcome is not Outcome.TOO_LONG for request in requests)
+        judged = sum(request.outcome is not RequestOutcome.TOO_LONG for request in requests)
         totals["goodput_requests_per_second"] = (
             totals["requests_per_second"] * good_percent / 100 * judged / len(complete)
         )
     return {name: total / window.seconds for name, total in totals.items()}
 
 
-def cut_off_share(window: Window, requests: Sequence[Request]) -> float:
+def cut_off_share(window: Window, requests: Sequence[RequestRecord]) -> float:
     """The share of the window's request time that went to requests which AIPerf cancelled, and did not record.
 
     It numbers requests as it sends them, so a missing number was sent before the next recorded one.
@@ -182,7 +182,7 @@ def cut_off_share(window: Window, requests: Sequence[Request]) -> float:
     return lost / (lost + kept) if lost else 0
 
 
-def loaded_window(requests: Sequence[Request]) -> Window:
+def loaded_window(requests: Sequence[RequestRecord]) -> Window:
     """From a fifth of the sending time to the start of the last conversation."""
     first = min(request.start_ns for request in requests)
     last = max((request.start_ns for request in requests if request.opens_session), default=first)
@@ -190,15 +190,15 @@ def loaded_window(requests: Sequence[Request]) -> Window:
 
 
 def loaded_metrics(
-    requests: Sequence[Request], gpus: int, goodput: GoodputSpec | None, *, overloaded: bool
+    requests: Sequence[RequestRecord], gpus: int, goodput: GoodputSpec | None, *, overloaded: bool
 ) -> LoadedMetrics | None:
     """The metrics of the loaded window. None if that holds too little."""
     window = loaded_window(requests)
     sent = [request for request in requests if window.start_ns <= request.start_ns <= window.end_ns]
-    latencies = sorted((each.e2e_ms or 0) / 1000 for each in sent if each.outcome is Outcome.COMPLETE)
+    latencies = sorted((each.e2e_ms or 0) / 1000 for each in sent if each.outcome is RequestOutcome.COMPLETE)
     if len(latencies) < _FEWEST_LOADED or window.seconds <= percentile(latencies, 50):
         return None
-    answers = Answers(sent)
+    answers = CompletedRequests(sent)
     metrics = answers.metrics(window.seconds, gpus)
     if goodput:
         metrics |= answers.goodput(goodput, window.seconds, count_outcomes(sent))
@@ -214,7 +214,7 @@ def loaded_metrics(
     return LoadedMetrics.model_validate(metrics | {"steady": steady, "duration_seconds": window.seconds})
 
 
-def _streamed(request: Request, at_ns: float) -> float:
+def _streamed(request: RequestRecord, at_ns: float) -> float:
     """The share of an answer's tokens that had been generated by then."""
     at_ms, arrivals = (at_ns - request.start_ns) / 1e6, request.arrivals_ms
     if len(arrivals) > 1 and not request.untimed and arrivals[-1] >= 0.98 * (request.e2e_ms or 0):

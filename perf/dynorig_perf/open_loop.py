@@ -5,7 +5,7 @@ from bisect import bisect
 from collections.abc import Sequence
 from statistics import median
 
-from dynorig_perf.records import Outcome, Request, Summary
+from dynorig_perf.records import ExportSummary, RequestOutcome, RequestRecord
 
 _LATE_SECONDS = 1
 _LATE_PERCENT = 5
@@ -21,13 +21,13 @@ _BEHIND = "The client fell behind its schedule"
 _MORE_CPU = "Give it more CPUs or `benchmark.processes`, or lower the rate."
 
 
-def achieved_rate(requests: Sequence[Request]) -> float | None:
+def achieved_rate(requests: Sequence[RequestRecord]) -> float | None:
     """The requests sent per second, from the first to the last."""
     seconds = _sending_seconds(requests)
     return (len(requests) - 1) / seconds if seconds else None
 
 
-def late_sending(requests: Sequence[Request]) -> str | None:
+def late_sending(requests: Sequence[RequestRecord]) -> str | None:
     """How many requests left long after AIPerf had decided to send them, if more than a few did."""
     late = sum(request.start_ns - request.issued_ns > _LATE_SECONDS * 1e9 for request in requests)
     if late * 100 > _LATE_PERCENT * len(requests):
@@ -35,7 +35,9 @@ def late_sending(requests: Sequence[Request]) -> str | None:
     return None
 
 
-def schedule_problem(requests: Sequence[Request], asked: Summary, scheduled_seconds: float | None) -> str | None:
+def schedule_problem(
+    requests: Sequence[RequestRecord], asked: ExportSummary, scheduled_seconds: float | None
+) -> str | None:
     """How the client fell behind, if it did. `scheduled_seconds` spans a trace's first turns."""
     if late := late_sending(requests):
         return f"{_BEHIND}: {late}. {_MORE_CPU}"
@@ -60,13 +62,15 @@ def schedule_problem(requests: Sequence[Request], asked: Summary, scheduled_seco
     return None
 
 
-def is_overloaded(requests: Sequence[Request]) -> bool:
+def is_overloaded(requests: Sequence[RequestRecord]) -> bool:
     """Whether the server fell further and further behind, by queueing requests or by slowing all of them down."""
-    complete = sorted((each for each in requests if each.outcome is Outcome.COMPLETE), key=lambda each: each.start_ns)
+    complete = sorted(
+        (each for each in requests if each.outcome is RequestOutcome.COMPLETE), key=lambda each: each.start_ns
+    )
     return len(complete) >= _FEWEST_FOR_A_TREND and (_waits_grow(complete) or _backlog_grows(complete))
 
 
-def _backlog_grows(complete: Sequence[Request]) -> bool:
+def _backlog_grows(complete: Sequence[RequestRecord]) -> bool:
     """Whether the requests in flight grew through the whole point.
 
     They also grow while a healthy server fills up, so those that would be in flight at its first speed are left out.
@@ -90,7 +94,7 @@ def _thirds(values: Sequence[float]) -> tuple[float, float, float]:
     return median(values[:third]), median(values[third:-third]), median(values[-third:])
 
 
-def _waits_grow(complete: Sequence[Request]) -> bool:
+def _waits_grow(complete: Sequence[RequestRecord]) -> bool:
     """Whether the wait for a first token grew through the whole point, by more than a burst of arrivals explains."""
     waits = [(each.ttft_ms if each.ttft_ms is not None else each.e2e_ms or 0) / 1000 for each in complete]
     first, middle, last = _thirds(waits)
@@ -99,7 +103,7 @@ def _waits_grow(complete: Sequence[Request]) -> bool:
     return first < middle < last and last - first > max(first / 2, decoding, _sending_seconds(complete) / 100)
 
 
-def _sending_seconds(requests: Sequence[Request]) -> float:
+def _sending_seconds(requests: Sequence[RequestRecord]) -> float:
     starts = [request.start_ns for request in requests]
     return (max(starts) - min(starts)) / 1e9
 

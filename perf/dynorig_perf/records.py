@@ -21,7 +21,7 @@ TIMINGS = {
     "tpot_ms": "inter_token_latency",
     "e2e_ms": "request_latency",
 }
-"""From a field of `Request`, which is a metric's name without its percentile, to AIPerf's name."""
+"""From a field of `RequestRecord`, which is a metric's name without its percentile, to AIPerf's name."""
 
 STREAM_ERROR = "with an error in the stream"
 
@@ -38,7 +38,7 @@ _CONTEXT_EXCEEDED = re.compile(
 )
 
 
-class Outcome(Enum):
+class RequestOutcome(Enum):
     COMPLETE = auto()
     TOO_LONG = auto()
     FAILED = auto()
@@ -46,7 +46,7 @@ class Outcome(Enum):
 
 
 @dataclass(frozen=True)
-class Summary:
+class ExportSummary:
     """What the run was told to do, and how it ended. AIPerf's own rates count broken streams, so none is read."""
 
     release: str | None = None
@@ -75,8 +75,8 @@ class Summary:
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
-    outcome: Outcome
+class RequestRecord:
+    outcome: RequestOutcome
     error: str = ""
     """Why it is not complete, such as the HTTP status or the client's exception."""
     message: str = ""
@@ -120,7 +120,7 @@ class Request:
     """The names under which the server answered."""
 
 
-def parse_summary(document: dict[str, Any]) -> Summary:
+def parse_summary(document: dict[str, Any]) -> ExportSummary:
     config = document["input_config"]
     endpoint = config.get("endpoint") or {}
     phases = config.get("phases") or []
@@ -142,7 +142,7 @@ def parse_summary(document: dict[str, Any]) -> Summary:
         value = (document.get(key) or {}).get("avg")
         return None if value is None else _number(value)
 
-    return Summary(
+    return ExportSummary(
         release=str(document.get("aiperf_version") or "") or None,
         model=", ".join(models) or None,
         concurrency=_whole(load.get("concurrency")),
@@ -164,7 +164,9 @@ def parse_summary(document: dict[str, Any]) -> Summary:
     )
 
 
-def parse_request(record: dict[str, Any], asked: Summary, usage_expected: bool, silent_tokens: int) -> Request:
+def parse_request(
+    record: dict[str, Any], asked: ExportSummary, usage_expected: bool, silent_tokens: int
+) -> RequestRecord:
     metadata, metrics, error = record["metadata"], record.get("metrics") or {}, record.get("error")
     seen = metadata.get("dynorig") or {}
     usage = seen.get("usage") or {}  # Only for an answer without text, of which AIPerf records nothing.
@@ -195,8 +197,8 @@ def parse_request(record: dict[str, Any], asked: Summary, usage_expected: bool, 
     start, number = _number(metadata["request_start_ns"]), _whole(metadata.get("session_num"))
     identity = metadata.get("x_request_id") or (number is not None and (number, metadata.get("turn_index")))
     row = re.fullmatch(r"session_(\d{1,12})", str(metadata.get("conversation_id")))
-    request = Request(
-        outcome=Outcome.COMPLETE,
+    request = RequestRecord(
+        outcome=RequestOutcome.COMPLETE,
         id=hash(identity) if identity else None,
         number=number,
         row=int(row[1]) if row else None,
@@ -225,13 +227,13 @@ def parse_request(record: dict[str, Any], asked: Summary, usage_expected: bool, 
     if failure := _failure(error, seen, streamed=bool(arrivals), counted=bool(counted)):
         return replace(request, outcome=failure[0], error=failure[1][:80], message=error_line(failure[2]))
     if metadata.get("was_cancelled") or not request.output_tokens or (usage_expected and counted is None):
-        return replace(request, outcome=Outcome.CUT_SHORT, error="ended without a token count")
+        return replace(request, outcome=RequestOutcome.CUT_SHORT, error="ended without a token count")
     exact = counted is not None or asked.server_counts
     if reason := _cut_short(request, seen, forced=asked.forced_length, exact=exact):
-        return replace(request, outcome=Outcome.CUT_SHORT, error=reason[:80])
+        return replace(request, outcome=RequestOutcome.CUT_SHORT, error=reason[:80])
     if seen and wanted and exact and request.output_tokens - thought > 1.05 * wanted + 8:
         message = f"{request.output_tokens:,.0f} tokens for a limit of {wanted:,.0f}"
-        return replace(request, outcome=Outcome.FAILED, error="longer than asked", message=message)
+        return replace(request, outcome=RequestOutcome.FAILED, error="longer than asked", message=message)
     if asked.counts_chunks and request.tpot_ms:
         return request
     # Without the hook, reasoning is known to have been streamed if it came before the answer's first token.
@@ -256,7 +258,9 @@ def server_message(body: str) -> str:
     return found if isinstance(found, str) else body
 
 
-def _failure(error: Any, seen: dict[str, Any], *, streamed: bool, counted: bool) -> tuple[Outcome, str, str] | None:
+def _failure(
+    error: Any, seen: dict[str, Any], *, streamed: bool, counted: bool
+) -> tuple[RequestOutcome, str, str] | None:
     """The outcome, cause and message of a request that had an error."""
     if seen.get("error"):
         cause, message = STREAM_ERROR, str(seen["error"])
@@ -265,10 +269,14 @@ def _failure(error: Any, seen: dict[str, Any], *, streamed: bool, counted: bool)
         cause = " ".join(str(part) for part in (code and f"HTTP {code}", error.get("type")) if part) or "error"
     else:
         return None
-    return Outcome.TOO_LONG if _CONTEXT_EXCEEDED.search(message) and not streamed else Outcome.FAILED, cause, message
+    return (
+        RequestOutcome.TOO_LONG if _CONTEXT_EXCEEDED.search(message) and not streamed else RequestOutcome.FAILED,
+        cause,
+        message,
+    )
 
 
-def _cut_short(request: Request, seen: dict[str, Any], *, forced: bool, exact: bool) -> str | None:
+def _cut_short(request: RequestRecord, seen: dict[str, Any], *, forced: bool, exact: bool) -> str | None:
     """Why an answer without an error is not whole. `exact` says that the server counted it."""
     wanted, ending = request.asked_tokens or 0, str(seen.get("finish_reason") or "").lower()
     missing = wanted - request.output_tokens
@@ -281,7 +289,7 @@ def _cut_short(request: Request, seen: dict[str, Any], *, forced: bool, exact: b
     return None
 
 
-def _timed(request: Request, seen: dict[str, Any], hidden: float, silent_tokens: int) -> Request:
+def _timed(request: RequestRecord, seen: dict[str, Any], hidden: float, silent_tokens: int) -> RequestRecord:
     """Replaces AIPerf's TPOT, user rate and latency where the stream shows them to be wrong."""
     arrivals, tokens = request.arrivals_ms, request.output_tokens
     finish_ms = _number(seen.get("finish_ms") or max(0, request.end_ns - request.start_ns) / 1e6)
@@ -308,7 +316,7 @@ def _labels(phase: dict[str, Any]) -> tuple[object, object]:
     return phase.get("name"), phase.get("kind")
 
 
-def _asked_tokens(length: float | None, mismatch_percent: float | None, asked: Summary) -> float | None:
+def _asked_tokens(length: float | None, mismatch_percent: float | None, asked: ExportSummary) -> float | None:
     """AIPerf's records hold the asked length only as their distance from it."""
     if mismatch_percent is None or not length:
         return asked.output_tokens

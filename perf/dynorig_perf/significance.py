@@ -31,14 +31,14 @@ class Sample(NamedTuple):
         return cls(share, math.sqrt(max(0, share * (1 - share)) * total / max(1, total - 1)), total)
 
 
-class Spread(NamedTuple):
+class PooledDeviation(NamedTuple):
     """One run's standard deviation, and the degrees of freedom of that estimate."""
 
     deviation: float
     freedom: float
 
     @classmethod
-    def within(cls, samples: Sequence[Sample]) -> "Spread":
+    def within(cls, samples: Sequence[Sample]) -> "PooledDeviation":
         """Pools the deviations from each sample's own mean."""
         freedom = sum(each.size - 1 for each in samples)
         return cls(math.sqrt(sum((each.size - 1) * each.stdev**2 for each in samples) / max(1, freedom)), freedom)
@@ -73,7 +73,7 @@ def difference(
     one_sided: bool = False,
     comparisons: int = 1,
     arrivals: int | None = None,
-    spread: Spread | None = None,
+    spread: PooledDeviation | None = None,
 ) -> Interval:
     """Student's t-interval of our mean less theirs. A difference is real only if the interval excludes zero.
 
@@ -83,7 +83,7 @@ def difference(
     requests a run sent at random times: their rate varies by 1/√N, which adds to the assumed deviation. A `spread` that
     other runs showed takes the place of the samples' own.
     """
-    deviation, freedom = spread or Spread.within([ours, theirs])
+    deviation, freedom = spread or PooledDeviation.within([ours, theirs])
     if not freedom:
         share = math.hypot(_ASSUMED_DEVIATION, 1 / math.sqrt(arrivals) if arrivals else 0)
         deviation, freedom = share * (abs(ours.mean) + abs(theirs.mean)) / 2, math.inf

@@ -8,8 +8,16 @@ from pathlib import Path
 from dynorig_perf import consistency, open_loop
 from dynorig_perf.consistency import PromptPlan, check_prompts
 from dynorig_perf.export import find_records, read_requests, read_summary
-from dynorig_perf.metrics import RATES, Answers, Window, count_outcomes, cut_off_share, loaded_metrics, rates_within
-from dynorig_perf.records import STREAM_ERROR, Outcome, Request, Summary
+from dynorig_perf.metrics import (
+    RATES,
+    CompletedRequests,
+    Window,
+    count_outcomes,
+    cut_off_share,
+    loaded_metrics,
+    rates_within,
+)
+from dynorig_perf.records import STREAM_ERROR, ExportSummary, RequestOutcome, RequestRecord
 from dynorig_perf.repeats import mean, stored_name, throughput
 from dynorig_perf.result import METRICS, Metrics, MetricsAtLoad, Point, RequestCounts
 from dynorig_perf.specs import GoodputSpec, SloSpec
@@ -40,10 +48,14 @@ def judge(
     """
     records = find_records(folder)
     summary = read_summary(records)
-    asked = summary or Summary(forced_length=forced_length)
+    asked = summary or ExportSummary(forced_length=forced_length)
     requests = check_prompts(list(read_requests(records, asked)), prompts or PromptPlan())
     consistency.require_one_run(records, requests, summary)
-    planned, seconds, answers = planned or asked.planned, consistency.span_seconds(requests), Answers(requests)
+    planned, seconds, answers = (
+        planned or asked.planned,
+        consistency.span_seconds(requests),
+        CompletedRequests(requests),
+    )
     rate = asked.request_rate
     if scheduled_seconds and planned:
         rate = float(f"{planned / scheduled_seconds:.3g}")
@@ -140,7 +152,7 @@ def missed_limits(metrics: Metrics, slo: SloSpec) -> dict[str, float]:
     }
 
 
-def _is_capped(requests: Sequence[Request], asked: Summary, planned: int | None) -> bool:
+def _is_capped(requests: Sequence[RequestRecord], asked: ExportSummary, planned: int | None) -> bool:
     """No flag says that the cap was reached: the run lasted that long, and had more to send or to stream."""
     if asked.cap_seconds is None or asked.cancelled:
         return False
@@ -150,12 +162,14 @@ def _is_capped(requests: Sequence[Request], asked: Summary, planned: int | None)
 
 
 def _request_problems(
-    requests: Sequence[Request], counts: RequestCounts, hung: int, limit: float, forced: bool
+    requests: Sequence[RequestRecord], counts: RequestCounts, hung: int, limit: float, forced: bool
 ) -> list[str]:
     failed, cut, sent = counts.failed, counts.cut_short, len(requests) + hung
     found = []
     if (failed + cut) * 100 > limit * sent:
-        failures = [request for request in requests if request.outcome in (Outcome.FAILED, Outcome.CUT_SHORT)]
+        failures = [
+            request for request in requests if request.outcome in (RequestOutcome.FAILED, RequestOutcome.CUT_SHORT)
+        ]
         messages = {request.error: f" ({request.message})" if request.message else "" for request in failures}
         errors = Counter(request.error for request in failures).most_common(3)
         causes = [f"{count:,} {error}{messages[error]}" for error, count in errors]
@@ -177,7 +191,9 @@ def _request_problems(
     return found
 
 
-def _stall_problems(requests: Sequence[Request], asked: Summary, answers: Answers, patience: float) -> list[str]:
+def _stall_problems(
+    requests: Sequence[RequestRecord], asked: ExportSummary, answers: CompletedRequests, patience: float
+) -> list[str]:
     """A server that stops answering before the cap would keep the rate that it had until then."""
     silence = (asked.cap_seconds or 0) - consistency.span_seconds(requests)
     if silence <= patience:
@@ -188,7 +204,7 @@ def _stall_problems(requests: Sequence[Request], asked: Summary, answers: Answer
     ]
 
 
-def _ending_problems(requests: Sequence[Request], asked: Summary, planned: int | None) -> list[str]:
+def _ending_problems(requests: Sequence[RequestRecord], asked: ExportSummary, planned: int | None) -> list[str]:
     progress = f"{len(requests):,} of {planned:,} requests" if planned else f"{len(requests):,} requests"
     if asked.cancelled:
         return [f"The run was cancelled after {progress}."]

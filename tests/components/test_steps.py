@@ -13,7 +13,7 @@ import pytest
 from dynorig_components import steps
 from dynorig_components.kube.waits import INTERRUPTED
 from dynorig_perf.errors import RunError
-from dynorig_perf.events import LISTENER_VARIABLE, Event, Kind
+from dynorig_perf.events import LISTENER_VARIABLE, Event, EventKind
 
 
 def test_the_installed_pulumi_passes_ctrl_c_on_to_a_wait():
@@ -44,7 +44,7 @@ def echo(args):
 
 
 def fail(args):
-    raise RunError(f"It broke.\n{Event(Kind.GPU_STATE, 'GPU state: on.')}")
+    raise RunError(f"It broke.\n{Event(EventKind.GPU_STATE, 'GPU state: on.')}")
 
 
 def test_brief_steps_show_a_digest_and_each_action_gets_its_own_arguments():

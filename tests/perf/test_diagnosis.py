@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dynorig_perf.records import Outcome, Request
+from dynorig_perf.records import RequestOutcome, RequestRecord
 from dynorig_perf.result import Point, RequestCounts
 from dynorig_perf.telemetry.diagnosis import diagnose
 from dynorig_perf.telemetry.prometheus import Signal
@@ -39,7 +39,9 @@ def closed_loop(concurrency, room, *, waves=8, prefill=0.02, decode=4.0, prompt=
         heapq.heappush(users, ended + gap)
         start_ns, end_ns = (START + sent) * 1e9, (START + ended) * 1e9
         times = {"issued_ns": start_ns, "start_ns": start_ns, "end_ns": end_ns, "ttft_ms": (reader - sent) * 1000}
-        requests.append(Request(Outcome.COMPLETE, input_tokens=prompt, output_tokens=100 * length, **times))
+        requests.append(
+            RequestRecord(RequestOutcome.COMPLETE, input_tokens=prompt, output_tokens=100 * length, **times)
+        )
     return requests
 
 
@@ -217,7 +219,7 @@ any_series = st.builds(
     st.dictionaries(st.sampled_from([each.value for each in Signal]), figures),
 )
 any_request = st.builds(
-    lambda outcome, sent, seconds, ttft, tokens: Request(
+    lambda outcome, sent, seconds, ttft, tokens: RequestRecord(
         outcome,
         issued_ns=(START + sent) * 1e9,
         start_ns=(START + sent) * 1e9,
@@ -226,7 +228,7 @@ any_request = st.builds(
         input_tokens=tokens,
         output_tokens=tokens,
     ),
-    st.sampled_from([Outcome.COMPLETE, Outcome.COMPLETE, Outcome.FAILED]),
+    st.sampled_from([RequestOutcome.COMPLETE, RequestOutcome.COMPLETE, RequestOutcome.FAILED]),
     st.integers(0, 20),
     st.integers(0, 20),
     st.sampled_from([None, 0, 10, 1e6]),

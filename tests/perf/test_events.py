@@ -2,12 +2,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dynorig_perf.events import Event, Kind, parse, plain
+from dynorig_perf.events import Event, EventKind, parse, plain
 
 TEXT = st.lists(st.sampled_from([*' a{}[]"\\\n\r\x0b\x85\u2028\u00e9', " [dynorig:", "serving]"])).map("".join)
 
 
-@given(st.sampled_from(Kind), TEXT, st.dictionaries(TEXT, TEXT | st.booleans(), max_size=3))
+@given(st.sampled_from(EventKind), TEXT, st.dictionaries(TEXT, TEXT | st.booleans(), max_size=3))
 def test_an_event_is_one_line_that_reads_back_behind_any_prefix(kind, text, data):
     line = str(Event(kind, text, data))
 
@@ -18,9 +18,9 @@ def test_an_event_is_one_line_that_reads_back_behind_any_prefix(kind, text, data
 
 
 def test_quoted_text_cannot_pose_as_another_event():
-    quoted = f"The server said: {Event(Kind.GPUS_IDLE, 'Done')}"
+    quoted = f"The server said: {Event(EventKind.GPUS_IDLE, 'Done')}"
 
-    assert parse(str(Event(Kind.WAITING, quoted))).kind is Kind.WAITING
+    assert parse(str(Event(EventKind.WAITING, quoted))).kind is EventKind.WAITING
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from dynorig_perf.errors import RunError
-from dynorig_perf.events import Kind, parse
+from dynorig_perf.events import EventKind, parse
 from dynorig_perf.job import watched_server
 from dynorig_perf.job.inputs import BenchmarkInput
 from dynorig_perf.job.stage import stage_questions
@@ -18,7 +18,7 @@ from dynorig_perf.job.watched_server import WatchedServer
 from dynorig_perf.runner import aiperf_run, points
 from dynorig_perf.runner.aiperf_command import point_command, warmup_command
 from dynorig_perf.runner.aiperf_run import PreparedRuns
-from dynorig_perf.runner.benchmark import Benchmark
+from dynorig_perf.runner.benchmark import BenchmarkRunner
 from dynorig_perf.runner.kept import KeptPoints, point_key
 from dynorig_perf.store import load
 from tests.perf import exports, mock_cluster
@@ -80,7 +80,7 @@ def run(cluster, tmp_path, monkeypatch):
         try:
             server = WatchedServer(wanted.endpoint, cluster, tmp_path, 1, efa_traffic=efa_traffic)
             kept = KeptPoints(wanted, job.folder, tmp_path)
-            Benchmark(wanted, server, job.folder, log=log, kept=kept).run()
+            BenchmarkRunner(wanted, server, job.folder, log=log, kept=kept).run()
         except RunError as error:
             job.error = str(error)
         result = load(job.folder)
@@ -127,7 +127,7 @@ def test_a_sweep_warms_up_once_and_gives_each_point_fresh_prompts(run, cluster, 
     assert result.provenance.images == {"engine:1": "sha256:ab"}
     assert not list(run.folder.rglob("inputs.json"))
     printed = capsys.readouterr().out.splitlines()
-    assert [event.kind for line in printed if (event := parse(line))].count(Kind.POINT_FINISHED) == 4
+    assert [event.kind for line in printed if (event := parse(line))].count(EventKind.POINT_FINISHED) == 4
     assert printed.count(GPUS_IDLE) == 1
     assert printed.index(GPUS_IDLE) > printed.index("Measuring concurrency 4, repeat 2")
 

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from dynorig_perf.open_loop import is_overloaded
-from dynorig_perf.records import Outcome, Request
+from dynorig_perf.records import RequestOutcome, RequestRecord
 from dynorig_perf.repeats import summarize
 from dynorig_perf.result import Load
 from dynorig_perf.specs import GoodputSpec, SloSpec
@@ -66,7 +66,7 @@ def batched(arrivals, lengths, *, full_speed_up_to):
         for number in [number for number, tokens in left.items() if tokens < 1e-6]:
             del left[number]
             times = {"start_ns": arrivals[number] * 1e9, "ttft_ms": 5, "e2e_ms": (now - arrivals[number]) * 1000}
-            done.append(Request(Outcome.COMPLETE, output_tokens=lengths[number], **times))
+            done.append(RequestRecord(RequestOutcome.COMPLETE, output_tokens=lengths[number], **times))
         if until < next_end:
             number, _ = waiting.pop()
             left[number] = lengths[number]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from dynorig_perf.records import Outcome, Request
+from dynorig_perf.records import RequestOutcome, RequestRecord
 from dynorig_perf.result import Point
 from dynorig_perf.telemetry.diagnosis import diagnose
 from dynorig_perf.telemetry.samples import TELEMETRY, ServerSettings, Telemetry, read_telemetry
@@ -25,7 +25,9 @@ def replay(tmp_path):
         recording = RECORDINGS[name]
         (tmp_path / TELEMETRY).write_text(recording["telemetry"])
         series = [each for each in read_telemetry(tmp_path).series if each.source.role not in without]
-        requests = [Request(**each | {"outcome": Outcome[each["outcome"]]}) for each in recording["requests"]]
+        requests = [
+            RequestRecord(**each | {"outcome": RequestOutcome[each["outcome"]]}) for each in recording["requests"]
+        ]
         settings = settings or ServerSettings.model_validate(recording["settings"])
         return diagnose(Point.model_validate(recording["point"]), requests, Telemetry(series), settings)
 

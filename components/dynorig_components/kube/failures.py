@@ -7,7 +7,7 @@ from typing import Any
 from dynorig_components.kube.api import Connection, KubeApi
 from dynorig_components.manifests.pods import ROLE_LABEL
 from dynorig_perf.errors import RunError
-from dynorig_perf.events import Event, Kind
+from dynorig_perf.events import Event, EventKind
 
 
 @contextmanager
@@ -18,7 +18,7 @@ def step_api(args: dict[str, Any]) -> Iterator[KubeApi]:
         api = KubeApi(Connection.model_validate(args["connection"]))
         yield api
     except RunError as failure:
-        state = Event(Kind.GPU_STATE, f"GPU state: {args.get('notice') or _workers_left(api)}")
+        state = Event(EventKind.GPU_STATE, f"GPU state: {args.get('notice') or _workers_left(api)}")
         raise RunError(f"{failure}\n{state}") from None
 
 

@@ -15,7 +15,7 @@ from dynorig_components.kube.waits import INTERRUPTED, say
 from dynorig_perf import events, store
 from dynorig_perf.costs import finalize
 from dynorig_perf.errors import InputError, RunError
-from dynorig_perf.events import Kind
+from dynorig_perf.events import EventKind
 from dynorig_perf.job.inputs import Context
 from dynorig_perf.job.runtime import RUNS
 from dynorig_perf.model import Record
@@ -105,9 +105,9 @@ def _follow_benchmark(args: dict[str, Any], collection: ResultLocation, fetch: _
 
         def on_line(line: str) -> None:
             kind = event.kind if (event := events.parse(line)) else None
-            if kind is not Kind.WAITING:  # The server's own wait has already shown these.
+            if kind is not EventKind.WAITING:  # The server's own wait has already shown these.
                 say(line)
-            if kind is Kind.POINT_FINISHED:
+            if kind is EventKind.POINT_FINISHED:
                 with contextlib.suppress(RunError):  # The last copy takes whatever this one misses.
                     fetch(api)
 

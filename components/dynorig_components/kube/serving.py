@@ -21,7 +21,7 @@ from dynorig_components.manifests.pods import GPU, GRAPH_LABEL, HTTP_PORT, ROLE_
 from dynorig_perf.client import Json, NoReplyError, Reply, ServerClient
 from dynorig_perf.endpoint import Endpoint
 from dynorig_perf.errors import RunError
-from dynorig_perf.events import Event, Kind
+from dynorig_perf.events import Event, EventKind
 from dynorig_perf.job import readiness
 from dynorig_perf.model import Spec
 from dynorig_perf.text import printable
@@ -96,7 +96,7 @@ class _Wait:
             elapsed = time.monotonic() - self._started - self._queued_seconds
             if pending is None:
                 self._require_own_workers_only()
-                say(Event(Kind.SERVING, f"{self._model} answered a chat completion after {elapsed:.0f} s"))
+                say(Event(EventKind.SERVING, f"{self._model} answered a chat completion after {elapsed:.0f} s"))
                 return
             if elapsed > 60 * self._wanted.timeout_minutes:
                 raise RunError(
@@ -129,12 +129,12 @@ class _Wait:
                 )
             if waited >= remind_at:
                 text = f"{name} waits for capacity, {waited / 60:.0f} of {limit / 60:g} min: {cause}"
-                say(Event(Kind.QUEUED, text))
+                say(Event(EventKind.QUEUED, text))
                 remind_at = waited + _QUEUE_REMINDER_SECONDS
             pause(_QUEUE_POLL_SECONDS)
             self._look()
             self._queued_seconds = time.monotonic() - began
-        say(Event(Kind.WAITING, f"{name} has capacity after {self._queued_seconds:.0f} s"))
+        say(Event(EventKind.WAITING, f"{name} has capacity after {self._queued_seconds:.0f} s"))
 
     def _pending(self, listed: list[Object]) -> str | None:
         wanted, watched = self._wanted, self._watched

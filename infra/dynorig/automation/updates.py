@@ -199,7 +199,7 @@ class Updates:
                 self._stages.add(stage)
                 self._progress(stage)
             if name == _SERVER_WAIT:
-                self._on_event(events.Event(events.Kind.WAITING, "The workers are starting.", position=position))
+                self._on_event(events.Event(events.EventKind.WAITING, "The workers are starting.", position=position))
         else:
             self._under_way.pop(step.metadata.urn, None)
         self._progress.waiting_for(", ".join(dict.fromkeys(self._under_way.values())))

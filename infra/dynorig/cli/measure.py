@@ -71,7 +71,7 @@ def measure(
 
     def log(line: str) -> None:
         event = events.parse(line)
-        if not event or event.kind not in (events.Kind.SERVING, events.Kind.GPUS_IDLE):
+        if not event or event.kind not in (events.EventKind.SERVING, events.EventKind.GPUS_IDLE):
             progress(redact(events.plain(line)))
 
     key = read_api_key(api_key_env, api_key_header)

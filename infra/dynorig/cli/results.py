@@ -167,7 +167,7 @@ def analyze(
     limits, good = parse_limits(SloSpec, "--slo", slo), parse_limits(GoodputSpec, "--goodput", goodput)
     if limits and limits.good_percent and not good:
         raise InputError("--slo goodPercent needs limits for each request. Add --goodput, such as ttftMs=2000.")
-    terms = analysis.Terms(gpus, max_failed_percent, limits, good, hourly_usd)
+    terms = analysis.AnalysisOptions(gpus, max_failed_percent, limits, good, hourly_usd)
     exports = list(
         {each.records.resolve(): each for each in (analysis.analyze(path, terms) for path in folders)}.values()
     )

@@ -34,7 +34,7 @@ from dynorig_components.kube.lease import keep_renewing
 from dynorig_components.kube.pod_logs import PodLogs
 from dynorig_perf import events, store
 from dynorig_perf.errors import InputError, RunError
-from dynorig_perf.events import Event, Kind
+from dynorig_perf.events import Event, EventKind
 
 
 @dataclass
@@ -205,7 +205,7 @@ class Runner:
             self._interrupts.requested = True
         except (InputError, RunError) as error:
             reported = filter(None, map(events.parse, str(error).splitlines()))
-            self._no_capacity = any(event.kind is Kind.NO_CAPACITY for event in reported)
+            self._no_capacity = any(event.kind is EventKind.NO_CAPACITY for event in reported)
             failure = (
                 None if self._interrupts.requested else stack.explain(error, self.read_state(), gpus_stay=self._keep)
             )
@@ -250,9 +250,9 @@ class Runner:
         def on_event(event: Event) -> None:
             if not (trial := trials.get(event.position)):
                 return  # It is about the whole pool.
-            if event.kind in (Kind.WAITING, Kind.SERVING):
+            if event.kind in (EventKind.WAITING, EventKind.SERVING):
                 trial.logs.follow()
-            if event.kind is Kind.FAILED and not (watcher.ran_out_of_time or self._interrupts.requested):
+            if event.kind is EventKind.FAILED and not (watcher.ran_out_of_time or self._interrupts.requested):
                 self._fail(trial, RunError(event.data["message"]))
             if not self._keep:
                 watcher.on_event(event)
@@ -262,11 +262,11 @@ class Runner:
             cause = events.plain(str(error)).splitlines()[0]
             stack.progress(f"[{position}] is left out of the round. {cause}", "yellow")
             self._fail(trials[position], error)
-            watcher.on_event(Event(Kind.FAILED, "", position=position))
+            watcher.on_event(Event(EventKind.FAILED, "", position=position))
 
         for position, trial in trials.items():
             if trial.inherited_pods:  # No wait will say so if the server is unchanged.
-                on_event(Event(Kind.WAITING, "The workers are running.", position=position))
+                on_event(Event(EventKind.WAITING, "The workers are running.", position=position))
             try:
                 if position != ALONE:
                     check(trial.graph.plan).refuse()

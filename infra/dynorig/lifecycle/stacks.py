@@ -121,7 +121,7 @@ class OpenStack:
         lines = [
             events.plain(line)
             for line in str(error).splitlines()
-            if gpus_stay or not (event := events.parse(line)) or event.kind is not events.Kind.GPU_STATE
+            if gpus_stay or not (event := events.parse(line)) or event.kind is not events.EventKind.GPU_STATE
         ]
         with suppress(RunError):
             if cluster := self.ref.cluster(deployed):

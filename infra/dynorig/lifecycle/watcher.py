@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 
 from dynorig.automation.state import Deployed
 from dynorig.automation.workspace import interrupt_updates
-from dynorig_perf.events import Event, Kind
+from dynorig_perf.events import Event, EventKind
 
 
 class Watcher:
@@ -36,19 +36,19 @@ class Watcher:
         self._timer: threading.Timer | None = None
 
     def on_event(self, event: Event) -> None:
-        if event.kind is Kind.QUEUED:
+        if event.kind is EventKind.QUEUED:
             self._started.discard(event.position)
             if not self._started:
                 self.started_at = None
                 if self._timer:
                     self._timer.cancel()
-        if event.kind in (Kind.WAITING, Kind.SERVING):
+        if event.kind in (EventKind.WAITING, EventKind.SERVING):
             self._started.add(event.position)
             if not self.started_at:
                 self._start_clock()
-        if event.kind in (Kind.GPUS_IDLE, Kind.FAILED):
+        if event.kind in (EventKind.GPUS_IDLE, EventKind.FAILED):
             self._busy.discard(event.position)
-        if (event.kind is Kind.SERVING or not self._busy) and self._thread.ident is None:
+        if (event.kind is EventKind.SERVING or not self._busy) and self._thread.ident is None:
             self._thread.start()  # Reading the state takes a second, so that happens while the benchmark runs.
         if not self._busy:
             self.heard_idle = True

@@ -24,7 +24,7 @@ from dynorig_perf.job.inputs import BenchmarkInput, StagedWorkload, StagingInput
 from dynorig_perf.job.stage import is_url, stage_questions, stage_workload
 from dynorig_perf.result import Result
 from dynorig_perf.runner.aiperf_hooks import CACHED_TOKENIZER, as_hub_cache
-from dynorig_perf.runner.benchmark import Benchmark, require_reachable_load
+from dynorig_perf.runner.benchmark import BenchmarkRunner, require_reachable_load
 from dynorig_perf.runner.result_writer import ResultWriter, new_run_id
 from dynorig_perf.runner.server import ServerStart
 from dynorig_perf.specs import WorkloadSpec
@@ -143,7 +143,7 @@ def _measure(request: MeasureRequest, copies: Path, log: Progress) -> Measured:
         samplers: list[Sampler] = [*metrics_pages(endpoint, request.metrics, unsampled.append)]
         if request.local_gpus:
             samplers.append(sampling.enter_context(local_gpus(request.local_gpus)))
-        benchmark = Benchmark(
+        benchmark = BenchmarkRunner(
             job,
             _UnwatchedServer(server.simulated, samplers),
             folder,
@@ -165,7 +165,7 @@ def _tokenizer_repository(settings: Settings, server: Discovered) -> str:
     return like.tokenizer if like and like.model in (server.model, server.repository) else server.repository
 
 
-def _run(benchmark: Benchmark, folder: Path) -> Measured:
+def _run(benchmark: BenchmarkRunner, folder: Path) -> Measured:
     failure = None
     try:
         benchmark.run()

@@ -29,9 +29,9 @@ from dynorig_components.deployment.workers import router_options
 from dynorig_components.engines import is_predicted, settings_in
 from dynorig_components.specs.serving import ServingSpec
 from dynorig_perf.errors import InputError, RunError
-from dynorig_perf.metrics import Answers
+from dynorig_perf.metrics import CompletedRequests
 from dynorig_perf.open_loop import is_overloaded
-from dynorig_perf.records import Outcome, Request
+from dynorig_perf.records import RequestOutcome, RequestRecord
 from dynorig_perf.result import RequestCounts
 from dynorig_perf.search import best_load, next_load
 from dynorig_perf.specs import BenchmarkSpec
@@ -137,7 +137,7 @@ class _Replay:
         if not outcome["requests"]:
             raise UnpredictableError("no request completed in the replay")
         requests = [_request(*row) for row in outcome["requests"]]
-        answers, seconds = Answers(requests), outcome["summary"]["duration_ms"] / 1000
+        answers, seconds = CompletedRequests(requests), outcome["summary"]["duration_ms"] / 1000
         metrics: dict[str, Any] = answers.metrics(seconds, self._gpus)
         if spec.goodput:
             counts = RequestCounts(planned=len(requests), complete=len(requests), too_long=0, failed=0, cut_short=0)
@@ -153,10 +153,12 @@ class _Replay:
         return point.model_copy(update={"slo_met": meets(point, spec.slo)}) if spec.slo else point
 
 
-def _request(start_ms: float, ttft_ms: float, tpot_ms: float | None, e2e_ms: float, read: int, written: int) -> Request:
+def _request(
+    start_ms: float, ttft_ms: float, tpot_ms: float | None, e2e_ms: float, read: int, written: int
+) -> RequestRecord:
     """A replayed request as a measured one, so that both get their metrics and their verdict by the same rules."""
-    return Request(
-        Outcome.COMPLETE,
+    return RequestRecord(
+        RequestOutcome.COMPLETE,
         start_ns=start_ms * 1e6,
         end_ns=(start_ms + e2e_ms) * 1e6,
         input_tokens=read,

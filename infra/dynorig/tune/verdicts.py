@@ -10,7 +10,7 @@ from dynorig.tune.ranking import Candidate, Outlook, rank
 from dynorig.tune.trials import Best, Measured, Trial, baseline_deployments, screened_baseline
 from dynorig_perf.comparable import why_not_comparable
 from dynorig_perf.result import METRICS
-from dynorig_perf.significance import Sample, Spread, difference
+from dynorig_perf.significance import PooledDeviation, Sample, difference
 from dynorig_perf.specs import SloSpec
 from dynorig_perf.verdict import missed_limits
 
@@ -37,7 +37,7 @@ class DeploymentSpread:
     def noise(self, metric: str = SCORE, *, comparisons: int = 1, baseline_runs: int = 1) -> float:
         """The factor by which one run must beat the baseline. It is infinite with too few deployments."""
         logs = ([math.log(value) for each in group if (value := getattr(each, metric))] for group in self._groups)
-        spread = Spread.within([Sample.of(values) for values in logs if values])
+        spread = PooledDeviation.within([Sample.of(values) for values in logs if values])
         if spread.freedom < LEAST_FREEDOM:
             return math.inf
         ours, theirs = Sample(0, 0, 1), Sample(0, 0, baseline_runs)

@@ -7,7 +7,7 @@ from dynorig_perf.job.inputs import BenchmarkInput, from_annotations, parse_down
 from dynorig_perf.job.pods import Pods
 from dynorig_perf.job.runtime import POINTS, RUNS, on_volume, run_job, say
 from dynorig_perf.job.watched_server import WatchedServer
-from dynorig_perf.runner.benchmark import Benchmark
+from dynorig_perf.runner.benchmark import BenchmarkRunner
 from dynorig_perf.runner.kept import KeptPoints
 
 
@@ -20,7 +20,7 @@ def benchmark(annotations_file: str) -> dict[str, object]:
     server = WatchedServer(
         job.endpoint, pods, index, job.start_timeout_minutes, job.capacity_wait_seconds, job.efa_traffic
     )
-    result = Benchmark(job, server, folder, log=say, kept=KeptPoints(job, folder, index)).run()
+    result = BenchmarkRunner(job, server, folder, log=say, kept=KeptPoints(job, folder, index)).run()
     return {"runId": result.run_id, "points": len(result.points)}
 
 

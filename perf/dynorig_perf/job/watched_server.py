@@ -9,7 +9,7 @@ from pathlib import Path
 from dynorig_perf.client import HEALTH, MODELS, Json, ServerClient, concurrently, listed_models, objects
 from dynorig_perf.endpoint import Endpoint
 from dynorig_perf.errors import RunError
-from dynorig_perf.events import Event, Kind
+from dynorig_perf.events import Event, EventKind
 from dynorig_perf.job import readiness
 from dynorig_perf.job.efa_proof import EfaProof
 from dynorig_perf.job.pods import (
@@ -72,7 +72,7 @@ class WatchedServer:
                     )
                 if found.reason != shown:
                     shown = found.reason
-                    say(str(Event(Kind.WAITING, f"Waiting: {shown}")))
+                    say(str(Event(EventKind.WAITING, f"Waiting: {shown}")))
             time.sleep(0.1)
         self._serving, pods = found, [*found.pods]
         scheduled = readiness.gpus_since(pods, self._watched.groups)

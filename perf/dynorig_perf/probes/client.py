@@ -84,7 +84,7 @@ class ResponseUsage(Strict):
     output_tokens: PositiveInt
 
 
-class Response(Strict):
+class ResponsesReply(Strict):
     """The reply of `/v1/responses`."""
 
     object: Literal["response"]
@@ -146,7 +146,7 @@ class Exchange:
 
 
 @dataclass(frozen=True)
-class Client:
+class ProbeClient:
     server: ServerClient
     model: str
     max_tokens: int

@@ -15,7 +15,7 @@ from pydantic import ConfigDict
 
 from dynorig_perf.client import Json, Reply, ServerClient, concurrently
 from dynorig_perf.endpoint import Abilities
-from dynorig_perf.probes.client import Chunk, Client, Exchange, ProbeError, Response, Strict, shown_request
+from dynorig_perf.probes.client import Chunk, Exchange, ProbeClient, ProbeError, ResponsesReply, Strict, shown_request
 from dynorig_perf.quality import ProbeResult
 from dynorig_perf.secrets import redact_error
 from dynorig_perf.text import printable
@@ -47,7 +47,7 @@ class _City(Strict):
     coastal: bool
 
 
-def chat(client: Client) -> None:
+def chat(client: ProbeClient) -> None:
     exchange = client.chat(
         "Greet me in a few words.",
         max_tokens=min(client.max_tokens, _GREETING_TOKENS),
@@ -69,15 +69,15 @@ def chat(client: Client) -> None:
     exchange.require(events[-1] == "[DONE]", "The stream does not end with `data: [DONE]`.")
 
 
-def responses(client: Client) -> None:
+def responses(client: ProbeClient) -> None:
     exchange = client.send("/v1/responses", input="Greet me in a few words.", max_output_tokens=client.max_tokens)
-    response = exchange.parse(Response, exchange.text, "The reply is not a valid response object")
+    response = exchange.parse(ResponsesReply, exchange.text, "The reply is not a valid response object")
     parts = [part for item in response.output if item.type == "message" for part in item.content or []]
     has_text = any(part.type == "output_text" and part.text.strip() for part in parts)
     exchange.require(has_text, "The output has no message with output_text.")
 
 
-def tools(client: Client) -> None:
+def tools(client: ProbeClient) -> None:
     name, question = "get_weather", "What is the weather in Lisbon right now? Use the tool."
     function = {"name": name, "description": "Gets a city's weather.", "parameters": _Weather.model_json_schema()}
     # `required` would use guided decoding, which hides a wrong parser.
@@ -104,7 +104,7 @@ def tools(client: Client) -> None:
     _require_no_markup(second, "tool-call parser")
 
 
-def reasoning(client: Client) -> None:
+def reasoning(client: ProbeClient) -> None:
     def ask(thinking: bool) -> Exchange:
         switch = {"enable_thinking": thinking, "thinking": thinking}  # Chat templates read one name or the other.
         exchange = client.chat("What is 17 plus 25? Be brief.", chat_template_kwargs=switch)
@@ -121,7 +121,7 @@ def reasoning(client: Client) -> None:
     off.require_answer()
 
 
-def image(client: Client) -> None:
+def image(client: ProbeClient) -> None:
     """Dynamo's TensorRT-LLM worker leaves the image out of `prompt_tokens`, so a changed answer is evidence too."""
     text = {"type": "text", "text": "Name the main colour of the image in one word. Without an image, say none."}
     picture = {"type": "image_url", "image_url": {"url": client.image_url or _red_square()}}
@@ -136,14 +136,14 @@ def image(client: Client) -> None:
     shown.require(len(without) == 1, "The image added no prompt tokens, and the answer varies even without it.")
 
 
-def json(client: Client) -> None:
+def json(client: ProbeClient) -> None:
     # The prompt names no key, so only a server that applies the schema can follow it.
     schema = {"name": "city", "strict": True, "schema": _City.model_json_schema()}
     exchange = client.chat("Describe Lisbon in JSON.", response_format={"type": "json_schema", "json_schema": schema})
     exchange.parse(_City, exchange.require_answer(), "The answer does not follow the schema")
 
 
-PROBES: dict[str, Callable[[Client], None]] = {
+PROBES: dict[str, Callable[[ProbeClient], None]] = {
     probe.__name__: probe for probe in (chat, responses, tools, reasoning, image, json)
 }
 
@@ -159,7 +159,7 @@ def run_probes(
     abilities: Abilities | None = None,
 ) -> list[ProbeResult]:
     max_tokens = _MOCK_TOKENS if simulated else min(_MAX_TOKENS, (context_length or 2 * _MAX_TOKENS) // 2)
-    client = Client(server, model, max_tokens, image_url, abilities or Abilities())
+    client = ProbeClient(server, model, max_tokens, image_url, abilities or Abilities())
 
     def run(name: str) -> ProbeResult:
         began, result = time.monotonic(), ProbeResult(name=name, status="passed")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from dynorig_perf.metrics import PERCENTILES, Answers, percentile
+from dynorig_perf.metrics import PERCENTILES, CompletedRequests, percentile
 from dynorig_perf.repeats import mean
 from dynorig_perf.report import canvas, words
 from dynorig_perf.report.canvas import INK, Plot, Series
@@ -67,7 +67,7 @@ def _strokes(run: Run, points: Sequence[Point]) -> dict[str, list[float]]:
     for point in points:
         if not (requests := run.requests_of(point)):
             return {}
-        answers = Answers(requests)
+        answers = CompletedRequests(requests)
         for name, values in pooled.items():
             values.extend(answers.timing(name))
     return {name: _thin(sorted(values)) for name, values in pooled.items()}

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from dynorig_perf.errors import InputError
 from dynorig_perf.metrics import Window, loaded_window, rates_within
-from dynorig_perf.records import Outcome, Request
+from dynorig_perf.records import RequestOutcome, RequestRecord
 from dynorig_perf.report import canvas
 from dynorig_perf.report.canvas import INK, MUTED, Plot
 from dynorig_perf.report.runs import Run, simulated_mark
@@ -38,7 +38,7 @@ class _Panel(NamedTuple):
 class _Steps:
     """Equal parts of a point. Each is at least a second long, which is how often servers are sampled."""
 
-    def __init__(self, requests: Sequence[Request]) -> None:
+    def __init__(self, requests: Sequence[RequestRecord]) -> None:
         self.start = min(each.start_ns for each in requests) / 1e9
         self.seconds = max(each.end_ns for each in requests) / 1e9 - self.start
         self.count = min(_MOST_STEPS, int(self.seconds))
@@ -107,7 +107,7 @@ def _plot(run: Run, point: Point, *, named: bool) -> Plot | None:
     return Plot(f"{title}, over time", canvas.svg(figure, simulated_mark([run])), " ".join(caption).strip(), legend)
 
 
-def _throughput(steps: _Steps, requests: Sequence[Request]) -> Curve:
+def _throughput(steps: _Steps, requests: Sequence[RequestRecord]) -> Curve:
     curve = {}
     for step in range(steps.count):
         start, end = window = Window(steps.at(step) * 1e9, steps.at(step + 1) * 1e9)
@@ -116,19 +116,19 @@ def _throughput(steps: _Steps, requests: Sequence[Request]) -> Curve:
     return curve
 
 
-def _first_tokens(requests: Sequence[Request]) -> list[tuple[float, float]]:
+def _first_tokens(requests: Sequence[RequestRecord]) -> list[tuple[float, float]]:
     """When each complete request was sent, and its TTFT in ms."""
-    complete = (each for each in requests if each.outcome is Outcome.COMPLETE)
+    complete = (each for each in requests if each.outcome is RequestOutcome.COMPLETE)
     return [(each.start_ns / 1e9, each.ttft_ms) for each in complete if each.ttft_ms is not None]
 
 
-def _ttft(steps: _Steps, requests: Sequence[Request]) -> _Panel:
+def _ttft(steps: _Steps, requests: Sequence[RequestRecord]) -> _Panel:
     timed = _first_tokens(requests)
     curves = [(canvas.GREY, steps.curve(timed, max)), (INK, steps.curve(timed, median))]
     return _Panel("TTFT by time of sending, ms: median and longest", curves)
 
 
-def _queue(steps: _Steps, requests: Sequence[Request], telemetry: Telemetry) -> _Panel:
+def _queue(steps: _Steps, requests: Sequence[RequestRecord], telemetry: Telemetry) -> _Panel:
     if waiting := steps.total(telemetry.workers, Signal.WAITING):
         return _Panel("Requests in the engines' queues", [(INK, waiting)])
     waits = [(sent, sent + ttft_ms / 1000) for sent, ttft_ms in _first_tokens(requests)]

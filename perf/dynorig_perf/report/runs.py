@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from dynorig_perf.comparable import Work, why_not_comparable, work_of
 from dynorig_perf.errors import InputError
 from dynorig_perf.export import RECORDS, read_requests, read_summary
-from dynorig_perf.records import Request
+from dynorig_perf.records import RequestRecord
 from dynorig_perf.repeats import by_load
 from dynorig_perf.report.words import setting, verdict
 from dynorig_perf.result import METRICS, Diagnosis, Load, Point, PublishedPoint, Result
@@ -153,7 +153,7 @@ class Run:
         except (OSError, ValueError):
             return None
 
-    def requests_of(self, point: Point) -> list[Request]:
+    def requests_of(self, point: Point) -> list[RequestRecord]:
         """Empty if the point's records are missing or damaged."""
         folder = self.folder_of(point)
         try:

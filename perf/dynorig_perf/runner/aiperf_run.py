@@ -17,7 +17,7 @@ import psutil
 
 from dynorig_perf.errors import TOKENIZER_CODE_ADVICE, InputError, RunError
 from dynorig_perf.export import RECORDS, read_requests
-from dynorig_perf.records import Outcome
+from dynorig_perf.records import RequestOutcome
 from dynorig_perf.runner import aiperf_hooks
 from dynorig_perf.runner.aiperf_command import AiperfCommand
 from dynorig_perf.runner.aiperf_hooks import (
@@ -158,9 +158,9 @@ class AiperfRun:
         self.close()
         shutil.rmtree(self.folder, ignore_errors=True)
 
-    def outcomes(self) -> Counter[Outcome]:
+    def outcomes(self) -> Counter[RequestOutcome]:
         """Counts the requests recorded so far."""
-        outcomes: Counter[Outcome] = Counter()
+        outcomes: Counter[RequestOutcome] = Counter()
         with suppress(InputError):  # There are none yet, or the last is half written.
             for request in read_requests(self.folder / RECORDS, None):
                 outcomes[request.outcome] += 1

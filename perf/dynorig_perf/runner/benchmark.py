@@ -31,7 +31,7 @@ _OPEN_FILES = 600_000
 _PATIENCE_SECONDS = 30
 
 
-class Benchmark:
+class BenchmarkRunner:
     def __init__(
         self,
         job: BenchmarkInput,

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from dynorig_perf.client import POST_SECONDS, ServerClient
 from dynorig_perf.errors import RunError
-from dynorig_perf.events import Event, Kind
+from dynorig_perf.events import Event, EventKind
 from dynorig_perf.export import SILENT_TOKENS
 from dynorig_perf.job.inputs import BenchmarkInput
-from dynorig_perf.records import Outcome
+from dynorig_perf.records import RequestOutcome
 from dynorig_perf.runner.accuracy import AccuracyCheck
 from dynorig_perf.runner.aiperf_command import planned_requests, point_command, warmup_command
 from dynorig_perf.runner.aiperf_run import AiperfRun, PreparedRuns
@@ -160,7 +160,7 @@ class PointRunner:
             self._writer.add_phase("worker start", "worker_start_seconds", start.since, time.time())
         self._writer.note_simulated(start.simulated)
         self._writer.note_images(start.images)
-        self._log(str(Event(Kind.SERVING, "The model is serving.")))
+        self._log(str(Event(EventKind.SERVING, "The model is serving.")))
         # Dynamo's engines batch, so the probes can overlap the warm-up. Another server may have room for only one.
         if not ((pods := self._job.endpoint.pods) and pods.dynamo):
             self._probe_once()
@@ -222,7 +222,10 @@ class PointRunner:
         outcomes = active.run.outcomes()
         planned = planned_requests(self._job) if active.point else self._job.benchmark.warmup.requests
         self._log(f"{outcomes.total():,} of {planned:,} requests are recorded after {seconds:.0f} s ({active.name})")
-        lost, limit = outcomes[Outcome.FAILED] + outcomes[Outcome.CUT_SHORT], self._job.benchmark.max_failed_percent
+        lost, limit = (
+            outcomes[RequestOutcome.FAILED] + outcomes[RequestOutcome.CUT_SHORT],
+            self._job.benchmark.max_failed_percent,
+        )
         if active.point and lost * 100 > limit * planned:
             raise RunError(
                 f"The point was stopped, because {lost:,} requests had "
@@ -297,4 +300,4 @@ class PointRunner:
         if not self._gpus_idle:
             self._gpus_idle = True
             self._poller.stop()
-            self._log(str(Event(Kind.GPUS_IDLE, "The workers are no longer needed for this benchmark.")))
+            self._log(str(Event(EventKind.GPUS_IDLE, "The workers are no longer needed for this benchmark.")))

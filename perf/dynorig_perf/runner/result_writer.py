@@ -7,7 +7,7 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Literal
 
-from dynorig_perf.events import Event, Kind
+from dynorig_perf.events import Event, EventKind
 from dynorig_perf.job.inputs import BenchmarkInput
 from dynorig_perf.repeats import summarize
 from dynorig_perf.result import Phase, Point, Provenance, Result, SearchOutcome
@@ -71,7 +71,7 @@ class ResultWriter:
         self.update(points=points, repeats=summarize(points))
         text = describe(point, simulated=self.result.simulated)
         text = ". ".join([text, *small_samples([point], self._slo)[:1]])
-        self.log(str(Event(Kind.POINT_FINISHED, text, {"valid": point.valid, "folder": point.folder})))
+        self.log(str(Event(EventKind.POINT_FINISHED, text, {"valid": point.valid, "folder": point.folder})))
 
     def finish(self, problems: list[str], search: SearchOutcome | None) -> None:
         self.update(valid=not problems, problems=problems, search=search)

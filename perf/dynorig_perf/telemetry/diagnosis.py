@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean, median, pstdev
 
 from dynorig_perf.open_loop import late_sending
-from dynorig_perf.records import Request
+from dynorig_perf.records import RequestRecord
 from dynorig_perf.result import Diagnosis, Point
 from dynorig_perf.telemetry.observed import FEWEST_SAMPLES, Observed, requests_held
 from dynorig_perf.telemetry.prometheus import Signal
@@ -29,7 +29,7 @@ _MORE_CLIENT = "Give the client more CPUs (`benchmark.cpus` on a cluster), or ra
 
 
 def diagnose(
-    point: Point, requests: Sequence[Request], telemetry: Telemetry, settings: ServerSettings
+    point: Point, requests: Sequence[RequestRecord], telemetry: Telemetry, settings: ServerSettings
 ) -> Diagnosis | None:
     """A point that is not valid gets a diagnosis only if its client was busy, which may be why."""
     if not requests:

@@ -7,7 +7,7 @@ from itertools import accumulate
 from statistics import fmean
 from typing import NamedTuple
 
-from dynorig_perf.records import Outcome, Request
+from dynorig_perf.records import RequestOutcome, RequestRecord
 from dynorig_perf.result import Point
 from dynorig_perf.telemetry.prometheus import Signal
 from dynorig_perf.telemetry.samples import GroupSettings, Series, ServerSettings, SettingNames, Telemetry
@@ -44,7 +44,7 @@ class Answer(NamedTuple):
     """What it holds in the KV cache when it is half answered."""
 
     @classmethod
-    def of(cls, request: Request) -> "Answer":
+    def of(cls, request: RequestRecord) -> "Answer":
         sent, ended = request.start_ns / 1e9, request.end_ns / 1e9
         first_token = ended if request.ttft_ms is None else min(ended, sent + request.ttft_ms / 1000)
         prompt, cached = request.input_tokens, request.cached_tokens or 0
@@ -62,12 +62,12 @@ class Batch(NamedTuple):
 class Observed:
     """`requests` must not be empty."""
 
-    def __init__(self, point: Point, requests: Sequence[Request], telemetry: Telemetry, settings: ServerSettings):
+    def __init__(self, point: Point, requests: Sequence[RequestRecord], telemetry: Telemetry, settings: ServerSettings):
         self.point, self.requests, self.settings = point, requests, settings
         self.start, self.end = _loaded_time(requests)
         self.telemetry = telemetry.within(self.start, self.end)
         self.moments = [self.start + (self.end - self.start) * (step + 0.5) / _MOMENTS for step in range(_MOMENTS)]
-        self.answers = [Answer.of(each) for each in requests if each.outcome is Outcome.COMPLETE]
+        self.answers = [Answer.of(each) for each in requests if each.outcome is RequestOutcome.COMPLETE]
         self.in_flight = Spans((each.start_ns / 1e9, each.end_ns / 1e9, 1) for each in requests)
         self.streaming = Spans((each.first_token, each.ended, 1) for each in self.answers)
         self.unread_tokens = Spans((each.sent, each.first_token, each.new_tokens) for each in self.answers)
@@ -190,7 +190,7 @@ def requests_held(server: Series) -> float | None:
     return None
 
 
-def _loaded_time(requests: Sequence[Request]) -> tuple[float, float]:
+def _loaded_time(requests: Sequence[RequestRecord]) -> tuple[float, float]:
     """From just after the start, until half of the requests that were in flight at the last new one have ended."""
     first = min(each.start_ns for each in requests)
     last = max((each.start_ns for each in requests if each.opens_session), default=first)

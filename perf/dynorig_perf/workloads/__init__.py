@@ -10,7 +10,7 @@ from typing import Any
 
 from dynorig_perf.errors import InputError, Problem
 from dynorig_perf.specs import BenchmarkSpec, WorkloadSpec
-from dynorig_perf.workloads.rows import Request, RowError, read_rows
+from dynorig_perf.workloads.rows import RowError, WorkloadRequest, read_rows
 from dynorig_perf.workloads.sharegpt import ChatReader
 from dynorig_perf.workloads.trace import TraceReader, delays_look_like_seconds, look_like_seconds, smaller_block_tokens
 
@@ -147,12 +147,12 @@ def sha256_of(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _requests(spec: WorkloadSpec, path: Path, name: str) -> Iterator[Request | None]:
+def _requests(spec: WorkloadSpec, path: Path, name: str) -> Iterator[WorkloadRequest | None]:
     """Yields None for a row that gives no request."""
     read = TraceReader(spec) if spec.kind == "trace" else ChatReader(spec)
     for place, row in read_rows(path, name):
         try:
-            requests: list[Request | None] = list(read(row))
+            requests: list[WorkloadRequest | None] = list(read(row))
         except RowError as error:
             raise InputError(f"{place}: {error}") from None
         yield from requests or [None]

@@ -42,7 +42,7 @@ def read_rows(path: Path, name: str, limit_bytes: int | None = None) -> Iterator
             yield place, _parse(row, place)
 
 
-class Request(NamedTuple):
+class WorkloadRequest(NamedTuple):
     row: dict[str, Any]
     """As AIPerf reads it."""
     input_tokens: int

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from dynorig_perf.specs import WorkloadSpec
-from dynorig_perf.workloads.rows import Request, RowError, unknown_keys
+from dynorig_perf.workloads.rows import RowError, WorkloadRequest, unknown_keys
 from dynorig_perf.workloads.trace import token_count
 
 DEFAULT_OUTPUT_TOKENS = 256
@@ -40,7 +40,7 @@ class ChatReader:
         self._conversations = 0
         self._known_prefixes: set[int] = set()
 
-    def __call__(self, row: dict[str, Any]) -> Iterator[Request]:
+    def __call__(self, row: dict[str, Any]) -> Iterator[WorkloadRequest]:
         """Yields nothing for a conversation that has no usable prompt; the public file holds some."""
         if "input_length" in row:
             raise RowError("this is a row of a trace. Set benchmark.workload.kind to trace.")
@@ -77,7 +77,7 @@ class ChatReader:
 
     def _requests(
         self, messages: list[Message], tools: list[Message], changes: list[str], output_tokens: int, is_single: bool
-    ) -> Iterator[Request]:
+    ) -> Iterator[WorkloadRequest]:
         """One request for each place where the assistant speaks next. The history holds the file's own answers."""
         self._conversations += 1
         common: dict[str, Any] = {"session_id": f"s{self._conversations}"} if self._all_turns else {}
@@ -94,7 +94,9 @@ class ChatReader:
                 if (turns := turns + 1) > _MOST_TURNS:
                     raise RowError(f"this chat has more than {_MOST_TURNS} turns. Split it, or shorten it.")
                 clean, opens = {**common, "messages": messages[:end]}, turns == 1
-                yield Request(clean, tokens, output_tokens, opens, changes if opens else (), prompt_hash, shared)
+                yield WorkloadRequest(
+                    clean, tokens, output_tokens, opens, changes if opens else (), prompt_hash, shared
+                )
                 shared = tokens
 
     def _is_known(self, prefix_hash: int) -> bool:

@@ -9,7 +9,7 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from dynorig_perf.specs import WorkloadSpec
-from dynorig_perf.workloads.rows import Request, RowError, unknown_keys
+from dynorig_perf.workloads.rows import RowError, WorkloadRequest, unknown_keys
 
 BLOCK_TOKENS = 512
 LENGTH_LIMIT_TOKENS = 10_000_000
@@ -49,7 +49,7 @@ class TraceReader:
         self._sessions: dict[str, _Session] = {}
         self._known_blocks: set[int] = set()
 
-    def __call__(self, row: dict[str, Any]) -> Iterator[Request]:
+    def __call__(self, row: dict[str, Any]) -> Iterator[WorkloadRequest]:
         _check_keys(row)
         length, output_tokens = token_count(row, "input_length"), token_count(row, "output_length")
         clean: dict[str, Any] = {"input_length": length, "output_length": output_tokens}
@@ -77,7 +77,7 @@ class TraceReader:
         clean |= self._timing(row, changes, opens=not history_tokens)
         if "hash_ids" in clean and (rest := length % self._block_tokens):
             clean["hash_ids"] = [*clean["hash_ids"][:-1], _partial_block(clean["hash_ids"][-1], rest)]
-        yield Request(
+        yield WorkloadRequest(
             clean,
             history_tokens + clean["input_length"],
             output_tokens,

@@ -11,7 +11,7 @@ from dynorig_components.kube.api import Connection, KubeApi, load_context
 from dynorig_components.kube.fitness import check_cluster
 from dynorig_perf import events
 from dynorig_perf.errors import RunError
-from dynorig_perf.events import Event, Kind
+from dynorig_perf.events import Event, EventKind
 from tests.e2e.harness import ROOT
 
 GRAPHS = "/apis/nvidia.com/v1beta1/namespaces/team/dynamographdeployments"
@@ -87,7 +87,7 @@ def test_a_cluster_that_cannot_run_the_stack_is_refused_by_key(cluster, settings
         cluster(**settings)
 
     assert events.parse(str(refusal.value).splitlines()[-1]) == Event(
-        Kind.GPU_STATE, "GPU state: no worker is running, so no GPU is held."
+        EventKind.GPU_STATE, "GPU state: no worker is running, so no GPU is held."
     )
 
 

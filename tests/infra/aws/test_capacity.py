@@ -55,7 +55,7 @@ def test_giving_up_ends_the_nodes_that_did_start_and_says_what_still_bills(wait,
         wait(nodes=2, waitSeconds=1, hasNatGateway=True)
 
     text = str(failure.value)
-    assert events.parse(text).kind is events.Kind.NO_CAPACITY
+    assert events.parse(text).kind is events.EventKind.NO_CAPACITY
     for part in ("1 of 2 x p6-b200.48xlarge", "InsufficientInstanceCapacity", "$41 a day", "`dynorig run b200`"):
         assert part in text
     assert "NAT gateway adds $1.20 a day" in text

@@ -15,7 +15,7 @@ from dynorig.lifecycle.rounds import RunRequest, graphs_of
 from dynorig_components.kube.results import ResultLocation
 from dynorig_components.kube.volume import CopyError
 from dynorig_perf.errors import RunError
-from dynorig_perf.events import Event, Kind
+from dynorig_perf.events import Event, EventKind
 from dynorig_perf.job.inputs import Context
 from dynorig_perf.result import Provenance, Result
 
@@ -84,7 +84,7 @@ class World:
         except UpdateError:
             raise
         except RunError as error:
-            on_event(Event(Kind.FAILED, "", {"message": str(error)}, position))
+            on_event(Event(EventKind.FAILED, "", {"message": str(error)}, position))
         else:  # The benchmark's step saves its result while the other graphs go on.
             collection = self._collection(self.graph)
             collection.save(self._collect(None, collection))

@@ -12,13 +12,13 @@ from dynorig.lifecycle import rounds
 from dynorig_components.kube import failures, pod_logs, results
 from dynorig_components.kube.pod_logs import Excerpt, PodLogs
 from dynorig_perf.errors import RunError
-from dynorig_perf.events import LISTENER_VARIABLE, Event, Kind
+from dynorig_perf.events import LISTENER_VARIABLE, Event, EventKind
 from dynorig_perf.job.inputs import Context
 from dynorig_perf.result import Result
 from tests.infra.lifecycle.fakes import Lines
 from tests.infra.lifecycle.test_runner import measure
 
-WAITING = Event(Kind.WAITING, "The workers are starting.")
+WAITING = Event(EventKind.WAITING, "The workers are starting.")
 RUNNING = {"name": "main", "state": {"running": {}}}
 CRASHED = {"terminated": {"exitCode": 1}}
 SECRET = {"data": {"KEY": base64.b64encode(b"plainwords").decode()}}

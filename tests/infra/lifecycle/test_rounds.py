@@ -15,7 +15,7 @@ from dynorig.lifecycle.teardown import INTERRUPTED
 from dynorig.offline.mocks import manifests
 from dynorig.program.stack import deploy_graphs
 from dynorig_perf.errors import RunError
-from dynorig_perf.events import Event, Kind, parse
+from dynorig_perf.events import Event, EventKind, parse
 from tests.infra.graphs.conftest import FILES
 from tests.infra.lifecycle.test_runner import IDLE, UNFINISHED
 
@@ -121,7 +121,7 @@ def test_workers_can_be_kept_only_if_just_the_frontend_or_the_benchmark_differs(
 
 
 def test_an_event_keeps_its_graph_and_a_message_of_several_lines():
-    event = Event(Kind.FAILED, "It crashed.", {"message": f"It crashed.\n{IDLE}"}, position=3)
+    event = Event(EventKind.FAILED, "It crashed.", {"message": f"It crashed.\n{IDLE}"}, position=3)
 
     assert parse(str(event)) == event
 
@@ -189,7 +189,7 @@ def test_the_results_of_a_round_share_its_gpu_time_and_cost_by_their_gpus(world)
 
 def test_the_least_time_limit_stops_the_round_but_spoils_no_finished_result(world):
     def up(emit):
-        emit(Event(Kind.WAITING, "The workers are starting."))
+        emit(Event(EventKind.WAITING, "The workers are starting."))
         if world.graph.position == 1:
             return emit(IDLE)
         world.job_result = UNFINISHED

@@ -14,10 +14,10 @@ from dynorig.lifecycle.runner import running
 from dynorig.lifecycle.teardown import INTERRUPTED
 from dynorig_components.kube.volume import CopyError
 from dynorig_perf.errors import RunError
-from dynorig_perf.events import Event, Kind
+from dynorig_perf.events import Event, EventKind
 from dynorig_perf.job.guard import GPUS_SINCE
 
-IDLE = Event(Kind.GPUS_IDLE, "Any words at all.")
+IDLE = Event(EventKind.GPUS_IDLE, "Any words at all.")
 UNFINISHED = {"valid": False, "problems": ["The run has not finished."]}
 COUNTS = {"planned": 4, "complete": 1, "tooLong": 0, "failed": 3, "cutShort": 0}
 BLAMES_A_WORKER = {
@@ -80,7 +80,7 @@ def test_each_deployment_on_a_pool_is_charged_only_its_own_time(world):
 
 
 def test_a_crash_is_recorded_with_its_cause_and_its_time_and_is_never_called_real(world):
-    state = Event(Kind.GPU_STATE, "GPU state: still on.")
+    state = Event(EventKind.GPU_STATE, "GPU state: still on.")
     world.on_up, world.job_result = raising(RunError(f"The worker crashed.\n{state}")), UNFINISHED
 
     summary = measure(world, 2)
@@ -190,10 +190,10 @@ def test_down_calls_a_run_interrupted_only_if_it_was_still_measuring(world, stat
 
 def test_a_wait_for_capacity_does_not_use_up_the_time_limit(world):
     def queue(emit):
-        emit(Event(Kind.WAITING, "The workers are starting."))
-        emit(Event(Kind.QUEUED, "Any words at all."))
+        emit(Event(EventKind.WAITING, "The workers are starting."))
+        emit(Event(EventKind.QUEUED, "Any words at all."))
         assert not world.stopped.wait(0.6)
-        emit(Event(Kind.WAITING, "There is capacity."))
+        emit(Event(EventKind.WAITING, "There is capacity."))
         world.stopped.wait(10)
         raise RunError("Interrupted.")
 
@@ -225,7 +225,7 @@ def test_the_program_learns_whether_the_command_releases_the_gpus(world, keep):
 
 def test_a_deployment_that_hangs_is_stopped_at_its_time_limit(world):
     def hang(emit):
-        emit(Event(Kind.WAITING, "The workers are starting."))
+        emit(Event(EventKind.WAITING, "The workers are starting."))
         world.stopped.wait(10)
         raise RunError("Interrupted.")
 
@@ -238,7 +238,7 @@ def test_a_deployment_that_hangs_is_stopped_at_its_time_limit(world):
 
 
 def test_after_a_shortage_no_other_deployment_is_tried_and_the_cluster_is_kept(world):
-    world.on_up = raising(RunError(str(Event(Kind.NO_CAPACITY, "Any words at all."))))
+    world.on_up = raising(RunError(str(Event(EventKind.NO_CAPACITY, "Any words at all."))))
 
     summary = measure(world, 3)
 

@@ -24,7 +24,7 @@ from dynorig_components.kube.waits import pause
 from dynorig_components.manifests.pods import GPU
 from dynorig_components.specs.eks import BACKSTOP_DELAY
 from dynorig_perf.errors import RunError
-from dynorig_perf.events import Event, Kind
+from dynorig_perf.events import Event, EventKind
 from dynorig_perf.model import Spec
 
 DEFAULT_WAIT = timedelta(minutes=5)
@@ -302,7 +302,7 @@ def _no_capacity(request: NodeRequest, started: int, seconds: float, failures: l
     else:
         advice = "Waiting does not help against that, so fix it before you try again."
     last = [f"Its last answer was: {failures[-1]}"] if failures else []
-    return RunError("\n".join([str(Event(Kind.NO_CAPACITY, verdict)), *last, advice, _kept(request)]))
+    return RunError("\n".join([str(Event(EventKind.NO_CAPACITY, verdict)), *last, advice, _kept(request)]))
 
 
 def _kept(request: NodeRequest) -> str:
