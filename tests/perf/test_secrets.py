@@ -144,9 +144,8 @@ def test_a_value_that_this_process_holds_is_hidden_in_any_form(monkeypatch):
 )
 def test_a_nameless_credential_in_a_servers_error_is_hidden_and_the_json_stays_whole(secret):
     def event(word):
-        return (
-            f"data: {json.dumps({'error': {'message': f'Denied:{chr(10)}{word} é{word}', 'at': 1.2345678901234e-05}})}"
-        )
+        error = {"message": f"Denied:\n{word} é{word}", "at": 1.2345678901234e-05}
+        return f"data: {json.dumps({'error': error, 'model': 'ft-5e884898da28047151d0'})}"
 
     assert redact_error(event(secret)) == event(HIDDEN)
 
