@@ -160,11 +160,12 @@ def test_too_few_ids_mixed_sizes_or_a_contrary_setting_give_no_block_size(tmp_pa
 
 
 CALL = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": "{}"}}
+IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
 AGENT = {
     "tools": [{"type": "function", "function": {"name": "weather"}}],
     "messages": [
         {"role": "system", "content": "Be brief."},
-        {"role": "user", "content": [{"type": "text", "text": "Rain?"}, {"type": "image_url", "image_url": {}}]},
+        {"role": "user", "content": [{"type": "text", "text": "Rain?"}, IMAGE]},
         {"role": "assistant", "content": None, "tool_calls": [CALL]},
         {"role": "tool", "content": "Dry", "tool_call_id": "1"},
         {"role": "assistant", "content": "No."},
