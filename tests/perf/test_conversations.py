@@ -31,7 +31,7 @@ def test_a_schedule_keeps_timestamps_and_delays_and_divides_them_by_the_speedup(
         turn(5, timestamp=60_000, session_id=7),
     ]
 
-    found, kept = read(tmp_path, lines(rows), schedule="timestamps", speedup=2)
+    found, kept = read(tmp_path, lines(rows), schedule="timestamps", speedup=2, time_unit="ms")
 
     assert [row.get("timestamp") or row["delay"] for row in kept] == [1500, 500, 250, 30_000]
     assert (found.scheduled_seconds, found.conversations, found.warnings) == (1, 2, [])
@@ -111,10 +111,10 @@ def test_a_whole_prompt_that_is_shorter_than_its_history_is_refused(tmp_path):
 
 
 def test_a_turn_counts_against_the_context_with_its_history(tmp_path):
-    found, kept = read(tmp_path, lines([turn(1000, session_id="a")] + [turn(1000, session_id="a", delay=90)] * 2))
+    found, kept = read(tmp_path, lines([turn(1000, session_id="a")] + [turn(1000, session_id="a", delay=9000)] * 2))
 
     assert (found.rows, found.conversations, found.too_long, found.input_tokens) == (3, 1, 1, 1000 + 2010)
-    assert kept[1] == turn(1000, session_id="s1", delay=90)
+    assert kept[1] == turn(1000, session_id="s1", delay=9000)
 
 
 def test_turns_that_list_their_whole_prompt_are_sent_at_that_length(tmp_path):
