@@ -18,16 +18,16 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
+import dynorig_components
 from dynorig.sandbox.hub.repositories import CHAT_TEMPLATE, tokenizer_files
 from dynorig.sandbox.support import program
-from dynorig_components import engines
 
 PAUSE_IMAGE = "sandbox.invalid/pause:1"
 ADDRESS = ("127.0.0.1", 5000)
 _ROUTE = re.compile(r"/v2/(?P<repository>.+)/(?P<kind>manifests|blobs)/(?P<reference>[^/?]+)(\?.*)?")
 _MANIFEST = "application/vnd.oci.image.manifest.v1+json"
 _MOCKS = Path(__file__).parents[1] / "mocks"
-_OPTIONS = Path(engines.__file__).parent / "options"
+_OPTIONS = Path(dynorig_components.__file__).parent / "engines/options"  # Importing `engines` would slow each start.
 _USER = 1000
 
 # These packages come first on the path and replace only `__main__`, so Dynamo's argument parsers stay importable.
