@@ -10,7 +10,6 @@ from dynorig_perf.model import Spec
 # This must come before any model is defined. It is off elsewhere, because it would slow every command by 0.1 s.
 Spec.model_config["use_attribute_docstrings"] = True
 
-from dynorig.config.stack_file import find_root  # noqa: E402
 from scripts.schema import Schema, recipe_schema, settings, stack_schema  # noqa: E402
 
 _MARK = "<!-- The rest of this page is written by `python -m scripts.config_reference`. -->"
@@ -101,15 +100,6 @@ def _type(field: Schema) -> str:
     return " or ".join(_TYPES.get(name, name) for name in field["type"] if name != "null")
 
 
-def main() -> None:
-    root = find_root(Path.cwd())
-    if root is None:
-        raise SystemExit("Run this in a checkout of dynorig.")
-    for path, text in generated(root).items():
-        path.parent.mkdir(exist_ok=True)
-        path.write_text(text, encoding="utf-8")
-        print(path.relative_to(root))
-
-
 if __name__ == "__main__":
-    main()
+    for path, text in generated(Path()).items():
+        path.write_text(text, encoding="utf-8")

@@ -65,7 +65,7 @@ class Estimate:
 
 
 @dataclass(frozen=True)
-class _Step:
+class _Stage:
     minutes: float
     text: str
     is_replay: bool = False
@@ -134,7 +134,7 @@ def _bad_load_seconds(plan: Plan) -> Iterator[Problem]:
         yield Problem("published.loadSeconds", f"is {seconds:g}.", f"Use 0 to {_LONGEST_LOAD_SECONDS}, or remove it.")
 
 
-def _long_warmup(plan: Plan, points: int) -> Iterator[_Step]:
+def _long_warmup(plan: Plan, points: int) -> Iterator[_Stage]:
     """The warm-up sends one request at a time. A short one is part of each point's start."""
     warmup = plan.benchmark.warmup
     rates = [point.user_tokens_per_second_p50 or 0 for point in plan.published.points]
@@ -142,18 +142,18 @@ def _long_warmup(plan: Plan, points: int) -> Iterator[_Step]:
     minutes = min(warmup.requests * warmup.output_tokens, 10**15) / rate / 60
     if minutes > _INCLUDED_WARMUP_MINUTES:
         text = f"the rest of {points} x {warmup.requests:,} warm-up requests, one at a time at {rate:,.0f} tok/s"
-        yield _Step(minutes - _INCLUDED_WARMUP_MINUTES, text, times=points)
+        yield _Stage(minutes - _INCLUDED_WARMUP_MINUTES, text, times=points)
 
 
-def _start(plan: Plan, weights: WeightsCost | None) -> Iterator[_Step]:
+def _start(plan: Plan, weights: WeightsCost | None) -> Iterator[_Stage]:
     if kind_of(plan).rents_nodes:
-        yield _Step(_NODE_START_MINUTES, "the nodes start and pull the image (assumed)", is_of_pool=True)
+        yield _Stage(_NODE_START_MINUTES, "the nodes start and pull the image (assumed)", is_of_pool=True)
     if weights and weights.read_minutes:
         verb = "copies" if weights.nodes_keep_a_copy else "reads"
         text = f"each node {verb} {weights.known_bytes / 1e9:,.1f} GB of weights (at the volume's top speed)"
-        yield _Step(weights.read_minutes, text, is_of_pool=weights.nodes_keep_a_copy)
+        yield _Stage(weights.read_minutes, text, is_of_pool=weights.nodes_keep_a_copy)
     minutes, basis = _load_minutes(plan)
-    yield _Step(minutes, f"the workers load ({basis})")
+    yield _Stage(minutes, f"the workers load ({basis})")
 
 
 def _points_by_load(plan: Plan) -> dict[float, int]:
@@ -167,14 +167,14 @@ def _points_by_load(plan: Plan) -> dict[float, int]:
     return dict.fromkeys(tried, benchmark.repeats)
 
 
-def _between_points(plan: Plan) -> Iterator[_Step]:
+def _between_points(plan: Plan) -> Iterator[_Stage]:
     points = sum(_points_by_load(plan).values())
     text = f"{points} x {_POINT_START_MINUTES} min for AIPerf's start and the warm-up (assumed)"
-    yield _Step(_POINT_START_MINUTES, text, times=points)
+    yield _Stage(_POINT_START_MINUTES, text, times=points)
     yield from _long_warmup(plan, points)
 
 
-def _replays(plan: Plan, totals: Totals | None) -> list[_Step]:
+def _replays(plan: Plan, totals: Totals | None) -> list[_Stage]:
     cap = plan.benchmark.workload.time_cap_seconds
     steps = []
     for load, times in _points_by_load(plan).items():
@@ -188,7 +188,7 @@ def _replays(plan: Plan, totals: Totals | None) -> list[_Step]:
         else:
             return []
         count = f"{times} x " if times > 1 else ""
-        steps.append(_Step(seconds / 60, f"{count}{text} {name}", True, times))
+        steps.append(_Stage(seconds / 60, f"{count}{text} {name}", True, times))
     return steps
 
 
@@ -221,14 +221,14 @@ def _prefill_rate(plan: Plan, totals: Totals, concurrency: float) -> float:
     return workers * max(1, group.gpus) * _PREFILL_TOKENS_PER_SECOND_PER_GPU
 
 
-def _accuracy(plan: Plan, questions: int | None) -> Iterator[_Step]:
+def _accuracy(plan: Plan, questions: int | None) -> Iterator[_Stage]:
     if not (spec := plan.benchmark.accuracy) or not plan.benchmark.enabled:
         return
     questions = questions or GSM8K_ROWS
     concurrency, tokens = min(spec.concurrency, questions), min(spec.output_tokens or _ANSWER_TOKENS, _ANSWER_TOKENS)
     rate = _rate(plan, concurrency) or concurrency * _ACCURACY_USER_TOKENS_PER_SECOND
     text = f"{questions:,} accuracy questions x {tokens} tokens (assumed) / {rate:,.0f} tok/s"
-    yield _Step(questions * tokens / rate / 60, text, is_replay=True)
+    yield _Stage(questions * tokens / rate / 60, text, is_replay=True)
 
 
 def _rate(plan: Plan, concurrency: float) -> float | None:
@@ -266,7 +266,7 @@ def _caveats(plan: Plan) -> Iterator[str]:
         yield "The rate was published for other settings, so this is a rough guide."
 
 
-def _point_timeout(plan: Plan, replays: list[_Step]) -> Iterator[Problem]:
+def _point_timeout(plan: Plan, replays: list[_Stage]) -> Iterator[Problem]:
     limit = plan.benchmark.timeout_minutes
     slowest = max(replays, key=lambda step: step.minutes, default=None)
     if slowest and (minutes := slowest.minutes + _POINT_START_MINUTES) > limit:
@@ -295,7 +295,7 @@ def _weights_timeouts(plan: Plan, weights: WeightsCost) -> Iterator[Problem]:
         )
 
 
-def _deadline(plan: Plan, minutes: float, steps: list[_Step]) -> Iterator[Problem]:
+def _deadline(plan: Plan, minutes: float, steps: list[_Stage]) -> Iterator[Problem]:
     if not plan.enforced_deadline:
         return
     limit = plan.enforced_deadline.total_seconds() / 60

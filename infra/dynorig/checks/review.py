@@ -8,7 +8,7 @@ from typing import get_args
 
 from dynorig.checks.estimate import Estimate
 from dynorig.checks.findings import Findings, check
-from dynorig.checks.rules.model import KvFit
+from dynorig.checks.rules.model import KvFit, worker_noun
 from dynorig.clusters import kind_of
 from dynorig.config.errors import ConfigError, presentable
 from dynorig.config.load import load_plan
@@ -41,7 +41,7 @@ class Review:
             "problems": [asdict(problem) for problem in self.findings.problems],
             "deployment": self.plan and _deployment(self.plan),
             "transport": self.plan and self.plan.transport,
-            "kvCache": as_json(self.findings.kv_cache),
+            "kvCache": _kv_json(self.findings.kv_cache),
             "workload": workload,
             "estimate": _estimate(estimate),
             "plan": self.plan and self.plan.model_dump(mode="json"),
@@ -67,7 +67,7 @@ class Review:
                 f", of which {totals.too_long:,} exceed the context and will be rejected" if totals.too_long else ""
             )
             yield f"Workload   {plan.benchmark.workload.kind}: {totals.requests:,} requests per point{rejected}"
-        yield from _titled("KV cache", as_lines(self.findings.kv_cache))
+        yield from _titled("KV cache", _kv_lines(self.findings.kv_cache))
         for title, overrides in (("Overrides", plan.overrides), ("Sandbox", plan.sandbox_overrides)):
             yield from _titled(title, (f"{key}: {json.dumps(value)}" for key, value in overrides.items()))
         lines = estimate.arithmetic
@@ -82,6 +82,19 @@ class Review:
         if estimate.total_usd and estimate.total_usd != estimate.usd:
             total = f"{'Over' if estimate.is_partial else 'About'} {_dollars(estimate.total_usd)}"
             yield f"Total      {total} for a first run, with the weights"
+
+
+def review(stack: str, *, sets: Sequence[str] = (), sandbox: bool = False, cwd: Path | None = None) -> Review:
+    try:
+        plan = load_plan(stack, sets=sets, sandbox=sandbox, cwd=cwd)
+    except ConfigError as error:
+        explained = {problem.key for problem in error.problems}
+        rest = check(error.nearest).problems if error.nearest else []
+        problems = [*error.problems, *(problem for problem in rest if problem.key not in explained)]
+        return Review(None, Findings(problems, Estimate()))
+    except InputError as error:
+        return Review(None, Findings(presentable([Problem("STACK", str(error), "")]), Estimate()))
+    return Review(plan, check(plan))
 
 
 def _dollars(usd: float) -> str:
@@ -139,20 +152,7 @@ def _deployment(plan: Plan) -> dict[str, object] | None:
     }
 
 
-def review(stack: str, *, sets: Sequence[str] = (), sandbox: bool = False, cwd: Path | None = None) -> Review:
-    try:
-        plan = load_plan(stack, sets=sets, sandbox=sandbox, cwd=cwd)
-    except ConfigError as error:
-        explained = {problem.key for problem in error.problems}
-        rest = check(error.nearest).problems if error.nearest else []
-        problems = [*error.problems, *(problem for problem in rest if problem.key not in explained)]
-        return Review(None, Findings(problems, Estimate()))
-    except InputError as error:
-        return Review(None, Findings(presentable([Problem("STACK", str(error), "")]), Estimate()))
-    return Review(plan, check(plan))
-
-
-def as_json(fits: list[KvFit]) -> dict[str, object]:
+def _kv_json(fits: list[KvFit]) -> dict[str, object]:
     """The sizes at the top are those of the last group, which is the one that decodes."""
     workers = [
         {
@@ -171,7 +171,7 @@ def as_json(fits: list[KvFit]) -> dict[str, object]:
     return sizes | {"workers": workers}
 
 
-def as_lines(fits: list[KvFit]) -> Iterator[str]:
+def _kv_lines(fits: list[KvFit]) -> Iterator[str]:
     if not fits:
         yield "unknown, because the model's layers or the cache's type are not known offline"
     shown = None
@@ -191,6 +191,6 @@ def as_lines(fits: list[KvFit]) -> Iterator[str]:
             )
         else:
             counts = f"{fit.requests(longest):,} requests of {longest:,} tokens"
-        worker = "worker" if fit.group.role == "aggregated" else f"{fit.group.role} worker"
+        worker = worker_noun(fit.group)
         worker = f"data-parallel rank of a {worker}" if fit.group.model_copies > 1 else worker
         yield f"A {worker}'s {fit.pool_bytes / 2**30:,.1f} GiB hold at most {counts}"

@@ -26,9 +26,11 @@ def check(
 ) -> None:
     """Check stacks offline, and estimate their time and cost."""
     from dynorig.checks.review import review
-    from dynorig_perf.report.demand import require_usable
 
-    require_usable(demand)
+    if demand is not None:
+        from dynorig_perf.report.demand import require_usable
+
+        require_usable(demand)
     if len(stacks) > 1:
         if any("=" not in text for text in sets or ()):  # Then its value was taken for a stack.
             raise InputError("--set: has no `=`. Write KEY=VALUE, such as serving.workers=4.")
@@ -48,12 +50,60 @@ def check(
         _show_demand({stacks[0]: found}, demand)
 
 
+def render(stack: Stack, sets: Sets = None, sandbox: Sandbox = False) -> None:
+    """Print the Kubernetes manifests that `up` would apply, without secrets."""
+    from dynorig.checks.findings import check
+    from dynorig.config.invocation import SANDBOX_VARIABLE
+    from dynorig.config.load import load_plan
+    from dynorig.config.stack_file import REGION
+    from dynorig.config.yaml_text import dump_yaml
+    from dynorig_perf.secrets import redact_tree
+
+    plan = load_plan(stack, sets=sets or [], sandbox=sandbox)
+    check(plan).refuse()
+
+    from dynorig.offline.mocks import manifests
+    from dynorig.program.provenance import manifest_changes
+    from dynorig.program.stack import deploy
+
+    logging.disable()  # The program would warn that GPUs are on.
+    os.environ.setdefault(SANDBOX_VARIABLE, "sandbox")
+    values = dict.fromkeys(plan.deployment.secret_keys, "")
+    config = {REGION: plan.region} if plan.region else {}
+    objects = manifests(lambda: deploy(plan, worker_values=values, results=Path("results")), plan.stack, config)
+    objects = [each if _is_job_code(each) else redact_tree(each) for each in objects]
+    served = (plan.deployment.manifest["kind"], plan.deployment.name)
+    applied = next((each for each in objects if (each["kind"], each["metadata"]["name"]) == served), None)
+    if changes := manifest_changes(plan, applied):
+        print("# dynorig makes these changes to serving.manifest:", *changes, sep="\n#   ")
+    print(dump_yaml(*objects, explicit_start=True), end="")
+
+
+def preview(
+    stack: Stack,
+    base: Annotated[
+        str | None,
+        typer.Option(metavar="REF", help="Compare with this branch or commit. --set applies to the working tree only."),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print Pulumi's own plan.")] = False,
+    sets: Sets = None,
+    sandbox: Sandbox = False,
+) -> None:
+    """Show what an update would do, as Markdown. It needs no credentials."""
+    from dynorig.cli.progress import Progress
+    from dynorig.preview.comparison import open_comparison
+    from dynorig.preview.markdown import render
+
+    with open_comparison(stack, base, sets=sets or [], sandbox=sandbox, progress=Progress()) as comparison:
+        typer.echo(comparison.pulumi_plan() if as_json else render(comparison.outcome()))
+
+
 def _demand_json(found: "Review", demand: float | None) -> dict[str, object]:
+    if not demand:
+        return {}
     from dynorig.checks.comparison import published_capacity
     from dynorig_perf.report.demand import size
 
-    if not demand:
-        return {}
     fleet = size(published_capacity("", found), demand)
     return {"demand": fleet and {"nodes": fleet.nodes, "gpus": fleet.gpus, "usdPerMonth": fleet.usd_per_month}}
 
@@ -100,58 +150,8 @@ def _compare(reviews: dict[str, "Review"], demand: float | None, *, as_json: boo
         raise InputError("\n".join(errors))
 
 
-def render(stack: Stack, sets: Sets = None, sandbox: Sandbox = False) -> None:
-    """Print the Kubernetes manifests that `up` would apply, without secrets."""
-    import yaml
-
-    from dynorig.checks.findings import check
-    from dynorig.config.invocation import SANDBOX_VARIABLE
-    from dynorig.config.load import load_plan
-    from dynorig.config.stack_file import REGION
-    from dynorig.config.yaml_text import QuotingDumper
-    from dynorig_perf.secrets import redact_tree
-
-    plan = load_plan(stack, sets=sets or [], sandbox=sandbox)
-    check(plan).refuse()
-
-    from dynorig.offline.mocks import manifests
-    from dynorig.program.provenance import manifest_changes
-    from dynorig.program.stack import deploy
-
-    logging.disable()  # The program would warn that GPUs are on.
-    os.environ.setdefault(SANDBOX_VARIABLE, "sandbox")
-    values = dict.fromkeys(plan.deployment.secret_keys, "")
-    config = {REGION: plan.region} if plan.region else {}
-    objects = manifests(lambda: deploy(plan, worker_values=values, results=Path("results")), plan.stack, config)
-    objects = [each if _is_job_code(each) else redact_tree(each) for each in objects]
-    served = (plan.deployment.manifest["kind"], plan.deployment.name)
-    applied = next((each for each in objects if (each["kind"], each["metadata"]["name"]) == served), None)
-    if changes := manifest_changes(plan, applied):
-        print("# dynorig makes these changes to serving.manifest:", *changes, sep="\n#   ")
-    print(yaml.dump_all(objects, Dumper=QuotingDumper, sort_keys=False, explicit_start=True, width=120), end="")
-
-
 def _is_job_code(manifest: dict[str, Any]) -> bool:
     """Such a ConfigMap holds only dynorig's own source, which has no credential but has lines that look like one."""
     return manifest["kind"] == "ConfigMap" and all(
         name.startswith(("dynorig_perf.", "dynorig_components.")) for name in manifest.get("data") or [""]
     )
-
-
-def preview(
-    stack: Stack,
-    base: Annotated[
-        str | None,
-        typer.Option(metavar="REF", help="Compare with this branch or commit. --set applies to the working tree only."),
-    ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print Pulumi's own plan.")] = False,
-    sets: Sets = None,
-    sandbox: Sandbox = False,
-) -> None:
-    """Show what an update would do, as Markdown. It needs no credentials."""
-    from dynorig.cli.progress import Progress
-    from dynorig.preview.comparison import open_comparison
-    from dynorig.preview.markdown import render
-
-    with open_comparison(stack, base, sets=sets or [], sandbox=sandbox, progress=Progress()) as comparison:
-        typer.echo(comparison.pulumi_plan() if as_json else render(comparison.outcome()))

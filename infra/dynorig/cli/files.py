@@ -15,6 +15,11 @@ from dynorig.cli.options import Sandbox, Sets, Stack
 from dynorig_perf.errors import InputError
 from dynorig_perf.text import printable
 
+if TYPE_CHECKING:
+    from dynorig_perf.traffic.importer import Shape
+
+_PROGRESS_SECONDS = 5
+
 
 def init(
     name: Annotated[str, typer.Argument(help="The name of the new recipe and stack.")],
@@ -61,12 +66,6 @@ def init(
         typer.echo(f"Edit recipes/{name}.yaml, and then run `dynorig check {name}`.")
 
 
-if TYPE_CHECKING:
-    from dynorig_perf.traffic.importer import Shape
-
-_PROGRESS_SECONDS = 5
-
-
 def import_(
     log: Annotated[Path, typer.Argument(metavar="LOG", help="JSON Lines of OpenAI-style requests, or CSV.")],
     out: Annotated[Path, typer.Option("--out", "-o", metavar="TRACE", help="The trace to write, as a new file.")],
@@ -104,6 +103,23 @@ def import_(
         typer.echo(printable(line))
 
 
+def export(
+    stack: Stack,
+    out: Annotated[Path, typer.Option("--out", "-o", metavar="DIR", help="The folder to write.")],
+    sets: Sets = None,
+    sandbox: Sandbox = False,
+) -> None:
+    """Write a Kustomize folder that serves the model, with its commit pinned and nothing of the benchmark."""
+    from dynorig.cli.progress import Progress
+    from dynorig.config.load import load_settings
+    from dynorig.export.folder import export_stack
+    from dynorig.sandbox.api import hub_commit
+
+    settings, progress = load_settings(stack, sets=sets or [], sandbox=sandbox), Progress()
+    print(export_stack(settings, stack, out, partial(hub_commit, progress=progress), progress), end="")
+    print(printable(f"kubectl apply -k {shlex.quote(str(out))}"))
+
+
 def _summary(shape: "Shape", trace: Path) -> Iterator[str]:
     from dynorig_perf.report.words import number
 
@@ -129,20 +145,3 @@ def _summary(shape: "Shape", trace: Path) -> Iterator[str]:
 def _spread(lengths: Counter[int]) -> str:
     mean = sum(length * count for length, count in lengths.items()) / lengths.total()
     return f"mean {mean:,.0f}, from {min(lengths):,} to {max(lengths):,}"
-
-
-def export(
-    stack: Stack,
-    out: Annotated[Path, typer.Option("--out", "-o", metavar="DIR", help="The folder to write.")],
-    sets: Sets = None,
-    sandbox: Sandbox = False,
-) -> None:
-    """Write a Kustomize folder that serves the model, with its commit pinned and nothing of the benchmark."""
-    from dynorig.cli.progress import Progress
-    from dynorig.config.load import load_settings
-    from dynorig.export.folder import export_stack
-    from dynorig.sandbox.api import hub_commit
-
-    settings, progress = load_settings(stack, sets=sets or [], sandbox=sandbox), Progress()
-    print(export_stack(settings, stack, out, partial(hub_commit, progress=progress), progress), end="")
-    print(printable(f"kubectl apply -k {shlex.quote(str(out))}"))

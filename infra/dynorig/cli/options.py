@@ -9,6 +9,11 @@ import typer
 
 from dynorig_perf.errors import InputError
 
+if TYPE_CHECKING:
+    from dynorig_perf.model import Spec
+
+Limits = TypeVar("Limits", bound="Spec")
+
 
 def complete_stack(incomplete: str) -> list[str]:
     from dynorig.config.recipes import bundled_names
@@ -39,12 +44,6 @@ Vary = Annotated[
     list[str] | None,
     typer.Option(metavar="KEY=LIST", help="A setting and its values, in place of tune.vary. It can be repeated."),
 ]
-
-
-if TYPE_CHECKING:
-    from dynorig_perf.model import Spec
-
-Limits = TypeVar("Limits", bound="Spec")
 Slo = Annotated[
     list[str] | None,
     typer.Option("--slo", metavar="KEY=LIMIT", help="A key of benchmark.slo, such as ttftMsP50=5000. Repeatable."),
@@ -56,7 +55,7 @@ Goodput = Annotated[
 
 
 def parse_limits(spec: type[Limits], option: str, given: Sequence[str] | None) -> Limits | None:
-    """Each value is one `KEY=LIMIT`, or several with commas between them."""
+    """Parses an option's values into `spec`. Each is one `KEY=LIMIT`, or several with commas between them."""
     from pydantic import ValidationError
 
     if not given:

@@ -29,11 +29,11 @@ def published_workload(source: str, sha256: str | None) -> dict[str, Any] | None
     return next((entry for entry in entries if source == entry["url"] or sha256 == entry["sha256"]), None)
 
 
-@functools.cache
-def _table(name: str) -> dict[str, dict[str, Any]]:
-    return dict(yaml.load((_DATA / f"{name}.yaml").read_bytes(), yaml.CSafeLoader))
-
-
 def gpu_rates(product: str) -> dict[str, Any] | None:
     """Returns the peak rates of the GPU that a `nvidia.com/gpu.product` label names."""
     return next((rates for name, rates in _table("gpus").items() if f"-{name}-" in f"-{product}-"), None)
+
+
+@functools.cache
+def _table(name: str) -> dict[str, dict[str, Any]]:
+    return dict(yaml.load((_DATA / f"{name}.yaml").read_bytes(), yaml.CSafeLoader))

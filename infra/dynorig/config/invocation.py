@@ -12,6 +12,8 @@ from dynorig_perf.model import Record
 INVOCATION_VARIABLE = "DYNORIG_INVOCATION"
 SANDBOX_VARIABLE = "DYNORIG_SANDBOX"
 """The folder of a running sandbox."""
+ALONE = 0
+"""The position of a graph that shares the pool with no other. Those of a round count from 1."""
 
 
 class Invocation(Record):
@@ -35,17 +37,13 @@ class Invocation(Record):
 
 
 def refuse_sandbox_state(cluster_kind: str) -> None:
-    """The state of a real stack would vanish with the sandbox, and leave its GPUs on."""
+    """Refuses to keep a real stack's state in the sandbox, where it would vanish and leave the GPUs on."""
     sandbox = os.environ.get(SANDBOX_VARIABLE)
     if cluster_kind != "sandbox" and sandbox and sandbox in os.environ.get("PULUMI_BACKEND_URL", ""):
         raise InputError(
             f"cluster.kind: is {cluster_kind}, but this shell keeps Pulumi's state in the sandbox."
             " Open a new shell for real stacks, or pass --sandbox."
         )
-
-
-ALONE = 0
-"""The position of a graph that shares the pool with no other. Those of a round count from 1."""
 
 
 class Graph(Record):

@@ -10,6 +10,8 @@ from dynorig.config.resolve import Files, resolve
 from dynorig.config.stack_file import StackFile, find_root, read_usable
 from dynorig_perf.errors import InputError, Problem
 
+_HOST_KEYS = ("dynorig:cluster", "dynorig:deadline", "aws:region")
+
 
 @dataclass(frozen=True)
 class StackSettings:
@@ -51,17 +53,8 @@ def load_plan(stack: str, *, sets: Sequence[str] = (), sandbox: bool = False, cw
     return load_settings(stack, sets=sets, sandbox=sandbox, cwd=cwd).plan()
 
 
-_HOST_KEYS = ("dynorig:cluster", "dynorig:deadline", "aws:region")
-
-
-def _on_host(host: StackFile, guest: StackFile) -> StackFile:
-    """Returns the guest stack's config, with the host stack's name, cluster, deadline and region."""
-    own = {key: value for key, value in guest.config.items() if key not in _HOST_KEYS}
-    shared = {key: value for key, value in host.config.items() if key in _HOST_KEYS}
-    return replace(host, config={"dynorig:recipe": guest.name, **own, **shared})
-
-
 def ladder_plans(stacks: Sequence[StackSettings]) -> list[Plan]:
+    """Resolves each stack on the first one's cluster and volume."""
     host, files = stacks[0].file, [stack.file for stack in stacks]
     plans = [replace(stack, file=_on_host(host, stack.file)).plan() for stack in stacks]
     for file, plan in zip(files, plans, strict=True):
@@ -81,3 +74,10 @@ def ladder_plans(stacks: Sequence[StackSettings]) -> list[Plan]:
                 f"benchmark.enabled: is false for {file.name}, so there is nothing to compare. Set it true."
             )
     return plans
+
+
+def _on_host(host: StackFile, guest: StackFile) -> StackFile:
+    """Returns the guest stack's config, with the host stack's name, cluster, deadline and region."""
+    own = {key: value for key, value in guest.config.items() if key not in _HOST_KEYS}
+    shared = {key: value for key, value in host.config.items() if key in _HOST_KEYS}
+    return replace(host, config={"dynorig:recipe": guest.name, **own, **shared})

@@ -1,4 +1,4 @@
-"""A recipe and a stack, merged."""
+"""The models of a recipe and of a plan, which is a recipe and a stack merged, with their budget and deadline."""
 
 import functools
 import re
@@ -27,6 +27,9 @@ from dynorig_perf.result import Published
 from dynorig_perf.specs import BenchmarkSpec, Transport
 
 _AMOUNT = r"([0-9]{1,7}(?:\.[0-9]{1,2})?)"
+_LONGEST_DEADLINE = timedelta(days=366)
+_DURATION_PART = r"(?:([0-9]{1,7}(?:\.[0-9]{1,3})?) ?%s ?)?"
+_DURATION = re.compile("".join(_DURATION_PART % unit for unit in "dhms"))
 
 
 @dataclass(frozen=True)
@@ -64,23 +67,18 @@ class TuneSpec(Spec):
     """The most that a search may spend on GPUs, such as `300usd` or `90m`."""
 
 
-_LONGEST = timedelta(days=366)
-_PART = r"(?:([0-9]{1,7}(?:\.[0-9]{1,3})?) ?%s ?)?"
-_FORM = re.compile("".join(_PART % unit for unit in "dhms"))
-
-
 def parse_deadline(value: object) -> timedelta | None:
     if value is None or isinstance(value, timedelta):
         return value
     text = str(value).strip().lower()
     if text == "none":
         return None
-    if not text or not (match := _FORM.fullmatch(text)):
+    if not text or not (match := _DURATION.fullmatch(text)):
         raise ValueError("write it with a unit, such as 3h, 90m or 1h30m, or write none")
     days, hours, minutes, seconds = (float(part or 0) for part in match.groups())
     length = timedelta(seconds=round(((days * 24 + hours) * 60 + minutes) * 60 + seconds))
-    if not timedelta(minutes=1) <= length <= _LONGEST:
-        raise ValueError(f"write from 1m to {_LONGEST.days}d, or none")
+    if not timedelta(minutes=1) <= length <= _LONGEST_DEADLINE:
+        raise ValueError(f"write from 1m to {_LONGEST_DEADLINE.days}d, or none")
     return length
 
 

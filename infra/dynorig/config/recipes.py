@@ -19,7 +19,7 @@ SOURCED_SECTIONS = ("workload", "accuracy")
 PATH_KEYS = ("serving.manifest", *(f"benchmark.{section}.source" for section in SOURCED_SECTIONS))
 PATH_REMEDY = "A relative path starts at the recipe file that names it, or else at the project's root."
 BUNDLED = Path(__file__).parents[1] / "recipes"
-LIMIT_EXTENDS = 16
+_LIMIT_EXTENDS = 16
 _SET_UP = ("hardware.", "serving.", "benchmark.workload.")
 _GRAPH = re.compile(r"""^[ -]*["']?kind["']?: *["']?DynamoGraphDeployment\b""", re.MULTILINE)
 
@@ -53,9 +53,9 @@ def read_recipe(name: str, root: Path, problems: list[Problem]) -> Tree:
         if path is None:
             message = f"{shown(name)} is neither a bundled recipe nor a file in {folder}."
             raise config_error(key, message, one_of(name, bundled_names(), "Bundled recipes"))
-        if path.resolve() in chain or len(chain) == LIMIT_EXTENDS:
+        if path.resolve() in chain or len(chain) == _LIMIT_EXTENDS:
             names = " -> ".join(link.name for link in [*chain, path])
-            fault = "is circular" if path.resolve() in chain else f"exceeds the limit of {LIMIT_EXTENDS} files"
+            fault = "is circular" if path.resolve() in chain else f"exceeds the limit of {_LIMIT_EXTENDS} files"
             raise config_error(key, f"{fault}: {names}.", "Remove one `extends`.")
         layer = chain[path.resolve()] = _layer(path, problems)
         if not (name := layer.pop("extends", "")):
@@ -67,6 +67,14 @@ def read_recipe(name: str, root: Path, problems: list[Problem]) -> Tree:
     return recipe
 
 
+def anchor_paths(layer: Tree, folder: Path) -> None:
+    """Makes the paths of a manifest, a local workload and local questions absolute."""
+    for key in PATH_KEYS:
+        if (path := get(layer, key)) and not (key.endswith(".source") and is_url(path)):
+            section, _, name = key.rpartition(".")
+            get(layer, section)[name] = str(absolute(path, folder))
+
+
 def _extended(base: Tree, layer: Tree) -> Tree:
     """Inherited published rows keep a list of what has changed since, because that is no override."""
     recipe = merge(base, layer)
@@ -75,14 +83,6 @@ def _extended(base: Tree, layer: Tree) -> Tree:
         if keys:
             recipe["published"]["changed"] = sorted({*keys, *(get(recipe, "published.changed") or ())})
     return recipe
-
-
-def anchor_paths(layer: Tree, folder: Path) -> None:
-    """Makes the paths of a manifest, a local workload and local questions absolute."""
-    for key in PATH_KEYS:
-        if (path := get(layer, key)) and not (key.endswith(".source") and is_url(path)):
-            section, _, name = key.rpartition(".")
-            get(layer, section)[name] = str(absolute(path, folder))
 
 
 def _layer(path: Path, problems: list[Problem]) -> Tree:

@@ -24,6 +24,8 @@ from dynorig_components.specs.serving import ServingSpec
 from dynorig_perf.errors import Problem
 
 _SANDBOX = {"cluster": {"kind": "sandbox"}}
+GPU_KEYS = ("hardware.instanceType", "hardware.gpu")
+"""Prefixes of the overrides that select other GPUs than the recipe's."""
 
 
 class Files:
@@ -43,7 +45,7 @@ def resolve(
     sandbox: bool = False,
     files: Files | None = None,
 ) -> Plan:
-    """`config` has a stack file's keys, read from the file or passed by Pulumi. The error lists every problem."""
+    """Returns the plan, or raises every problem. `config` has a stack file's keys, from the file or from Pulumi."""
     files = files or Files()
     problems: list[Problem] = []
     layers = [config_layer(config, LayerReader(problems=problems)), *set_layers(sets, problems)]
@@ -71,7 +73,7 @@ def resolve(
     except ConfigError as error:
         raise ConfigError([*problems, *error.problems]) from None
     original = _plan_if_complete(recipe | identity, files)
-    changed = overrides(recipe, original, settings, plan, root)
+    changed = _overrides(recipe, original, settings, plan, root)
     asked = changed_keys(recipe, wanted) if settings is not wanted else changed.keys()
     plan = plan.model_copy(
         update={
@@ -162,12 +164,8 @@ def _plan_if_complete(recipe: Tree, files: Files) -> Plan | None:
         return None
 
 
-GPU_KEYS = ("hardware.instanceType", "hardware.gpu")
-"""Prefixes of the overrides that select other GPUs than the recipe's."""
-
-
-def overrides(recipe: Tree, original: Plan | None, settings: Tree, plan: Plan, root: Path) -> dict[str, Any]:
-    """`original` and `plan` are `recipe` and `settings` after validation. A repeated default is not an override."""
+def _overrides(recipe: Tree, original: Plan | None, settings: Tree, plan: Plan, root: Path) -> dict[str, Any]:
+    """Returns what differs from the recipe. `original` and `plan` are `recipe` and `settings` after validation."""
     before = original.model_dump(mode="json") if original else recipe
     after = plan.model_dump(mode="json")
     # Keys that were dropped with the recipe's kind of cluster, or gave way to a manifest, are not overrides.

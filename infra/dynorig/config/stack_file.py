@@ -1,4 +1,4 @@
-"""Finds a stack, and reads its file as Pulumi will."""
+"""Finds a stack, reads its file as Pulumi will, and turns its config and `--set` into layers."""
 
 import json
 import os
@@ -28,6 +28,10 @@ PROGRAM = "from dynorig.program import main\n\nmain()\n"
 STACK_LINE = "It runs as the stack "
 """Starts the comment in which a `best.yaml` names its stack."""
 FILE_KEYS = ("config", "environment", "secretsprovider", "encryptedkey", "encryptionsalt")
+NAMESPACE = "dynorig:"
+REGION = "aws:region"
+_SECRET_KEYS = ("dynorig:hfToken", "dynorig:pullCredentials")
+_KEYS = {key: [str] for key in ("recipe", REGION, "hfToken", "pullCredentials")} | section_keys(Recipe)
 
 
 @dataclass(frozen=True)
@@ -98,11 +102,6 @@ def read_usable(stack: str, root: Path | None, cwd: Path) -> tuple[StackFile, li
     return StackFile(name, None, {"dynorig:recipe": reference, REGION: region}), []
 
 
-def _names_recipe(stack: StackFile, recipe: Path) -> bool:
-    assert stack.path
-    return absolute(str(stack.config.get("dynorig:recipe", "")), stack.path.parents[1]) == recipe
-
-
 def recipe_stack_name(recipe: Path) -> str:
     """The name of the stack for a recipe file that is run without a stack file.
 
@@ -114,6 +113,41 @@ def recipe_stack_name(recipe: Path) -> str:
             if stated := re.search(rf"^# {STACK_LINE}(\S+)", read_text(recipe, limit_bytes=LIMIT_BYTES), re.MULTILINE):
                 return _as_stack_name(stated[1])
     return name
+
+
+def config_layer(config: Mapping[str, Any], reader: LayerReader) -> Tree:
+    """Returns dynorig's own keys without their namespace, and `aws:region`."""
+    own = {}
+    for key, value in config.items():
+        key = _full_key(key)
+        # Pulumi passes a top-level null as empty text.
+        if key in _SECRET_KEYS or value in (None, "") or not (key.startswith(NAMESPACE) or key == REGION):
+            continue
+        name = key.removeprefix(NAMESPACE)
+        own[name] = _parsed(value) if section_keys(*_KEYS.get(name, ())) else value
+    layer: Tree = _sorted(reader.read(own, _KEYS))
+    return layer
+
+
+def set_layers(sets: Sequence[str], problems: list[Problem]) -> list[Tree]:
+    """Returns one layer, so that the order of `--set`s does not matter. A key that is set twice starts another."""
+    layers: list[Tree] = [{}]
+    reader = LayerReader(problems=problems)
+    for text in sets:
+        try:
+            layer = reader.read(_assignment(text), _KEYS)
+        except ConfigError as error:
+            problems += error.problems
+            continue
+        if _overlap(layers[-1], layer):
+            layers.append({})
+        _join(layers[-1], layer)
+    return layers
+
+
+def _names_recipe(stack: StackFile, recipe: Path) -> bool:
+    assert stack.path
+    return absolute(str(stack.config.get("dynorig:recipe", "")), stack.path.parents[1]) == recipe
 
 
 def _file_stack_name(recipe: Path) -> str:
@@ -147,7 +181,7 @@ def _read(name: str, path: Path) -> tuple[StackFile, list[Problem]]:
     others = {k: _plain(k, v, problems) for k, v in config.items() if not k.startswith(NAMESPACE) and k != REGION}
     if all(problem.remedy != secrets.TOKEN_REMEDY for problem in problems):
         problems += secrets.in_lines(label, text)
-    return StackFile(name, path, others | {full_key(key): value for key, value in own.items()}, secret_keys), problems
+    return StackFile(name, path, others | {_full_key(key): value for key, value in own.items()}, secret_keys), problems
 
 
 def _by_full_key(written: dict[str, Any], problems: list[Problem]) -> tuple[dict[str, Any], tuple[str, ...]]:
@@ -155,7 +189,7 @@ def _by_full_key(written: dict[str, Any], problems: list[Problem]) -> tuple[dict
     secret_keys = []
     seen = set()
     for typed, value in written.items():
-        key = full_key(str(typed))
+        key = _full_key(str(typed))
         namespace, _, name = key.partition(":")
         secure = isinstance(value, dict) and value.keys() == {"secure"}
         if key in seen:
@@ -164,9 +198,9 @@ def _by_full_key(written: dict[str, Any], problems: list[Problem]) -> tuple[dict
             problems.append(Problem(key, "is not a key that Pulumi can read.", "Write `namespace:name: value`."))
         elif namespace != "dynorig" and closest(namespace, ["dynorig"], 0.75):
             problems.append(Problem(key, "is not in dynorig's namespace.", f"Did you mean dynorig:{name}?"))
-        elif key in SECRET_KEYS and secure and not secrets.in_text(key, str(value["secure"])):
+        elif key in _SECRET_KEYS and secure and not secrets.in_text(key, str(value["secure"])):
             secret_keys.append(key)
-        elif key in SECRET_KEYS:
+        elif key in _SECRET_KEYS:
             remedy = f"Remove it, and run `pulumi config set --secret {name}`."
             problems.append(Problem(name, "is in plain text.", secrets.TOKEN_REMEDY if name == "hfToken" else remedy))
         elif not secure or namespace == "dynorig" or key == REGION:
@@ -189,45 +223,9 @@ def _plain(key: str, value: Any, problems: list[Problem], name: str = "") -> Any
     return value
 
 
-NAMESPACE = "dynorig:"
-REGION = "aws:region"
-SECRET_KEYS = ("dynorig:hfToken", "dynorig:pullCredentials")
-_KEYS = {key: [str] for key in ("recipe", REGION, "hfToken", "pullCredentials")} | section_keys(Recipe)
-
-
-def full_key(key: str) -> str:
+def _full_key(key: str) -> str:
     """Normalizes a key as Pulumi does: no namespace means the project's, and `a:config:b` means `a:b`."""
     return re.sub(r"^([^:]*):config:", r"\1:", key) if ":" in key else NAMESPACE + key
-
-
-def config_layer(config: Mapping[str, Any], reader: LayerReader) -> Tree:
-    """Returns dynorig's own keys without their namespace, and `aws:region`."""
-    own = {}
-    for key, value in config.items():
-        key = full_key(key)
-        # Pulumi passes a top-level null as empty text.
-        if key in SECRET_KEYS or value in (None, "") or not (key.startswith(NAMESPACE) or key == REGION):
-            continue
-        name = key.removeprefix(NAMESPACE)
-        own[name] = _parsed(value) if section_keys(*_KEYS.get(name, ())) else value
-    layer: Tree = _sorted(reader.read(own, _KEYS))
-    return layer
-
-
-def set_layers(sets: Sequence[str], problems: list[Problem]) -> list[Tree]:
-    """Returns one layer, so that the order of `--set`s does not matter. A key that is set twice starts another."""
-    layers: list[Tree] = [{}]
-    reader = LayerReader(problems=problems)
-    for text in sets:
-        try:
-            layer = reader.read(_assignment(text), _KEYS)
-        except ConfigError as error:
-            problems += error.problems
-            continue
-        if _overlap(layers[-1], layer):
-            layers.append({})
-        _join(layers[-1], layer)
-    return layers
 
 
 def _assignment(text: str) -> Tree:
@@ -239,7 +237,7 @@ def _assignment(text: str) -> Tree:
     elif not all(re.fullmatch(r"[^\s\[\]]+", name) for name in path) or len(path) > LIMIT_DEPTH:
         remedy = "Separate names with dots, and set a whole list at once: benchmark.concurrency=[64,128]."
         problem = Problem("--set", f"{shown(key)} is not a key.", remedy)
-    elif NAMESPACE + path[0] in SECRET_KEYS:
+    elif NAMESPACE + path[0] in _SECRET_KEYS:
         remedy = secrets.TOKEN_REMEDY if path[0] == "hfToken" else f"Run `pulumi config set --secret {path[0]}`."
         problem = Problem(path[0], "is a secret, which --set would leave in plain text.", remedy)
     elif not value.strip() or value.lstrip().startswith("#"):

@@ -66,13 +66,8 @@ def validate(settings: Tree, recipe: Tree, problems: list[Problem]) -> Plan | No
         return None
 
 
-def _reset(settings: Tree, recipe: Tree, path: list[str]) -> Tree:
-    """Restores the recipe's value, or removes the key if that is the rejected value."""
-    return merge(settings, nested(path, at(recipe, path) if at(recipe, path) != at(settings, path) else None))
-
-
 def problems_of(invalid: ValidationError, settings: Tree) -> list[Problem]:
-    """For a model that holds only some sections of a plan."""
+    """Describes the errors of a model that holds only some sections of a plan."""
     return [_problem(".".join(_path(error)), error, settings) for error in invalid.errors()]
 
 
@@ -83,6 +78,11 @@ def unknown_instance(instance: str) -> Problem:
         f"{_known_instances(instance)} For another type, also set gpuProduct, gpusPerNode, "
         "gpuMemoryGi, cpus and memoryGi under hardware.",
     )
+
+
+def _reset(settings: Tree, recipe: Tree, path: list[str]) -> Tree:
+    """Restores the recipe's value, or removes the key if that is the rejected value."""
+    return merge(settings, nested(path, at(recipe, path) if at(recipe, path) != at(settings, path) else None))
 
 
 def _known_instances(instance: str) -> str:

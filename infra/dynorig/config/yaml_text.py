@@ -1,4 +1,4 @@
-"""Reads YAML within size limits. It does not guess types, and its errors never quote the file."""
+"""Reads and writes YAML. The reader has size limits, does not guess types, and never quotes the file in an error."""
 
 import itertools
 import re
@@ -13,7 +13,7 @@ from dynorig_perf.text import read_text
 
 LIMIT_BYTES = 256 * 1024
 LIMIT_DEPTH = 32
-LIMIT_VALUES = 20_000
+_LIMIT_VALUES = 20_000
 TOO_DEEP = f"nests deeper than the limit of {LIMIT_DEPTH} levels.", "Flatten it."
 
 _REMEDIES = {
@@ -109,6 +109,11 @@ def load_documents(text: str, name: str, loader: type[yaml.CSafeLoader]) -> list
         raise config_error(name, "holds a character or date that YAML does not allow.", "Remove it.") from None
 
 
+def dump_yaml(*documents: Any, **style: Any) -> str:
+    """Writes documents that every parser reads back alike. `style` has PyYAML's options."""
+    return yaml.dump_all(documents, Dumper=_QuotingDumper, sort_keys=False, **{"width": 120} | style)
+
+
 def _check_nodes(nodes: list[yaml.Node], name: str) -> None:
     """Rejects what PyYAML accepts silently: duplicate keys, and aliases that expand beyond the limits."""
     waiting = [(node, 0) for node in nodes]
@@ -128,12 +133,12 @@ def _check_nodes(nodes: list[yaml.Node], name: str) -> None:
             characters += len(node.value)
         if depth > LIMIT_DEPTH:
             raise config_error(name, *TOO_DEEP)
-        if len(waiting) > LIMIT_VALUES or characters > LIMIT_BYTES:
-            limits = f"{LIMIT_VALUES:,} keys and values or {LIMIT_BYTES:,} characters"
+        if len(waiting) > _LIMIT_VALUES or characters > LIMIT_BYTES:
+            limits = f"{_LIMIT_VALUES:,} keys and values or {LIMIT_BYTES:,} characters"
             raise config_error(name, f"exceeds the limit of {limits}, with aliases expanded.", "Make it smaller.")
 
 
-class QuotingDumper(yaml.SafeDumper):
+class _QuotingDumper(yaml.SafeDumper):
     """Writes no aliases, and quotes text such as `1e3`, `y` and `n`, which other parsers read as another type."""
 
     def ignore_aliases(self, data: object) -> bool:
@@ -144,4 +149,4 @@ class QuotingDumper(yaml.SafeDumper):
         return self.represent_scalar("tag:yaml.org,2002:str", data, "|" if "\n" in data else "'" if risky else None)
 
 
-QuotingDumper.add_representer(str, QuotingDumper.represent_str)
+_QuotingDumper.add_representer(str, _QuotingDumper.represent_str)

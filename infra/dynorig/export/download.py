@@ -34,6 +34,8 @@ from dynorig_perf.job.runtime import VOLUME, pinned_path
 from dynorig_perf.report.runs import Run, by_date
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
+TOKEN_SECRET = "hf-token-secret"
+_WAIT = 'echo "Waiting for the download of $1"; until grep -qsxF -- "$1" "$2"; do sleep 2; done'
 
 SandboxCommit = Callable[[str, ModelDeployment], str]
 """Returns a repository's commit on the mock hub of a deployment's sandbox."""
@@ -57,6 +59,48 @@ def pin_checkpoints(
         pin = Pin(checkpoint, stated, "the settings") if _COMMIT.fullmatch(stated) else None
         pins.append(pin or _from_results(plan, checkpoint, runs) or _from_hub(plan, checkpoint, sandbox_commit))
     return pins
+
+
+def download_job(server: str, pins: Sequence[Pin], image: str, setup: PodSetup) -> Manifest:
+    """A Job cannot be changed, so it is named after its spec. It deletes itself, so that a rollback runs it again."""
+    started = shlex.quote(str(VOLUME / f"{server}.jobs"))
+    lines = [
+        f'grep -qsxF "$JOB_UID" {started} || echo "$JOB_UID" >> {started}',
+        "export PATH=$PATH:/tmp/hf/bin PYTHONPATH=/tmp/hf",
+        f"command -v hf || pip install --quiet --target /tmp/hf {CLIENT}",
+        *(line for pin in pins for line in _fetch(pin)),
+        # A download that was rolled back must not switch the weights under the workers when it ends.
+        f'tail -n 1 {started} | grep -qxF "$JOB_UID" || {{ echo "A later Job has taken over."; exit 0; }}',
+        *(line for pin in pins for line in _publish(pin)),
+        f"echo {shlex.quote(_listed(pins))} > {shlex.quote(_marker(server))}",
+    ]
+    main = container(setup, image, ["/bin/sh", "-ec"], args=["".join(f"{line}\n" for line in lines)])
+    token = {"name": TOKEN_SECRET, "key": "HF_TOKEN", "optional": True}
+    main["env"].append({"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": token}})
+    uid = {"fieldPath": "metadata.labels['batch.kubernetes.io/controller-uid']"}
+    main["env"].append({"name": "JOB_UID", "valueFrom": {"fieldRef": uid}})
+    pod = pod_spec(setup, main | {"securityContext": UNPRIVILEGED}, stops_fast=False)
+    pod |= {"restartPolicy": "Never", "automountServiceAccountToken": False}
+    spec = {"ttlSecondsAfterFinished": 0, "template": pod_template(setup, pod, PREPARATION)}
+    return {
+        "apiVersion": "batch/v1",
+        "kind": "Job",
+        "metadata": {"name": f"{server[:46]}-download-{digest(spec)[-7:]}"},
+        "spec": spec,
+    }
+
+
+def wait_for_download(component: Component, server: str, pins: Sequence[Pin], claim: str) -> None:
+    """Holds a worker back until the Job has verified these very commits. A new commit thus restarts the workers."""
+    volume = next(mount.volume.get("name", claim) for mount in component.mounts if mount.claim == claim)
+    waiter = {
+        "name": "wait-for-download",
+        "image": component.main["image"],
+        "command": ["/bin/sh", "-c", _WAIT, "wait", literal(_listed(pins)), _marker(server)],
+        "securityContext": UNPRIVILEGED,
+        "volumeMounts": [{"name": volume, "mountPath": str(VOLUME), "readOnly": True}],
+    }
+    component.pod["initContainers"] = [waiter, *component.pod.get("initContainers", [])]
 
 
 def _valid_runs(folders: Sequence[Path], progress: Callable[[str], None]) -> list[Run]:
@@ -106,52 +150,6 @@ def _from_hub(plan: Plan, checkpoint: Checkpoint, sandbox_commit: SandboxCommit)
         f"for {revision} ({cause}). Run the stack once, export HF_TOKEN if the repository is private, or name it with "
         f"--set 'download.commits={{{repository}: COMMIT}}'."
     )
-
-
-TOKEN_SECRET = "hf-token-secret"
-_WAIT = 'echo "Waiting for the download of $1"; until grep -qsxF -- "$1" "$2"; do sleep 2; done'
-
-
-def download_job(server: str, pins: Sequence[Pin], image: str, setup: PodSetup) -> Manifest:
-    """A Job cannot be changed, so it is named after its spec. It deletes itself, so that a rollback runs it again."""
-    started = shlex.quote(str(VOLUME / f"{server}.jobs"))
-    lines = [
-        f'grep -qsxF "$JOB_UID" {started} || echo "$JOB_UID" >> {started}',
-        "export PATH=$PATH:/tmp/hf/bin PYTHONPATH=/tmp/hf",
-        f"command -v hf || pip install --quiet --target /tmp/hf {CLIENT}",
-        *(line for pin in pins for line in _fetch(pin)),
-        # A download that was rolled back must not switch the weights under the workers when it ends.
-        f'tail -n 1 {started} | grep -qxF "$JOB_UID" || {{ echo "A later Job has taken over."; exit 0; }}',
-        *(line for pin in pins for line in _publish(pin)),
-        f"echo {shlex.quote(_listed(pins))} > {shlex.quote(_marker(server))}",
-    ]
-    main = container(setup, image, ["/bin/sh", "-ec"], args=["".join(f"{line}\n" for line in lines)])
-    token = {"name": TOKEN_SECRET, "key": "HF_TOKEN", "optional": True}
-    main["env"].append({"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": token}})
-    uid = {"fieldPath": "metadata.labels['batch.kubernetes.io/controller-uid']"}
-    main["env"].append({"name": "JOB_UID", "valueFrom": {"fieldRef": uid}})
-    pod = pod_spec(setup, main | {"securityContext": UNPRIVILEGED}, stops_fast=False)
-    pod |= {"restartPolicy": "Never", "automountServiceAccountToken": False}
-    spec = {"ttlSecondsAfterFinished": 0, "template": pod_template(setup, pod, PREPARATION)}
-    return {
-        "apiVersion": "batch/v1",
-        "kind": "Job",
-        "metadata": {"name": f"{server[:46]}-download-{digest(spec)[-7:]}"},
-        "spec": spec,
-    }
-
-
-def wait_for_download(component: Component, server: str, pins: Sequence[Pin], claim: str) -> None:
-    """Holds a worker back until the Job has verified these very commits. A new commit thus restarts the workers."""
-    volume = next(mount.volume.get("name", claim) for mount in component.mounts if mount.claim == claim)
-    waiter = {
-        "name": "wait-for-download",
-        "image": component.main["image"],
-        "command": ["/bin/sh", "-c", _WAIT, "wait", literal(_listed(pins)), _marker(server)],
-        "securityContext": UNPRIVILEGED,
-        "volumeMounts": [{"name": volume, "mountPath": str(VOLUME), "readOnly": True}],
-    }
-    component.pod["initContainers"] = [waiter, *component.pod.get("initContainers", [])]
 
 
 def _marker(server: str) -> str:

@@ -1,4 +1,4 @@
-"""Writes the files of an exported folder, and replaces only those that an export left unchanged."""
+"""Writes an exported folder, with a comment on what it needs. It replaces only files that an export left unchanged."""
 
 import copy
 import hashlib
@@ -6,12 +6,10 @@ import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-import yaml
-
 from dynorig.config.load import StackSettings
 from dynorig.config.plan import Plan
 from dynorig.config.sandbox_layer import HUB
-from dynorig.config.yaml_text import QuotingDumper
+from dynorig.config.yaml_text import dump_yaml
 from dynorig.export.download import TOKEN_SECRET, Pin, SandboxCommit, pin_checkpoints
 from dynorig.export.objects import Exported, export_objects, require_servable
 from dynorig_components.deployment.components import components_of, maps_in, references
@@ -25,6 +23,7 @@ from dynorig_perf.text import printable
 _FILES = _KUSTOMIZATION, _WEIGHTS, _SERVER = "kustomization.yaml", "weights.yaml", "server.yaml"
 _CHECKSUMS = ".exported.sha256"
 """Tells the files of an export from the user's own, and from those that the user has edited."""
+_GROVE_FIELDS = {"providerOverride", "minAvailable", "grove"}
 
 
 def export_stack(
@@ -47,14 +46,14 @@ def export_stack(
         namespace=plan.shared_namespace,
         resources=list(objects),
     )
-    comment = header(plan, pins, exported)
+    comment = _header(plan, pins, exported)
     files = {name: _as_yaml(each) for name, each in objects.items()}
     _write(out, files | {_KUSTOMIZATION: comment + _as_yaml([kustomization])})
     return comment
 
 
 def _as_yaml(objects: list[Manifest]) -> str:
-    return yaml.dump_all(objects, Dumper=QuotingDumper, sort_keys=False, default_flow_style=None, width=116)
+    return dump_yaml(*objects, default_flow_style=None, width=116)
 
 
 def _checksum(name: str, content: bytes) -> str:
@@ -86,10 +85,7 @@ def _write(out: Path, files: Mapping[str, str]) -> None:
     write_atomically(out / _CHECKSUMS, "".join(_checksum(name, text.encode()) for name, text in files.items()))
 
 
-_GROVE_FIELDS = {"providerOverride", "minAvailable", "grove"}
-
-
-def header(plan: Plan, pins: Sequence[Pin], exported: Exported) -> str:
+def _header(plan: Plan, pins: Sequence[Pin], exported: Exported) -> str:
     deployment = plan.deployment
     sections = {
         "You supply:": [*_cluster_needs(plan, exported), *_named_needs(plan, exported)],

@@ -5,15 +5,12 @@ import re
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
-
-import yaml
 
 from dynorig.config.errors import one_of
 from dynorig.config.facts import instances
 from dynorig.config.merge import Tree
 from dynorig.config.stack_file import DEFAULT_REGION, PROGRAM
-from dynorig.config.yaml_text import QuotingDumper
+from dynorig.config.yaml_text import dump_yaml
 from dynorig_perf.errors import InputError
 
 FEWEST_CPUS = 8
@@ -43,18 +40,12 @@ def require_free_name(root: Path, name: str) -> None:
     _require_absent([*stacks, root / "recipes" / f"{name}.yaml"])
 
 
-def _require_absent(paths: list[Path]) -> None:
-    for path in paths:
-        if path.exists() or path.is_symlink():
-            raise InputError(f"{path} exists, and init overwrites nothing. Choose another name, or remove the file.")
-
-
 def write(root: Path, name: str, draft: Draft) -> list[Path]:
     config = ({"aws:region": draft.region} if draft.region else {}) | {"dynorig:recipe": f"recipes/{name}.yaml"}
     comments = "".join(f"  # {line}\n" for line in draft.serving_comments)
     files = {
         root / "recipes" / f"{name}.yaml": as_yaml(draft.recipe).replace("\nserving:\n", f"\nserving:\n{comments}", 1),
-        root / "stacks" / f"Pulumi.{name}.yaml": yaml.safe_dump({"config": config}),
+        root / "stacks" / f"Pulumi.{name}.yaml": as_yaml({"config": config}),
         **{root / "recipes" / file: text for file, text in draft.extra_files.items()},
         **_project_files(root),
     }
@@ -67,20 +58,8 @@ def write(root: Path, name: str, draft: Draft) -> list[Path]:
     return list(files)
 
 
-def _project_files(root: Path) -> dict[Path, str]:
-    """What bare Pulumi needs, with the Python that dynorig is installed in. Nothing if the folder has a project."""
-    project, main = root / "Pulumi.yaml", root / "infra" / "__main__.py"
-    if any(map(os.path.lexists, (project, project.with_suffix(".yml"), main))):
-        return {}
-    python = Path(sys.prefix)
-    options = {"virtualenv": str(python.relative_to(root) if python.is_relative_to(root) else python)}
-    runtime = {"name": "python", "options": options} if sys.prefix != sys.base_prefix else "python"
-    settings = {"name": "dynorig", "runtime": runtime, "main": "infra/", "stackConfigDir": "stacks"}
-    return {project: as_yaml(settings), main: PROGRAM}
-
-
-def as_yaml(*documents: Any) -> str:
-    return yaml.dump_all(documents, Dumper=QuotingDumper, sort_keys=False, allow_unicode=True, width=120)
+def as_yaml(*documents: Tree) -> str:
+    return dump_yaml(*documents, allow_unicode=True)
 
 
 def known_instance(instance: str) -> str:
@@ -104,3 +83,21 @@ def first_benchmark(workers: int, context: int) -> Tree:
         "warmup": {"requests": 5, **lengths},
         "workload": {"kind": "fixed", **lengths, "requests": 4 * concurrency[-1], "timeCapSeconds": 300},
     }
+
+
+def _require_absent(paths: list[Path]) -> None:
+    for path in paths:
+        if path.exists() or path.is_symlink():
+            raise InputError(f"{path} exists, and init overwrites nothing. Choose another name, or remove the file.")
+
+
+def _project_files(root: Path) -> dict[Path, str]:
+    """What bare Pulumi needs, with the Python that dynorig is installed in. Nothing if the folder has a project."""
+    project, main = root / "Pulumi.yaml", root / "infra" / "__main__.py"
+    if any(map(os.path.lexists, (project, project.with_suffix(".yml"), main))):
+        return {}
+    python = Path(sys.prefix)
+    options = {"virtualenv": str(python.relative_to(root) if python.is_relative_to(root) else python)}
+    runtime = {"name": "python", "options": options} if sys.prefix != sys.base_prefix else "python"
+    settings = {"name": "dynorig", "runtime": runtime, "main": "infra/", "stackConfigDir": "stacks"}
+    return {project: as_yaml(settings), main: PROGRAM}

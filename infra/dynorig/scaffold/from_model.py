@@ -1,4 +1,4 @@
-"""A recipe for a Hugging Face model: Dynamo and vLLM, on the cheapest instance type that holds it."""
+"""Reads a Hugging Face model's shape, and drafts a recipe: Dynamo and vLLM on the cheapest type that holds it."""
 
 import math
 import tempfile
@@ -19,7 +19,7 @@ from dynorig_perf.errors import InputError
 from dynorig_perf.job import hub
 from dynorig_perf.job.hub import max_context, text_config, weight_bytes
 
-IMAGE = "nvcr.io/nvidia/ai-dynamo/vllm-runtime:1.5.0"
+_IMAGE = "nvcr.io/nvidia/ai-dynamo/vllm-runtime:1.5.0"
 _MEMORY_FRACTION = 0.9
 _LONGEST_CONTEXT = 32_768
 _FULL_CONTEXTS = 4
@@ -27,10 +27,26 @@ _FULL_CONTEXTS = 4
 _UNKNOWN_CACHE_SHARE = 0.25
 """A KV cache that cannot be sized is assumed to take this share of the weights' size."""
 _SHARED_MEMORY_GI = 8
+_MOST_LAYERS = 10_000
+_KINDS = {"full_attention": "full", "attention": "full", "sliding_attention": "sliding"}
+# Each of these announces layers whose cache is not one key and one value for each head and token: state-space or
+# linear attention, sparse indexes, compressed, shared or chunked caches, and layers that differ one by one.
+_UNMODELLED_KEYS = (
+    *("hybrid_override_pattern", "layers_block_type", "hybrid_layer_pattern", "linear_attn_config", "attn_type_list"),
+    *("full_attention_interval", "full_attn_idxs", "attn_layer_period", "mamba_d_state", "state_size", "block_types"),
+    *("index_head_dim", "sparse_attention_config", "compress_ratios", "num_kv_shared_layers", "attention_chunk_size"),
+    *("block_configs", "attention_other_setting", "cross_attention_layers", "is_encoder_decoder", "multi_query"),
+    *("multi_query_attention", "num_kv_heads"),
+)
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
+_EXPERT_WIDTHS = ("moe_intermediate_size", "intermediate_size")
+_ALL_LAYERS_SLIDE = ("mistral", "mixtral", "phi3", "starcoder2")
+_SLIDING_PATTERNS = {"gemma2": 2, "gemma3_text": 6, "cohere2": 4}
+"""Every nth layer has full attention, in configs that are older than `layer_types`."""
 
 
 def from_model(name: str, model: str, instance: str | None) -> Draft:
-    facts, listing = read_hub(model)
+    facts, listing = _read_hub(model)
     context = min(facts.max_context_length or _LONGEST_CONTEXT, _LONGEST_CONTEXT)
     instance, hardware, gpus = _place(facts, context, instance)
     workers = hardware.gpus_per_node // gpus
@@ -49,7 +65,7 @@ def from_model(name: str, model: str, instance: str | None) -> Draft:
             "model": facts.repository,
             "revision": listing.commit,
             "engine": "vllm",
-            "image": IMAGE,
+            "image": _IMAGE,
             "workers": workers,
             "gpusPerWorker": gpus,
             "contextLength": context,
@@ -66,7 +82,24 @@ def from_model(name: str, model: str, instance: str | None) -> Draft:
     return Draft(recipe, region_of(instance), notes=notes)
 
 
-def read_hub(model: str) -> tuple[ModelFacts, hub.Listing]:
+def facts_from_config(
+    repository: str, config: Mapping[str, Any], weight_bytes: int, parameters: int | None
+) -> ModelFacts:
+    text = text_config(config)
+    active = _active_parameters(text, parameters) if parameters else None
+    return ModelFacts(
+        repository=repository,
+        weights_gb=_billions(weight_bytes),
+        parameters_billion=_billions(parameters),
+        active_parameters_billion=_billions(active),
+        max_context_length=max_context(config),
+        kv_cache_dtype=_kv_cache_dtype(text),
+        layers=_layers(text),
+        **_block_widths(text),
+    )
+
+
+def _read_hub(model: str) -> tuple[ModelFacts, hub.Listing]:
     """`model` is `owner/name` or its page's URL, with an optional `@revision`."""
     repository, _, revision = model.strip().removeprefix("https://huggingface.co/").rstrip("/").partition("@")
     try:
@@ -118,41 +151,6 @@ def _holds(facts: ModelFacts, hardware: HardwareSpec, gpus: int, context: int, r
     weights, size = facts.weight_bytes() or 0, kv_size(facts, "auto", gpus)
     cache = requests * size.of(context) if size else weights * _UNKNOWN_CACHE_SHARE * requests / _FULL_CONTEXTS
     return weights + cache <= gpus * (hardware.gpu_memory_gi * 2**30 * _MEMORY_FRACTION - WORKING_BYTES)
-
-
-_MOST_LAYERS = 10_000
-_KINDS = {"full_attention": "full", "attention": "full", "sliding_attention": "sliding"}
-# Each of these announces layers whose cache is not one key and one value for each head and token: state-space or
-# linear attention, sparse indexes, compressed, shared or chunked caches, and layers that differ one by one.
-_UNMODELLED_KEYS = (
-    *("hybrid_override_pattern", "layers_block_type", "hybrid_layer_pattern", "linear_attn_config", "attn_type_list"),
-    *("full_attention_interval", "full_attn_idxs", "attn_layer_period", "mamba_d_state", "state_size", "block_types"),
-    *("index_head_dim", "sparse_attention_config", "compress_ratios", "num_kv_shared_layers", "attention_chunk_size"),
-    *("block_configs", "attention_other_setting", "cross_attention_layers", "is_encoder_decoder", "multi_query"),
-    *("multi_query_attention", "num_kv_heads"),
-)
-_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
-_EXPERT_WIDTHS = ("moe_intermediate_size", "intermediate_size")
-_ALL_LAYERS_SLIDE = ("mistral", "mixtral", "phi3", "starcoder2")
-_SLIDING_PATTERNS = {"gemma2": 2, "gemma3_text": 6, "cohere2": 4}
-"""Every nth layer has full attention, in configs that are older than `layer_types`."""
-
-
-def facts_from_config(
-    repository: str, config: Mapping[str, Any], weight_bytes: int, parameters: int | None
-) -> ModelFacts:
-    text = text_config(config)
-    active = _active_parameters(text, parameters) if parameters else None
-    return ModelFacts(
-        repository=repository,
-        weights_gb=_billions(weight_bytes),
-        parameters_billion=_billions(parameters),
-        active_parameters_billion=_billions(active),
-        max_context_length=max_context(config),
-        kv_cache_dtype=_kv_cache_dtype(text),
-        layers=_layers(text),
-        **_block_widths(text),
-    )
 
 
 def _billions(count: int | None) -> float | None:

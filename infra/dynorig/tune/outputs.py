@@ -6,12 +6,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-import yaml
-
 from dynorig.clusters import kind_of
 from dynorig.config.plan import Recipe
 from dynorig.config.stack_file import STACK_LINE
-from dynorig.config.yaml_text import QuotingDumper
+from dynorig.config.yaml_text import dump_yaml
 from dynorig.tune.prepare import Prepared
 from dynorig.tune.trials import Stage, Trial, Tuning, baseline_deployments, screened_baseline
 from dynorig.tune.variants import as_sets
@@ -68,9 +66,7 @@ def best_recipe(prepared: Prepared, tuning: Tuning, folder: Path) -> str:
         flags = shlex.join(word for each in as_sets(tuning.best.overrides) for word in ("--set", each))
         header.append(f"This recipe runs only on the sandbox. Elsewhere, run the original with: {flags}")
     comment = "".join(f"# {line}\n" for line in "\n".join(header).splitlines())
-    return redact(comment) + yaml.dump(
-        redact_tree(recipe), Dumper=QuotingDumper, sort_keys=False, allow_unicode=True, width=120
-    )
+    return redact(comment) + dump_yaml(redact_tree(recipe), allow_unicode=True)
 
 
 def outcome(trial: Trial, trials: Sequence[Trial]) -> str:

@@ -23,6 +23,9 @@ _UNUSED = {
     "sharegpt": ["inputTokens", "sharedPrefixTokens", *_TRACE_ONLY],
     "fixed": ["source", "sha256", "turns", *_TRACE_ONLY],
 }
+_ACCURACY = "benchmark.accuracy"
+_FEW_QUESTIONS = 100
+_PARSERS = {"tools": "tool-call-parser", "reasoning": "reasoning-parser"}
 
 
 def workload_problems(spec: WorkloadSpec) -> Iterator[Problem]:
@@ -50,7 +53,7 @@ def workload_problems(spec: WorkloadSpec) -> Iterator[Problem]:
 
 
 def load_problems(spec: BenchmarkSpec, requests: int | None, conversations: int | None = None) -> Iterator[Problem]:
-    """`requests` is how many a point sends, if that is known, and `conversations` how many chats they form."""
+    """Checks the loads. `requests` is how many a point sends, if known, and `conversations` the chats they form."""
     yield from _one_pace(spec)
     if spec.goodput and not spec.goodput.model_dump(exclude_none=True):
         yield Problem("benchmark.goodput", "has no limit.", "Set ttftMs, tpotMs or e2eMs in it.")
@@ -72,36 +75,6 @@ def load_problems(spec: BenchmarkSpec, requests: int | None, conversations: int 
             "Send several hundred requests to trust a point or to see an overload.",
             warning=True,
         )
-
-
-def _one_pace(spec: BenchmarkSpec) -> Iterator[Problem]:
-    given = {
-        "concurrency": "concurrency" in spec.model_fields_set and spec.concurrency != [1] and not spec.search,
-        "requestRate": spec.request_rate and not spec.search,
-        "search": spec.search,
-        "workload.schedule": spec.workload.schedule,
-    }
-    first, *others = [key for key, value in given.items() if value] or [""]
-    if others:
-        message = f"is set together with benchmark.{others[0]}, and each decides when requests are sent."
-        yield Problem(f"benchmark.{first}", message, "Keep one of the two.")
-
-
-def _search(spec: BenchmarkSpec, search: SearchSpec) -> Iterator[Problem]:
-    if not (spec.slo and spec.slo.model_dump(exclude_none=True)):
-        remedy = f"Set benchmark.slo, such as {{userTokensPerSecondP50: 50}}, or list benchmark.{spec.pace} instead."
-        yield Problem("benchmark.search", "has no SLO to guide it.", remedy)
-    if search.min > search.max:
-        yield Problem("benchmark.search.min", f"is {search.min:g}, above the max of {search.max:g}.", "Swap the two.")
-    for name in ("min", "max", "step") if spec.pace == "concurrency" else ():
-        if (value := getattr(search, name)) % 1:
-            remedy = "Use a whole number, or set benchmark.search.over to requestRate."
-            yield Problem(f"benchmark.search.{name}", f"is {value:g}, which is not a concurrency.", remedy)
-
-
-_ACCURACY = "benchmark.accuracy"
-_FEW_QUESTIONS = 100
-_PARSERS = {"tools": "tool-call-parser", "reasoning": "reasoning-parser"}
 
 
 def quality_problems(plan: Plan) -> Iterator[Problem]:
@@ -138,6 +111,37 @@ def examine(benchmark: BenchmarkSpec, context_length: int | None) -> tuple[int |
     return count, found
 
 
+def other_hash(section: str, given: str, file: object, actual: str) -> Problem:
+    return Problem(
+        f"{section}.sha256", f"is {given}, but {file} has {actual}.", "Use the right file, or correct the hash."
+    )
+
+
+def _one_pace(spec: BenchmarkSpec) -> Iterator[Problem]:
+    given = {
+        "concurrency": "concurrency" in spec.model_fields_set and spec.concurrency != [1] and not spec.search,
+        "requestRate": spec.request_rate and not spec.search,
+        "search": spec.search,
+        "workload.schedule": spec.workload.schedule,
+    }
+    first, *others = [key for key, value in given.items() if value] or [""]
+    if others:
+        message = f"is set together with benchmark.{others[0]}, and each decides when requests are sent."
+        yield Problem(f"benchmark.{first}", message, "Keep one of the two.")
+
+
+def _search(spec: BenchmarkSpec, search: SearchSpec) -> Iterator[Problem]:
+    if not (spec.slo and spec.slo.model_dump(exclude_none=True)):
+        remedy = f"Set benchmark.slo, such as {{userTokensPerSecondP50: 50}}, or list benchmark.{spec.pace} instead."
+        yield Problem("benchmark.search", "has no SLO to guide it.", remedy)
+    if search.min > search.max:
+        yield Problem("benchmark.search.min", f"is {search.min:g}, above the max of {search.max:g}.", "Swap the two.")
+    for name in ("min", "max", "step") if spec.pace == "concurrency" else ():
+        if (value := getattr(search, name)) % 1:
+            remedy = "Use a whole number, or set benchmark.search.over to requestRate."
+            yield Problem(f"benchmark.search.{name}", f"is {value:g}, which is not a concurrency.", remedy)
+
+
 def _count(spec: AccuracySpec) -> tuple[int | None, list[Problem]]:
     key = f"{_ACCURACY}.source"
     if not spec.source or spec.source.startswith(HUB):
@@ -155,6 +159,5 @@ def _count(spec: AccuracySpec) -> tuple[int | None, list[Problem]]:
     except InputError as error:
         return None, [Problem(key, str(error), "")]
     if spec.sha256 and (actual := sha256_of(Path(spec.source))) != spec.sha256.lower():
-        message = f"is {spec.sha256}, but {spec.source} has {actual}."
-        return count, [Problem(f"{_ACCURACY}.sha256", message, "Use the right file, or correct the hash.")]
+        return count, [other_hash(_ACCURACY, spec.sha256, spec.source, actual)]
     return count, []

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from dynorig.checks.rules.model import gpus_sharing_weights, pool_bytes
+from dynorig.checks.rules.model import gpus_sharing_weights, pool_bytes, worker_noun
 from dynorig.checks.rules.workload import Totals
 from dynorig.clusters import kind_of
 from dynorig.clusters.node_fit import PodCounts, overflows, running_pods
@@ -34,18 +34,40 @@ def problems(plan: Plan) -> Iterator[Problem]:
     yield from _checkpoints(plan)
 
 
+def job_problems(plan: Plan, totals: Totals | None) -> Iterator[Problem]:
+    """Checks AIPerf against the Job's memory limit. Of a file, only the prompts that no cache can skip are counted."""
+    job, processes = plan.benchmark, most_processes(plan.benchmark)
+    tokens = max(totals.prefill_tokens, totals.requests * (job.workload.input_tokens or 0)) if totals else 0
+    if (needed := memory_bytes(processes, tokens) / _GIB) > job.memory_limit_gi:
+        yield Problem(
+            "benchmark.memoryGi",
+            f"gives the Job a limit of {job.memory_limit_gi} GiB, but AIPerf needs about {needed:,.0f} GiB for "
+            f"{processes:,} processes{f' and {tokens:,} prompt tokens' if tokens else ''}.",
+            f"Use {math.ceil(job.memory_gi * needed / job.memory_limit_gi)} or more, "
+            "or lower benchmark.processes or benchmark.workload.requests.",
+        )
+
+
+def nodes_needed(groups: Sequence[WorkerGroup], per_node: int) -> int:
+    """Packs the widest pods first, or those of the workers that span the most nodes if that takes fewer."""
+    by_width = sorted((group for group in groups if group.gpus), key=lambda group: -group.gpus_per_pod)
+    return min(_packed(order, per_node) for order in (by_width, sorted(by_width, key=lambda group: -group.nodes)))
+
+
 def _pool(plan: Plan) -> Iterator[Problem]:
     groups = plan.deployment.groups
     nodes, per_node = plan.hardware.nodes, plan.hardware.gpus_per_node
     pool = f"{_count(nodes, 'node')} x {_count(per_node, 'GPU')} = {nodes * per_node}"
-    terms = " + ".join(f"{_workers(group.replicas, group)} x {_count(group.gpus, 'GPU')}" for group in groups)
+    terms = " + ".join(
+        f"{_count(group.replicas, worker_noun(group))} x {_count(group.gpus, 'GPU')}" for group in groups
+    )
     wanted, key = f"{terms} = {_count(plan.gpus, 'GPU')}", groups[-1].setting("workers")
     if too_wide := [group for group in groups if group.gpus_per_pod > per_node]:
         yield from (_too_wide(group, per_node) for group in too_wide)
     elif (needed := nodes_needed(groups, per_node)) > nodes:
         packing, fewer = "", "Use fewer workers"
         if (widest := max(groups, key=lambda group: group.nodes)).nodes > nodes:
-            key, packing = widest.setting("nodesPerWorker"), f", and a {_worker(widest)} spans {widest.nodes} nodes"
+            key, packing = widest.setting("nodesPerWorker"), f", and a {worker_noun(widest)} spans {widest.nodes} nodes"
             fewer = "Use smaller workers"
         elif len(groups) == 1 and widest.nodes == 1:
             each = per_node // groups[0].gpus
@@ -73,12 +95,6 @@ def _too_wide(group: WorkerGroup, per_node: int) -> Problem:
     other = f"set {group.setting('nodesPerWorker')} to {group.gpus // per_node}" if can_span else "other hardware"
     message = f"is {group.gpus} on {_count(group.nodes, 'node')}, but {room}"
     return Problem(group.setting("gpusPerWorker"), message, f"Use {per_node * group.nodes} or fewer, or {other}.")
-
-
-def nodes_needed(groups: Sequence[WorkerGroup], per_node: int) -> int:
-    """Packs the widest pods first, or those of the workers that span the most nodes if that takes fewer."""
-    by_width = sorted((group for group in groups if group.gpus), key=lambda group: -group.gpus_per_pod)
-    return min(_packed(order, per_node) for order in (by_width, sorted(by_width, key=lambda group: -group.nodes)))
 
 
 def _packed(groups: Sequence[WorkerGroup], per_node: int) -> int:
@@ -139,8 +155,8 @@ def _worker_memory(plan: Plan, group: WorkerGroup) -> Iterator[Problem]:
         )
         yield Problem(
             group.setting("memoryGi"),
-            f"a {_worker(group)}'s host cache of {cache:,.4g} GiB + {group.shared_memory_gi:g} GiB of shared memory = "
-            f"{needed:,.4g} GiB, but {has} {room} GiB.",
+            f"a {worker_noun(group)}'s host cache of {cache:,.4g} GiB + {group.shared_memory_gi:g} GiB of "
+            f"shared memory = {needed:,.4g} GiB, but {has} {room} GiB.",
             "Shrink the host cache or the shared memory, or give the worker more memory.",
         )
 
@@ -154,20 +170,6 @@ def _unified_memory(plan: Plan, group: WorkerGroup) -> Iterator[Problem]:
             f"{plan.hardware.gpu_memory_gi:g} GiB that the GPU shares with the host. "
             f"From {_RISKY_UNIFIED_FRACTION} up, running out at start-up can hang the whole host.",
             "Stop other programs first and be ready to power-cycle it, or lower the fraction.",
-        )
-
-
-def job_problems(plan: Plan, totals: Totals | None) -> Iterator[Problem]:
-    """Checks AIPerf against the Job's memory limit. Of a file, only the prompts that no cache can skip are counted."""
-    job, processes = plan.benchmark, most_processes(plan.benchmark)
-    tokens = max(totals.prefill_tokens, totals.requests * (job.workload.input_tokens or 0)) if totals else 0
-    if (needed := memory_bytes(processes, tokens) / _GIB) > job.memory_limit_gi:
-        yield Problem(
-            "benchmark.memoryGi",
-            f"gives the Job a limit of {job.memory_limit_gi} GiB, but AIPerf needs about {needed:,.0f} GiB for "
-            f"{processes:,} processes{f' and {tokens:,} prompt tokens' if tokens else ''}.",
-            f"Use {math.ceil(job.memory_gi * needed / job.memory_limit_gi)} or more, "
-            "or lower benchmark.processes or benchmark.workload.requests.",
         )
 
 
@@ -226,13 +228,5 @@ def _gb(size: float) -> str:
     return f"{size / 1e9:,.1f} GB"
 
 
-def _worker(group: WorkerGroup) -> str:
-    return "worker" if group.role == "aggregated" else f"{group.role} worker"
-
-
-def _workers(count: float, group: WorkerGroup) -> str:
-    return _count(count, _worker(group))
-
-
-def _count(count: float, noun: str) -> str:
-    return f"{count if isinstance(count, int) else f'{count:g}'} {noun}{'' if count == 1 else 's'}"
+def _count(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"

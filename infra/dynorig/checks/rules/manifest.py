@@ -31,9 +31,10 @@ _OWN_NAMESPACE = "Set cluster.namespace to a namespace that has it, or remove it
 
 
 def problems(plan: Plan) -> Iterator[Problem]:
-    components = _components(plan)
+    components = components_of(copy.deepcopy(dict(plan.deployment.manifest)))
     yield from _objects(plan)
-    yield from claim_problems(plan, components)
+    yield from _claim_sources(plan)
+    yield from _device_claims(plan, components)
     if plan.deployment.dynamo:
         yield from _graph(plan, components)
     for component in components:
@@ -47,7 +48,7 @@ def problems(plan: Plan) -> Iterator[Problem]:
             yield Problem(KEY, message, "Name each key with a `secretKeyRef`.")
     if not plan.shared_namespace:
         yield from _references(plan, components)
-    yield from _foreign_folders(plan, components, plan.deployment.foreign_folders)
+    yield from _foreign_folders(plan, components)
 
 
 def own_cluster(plan: Plan) -> bool:
@@ -56,8 +57,29 @@ def own_cluster(plan: Plan) -> bool:
     return kind.rents_nodes or kind.simulated
 
 
-def _components(plan: Plan) -> list[Component]:
-    return components_of(copy.deepcopy(dict(plan.deployment.manifest)))
+def container_problems(component: Component) -> Iterator[Problem]:
+    name, image = component.name, component.main.get("image", "")
+    if not image:
+        yield Problem(KEY, f"{name} has no image for its main container.", "Name the container `main`, and set one.")
+    elif not (component.plain or image_version(component) or re.search(r"[<$]|:my-tag", image)):
+        message = f"is not set, and Dynamo's operator can read no version from the tag of {image}."
+        yield Problem("serving.runtimeVersion", message, "Set it to the image's Dynamo release, such as 1.5.0.")
+    limits = component.resources("limits")
+    for resource, request in component.resources("requests").items():
+        asked, allowed = quantity(request), quantity(limits.get(resource, request))
+        if asked is not None and allowed is not None and asked > allowed:
+            message = f"{name} requests {request} of {resource}, above its limit of {limits[resource]}."
+            yield Problem(KEY, message, "Lower the request, or raise the limit.")
+    gpus = limits.get(GPU, 0)
+    if (count := quantity(gpus)) is None or count != int(count):
+        yield Problem(KEY, f"{name} has the GPU limit {gpus!r}.", "Use a whole number.")
+    elif component.is_worker and not (GPU in limits or component.plain):
+        yield Problem(KEY, f"{name} has no {GPU} limit, so its GPUs cannot be counted.", "Set one.")
+    elsewhere = [each for each in component.containers[1:] if GPU in each.get("resources", {}).get("limits", {})]
+    if elsewhere or (count and not component.is_worker):
+        yield Problem(
+            KEY, f"{name} takes GPUs outside a worker's main container, where they are not counted.", _NOT_YET
+        )
 
 
 def _repeated(names: Iterable[str]) -> list[str]:
@@ -133,31 +155,6 @@ def _wiring(component: Component, listens_on: int | None) -> Iterator[Problem]:
         yield Problem(KEY, f"{component.name} has two mounts at {path}.", "Remove one.")
 
 
-def container_problems(component: Component) -> Iterator[Problem]:
-    name, image = component.name, component.main.get("image", "")
-    if not image:
-        yield Problem(KEY, f"{name} has no image for its main container.", "Name the container `main`, and set one.")
-    elif not (component.plain or image_version(component) or re.search(r"[<$]|:my-tag", image)):
-        message = f"is not set, and Dynamo's operator can read no version from the tag of {image}."
-        yield Problem("serving.runtimeVersion", message, "Set it to the image's Dynamo release, such as 1.5.0.")
-    limits = component.resources("limits")
-    for resource, request in component.resources("requests").items():
-        asked, allowed = quantity(request), quantity(limits.get(resource, request))
-        if asked is not None and allowed is not None and asked > allowed:
-            message = f"{name} requests {request} of {resource}, above its limit of {limits[resource]}."
-            yield Problem(KEY, message, "Lower the request, or raise the limit.")
-    gpus = limits.get(GPU, 0)
-    if (count := quantity(gpus)) is None or count != int(count):
-        yield Problem(KEY, f"{name} has the GPU limit {gpus!r}.", "Use a whole number.")
-    elif component.is_worker and not (GPU in limits or component.plain):
-        yield Problem(KEY, f"{name} has no {GPU} limit, so its GPUs cannot be counted.", "Set one.")
-    elsewhere = [each for each in component.containers[1:] if GPU in each.get("resources", {}).get("limits", {})]
-    if elsewhere or (count and not component.is_worker):
-        yield Problem(
-            KEY, f"{name} takes GPUs outside a worker's main container, where they are not counted.", _NOT_YET
-        )
-
-
 def _placement(plan: Plan, component: Component) -> Iterator[Problem]:
     name, hardware, labels = component.name, plan.hardware, component.node_labels()
     if hardware.gpu_product and (products := labels.get(PRODUCT_LABEL)) and hardware.gpu_product not in products:
@@ -199,8 +196,8 @@ def _references(plan: Plan, components: list[Component]) -> Iterator[Problem]:
             yield Problem(KEY, message, "If they need its files, set cluster.namespace.", warning=True)
 
 
-def _foreign_folders(plan: Plan, components: list[Component], folders: tuple[str, ...]) -> Iterator[Problem]:
-    for folder in folders:
+def _foreign_folders(plan: Plan, components: list[Component]) -> Iterator[Problem]:
+    for folder in plan.deployment.foreign_folders:
         mount = next(filter(None, (each.mount_of(folder) for each in components if each.is_worker)), None)
         claim = mount and mount.claim
         if claim and not plan.shared_namespace:
@@ -211,8 +208,7 @@ def _foreign_folders(plan: Plan, components: list[Component], folders: tuple[str
             yield Problem(KEY, message, "Use the existing cluster that has it, or load a repository.")
 
 
-def claim_problems(plan: Plan, components: list[Component]) -> Iterator[Problem]:
-    yield from _sources(plan)
+def _device_claims(plan: Plan, components: list[Component]) -> Iterator[Problem]:
     templates = {template_name(each) for each in plan.deployment.extra_objects}
     for component in components if not plan.shared_namespace else ():
         for claim in component.pod.get("resourceClaims", []):
@@ -224,7 +220,7 @@ def claim_problems(plan: Plan, components: list[Component]) -> Iterator[Problem]
                 )
 
 
-def _sources(plan: Plan) -> Iterator[Problem]:
+def _claim_sources(plan: Plan) -> Iterator[Problem]:
     on_eks = kind_of(plan).rents_nodes
     channels = {template_name(each) for each in plan.manifest_objects if each["kind"] == DOMAIN}
     for template in (each for each in plan.manifest_objects if each["kind"] == TEMPLATE):

@@ -33,10 +33,6 @@ class KvFit:
         return self.pool_bytes // self.size.of(tokens) if tokens and self.pool_bytes is not None else None
 
 
-def _served_model(plan: Plan) -> ModelFacts | None:
-    return plan.model_facts(plan.deployment.repository or "")
-
-
 def kv_fits(plan: Plan, totals: Totals | None) -> list[KvFit]:
     """Returns one fit for each worker group, or none if the cache cannot be sized."""
     facts, context, fits = _served_model(plan), plan.deployment.context_length, []
@@ -80,6 +76,30 @@ def download_limits(plan: Plan) -> ModelLimits:
         weight_bytes=int(min(rooms)) if check_size else None,
         context_length=plan.deployment.context_length if check_context else None,
     )
+
+
+def gpus_sharing_weights(plan: Plan, group: WorkerGroup) -> int:
+    """Data-parallel ranks may share the experts of a mixture of experts, which are most of its weights."""
+    facts = _served_model(plan)
+    return group.gpus_per_copy * (group.model_copies if facts and facts.active_parameters_billion else 1)
+
+
+def pool_bytes(plan: Plan, group: WorkerGroup, working_bytes: int = WORKING_BYTES) -> int | None:
+    """Returns the room for the KV cache of one copy of the model, or None if it is unknown."""
+    model, *drafts = plan.weight_bytes().values() if plan.deployment.repository else [None]
+    is_modelled = not group.offloads_weights and gpus_sharing_weights(plan, group) == group.gpus_per_copy
+    if not (model and group.gpus and plan.hardware.gpu_memory_gi and is_modelled):
+        return None
+    weights = model + sum(filter(None, drafts))
+    return kv_pool_bytes(group, plan.hardware.gpu_memory_gi * _GIB, weights, working_bytes)
+
+
+def worker_noun(group: WorkerGroup) -> str:
+    return "worker" if group.role == "aggregated" else f"{group.role} worker"
+
+
+def _served_model(plan: Plan) -> ModelFacts | None:
+    return plan.model_facts(plan.deployment.repository or "")
 
 
 def _mentions(plan: Plan, setting: re.Pattern[str]) -> bool:
@@ -136,24 +156,8 @@ def _blocks(plan: Plan, facts: ModelFacts) -> Iterator[Problem]:
                 break
 
 
-def gpus_sharing_weights(plan: Plan, group: WorkerGroup) -> int:
-    """Data-parallel ranks may share the experts of a mixture of experts, which are most of its weights."""
-    facts = _served_model(plan)
-    return group.gpus_per_copy * (group.model_copies if facts and facts.active_parameters_billion else 1)
-
-
-def pool_bytes(plan: Plan, group: WorkerGroup, working_bytes: int = WORKING_BYTES) -> int | None:
-    """Returns the room for the KV cache of one copy of the model, or None if it is unknown."""
-    model, *drafts = plan.weight_bytes().values() if plan.deployment.repository else [None]
-    is_modelled = not group.offloads_weights and gpus_sharing_weights(plan, group) == group.gpus_per_copy
-    if not (model and group.gpus and plan.hardware.gpu_memory_gi and is_modelled):
-        return None
-    weights = model + sum(filter(None, drafts))
-    return kv_pool_bytes(group, plan.hardware.gpu_memory_gi * _GIB, weights, working_bytes)
-
-
 def _room(plan: Plan, fit: KvFit) -> Iterator[Problem]:
-    """It is an error only if one request would not fit even with no memory for activations."""
+    """Reports a request that the cache cannot hold. It is an error only if it would not fit with no activations."""
     group = fit.group
     at_start = group.options.engine.needs_full_context and group.context_length
     tokens = at_start or fit.longest_tokens
@@ -165,8 +169,7 @@ def _room(plan: Plan, fit: KvFit) -> Iterator[Problem]:
     yield Problem(
         group.setting("contextLength"),
         f"{tokens:,} tokens need {fit.size.of(tokens) / _GIB:,.1f} GiB of KV cache, but the weights leave "
-        f"{'a worker' if group.role == 'aggregated' else f'a {group.role} worker'} about "
-        f"{fit.pool_bytes / _GIB:,.1f} GiB. {why}.",
+        f"a {worker_noun(group)} about {fit.pool_bytes / _GIB:,.1f} GiB. {why}.",
         "Lower the context, use an FP8 KV cache, or give each worker more GPUs.",
         # Other kinds of parallelism split the cache in ways that are not modelled.
         warning=not (impossible and group.is_one_replica) or _mentions(plan, _SPLITS_CONTEXT),

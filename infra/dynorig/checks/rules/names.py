@@ -44,6 +44,13 @@ def problems(plan: Plan) -> Iterator[Problem]:
         yield from _tolerations(plan.cluster)
 
 
+def longest_round_name(plan: Plan) -> int:
+    """The most characters that a graph's name may have in a round, where its Jobs are named after it."""
+    name = plan.serving.name
+    uses = [*_server_uses(plan), *(_Use("the Job", f"{name}-{job}") for job in _JOBS)]
+    return len(name) + min(use.limit - len(use.derived) for use in uses)
+
+
 def _stack(plan: Plan) -> Iterator[Problem]:
     if not re.fullmatch(r"[A-Za-z0-9_.-]{1,100}", plan.stack):
         message = f"{shown(plan.stack)} is not a name that Pulumi accepts."
@@ -87,13 +94,6 @@ def _server_uses(plan: Plan) -> list[_Use]:
             _Use("Dynamo's label of namespace and graph", f"{plan.namespace}-{name}"),
         ]
     return uses
-
-
-def longest_round_name(plan: Plan) -> int:
-    """The most characters that a graph's name may have in a round, where its Jobs are named after it."""
-    name = plan.serving.name
-    uses = [*_server_uses(plan), *(_Use("the Job", f"{name}-{job}") for job in _JOBS)]
-    return len(name) + min(use.limit - len(use.derived) for use in uses)
 
 
 def _benchmark(plan: Plan) -> Iterator[Problem]:

@@ -84,7 +84,7 @@ def _other_fabric(plan: Plan, group: WorkerGroup, component: Component) -> Itera
 
 
 def _variables(plan: Plan, group: WorkerGroup, component: Component) -> Iterator[Problem]:
-    """The user's variables win over the transport's, and a wrong one would show only once the model has loaded."""
+    """Finds variables of the user's that defeat the transport, which would show only once the model has loaded."""
     deployment, traffic = plan.deployment, network_traffic(group)
     if not (traffic and (plan.needs_efa or deployment.sets_up_transport or kind_of(plan).rents_nodes)):
         return
@@ -97,7 +97,7 @@ def _variables(plan: Plan, group: WorkerGroup, component: Component) -> Iterator
 
 
 def _privileged(plan: Plan, group: WorkerGroup, component: Component) -> Iterator[Problem]:
-    """Graphs for a fabric often ask for it. Each such engine starts at its node's first GPU, whoever was given that."""
+    """Finds privileged workers that may share a node. Each starts at the node's first GPU, whoever was given that."""
     groups = [each for each in plan.deployment.groups if each.gpus]
     may_share = 0 < plan.gpu_nodes.share_of(group) < 1 and sum(each.replicas for each in groups) > 1
     if may_share and _is_privileged(component) and "CUDA_VISIBLE_DEVICES" not in json.dumps(component.main):
@@ -222,7 +222,7 @@ def _compute_domain(plan: Plan) -> Iterator[Problem]:
 
 
 def _cautions(plan: Plan) -> Iterator[Problem]:
-    """The result records these beside its figures."""
+    """Warns of a slow or unproven transport. The result records these beside its figures."""
     kinds = dict.fromkeys(kind for group in plan.deployment.groups for kind in network_traffic(group))
     if not (traffic := " and ".join(TRAFFIC_NAMES[kind] for kind in kinds)):
         return

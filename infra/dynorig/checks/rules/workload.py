@@ -7,7 +7,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from dynorig.checks.rules.benchmark import workload_problems
+from dynorig.checks.rules.benchmark import other_hash, workload_problems
 from dynorig.config.errors import shown
 from dynorig.config.facts import published_workload
 from dynorig.config.plan import Plan
@@ -119,7 +119,7 @@ def _local(plan: Plan, path: Path, context: int, problems: list[Problem]) -> Tot
         problems.append(Problem(f"{_KEY}.source", str(error), ""))
         return None
     if spec.sha256 and spec.sha256 != found.sha256:
-        problems.append(_other_hash(spec.sha256, f"{path} has", found.sha256))
+        problems.append(other_hash(_KEY, spec.sha256, path, found.sha256))
     rejects = plan.deployment.groups[-1].options.engine.rejects_long_answers
     if too_long := found.too_long + rejects * found.overflowing:
         share = f"{too_long:,} of {found.rows:,} rows ({too_long / found.rows:.0%})"
@@ -145,7 +145,7 @@ def _local(plan: Plan, path: Path, context: int, problems: list[Problem]) -> Tot
 
 def _published(spec: WorkloadSpec, known: dict[str, Any], context: int, problems: list[Problem]) -> Totals | None:
     if spec.sha256 and spec.sha256 != known["sha256"]:
-        problems.append(_other_hash(spec.sha256, "the published file has", known["sha256"]))
+        problems.append(other_hash(_KEY, spec.sha256, "the published file", known["sha256"]))
     if spec.kind != known["kind"]:
         problems.append(Problem(f"{_KEY}.kind", f"is {spec.kind}, but the file is not.", f"Use {known['kind']}."))
         return None
@@ -172,10 +172,6 @@ def _by_ceiling(spec: WorkloadSpec) -> Totals | None:
     if spec.kind == "sharegpt" and spec.requests:
         return Totals(spec.requests, spec.requests * (spec.output_tokens or DEFAULT_OUTPUT_TOKENS))
     return None
-
-
-def _other_hash(given: str, holder: str, actual: str) -> Problem:
-    return Problem(f"{_KEY}.sha256", f"is {given}, but {holder} {actual}.", "Use the right file, or correct the hash.")
 
 
 def _too_long(share: str, context: int, *, mostly: bool) -> Problem:
