@@ -103,3 +103,4 @@ def _type(field: Schema) -> str:
 if __name__ == "__main__":
     for path, text in generated(Path()).items():
         path.write_text(text, encoding="utf-8")
+        print(path)

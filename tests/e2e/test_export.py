@@ -31,6 +31,10 @@ def test_an_exported_recipe_and_best_recipe_wait_for_their_weights_and_then_serv
             each["status"] for each in project.json(f"kubectl get pods -n {namespace} -l {selector} -o json")["items"]
         ]
 
+    def is_waiting(selector):
+        waiters = [each for pod in pods("tuned", selector) for each in pod.get("initContainerStatuses", [])]
+        return [list(each["state"]) for each in waiters] == [["running"]]
+
     with faulty_sandbox(tmp_path / "cluster", hardware) as cluster:
         project.env |= {"KUBECONFIG": str(cluster.kubeconfig), "PATH": f"{cluster.kubectl_bin}:{project.env['PATH']}"}
         cluster.set_hub({MODEL: HubRule(token=TOKEN)})
@@ -40,16 +44,15 @@ def test_an_exported_recipe_and_best_recipe_wait_for_their_weights_and_then_serv
         project.sh(f"kubectl create secret generic hf-token-secret -n recipe --from-literal=HF_TOKEN={TOKEN}")
         project.sh("kubectl apply -k tuned -n tuned && kubectl apply -k recipe -n recipe")
 
-        # With no token, the download fails halfway: the frontend is up, and the worker has not started.
+        # With no token, the download fails halfway: neither the frontend nor the worker has started.
         workers, frontends = (f"nvidia.com/dynamo-component-type={kind}" for kind in ("worker", "frontend"))
         assert eventually(lambda: any(each["phase"] == "Failed" for each in pods("tuned", "job-name")), 90)
-        project.sh(f"kubectl wait pods -n tuned -l {frontends} --for=condition=Ready --timeout=90s")
-        (waiting,) = pods("tuned", workers)
-        assert (waiting["phase"], list(waiting["initContainerStatuses"][0]["state"])) == ("Pending", ["running"])
+        assert eventually(lambda: is_waiting(frontends) and is_waiting(workers), 90)
         project.sh(f"kubectl create secret generic hf-token-secret -n tuned --from-literal=HF_TOKEN={TOKEN}")
 
         for name in STACKS:
-            project.sh(f"kubectl wait pods -n {name} -l {workers} --for=condition=Ready --timeout=180s")
+            for selector in (workers, frontends):
+                project.sh(f"kubectl wait pods -n {name} -l {selector} --for=condition=Ready --timeout=180s")
             assert chat(cluster, name, FRONTEND, MODEL)["usage"]["completion_tokens"] == 4
             assert {each["containerStatuses"][0]["restartCount"] for each in pods(name, workers)} == {0}
 

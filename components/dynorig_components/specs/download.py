@@ -1,11 +1,18 @@
 """The checkpoints to download, and the PVC that stores them."""
 
+import re
 from typing import Annotated
 
 from pydantic import Field, PositiveInt
 
 from dynorig_components.specs.serving import Repository
 from dynorig_perf.model import Spec
+
+_COMMIT = r"^[0-9a-f]{40}$"
+
+
+def is_commit(revision: str) -> bool:
+    return re.fullmatch(_COMMIT, revision) is not None
 
 
 class Checkpoint(Spec):
@@ -28,8 +35,8 @@ class DownloadSpec(Spec):
     """Any image with Python 3.10 or later. The Job installs `huggingface_hub` if needed."""
     refresh: int = Field(default=0, ge=0)
     """A branch is resolved to a commit only once. Raise this to resolve it again."""
-    commits: dict[str, Annotated[str, Field(pattern=r"^[0-9a-f]{40}$")]] = {}
-    """By repository, the commit to download, whatever its revision points to now. It also pins draft models."""
+    commits: dict[str, Annotated[str, Field(pattern=_COMMIT)]] = {}
+    """By repository, the commit to download, whatever its branch points to now. It also pins draft models."""
     timeout_minutes: PositiveInt | None = None
     """Defaults to 120, plus one for every 3 GB that Hugging Face lists."""
 

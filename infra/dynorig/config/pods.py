@@ -1,12 +1,13 @@
-"""Every pod that a plan starts, with what it requests."""
+"""Every pod that a plan starts, with what it requests, and the pinning of their images."""
 
 import copy
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
 from dynorig.config.plan import Plan
 from dynorig_components.deployment.bind import finish_component
-from dynorig_components.deployment.components import Component, components_of
+from dynorig_components.deployment.components import Component, components_of, maps_in
 from dynorig_components.manifests.pods import PodSetup
 from dynorig_components.manifests.tenancy import HELPER, PREPARATION, Requests, pod_amounts
 from dynorig_components.specs.cluster import ExistingSpec
@@ -63,6 +64,18 @@ def worker_requests(plan: Plan) -> WorkerPlacement:
         group_memory_gi={group.name: pod_memory_gi(plan, group) for group in groups},
         group_cpus={group.name: hardware.worker_cpus(group.gpus_per_pod) for group in groups},
     )
+
+
+def pin_images(tree: object, digests: Mapping[str, str]) -> list[str]:
+    """Adds its digest to each `image` in `tree`. Returns the images that stay without one."""
+    unpinned = {}
+    for each in maps_in(tree):
+        if isinstance(image := each.get("image"), str) and "@" not in image:
+            if digest := digests.get(image):
+                each["image"] = f"{image}@{digest}"
+            else:
+                unpinned[image] = True
+    return list(unpinned)
 
 
 def _serving(component: Component, placement: WorkerPlacement) -> PlannedPod:

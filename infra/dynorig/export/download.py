@@ -1,4 +1,8 @@
-"""The download of an exported folder: each checkpoint's commit, the Job, and the init container that waits for it."""
+"""The download of an exported folder: each checkpoint's commit, the Job, and how pods wait for it and find the files.
+
+A branch's name in the PVC's shared cache can move, by a later export or by a benchmark. So the pods get a view: a cache
+of links that is named after their commits, and never changes.
+"""
 
 import os
 import posixpath
@@ -7,13 +11,14 @@ import shlex
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import PurePosixPath
 
 from pydantic import ValidationError
 
 from dynorig.config.plan import Plan
 from dynorig.config.sandbox_layer import HUB
 from dynorig_components.deployment.components import Component
+from dynorig_components.deployment.weights import hub_cache
 from dynorig_components.manifests.pods import (
     UNPRIVILEGED,
     Manifest,
@@ -26,16 +31,14 @@ from dynorig_components.manifests.pods import (
 )
 from dynorig_components.manifests.tenancy import PREPARATION, pod_template
 from dynorig_components.specs.deployment import ModelDeployment
-from dynorig_components.specs.download import Checkpoint
-from dynorig_perf import store
-from dynorig_perf.errors import InputError, RunError
+from dynorig_components.specs.download import Checkpoint, is_commit
+from dynorig_perf.errors import RunError
 from dynorig_perf.job.hub import CLIENT
 from dynorig_perf.job.runtime import VOLUME, pinned_path
-from dynorig_perf.report.runs import Run, by_date
+from dynorig_perf.report.runs import Run
 
-_COMMIT = re.compile(r"[0-9a-f]{40}")
 TOKEN_SECRET = "hf-token-secret"
-_WAIT = 'echo "Waiting for the download of $1"; until grep -qsxF -- "$1" "$2"; do sleep 2; done'
+_READY = ".verified"
 
 SandboxCommit = Callable[[str, ModelDeployment], str]
 """Returns a repository's commit on the mock hub of a deployment's sandbox."""
@@ -48,32 +51,44 @@ class Pin:
     source: str
     """Where the commit comes from, in words."""
 
+    @property
+    def path(self) -> PurePosixPath:
+        """A link to the files, named after the commit."""
+        return pinned_path(self.checkpoint.repository, self.commit)
 
-def pin_checkpoints(
-    plan: Plan, result_folders: Sequence[Path], sandbox_commit: SandboxCommit, progress: Callable[[str], None]
-) -> list[Pin]:
-    """A measured commit comes before the one that a branch points to now."""
-    pins, runs = [], _valid_runs(result_folders, progress)
+    @property
+    def snapshot(self) -> PurePosixPath:
+        return VOLUME / "hub" / hub_folder(self.checkpoint.repository) / "snapshots" / self.commit
+
+
+def pin_checkpoints(plan: Plan, runs: Sequence[Run], sandbox_commit: SandboxCommit) -> list[Pin]:
+    """Takes each commit from the settings, else from the first of `runs` that has it, else from the hub."""
+    pins = []
     for checkpoint in plan.deployment.served_checkpoints:
         stated = plan.download.commits.get(checkpoint.repository, checkpoint.revision)
-        pin = Pin(checkpoint, stated, "the settings") if _COMMIT.fullmatch(stated) else None
+        pin = Pin(checkpoint, stated, "the settings") if is_commit(stated) else None
         pins.append(pin or _from_results(plan, checkpoint, runs) or _from_hub(plan, checkpoint, sandbox_commit))
     return pins
 
 
 def download_job(server: str, pins: Sequence[Pin], image: str, setup: PodSetup) -> Manifest:
-    """A Job cannot be changed, so it is named after its spec. It deletes itself, so that a rollback runs it again."""
-    started = shlex.quote(str(VOLUME / f"{server}.jobs"))
+    """Returns the Job. It cannot be changed, so its name follows its spec. It deletes itself, for a rollback."""
+    started, view = shlex.quote(str(VOLUME / f"{server}.jobs")), VOLUME / _view(pins)
     lines = [
         f'grep -qsxF "$JOB_UID" {started} || echo "$JOB_UID" >> {started}',
         "export PATH=$PATH:/tmp/hf/bin PYTHONPATH=/tmp/hf",
         f"command -v hf || pip install --quiet --target /tmp/hf {CLIENT}",
         *(line for pin in pins for line in _fetch(pin)),
-        # A download that was rolled back must not switch the weights under the workers when it ends.
-        f'tail -n 1 {started} | grep -qxF "$JOB_UID" || {{ echo "A later Job has taken over."; exit 0; }}',
-        *(line for pin in pins for line in _publish(pin)),
-        f"echo {shlex.quote(_listed(pins))} > {shlex.quote(_marker(server))}",
+        f"mkdir -p {view}; cd {view}",
+        *(line for pin in pins for line in _publish(pin, view)),
+        # A command that could not be read may load another repository that the PVC has.
+        'for each in ../../hub/models--*; do [ -e "${each##*/}" ] || ln -sf "$each" .; done',
+        f"touch {_READY}",
     ]
+    if folders := _folders(pins):
+        # A download that was rolled back must not switch a folder under the workers when it ends.
+        lines.append(f'tail -n 1 {started} | grep -qxF "$JOB_UID" || {{ echo "A later Job has taken over."; exit 0; }}')
+        lines += [_link(folder, path) for folder, path in folders.items()]
     main = container(setup, image, ["/bin/sh", "-ec"], args=["".join(f"{line}\n" for line in lines)])
     token = {"name": TOKEN_SECRET, "key": "HF_TOKEN", "optional": True}
     main["env"].append({"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": token}})
@@ -90,35 +105,38 @@ def download_job(server: str, pins: Sequence[Pin], image: str, setup: PodSetup) 
     }
 
 
-def wait_for_download(component: Component, server: str, pins: Sequence[Pin], claim: str) -> None:
-    """Holds a worker back until the Job has verified these very commits. A new commit thus restarts the workers."""
+def use_download(component: Component, pins: Sequence[Pin], claim: str) -> None:
+    """Makes a connected component wait until the Job has verified these very commits, and load no others."""
+    cache = PurePosixPath(hub_cache(component)).parent / _view(pins)
+    others = [entry for entry in component.main.get("env", []) if entry["name"] != "HF_HUB_CACHE"]
+    component.main["env"] = [*others, {"name": "HF_HUB_CACHE", "value": str(cache)}]
+    tests = [f"[ -e {VOLUME / _view(pins) / _READY} ]"]
+    tests += [f"[ {shlex.join([str(folder), '-ef', str(path)])} ]" for folder, path in _folders(pins).items()]
+    script = f"echo Waiting for the download; until {' && '.join(tests)}; do sleep 2; done"
     volume = next(mount.volume.get("name", claim) for mount in component.mounts if mount.claim == claim)
     waiter = {
         "name": "wait-for-download",
         "image": component.main["image"],
-        "command": ["/bin/sh", "-c", _WAIT, "wait", literal(_listed(pins)), _marker(server)],
+        "command": ["/bin/sh", "-c", literal(script)],
         "securityContext": UNPRIVILEGED,
         "volumeMounts": [{"name": volume, "mountPath": str(VOLUME), "readOnly": True}],
     }
     component.pod["initContainers"] = [waiter, *component.pod.get("initContainers", [])]
 
 
-def _valid_runs(folders: Sequence[Path], progress: Callable[[str], None]) -> list[Run]:
-    """Newest first."""
-    runs = []
-    for file in sorted(file for folder in folders for file in folder.rglob(store.FILE_NAME)):
-        try:
-            runs.append(Run(str(file), store.load(file)))
-        except InputError as error:
-            progress(f"Skipping a result: {error}")
-    return by_date([run for run in runs if run.result.valid])[::-1]
+def with_commit_paths(text: str, pins: Sequence[Pin]) -> str:
+    """Replaces each path that is named after a checkpoint's branch or tag with that of its commit."""
+    for pin in pins:
+        named = pinned_path(pin.checkpoint.repository, pin.checkpoint.revision).relative_to(VOLUME)
+        text = re.sub(rf"/{re.escape(str(named))}(?![\w.%-])", f"/{pin.path.relative_to(VOLUME)}", text)
+    return text
 
 
 def _from_results(plan: Plan, checkpoint: Checkpoint, runs: Sequence[Run]) -> Pin | None:
     """Takes only a run that asked the same hub for the same revision. The sandbox's commits exist nowhere else."""
     for run in runs:
         provenance = run.result.provenance
-        if not _COMMIT.fullmatch(commit := provenance.models.get(checkpoint.repository, "")):
+        if not is_commit(commit := provenance.models.get(checkpoint.repository, "")):
             continue
         with suppress(ValidationError):  # A result of `measure` has no plan.
             ran = Plan.model_validate(provenance.config)
@@ -139,7 +157,7 @@ def _from_hub(plan: Plan, checkpoint: Checkpoint, sandbox_commit: SandboxCommit)
     api = HfApi(endpoint=plan.download.endpoint, token=os.environ.get("HF_TOKEN", "").strip() or False)
     try:
         commit = str(api.model_info(repository, revision=revision, timeout=20).sha)
-        if _COMMIT.fullmatch(commit):
+        if is_commit(commit):
             return Pin(checkpoint, commit, f"{revision} at {api.endpoint}; no result has measured it")
         cause = "its answer has none"
     except Exception as error:  # Its HTTP library, and so the errors' types, differ between releases.
@@ -152,17 +170,6 @@ def _from_hub(plan: Plan, checkpoint: Checkpoint, sandbox_commit: SandboxCommit)
     )
 
 
-def _marker(server: str) -> str:
-    return str(VOLUME / f"{server}.downloaded")
-
-
-def _listed(pins: Sequence[Pin]) -> str:
-    """It names a GGUF file too, because one commit holds several."""
-    return " ".join(
-        " ".join([f"{pin.checkpoint.repository}@{pin.commit}", *pin.checkpoint.include[:1]]) for pin in pins
-    )
-
-
 def _fetch(pin: Pin) -> list[str]:
     """`hf download` exits 0 on wrong bytes, and on half a checkpoint if the hub is down, so more must be checked."""
     which = shlex.join([pin.checkpoint.repository, f"--revision={pin.commit}"])
@@ -172,16 +179,28 @@ def _fetch(pin: Pin) -> list[str]:
     return [download, f"{download} --dry-run | grep 'Will download 0 files'", f"hf cache verify {which}"]
 
 
-def _publish(pin: Pin) -> list[str]:
-    """Lets offline workers find the commit by each name under which they may ask for it."""
-    checkpoint = pin.checkpoint
-    home = VOLUME / "hub" / hub_folder(checkpoint.repository)
-    lines = []
-    if checkpoint.revision != pin.commit:
-        ref = home / "refs" / checkpoint.revision
-        lines.append(f"mkdir -p {shlex.quote(str(ref.parent))}; printf {pin.commit} > {shlex.quote(str(ref))}")
-    folders = [VOLUME / checkpoint.folder] if checkpoint.folder else []
-    for link in (pinned_path(checkpoint.repository, checkpoint.revision), *folders):
-        target = posixpath.relpath(home / "snapshots" / pin.commit, link.parent)
-        lines.append(f"mkdir -p {shlex.quote(str(link.parent))}; {shlex.join(['ln', '-sfT', '--', target, str(link)])}")
-    return lines
+def _view(pins: Sequence[Pin]) -> str:
+    """The view's folder, from the volume's root."""
+    return f"views/{digest([[pin.checkpoint.model_dump(), pin.commit] for pin in pins])}"
+
+
+def _folders(pins: Sequence[Pin]) -> dict[PurePosixPath, PurePosixPath]:
+    """From each folder that a manifest names to the files that fill it."""
+    return {VOLUME / pin.checkpoint.folder: pin.snapshot for pin in pins if pin.checkpoint.folder}
+
+
+def _publish(pin: Pin, view: PurePosixPath) -> list[str]:
+    """Lets offline workers find the commit by its path, and in the view by the revision that they ask for."""
+    home = view / hub_folder(pin.checkpoint.repository)
+    ref = home / "refs" / pin.checkpoint.revision
+    return [
+        _link(pin.path, pin.snapshot),
+        _link(home / "snapshots", pin.snapshot.parent),
+        f"mkdir -p {shlex.quote(str(ref.parent))}; printf {pin.commit} > {shlex.quote(str(ref))}",
+    ]
+
+
+def _link(link: PurePosixPath, target: PurePosixPath) -> str:
+    """The link is relative, because pods mount the volume at different paths."""
+    words = ["ln", "-sfT", "--", posixpath.relpath(target, link.parent), str(link)]
+    return f"mkdir -p {shlex.quote(str(link.parent))}; {shlex.join(words)}"

@@ -3,10 +3,12 @@
 import copy
 import hashlib
 import textwrap
+from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from dynorig.config.load import StackSettings
+from dynorig.config.merge import get
 from dynorig.config.plan import Plan
 from dynorig.config.sandbox_layer import HUB
 from dynorig.config.yaml_text import dump_yaml
@@ -16,8 +18,10 @@ from dynorig_components.deployment.components import components_of, maps_in, ref
 from dynorig_components.deployment.multinode import DOMAIN, TEMPLATE, TEMPLATE_KEY, template_name
 from dynorig_components.deployment.rdma import EFA
 from dynorig_components.manifests.pods import HTTP_PORT, Manifest, without_empty
+from dynorig_perf import store
 from dynorig_perf.atomic import write_atomically
 from dynorig_perf.errors import InputError
+from dynorig_perf.report.runs import Run, by_date
 from dynorig_perf.text import printable
 
 _FILES = _KUSTOMIZATION, _WEIGHTS, _SERVER = "kustomization.yaml", "weights.yaml", "server.yaml"
@@ -36,9 +40,10 @@ def export_stack(
     results = [settings.root / "results" / plan.stack]
     if Path(stack).is_file() and Path(stack).with_name("tune.json").exists():
         results.append(Path(stack).parent)  # The trials lie beside a best.yaml.
-    pins = pin_checkpoints(plan, results, sandbox_commit, progress)
+    runs = _valid_runs(results, progress)
+    pins = pin_checkpoints(plan, runs, sandbox_commit)
     is_private = "dynorig:pullCredentials" in settings.file.secret_keys
-    exported = export_objects(plan, pins, "image-pull-secret" if is_private else None)
+    exported = export_objects(plan, pins, _measured_digests(plan, runs), "image-pull-secret" if is_private else None)
     objects = without_empty(**{_WEIGHTS: exported.weights, _SERVER: exported.server})
     kustomization = without_empty(
         apiVersion="kustomize.config.k8s.io/v1beta1",
@@ -50,6 +55,23 @@ def export_stack(
     files = {name: _as_yaml(each) for name, each in objects.items()}
     _write(out, files | {_KUSTOMIZATION: comment + _as_yaml([kustomization])})
     return comment
+
+
+def _valid_runs(folders: Sequence[Path], progress: Callable[[str], None]) -> list[Run]:
+    """Newest first."""
+    runs = []
+    for file in sorted(file for folder in folders for file in folder.rglob(store.FILE_NAME)):
+        try:
+            runs.append(Run(str(file), store.load(file)))
+        except InputError as error:
+            progress(f"Skipping a result: {error}")
+    return by_date([run for run in runs if run.result.valid])[::-1]
+
+
+def _measured_digests(plan: Plan, runs: Sequence[Run]) -> dict[str, str]:
+    """By image, the digest in the first of `runs` that has one. The sandbox and a registry share no digest."""
+    real = [run.result.provenance for run in runs if get(run.result.provenance.config, "cluster.kind") != "sandbox"]
+    return {} if plan.cluster.kind == "sandbox" else dict(ChainMap(*(each.images for each in real)))
 
 
 def _as_yaml(objects: list[Manifest]) -> str:
@@ -90,6 +112,7 @@ def _header(plan: Plan, pins: Sequence[Pin], exported: Exported) -> str:
     sections = {
         "You supply:": [*_cluster_needs(plan, exported), *_named_needs(plan, exported)],
         "Pinned commits:": [f"{pin.checkpoint.repository}@{pin.commit}, from {pin.source}." for pin in pins],
+        "Pinned by tag only, as no result has a digest:": exported.unpinned_images,
         "Unlike in the benchmark:": list(_differences(plan, exported)),
     }
     lines = _wrapped(f"Serves {deployment.model} at http://{deployment.service}:{HTTP_PORT}/v1, with no API key added.")
@@ -127,7 +150,6 @@ def _cluster_needs(plan: Plan, exported: Exported) -> Iterator[str]:
         else:
             hub = plan.download.endpoint or "huggingface.co"
             yield f"For the download Job, a route to {hub}, and to PyPI if its image has no `hf`."
-            yield f"For a gated or private model, the Secret {TOKEN_SECRET} with the key HF_TOKEN."
     if folders := [*deployment.model_folders, *deployment.foreign_folders]:
         yield f"The weights in {', '.join(folders)}. Nothing downloads them or waits for them."
 
@@ -164,6 +186,11 @@ def _named_needs(plan: Plan, exported: Exported) -> Iterator[str]:
                 needed.setdefault((kind, reference[key]), []).extend([reference["key"]] if "key" in reference else [])
     for each in maps_in(specs):
         needed |= {key: [] for key in _named_in(each)}
+    if any(each["kind"] == "Job" for each in objects):
+        if (token := ("Secret", TOKEN_SECRET)) in needed:
+            needed[token].append("HF_TOKEN")
+        else:
+            yield f"For a gated or private model, the Secret {TOKEN_SECRET} with the key HF_TOKEN."
     held = {(each["kind"], each["metadata"]["name"]) for each in objects}
     held |= {(TEMPLATE, template_name(each)) for each in objects if each["kind"] == DOMAIN}
     for (kind, name), keys in needed.items():

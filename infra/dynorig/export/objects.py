@@ -3,7 +3,7 @@
 import copy
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +11,8 @@ from dynorig.checks.findings import Findings, check
 from dynorig.checks.rules import credentials
 from dynorig.config.errors import config_error, presentable
 from dynorig.config.plan import Plan
-from dynorig.export.download import Pin, download_job, wait_for_download
+from dynorig.config.pods import pin_images
+from dynorig.export.download import Pin, download_job, use_download, with_commit_paths
 from dynorig.program.placement import worker_placement
 from dynorig_components.deployment.bind import connect, finish_component, service_spec
 from dynorig_components.deployment.components import components_of, maps_in, references
@@ -37,6 +38,7 @@ class Exported:
     """The graph or the Deployment first, then its Service, ConfigMaps and the sources of its claims."""
     removed_variables: list[str]
     """The user's own that served only a benchmark."""
+    unpinned_images: list[str]
 
 
 def require_servable(plan: Plan) -> None:
@@ -51,9 +53,11 @@ def require_servable(plan: Plan) -> None:
     Findings(problems, findings.estimate).refuse()
 
 
-def export_objects(plan: Plan, pins: Sequence[Pin], pull_secret: str | None) -> Exported:
+def export_objects(plan: Plan, pins: Sequence[Pin], digests: Mapping[str, str], pull_secret: str | None) -> Exported:
+    """Returns the objects, with the commits of `pins` and, by image, the `digests`."""
     deployment = resolve_deployment(plan.serving, plan.served_objects, for_benchmark=False, nodes=plan.gpu_nodes)
     deployment, removed = _without_benchmark_settings(deployment)
+    deployment = _rewritten(deployment, lambda text: with_commit_paths(text, pins))
     name = deployment.name
     cluster = _destination(plan)
     setup = PodSetup(
@@ -67,6 +71,7 @@ def export_objects(plan: Plan, pins: Sequence[Pin], pull_secret: str | None) -> 
     weights = [] if cluster.claim else [_claim(setup.claim, cluster, plan.storage.size_gi)]
     weights += [download_job(name, pins, plan.download.image, setup)] if pins else []
     server = _server(plan, deployment, setup, pins)
+    unpinned = pin_images(server[0], digests)
     server += _config_maps(deployment, server[0])
     server += [copy.deepcopy(dict(each)) for each in deployment.extra_objects]
     _refer_to_credentials(server[0], f"{name}-credentials")
@@ -74,7 +79,7 @@ def export_objects(plan: Plan, pins: Sequence[Pin], pull_secret: str | None) -> 
         if HIDDEN in json.dumps(redact_tree(each)):
             message = f"puts a credential into the {each['kind']} {each['metadata']['name']}, outside a variable."
             raise config_error("serving", message, f"`dynorig check {plan.stack}` names the key. Use a variable.")
-    return Exported(weights, server, removed)
+    return Exported(weights, server, removed, unpinned)
 
 
 def _destination(plan: Plan) -> ExistingSpec:
@@ -112,8 +117,8 @@ def _server(plan: Plan, deployment: ModelDeployment, setup: PodSetup, pins: Sequ
     manifest = copy.deepcopy(dict(deployment.manifest))
     components = connect(manifest, deployment, setup, placement, for_benchmark=False)
     for component in components:
-        if component.is_worker and pins:
-            wait_for_download(component, deployment.name, pins, setup.claim)
+        if pins:
+            use_download(component, pins, setup.claim)
         finish_component(component, setup, placement)
     manifest["metadata"] = without_empty(**manifest["metadata"] | {"namespace": None})
     if deployment.dynamo:
@@ -126,7 +131,8 @@ def _server(plan: Plan, deployment: ModelDeployment, setup: PodSetup, pins: Sequ
 
 def _without_benchmark_settings(deployment: ModelDeployment) -> tuple[ModelDeployment, list[str]]:
     """Takes out what the user wrote for a benchmark, and names the variables. Refuses faking that would remain."""
-    manifest, config_maps = _verifying([dict(deployment.manifest), dict(deployment.config_maps)])
+    deployment = _rewritten(deployment, lambda text: _SYNTHETIC.sub(_verifying, text))
+    manifest, config_maps = dict(deployment.manifest), deployment.config_maps
     removed = []
     for variables in [each[key] for each in maps_in(manifest) for key in ("env", "envs") if key in each]:
         if isinstance(variables, list):
@@ -144,26 +150,31 @@ def _without_benchmark_settings(deployment: ModelDeployment) -> tuple[ModelDeplo
         if faked:
             message = f"gives {component.name} {' and '.join(faked)}, so its answers would not be the model's."
             raise config_error(deployment.groups[0].origin.key, message, "Remove that, and export again.")
-    return replace(deployment, manifest=manifest, config_maps=config_maps), list(dict.fromkeys(removed))
+    return deployment, list(dict.fromkeys(removed))
 
 
-def _verifying(tree: Any) -> Any:
-    """Returns a copy in which each of vLLM's speculation settings, a JSON map in a text, verifies its drafts."""
+def _verifying(found: re.Match[str]) -> str:
+    """Makes vLLM's speculation settings, a JSON map in a text, verify their drafts."""
+    try:
+        settings = json.loads(found[0])
+    except ValueError:
+        return found[0]
+    faking = ("rejection_sample_method", "synthetic_acceptance")
+    kept = {key: value for key, value in settings.items() if not key.startswith(faking)}
+    return json.dumps(kept, separators=(",", ":"), ensure_ascii=False)
 
-    def real(found: re.Match[str]) -> str:
-        try:
-            settings = json.loads(found[0])
-        except ValueError:
-            return found[0]
-        faking = ("rejection_sample_method", "synthetic_acceptance")
-        kept = {key: value for key, value in settings.items() if not key.startswith(faking)}
-        return json.dumps(kept, separators=(",", ":"), ensure_ascii=False)
 
-    if isinstance(tree, dict):
-        return {key: _verifying(value) for key, value in tree.items()}
-    if isinstance(tree, list):
-        return [_verifying(item) for item in tree]
-    return _SYNTHETIC.sub(real, tree) if isinstance(tree, str) else tree
+def _rewritten(deployment: ModelDeployment, change: Callable[[str], str]) -> ModelDeployment:
+    """Returns a copy in which each text of the manifest and the ConfigMaps has passed through `change`."""
+
+    def copied(tree: Any) -> Any:
+        if isinstance(tree, Mapping):
+            return {key: copied(value) for key, value in tree.items()}
+        if isinstance(tree, list):
+            return [copied(item) for item in tree]
+        return change(tree) if isinstance(tree, str) else tree
+
+    return replace(deployment, manifest=copied(deployment.manifest), config_maps=copied(deployment.config_maps))
 
 
 def _refer_to_credentials(manifest: Manifest, secret: str) -> None:

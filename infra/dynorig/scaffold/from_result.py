@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from dynorig.config.facts import instances
 from dynorig.config.merge import Tree, get, remove
 from dynorig.config.plan import Recipe
+from dynorig.config.pods import pin_images
 from dynorig.scaffold.draft import Draft, as_yaml, region_of
 from dynorig_components.deployment.components import references
 from dynorig_perf import store
@@ -124,28 +125,12 @@ def _set_hardware(draft: Draft, instance: str | None) -> None:
 
 def _pin(draft: Draft, name: str, result: Result, objects: list[Tree]) -> None:
     recipe, provenance = draft.recipe, result.provenance
-    unpinned: dict[str, None] = {}
-
-    def pinned(node: Any) -> Any:
-        if isinstance(node, list):
-            return [pinned(item) for item in node]
-        if not isinstance(node, dict):
-            return node
-        node = {key: pinned(value) for key, value in node.items()}
-        if isinstance(image := node.get("image"), str) and "@" not in image:
-            if digest := provenance.images.get(image):
-                node["image"] = f"{image}@{digest}"
-            else:
-                unpinned[image] = None
-        return node
-
+    unpinned = pin_images([objects, recipe["serving"], recipe["benchmark"]], provenance.images)
     if "manifest" in recipe["serving"]:
         file = f"{name}.manifest.yaml"
-        draft.extra_files[file] = as_yaml(*pinned(objects))
+        draft.extra_files[file] = as_yaml(*objects)
         recipe["serving"]["manifest"] = file
         recipe["serving"].pop("manifestValues", None)  # The stored objects are already filled.
-    for section in ("serving", "benchmark"):
-        recipe[section] = pinned(recipe[section])
     recipe["download"] = {"commits": provenance.models}
     if provenance.workload_sha256 and "source" in recipe["benchmark"]["workload"]:
         recipe["benchmark"]["workload"]["sha256"] = provenance.workload_sha256

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from huggingface_hub import snapshot_download
 
 from dynorig.config.load import load_settings
 from dynorig.config.recipes import bundled_names
@@ -18,6 +19,7 @@ from dynorig.config.sandbox_layer import HUB
 from dynorig.export.folder import export_stack
 from dynorig.sandbox.hub.repositories import Repositories
 from dynorig_components.deployment.components import components_of, maps_in, references
+from dynorig_components.manifests.pods import hub_folder
 from dynorig_perf import store
 from dynorig_perf.errors import InputError, RunError
 from dynorig_perf.result import Provenance, Result
@@ -25,7 +27,7 @@ from tests.faults.hub import FaultyHub, HubRule
 from tests.infra.graphs.conftest import Graph
 
 MODEL, DRAFT = "nvidia/Gemma-4-31B-IT-NVFP4", "google/gemma-4-31B-it-assistant"
-GGUF = "bartowski/SmolLM2-135M-Instruct-GGUF"
+SMALL, GGUF = "Qwen/Qwen3-0.6B", "bartowski/SmolLM2-135M-Instruct-GGUF"
 SANDBOX_COMMIT = "5" * 40
 OF_A_BENCHMARK = (
     r"pulumi|dynorig\.io|dynorig_|aiperf|postStart|hostPath|Recreate|terminationGrace|periodSeconds: 1\b|enable-grove"
@@ -54,9 +56,9 @@ class Exporter(Graph):
         self.text = "".join(files)
         return {each["kind"]: each for text in files for each in yaml.safe_load_all(text)}
 
-    def result(self, folder, commit, *sets, stack="b200", valid=True):
+    def result(self, folder, commit, *sets, stack="b200", valid=True, images=()):
         config = self.plan(stack, self.endpoint, *sets).model_dump(mode="json")
-        provenance = Provenance(config=config, models={MODEL: commit})
+        provenance = Provenance(config=config, models={MODEL: commit}, images=dict(images))
         run = Result(stack=stack, run_id=Path(folder).name, simulated=False, valid=valid, provenance=provenance)
         store.save(run, self.root / folder)
 
@@ -95,8 +97,11 @@ def test_every_recipe_exports_in_under_300_lines_with_nothing_of_the_benchmark(p
     assert re.findall(OF_A_BENCHMARK, project.text, re.IGNORECASE) == []
     for worker in (each for each in components_of(server) if each.is_worker):
         measured = project.plan(recipe).deployment.groups[0].pod["containers"][0]
-        assert (worker.main["image"], worker.main["args"]) == (measured["image"], measured["args"])
-        assert [each["name"] for each in worker.pod["initContainers"]] == ["wait-for-download"]
+        args, measured_args = (re.sub("/[0-9a-f]{40}", "/main", str(each["args"])) for each in (worker.main, measured))
+        assert (worker.main["image"], args) == (measured["image"], measured_args)
+    for component in components_of(server):
+        assert [each["name"] for each in component.pod["initContainers"]] == ["wait-for-download"]
+    assert project.top.count("hf-token-secret") == 1
 
 
 def test_a_plain_server_gets_a_service_and_not_the_tokenizer_of_aiperf(project):
@@ -139,6 +144,27 @@ def test_a_commit_comes_from_the_settings_then_the_latest_result_then_the_hub(pr
 
     project.export("b200", f"serving.revision={'d' * 40}")
     assert f"hf download {MODEL} --revision={'d' * 40}" in project.text
+
+
+def test_images_get_the_digests_of_the_latest_real_result(project):
+    image = project.plan("b200").serving.image
+    project.result("results/b200/20260103-000000", "a" * 40, "cluster.kind=sandbox", images={image: "sha256:3"})
+    project.export("b200")
+    assert f"Pinned by tag only, as no result has a digest: - {image} " in project.top
+
+    project.result("results/b200/20260101-000000", "a" * 40, images={image: "sha256:1"})
+    project.result("results/b200/20260102-000000", "a" * 40, images={image: "sha256:2"})
+    graph = project.export("b200")["DynamoGraphDeployment"]
+
+    assert {each["image"] for each in maps_in(graph) if "image" in each} == {f"{image}@sha256:2"}
+    assert "by tag only" not in project.top
+
+
+def test_the_tokens_secret_is_listed_once_if_the_graph_needs_it_too(project):
+    project.use("alpha", ("hf-token", "hf-token-secret")).export("team.yaml")
+
+    assert project.top.count("hf-token-secret") == 1
+    assert "The Secret hf-token-secret, with the key HF_TOKEN." in project.top
 
 
 def test_a_best_recipe_takes_the_commit_of_the_trials_beside_it(project):
@@ -264,52 +290,104 @@ def test_a_job_keeps_its_name_only_while_it_is_unchanged(project):
     assert len({first, *others}) == 3
 
 
-def test_going_back_serves_the_earlier_commit_even_if_the_later_download_ends_last(project, tmp_path):
-    volume = tmp_path / "volume"
-    volume.mkdir()
+class Volume:
+    """Runs an export's scripts on a folder, with an `hf` that makes an empty snapshot."""
 
-    def script(commit, hf=":"):
-        job = project.export("l4", f"download.commits={{Qwen/Qwen3-0.6B: {commit * 40}}}")["Job"]
-        (main,) = job["spec"]["template"]["spec"]["containers"]
-        return f"JOB_UID={uuid.uuid4()}; hf() {{ {hf}; }}\n" + main["args"][0].replace("/model-cache", str(volume))
+    def __init__(self, folder):
+        self.folder = folder
+        folder.mkdir()
 
-    def served_after(text):
-        subprocess.run(["/bin/sh", "-ec", text], check=True, capture_output=True)
-        (marker,) = volume.glob("*.downloaded")
-        link = volume / "pinned/Qwen/Qwen3-0.6B/main"
-        ref = volume / "hub/models--Qwen--Qwen3-0.6B/refs/main"
-        return {marker.read_text().strip()[-1], ref.read_text()[-1], link.readlink().name[-1]}
+    def local(self, text):
+        return re.sub(r"(?<![\w-])/model-cache\b", str(self.folder), text)
 
-    assert [served_after(script(commit)) for commit in "aba"] == [{"a"}, {"b"}, {"a"}]
-    (tmp_path / "rollback.sh").write_text(script("a"))
-    overtaken = script("b", hf=f"sh -e {tmp_path}/rollback.sh")
-    assert served_after(overtaken) == {"a"}
-    retried = overtaken.replace(f"sh -e {tmp_path}/rollback.sh", ":")
-    assert served_after(retried) == {"a"}
+    def script(self, objects, meanwhile=":"):
+        (main,) = objects["Job"]["spec"]["template"]["spec"]["containers"]
+        found = re.findall(r"hf download (\S+) --revision=(\w+)", main["args"][0])
+        snapshots = " ".join(f"/model-cache/hub/{hub_folder(name)}/snapshots/{commit}" for name, commit in found)
+        hf = f"hf() {{ mkdir -p {snapshots}; {meanwhile}; }}"
+        return self.local(f"JOB_UID={uuid.uuid4()}; {hf}\n{main['args'][0]}")
+
+    def run(self, script):
+        return subprocess.run(["/bin/sh", "-ec", script], capture_output=True).returncode == 0
+
+    def starts(self, objects):
+        server = objects.get("DynamoGraphDeployment") or objects["Deployment"]
+        script = components_of(server)[-1].pod["initContainers"][0]["command"][-1]
+        return self.run(f"sleep() {{ exit 1; }}; {self.local(script)}")
+
+
+@pytest.fixture
+def volume(tmp_path):
+    return Volume(tmp_path / "volume")
+
+
+@pytest.mark.parametrize("revision", ["main", "next"])
+def test_a_later_export_does_not_change_what_an_earlier_one_loads(project, volume, revision):
+    def loaded(objects):
+        worker = components_of(objects["DynamoGraphDeployment"])[-1].main
+        if paths := re.findall(r"/model-cache/pinned/[\w./-]+", " ".join(worker["args"])):
+            return Path(volume.local(paths[0])).resolve(strict=True).name
+        home = Path(volume.local(variables({"": worker})["HF_HUB_CACHE"]["value"]), hub_folder(SMALL))
+        return (home / "snapshots" / (home / "refs/main").read_text()).resolve(strict=True).name
+
+    first, second = (
+        project.export("l4", f"serving.revision={revision}", f"download.commits={{{SMALL}: {each * 40}}}")
+        for each in "ab"
+    )
+
+    assert volume.run(volume.script(first))
+    assert (volume.starts(first), volume.starts(second)) == (True, False)
+    assert volume.run(volume.script(second))
+    assert (volume.starts(first), volume.starts(second)) == (True, True)
+    assert (loaded(first), loaded(second)) == ("a" * 40, "b" * 40)
+    assert not list(volume.folder.glob("hub/*/refs")), "A benchmark on the same PVC reads these."
+
+
+def test_going_back_fills_a_folder_with_the_earlier_commit_even_if_the_later_download_ends_last(project, volume):
+    project.script("python3 -m dynamo.vllm --model /cache/ours --served-model-name lab/tiny --max-model-len 4096")
+    first, second = (
+        project.export("team.yaml", "serving.folders={ours: lab/tiny}", f"download.commits={{lab/tiny: {each * 40}}}")
+        for each in "ab"
+    )
+
+    def served_after(script):
+        assert volume.run(script)
+        return (volume.folder / "ours").resolve().name[-1], volume.starts(first), volume.starts(second)
+
+    assert served_after(volume.script(first)) == ("a", True, False)
+    assert served_after(volume.script(second)) == ("b", False, True)
+    rollback = project.write("rollback.sh", volume.script(first))
+    overtaken = volume.script(second, meanwhile=f"sh -e {rollback}")
+    assert served_after(overtaken) == ("a", True, False)
+    retried = overtaken.replace(f"sh -e {rollback}", ":")
+    assert served_after(retried) == ("a", True, False)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("stack", "rules", "loaded"),
     [
-        ("cpu", {}, f"pinned/{GGUF}/main/SmolLM2-135M-Instruct-Q4_K_M.gguf"),
+        ("cpu", {}, "SmolLM2-135M-Instruct-Q4_K_M.gguf"),
         ("b200", {MODEL: HubRule(corrupt_file="model-00002-of-00002.safetensors")}, None),
     ],
 )
-def test_the_download_lets_workers_start_only_on_verified_files(project, hub, tmp_path, stack, rules, loaded):
-    (main,) = project.export(stack)["Job"]["spec"]["template"]["spec"]["containers"]
-    volume = tmp_path / "volume"
-    volume.mkdir()
+def test_the_download_lets_workers_start_only_on_verified_files(project, hub, volume, stack, rules, loaded):
+    objects = project.export(stack)
+    (main,) = objects["Job"]["spec"]["template"]["spec"]["containers"]
     hub.set_rules(rules)
-    env = {"PATH": f"{Path(sys.executable).parent}:{os.defpath}", "HF_HOME": str(volume), "HF_ENDPOINT": hub.url}
+    env = {"PATH": f"{Path(sys.executable).parent}:{os.defpath}", "HF_HOME": str(volume.folder), "HF_ENDPOINT": hub.url}
     env |= {"HF_HUB_DISABLE_UPDATE_CHECK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "JOB_UID": "1"}
 
-    script = main["args"][0].replace("/model-cache", str(volume))
+    script = volume.local(main["args"][0])
     done = subprocess.run([*main["command"], script], env=env, capture_output=True, text=True)
 
-    assert (done.returncode == 0, len(list(volume.glob("*.downloaded")))) == (bool(loaded), bool(loaded)), done.stderr
+    assert (done.returncode == 0, volume.starts(objects)) == (bool(loaded), bool(loaded)), done.stderr
     if loaded:
-        assert list((volume / loaded).parent.iterdir()) == [volume / loaded]
+        (path,) = (word for word in components_of(objects["Deployment"])[0].main["args"] if word.endswith(loaded))
+        file = Path(volume.local(path.rpartition("=")[2]))
+        assert list(file.parent.iterdir()) == [file]
+        cache = volume.local(variables(objects)["HF_HUB_CACHE"]["value"])
+        assert Path(snapshot_download(GGUF, cache_dir=cache, local_files_only=True), loaded).samefile(file)
     else:
         assert "Checksum verification failed" in done.stdout + done.stderr
 

@@ -166,3 +166,11 @@ def test_a_pin_for_a_repository_that_is_not_downloaded_is_named(project):
     pins = f"download.commits={{google/gemma-4-31B-it-assistant: {'a' * 40}, acme/other: {'a' * 40}}}"
 
     assert "pins acme/other," in project.warnings("b200", pins)["download.commits"]
+
+
+def test_a_pin_cannot_put_other_weights_under_the_name_of_a_commit(project):
+    pin = f"download.commits={{Qwen/Qwen3-0.6B: {'a' * 40}}}"
+
+    assert "but the workers ask for" in project.errors("l4", pin, f"serving.revision={'b' * 40}")["download.commits"]
+    for revision in ("a" * 40, "next"):
+        assert "download.commits" not in project.errors("l4", pin, f"serving.revision={revision}")

@@ -1,4 +1,4 @@
-"""Checks the settings against the model: its context, its attention heads, and room for its KV cache."""
+"""Checks the settings against the model: its commit, context and attention heads, and room for its KV cache."""
 
 import json
 import re
@@ -9,6 +9,7 @@ from dynorig.checks.rules.workload import Totals
 from dynorig.config.plan import Plan
 from dynorig_components.kv_cache import WORKING_BYTES, KvSize, kv_pool_bytes, kv_size
 from dynorig_components.specs.deployment import WorkerGroup
+from dynorig_components.specs.download import is_commit
 from dynorig_components.specs.model import ModelFacts, ModelLimits
 from dynorig_perf.errors import Problem
 
@@ -55,10 +56,7 @@ def problems(plan: Plan, fits: list[KvFit]) -> Iterator[Problem]:
         yield from _blocks(plan, facts)
     for fit in fits:
         yield from _room(plan, fit)
-    downloaded = {checkpoint.repository for checkpoint in plan.deployment.checkpoints}
-    for repository in sorted(plan.download.commits.keys() - downloaded):
-        message = f"pins {repository}, which is not downloaded, so the pin has no effect."
-        yield Problem("download.commits", message, "Correct its spelling, or remove it.", warning=True)
+    yield from _commits(plan)
 
 
 def download_limits(plan: Plan) -> ModelLimits:
@@ -110,6 +108,17 @@ def _mentions(plan: Plan, setting: re.Pattern[str]) -> bool:
         for each in (*(group.pod for group in deployment.groups), *deployment.config_maps.values())
     ]
     return any(map(setting.search, texts))
+
+
+def _commits(plan: Plan) -> Iterator[Problem]:
+    for repository, commit in sorted(plan.download.commits.items()):
+        revisions = [each.revision for each in plan.deployment.checkpoints if each.repository == repository]
+        if not revisions:
+            message = f"pins {repository}, which is not downloaded, so the pin has no effect."
+            yield Problem("download.commits", message, "Correct its spelling, or remove it.", warning=True)
+        elif other := next((each for each in revisions if is_commit(each) and each != commit), None):
+            message = f"pins {repository} to {commit}, but the workers ask for the commit {other}."
+            yield Problem("download.commits", message, "Remove the pin, and set the revision to the one that you want.")
 
 
 def _context(plan: Plan, facts: ModelFacts) -> Iterator[Problem]:
