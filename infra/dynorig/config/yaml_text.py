@@ -109,9 +109,10 @@ def load_documents(text: str, name: str, loader: type[yaml.CSafeLoader]) -> list
         raise config_error(name, "holds a character or date that YAML does not allow.", "Remove it.") from None
 
 
-def dump_yaml(*documents: Any, **style: Any) -> str:
+def dump_yaml(*documents: Any, width: int = 120, **style: Any) -> str:
     """Writes documents that every parser reads back alike. `style` has PyYAML's options."""
-    return yaml.dump_all(documents, Dumper=_QuotingDumper, sort_keys=False, **{"width": 120} | style)
+    text: str = yaml.dump_all(documents, None, _QuotingDumper, sort_keys=False, width=width, **style)
+    return text
 
 
 def _check_nodes(nodes: list[yaml.Node], name: str) -> None:
