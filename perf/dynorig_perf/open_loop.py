@@ -6,14 +6,13 @@ from collections.abc import Sequence
 from statistics import median
 
 from dynorig_perf.records import ExportSummary, RequestOutcome, RequestRecord
+from dynorig_perf.significance import FEW_ARRIVALS
 
 _LATE_SECONDS = 1
 _LATE_PERCENT = 5
 _SCHEDULE_SLACK = 1.02
 _CHANCE_DEVIATIONS = 4.3
 """Poisson arrivals take longer than this many standard deviations about once in 100,000 points."""
-FEW_ARRIVALS = 40
-"""With fewer, a point is too short to be judged by what is still in flight at its end."""
 _FEWEST_FOR_A_TREND = 12
 _FEWEST_FOR_A_SPEED = 5
 _BACKLOG_SHARE = 0.05

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from statistics import fmean, stdev
 from typing import NamedTuple
 
+FEW_ARRIVALS = 40
+"""With fewer, a point is too short to be judged by what is still in flight at its end."""
 _ASSUMED_DEVIATION = 0.05
 """A run's standard deviation as a share of its value, where no repeat shows it."""
 _ERROR_RATE = 0.05

@@ -1,16 +1,23 @@
-"""How a deployment is measured."""
+"""How a deployment is measured, and the processes and memory that AIPerf takes for it."""
 
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, PlainSerializer, PositiveFloat, PositiveInt
 
 from dynorig_perf.model import Spec
-from dynorig_perf.probes.features import PROBES
 
-if TYPE_CHECKING:
-    ProbeName = str
-else:
-    ProbeName = Literal[tuple(PROBES)]
+ProbeName = Literal["chat", "responses", "tools", "reasoning", "image", "json"]
+_OPEN_LOOP_PROCESSES = 8
+_MOST_PROCESSES = 192
+"""The published Gemma runs had one process for each user, and at most this many."""
+MOST_CONNECTIONS = 65_000
+_BASE_BYTES = 500_000_000
+_BYTES_PER_PROCESS = 55_000_000
+"""A worker, and its quarter of a record processor.
+
+By PSS on Linux, with 11 users in each of 16 workers, a worker took 44 MB and a record processor 20 MB.
+"""
+_BYTES_PER_PROMPT_TOKEN = 32
 
 
 class WorkloadSpec(Spec):
@@ -218,3 +225,19 @@ Transport = Literal["efa", "tcp", "nvlink", "rdma", "unknown"]
 """`rdma` is a manifest's own InfiniBand or RoCE. `unknown` is whatever an existing cluster gives pods unasked."""
 Traffic = Literal["kv", "nccl"]
 TRAFFIC_NAMES: dict[Traffic, str] = {"kv": "the KV cache", "nccl": "NCCL's traffic"}
+
+
+def most_processes(spec: BenchmarkSpec) -> int:
+    """The worker processes of the benchmark's heaviest point."""
+    if spec.pace == "concurrency":
+        return worker_processes(spec, int(spec.heaviest_load), is_closed_loop=True)
+    return worker_processes(spec, spec.workload.requests or MOST_CONNECTIONS, is_closed_loop=False)
+
+
+def memory_bytes(processes: int, prompt_tokens: int = 0) -> int:
+    """Estimates the peak of one AIPerf run. `prompt_tokens` counts all its requests."""
+    return _BASE_BYTES + processes * _BYTES_PER_PROCESS + prompt_tokens * _BYTES_PER_PROMPT_TOKEN
+
+
+def worker_processes(spec: BenchmarkSpec, in_flight: int, *, is_closed_loop: bool) -> int:
+    return min(spec.processes or (_MOST_PROCESSES if is_closed_loop else _OPEN_LOOP_PROCESSES), in_flight)

@@ -2,7 +2,8 @@ import pytest
 
 from dynorig.config.load import load_plan
 from dynorig_perf.job.inputs import StagedWorkload
-from dynorig_perf.runner.aiperf_command import most_processes, point_command
+from dynorig_perf.runner.aiperf_command import point_command
+from dynorig_perf.specs import most_processes
 from tests.perf.test_job_benchmark import job_input
 
 TRACE = StagedWorkload(path="trace.jsonl", sha256="ab", rows=3541, input_tokens=3541 * 64_000)

@@ -10,7 +10,6 @@ from pathlib import PurePosixPath
 from dynorig_components.deployment.components import WORKER_TYPES, Component, components_of, references
 from dynorig_components.deployment.multinode import await_followers, spread
 from dynorig_components.deployment.node_caches import keep_compile_caches, use_local_copy
-from dynorig_components.deployment.telemetry import sample_gpus
 from dynorig_components.deployment.weights import hub_cache
 from dynorig_components.manifests.pods import (
     GPU_TOLERATION,
@@ -73,6 +72,8 @@ class Bound:
 
 def bind(deployment: ModelDeployment, setup: PodSetup, placement: WorkerPlacement) -> Bound:
     """Returns the deployment as a stack applies it: connected, watched, and quick to start and to release."""
+    from dynorig_components.deployment.telemetry import sample_gpus  # It would slow the start of `check`.
+
     manifest = copy.deepcopy(dict(deployment.manifest))
     _drop_grove_fields(manifest["spec"], components_of(manifest))
     components = connect(manifest, deployment, setup, placement, for_benchmark=True)

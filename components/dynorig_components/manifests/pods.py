@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from dynorig_perf.job import guard, readiness
+from dynorig_perf.job import runtime
 from dynorig_perf.job.runtime import VOLUME
 
 Manifest = dict[str, Any]
@@ -18,9 +18,9 @@ STACK_LABEL = "dynorig.io/stack"
 ROUND_LABEL = "dynorig.io/round-of"
 """On a graph that runs beside others: the `serving.name` for which it stands in."""
 SERVING_LABEL = "dynorig.io/serving"
-ROLE_LABEL = readiness.ROLE_LABEL
-SPEC_LABEL = readiness.SPEC_LABEL
-GRAPH_LABEL = guard.GRAPH_LABEL
+ROLE_LABEL = runtime.ROLE_LABEL
+SPEC_LABEL = runtime.SPEC_LABEL
+GRAPH_LABEL = runtime.GRAPH_LABEL
 GPU = "nvidia.com/gpu"
 PRODUCT_LABEL = f"{GPU}.product"
 GPU_TOLERATION = {"key": GPU, "operator": "Equal", "value": "true", "effect": "NoSchedule"}

@@ -13,7 +13,6 @@ from dynorig.clusters.protocol import WeightsCost
 from dynorig.config.plan import Plan, format_deadline
 from dynorig.config.resolve import GPU_KEYS
 from dynorig_perf.errors import Advice, Problem
-from dynorig_perf.search import next_load
 from dynorig_perf.workloads.questions import GSM8K_ROWS
 
 # Assumed, not measured.
@@ -161,6 +160,8 @@ def _points_by_load(plan: Plan) -> dict[float, int]:
     benchmark = plan.benchmark
     if not (search := benchmark.search):
         return dict.fromkeys(benchmark.listed_loads, benchmark.repeats)
+    from dynorig_perf.search import next_load  # It is slow to import, and few plans need it.
+
     tried: dict[float, float | None] = {}
     while load := next_load(benchmark, tried):
         tried[load] = load if load * 2 <= search.min + search.max else None

@@ -1,6 +1,5 @@
 """The commands that review a stack offline: `check`, `render` and `preview`."""
 
-import logging
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -52,6 +51,8 @@ def check(
 
 def render(stack: Stack, sets: Sets = None, sandbox: Sandbox = False) -> None:
     """Print the Kubernetes manifests that `up` would apply, without secrets."""
+    import logging
+
     from dynorig.checks.findings import check
     from dynorig.config.invocation import SANDBOX_VARIABLE
     from dynorig.config.load import load_plan

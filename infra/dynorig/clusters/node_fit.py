@@ -10,7 +10,7 @@ from dynorig.config.pods import PlannedPod, planned_pods
 from dynorig_components.specs.deployment import MANIFEST_KEY
 from dynorig_components.specs.hardware import HardwareSpec
 from dynorig_perf.errors import Problem
-from dynorig_perf.runner.aiperf_command import memory_bytes, most_processes
+from dynorig_perf.specs import memory_bytes, most_processes
 
 PodCounts = Mapping[PlannedPod, float]
 """How many of each pod one node holds. A share of several nodes' total may be a fraction."""

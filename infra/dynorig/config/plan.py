@@ -146,9 +146,10 @@ class Plan(Recipe):
     """The content of `serving.manifest`, with its placeholders filled."""
 
     def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
-        """Pydantic would copy the cached `deployment`, which `update` may outdate."""
+        """Drops the cached `deployment` if `update` may outdate it."""
         copied = super().model_copy(update=update, deep=deep)
-        vars(copied).pop("deployment", None)
+        if {*(update or ())} - {"overrides", "sandbox_overrides", "recipe_gpus"}:
+            vars(copied).pop("deployment", None)
         return copied
 
     @functools.cached_property

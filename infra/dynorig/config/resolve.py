@@ -75,12 +75,14 @@ def resolve(
     original = _plan_if_complete(recipe | identity, files)
     changed = _overrides(recipe, original, settings, plan, root)
     asked = changed_keys(recipe, wanted) if settings is not wanted else changed.keys()
+    # Reading a deployment is slow, and most stacks keep their recipe's.
+    differs = original and (original.serving, original.manifest_objects) != (plan.serving, plan.manifest_objects)
     plan = plan.model_copy(
         update={
             "overrides": {key: value for key, value in changed.items() if key in asked},
             # If the user did not ask for a change, the sandbox made it.
             "sandbox_overrides": {key: value for key, value in changed.items() if key not in asked},
-            "recipe_gpus": (original or plan).gpus,
+            "recipe_gpus": (original if original and differs else plan).gpus,
         }
     )
     if problems:

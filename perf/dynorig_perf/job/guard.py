@@ -13,7 +13,7 @@ from typing import NoReturn
 from urllib.parse import urlencode
 
 from dynorig_perf.job.api import InClusterApi, Object
-from dynorig_perf.job.runtime import TransientError, run_job, say
+from dynorig_perf.job.runtime import GRAPH_LABEL, TransientError, run_job, say
 
 LEASE_SECONDS = 30
 """A command that has not renewed the Lease for this long is gone."""
@@ -30,7 +30,6 @@ GROUPS = {
     "dynamocomponentdeployments": "apis/nvidia.com/v1beta1",
     "leaderworkersets": "apis/leaderworkerset.x-k8s.io/v1",
 }
-GRAPH_LABEL = "nvidia.com/dynamo-graph-deployment-name"
 GRAPH_PARTS = ("dynamocomponentdeployments", "leaderworkersets", "deployments")
 """What the operator makes of a graph, owners first."""
 

@@ -7,12 +7,9 @@ from typing import NamedTuple
 from dynorig_perf.client import CHAT, HEALTH, MODELS, Json, NoReplyError, ServerClient, listed_models, objects
 from dynorig_perf.endpoint import Endpoint, PodGroup
 from dynorig_perf.errors import RunError
+from dynorig_perf.job.runtime import ROLE_LABEL, SPEC_LABEL
 from dynorig_perf.secrets import redact_error
 
-ROLE_LABEL = "dynorig.io/role"
-"""`frontend`, or `worker` for every worker group."""
-SPEC_LABEL = "dynorig.io/spec"
-"""A hash that differs between groups, and between versions of a group."""
 WORKER_INDEX_LABEL = "leaderworkerset.sigs.k8s.io/worker-index"
 """On the pods of a multi-node worker. Its leader has 0, and the others are its followers."""
 

@@ -25,6 +25,11 @@ RUNS = PERF / "runs"
 POINTS = PERF / "points"
 """An index of finished points, by what they measured."""
 
+ROLE_LABEL = "dynorig.io/role"
+"""`frontend`, or `worker` for every worker group."""
+SPEC_LABEL = "dynorig.io/spec"
+"""A hash that differs between groups, and between versions of a group."""
+GRAPH_LABEL = "nvidia.com/dynamo-graph-deployment-name"
 _SUMMARY_LIMIT_BYTES = 4096
 RETRY_PAUSES_SECONDS: tuple[float, ...] = (1, 2, 4, 8, 15)
 

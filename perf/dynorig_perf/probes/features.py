@@ -1,6 +1,6 @@
 """The probes, and how they are run and shown.
 
-To add one, write a function and list it in `PROBES`; the config, its schema and `smoke` follow.
+To add one, write a function, and list it in `PROBES` and in `specs.ProbeName`.
 A probe returns if the feature works, and fails through its `Exchange`. It judges the protocol, never the wording.
 """
 

@@ -8,23 +8,12 @@ from dynorig_perf.consistency import PromptPlan
 from dynorig_perf.endpoint import V1, ApiKey, Query
 from dynorig_perf.job.inputs import BenchmarkInput
 from dynorig_perf.runner.aiperf_hooks import BLOCK_TOKENS_VARIABLE
-from dynorig_perf.specs import BenchmarkSpec
+from dynorig_perf.specs import MOST_CONNECTIONS, memory_bytes, worker_processes
 from dynorig_perf.workloads import LONG_TEMPLATE_TOKENS
 from dynorig_perf.workloads.trace import BLOCK_TOKENS
 
 _UNKNOWN_CONTEXT_TOKENS = 4096
-_OPEN_LOOP_PROCESSES = 8
-_MOST_PROCESSES = 192
-"""The published Gemma runs had one process for each user, and at most this many."""
 _GRACE_MARGIN_SECONDS = 10
-_MOST_CONNECTIONS = 65_000
-_BASE_BYTES = 500_000_000
-_BYTES_PER_PROCESS = 55_000_000
-"""A worker, and its quarter of a record processor.
-
-By PSS on Linux, with 11 users in each of 16 workers, a worker took 44 MB and a record processor 20 MB.
-"""
-_BYTES_PER_PROMPT_TOKEN = 32
 
 Flags = dict[str, object]
 """A flag whose value is True takes no argument."""
@@ -64,18 +53,6 @@ def prompt_plan(job: BenchmarkInput) -> PromptPlan:
                     return PromptPlan(job.endpoint.context_length)
                 lengths[place] = row.get("input_length")
     return PromptPlan(job.endpoint.context_length, tokens_by_row=lengths)
-
-
-def most_processes(spec: BenchmarkSpec) -> int:
-    """The worker processes of the benchmark's heaviest point."""
-    if spec.pace == "concurrency":
-        return _processes(spec, int(spec.heaviest_load), is_closed_loop=True)
-    return _processes(spec, spec.workload.requests or _MOST_CONNECTIONS, is_closed_loop=False)
-
-
-def memory_bytes(processes: int, prompt_tokens: int = 0) -> int:
-    """Estimates the peak of one AIPerf run. `prompt_tokens` counts all its requests."""
-    return _BASE_BYTES + processes * _BYTES_PER_PROCESS + prompt_tokens * _BYTES_PER_PROMPT_TOKEN
 
 
 def warmup_command(job: BenchmarkInput) -> AiperfCommand:
@@ -118,10 +95,6 @@ def point_command(job: BenchmarkInput, load: float) -> AiperfCommand:
     return replace(command, needs_prefix=workload.kind == "sharegpt")
 
 
-def _processes(spec: BenchmarkSpec, in_flight: int, *, is_closed_loop: bool) -> int:
-    return min(spec.processes or (_MOST_PROCESSES if is_closed_loop else _OPEN_LOOP_PROCESSES), in_flight)
-
-
 def _generated(input_tokens: int, output_tokens: int, requests: int) -> Flags:
     # With fewer entries than requests, prompts would be sent twice and answered from the cache.
     return {
@@ -136,7 +109,7 @@ def _generated(input_tokens: int, output_tokens: int, requests: int) -> Flags:
 def _command(job: BenchmarkInput, pace: Flags, requests: int, prompt_tokens: int, own: Flags) -> AiperfCommand:
     endpoint, concurrency = job.endpoint, pace.get("concurrency")
     in_flight = concurrency if isinstance(concurrency, int) else requests  # An open loop may have them all in flight.
-    processes = _processes(job.benchmark, in_flight, is_closed_loop=bool(concurrency))
+    processes = worker_processes(job.benchmark, in_flight, is_closed_loop=bool(concurrency))
     flags = {
         "model": endpoint.model,
         "tokenizer": endpoint.tokenizer,
@@ -168,7 +141,7 @@ def _command(job: BenchmarkInput, pace: Flags, requests: int, prompt_tokens: int
     env = {
         "HF_HUB_OFFLINE": "1",
         "PYTHONUNBUFFERED": "1",
-        "AIPERF_HTTP_CONNECTION_LIMIT": str(min(max(200, in_flight + 8), _MOST_CONNECTIONS)),
+        "AIPERF_HTTP_CONNECTION_LIMIT": str(min(max(200, in_flight + 8), MOST_CONNECTIONS)),
         "AIPERF_HTTP_SO_RCVTIMEO": "120",
         "AIPERF_SERVICE_PROFILE_CONFIGURE_TIMEOUT": "3600",
         "AIPERF_DATASET_CONFIGURATION_TIMEOUT": "3600",

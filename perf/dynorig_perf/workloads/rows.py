@@ -8,8 +8,6 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import msgspec
-
 from dynorig_perf.errors import InputError
 from dynorig_perf.text import stream_text
 
@@ -83,6 +81,8 @@ def _lines(chunks: Iterable[str]) -> Iterator[str]:
 
 def _items(chunks: Iterable[str], name: str) -> Iterator[str]:
     """Only the start of an item that is over the limit is decoded."""
+    import msgspec  # It is slow to import, and few files need it.
+
     with tempfile.TemporaryFile() as utf8:
         utf8.writelines(chunk.encode() for chunk in chunks)
         utf8.flush()

@@ -9,8 +9,8 @@ from dynorig.config.plan import Plan
 from dynorig.config.recipes import PATH_REMEDY, is_url
 from dynorig.config.sandbox_layer import HUB
 from dynorig_perf.errors import Advice, InputError, Problem
-from dynorig_perf.open_loop import FEW_ARRIVALS
 from dynorig_perf.quality import wilson_interval
+from dynorig_perf.significance import FEW_ARRIVALS
 from dynorig_perf.specs import AccuracySpec, BenchmarkSpec, SearchSpec, WorkloadSpec
 from dynorig_perf.workloads import sha256_of, unreachable_load
 from dynorig_perf.workloads.questions import GSM8K_ROWS, read_questions

@@ -15,7 +15,7 @@ from dynorig_components.kv_cache import WORKING_BYTES
 from dynorig_components.specs.cluster import ExistingSpec
 from dynorig_components.specs.deployment import MANIFEST_KEY, WorkerGroup
 from dynorig_perf.errors import Advice, Problem
-from dynorig_perf.runner.aiperf_command import memory_bytes, most_processes
+from dynorig_perf.specs import memory_bytes, most_processes
 
 _GIB = 2**30
 _RISKY_UNIFIED_FRACTION = 0.7

@@ -4,8 +4,6 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-import msgspec
-
 from dynorig.config.errors import one_of, shown
 from dynorig.config.plan import Plan
 from dynorig_components.manifests.pods import PRODUCT_LABEL
@@ -71,6 +69,7 @@ def _spec(plan: Plan) -> Iterator[Problem]:
 
 def _types(spec: dict[str, Any]) -> Iterator[Problem]:
     """Compares each value's type with Kubernetes' schema, at any depth."""
+    import msgspec
     from lightkube.models.core_v1 import PodSpec
 
     for name, value in spec.items():
