@@ -3,6 +3,7 @@
 Each command imports what it needs when it runs, so that `check` and `--help` start fast.
 """
 
+import copy
 import functools
 import io
 import sys
@@ -45,7 +46,7 @@ app = typer.Typer(
 )
 _STACK_COMMANDS = (run, check, render, preview, smoke, status, logs, park, down)
 for _command in (init, *_STACK_COMMANDS, measure, ladder, predict, tune, analyze, report, export):
-    app.command()(_reporting_interrupts(_command))
+    app.command(_command.__name__)(_reporting_interrupts(_command))
 app.command("import")(_reporting_interrupts(import_))
 app.command("list")(list_)
 app.add_typer(sandbox.app, name="sandbox")
@@ -71,8 +72,12 @@ def _options(
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
+    invoked = copy.copy(app)
+    # Typer would build the parser of every command.
+    if named := [command for command in app.registered_commands if command.name in sys.argv[1:2]]:
+        invoked.registered_commands, invoked.registered_groups = named, []
     try:
-        app()
+        invoked()
     except (InputError, RunError, OSError) as failure:
         print(printable(redact(f"error: {failure}"), lines=True), file=sys.stderr)
         sys.exit(2 if isinstance(failure, InputError) else 1)

@@ -183,7 +183,7 @@ def smoke(
         print(printable(answer, lines=True), flush=True)
     must_pass = True
     if prompt is None and not probe and ref.plan:
-        names, must_pass = ref.plan.benchmark.probes, ref.plan.benchmark.on_probe_failure == "fail"
+        names, must_pass = list(ref.plan.benchmark.probes), ref.plan.benchmark.on_probe_failure == "fail"
     results = server.probe(names)
     for result in results:
         # Without --probe, scripts read the answer alone from stdout.

@@ -85,9 +85,9 @@ def test_with_no_plan_a_teams_shared_owner_is_read_from_the_state(cloud, resourc
     assert cloud.pool_size() == 0
 
 
-def test_the_offline_checks_load_neither_pulumi_nor_boto3():
+def test_the_offline_checks_load_neither_pulumi_nor_boto3_nor_a_client():
     code = "import sys; from dynorig.checks.review import review; assert review('b200').ok; print(*sys.modules)"
 
     loaded = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, check=True).stdout
 
-    assert not {"pulumi", "boto3", "botocore"} & set(loaded.split())
+    assert not {"pulumi", "boto3", "botocore", "asyncio", "http", "ssl", "msgspec"} & set(loaded.split())

@@ -39,7 +39,7 @@ def test_a_servers_words_cannot_drive_the_terminal_in_progress_a_log_or_an_error
     def fail():
         raise RunError(f"{SAID}\nThe next step.")
 
-    monkeypatch.setattr(main, "app", fail)
+    monkeypatch.setattr(type(main.app), "__call__", lambda _: fail())
     say(SAID)
     Progress()(SAID)
     with pytest.raises(SystemExit):
