@@ -14,7 +14,7 @@ from pulumi import automation
 
 from dynorig.automation.progress import Progress
 from dynorig.automation.workspace import explained
-from dynorig.config.invocation import ALONE, INVOCATION_VARIABLE, Graph, Graphs, Invocation, split_resource_name
+from dynorig.config.invocation import ALONE, INVOCATION_VARIABLE, Graph, Graphs, ProgramInvocation, split_resource_name
 from dynorig_perf import events
 from dynorig_perf.errors import RunError
 
@@ -93,7 +93,7 @@ class Updates:
     def up(
         self,
         graphs: Sequence[Graph],
-        invocation: Invocation,
+        invocation: ProgramInvocation,
         *,
         refresh: bool,
         on_event: Callable[[events.Event], None],

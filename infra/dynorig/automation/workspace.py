@@ -18,7 +18,7 @@ from semver import VersionInfo
 
 from dynorig import tools
 from dynorig.automation.state import secrets_settings
-from dynorig.config.invocation import INVOCATION_VARIABLE, Invocation
+from dynorig.config.invocation import INVOCATION_VARIABLE, ProgramInvocation
 from dynorig.config.stack_file import PROGRAM, StackFile, find_root
 from dynorig.tools.cache import state_home
 from dynorig.tools.installers import PULUMI_VERSION
@@ -101,7 +101,7 @@ def scratch_stack(
     variables = scratch_variables(folder, [*path, cli]) | {
         "PULUMI_PYTHON_CMD": python,
         "GOGC": "400",  # Trades memory for CPU. A real stack keeps the default, because the AWS provider is large.
-        INVOCATION_VARIABLE: Invocation(root=root).model_dump_json(),
+        INVOCATION_VARIABLE: ProgramInvocation(root=root).model_dump_json(),
         **(env or {}),
     }
     return _open(stack_file.name, project, PulumiCli(cli / "pulumi", PULUMI_VERSION), variables, progress)

@@ -16,7 +16,7 @@ ALONE = 0
 """The position of a graph that shares the pool with no other. Those of a round count from 1."""
 
 
-class Invocation(Record):
+class ProgramInvocation(Record):
     root: Path | None = None
     """The project, or the user's folder outside one. Unset under bare Pulumi."""
     plan_file: Path | None = None
@@ -32,8 +32,8 @@ class Invocation(Record):
     """With no `plan_file`, the program resolves the plan from these two. In a preview, each commit has its own way."""
 
     @staticmethod
-    def current() -> "Invocation":
-        return Invocation.model_validate_json(os.environ.get(INVOCATION_VARIABLE, "{}"))
+    def current() -> "ProgramInvocation":
+        return ProgramInvocation.model_validate_json(os.environ.get(INVOCATION_VARIABLE, "{}"))
 
 
 def refuse_sandbox_state(cluster_kind: str) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from dynorig.automation.state import Deployed
 from dynorig.automation.updates import LockedError, UpdateError
 from dynorig.checks.findings import check
-from dynorig.config.invocation import ALONE, Graph, Invocation
+from dynorig.config.invocation import ALONE, Graph, ProgramInvocation
 from dynorig.lifecycle import teardown
 from dynorig.lifecycle.interrupts import Abandoned, Interrupts
 from dynorig.lifecycle.rounds import (
@@ -245,7 +245,9 @@ class Runner:
     def _update(self, watcher: Watcher, *, refresh: bool) -> None:
         """Runs `up`, and again without each graph that is refused before it starts, as for its image."""
         stack, trials = self._stack, self._trials
-        invocation = Invocation(root=stack.ref.root, releases_gpus=not self._keep, cluster_stays=not stack.is_temporary)
+        invocation = ProgramInvocation(
+            root=stack.ref.root, releases_gpus=not self._keep, cluster_stays=not stack.is_temporary
+        )
 
         def on_event(event: Event) -> None:
             if not (trial := trials.get(event.position)):

@@ -12,7 +12,7 @@ from pulumi import automation
 
 from dynorig import tools
 from dynorig.automation.workspace import explained, scratch_stack
-from dynorig.config.invocation import INVOCATION_VARIABLE, SANDBOX_VARIABLE, Invocation
+from dynorig.config.invocation import INVOCATION_VARIABLE, SANDBOX_VARIABLE, ProgramInvocation
 from dynorig.config.stack_file import REGION
 from dynorig.offline.provider import plugins
 from dynorig.preview.changes import Change, changes_of
@@ -50,7 +50,7 @@ class Rehearsal:
     def _pulumi(self, revision: Revision, sets: Sequence[str], *command: str) -> str:
         assert revision.file
         variables = {
-            INVOCATION_VARIABLE: Invocation(
+            INVOCATION_VARIABLE: ProgramInvocation(
                 root=revision.root, sets=list(sets), sandbox=self.sandbox
             ).model_dump_json(),
             SANDBOX_VARIABLE: str(self.folder / "sandbox"),

@@ -14,7 +14,7 @@ from dynorig.automation.state import PLAN_TYPE
 from dynorig.checks.findings import check
 from dynorig.clusters import kind_of
 from dynorig.clusters.moves import refuse_other_region
-from dynorig.config.invocation import Graph, Graphs, Invocation, refuse_sandbox_state
+from dynorig.config.invocation import Graph, Graphs, ProgramInvocation, refuse_sandbox_state
 from dynorig.config.layers import LayerReader
 from dynorig.config.merge import leaves
 from dynorig.config.resolve import resolve
@@ -41,7 +41,7 @@ def main() -> None:
     root.register_outputs(_UNFINISHED)
     outputs = _UNFINISHED
     try:
-        outputs = declare(Invocation.current())
+        outputs = declare(ProgramInvocation.current())
     except (InputError, RunError) as error:
         raise pulumi.RunError(str(error)) from None
     finally:
@@ -49,7 +49,7 @@ def main() -> None:
             pulumi.export(name, value)
 
 
-def declare(invocation: Invocation) -> dict[str, Any]:
+def declare(invocation: ProgramInvocation) -> dict[str, Any]:
     root = invocation.root or find_root(Path.cwd()) or Path.cwd()
     graphs = _graphs(invocation, root)
     plan = host_plan(graphs)
@@ -107,7 +107,7 @@ def _worker_values(graphs: list[Graph]) -> dict[str, str]:
     return values
 
 
-def _graphs(invocation: Invocation, root: Path) -> list[Graph]:
+def _graphs(invocation: ProgramInvocation, root: Path) -> list[Graph]:
     if invocation.stack_file:
         _refuse_settings_beyond(invocation.stack_file)
     if invocation.plan_file:

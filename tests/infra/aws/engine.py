@@ -6,7 +6,7 @@ import subprocess
 
 from dynorig import tools
 from dynorig.automation.workspace import scratch_stack
-from dynorig.config.invocation import INVOCATION_VARIABLE, Invocation
+from dynorig.config.invocation import INVOCATION_VARIABLE, ProgramInvocation
 from dynorig.config.stack_file import read_stack
 from tests.infra.aws.faults import Scenario, faulty_plugins
 from tests.infra.aws.stacks import ROOT
@@ -61,7 +61,7 @@ class OfflineStack:
         env = {
             **os.environ,
             **self._workspace.env_vars,
-            INVOCATION_VARIABLE: Invocation(root=ROOT, sets=[*self._sets, *sets]).model_dump_json(),
+            INVOCATION_VARIABLE: ProgramInvocation(root=ROOT, sets=[*self._sets, *sets]).model_dump_json(),
             "PULUMI_DEBUG_COMMANDS": "true",
             **STATE_WRITTEN_ONCE,
         }
