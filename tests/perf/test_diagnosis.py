@@ -10,15 +10,15 @@ from hypothesis import strategies as st
 from dynorig_perf.records import RequestOutcome, RequestRecord
 from dynorig_perf.result import Point, RequestCounts
 from dynorig_perf.telemetry.diagnosis import diagnose
-from dynorig_perf.telemetry.prometheus import Signal
 from dynorig_perf.telemetry.samples import (
     GroupSettings,
-    Sample,
     Series,
     ServerSettings,
     SettingNames,
+    Signal,
     Source,
     Telemetry,
+    TimedSample,
 )
 
 START = 1_800_000_000
@@ -48,7 +48,7 @@ def closed_loop(concurrency, room, *, waves=8, prefill=0.02, decode=4.0, prompt=
 def steady(role, name="one", engine=None, per_second=(), **values):
     """Gauges that stay level, and counters that grow `per_second`."""
     samples = [
-        Sample(START + at, values | {counter: rate * at for counter, rate in dict(per_second).items()})
+        TimedSample(START + at, values | {counter: rate * at for counter, rate in dict(per_second).items()})
         for at in range(400)
     ]
     return Series(Source(name, role, engine), samples)
@@ -168,6 +168,17 @@ def test_metrics_of_another_server_or_of_other_traffic_name_nothing(held):
     worker = steady("aggregated", engine="llamacpp", running=1, waiting=held - 1)
 
     assert diagnosed(20, closed_loop(20, 8), [worker]).cause == "unknown"
+
+
+@pytest.mark.parametrize("frontend", [[], [steady("frontend", inFlight=8)]])
+def test_an_idle_server_is_left_out_unless_it_is_one_of_the_deployed_workers(frontend):
+    busy = steady("aggregated", "busy", "vllm", running=2, waiting=6, kvUsage=0.2)
+    idle = steady("aggregated", "idle", "vllm", running=0, waiting=0, kvUsage=0)
+
+    alone, beside = (diagnosed(8, closed_loop(8, 2), [*frontend, *each]) for each in ([busy], [busy, idle]))
+
+    assert (beside.cause, beside.evidence) == ("batchLimit", f"{alone.evidence} Left out for having no request: idle.")
+    assert diagnosed(8, closed_loop(8, 2), [*frontend, busy, idle], deployed(2, 2)).cause == "imbalance"
 
 
 def test_a_limit_for_each_rank_is_not_taken_for_the_workers():

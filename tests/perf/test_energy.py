@@ -6,7 +6,7 @@ import time
 import pytest
 
 from dynorig_perf.telemetry.gpus import local_gpus, read_rows
-from dynorig_perf.telemetry.samples import Sample, Source, Telemetry
+from dynorig_perf.telemetry.samples import Source, Telemetry, TimedSample
 from dynorig_perf.telemetry.summary import with_telemetry
 from dynorig_perf.verdict import judge
 from tests.perf.exports import START_NS, in_a_row, write_export
@@ -39,7 +39,7 @@ def power(seconds):
 
 def readings(gpu, phase=0.3, missing=()):
     times = (second + phase for second in range(-2, SECONDS + 2) if second not in missing)
-    return [(Source(gpu, "gpu"), Sample(START + at, {"watts": power(at)})) for at in times]
+    return [(Source(gpu, "gpu"), TimedSample(START + at, {"watts": power(at)})) for at in times]
 
 
 @pytest.fixture
@@ -65,7 +65,9 @@ def test_joules_per_token_are_within_2_percent_of_scripted_power(point, phase):
         pytest.param(readings("b", missing=range(4)), id="a late start"),
         pytest.param(readings("b", missing=range(26, 30)), id="an early end"),
         pytest.param(readings("b") + readings("c"), id="a GPU too many"),
-        pytest.param([(source, Sample(each.at, {"utilization": 1})) for source, each in readings("b")], id="no power"),
+        pytest.param(
+            [(source, TimedSample(each.at, {"utilization": 1})) for source, each in readings("b")], id="no power"
+        ),
     ],
 )
 def test_energy_is_null_unless_every_gpu_was_sampled_throughout(point, others):

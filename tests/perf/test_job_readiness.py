@@ -163,12 +163,12 @@ def test_a_followers_gpus_are_sampled_and_its_metrics_are_not():
         each["status"]["podIP"] = f"127.0.0.{number + 1}"
         each["spec"]["containers"][0] |= {
             "ports": [{"name": "system", "containerPort": 9090}],
-            "lifecycle": {"postStart": {"exec": {"command": ["python3", str(nvidia_smi.PORT)]}}},
+            "lifecycle": {"postStart": {"exec": {"command": ["python3", nvidia_smi.FIELDS, "19401"]}}},
         }
 
     samplers = pod_samplers(Endpoint(url="", model="m", tokenizer="m", pods=watched(1, nodes=2)), pods)
 
-    gpus = [f"http://127.0.0.{number}:{nvidia_smi.PORT}" for number in (1, 2)]
+    gpus = [f"http://127.0.0.{number}:19401" for number in (1, 2)]
     assert [each.url for each in samplers] == ["http://127.0.0.1:9090/metrics", *gpus]
 
 

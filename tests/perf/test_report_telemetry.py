@@ -7,7 +7,7 @@ import pytest
 from dynorig_perf.report import files, over_time, page
 from dynorig_perf.report.runs import name_runs
 from dynorig_perf.result import Diagnosis, Provenance
-from dynorig_perf.telemetry.samples import TELEMETRY, Sample, Source, Telemetry, write_telemetry
+from dynorig_perf.telemetry.samples import TELEMETRY, Source, Telemetry, TimedSample, write_telemetry
 from dynorig_perf.verdict import judge
 from tests.perf.exports import in_a_row, point, result, write_export
 from tests.perf.test_reports import HOSTILE, Page, from_csv, from_markdown, shown, squeezed
@@ -47,7 +47,7 @@ def run(tmp_path):
 
 def sample(run, sources, seconds=range(-2, 45)):
     start = run.requests_of(run.points[0])[0].start_ns / 1e9
-    samples = [(source, Sample(start + at + 0.5, values)) for source, values in sources.items() for at in seconds]
+    samples = [(source, TimedSample(start + at + 0.5, values)) for source, values in sources.items() for at in seconds]
     write_telemetry(Telemetry.of(samples), run.folder / "c1")
 
 

@@ -13,8 +13,17 @@ from hypothesis import strategies as st
 
 from dynorig_perf.errors import InputError
 from dynorig_perf.telemetry.poller import CLIENT, ClientCpu, MetricsUrl, Poller
-from dynorig_perf.telemetry.prometheus import ENGINES, Signal, read_page
-from dynorig_perf.telemetry.samples import TELEMETRY, Sample, Series, Source, Telemetry, read_telemetry, write_telemetry
+from dynorig_perf.telemetry.prometheus import ENGINES, read_page
+from dynorig_perf.telemetry.samples import (
+    TELEMETRY,
+    Series,
+    Signal,
+    Source,
+    Telemetry,
+    TimedSample,
+    read_telemetry,
+    write_telemetry,
+)
 from dynorig_perf.telemetry.summary import summarize_server
 
 VLLM = """\
@@ -120,13 +129,13 @@ def test_a_source_that_hangs_or_fails_costs_no_other_source():
 
 
 def test_a_counter_that_starts_again_still_gives_its_increase():
-    samples = [Sample(at, {"preemptions": count}) for at, count in enumerate([10, 14, 1, 3])]
+    samples = [TimedSample(at, {"preemptions": count}) for at, count in enumerate([10, 14, 1, 3])]
 
     assert Series(Source("w", "decode"), samples).increase(Signal.PREEMPTIONS) == 7
 
 
 def test_the_counters_of_replicas_that_answer_in_turn_give_no_increase():
-    samples = [Sample(at, {"preemptions": count}) for at, count in enumerate([900, 1000, 900, 1000, 900])]
+    samples = [TimedSample(at, {"preemptions": count}) for at, count in enumerate([900, 1000, 900, 1000, 900])]
 
     assert summarize_server(Telemetry([Series(Source("w", "decode"), samples)])).preemptions is None
 
@@ -154,7 +163,7 @@ def test_the_summary_adds_up_workers_and_leaves_null_what_none_emitted():
     def worker(name, *rows):
         signals = ["running", "waiting", "kvUsage", "preemptions", "prefixHits", "prefixQueries", "drafts"]
         values = [dict(zip([*signals, "acceptedTokens"], row, strict=True)) for row in rows]
-        return [(Source(name, "aggregated", "vllm"), Sample(at, each)) for at, each in enumerate(values)]
+        return [(Source(name, "aggregated", "vllm"), TimedSample(at, each)) for at, each in enumerate(values)]
 
     first = worker("a", [2, 0, 0.1, 5, 100, 100, 10, 10], [4, 6, 0.3, 8, 130, 200, 20, 30])
     second = worker("b", [1, 0, 0.5, 0, 0, 0, 0, 0], [3, 0, 0.9, 1, 20, 100, 10, 10])
@@ -193,7 +202,10 @@ def test_a_busy_client_process_shows_unless_it_only_analyzes_records(title, coun
 def test_samples_read_back_as_they_were_written(tmp_path):
     worker = Source('pod "1"', "prefill", "vllm")
     telemetry = Telemetry.of(
-        [(worker, Sample(1e9 + 1.5, {"running": 2, "kvUsage": 0.125})), (worker, Sample(1e9 + 0.25, {"running": 1}))]
+        [
+            (worker, TimedSample(1e9 + 1.5, {"running": 2, "kvUsage": 0.125})),
+            (worker, TimedSample(1e9 + 0.25, {"running": 1})),
+        ]
     )
 
     assert read_telemetry(tmp_path) == Telemetry()
@@ -225,7 +237,7 @@ def test_an_hour_of_eight_workers_with_every_signal_is_under_5_mb(tmp_path):
         for index in map(str, range(8)):
             rows[Source(index, "aggregated", "vllm")], rows[Source(index, "gpu")] = worker, gpu
             rows[Source(index, "router")] = {"decodeBlocks": 65_536, "prefillTokens": 250_000}
-        samples += [(source, Sample(at, values)) for source, values in rows.items()]
+        samples += [(source, TimedSample(at, values)) for source, values in rows.items()]
     assert {reading.signal for reading in ENGINES["vllm"]} <= worker.keys()
 
     write_telemetry(Telemetry.of(samples), tmp_path)

@@ -4,6 +4,7 @@ Only the engine's own container sees exactly its GPUs, so a postStart hook start
 it is written, and no container, privilege or right is added.
 """
 
+import itertools
 import re
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
@@ -85,8 +86,14 @@ def sample_gpus(component: Component, group: WorkerGroup) -> None:
     has_hook = component.main.get("lifecycle", {}).get("postStart")
     if not group.gpus or has_hook or component.pod.get("hostNetwork") or not (runner := _runner(component, group)):
         return
-    command = [*runner, Path(nvidia_smi.__file__).read_text(encoding="utf-8"), str(nvidia_smi.PORT)]
+    command = [*runner, Path(nvidia_smi.__file__).read_text(encoding="utf-8"), str(_free_port(component))]
     component.main.setdefault("lifecycle", {})["postStart"] = {"exec": {"command": command}}
+
+
+def _free_port(component: Component) -> int:
+    """A port that no flag, variable or container of the pod names. The reader would take it before its owner starts."""
+    named = set(re.findall(r"\d+", str([component.fields, component.env])))
+    return next(port for port in itertools.count(nvidia_smi.PORT) if str(port) not in named)
 
 
 def _runner(component: Component, group: WorkerGroup) -> list[str] | None:

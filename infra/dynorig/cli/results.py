@@ -15,7 +15,15 @@ from dynorig_perf.text import printable
 if TYPE_CHECKING:
     from dynorig_perf.report.runs import Run
 
-DEFAULT_TOLERANCE_PERCENT = 5
+_DEFAULT_TOLERANCE_PERCENT = 5
+_MAX_GPUS = _MAX_HOURLY_USD = 1_000_000
+_HEADINGS = {"gpus": "GPUs", "bestOutputTokensPerSecond": "Best tok/s"}
+
+
+class Kind(StrEnum):
+    RECIPES = "recipes"
+    STACKS = "stacks"
+    RESULTS = "results"
 
 
 def report(
@@ -34,7 +42,7 @@ def report(
         typer.Option(
             min=0,
             metavar="PERCENT",
-            show_default=str(DEFAULT_TOLERANCE_PERCENT),
+            show_default=str(_DEFAULT_TOLERANCE_PERCENT),
             help="How far a metric may be from the baseline, or from its usual value.",
         ),
     ] = None,
@@ -59,13 +67,13 @@ def report(
     if tolerance is not None and not baseline and not history:
         raise InputError("--tolerance has nothing to apply to. Add --baseline RESULT or --history.")
     if tolerance is not None and not math.isfinite(tolerance):
-        raise InputError(f"--tolerance is {tolerance}. Give a percentage, such as {DEFAULT_TOLERANCE_PERCENT}.")
+        raise InputError(f"--tolerance is {tolerance}. Give a percentage, such as {_DEFAULT_TOLERANCE_PERCENT}.")
     paths = _find(results)
     loaded = [store.load(path) for path in paths.values()]
     limits = parse_limits(SloSpec, "--slo", slo)
     runs = name_runs(loaded, [path.parent for path in paths.values()], limits)
     comparison = None
-    percent = DEFAULT_TOLERANCE_PERCENT if tolerance is None else tolerance
+    percent = _DEFAULT_TOLERANCE_PERCENT if tolerance is None else tolerance
     if baseline:
         others = _find(baseline)
         earlier = name_runs([store.load(path) for path in others.values()])
@@ -77,7 +85,7 @@ def report(
     extra = [demand_table([measured_capacity(run) for run in shown], demand, simulated_mark(shown))] if demand else []
     conclusion, tables = history_of(histories)
     if history and comparison and comparison.failures:
-        conclusion += " The baseline is not met."  # A slow drift widens the usual range, but still fails here.
+        conclusion += " The baseline is not met."  # Noisy nights widen the usual range, but not this limit.
     extra += tables
     extra += [comparison.table] if comparison else []
     if output is None and not history:
@@ -91,40 +99,6 @@ def report(
         terminal.show_table(table, Console())
     if comparison and comparison.failures:
         raise RunError("\n  ".join(["The baseline is not met.", *comparison.failures]))
-
-
-def _sides(results: dict[Path, "Run"], baseline: dict[Path, "Run"]) -> tuple[list["Run"], list["Run"]]:
-    """The runs to judge, and those to judge them by. If both name the same runs, the newest is judged."""
-    from dynorig_perf.report.runs import by_date
-
-    if len(baseline) == 1 and results.keys() != baseline.keys():
-        return [*results.values()], [*baseline.values()]
-    judged = {path: run for path, run in results.items() if path not in baseline} or results
-    if results.keys() == baseline.keys():
-        newest = by_date([*results.values()])[-1]
-        judged = {path: run for path, run in results.items() if run is newest}
-    return [*judged.values()], [run for path, run in baseline.items() if path not in judged]
-
-
-def _find(given: list[Path]) -> dict[Path, Path]:
-    """Each result's file once, by its real path."""
-    return {path.resolve(): path for each in given for path in _results_in(each)}
-
-
-def _results_in(given: Path) -> list[Path]:
-    """Leaves out the trials of any search below `given`, because most of them replay only a part of the workload."""
-    from dynorig.tune.trials import FILE_NAME
-    from dynorig_perf import store
-
-    found = store.find(given)
-    searches = [file.parent for file in sorted(given.glob(f"*/**/{FILE_NAME}"))]
-    others = [path for path in found if not any(path.is_relative_to(folder) for folder in searches)]
-    for folder in searches if others else ():
-        typer.echo(f"The trials in {folder} are left out. Name that folder to include them.", err=True)
-    return others or found
-
-
-_MAX_GPUS = _MAX_HOURLY_USD = 1_000_000
 
 
 def analyze(
@@ -149,9 +123,6 @@ def analyze(
     ] = 1,
 ) -> None:
     """Compute and verify the metrics of AIPerf exports, from their per-request records. Exits 1 if one is not valid."""
-    import json
-    import math
-
     from rich.console import Console
 
     from dynorig.lifecycle.folders import locked
@@ -191,15 +162,6 @@ def analyze(
         raise RunError("\n".join(map(printable, lines)))
 
 
-_HEADINGS = {"gpus": "GPUs", "bestOutputTokensPerSecond": "Best tok/s"}
-
-
-class Kind(StrEnum):
-    RECIPES = "recipes"
-    STACKS = "stacks"
-    RESULTS = "results"
-
-
 def list_(
     kind: Annotated[Kind | None, typer.Argument(help="List only these.", case_sensitive=False)] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
@@ -221,6 +183,37 @@ def list_(
     for title, entries in found.items():
         cells = ({_HEADINGS.get(key, key.capitalize()): _cell(value) for key, value in e.items()} for e in entries)
         show_table(build(title.capitalize(), map(Row, cells), notes=[] if entries else ["None."]), Console())
+
+
+def _sides(results: dict[Path, "Run"], baseline: dict[Path, "Run"]) -> tuple[list["Run"], list["Run"]]:
+    """The runs to judge, and those to judge them by. If both name the same runs, the newest is judged."""
+    from dynorig_perf.report.runs import by_date
+
+    if len(baseline) == 1 and results.keys() != baseline.keys():
+        return [*results.values()], [*baseline.values()]
+    judged = {path: run for path, run in results.items() if path not in baseline} or results
+    if results.keys() == baseline.keys():
+        newest = by_date([*results.values()])[-1]
+        judged = {path: run for path, run in results.items() if run is newest}
+    return [*judged.values()], [run for path, run in baseline.items() if path not in judged]
+
+
+def _find(given: list[Path]) -> dict[Path, Path]:
+    """Each result's file once, by its real path."""
+    return {path.resolve(): path for each in given for path in _results_in(each)}
+
+
+def _results_in(given: Path) -> list[Path]:
+    """Leaves out the trials of any search below `given`, because most of them replay only a part of the workload."""
+    from dynorig.tune.trials import FILE_NAME
+    from dynorig_perf import store
+
+    found = store.find(given)
+    searches = [file.parent for file in sorted(given.glob(f"*/**/{FILE_NAME}"))]
+    others = [path for path in found if not any(path.is_relative_to(folder) for folder in searches)]
+    for folder in searches if others else ():
+        typer.echo(f"The trials in {folder} are left out. Name that folder to include them.", err=True)
+    return others or found
 
 
 def _cell(value: object) -> str:

@@ -1,4 +1,4 @@
-"""Asks a server what it serves and which parts of the API it has, so that a mistake fails before AIPerf starts."""
+"""Finds a server's model, the parts of the API that it has and its tokenizer, so that a mistake fails early."""
 
 import re
 import subprocess
@@ -36,6 +36,10 @@ _LONG_TRIAL_TOKENS = 512
 _SHORT_PROMPT = "Reply with only the word OK."
 _QUERY_SIGNS = "%&=+/?:@!$'()*,;"
 _CONTEXT_KEYS = ("max_model_len", "context_window", "context_length", "max_context_length")
+_FILES = ("tokenizer*", "config.json", "special_tokens_map.json", "vocab.*", "merges.txt", "*.model", "*.jinja")
+_DOWNLOAD = "import sys, huggingface_hub as hub; print(hub.snapshot_download(sys.argv[1], allow_patterns=sys.argv[2:]))"
+_GUESS_SECONDS = 15
+_GENERIC_CONFIG = '{"tokenizer_class": "PreTrainedTokenizerFast"}'
 
 
 @dataclass(frozen=True)
@@ -80,23 +84,10 @@ def read_url(text: str, api_key: ApiKey | None = None) -> list[HttpTransport]:
     return [as_written, below_v1] if base != path or re.search(r"/v\d", path) else [below_v1, as_written]
 
 
-def _answering(places: list[HttpTransport], model: str | None) -> HttpTransport:
-    """The place that lists models, or else the one that chats. Failing both, the first gives the error."""
-    if len(places) == 1:
-        return places[0]
-    for place in places:
-        if listed_models(ServerClient(place).get(MODELS).json):
-            return place
-    if model:
-        for place in places:
-            if ServerClient(place).stream_chat(_request(model, _SHORT_PROMPT), max_chunks=1).chunks:
-                return place
-    return places[0]
-
-
 def discover(
     url: str, model: str | None, api_key: ApiKey | None = None, workload: WorkloadSpec | None = None
 ) -> Discovered:
+    """Asks the server with a few short requests. Raises InputError or RunError if it cannot be measured."""
     transport = _answering(read_url(url, api_key), model)
     client = ServerClient(transport)
     entry = _model_entry(client, model)
@@ -121,6 +112,49 @@ def discover(
         abilities=abilities.model_copy(update={"keep_alive": keep_alive}),
         simulated=is_simulated(client.read(HEALTH)),
     )
+
+
+def chosen_tokenizer(name: str, aiperf: Path) -> Path:
+    """The folder of the tokenizer that `--tokenizer` names."""
+    path = Path(name).expanduser().absolute()
+    if path.exists():
+        return _require_tokenizer(path if path.is_dir() else path.parent, name)
+    return _download(name, aiperf, (*_FILES, "*.py"), None)
+
+
+def models_tokenizer(repository: str, aiperf: Path) -> Path | None:
+    """The folder of the served model's tokenizer, if Hugging Face or its local cache has one under that name."""
+    if re.fullmatch(r"[\w.-]+/[\w.-]+", repository):
+        try:
+            folder = _download(repository, aiperf, _FILES, _GUESS_SECONDS)
+        except (InputError, subprocess.TimeoutExpired):
+            return None
+        config = folder / "tokenizer_config.json"
+        needs_code = config.is_file() and b'"auto_map"' in config.read_bytes()
+        return None if needs_code else folder
+    return None
+
+
+def generic_tokenizer(aiperf: Path, folder: Path, progress: Progress) -> Path:
+    """Creates `folder` with a tokenizer that belongs to no model."""
+    folder.mkdir()
+    (folder / "tokenizer.json").symlink_to(generated_tokenizer(aiperf, progress, 16_384) / "tokenizer.json")
+    (folder / "tokenizer_config.json").write_text(_GENERIC_CONFIG)
+    return folder
+
+
+def _answering(places: list[HttpTransport], model: str | None) -> HttpTransport:
+    """The place that lists models, or else the one that chats. Failing both, the first gives the error."""
+    if len(places) == 1:
+        return places[0]
+    for place in places:
+        if listed_models(ServerClient(place).get(MODELS).json):
+            return place
+    if model:
+        for place in places:
+            if ServerClient(place).stream_chat(_request(model, _SHORT_PROMPT), max_chunks=1).chunks:
+                return place
+    return places[0]
 
 
 def _model_entry(client: ServerClient, model: str | None) -> Json:
@@ -223,40 +257,6 @@ def _llama_cpp_context(client: ServerClient) -> object:
     return settings.get("n_ctx") if isinstance(settings, dict) else None
 
 
-_FILES = ("tokenizer*", "config.json", "special_tokens_map.json", "vocab.*", "merges.txt", "*.model", "*.jinja")
-_DOWNLOAD = "import sys, huggingface_hub as hub; print(hub.snapshot_download(sys.argv[1], allow_patterns=sys.argv[2:]))"
-_GUESS_SECONDS = 15
-_GENERIC_CONFIG = '{"tokenizer_class": "PreTrainedTokenizerFast"}'
-
-
-def chosen_tokenizer(name: str, aiperf: Path) -> Path:
-    """The folder of the tokenizer that `--tokenizer` names."""
-    path = Path(name).expanduser().absolute()
-    if path.exists():
-        return _require_tokenizer(path if path.is_dir() else path.parent, name)
-    return _download(name, aiperf, (*_FILES, "*.py"), None)
-
-
-def models_tokenizer(repository: str, aiperf: Path) -> Path | None:
-    """The folder of the served model's tokenizer, if Hugging Face or its local cache has one under that name."""
-    if re.fullmatch(r"[\w.-]+/[\w.-]+", repository):
-        try:
-            folder = _download(repository, aiperf, _FILES, _GUESS_SECONDS)
-        except (InputError, subprocess.TimeoutExpired):
-            return None
-        config = folder / "tokenizer_config.json"
-        needs_code = config.is_file() and b'"auto_map"' in config.read_bytes()
-        return None if needs_code else folder
-    return None
-
-
-def generic_tokenizer(aiperf: Path, folder: Path, progress: Progress) -> Path:
-    folder.mkdir()
-    (folder / "tokenizer.json").symlink_to(generated_tokenizer(aiperf, progress, 16_384) / "tokenizer.json")
-    (folder / "tokenizer_config.json").write_text(_GENERIC_CONFIG)
-    return folder
-
-
 def _download(repository: str, aiperf: Path, files: tuple[str, ...], seconds: float | None) -> Path:
     command = [str(aiperf / "bin/python"), "-I", "-c", _DOWNLOAD, repository, *files]
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=seconds)
@@ -266,7 +266,7 @@ def _download(repository: str, aiperf: Path, files: tuple[str, ...], seconds: fl
             f"--tokenizer: {repository} is not a folder, and Hugging Face does not give it ({redact(causes[-1])}). "
             "Check the name, and set HF_TOKEN for a gated model."
         )
-    return _require_tokenizer(Path(done.stdout.splitlines()[-1]), repository)
+    return _require_tokenizer(Path(done.stdout.splitlines()[-1]).absolute(), repository)
 
 
 def _require_tokenizer(folder: Path, name: str) -> Path:

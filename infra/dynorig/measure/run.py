@@ -1,11 +1,10 @@
 """Measures a URL, and saves the result."""
 
-import os
 import re
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
@@ -23,7 +22,6 @@ from dynorig_perf.errors import InputError, RunError
 from dynorig_perf.job.inputs import BenchmarkInput, StagedWorkload, StagingInput
 from dynorig_perf.job.stage import is_url, stage_questions, stage_workload
 from dynorig_perf.result import Result
-from dynorig_perf.runner.aiperf_hooks import CACHED_TOKENIZER, as_hub_cache
 from dynorig_perf.runner.benchmark import BenchmarkRunner, require_reachable_load
 from dynorig_perf.runner.result_writer import ResultWriter, new_run_id
 from dynorig_perf.runner.server import ServerStart
@@ -68,7 +66,7 @@ class Measured:
 
 @dataclass
 class _UnwatchedServer:
-    """Someone else runs it, so it cannot be watched."""
+    """A `Server` that someone else runs, so that a restart cannot be seen."""
 
     simulated: bool
     samplers: Sequence[Sampler]
@@ -85,12 +83,16 @@ class _UnwatchedServer:
 
 
 def measure(request: MeasureRequest, log: Progress) -> Measured:
-    """Raises for whatever goes wrong before the first point. Sets HF_HUB_CACHE for the AIPerf that it starts."""
-    with locked(request.out), tempfile.TemporaryDirectory(prefix="dynorig-") as copies:
-        return _measure(request, Path(copies), log)
+    """Benchmarks the server and saves the result. Raises only for what goes wrong before the first point."""
+    with (
+        locked(request.out),
+        tempfile.TemporaryDirectory(prefix="dynorig-") as scratch,
+        local_gpus(request.local_gpus) if request.local_gpus else nullcontext() as gpus,
+    ):
+        return _measure(request, Path(scratch), gpus, log)
 
 
-def _measure(request: MeasureRequest, copies: Path, log: Progress) -> Measured:
+def _measure(request: MeasureRequest, scratch: Path, gpus: Sampler | None, log: Progress) -> Measured:
     settings = read_settings(request.like, request.sets, request.cwd)
     for warning in settings.warnings:
         log(f"warning: {warning}")
@@ -99,64 +101,58 @@ def _measure(request: MeasureRequest, copies: Path, log: Progress) -> Measured:
     log(f"{server.url} serves {server.model}" + (f", with a context of {context:,} tokens" if context else ""))
     name = request.name or (settings.like.stack if settings.like else _folder_name(server.model))
     require_writable(request.out or request.cwd / "results" / name, "Fix that, or pass another --out DIR.")
-    workload = _stage(settings.benchmark.workload, context, copies, log)
+    workload = _stage(settings.benchmark.workload, context, scratch, log)
     accuracy = settings.benchmark.accuracy
-    questions = stage_questions(accuracy, _staging_folder(accuracy.source, copies), log) if accuracy else None
+    questions = stage_questions(accuracy, _staging_folder(accuracy.source, scratch), log) if accuracy else None
     tools = aiperf.aiperf_environment(log)
-    with tempfile.TemporaryDirectory(prefix="dynorig-") as scratch, ExitStack() as sampling:
-        source = request.tokenizer or _tokenizer_repository(settings, server)
-        own = (chosen_tokenizer if request.tokenizer else models_tokenizer)(source, tools)
-        if not own and not server.abilities.usage:
-            raise InputError(
-                "The server does not count tokens, and its model's tokenizer was not found. "
-                "Pass --tokenizer with a Hugging Face repository or a folder."
-            )
-        files = own or generic_tokenizer(tools, Path(scratch, "generic"), log)
-        os.environ["HF_HUB_CACHE"] = str(as_hub_cache(files, Path(scratch, "hub")))
-        endpoint = Endpoint(
-            url=server.url,
-            api_path=server.api_path,
-            query=server.query,
-            model=server.model,
-            tokenizer=CACHED_TOKENIZER,
-            # The server names a guessed tokenizer, so only one that the user chose can be trusted.
-            trust_tokenizer_code=bool(request.tokenizer) and settings.benchmark.trust_tokenizer_code,
-            context_length=context,
-            gpus=request.gpus,
-            abilities=server.abilities,
-            api_key=request.api_key,
+    source = request.tokenizer or _tokenizer_repository(settings, server)
+    own = (chosen_tokenizer if request.tokenizer else models_tokenizer)(source, tools)
+    if not own and not server.abilities.usage:
+        raise InputError(
+            "The server does not count tokens, and its model's tokenizer was not found. "
+            "Pass --tokenizer with a Hugging Face repository or a folder."
         )
-        job = BenchmarkInput(
-            stack=name,
-            benchmark=settings.benchmark,
-            endpoint=endpoint,
-            workload=workload,
-            questions=questions,
-            settings=settings_of_any_server(),
-        )
-        require_reachable_load(job)
-        run_id = new_run_id(uuid.uuid4().hex)
-        folder = (request.out or request.cwd / "results" / name / run_id).absolute()
-        prepare_out(folder, log)
-        python = str(tools / "bin/python")
-        unsampled: list[str] = []
-        samplers: list[Sampler] = [*metrics_pages(endpoint, request.metrics, unsampled.append)]
-        if request.local_gpus:
-            samplers.append(sampling.enter_context(local_gpus(request.local_gpus)))
-        benchmark = BenchmarkRunner(
-            job,
-            _UnwatchedServer(server.simulated, samplers),
-            folder,
-            log=log,
-            aiperf_python=python,
-            run_id=run_id,
-            grace_seconds=20,
-            served_model=server.served_model,
-        )
-        _describe(benchmark.writer, request, settings, endpoint, source if own else None)
-        notes = [*benchmark.writer.result.notes, *_unknowns(request, settings, server, has_tokenizer=bool(own))]
-        benchmark.writer.update(notes=[*notes, *unsampled])
-        return _run(benchmark, folder)
+    endpoint = Endpoint(
+        url=server.url,
+        api_path=server.api_path,
+        query=server.query,
+        model=server.model,
+        tokenizer=str(own or generic_tokenizer(tools, scratch / "tokenizer", log)),
+        # The server names a guessed tokenizer, so only one that the user chose can be trusted.
+        trust_tokenizer_code=bool(request.tokenizer) and settings.benchmark.trust_tokenizer_code,
+        context_length=context,
+        gpus=request.gpus,
+        abilities=server.abilities,
+        api_key=request.api_key,
+    )
+    job = BenchmarkInput(
+        stack=name,
+        benchmark=settings.benchmark,
+        endpoint=endpoint,
+        workload=workload,
+        questions=questions,
+        settings=settings_of_any_server(),
+    )
+    require_reachable_load(job)
+    run_id = new_run_id(uuid.uuid4().hex)
+    folder = (request.out or request.cwd / "results" / name / run_id).absolute()
+    prepare_out(folder, log)
+    unsampled: list[str] = []
+    pages = metrics_pages(endpoint, request.metrics, unsampled.append)
+    benchmark = BenchmarkRunner(
+        job,
+        _UnwatchedServer(server.simulated, [*pages, gpus] if gpus else pages),
+        folder,
+        log=log,
+        aiperf_python=str(tools / "bin/python"),
+        run_id=run_id,
+        grace_seconds=20,
+        served_model=server.served_model,
+    )
+    _describe(benchmark.writer, request, settings, endpoint, source if own else None)
+    notes = [*benchmark.writer.result.notes, *_unknowns(request, settings, server, has_tokenizer=bool(own))]
+    benchmark.writer.update(notes=[*notes, *unsampled])
+    return _run(benchmark, folder)
 
 
 def _tokenizer_repository(settings: Settings, server: Discovered) -> str:
@@ -180,18 +176,18 @@ def _folder_name(model: str) -> str:
     return re.sub(r"[^a-z0-9.]+", "-", model.rstrip("/").rpartition("/")[2].lower()).strip("-.")[:60] or "endpoint"
 
 
-def _staging_folder(source: str | None, copies: Path) -> Path:
+def _staging_folder(source: str | None, scratch: Path) -> Path:
     """What was fetched is kept for the next run. The copy of a local file ends with this one."""
     if source and not is_url(source):
-        return copies
+        return scratch
     folder = cache_folder() / "workloads"
     folder.mkdir(parents=True, exist_ok=True, mode=0o700)  # Prompts may be private.
     return folder
 
 
-def _stage(workload: WorkloadSpec, context: int | None, copies: Path, log: Progress) -> StagedWorkload | None:
+def _stage(workload: WorkloadSpec, context: int | None, scratch: Path, log: Progress) -> StagedWorkload | None:
     if workload.source:
-        folder = _staging_folder(workload.source, copies)
+        folder = _staging_folder(workload.source, scratch)
         return stage_workload(StagingInput(workload=workload, context_length=context), folder, log)
     if context and (length := (workload.input_tokens or 0) + (workload.output_tokens or 0)) > context:
         raise InputError(

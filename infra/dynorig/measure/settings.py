@@ -38,6 +38,7 @@ _REQUESTS, _OPEN_LOOP_REQUESTS = 48, 200
 _CAP_SECONDS = 20
 _MOST_PROCESSES = 8
 _JOB_ONLY = ("enabled", "name", "image", "rerun", "cpus")
+_PATH = "/metrics"
 
 
 class _Serving(Spec):
@@ -47,6 +48,13 @@ class _Serving(Spec):
 class _Keys(Spec):
     benchmark: BenchmarkSpec
     serving: _Serving = _Serving()
+
+
+class _PageCheck(NamedTuple):
+    """What a page showed before the first point."""
+
+    roles: set[SourceRole]
+    problem: str | None
 
 
 @dataclass(frozen=True)
@@ -60,7 +68,7 @@ class Settings:
 
 
 def read_settings(like: str | None, sets: Sequence[str], cwd: Path) -> Settings:
-    """Raises ConfigError with every problem."""
+    """Applies `sets` to the recipe's benchmark, or else to a short sweep. Raises ConfigError with every problem."""
     plan = load_plan(like, cwd=cwd) if like else None
     problems: list[Problem] = []
     layers = set_layers(sets, problems)
@@ -108,40 +116,6 @@ def read_api_key(variable: str | None, header: str | None) -> ApiKey | None:
     return ApiKey(value=SecretStr(key), header=header or "Authorization")
 
 
-def _applies(key: str) -> bool:
-    section, _, rest = key.partition(".")
-    return key == "serving.contextLength" or (section == "benchmark" and rest not in _JOB_ONLY)
-
-
-def _sized(spec: BenchmarkSpec, *, own_workload: bool) -> BenchmarkSpec:
-    """Gives the default workload enough requests for the load, and keeps a slow server's sweep short."""
-    top = spec.heaviest_load
-    is_closed_loop = spec.pace == "concurrency"
-    requests = max(_REQUESTS, 3 * top) if is_closed_loop else max(_OPEN_LOOP_REQUESTS, 10 * top)
-    sizes = {"requests": spec.workload.requests or int(requests)}
-    if is_closed_loop and not own_workload:
-        sizes["time_cap_seconds"] = _CAP_SECONDS
-    return spec.model_copy(update={"workload": spec.workload.model_copy(update=sizes)})
-
-
-def _source_problems(workload: WorkloadSpec) -> list[Problem]:
-    source, key = workload.source, "benchmark.workload.source"
-    if not source or source.startswith(("http://", "https://")) or os.path.isfile(source):  # noqa: PTH113
-        return []
-    message = "cannot be fetched." if is_url(source) else f"{source} is not a file."
-    return [Problem(key, message, "Use an http:// or https:// address, or the path of a local file.")]
-
-
-_PATH = "/metrics"
-
-
-class _Look(NamedTuple):
-    """What a page showed before the first point."""
-
-    roles: set[SourceRole]
-    problem: str | None
-
-
 def metrics_url(text: str) -> str:
     """A `--metrics` option, with `/metrics` if it has no path. No message quotes it, as it may hold a password."""
     try:
@@ -177,14 +151,38 @@ def metrics_pages(endpoint: Endpoint, given: Sequence[str], note: Callable[[str]
     its kind. It is then one of those, under another name or behind a load balancer, and would count twice.
     """
     pages = {url: _page(url, endpoint) for url in [endpoint.url + _PATH, *given]}
-    looks = dict(zip(pages, concurrently(_first_look, pages.values()), strict=True))
-    for url, (_, problem) in looks.items():
+    checks = dict(zip(pages, concurrently(_check_page, pages.values()), strict=True))
+    for url, (_, problem) in checks.items():
         if problem and url in given:
             note(f"--metrics {url} gave no telemetry before the first point. {problem}")
         elif problem and not given:
             note(f"There are no server metrics at {url}. Turn them on, or pass --metrics URL. {problem}")
-    named_roles = {role for url in given for role in looks[url].roles}
-    return [page for url, page in pages.items() if url in given or looks[url].roles - named_roles]
+    named_roles = {role for url in given for role in checks[url].roles}
+    return [page for url, page in pages.items() if url in given or checks[url].roles - named_roles]
+
+
+def _applies(key: str) -> bool:
+    section, _, rest = key.partition(".")
+    return key == "serving.contextLength" or (section == "benchmark" and rest not in _JOB_ONLY)
+
+
+def _sized(spec: BenchmarkSpec, *, own_workload: bool) -> BenchmarkSpec:
+    """Gives the default workload enough requests for the load, and keeps a slow server's sweep short."""
+    top = spec.heaviest_load
+    is_closed_loop = spec.pace == "concurrency"
+    requests = max(_REQUESTS, 3 * top) if is_closed_loop else max(_OPEN_LOOP_REQUESTS, 10 * top)
+    sizes = {"requests": spec.workload.requests or int(requests)}
+    if is_closed_loop and not own_workload:
+        sizes["time_cap_seconds"] = _CAP_SECONDS
+    return spec.model_copy(update={"workload": spec.workload.model_copy(update=sizes)})
+
+
+def _source_problems(workload: WorkloadSpec) -> list[Problem]:
+    source, key = workload.source, "benchmark.workload.source"
+    if not source or source.startswith(("http://", "https://")) or os.path.isfile(source):  # noqa: PTH113
+        return []
+    message = "cannot be fetched." if is_url(source) else f"{source} is not a file."
+    return [Problem(key, message, "Use an http:// or https:// address, or the path of a local file.")]
 
 
 def _page(url: str, endpoint: Endpoint) -> MetricsUrl:
@@ -194,14 +192,14 @@ def _page(url: str, endpoint: Endpoint) -> MetricsUrl:
     return replace(page, api_key=endpoint.api_key, query=endpoint.query) if is_own else page
 
 
-def _first_look(page: MetricsUrl) -> _Look:
+def _check_page(page: MetricsUrl) -> _PageCheck:
     try:
         # A socket's timeout does not end a reply that keeps trickling in.
         roles = {source.role for source in in_background(page).result(TIMEOUT_SECONDS)}
     except TimeoutError:
-        return _Look(set(), f"It does not answer within {TIMEOUT_SECONDS} s.")
+        return _PageCheck(set(), f"It does not answer within {TIMEOUT_SECONDS} s.")
     except NoReplyError as error:
-        return _Look(set(), f"It does not answer ({error.reason}).")
+        return _PageCheck(set(), f"It does not answer ({error.reason}).")
     except Exception as error:  # Telemetry never fails a run.
-        return _Look(set(), explain(error))
-    return _Look(roles, None if roles else "It has no metric of vLLM, SGLang, TensorRT-LLM, llama.cpp or Dynamo.")
+        return _PageCheck(set(), explain(error))
+    return _PageCheck(roles, None if roles else "It has no metric of vLLM, SGLang, TensorRT-LLM, llama.cpp or Dynamo.")

@@ -160,11 +160,11 @@ def pod_samplers(endpoint: Endpoint, pods: list[Json]) -> list[Sampler]:
         if port and not is_follower(pod):  # It takes no request, and so would look like an idle worker.
             url = f"{pod_url(pod, port)}/metrics"
             samplers.append(MetricsUrl(url, pod["metadata"]["name"], group.role, endpoint.model))
-        if any(map(_serves_gpu_readings, containers)):
-            samplers.append(PodGpus(pod_url(pod, nvidia_smi.PORT)))
+        samplers += [PodGpus(pod_url(pod, each)) for each in map(_gpu_readings_port, containers) if each]
     return samplers
 
 
-def _serves_gpu_readings(container: Json) -> bool:
+def _gpu_readings_port(container: Json) -> int | None:
+    """None unless the container's hook is ours, which ends in the reader's source and its port."""
     command = container.get("lifecycle", {}).get("postStart", {}).get("exec", {}).get("command", [])
-    return bool(command[-1:] == [str(nvidia_smi.PORT)])
+    return int(command[-1]) if any(nvidia_smi.FIELDS in word for word in command[-2:-1]) else None

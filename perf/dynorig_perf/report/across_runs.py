@@ -8,11 +8,15 @@ from matplotlib.figure import Figure
 
 from dynorig_perf.repeats import known, mean
 from dynorig_perf.report import canvas, words
-from dynorig_perf.report.canvas import COLORS, GREY, MUTED, OUTSIDE_SLO, Plot, Series
-from dynorig_perf.report.history import Entry, images_of, title_of
+from dynorig_perf.report.canvas import COLORS, GREY, MUTED, OUTSIDE_SLO, ColoredRun, Plot
+from dynorig_perf.report.history import HistoryEntry, images_of, title_of
 from dynorig_perf.report.runs import headline_metrics, other_work, simulated_mark
 from dynorig_perf.result import Timeline
 from dynorig_perf.text import printable
+
+_LINE, _BETTER = COLORS[0], COLORS[2]
+_MOST_DATES = 5
+_TREND_CAPTION = "A dashed line marks a new image. The line breaks at a run that has no figure or did other work."
 
 
 class _Bar(NamedTuple):
@@ -21,7 +25,7 @@ class _Bar(NamedTuple):
     gpu_held: bool
 
 
-def timeline(drawn: Sequence[Series]) -> Plot | None:
+def timeline(drawn: Sequence[ColoredRun]) -> Plot | None:
     shown = [(color, run, lanes) for run, color in drawn if (lanes := _lanes(run.result.timeline))]
     if not shown:
         return None
@@ -48,27 +52,7 @@ def timeline(drawn: Sequence[Series]) -> Plot | None:
     return Plot("Timeline", canvas.svg(figure, mark), "GPUs were held in the coloured phases, not in the grey.")
 
 
-def _lanes(times: Timeline) -> dict[str, list[_Bar]]:
-    """Phases by name, in the order they began. Without phases, the totals are laid end to end."""
-    lanes: dict[str, list[_Bar]] = {}
-    phases = sorted(times.phases, key=lambda phase: phase.started_at.timestamp())
-    for phase in phases:
-        start = phase.started_at.timestamp() - phases[0].started_at.timestamp()
-        lanes.setdefault(printable(phase.name), []).append(_Bar(start, phase.seconds, phase.gpu_held))
-    if not phases:
-        start = 0
-        for name, seconds in words.gpu_time_parts(times).items():
-            lanes[name] = [_Bar(start, seconds, gpu_held=True)]
-            start += seconds
-    return lanes
-
-
-_LINE, _BETTER = COLORS[0], COLORS[2]
-_MOST_DATES = 5
-_CAPTION = "A dashed line marks a new image. The line breaks at a run that has no figure or did other work."
-
-
-def trend(entries: Sequence[Entry]) -> Plot | None:
+def trend(entries: Sequence[HistoryEntry]) -> Plot | None:
     runs = [each.run for each in entries]
     metrics = known([point for each in entries for point in each.points], headline_metrics(runs))
     if len(entries) < 2 or not metrics:
@@ -95,9 +79,24 @@ def trend(entries: Sequence[Entry]) -> Plot | None:
         axes.grid(axis="x", visible=False)
         canvas.plain_ticks(axes.yaxis)
     legend = [(_LINE, "Not marked"), (OUTSIDE_SLO, "Worse than usual"), (_BETTER, "Better than usual")]
-    return Plot(f"Trend of {title_of(runs)}", canvas.svg(figure, simulated_mark(runs)), _CAPTION, legend)
+    return Plot(f"Trend of {title_of(runs)}", canvas.svg(figure, simulated_mark(runs)), _TREND_CAPTION, legend)
 
 
-def _color(entry: Entry, metric: str) -> str:
+def _lanes(times: Timeline) -> dict[str, list[_Bar]]:
+    """Phases by name, in the order they began. Without phases, the totals are laid end to end."""
+    lanes: dict[str, list[_Bar]] = {}
+    phases = sorted(times.phases, key=lambda phase: phase.started_at.timestamp())
+    for phase in phases:
+        start = phase.started_at.timestamp() - phases[0].started_at.timestamp()
+        lanes.setdefault(printable(phase.name), []).append(_Bar(start, phase.seconds, phase.gpu_held))
+    if not phases:
+        start = 0
+        for name, seconds in words.gpu_time_parts(times).items():
+            lanes[name] = [_Bar(start, seconds, gpu_held=True)]
+            start += seconds
+    return lanes
+
+
+def _color(entry: HistoryEntry, metric: str) -> str:
     marks = (OUTSIDE_SLO if each.worse else _BETTER for each in entry.departures if each.metric == metric)
     return next(marks, _LINE)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from dynorig_perf.repeats import known, mean, sample
 from dynorig_perf.report import quality, words
 from dynorig_perf.report.builder import Row, Table, build, means
-from dynorig_perf.report.runs import Run, headline_metrics, other_goodput, rate, set_apart, simulated_mark
+from dynorig_perf.report.runs import Run, headline_metrics, other_goodput, set_apart, simulated_mark, throughput_metric
 from dynorig_perf.report.tables import load_column
 from dynorig_perf.report.words import MISSING
 from dynorig_perf.result import METRICS
@@ -15,9 +15,9 @@ from dynorig_perf.significance import Interval, difference
 from dynorig_perf.specs import SloSpec
 from dynorig_perf.text import printable
 
-PRICE = "usd_per_million_output_tokens"
-TTFT = "ttft_ms_p50"
-PER_GPU = "output_tokens_per_second_per_gpu"
+_PRICE = "usd_per_million_output_tokens"
+_TTFT = "ttft_ms_p50"
+_PER_GPU = "output_tokens_per_second_per_gpu"
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Answer:
 
 
 def answer(runs: Sequence[Run], conclusion: str = "") -> Answer:
-    """A `conclusion` is the caller's own sentence, which has already weighed the lead against the noise."""
+    """Ranks the runs. A `conclusion` replaces the sentence, if the caller has weighed the lead against the noise."""
     apart = set_apart(runs)
     ranked = [place for place, run in enumerate(runs) if run.qualifies and place not in apart]
     for place in _without_a_measure({place: runs[place] for place in ranked}):
@@ -76,8 +76,8 @@ def answer(runs: Sequence[Run], conclusion: str = "") -> Answer:
 
 def _without_a_measure(runs: dict[int, Run]) -> list[int]:
     """The runs with no GPU count, where they would make the others be ranked by their total throughput."""
-    lacking = [place for place, run in runs.items() if not _best(run, PER_GPU)]
-    all_priced = all(_best(run, PRICE) for run in runs.values())
+    lacking = [place for place, run in runs.items() if not _best(run, _PER_GPU)]
+    all_priced = all(_best(run, _PRICE) for run in runs.values())
     return lacking if len(runs) - len(lacking) > 1 and not all_priced else []
 
 
@@ -86,9 +86,9 @@ def _deciding_metric(runs: Sequence[Run]) -> str:
         (run.best[0].request_rate, run.result.provenance.gpus, run.result.provenance.hourly_cost_usd) for run in runs
     }
     # At one request rate on equal hardware, throughput and cost differ only by the luck of the arrivals.
-    if len(runs) > 1 and len(setups) == 1 and runs[0].best[0].request_rate and all(_best(run, TTFT) for run in runs):
-        return TTFT
-    return PRICE if all(_best(run, PRICE) for run in runs) else rate(runs)
+    if len(runs) > 1 and len(setups) == 1 and runs[0].best[0].request_rate and all(_best(run, _TTFT) for run in runs):
+        return _TTFT
+    return _PRICE if all(_best(run, _PRICE) for run in runs) else throughput_metric(runs)
 
 
 def _leads(first: Run, other: Run, metric: str) -> bool:
@@ -142,10 +142,10 @@ def _sentence(runs: Sequence[Run], leaders: Sequence[Run], metric: str, apart: S
         kind = "comparable run" if any(run.qualifies for run in apart) else "run"
         return f"No point of {runs[0].label} {limit}." if len(runs) == 1 else f"No {kind} {limit}."
     winner, within = leaders[0], " within the SLO" if leaders[0].has_slo else ""
-    throughput = metric if METRICS[metric].better == "higher" else rate([winner])
+    throughput = metric if METRICS[metric].better == "higher" else throughput_metric([winner])
     speed = f"{words.number(_best(winner, throughput))} {words.unit(throughput)}"
     speed += f" at {winner.best[0].load}" if any(winner.best[0].load) else ""
-    price = _best(winner, PRICE)
+    price = _best(winner, _PRICE)
     cost = f"{words.dollars(price)} per million output tokens" if price else ""
     if len(runs) == 1:
         return f"{winner.label} reaches {speed}{within}{f', for {cost}' if cost else ''}."
@@ -155,12 +155,12 @@ def _sentence(runs: Sequence[Run], leaders: Sequence[Run], metric: str, apart: S
         return f"{winner.label} is the only {kind}{within}: {speed}{f', for {cost}' if cost else ''}."
     second = leaders[1]
     within += f" of the {len(leaders)} ranked runs" if unlike else ""
-    if metric == PRICE:
-        against = f"{words.dollars(_best(second, PRICE) or 0)} for {second.name}"
+    if metric == _PRICE:
+        against = f"{words.dollars(_best(second, _PRICE) or 0)} for {second.name}"
         return f"{winner.label} is the cheapest{within}: {cost} at {winner.best[0].load}, against {against}."
     against = f"{words.number(_best(second, metric))} for {second.name}"
-    if metric == TTFT:
-        wait = f"a median {words.number(_best(winner, TTFT))} ms to the first token at {winner.best[0].load}"
+    if metric == _TTFT:
+        wait = f"a median {words.number(_best(winner, _TTFT))} ms to the first token at {winner.best[0].load}"
         return f"{winner.label} answers soonest{within}: {wait}, against {against}."
     return f"{winner.label} has the highest throughput{within}: {speed}, against {against}."
 
@@ -187,7 +187,7 @@ def _cautions(runs: Sequence[Run], leaders: Sequence[Run]) -> Iterator[str]:
 
 def _rows(runs: Sequence[Run], order: Sequence[int], ranked: int, deciding: str) -> list[Row]:
     limited = [name for run in runs for name in run.limits]
-    wanted = dict.fromkeys([PRICE, *([deciding] if ranked else []), PER_GPU, *headline_metrics(runs), *limited])
+    wanted = dict.fromkeys([_PRICE, *([deciding] if ranked else []), _PER_GPU, *headline_metrics(runs), *limited])
     metrics = known([point for run in runs for point in run.best], wanted)
     checks, column, rows = quality.short_columns(runs), load_column(runs), []
     for place, index in enumerate(order):
@@ -206,7 +206,7 @@ def _notes(runs: Sequence[Run], leaders: Sequence[Run], deciding: str) -> Iterat
         yield f"SLO: {words.limits(limits)}."
     if leaders and not any(run.has_slo for run in runs):
         yield "No benchmark.slo or --slo is set, so each run is shown at its highest throughput."
-    if deciding == TTFT:
+    if deciding == _TTFT:
         yield "Ranked by TTFT, because at one request rate the arrivals decide the throughput."
-    elif len(leaders) > 1 and deciding != PRICE:
+    elif len(leaders) > 1 and deciding != _PRICE:
         yield f"Ranked by {words.unit(deciding)}, because not every run has a price."

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from statistics import median
+from statistics import median, median_low
 from typing import NamedTuple
 
 from dynorig_perf.comparable import why_not_comparable, work_of
@@ -22,11 +22,14 @@ from dynorig_perf.verdict import meets, missed_limits
 _TAILS = [f"{timing}_ms_p{percent}" for timing in ("ttft", "tpot", "e2e") for percent in (95, 99)]
 _TAIL_FACTOR = 2
 """A tail rests on a few requests, so the tolerance would fail it by chance."""
-_COMPARED = METRICS | {"request_rate": Metric("Offered req/s", "higher")}
+_COMPARED = METRICS | {
+    "request_rate": Metric("Offered req/s", "higher"),
+    "request_rate_per_gpu": Metric("Offered req/s/GPU", "higher"),
+}
 
 
 @dataclass(frozen=True)
-class Comparison:
+class BaselineComparison:
     table: Table
     failures: list[str]
     """Empty when every result passes."""
@@ -41,7 +44,7 @@ class _Check(NamedTuple):
     failure: str | None
 
 
-def compare(runs: Sequence[Run], baseline: Run, tolerance_percent: float) -> Comparison:
+def compare(runs: Sequence[Run], baseline: Run, tolerance_percent: float) -> BaselineComparison:
     """Compares each result with the baseline at each of its loads. Raises InputError if one did other work."""
     _require_comparable(runs, baseline)
     rows, failures, notes, column = [], [], list[str](), load_column([*runs, baseline])
@@ -62,15 +65,15 @@ def compare(runs: Sequence[Run], baseline: Run, tolerance_percent: float) -> Com
             rows.append(Row(labels, figures, remarks, "invalid" if check.failure else "plain"))
         failures += [check.failure for check in checks if check.failure]
     title = f"Against the baseline {baseline.name}, tolerance {tolerance_percent:g}%"
-    return Comparison(build(title, rows, simulated_mark(runs), notes), failures)
+    return BaselineComparison(build(title, rows, simulated_mark(runs), notes), failures)
 
 
-def compare_with_several(runs: Sequence[Run], earlier: Sequence[Run], tolerance_percent: float) -> Comparison:
+def compare_with_several(runs: Sequence[Run], earlier: Sequence[Run], tolerance_percent: float) -> BaselineComparison:
     """Compares with the median of the earlier runs, which a slow decline in the last of them does not move."""
     if not earlier:
         rows = [Row({"Run": run.name}, {}, {"Verdict": "not compared" if run.valid else "FAILED"}) for run in runs]
         table = build("Against the baseline", rows, simulated_mark(runs), ["The baseline holds no other run."])
-        return Comparison(table, [f"{run.label} is not valid." for run in runs if not run.valid])
+        return BaselineComparison(table, [f"{run.label} is not valid." for run in runs if not run.valid])
     if len(earlier) == 1:
         return compare(runs, earlier[0], tolerance_percent)
     group, *others = series(earlier)
@@ -87,7 +90,7 @@ def compare_with_several(runs: Sequence[Run], earlier: Sequence[Run], tolerance_
 
 
 def _median_run(runs: Sequence[Run]) -> Run:
-    """The newest run, with the median of each metric, search and accuracy, and the loads and probes of most runs."""
+    """The newest run with the median metrics, search, accuracy and GPU count, and most runs' loads and probes."""
     newest = runs[-1]
     searches = [run.result.search for run in runs if run.result.search]
     searches.sort(key=lambda search: (search.best or Load()).order)
@@ -101,7 +104,9 @@ def _median_run(runs: Sequence[Run]) -> Run:
     scores = sorted((each for each in scores if each.has_questions_of(scores[-1])), key=lambda each: each.score)
     passed = [probe for run in runs for probe in run.result.probes if probe.status == "passed"]
     passes = Counter(probe.name for probe in passed)
+    gpus = [count for run in runs if (count := run.result.provenance.gpus)]
     typical = {
+        "provenance": newest.result.provenance.model_copy(update={"gpus": median_low(gpus) if gpus else None}),
         "points": points,
         "search": search,
         "accuracy": scores[len(scores) // 2] if scores else None,
@@ -208,16 +213,25 @@ def _require_comparable(runs: Sequence[Run], baseline: Run) -> None:
 def _pairs(run: Run, baseline: Run) -> Iterator[tuple[Load | None, str, float | None, float]]:
     """Each load, metric and its two values. A load of None stands for each search's best."""
     throughput, *latencies = headline_metrics([run, baseline])
+    search, earlier_search = run.result.search, baseline.result.search
+    gpus, earlier_gpus = run.result.provenance.gpus or 0, baseline.result.provenance.gpus or 0
+    is_resized = bool(gpus and earlier_gpus) and gpus != earlier_gpus
     for load, group in baseline.measured.items():
-        # In an open loop the arrivals decide the throughput, so it would only compare two draws of them.
-        metrics = [*latencies, "good_percent"] if load.request_rate else [throughput, *latencies, "good_percent"]
-        for metric in metrics if load in run.measured else ():
+        if load not in run.measured:
+            continue
+        # In an open loop the arrivals decide the throughput, so only the GPUs that it takes can get worse.
+        if load.request_rate and is_resized and not (search and earlier_search):
+            yield load, "request_rate_per_gpu", load.request_rate / gpus, load.request_rate / earlier_gpus
+        for metric in [*latencies, "good_percent"] if load.request_rate else [throughput, *latencies, "good_percent"]:
             if (theirs := mean(group, metric)) is not None:
                 yield load, metric, mean(run.measured[load], metric), theirs
-    if not run.result.search or not baseline.result.search:
+    if not search or not earlier_search:
         return
-    if best_rate := baseline.result.search.best_request_rate:
-        yield None, "request_rate", run.result.search.best_request_rate, best_rate
+    best_rate, earlier_rate = search.best_request_rate, earlier_search.best_request_rate
+    if earlier_rate and is_resized:
+        yield None, "request_rate_per_gpu", best_rate and best_rate / gpus, earlier_rate / earlier_gpus
+    elif earlier_rate:
+        yield None, "request_rate", best_rate, earlier_rate
     elif (theirs := _at_best(baseline, throughput)) is not None:
         yield None, throughput, _at_best(run, throughput), theirs
 

@@ -40,7 +40,7 @@ class Line:
 
 @dataclass(frozen=True)
 class Table:
-    """False if it has no rows."""
+    """Text cells under their headings. It is false if it has no rows."""
 
     title: str
     mark: str
@@ -59,7 +59,7 @@ class Table:
 
 
 def build(title: str, rows: Iterable[Row], mark: str = "", notes: Iterable[str] = ()) -> Table:
-    """Columns stand in the order in which their headings first appear. One that is blank in every row is left out."""
+    """Lines the rows up in columns, in the order in which headings first appear. A blank column is left out."""
     rows, lines, previous = list(rows), [], None
     labels = _headings([row.labels for row in rows])
     figures = _headings([row.figures for row in rows])
@@ -71,11 +71,6 @@ def build(title: str, rows: Iterable[Row], mark: str = "", notes: Iterable[str] 
         lines.append(Line(cells, row.kind, None if continues else row.run))
     numeric = range(len(labels), len(labels) + len(figures))
     return Table(title, mark, [*labels, *figures, *remarks], lines, numeric, list(notes))
-
-
-def _headings(rows: Sequence[Cells]) -> list[str]:
-    headings = dict.fromkeys(heading for cells in rows for heading in cells)
-    return [heading for heading in headings if any(cells.get(heading) for cells in rows)]
 
 
 def means(rows: Sequence[Metrics], metrics: Iterable[str], limits: Mapping[str, float] | None = None) -> dict[str, str]:
@@ -93,3 +88,8 @@ def changes(ours: Sequence[Metrics], theirs: Sequence[Metrics], metrics: Iterabl
         return words.change(new, old)
 
     return {words.label(metric): change(metric) for metric in metrics}
+
+
+def _headings(rows: Sequence[Cells]) -> list[str]:
+    headings = dict.fromkeys(heading for cells in rows for heading in cells)
+    return [heading for heading in headings if any(cells.get(heading) for cells in rows)]

@@ -31,7 +31,7 @@ class Plot:
     """Colours and names. The page sets them, where a long name can wrap."""
 
 
-class Series(NamedTuple):
+class ColoredRun(NamedTuple):
     run: Run
     color: str
 
@@ -50,26 +50,6 @@ def slo_line(axes: Axes, limit: float, *, vertical: bool, label: str = "SLO", tu
     look: dict[str, Any] = {"ha": "center" if vertical else "left", "color": OUTSIDE_SLO, "fontsize": 8}
     offset = (3, 3 + 10 * turn) if vertical else (3 + 60 * turn, 3)
     axes.annotate(f"{label} {limit:,.6g}", place, offset, xycoords=frame, textcoords="offset points", **look)
-
-
-def _label_points(axes: Axes, labels: Sequence[Label]) -> None:
-    """Sets each label at a free corner of its point, and leaves out one that has none. The layout must be final."""
-    figure = axes.get_figure(root=True)
-    assert figure
-    figure.draw_without_rendering()
-    point = figure.dpi / 72
-    taken = [text.get_window_extent() for text in axes.texts]
-    places = [axes.transData.transform((label.x, label.y)) for label in labels]
-    taken += [Bbox.from_bounds(x, y, 0, 0).padded(3 * point) for x, y in places]
-    for label, (x, y) in zip(labels, places, strict=True):
-        width, height = 5.6 * len(label.text), 9  # In points, with room for the browser's font.
-        for left, bottom in ((6, 4), (-6 - width, -4 - height), (6, -4 - height), (-6 - width, 4)):
-            box = Bbox.from_bounds(x + left * point, y + bottom * point, width * point, height * point)
-            if box.x0 >= axes.bbox.x0 and box.y0 >= axes.bbox.y0 and not box.count_overlaps(taken):
-                look: dict[str, Any] = {"color": label.color, "fontsize": 8, "va": "bottom", "in_layout": False}
-                axes.annotate(label.text, (label.x, label.y), (left, bottom), textcoords="offset points", **look)
-                taken.append(box)
-                break
 
 
 def shorten(name: str, width: int = 30) -> str:
@@ -119,3 +99,23 @@ def svg(figure: Figure, mark: str, labelled: tuple[Axes, Sequence[Label]] | None
     assert opening
     # Groups have the same ids in every figure, and nothing refers to them.
     return f'<svg {opening[1]} role="img">' + re.sub(r'<g id="[^"]*"', "<g", document[opening.end() :])
+
+
+def _label_points(axes: Axes, labels: Sequence[Label]) -> None:
+    """Sets each label at a free corner of its point, and leaves out one that has none. The layout must be final."""
+    figure = axes.get_figure(root=True)
+    assert figure
+    figure.draw_without_rendering()
+    point = figure.dpi / 72
+    taken = [text.get_window_extent() for text in axes.texts]
+    places = [axes.transData.transform((label.x, label.y)) for label in labels]
+    taken += [Bbox.from_bounds(x, y, 0, 0).padded(3 * point) for x, y in places]
+    for label, (x, y) in zip(labels, places, strict=True):
+        width, height = 5.6 * len(label.text), 9  # In points, with room for the browser's font.
+        for left, bottom in ((6, 4), (-6 - width, -4 - height), (6, -4 - height), (-6 - width, 4)):
+            box = Bbox.from_bounds(x + left * point, y + bottom * point, width * point, height * point)
+            if box.x0 >= axes.bbox.x0 and box.y0 >= axes.bbox.y0 and not box.count_overlaps(taken):
+                look: dict[str, Any] = {"color": label.color, "fontsize": 8, "va": "bottom", "in_layout": False}
+                axes.annotate(label.text, (label.x, label.y), (left, bottom), textcoords="offset points", **look)
+                taken.append(box)
+                break

@@ -16,7 +16,7 @@ from dynorig_perf.significance import Sample, difference
 from dynorig_perf.specs import SloSpec
 from dynorig_perf.text import printable
 
-HOURS_PER_MONTH = 730
+_HOURS_PER_MONTH = 730
 _MAX_DEMAND = 1e9
 _ASSUMPTIONS = (
     "This assumes linear scaling, no headroom and requests like the benchmark's. "
@@ -51,7 +51,7 @@ class Fleet(NamedTuple):
 
     @property
     def usd_per_month(self) -> float | None:
-        return self.hourly_usd and round(self.hourly_usd * HOURS_PER_MONTH, 2)
+        return self.hourly_usd and round(self.hourly_usd * _HOURS_PER_MONTH, 2)
 
 
 def require_usable(demand: float | None) -> None:
@@ -122,7 +122,7 @@ def _arithmetic(one: Capacity, demand: float) -> str:
     hourly = f"{fleet.deployments:,} x {words.dollars(one.hourly_usd)}"
     if one.block_nodes > 1:
         hourly = f"In whole blocks of {one.block_nodes} nodes, {words.dollars(fleet.hourly_usd)}"
-    return f"{text} {hourly} an hour x {HOURS_PER_MONTH} hours = {_dollars(fleet.usd_per_month)}."
+    return f"{text} {hourly} an hour x {_HOURS_PER_MONTH} hours = {_dollars(fleet.usd_per_month)}."
 
 
 def _cheapest(capacities: Sequence[Capacity], demand: float) -> tuple[Capacity | None, list[str]]:

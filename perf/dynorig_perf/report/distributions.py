@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from dynorig_perf.metrics import PERCENTILES, CompletedRequests, percentile
 from dynorig_perf.repeats import mean
 from dynorig_perf.report import canvas, words
-from dynorig_perf.report.canvas import INK, Plot, Series
+from dynorig_perf.report.canvas import INK, ColoredRun, Plot
 from dynorig_perf.report.runs import Run, simulated_mark
 from dynorig_perf.result import Load, Point
 
@@ -26,7 +26,7 @@ class _Row:
     strokes: dict[str, list[float]]
 
 
-def distributions(drawn: Sequence[Series]) -> Plot | None:
+def distributions(drawn: Sequence[ColoredRun]) -> Plot | None:
     runs = [run for run, _ in drawn]
     rows = [
         _Row(_label(run, load, alone=len(runs) == 1), color, group, _strokes(run, group))

@@ -13,7 +13,7 @@ from dynorig_perf.repeats import stored_name
 from dynorig_perf.report import tables
 from dynorig_perf.report.answer import answer
 from dynorig_perf.report.builder import Table
-from dynorig_perf.report.history import Entry
+from dynorig_perf.report.history import HistoryEntry
 from dynorig_perf.report.notes import SIMULATED, notes
 from dynorig_perf.report.runs import Run, simulated_mark
 from dynorig_perf.report.words import setting
@@ -28,6 +28,20 @@ _SIGNATURES = {
 }
 """How each release's reports begin."""
 _OTHER_ENDINGS = {".htm": ".html", ".markdown": ".md"}
+_MARKUP = re.compile(r"[\\`*_\[\]|~$#!@]")
+_COLUMNS = [
+    *("stack", "runId", "simulated", "concurrency", "repeat", "valid", "sloMet", "capped", "reused"),
+    *("planned", "complete", "tooLong", "failed", "cutShort"),
+    *("outputTokensPerSecondPerGpu", "outputTokensPerSecond", "prefillTokensPerSecond", "requestsPerSecond"),
+    *(f"{name}P{percent}" for name in ("userTokensPerSecond", "ttftMs", "tpotMs", "e2eMs") for percent in (50, 95, 99)),
+    *("cacheHitPercent", "usdPerMillionOutputTokens"),
+    *("outputTokens", "durationSeconds", "model", "gpus", "runValid", "overrides", "problems"),
+    # New columns go last, so that a sheet that counts columns keeps working.
+    *("requestRate", "achievedRequestRate", "overloaded", "goodputRequestsPerSecond", "goodPercent"),
+    *("hung", "conversations", "tokensPerChunk", "accuracy", "failedProbes", "warnings"),
+]
+_COLUMNS += [name for name in map(stored_name, METRICS) if name not in _COLUMNS]
+_COLUMNS += ["smallSample", "cause", "gpuWatts", "joulesPerOutputToken", "transport"]
 
 
 def format_of(path: Path) -> str:
@@ -52,11 +66,11 @@ def write(
     runs: Sequence[Run],
     extra: Sequence[Table] = (),
     conclusion: str = "",
-    histories: Sequence[Sequence[Entry]] = (),
+    histories: Sequence[Sequence[HistoryEntry]] = (),
 ) -> None:
-    """A page or Markdown opens with the caller's `conclusion`, if any, and shows `extra` right after the answer.
+    """Writes the report to `path`.
 
-    A page also plots `histories`.
+    A page or Markdown opens with `conclusion`, if any, and shows `extra` next. A page also plots `histories`.
     """
     match format_of(path):
         case ".html":
@@ -71,9 +85,6 @@ def write(
         write_atomically(path, text)
     except OSError as error:
         raise InputError(f"{path} cannot be written: {error.strerror}. Choose another path.") from None
-
-
-_MARKUP = re.compile(r"[\\`*_\[\]|~$#!@]")
 
 
 def as_markdown(runs: Sequence[Run], extra: Sequence[Table] = (), conclusion: str = "") -> str:
@@ -99,39 +110,11 @@ def as_markdown(runs: Sequence[Run], extra: Sequence[Table] = (), conclusion: st
     return "\n\n".join(blocks) + "\n"
 
 
-def _text(text: str) -> str:
-    return html.escape(_MARKUP.sub(r"\\\g<0>", printable(text)), quote=False)
-
-
-def _table(table: Table) -> str:
-    def line(cells: Sequence[str]) -> str:
-        return "| " + " | ".join(_text(cell.replace("\n±", " ±").replace("\n", ", ")) for cell in cells) + " |"
-
-    rule = "|" + "|".join("--:" if index in table.numeric else "---" for index in range(len(table.columns))) + "|"
-    grid = "\n".join([line(table.columns), rule, *(line(row.cells) for row in table.rows)])
-    return "\n\n".join([f"## {_text(table.heading)}", grid, *(f"Note: {_text(note)}" for note in table.notes)])
-
-
-COLUMNS = [
-    *("stack", "runId", "simulated", "concurrency", "repeat", "valid", "sloMet", "capped", "reused"),
-    *("planned", "complete", "tooLong", "failed", "cutShort"),
-    *("outputTokensPerSecondPerGpu", "outputTokensPerSecond", "prefillTokensPerSecond", "requestsPerSecond"),
-    *(f"{name}P{percent}" for name in ("userTokensPerSecond", "ttftMs", "tpotMs", "e2eMs") for percent in (50, 95, 99)),
-    *("cacheHitPercent", "usdPerMillionOutputTokens"),
-    *("outputTokens", "durationSeconds", "model", "gpus", "runValid", "overrides", "problems"),
-    # New columns go last, so that a sheet that counts columns keeps working.
-    *("requestRate", "achievedRequestRate", "overloaded", "goodputRequestsPerSecond", "goodPercent"),
-    *("hung", "conversations", "tokensPerChunk", "accuracy", "failedProbes", "warnings"),
-]
-COLUMNS += [name for name in map(stored_name, METRICS) if name not in COLUMNS]
-COLUMNS += ["smallSample", "cause", "gpuWatts", "joulesPerOutputToken", "transport"]
-
-
 def as_csv(runs: Sequence[Run]) -> str:
     text = io.StringIO()
     # Quoted throughout, so that a spreadsheet that splits at semicolons finds no formula inside a cell.
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
-    text.write(",".join(COLUMNS) + writer.dialect.lineterminator)
+    text.write(",".join(_COLUMNS) + writer.dialect.lineterminator)
     for run in runs:
         result = run.result
         shared = {
@@ -158,8 +141,21 @@ def as_csv(runs: Sequence[Run]) -> str:
         ]
         for point in points or [{"valid": False, "problems": []}]:
             row = shared | point | {"problems": " ".join(point["problems"] or result.problems)}
-            writer.writerow(_cell(row.get(column)) for column in COLUMNS)
+            writer.writerow(_cell(row.get(column)) for column in _COLUMNS)
     return text.getvalue()
+
+
+def _text(text: str) -> str:
+    return html.escape(_MARKUP.sub(r"\\\g<0>", printable(text)), quote=False)
+
+
+def _table(table: Table) -> str:
+    def line(cells: Sequence[str]) -> str:
+        return "| " + " | ".join(_text(cell.replace("\n±", " ±").replace("\n", ", ")) for cell in cells) + " |"
+
+    rule = "|" + "|".join("--:" if index in table.numeric else "---" for index in range(len(table.columns))) + "|"
+    grid = "\n".join([line(table.columns), rule, *(line(row.cells) for row in table.rows)])
+    return "\n\n".join([f"## {_text(table.heading)}", grid, *(f"Note: {_text(note)}" for note in table.notes)])
 
 
 def _cell(value: object) -> object:

@@ -1,10 +1,12 @@
 """Runs by date, with a mark where a metric left its usual range."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from statistics import fmean
 from typing import NamedTuple
 
 from dynorig_perf.repeats import known, mean
@@ -14,7 +16,7 @@ from dynorig_perf.report.runs import Run, by_date, headline_metrics, other_work,
 from dynorig_perf.report.tables import load_column
 from dynorig_perf.report.words import MISSING
 from dynorig_perf.result import METRICS, Load, Point
-from dynorig_perf.significance import Sample, difference
+from dynorig_perf.significance import Sample, Spread, difference
 from dynorig_perf.text import printable
 
 _WINDOW = 14
@@ -39,7 +41,7 @@ class Departure(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Entry:
+class HistoryEntry:
     run: Run
     points: list[Point]
     """The repeats of the load that is shown. Empty if the run has none to show."""
@@ -69,10 +71,10 @@ def title_of(runs: Sequence[Run]) -> str:
     return " to ".join(dict.fromkeys(printable(run.result.stack) for run in (runs[0], runs[-1])))
 
 
-def follow(runs: Sequence[Run], tolerance_percent: float) -> list[Entry]:
+def follow(runs: Sequence[Run], tolerance_percent: float) -> list[HistoryEntry]:
     """Judges each run of a series against the earlier ones, at the load that was most often the best."""
     best = Counter(run.best[0].load for run in runs if run.best)
-    load, entries = max(best, key=best.__getitem__, default=Load()), list[Entry]()
+    load, entries = max(best, key=best.__getitem__, default=Load()), list[HistoryEntry]()
     throughput, *latencies = headline_metrics(runs)
     for run in runs:
         points = run.measured.get(load, run.best) if run.valid else []
@@ -83,37 +85,53 @@ def follow(runs: Sequence[Run], tolerance_percent: float) -> list[Entry]:
         for metric in known(points, [throughput, *latencies]):
             alike = [each for each in earlier if known(each.points, [metric])]
             same_load = [each for each in alike if each.points[0].load == points[0].load]
+            gpu_counts = {each.result.provenance.gpus for each in [run, *(entry.run for entry in alike)]}
             if metric != throughput:
                 alike = same_load
-            elif points[0].request_rate and len(same_load) == len(alike):
-                continue  # At one request rate, the arrivals decide the throughput.
+            elif points[0].request_rate and len(same_load) == len(alike) and len(gpu_counts) == 1:
+                continue  # At one request rate on as many GPUs, the arrivals decide the throughput.
             if len(alike) >= _FEWEST:
                 judged = True
                 departures += _departure(points, metric, alike, tolerance_percent, 1 + len(latencies))
-        entries.append(Entry(run, points, departures, judged))
+        entries.append(HistoryEntry(run, points, departures, judged))
     return entries
 
 
+def history_of(followed: Sequence[Sequence[HistoryEntry]]) -> tuple[str, list[Table]]:
+    """A sentence on the latest run of each series, and a table for each."""
+    return " ".join(map(_latest, followed)), [_table(each) for each in followed]
+
+
+def images_of(run: Run) -> str:
+    """The serving image's tag, and the start of the digest that ran, because a tag can move."""
+    images = {printable(name): printable(digest) for name, digest in run.result.provenance.images.items()}
+    names = [run.setup["serving.image"]] if "serving.image" in run.setup else list(images)
+    tags = (name.partition("@")[0].rpartition("/")[2].rpartition(":")[2] for name in names)
+    digests = (images.get(name, "").rpartition(":")[2][:7] for name in names)
+    return "\n".join(f"{tag} {digest}".strip() for tag, digest in zip(tags, digests, strict=True))
+
+
 def _departure(
-    points: Sequence[Point], metric: str, earlier: Sequence[Entry], tolerance_percent: float, metrics: int
+    points: Sequence[Point], metric: str, earlier: Sequence[HistoryEntry], tolerance_percent: float, metrics: int
 ) -> Iterator[Departure]:
     unmarked = [each for each in earlier if all(found.metric != metric for found in each.departures)]
     # Once the old level has left the window, the new one is the usual.
     reference = unmarked if len(unmarked) >= _FEWEST else earlier
-    usual = Sample.of([mean(each.points, metric) or 0 for each in reference])
-    value = mean(points, metric) or 0
-    gap = difference(Sample.of([value]), usual, comparisons=metrics)
+    values = [mean(each.points, metric) or 0 for each in reference]
+    value, usual = mean(points, metric) or 0, Sample.of(values)
+    gap = difference(Sample.of([value]), usual, comparisons=metrics, spread=_run_to_run(values))
     margin = max(gap.margin, usual.mean * tolerance_percent / 100)
     if abs(gap.estimate) > margin * (1 + 1e-9):
         yield Departure(metric, value, usual.mean, margin, reference[-1].run)
 
 
-def history_of(followed: Sequence[Sequence[Entry]]) -> tuple[str, list[Table]]:
-    """A sentence on the latest run of each series, and a table for each."""
-    return " ".join(map(_latest, followed)), [_table(each) for each in followed]
+def _run_to_run(values: Sequence[float]) -> Spread:
+    """The noise in the steps between successive values (von Neumann). A drift would inflate that around their mean."""
+    squares = [(after - before) ** 2 for before, after in pairwise(values)]
+    return Spread(math.sqrt(fmean(squares) / 2), 2 * len(squares) ** 2 / (3 * len(squares) - 1))
 
 
-def _latest(entries: Sequence[Entry]) -> str:
+def _latest(entries: Sequence[HistoryEntry]) -> str:
     last = entries[-1]
     subject = f"The latest run of {printable(last.run.result.stack)}"
     if not last.points:
@@ -126,7 +144,7 @@ def _latest(entries: Sequence[Entry]) -> str:
     return f"{subject} is {'worse' if last.worse else 'better'} than usual: {', '.join(moves)}."
 
 
-def _table(entries: Sequence[Entry]) -> Table:
+def _table(entries: Sequence[HistoryEntry]) -> Table:
     runs = [each.run for each in entries]
     metrics = known([point for each in entries for point in each.points], headline_metrics(runs))
     rows, column = [], load_column(runs)
@@ -141,7 +159,7 @@ def _table(entries: Sequence[Entry]) -> Table:
     return build(f"History of {title_of(runs)}", rows, simulated_mark(runs), _notes(entries))
 
 
-def _verdict(entry: Entry) -> str:
+def _verdict(entry: HistoryEntry) -> str:
     if not entry.run.valid:
         return "NOT VALID"
     mark = "usual" if entry.judged else "not judged"
@@ -151,7 +169,7 @@ def _verdict(entry: Entry) -> str:
     return "\n".join([mark, *missed] if entry.points else ["overloaded"])
 
 
-def _notes(entries: Sequence[Entry]) -> Iterator[str]:
+def _notes(entries: Sequence[HistoryEntry]) -> Iterator[str]:
     shown = [each for each in entries if each.points]
     for before, each in pairwise(shown):
         if reason := other_work(each.run, before.run):
@@ -188,12 +206,3 @@ def _date(run: Run) -> str:
 def _commit(run: Run) -> str:
     commit, dash, state = printable(run.result.provenance.git_commit or "").partition("-")
     return commit[:7] + dash + state
-
-
-def images_of(run: Run) -> str:
-    """The serving image's tag, and the start of the digest that ran, because a tag can move."""
-    images = {printable(name): printable(digest) for name, digest in run.result.provenance.images.items()}
-    names = [run.setup["serving.image"]] if "serving.image" in run.setup else list(images)
-    tags = (name.partition("@")[0].rpartition("/")[2].rpartition(":")[2] for name in names)
-    digests = (images.get(name, "").rpartition(":")[2][:7] for name in names)
-    return "\n".join(f"{tag} {digest}".strip() for tag, digest in zip(tags, digests, strict=True))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from dynorig_perf.repeats import mean
 from dynorig_perf.report import quality, words
-from dynorig_perf.report.runs import Run, rate
+from dynorig_perf.report.runs import Run, throughput_metric
 from dynorig_perf.report.tables import published_notes
 from dynorig_perf.result import Point
 from dynorig_perf.text import printable
@@ -113,7 +113,7 @@ def _measurement(run: Run) -> Iterator[Note]:
             kind = "request rate" if search.tried_rates else "concurrency"
             yield Note("Search", f"No {kind} in the range meets the SLO. {tried}", alarming=True)
         else:
-            metric = rate([run])
+            metric = throughput_metric([run])
             value = words.number(mean(run.measured.get(search.best, []), metric))
             best = f"The search ended at {search.best}"  # Under another SLO, or at the highest rate that meets it.
             if run.qualifies and run.best[0].load == search.best:
@@ -128,7 +128,7 @@ def _measurement(run: Run) -> Iterator[Note]:
 
 
 def _loaded(run: Run) -> Iterator[Note]:
-    metric, lines = rate([run]), []
+    metric, lines = throughput_metric([run]), []
     for load, points in run.measured.items():
         if all(windows := [point.loaded for point in points]):
             rows = [window for window in windows if window]

@@ -15,11 +15,10 @@ from dynorig_perf.report import canvas
 from dynorig_perf.report.canvas import INK, MUTED, Plot
 from dynorig_perf.report.runs import Run, simulated_mark
 from dynorig_perf.result import Point
-from dynorig_perf.telemetry.prometheus import Signal
-from dynorig_perf.telemetry.samples import Series, Telemetry, read_telemetry
+from dynorig_perf.telemetry.samples import Series, Signal, Telemetry, read_telemetry
 from dynorig_perf.text import printable
 
-MAX_PLOTS = 4
+_MAX_PLOTS = 4
 _FEWEST_STEPS, _MOST_STEPS = 3, 100
 _LOADED = "#e9f1fb"
 
@@ -53,9 +52,9 @@ class _Steps:
                 groups.setdefault(int((at - self.start) / self.seconds * self.count), []).append(value)
         return {step: summary(groups[step]) for step in sorted(groups)}
 
-    def total(self, sources: Sequence[Series], *signals: Signal) -> Curve:
+    def total(self, sources: Sequence[Series], signal: Signal) -> Curve:
         """The sum, in the steps in which all that ever had such a sample have one."""
-        parts = [part for each in sources for signal in signals if (part := self.curve(each.timed(signal)))]
+        parts = [part for each in sources if (part := self.curve(each.timed(signal)))]
         steps = [step for step in range(self.count) if parts and all(step in part for part in parts)]
         return {step: sum(part[step] for part in parts) for step in steps}
 
@@ -66,7 +65,7 @@ def over_time(runs: Sequence[Run]) -> list[Plot]:
     best = [(run, run.best[0]) for run in measured if run.best]
     heaviest = [(run, [*run.measured.values()][-1][0]) for run in measured]
     chosen = [*best, *((run, point) for run, point in heaviest if not run.best or point is not run.best[0])]
-    plots = (_plot(run, point, named=len(runs) > 1) for run, point in chosen[:MAX_PLOTS])
+    plots = (_plot(run, point, named=len(runs) > 1) for run, point in chosen[:_MAX_PLOTS])
     return [plot for plot in plots if plot]
 
 
@@ -85,7 +84,7 @@ def _plot(run: Run, point: Point, *, named: bool) -> Plot | None:
         _ttft(steps, requests),
         _queue(steps, requests, telemetry),
         kv_use,
-        _Panel("Requests on each worker", [(color, _held(steps, worker)) for color, worker in workers]),
+        _Panel("Requests on each worker", [(color, steps.curve(worker.held_requests())) for color, worker in workers]),
         _power(steps, telemetry, run.result.provenance.gpus or 0),
     ]
     figure = _draw(
@@ -149,10 +148,6 @@ def _power(steps: _Steps, telemetry: Telemetry, gpus: int) -> _Panel:
     sampled = [each for each in telemetry.with_role("gpu") if steps.curve(each.timed(Signal.WATTS))]
     which = f"only {len(sampled)} of {gpus}" if len(sampled) < gpus else "the"
     return _Panel(f"Power of {which} GPUs, W", [(INK, steps.total(sampled, Signal.WATTS))])
-
-
-def _held(steps: _Steps, worker: Series) -> Curve:
-    return steps.total([worker], Signal.IN_FLIGHT) or steps.total([worker], Signal.RUNNING, Signal.WAITING)
 
 
 def _short_name(worker: Series) -> str:

@@ -10,7 +10,7 @@ from dynorig_perf.report.across_runs import timeline, trend
 from dynorig_perf.report.answer import answer
 from dynorig_perf.report.builder import Table
 from dynorig_perf.report.distributions import distributions
-from dynorig_perf.report.history import Entry
+from dynorig_perf.report.history import HistoryEntry
 from dynorig_perf.report.notes import SIMULATED, notes
 from dynorig_perf.report.over_time import over_time
 from dynorig_perf.report.runs import Run, simulated_mark
@@ -20,13 +20,16 @@ _MORE_METRICS = ("ttft_ms_p95", "requests_per_second", "cache_hit_percent")
 
 
 def render(
-    runs: Sequence[Run], extra: Sequence[Table] = (), conclusion: str = "", histories: Sequence[Sequence[Entry]] = ()
+    runs: Sequence[Run],
+    extra: Sequence[Table] = (),
+    conclusion: str = "",
+    histories: Sequence[Sequence[HistoryEntry]] = (),
 ) -> str:
     found = answer(runs, conclusion)
     # More lines than there are colours cannot be told apart, and would take minutes to lay out.
     places = sorted(found.compared[: len(canvas.COLORS)])
     colors = dict(zip(places, canvas.COLORS, strict=False))
-    drawn = [canvas.Series(runs[place], color) for place, color in colors.items()]
+    drawn = [canvas.ColoredRun(runs[place], color) for place, color in colors.items()]
     with canvas.style():
         small = [tradeoffs.cost(drawn), tradeoffs.throughput(drawn), tradeoffs.latency(drawn)]
         wide = [distributions(drawn), timeline(drawn)]

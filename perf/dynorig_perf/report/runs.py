@@ -39,7 +39,7 @@ class Run:
 
     @cached_property
     def label(self) -> str:
-        """Where every run is simulated, the mark of each table and plot says so instead."""
+        """The name, marked if the run is simulated among real ones. Otherwise each table and plot has the mark."""
         return f"{self.name} (simulated)" if self.result.simulated and self.beside_real else self.name
 
     @cached_property
@@ -202,31 +202,12 @@ def name_runs(results: Sequence[Result], folders: Sequence[Path] = (), slo: SloS
     return runs
 
 
-def _suffixes(runs: Sequence[Run]) -> list[str]:
-    setups = [run.setup for run in runs]
-    overrides = {key: value for run in runs for key, value in run.result.provenance.overrides.items()}
-    # A word such as `round-robin` says more than a switch or a number.
-    for key in sorted(overrides, key=lambda key: (not isinstance(overrides[key], str), key)):
-        suffixes = [f"{key.rpartition('.')[2]}={setup[key]}" for setup in setups if key in setup]
-        if len(set(suffixes)) == len(runs) and max(map(len, suffixes)) <= 28:
-            return suffixes
-    return [f"#{number}" for number in range(1, len(runs) + 1)]
-
-
-def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    for key, value in values.items():
-        if isinstance(value, Mapping):
-            yield from _flatten(value, f"{prefix}{key}.")
-        elif value is not None and value != "":
-            yield printable(f"{prefix}{key}"), printable(setting(value))
-
-
 def by_date(runs: Sequence[Run]) -> list[Run]:
     """Oldest first, after any that have no date."""
     return sorted(runs, key=lambda run: run.started_at or datetime.min.replace(tzinfo=UTC))
 
 
-def rate(runs: Sequence[Run]) -> str:
+def throughput_metric(runs: Sequence[Run]) -> str:
     """The metric that stands for throughput: per GPU, unless a run had none."""
     points = [point for run in runs for point in run.points]
     without_gpu = any(point.output_tokens_per_second and not point.output_tokens_per_second_per_gpu for point in points)
@@ -234,7 +215,7 @@ def rate(runs: Sequence[Run]) -> str:
 
 
 def headline_metrics(runs: Sequence[Run]) -> tuple[str, ...]:
-    return rate(runs), *HEADLINE_METRICS[1:]
+    return throughput_metric(runs), *HEADLINE_METRICS[1:]
 
 
 def other_work(run: Run, other: Run) -> str | None:
@@ -279,3 +260,22 @@ def simulated_mark(runs: Sequence[Run]) -> str:
     if not any(simulated):
         return ""
     return "simulated" if all(simulated) else "partly simulated"
+
+
+def _suffixes(runs: Sequence[Run]) -> list[str]:
+    setups = [run.setup for run in runs]
+    overrides = {key: value for run in runs for key, value in run.result.provenance.overrides.items()}
+    # A word such as `round-robin` says more than a switch or a number.
+    for key in sorted(overrides, key=lambda key: (not isinstance(overrides[key], str), key)):
+        suffixes = [f"{key.rpartition('.')[2]}={setup[key]}" for setup in setups if key in setup]
+        if len(set(suffixes)) == len(runs) and max(map(len, suffixes)) <= 28:
+            return suffixes
+    return [f"#{number}" for number in range(1, len(runs) + 1)]
+
+
+def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from _flatten(value, f"{prefix}{key}.")
+        elif value is not None and value != "":
+            yield printable(f"{prefix}{key}"), printable(setting(value))

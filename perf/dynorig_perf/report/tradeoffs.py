@@ -8,11 +8,12 @@ from matplotlib.figure import Figure
 
 from dynorig_perf.repeats import mean
 from dynorig_perf.report import canvas, words
-from dynorig_perf.report.canvas import INK, MUTED, Label, Plot, Series
-from dynorig_perf.report.runs import rate, simulated_mark
+from dynorig_perf.report.canvas import INK, MUTED, ColoredRun, Label, Plot
+from dynorig_perf.report.runs import simulated_mark, throughput_metric
 from dynorig_perf.result import Metrics, Point, PublishedPoint
 
 Group = Sequence[Point] | Sequence[PublishedPoint]
+_Measured = TypeVar("_Measured", bound=Metrics)
 _USER_SPEED = "user_tokens_per_second_p50"
 _TTFTS = ("ttft_ms_p95", "ttft_ms_p99", "ttft_ms_p50")
 
@@ -24,17 +25,17 @@ class _Chart(NamedTuple):
     labels: list[Label]
 
 
-def cost(drawn: Sequence[Series]) -> Plot | None:
+def cost(drawn: Sequence[ColoredRun]) -> Plot | None:
     chart = _chart(drawn, _USER_SPEED, "usd_per_million_output_tokens", joined=True)
     return _finish(chart, drawn, "Cost against user speed", "Down and to the right is better.")
 
 
-def throughput(drawn: Sequence[Series]) -> Plot | None:
-    chart = _chart(drawn, _USER_SPEED, rate([run for run, _ in drawn]), joined=True)
+def throughput(drawn: Sequence[ColoredRun]) -> Plot | None:
+    chart = _chart(drawn, _USER_SPEED, throughput_metric([run for run, _ in drawn]), joined=True)
     return _finish(chart, drawn, "Throughput against user speed", "Up and to the right is better.")
 
 
-def latency(drawn: Sequence[Series]) -> Plot | None:
+def latency(drawn: Sequence[ColoredRun]) -> Plot | None:
     ttft = next((name for name in _TTFTS if any(name in run.limits for run, _ in drawn)), _TTFTS[0])
     chart = _chart(drawn, "requests_per_second", ttft, joined=False)
     caption = "Down and to the right is better. Rings mark the frontier: no other point is better in both."
@@ -54,7 +55,21 @@ def latency(drawn: Sequence[Series]) -> Plot | None:
     return _finish(chart, drawn, "First token against request rate", caption)
 
 
-def _published(drawn: Sequence[Series]) -> list[list[PublishedPoint]]:
+def frontier(rows: Sequence[_Measured], ttft: str = "ttft_ms_p95") -> list[_Measured]:
+    """The rows that no other beats in one of rate and latency while matching it in the other, slowest rate first."""
+    placed = [
+        (row.requests_per_second, getattr(row, ttft), row)
+        for row in rows
+        if row.requests_per_second is not None and getattr(row, ttft) is not None
+    ]
+    kept: list[tuple[float, float, _Measured]] = []
+    for served, latency, row in sorted(placed, key=lambda entry: (-entry[0], entry[1])):
+        if not kept or latency < kept[-1][1] or (served, latency) == kept[-1][:2]:
+            kept.append((served, latency, row))
+    return [row for _, _, row in reversed(kept)]
+
+
+def _published(drawn: Sequence[ColoredRun]) -> list[list[PublishedPoint]]:
     groups: list[list[PublishedPoint]] = []
     for run, _ in drawn:
         groups += [group for group in run.published.values() if group not in groups]
@@ -65,7 +80,7 @@ def _label(row: Point | PublishedPoint) -> str:
     return f"{row.request_rate:g}/s" if isinstance(row, Point) and row.request_rate else str(row.concurrency or "")
 
 
-def _chart(drawn: Sequence[Series], x: str, y: str, *, joined: bool) -> _Chart | None:
+def _chart(drawn: Sequence[ColoredRun], x: str, y: str, *, joined: bool) -> _Chart | None:
     """None unless there is a curve, or there are three dots. A table says all that fewer would."""
     series = [(color, run.label, _having(list(run.measured.values()), x, y)) for run, color in drawn]
     series = [each for each in [*series, (INK, "published", _having(_published(drawn), x, y))] if each[2]]
@@ -121,27 +136,10 @@ def _series(axes: Axes, groups: Sequence[Group], x: str, y: str, color: str, *, 
     return labels
 
 
-def _finish(chart: _Chart | None, drawn: Sequence[Series], title: str, caption: str) -> Plot | None:
+def _finish(chart: _Chart | None, drawn: Sequence[ColoredRun], title: str, caption: str) -> Plot | None:
     if chart is None:
         return None
     assert isinstance(chart.axes.figure, Figure)
     picture = canvas.svg(chart.axes.figure, simulated_mark([run for run, _ in drawn]), (chart.axes, chart.labels))
     opening, *rest = caption.split("\n")
     return Plot(title, picture, "\n".join([opening + chart.caption, *rest]), chart.legend)
-
-
-Row = TypeVar("Row", bound=Metrics)
-
-
-def frontier(rows: Sequence[Row], ttft: str = "ttft_ms_p95") -> list[Row]:
-    """The rows that no other beats in one of rate and latency while matching it in the other, slowest rate first."""
-    placed = [
-        (row.requests_per_second, getattr(row, ttft), row)
-        for row in rows
-        if row.requests_per_second is not None and getattr(row, ttft) is not None
-    ]
-    kept: list[tuple[float, float, Row]] = []
-    for served, latency, row in sorted(placed, key=lambda entry: (-entry[0], entry[1])):
-        if not kept or latency < kept[-1][1] or (served, latency) == kept[-1][:2]:
-            kept.append((served, latency, row))
-    return [row for _, _, row in reversed(kept)]

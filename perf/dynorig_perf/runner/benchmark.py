@@ -21,8 +21,7 @@ from dynorig_perf.search import best, likely_next, next_load
 from dynorig_perf.specs import SearchSpec
 from dynorig_perf.telemetry.diagnosis import diagnose
 from dynorig_perf.telemetry.gpus import LONGEST_GAP_SECONDS, SHORTEST_POINT_SECONDS
-from dynorig_perf.telemetry.prometheus import Signal
-from dynorig_perf.telemetry.samples import read_telemetry
+from dynorig_perf.telemetry.samples import Signal, read_telemetry
 from dynorig_perf.telemetry.summary import with_telemetry
 from dynorig_perf.verdict import judge, meets
 from dynorig_perf.workloads import repeats_warning, unreachable_load

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean, median, pstdev
+from typing import NamedTuple
 
 from dynorig_perf.open_loop import late_sending
 from dynorig_perf.records import RequestRecord
 from dynorig_perf.result import Diagnosis, Point
-from dynorig_perf.telemetry.observed import FEWEST_SAMPLES, Observed, requests_held
-from dynorig_perf.telemetry.prometheus import Signal
-from dynorig_perf.telemetry.samples import WORKER_ROLES, Series, ServerSettings, Telemetry
+from dynorig_perf.telemetry.observed import FEWEST_SAMPLES, Observed, mean_held
+from dynorig_perf.telemetry.samples import WORKER_ROLES, ServerSettings, Signal, Source, Telemetry
 
 _MOSTLY = 0.5
 """The share of the time for which a state must hold to be a cause."""
@@ -28,10 +28,19 @@ _SPARE = 0.5
 _MORE_CLIENT = "Give the client more CPUs (`benchmark.cpus` on a cluster), or raise `benchmark.processes`."
 
 
+class _WorkerLoad(NamedTuple):
+    """The mean requests that a worker held and that waited in it, and how many it ended."""
+
+    source: Source
+    held: float
+    waiting: float | None
+    ended: float | None
+
+
 def diagnose(
     point: Point, requests: Sequence[RequestRecord], telemetry: Telemetry, settings: ServerSettings
 ) -> Diagnosis | None:
-    """A point that is not valid gets a diagnosis only if its client was busy, which may be why."""
+    """Names the first cause that holds. A point that is not valid gets one only if its client was busy."""
     if not requests:
         return None
     seen = Observed(point, requests, telemetry, settings)
@@ -47,7 +56,10 @@ def diagnose(
         )
         return Diagnosis(cause="unknown", evidence=evidence)
     rules = (_imbalance, _preemptions, _batch_limit, _kv_cache, _prefill, _kv_transfer, _spare_capacity)
-    return _first(seen, *rules) or _unknown(seen)
+    found = _first(seen, *rules) or _unknown(seen)
+    if idle := ", ".join(source.name for source in seen.bystanders):
+        return found.model_copy(update={"evidence": f"{found.evidence} Left out for having no request: {idle}."})
+    return found
 
 
 def _first(seen: Observed, *rules: Callable[[Observed], Diagnosis | None]) -> Diagnosis | None:
@@ -97,7 +109,11 @@ def _imbalance(seen: Observed) -> Diagnosis | None:
     for role in WORKER_ROLES:
         if sum(group.role == role for group in seen.settings.groups) > 1:
             continue  # Different groups may differ by design.
-        workers = [each for each in seen.telemetry.with_role(role) if requests_held(each) is not None]
+        workers = [
+            _WorkerLoad(each.source, held, each.mean(Signal.WAITING), each.increase(Signal.REQUESTS))
+            for each in seen.telemetry.with_role(role)
+            if (held := mean_held(each)) is not None
+        ]
         for worker in workers if len(workers) > 1 else ():
             peers = [each for each in workers if each is not worker]
             if how := _is_slower(seen, worker, peers) or _is_crowded(seen, worker, peers):
@@ -109,10 +125,10 @@ def _imbalance(seen: Observed) -> Diagnosis | None:
     return None
 
 
-def _is_slower(seen: Observed, worker: Series, peers: list[Series]) -> str | None:
+def _is_slower(seen: Observed, worker: _WorkerLoad, peers: list[_WorkerLoad]) -> str | None:
     """By Little's law, the requests that a worker ends follow from those that it holds and the time that each takes."""
-    held, ended = requests_held(worker) or 0, worker.increase(Signal.REQUESTS)
-    paces = [(each.increase(Signal.REQUESTS) or 0) / load for each in peers if (load := requests_held(each))]
+    held, ended = worker.held, worker.ended
+    paces = [(each.ended or 0) / each.held for each in peers if each.held]
     if ended is None or not paces:
         return None
     expected = held * median(paces)
@@ -124,9 +140,8 @@ def _is_slower(seen: Observed, worker: Series, peers: list[Series]) -> str | Non
     return f"held {held:.1f} requests and ended {ended:,.0f}, where the others' speed would have ended {expected:,.0f}"
 
 
-def _is_crowded(seen: Observed, worker: Series, peers: list[Series]) -> str | None:
-    held, others = requests_held(worker) or 0, median(requests_held(each) or 0 for each in peers)
-    waiting = worker.mean(Signal.WAITING)
+def _is_crowded(seen: Observed, worker: _WorkerLoad, peers: list[_WorkerLoad]) -> str | None:
+    held, waiting, others = worker.held, worker.waiting, median(each.held for each in peers)
     if waiting is None and seen.batch_limit and worker.source.role != "prefill":
         waiting = held - seen.batch_limit
     if (waiting or 0) < 1 or held < _UNEVEN * others + _CHANCE_DEVIATIONS * math.sqrt(others + 1):

@@ -10,8 +10,7 @@ from itertools import pairwise
 from dynorig_perf.client import HttpTransport, ServerClient
 from dynorig_perf.telemetry.nvidia_smi import FIELDS, NvidiaSmi
 from dynorig_perf.telemetry.poller import TIMEOUT_SECONDS, Sampler
-from dynorig_perf.telemetry.prometheus import Signal
-from dynorig_perf.telemetry.samples import Sample, Source, Telemetry
+from dynorig_perf.telemetry.samples import Signal, Source, Telemetry, TimedSample
 from dynorig_perf.text import printable
 
 LONGEST_GAP_SECONDS = 3
@@ -30,7 +29,7 @@ class PodGpus:
 
     url: str
 
-    def __call__(self) -> Mapping[Source, Sample]:
+    def __call__(self) -> Mapping[Source, TimedSample]:
         return read_rows(ServerClient(HttpTransport(self.url), get_seconds=TIMEOUT_SECONDS).get("/").json["rows"])
 
 
@@ -45,7 +44,7 @@ def local_gpus(ids: Sequence[str]) -> Iterator[Sampler]:
             gpus.process.kill()
 
 
-def read_rows(rows: Iterable[tuple[float, str]]) -> dict[Source, Sample]:
+def read_rows(rows: Iterable[tuple[float, str]]) -> dict[Source, TimedSample]:
     """Takes lines of nvidia-smi, each after its age. Leaves out old lines, messages, and values such as `[N/A]`."""
     found = {}
     for age, row in rows:
@@ -65,7 +64,7 @@ def read_rows(rows: Iterable[tuple[float, str]]) -> dict[Source, Sample]:
         with suppress(ValueError):
             values[Signal.THROTTLED] = float(bool(int(reasons, 16) & _SLOWDOWNS))
             values[Signal.POWER_CAPPED] = float(bool(int(reasons, 16) & _POWER_CAP))
-        found[Source(uuid[:80], "gpu", driver=driver[:40])] = Sample(time.time() - age, values)
+        found[Source(uuid[:80], "gpu", driver=driver[:40])] = TimedSample(time.time() - age, values)
     return found
 
 

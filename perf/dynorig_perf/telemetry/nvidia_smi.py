@@ -15,9 +15,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 FIELDS = "uuid,driver_version,power.draw,utilization.gpu,memory.used,clocks_throttle_reasons.active"
 PORT = 19400
+"""The first that is tried. A pod that names it for something else gets a later one."""
 
 
 class NvidiaSmi:
+    """A running nvidia-smi that prints every GPU's `FIELDS` once a second."""
+
     def __init__(self, *options: str) -> None:
         self._rows: dict[str, tuple[float, str]] = {}
         reader, writer = pty.openpty()  # Into a pipe, its lines could be held back.
@@ -37,8 +40,6 @@ class NvidiaSmi:
 
 
 def serve(port: int) -> None:
-    gpus = NvidiaSmi()
-
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self) -> None:
             self.send_response(200)
@@ -48,7 +49,9 @@ def serve(port: int) -> None:
     class Server(ThreadingHTTPServer):
         address_family = socket.AF_INET6 if socket.has_dualstack_ipv6() else socket.AF_INET
 
-    Server(("", port), Handler).serve_forever()
+    server = Server(("", port), Handler)  # First, so that a port in use leaves no nvidia-smi behind.
+    gpus = NvidiaSmi()
+    server.serve_forever()
 
 
 if __name__ == "__main__" and not os.fork():

@@ -9,8 +9,15 @@ from typing import NamedTuple
 
 from dynorig_perf.records import RequestOutcome, RequestRecord
 from dynorig_perf.result import Point
-from dynorig_perf.telemetry.prometheus import Signal
-from dynorig_perf.telemetry.samples import GroupSettings, Series, ServerSettings, SettingNames, Telemetry
+from dynorig_perf.telemetry.samples import (
+    GroupSettings,
+    Series,
+    ServerSettings,
+    SettingNames,
+    Signal,
+    Source,
+    Telemetry,
+)
 
 FEWEST_SAMPLES = 3
 _MOMENTS = 200
@@ -31,7 +38,7 @@ class Spans:
         return self._totals[bisect(self._times, moment)]
 
 
-class Answer(NamedTuple):
+class TimedRequest(NamedTuple):
     """A complete request, in Unix seconds."""
 
     sent: float
@@ -44,7 +51,7 @@ class Answer(NamedTuple):
     """What it holds in the KV cache when it is half answered."""
 
     @classmethod
-    def of(cls, request: RequestRecord) -> "Answer":
+    def of(cls, request: RequestRecord) -> "TimedRequest":
         sent, ended = request.start_ns / 1e9, request.end_ns / 1e9
         first_token = ended if request.ttft_ms is None else min(ended, sent + request.ttft_ms / 1000)
         prompt, cached = request.input_tokens, request.cached_tokens or 0
@@ -60,14 +67,18 @@ class Batch(NamedTuple):
 
 
 class Observed:
-    """`requests` must not be empty."""
+    """What the client and the server saw of one point. `requests` must not be empty."""
 
     def __init__(self, point: Point, requests: Sequence[RequestRecord], telemetry: Telemetry, settings: ServerSettings):
         self.point, self.requests, self.settings = point, requests, settings
         self.start, self.end = _loaded_time(requests)
-        self.telemetry = telemetry.within(self.start, self.end)
+        loaded = telemetry.within(self.start, self.end)
+        self.bystanders = [] if settings.groups else _idle_workers(loaded)
+        """The idle servers among those that the user named. They may have nothing to do with the measured URL."""
+        self.telemetry = Telemetry([each for each in loaded.series if each.source not in self.bystanders])
+        self.engine, self.decoders = self.telemetry.engine, self.telemetry.decoders
         self.moments = [self.start + (self.end - self.start) * (step + 0.5) / _MOMENTS for step in range(_MOMENTS)]
-        self.answers = [Answer.of(each) for each in requests if each.outcome is RequestOutcome.COMPLETE]
+        self.answers = [TimedRequest.of(each) for each in requests if each.outcome is RequestOutcome.COMPLETE]
         self.in_flight = Spans((each.start_ns / 1e9, each.end_ns / 1e9, 1) for each in requests)
         self.streaming = Spans((each.first_token, each.ended, 1) for each in self.answers)
         self.unread_tokens = Spans((each.sent, each.first_token, each.new_tokens) for each in self.answers)
@@ -82,14 +93,6 @@ class Observed:
     def first_tokens_show(self) -> bool:
         """Whether a request's first token shows when it joined a batch. Hidden reasoning delays it, for one."""
         return self.point.untimed_answers <= _UNTIMED_SHARE * len(self.answers)
-
-    @cached_property
-    def engine(self) -> str | None:
-        return next((each.source.engine for each in self.telemetry.workers if each.source.engine), None)
-
-    @cached_property
-    def decoders(self) -> list[Series]:
-        return self.telemetry.with_role("aggregated", "decode")
 
     def groups(self, *, prefill: bool = False) -> list[GroupSettings]:
         """Those that generate tokens or, with `prefill`, those that read prompts."""
@@ -175,19 +178,24 @@ class Observed:
     def server_share(self) -> float | None:
         """The requests that the sampled servers held, as a share of those that the client had in flight."""
         sources = self.telemetry.with_role("frontend") or self.decoders
-        held = [level for each in sources if (level := requests_held(each)) is not None]
+        held = [level for each in sources if (level := mean_held(each)) is not None]
         return sum(held) / in_flight if held and (in_flight := self.mean(self.in_flight)) else None
 
     def _frontend_limit(self, signal: Signal) -> float | None:
         return next((limit for each in self.telemetry.with_role("frontend") if (limit := each.mean(signal))), None)
 
 
-def requests_held(server: Series) -> float | None:
-    """The mean of those that wait or run. None with too few samples."""
-    for signals in ([Signal.IN_FLIGHT], [Signal.RUNNING, Signal.WAITING]):
-        if all(len(server.values(signal)) >= FEWEST_SAMPLES for signal in signals):
-            return sum(server.mean(signal) or 0 for signal in signals)
-    return None
+def mean_held(server: Series) -> float | None:
+    """The mean number of requests that waited or ran. None with too few samples."""
+    held = server.held_requests()
+    return fmean(count for _, count in held) if len(held) >= FEWEST_SAMPLES else None
+
+
+def _idle_workers(telemetry: Telemetry) -> list[Source]:
+    """The workers that neither held nor ended a request, provided that some other server did."""
+    if not any(map(mean_held, [*telemetry.with_role("frontend"), *telemetry.decoders])):
+        return []
+    return [each.source for each in telemetry.decoders if mean_held(each) == 0 and not each.increase(Signal.REQUESTS)]
 
 
 def _loaded_time(requests: Sequence[RequestRecord]) -> tuple[float, float]:

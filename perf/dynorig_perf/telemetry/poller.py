@@ -15,15 +15,16 @@ import psutil
 from dynorig_perf.client import HttpTransport
 from dynorig_perf.endpoint import ApiKey, Query, Role
 from dynorig_perf.errors import RunError
-from dynorig_perf.telemetry.prometheus import Signal, read_page
-from dynorig_perf.telemetry.samples import Sample, Source, Telemetry
+from dynorig_perf.telemetry.prometheus import read_page
+from dynorig_perf.telemetry.samples import Signal, Source, Telemetry, TimedSample
 
 INTERVAL_SECONDS = 1.0
 TIMEOUT_SECONDS = 5
+CLIENT = Source("aiperf", "client")
 _CPU_SHARE = 0.1
 """The most of a core that one sampler takes from the client. A page that costs more is read less often."""
 
-Sampler = Callable[[], Mapping[Source, Sample]]
+Sampler = Callable[[], Mapping[Source, TimedSample]]
 """Reads its sources now. It may block or raise."""
 
 
@@ -39,14 +40,14 @@ class MetricsUrl:
     api_key: ApiKey | None = None
     query: Query | None = None
 
-    def __call__(self) -> Mapping[Source, Sample]:
+    def __call__(self) -> Mapping[Source, TimedSample]:
         url = urlsplit(self.url)
         transport = HttpTransport(f"{url.scheme}://{url.netloc}", self.api_key, query=self.query)
         with transport.open("GET", url.path, None, TIMEOUT_SECONDS) as (reply, lines):
             if not reply.ok:
                 raise RunError(f"It answers HTTP {reply.status}.")
             found = read_page(lines, self.name or url.netloc, self.role, self.model)
-        return {source: Sample(time.time(), values) for source, values in found.items()}
+        return {source: TimedSample(time.time(), values) for source, values in found.items()}
 
 
 class Poller:
@@ -55,7 +56,7 @@ class Poller:
     def __init__(self, samplers: Iterable[Sampler], interval_seconds: float = INTERVAL_SECONDS) -> None:
         """Starts at once."""
         self._interval_seconds = interval_seconds
-        self._samples: deque[tuple[Source, Sample]] = deque()
+        self._samples: deque[tuple[Source, TimedSample]] = deque()
         self._lock, self._stopped = threading.Lock(), threading.Event()
         for sampler in samplers:
             threading.Thread(target=self._poll, args=[sampler], daemon=True).start()
@@ -84,9 +85,6 @@ class Poller:
             self._stopped.wait(period - (time.monotonic() - began))
 
 
-CLIENT = Source("aiperf", "client")
-
-
 class _Usage(NamedTuple):
     """One process's totals."""
 
@@ -105,7 +103,7 @@ class ClientCpu:
         self._before: dict[int, _Usage] = {}
         self._before_at = 0.0
 
-    def __call__(self) -> Mapping[Source, Sample]:
+    def __call__(self) -> Mapping[Source, TimedSample]:
         before, since = self._before, self._before_at
         self._before, self._before_at = _usages(pid) if (pid := self._sending_pid()) else {}, time.monotonic()
         seconds = self._before_at - since
@@ -124,7 +122,7 @@ class ClientCpu:
         ]
         if waits:
             spent[Signal.CPU_WAITING] = max(waits)
-        return {CLIENT: Sample(time.time(), {signal: value / seconds for signal, value in spent.items()})}
+        return {CLIENT: TimedSample(time.time(), {signal: value / seconds for signal, value in spent.items()})}
 
 
 def _usages(pid: int) -> dict[int, _Usage]:

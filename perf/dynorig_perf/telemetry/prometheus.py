@@ -5,71 +5,12 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from enum import StrEnum
 from statistics import fmean
 from typing import NamedTuple
 
 from dynorig_perf.endpoint import Role
-from dynorig_perf.telemetry.samples import Source
+from dynorig_perf.telemetry.samples import Signal, Source
 from dynorig_perf.text import printable
-
-
-class Signal(StrEnum):
-    """A gauge, unless it says counter. A source has only those that its server emits."""
-
-    WAITING = "waiting"
-    """Requests in the engine's queue."""
-    RUNNING = "running"
-    """Requests in the engine's batch."""
-    KV_USAGE = "kvUsage"
-    """The share of the KV cache in use, from 0 to 1."""
-    PREEMPTIONS = "preemptions"
-    """Counter of running requests that were put back for lack of KV cache."""
-    PAUSED = "paused"
-    """Requests that are paused for lack of KV cache. TensorRT-LLM has this in place of preemptions."""
-    PREFIX_HITS = "prefixHits"
-    PREFIX_QUERIES = "prefixQueries"
-    """Counters of the tokens or blocks that were found in the prefix cache, and that were looked up."""
-    DRAFTS = "drafts"
-    ACCEPTED_TOKENS = "acceptedTokens"
-    """Counters of speculative steps, and of the draft tokens that they kept."""
-    ACCEPTANCE_LENGTH = "acceptanceLength"
-    """Tokens per speculative step, from engines without those counters."""
-    KV_TRANSFERS = "kvTransfers"
-    KV_TRANSFER_SECONDS = "kvTransferSeconds"
-    """Counters of transfers from prefill to decode workers, and of their time."""
-    IN_FLIGHT = "inFlight"
-    """Requests that a Dynamo frontend or worker holds, whether they wait or run. It needs no engine metrics."""
-    REQUESTS = "requests"
-    REQUEST_SECONDS = "requestSeconds"
-    """Counters of the requests that a Dynamo worker has ended, and of their time."""
-
-    BEFORE_FIRST_TOKEN = "beforeFirstToken"
-    """Requests in the frontend that have had no token yet."""
-    OUTPUT_TOKENS = "outputTokens"
-    """Counter of the tokens that the frontend has sent."""
-    BATCH_LIMIT = "batchLimit"
-    KV_BLOCKS = "kvBlocks"
-    """One worker's limits, as it told the frontend."""
-    DECODE_BLOCKS = "decodeBlocks"
-    PREFILL_TOKENS = "prefillTokens"
-    """The router's count of a worker's load. It includes waiting requests, so it is demand and not KV use."""
-
-    WATTS = "watts"
-    UTILIZATION = "utilization"
-    """The share of the time in which a GPU ran any kernel, from 0 to 1."""
-    MEMORY_MIB = "memoryMib"
-    THROTTLED = "throttled"
-    """1 while heat or the hardware slows a GPU's clock, and else 0."""
-    POWER_CAPPED = "powerCapped"
-    """1 while a GPU's power limit lowers its clock, which is usual under full load."""
-
-    CPU_CORES = "cpuCores"
-    """The cores that AIPerf's processes used together."""
-    CPU_BUSIEST = "cpuBusiest"
-    """The share of one core that the busiest of its processes used. Those that only analyze records are left out."""
-    CPU_WAITING = "cpuWaiting"
-    """The largest share of the time in which one of them was ready to run but had no core. Only on Linux."""
 
 
 class Reading(NamedTuple):
@@ -82,7 +23,7 @@ class Reading(NamedTuple):
     """A sample that has another value for one of these labels is left out."""
 
 
-AVERAGED = frozenset({Signal.KV_USAGE, Signal.ACCEPTANCE_LENGTH, Signal.BATCH_LIMIT, Signal.KV_BLOCKS})
+_AVERAGED = frozenset({Signal.KV_USAGE, Signal.ACCEPTANCE_LENGTH, Signal.BATCH_LIMIT, Signal.KV_BLOCKS})
 """Over a server's label sets, such as its data-parallel ranks. Other signals are summed."""
 
 _FIRST_RANK = {"tp_rank": "0", "pp_rank": "0"}
@@ -129,26 +70,26 @@ ENGINES: dict[str, list[Reading]] = {
         Reading(Signal.RUNNING, "llamacpp:requests_processing"),
     ],
 }
-DYNAMO_WORKER = [
+_DYNAMO_WORKER = [
     Reading(Signal.IN_FLIGHT, "dynamo_component_inflight_requests", labels=_GENERATE),
     Reading(Signal.REQUESTS, "dynamo_component_request_duration_seconds_count", labels=_GENERATE),
     Reading(Signal.REQUEST_SECONDS, "dynamo_component_request_duration_seconds_sum", labels=_GENERATE),
 ]
-DYNAMO_FRONTEND = [
+_DYNAMO_FRONTEND = [
     Reading(Signal.IN_FLIGHT, "dynamo_frontend_active_requests"),
     Reading(Signal.BEFORE_FIRST_TOKEN, "dynamo_frontend_stage_requests"),
     Reading(Signal.OUTPUT_TOKENS, "dynamo_frontend_output_tokens_total"),
     Reading(Signal.BATCH_LIMIT, "dynamo_frontend_model_max_num_seqs"),
     Reading(Signal.KV_BLOCKS, "dynamo_frontend_model_total_kv_blocks"),
 ]
-DYNAMO_ROUTER = [
+_DYNAMO_ROUTER = [
     Reading(Signal.DECODE_BLOCKS, "dynamo_frontend_worker_active_decode_blocks"),
     Reading(Signal.PREFILL_TOKENS, "dynamo_frontend_worker_active_prefill_tokens"),
 ]
 """The frontend has these for each `worker_id`."""
 
 
-_TABLES = (*ENGINES.values(), DYNAMO_WORKER, DYNAMO_FRONTEND, DYNAMO_ROUTER)
+_TABLES = (*ENGINES.values(), _DYNAMO_WORKER, _DYNAMO_FRONTEND, _DYNAMO_ROUTER)
 _WANTED = re.compile("(?:{})[{{ ]".format("|".join(re.escape(each.metric) for table in _TABLES for each in table)))
 _LARGEST = 1e18
 
@@ -162,20 +103,20 @@ class _Line(NamedTuple):
 def read_page(
     page: Iterable[str], name: str, role: Role | None = None, model: str | None = None
 ) -> dict[Source, dict[str, float]]:
-    """Empty for a page with no known metric.
+    """The values of each source on a page. Empty if it has no known metric.
 
     Without `role`, the metrics show it. `model` leaves out the other models of a frontend.
     """
     lines = _parse(page)
     own = [line for line in lines if not model or line.labels.get("model", model).lower() == model.lower()]
-    if frontend := _values(own, DYNAMO_FRONTEND):
+    if frontend := _values(own, _DYNAMO_FRONTEND):
         found = {Source(name, "frontend"): frontend}
         for worker in {line.labels["worker_id"] for line in own if "worker_id" in line.labels}:
-            if load := _values([line for line in own if line.labels.get("worker_id") == worker], DYNAMO_ROUTER):
+            if load := _values([line for line in own if line.labels.get("worker_id") == worker], _DYNAMO_ROUTER):
                 found[Source(printable(worker)[:40], "router")] = load
         return found
     engine = next((engine for engine, table in ENGINES.items() if _values(lines, table)), None)
-    values = _values(lines, [*ENGINES.get(engine or "", []), *DYNAMO_WORKER])
+    values = _values(lines, [*ENGINES.get(engine or "", []), *_DYNAMO_WORKER])
     is_prefill = any(line.labels.get("dynamo_component") == "prefill" for line in lines)
     return {Source(name, role or ("prefill" if is_prefill else "aggregated"), engine): values} if values else {}
 
@@ -198,4 +139,4 @@ def _values(lines: list[_Line], table: list[Reading]) -> dict[str, float]:
         for line in lines:
             if line.metric == metric and all(line.labels.get(key, value) == value for key, value in labels.items()):
                 parts[signal].append(line.value * scale)
-    return {signal: (fmean if signal in AVERAGED else math.fsum)(values) for signal, values in parts.items()}
+    return {signal: (fmean if signal in _AVERAGED else math.fsum)(values) for signal, values in parts.items()}

@@ -1,13 +1,11 @@
 """Adds what its telemetry shows to a point."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from statistics import fmean
 
 from dynorig_perf.result import Level, Point, ServerSummary, WorkerSummary
 from dynorig_perf.telemetry.gpus import mean_watts
-from dynorig_perf.telemetry.prometheus import Signal
-from dynorig_perf.telemetry.samples import Sample, Series, Telemetry
+from dynorig_perf.telemetry.samples import Series, Signal, Telemetry
 
 
 def with_telemetry(point: Point, telemetry: Telemetry, gpus: int, cap_seconds: float | None = None) -> Point:
@@ -31,10 +29,10 @@ def summarize_server(telemetry: Telemetry) -> ServerSummary | None:
     throttled = [share for each in gpus if (share := each.mean(Signal.THROTTLED)) is not None]
     accepted = _ratio(workers, Signal.ACCEPTED_TOKENS, Signal.DRAFTS)
     # A prefill worker drafts nothing, and a decode worker is handed its prompts' cache.
-    decoding, prefilling = telemetry.with_role("aggregated", "decode"), telemetry.with_role("aggregated", "prefill")
+    decoding, prefilling = telemetry.decoders, telemetry.with_role("aggregated", "prefill")
     lengths = [length for each in decoding for length in each.values(Signal.ACCEPTANCE_LENGTH) if length]
     return ServerSummary(
-        engine=next((each.source.engine for each in workers if each.source.engine), None),
+        engine=telemetry.engine,
         in_flight=_total(frontends, Signal.IN_FLIGHT),
         before_first_token=_total(frontends, Signal.BEFORE_FIRST_TOKEN),
         waiting=_total(workers, Signal.WAITING),
@@ -54,15 +52,11 @@ def summarize_server(telemetry: Telemetry) -> ServerSummary | None:
 
 
 def _worker(series: Series) -> WorkerSummary:
-    held = [
-        Sample(at, {Signal.IN_FLIGHT: values[Signal.RUNNING] + values[Signal.WAITING]})
-        for at, values in series.samples
-        if Signal.RUNNING in values and Signal.WAITING in values
-    ]
+    held = [count for _, count in series.held_requests()]
     return WorkerSummary(
         name=series.source.name,
         role=series.source.role,
-        requests=_level([series], Signal.IN_FLIGHT) or _level([replace(series, samples=held)], Signal.IN_FLIGHT),
+        requests=_rounded(fmean(held), max(held)) if held else None,
         waiting=_level([series], Signal.WAITING),
         running=_level([series], Signal.RUNNING),
         kv_usage_percent=_level([series], Signal.KV_USAGE, 100),

@@ -93,6 +93,25 @@ def test_falls_are_caught_and_steady_nights_are_seldom_marked(noise, caught, fal
     assert sum(steady) / (11 * len(seeds)) <= false_marks
 
 
+@pytest.mark.parametrize(("noise", "caught"), [(0, 1), (0.01, 0.95), (0.02, 0.6)])
+def test_a_drift_of_one_percent_a_night_is_marked_within_two_weeks(noise, caught):
+    drift = [0.99**day for day in range(14)]
+
+    assert sum(bool(marked(nights(drift, noise, seed))) for seed in range(20)) / 20 >= caught
+
+
+def test_more_gpus_for_the_same_request_rate_are_marked_and_still_fail_on_the_second_night(tmp_path):
+    def on(day, gpus):
+        served = point(None, request_rate=4, output_tokens_per_second_per_gpu=1000 / gpus)
+        return night(day, served, provenance=Provenance(gpus=gpus))
+
+    results = [on(day, 1 if day < 6 else 2) for day in range(1, 8)]
+    saved(tmp_path, results)
+
+    assert marked(results) == [6, 7]
+    assert "req/s/GPU at 4 req/s went from 4.00 to 2.00" in str(run(tmp_path, "--baseline", tmp_path).exception)
+
+
 def test_a_lasting_step_becomes_the_usual():
     days = marked(nights([1] * 5 + [0.7] * 23, noise=0))
 

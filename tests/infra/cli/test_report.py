@@ -213,6 +213,17 @@ def test_rate_points_are_compared_by_latency_and_a_rate_search_by_its_rate(tmp_p
     assert "best point went from 8.00 to 4.00" in str(against(tmp_path, offered(4), offered(8)).exception)
 
 
+def test_more_gpus_for_the_same_request_rate_fail_unless_a_search_gains_as_much(tmp_path):
+    def on(gpus, best=None):
+        search = best and SearchOutcome(best_request_rate=best, tried_rates=[4, best])
+        return result(point(None, request_rate=4), provenance=Provenance(gpus=gpus), search=search)
+
+    assert "req/s/GPU at 4 req/s went from 1.00 to 0.50" in str(against(tmp_path, on(8), on(4)).exception)
+    assert "best point went from 2.00 to 1.50" in str(against(tmp_path, on(8, 12), on(4, 8)).exception)
+    assert against(tmp_path, on(8, 16), on(4, 8)).exit_code == 0
+    assert against(tmp_path, on(2), on(4)).exit_code == 0
+
+
 def test_a_change_just_beyond_the_tolerance_shows_the_digits(tmp_path):
     assert "(-5.02%)" in str(against(tmp_path, result(point(rate=949.8)), result()).exception)
 

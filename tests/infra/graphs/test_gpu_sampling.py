@@ -10,9 +10,12 @@ import psutil
 import pytest
 
 from dynorig_perf.client import NoReplyError
+from dynorig_perf.endpoint import Endpoint
+from dynorig_perf.job.watched_server import pod_samplers
 from dynorig_perf.telemetry.gpus import PodGpus
 from tests.infra.graphs.test_as_written import COMMAND, in_worker, pods
 from tests.perf.test_energy import scripted_nvidia_smi
+from tests.perf.test_job_readiness import member, watched
 from tests.perf.test_telemetry import wait_for
 
 IN_A_SHELL = (COMMAND, """command: [/bin/sh, -c, 'exec python3 -m dynamo.vllm "$@"', sh]""")
@@ -53,6 +56,24 @@ def test_the_hook_succeeds_in_an_image_without_python(graph, tmp_path):
 
     with pytest.raises(NoReplyError):
         sampler()
+
+
+@pytest.mark.parametrize(
+    ("edits", "port"),
+    [
+        ([], 19400),
+        ([in_worker("ports: [{name: system, containerPort: 19400}, {name: mine, containerPort: 19401}]")], 19402),
+        ([(COMMAND, "command: [python3, -m, dynamo.vllm, --data-parallel-rpc-port=19400]")], 19401),
+    ],
+)
+def test_the_readings_leave_a_port_that_the_pod_names_to_its_owner(graph, edits, port):
+    container = worker(graph, *edits)
+    pod = member(0)
+    pod["status"]["podIP"], pod["spec"]["containers"] = "127.0.0.1", [container]
+
+    samplers = pod_samplers(Endpoint(url="", model="m", tokenizer="m", pods=watched(1, nodes=2)), [pod])
+
+    assert samplers[-1] == PodGpus(f"http://127.0.0.1:{port}")
 
 
 def test_only_a_worker_without_a_hook_of_its_own_gets_one_and_keeps_its_command(graph):
