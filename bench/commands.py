@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
@@ -18,16 +19,34 @@ from dynorig.config.stack_file import read_stack
 from dynorig.offline.provider import plugins
 from dynorig_perf import store
 from dynorig_perf.result import Metrics, Phase, Point, Provenance, RequestCounts, Result, Timeline
+from dynorig_perf.telemetry.poller import CLIENT
+from dynorig_perf.telemetry.samples import Series, Signal, Source, Telemetry, TimedSample, write_telemetry
 
 ROOT = Path(__file__).parent.parent
 DYNORIG = str(Path(sys.executable).with_name("dynorig"))
 _ROWS = 3541
+_START_SECONDS = 10**9
+_WORKERS = 8
 # A child's peak memory starts at its parent's size, so this small process stands between.
 _STOPWATCH = """
 import os, resource, sys, time
 began = time.perf_counter()
 code = os.spawnv(os.P_WAIT, sys.argv[1], sys.argv[1:])
 print(code, time.perf_counter() - began, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
+_DIAGNOSE = """
+import sys
+from pathlib import Path
+from dynorig_perf import export, verdict
+from dynorig_perf.telemetry import diagnosis, samples, summary
+
+folder, workers = Path(sys.argv[1]), int(sys.argv[2])
+telemetry, records = samples.read_telemetry(folder), export.find_records(folder)
+point = summary.with_telemetry(verdict.judge(folder, gpus=workers), telemetry, workers)
+requests = list(export.read_requests(records, export.read_summary(records)))
+found = diagnosis.diagnose(point, requests, telemetry, samples.ServerSettings())
+assert point.gpu_watts and len(point.server.workers) == workers, point
+assert found.evidence.startswith("No single limit"), found  # So every rule has run.
 """
 _SMALLEST_PROGRAM = """
 import dynorig.clusters.eks.site, dynorig.program, pulumi_aws, pulumi_kubernetes
@@ -85,7 +104,18 @@ def scale(folder: Path) -> list[Pair]:
     for name, commands in (("check", checks), ("analyze", analyses)):
         large, small = _in_turn(*commands)
         pairs += _tenfold(f"`{name}` on 35,410 rows", large, "3,541 rows", small)
-    return pairs
+    return pairs + _scale_telemetry(folder)
+
+
+def _scale_telemetry(folder: Path) -> list[Pair]:
+    """Both points have the same few requests, so that only the samples grow."""
+    commands = []
+    for minutes in (60, 6):
+        point = _export(folder / f"point-{minutes}", 290, slowdown=minutes * 60 // 36)  # 290 rows take 36 s.
+        write_telemetry(_telemetry(minutes * 60), point)
+        commands.append(Command([sys.executable, "-c", _DIAGNOSE, str(point), str(_WORKERS)]))
+    long, short = _in_turn(*commands)
+    return _tenfold("Summary and diagnosis of an hour's telemetry", long, "6 minutes'", short)
 
 
 def import_log(folder: Path) -> list[Pair]:
@@ -139,22 +169,23 @@ def _result(number: int) -> Result:
     )
 
 
-def _export(folder: Path, rows: int) -> Path:
-    """Records of AIPerf's shape and size, for answers of 400 tokens."""
+def _export(folder: Path, rows: int, slowdown: int = 1) -> Path:
+    """Records of AIPerf's shape and size, for answers of 400 tokens. `slowdown` stretches every time."""
     folder.mkdir()
     values = {
-        "request_latency": 7000.0,
-        "time_to_first_token": 3000.0,
-        "inter_token_latency": 10.0,
-        "output_token_throughput_per_user": 100.0,
+        "request_latency": 7000.0 * slowdown,
+        "time_to_first_token": 3000.0 * slowdown,
+        "inter_token_latency": 10.0 * slowdown,
+        "output_token_throughput_per_user": 100.0 / slowdown,
         "input_sequence_length": 64000,
         "output_sequence_length": 400,
-        "inter_chunk_latency": [10.012345] * 399,
+        "inter_chunk_latency": [10.012345 * slowdown] * 399,
     }
     metrics = {name: {"value": value, "unit": "ms"} for name, value in values.items()}
     with (folder / "profile_export.jsonl").open("w") as file:
         for row in range(rows):
-            times = {"request_start_ns": 10**18 + row * 10**8, "request_end_ns": 10**18 + row * 10**8 + 7 * 10**9}
+            start = _START_SECONDS * 10**9 + row * 10**8 * slowdown
+            times = {"request_start_ns": start, "request_end_ns": start + 7 * 10**9 * slowdown}
             metadata = {"session_num": row, "benchmark_phase": "profiling", **times}
             print(json.dumps({"metadata": metadata, "metrics": metrics}), file=file)
     summary = {
@@ -163,6 +194,31 @@ def _export(folder: Path, rows: int) -> Path:
     }
     (folder / "profile_export_aiperf.json").write_text(json.dumps(summary))
     return folder
+
+
+def _telemetry(seconds: int) -> Telemetry:
+    """A sample each second of Dynamo's frontend, the client, and one-GPU vLLM workers that are evenly loaded."""
+    draw = random.Random(0).uniform
+
+    def series(source: Source, gauges: Mapping[Signal, float], counters: Sequence[Signal] = ()) -> Series:
+        samples = []
+        for second in range(seconds):
+            values: dict[str, float] = {name: level * draw(0.9, 1.1) for name, level in gauges.items()}
+            samples.append(TimedSample(_START_SECONDS + second, values | dict.fromkeys(counters, 1000.5 * second)))
+        return Series(source, samples)
+
+    frontend = {Signal.IN_FLIGHT: 64, Signal.BEFORE_FIRST_TOKEN: 27, Signal.BATCH_LIMIT: 32, Signal.KV_BLOCKS: 90_000}
+    client = {Signal.CPU_CORES: 2, Signal.CPU_BUSIEST: 0.3, Signal.CPU_WAITING: 0.01}
+    worker = {Signal.IN_FLIGHT: 8, Signal.RUNNING: 8, Signal.WAITING: 0, Signal.KV_USAGE: 0.6, Signal.PREEMPTIONS: 0}
+    counters = [Signal.REQUESTS, Signal.REQUEST_SECONDS, Signal.PREFIX_HITS, Signal.PREFIX_QUERIES]
+    router = {Signal.DECODE_BLOCKS: 50_000, Signal.PREFILL_TOKENS: 200_000}
+    gpu = {Signal.WATTS: 700, Signal.UTILIZATION: 0.9, Signal.MEMORY_MIB: 170_000}
+    gpu |= {Signal.THROTTLED: 0, Signal.POWER_CAPPED: 0}
+    found = [series(Source("frontend", "frontend"), frontend, [Signal.OUTPUT_TOKENS]), series(CLIENT, client)]
+    for name in map(str, range(_WORKERS)):
+        found.append(series(Source(name, "aggregated", "vllm"), worker, counters))
+        found += [series(Source(name, "router"), router), series(Source(name, "gpu"), gpu)]
+    return Telemetry(found)
 
 
 def _in_turn(*commands: Command) -> list[Usage]:
