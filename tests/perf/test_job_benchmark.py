@@ -326,6 +326,30 @@ def test_probes_end_before_the_first_point_even_if_they_overlap_the_warm_up(run,
     assert run.error == ("A probe failed." if fails else None)
 
 
+@pytest.mark.parametrize(("cpus", "beside_a_point", "in_a_gap"), [(1, "", "b"), (2, "", "bc"), (8, "b", "bc")])
+def test_the_first_run_is_prepared_alone_and_two_share_a_gap(monkeypatch, cpus, beside_a_point, in_a_gap):
+    runs, running = {}, set()
+
+    def new_run(command, name, *_):
+        signals = {"pause": partial(running.discard, name), "resume": partial(running.add, name), "discard": print}
+        return runs.setdefault(name, SimpleNamespace(command=command, prepared=False, exit_code=None, **signals))
+
+    def preparing(*, measuring):
+        prepared.advance(measuring=measuring, used_bytes=0)
+        return "".join(sorted(name for name in running if not runs[name].prepared))
+
+    monkeypatch.setattr(aiperf_run, "AiperfRun", new_run)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(cpus), raising=False)
+    prepared = PreparedRuns(job_input(cpus=8).benchmark, "python")
+    prepared.expect(dict.fromkeys("abcd", SimpleNamespace(memory_bytes=1)))
+
+    assert preparing(measuring=False) == "a"
+    runs["a"].prepared = True
+    assert prepared.take("a")
+    assert (preparing(measuring=True), preparing(measuring=False)) == (beside_a_point, in_a_gap)
+    prepared.close()
+
+
 def test_a_point_that_has_lost_too_many_requests_is_not_sat_out(run, cluster, monkeypatch):
     monkeypatch.setattr(points, "_PROGRESS_SECONDS", 0.1)
     cluster.replay = lambda flags: cluster.record(flags, error={"code": 500}) + cluster.closing.wait(60)

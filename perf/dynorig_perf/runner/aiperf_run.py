@@ -190,13 +190,14 @@ class AiperfRun:
 
 
 class PreparedRuns:
-    """Prepares the upcoming runs one at a time, in order, as far as memory allows."""
+    """Prepares the upcoming runs in order, as far as memory allows."""
 
     def __init__(self, spec: BenchmarkSpec, python: str) -> None:
         self._python = python
         cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         self._memory_bytes = _MEMORY_SHARE * min(spec.memory_limit_gi << 30, psutil.virtual_memory().available)
-        self._can_overlap = min(cpus, spec.cpus * 4) >= _CPUS_TO_SPARE_ONE
+        self._cpus = min(cpus, spec.cpus * 4)
+        self._is_first = True
         # AIPerf makes Unix sockets in this folder, and their paths are limited to about 100 bytes.
         is_short = len(tempfile.gettempdir()) <= _LONGEST_TEMPORARY_FOLDER
         self._scratch = Path(tempfile.mkdtemp(prefix="aiperf-", dir=None if is_short else "/tmp"))
@@ -212,11 +213,13 @@ class PreparedRuns:
 
     def advance(self, *, measuring: bool, used_bytes: int) -> None:
         """With few CPUs, the waiting runs are paused while a point is measured, so that they cannot disturb it."""
-        if measuring and not self._can_overlap:
+        if measuring and self._cpus < _CPUS_TO_SPARE_ONE:
             for run in self._runs.values():
                 run.pause()
             return
         self._drop_failed()
+        # Preparing takes about one core, so two share a gap. The first goes alone: it tokenizes the corpus for all.
+        room = 1 if measuring or self._is_first or self._cpus < 2 else 2
         for folder, command in self._expected.items():
             if folder not in self._runs:
                 total_bytes = used_bytes + sum(run.command.memory_bytes for run in self._runs.values())
@@ -225,7 +228,9 @@ class PreparedRuns:
                 self._runs[folder] = AiperfRun(command, folder, self._scratch, self._python)
             if not self._runs[folder].prepared:
                 self._runs[folder].resume()
-                return
+                room -= 1
+                if not room:
+                    return
 
     def take(self, folder: Path) -> AiperfRun | None:
         """The run, once it is prepared."""
@@ -236,6 +241,7 @@ class PreparedRuns:
             self._runs[folder].resume()
             return None
         del self._expected[folder]
+        self._is_first = False
         return self._runs.pop(folder)
 
     def close(self) -> None:
