@@ -62,7 +62,7 @@ def test_the_hook_succeeds_in_an_image_without_python(graph, tmp_path):
     ("edits", "port"),
     [
         ([], 19400),
-        ([in_worker("ports: [{name: system, containerPort: 19400}, {name: mine, containerPort: 19401}]")], 19402),
+        ([in_worker("ports: [{name: one, containerPort: 19400}, {name: two, containerPort: 19401}]")], 19402),
         ([(COMMAND, "command: [python3, -m, dynamo.vllm, --data-parallel-rpc-port=19400]")], 19401),
     ],
 )
