@@ -209,7 +209,7 @@ def _telemetry(seconds: int) -> Telemetry:
 
     frontend = {Signal.IN_FLIGHT: 64, Signal.BEFORE_FIRST_TOKEN: 27, Signal.BATCH_LIMIT: 32, Signal.KV_BLOCKS: 90_000}
     client = {Signal.CPU_CORES: 2, Signal.CPU_BUSIEST: 0.3, Signal.CPU_WAITING: 0.01}
-    worker = {Signal.IN_FLIGHT: 8, Signal.RUNNING: 8, Signal.WAITING: 0, Signal.KV_USAGE: 0.6, Signal.PREEMPTIONS: 0}
+    worker = {Signal.IN_FLIGHT: 8, Signal.RUNNING: 8, Signal.WAITING: 0, Signal.KV_USAGE: 0.8, Signal.PREEMPTIONS: 0}
     counters = [Signal.REQUESTS, Signal.REQUEST_SECONDS, Signal.PREFIX_HITS, Signal.PREFIX_QUERIES]
     router = {Signal.DECODE_BLOCKS: 50_000, Signal.PREFILL_TOKENS: 200_000}
     gpu = {Signal.WATTS: 700, Signal.UTILIZATION: 0.9, Signal.MEMORY_MIB: 170_000}
