@@ -204,7 +204,8 @@ def _telemetry(seconds: int) -> Telemetry:
         samples = []
         for second in range(seconds):
             values: dict[str, float] = {name: level * draw(0.9, 1.1) for name, level in gauges.items()}
-            samples.append(TimedSample(_START_SECONDS + second, values | dict.fromkeys(counters, 1000.5 * second)))
+            values |= {name: 1000 * (second + draw(0, 1)) for name in counters}
+            samples.append(TimedSample(_START_SECONDS + second, values))
         return Series(source, samples)
 
     frontend = {Signal.IN_FLIGHT: 64, Signal.BEFORE_FIRST_TOKEN: 27, Signal.BATCH_LIMIT: 32, Signal.KV_BLOCKS: 90_000}

@@ -8,6 +8,7 @@ import json
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
@@ -211,6 +212,7 @@ def read_telemetry(folder: Path) -> Telemetry:
     if not path.is_file():
         return Telemetry()
     series: list[Series] = []
+    shared = lru_cache(4096)(float)  # Most values repeat, and an hour of them would take megabytes.
     try:
         with path.open(encoding="utf-8-sig") as file:
             started_at = float(json.loads(file.readline())["startedAt"])
@@ -223,7 +225,7 @@ def read_telemetry(folder: Path) -> Telemetry:
                     series.append(Series(source, []))
                     continue
                 samples, (seconds, *row) = series[-1].samples, line
-                values = {name: float(value) for name, value in zip(columns, row, strict=True) if value is not None}
+                values = {name: shared(value) for name, value in zip(columns, row, strict=True) if value is not None}
                 samples.append(TimedSample(started_at + seconds, values))
     except (OSError, ValueError, LookupError, TypeError, RecursionError):
         raise InputError(f"Line {number} of {path} cannot be read. Delete the file to go on without it.") from None
