@@ -16,7 +16,7 @@ from dynorig_perf.report.runs import Run, by_date, headline_metrics, other_work,
 from dynorig_perf.report.tables import load_column
 from dynorig_perf.report.words import MISSING
 from dynorig_perf.result import METRICS, Load, Point
-from dynorig_perf.significance import Sample, Spread, difference
+from dynorig_perf.significance import PooledDeviation, Sample, difference
 from dynorig_perf.text import printable
 
 _WINDOW = 14
@@ -125,10 +125,10 @@ def _departure(
         yield Departure(metric, value, usual.mean, margin, reference[-1].run)
 
 
-def _run_to_run(values: Sequence[float]) -> Spread:
+def _run_to_run(values: Sequence[float]) -> PooledDeviation:
     """The noise in the steps between successive values (von Neumann). A drift would inflate that around their mean."""
     squares = [(after - before) ** 2 for before, after in pairwise(values)]
-    return Spread(math.sqrt(fmean(squares) / 2), 2 * len(squares) ** 2 / (3 * len(squares) - 1))
+    return PooledDeviation(math.sqrt(fmean(squares) / 2), 2 * len(squares) ** 2 / (3 * len(squares) - 1))
 
 
 def _latest(entries: Sequence[HistoryEntry]) -> str:

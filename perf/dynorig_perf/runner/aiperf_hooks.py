@@ -39,8 +39,8 @@ STARTED = "started"
 ENDED = "ended"
 """The last request has ended. AIPerf still has to compute and write its results."""
 MISSED_HOOKS = "missed-hooks"
-CACHED_TOKENIZER = "dynorig/tokenizer"
-"""What AIPerf calls the tokenizer in the cache that `as_hub_cache` makes."""
+_CACHED_TOKENIZER = "dynorig/tokenizer"
+"""What AIPerf calls the tokenizer in the cache that `_as_hub_cache` makes."""
 
 _POLL_SECONDS = 0.02
 _COMMIT = "0" * 40
@@ -69,9 +69,9 @@ def main() -> None:
     sys.exit(import_module("aiperf.cli").app(sys.argv[1:]))
 
 
-def as_hub_cache(tokenizer: Path, cache: Path) -> Path:
+def _as_hub_cache(tokenizer: Path, cache: Path) -> Path:
     """Makes a Hugging Face cache that holds the folder, because offline AIPerf loads a tokenizer from nothing else."""
-    repository = cache / f"models--{CACHED_TOKENIZER.replace('/', '--')}"
+    repository = cache / f"models--{_CACHED_TOKENIZER.replace('/', '--')}"
     for part in ("refs", "snapshots"):
         (repository / part).mkdir(parents=True)
     (repository / "refs/main").write_text(_COMMIT)
@@ -116,8 +116,8 @@ def _cache_tokenizer_folder() -> None:
     """Puts a tokenizer folder in a cache. Must precede AIPerf's import, which reads the cache's location."""
     place = sys.argv.index("--tokenizer") + 1 if "--tokenizer" in sys.argv else None
     if place and (folder := Path(sys.argv[place])).is_absolute():
-        os.environ["HF_HUB_CACHE"] = str(as_hub_cache(folder, Path(tempfile.mkdtemp())))
-        sys.argv[place] = CACHED_TOKENIZER
+        os.environ["HF_HUB_CACHE"] = str(_as_hub_cache(folder, Path(tempfile.mkdtemp())))
+        sys.argv[place] = _CACHED_TOKENIZER
 
 
 def _exit_with_parent(parent: int) -> None:
