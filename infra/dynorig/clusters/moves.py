@@ -3,50 +3,41 @@
 from contextlib import suppress
 
 from dynorig.clusters.eks import names
-from dynorig.clusters.protocol import Deployed, Resources
+from dynorig.clusters.protocol import Resources, provider_settings
 from dynorig.config.errors import ConfigError, shown
 from dynorig.config.plan import Plan
 from dynorig.config.stack_file import REGION
 from dynorig_components.specs.eks import EksSpec
 from dynorig_perf.errors import Problem, RunError
 
-Place = dict[str, str | None]
+_Place = dict[str, str | None]
 """By config key, the values that say which cluster and which PVC a stack has."""
 
 
-def refuse_move(deployed: Deployed, wanted: Plan, *, down: str) -> None:
-    """Raises ConfigError with each setting that would replace the cluster or the PVC. `down` is that command."""
-    types = [each["type"] for each in deployed.resources]
-    if not any(type_.startswith("aws:") or type_.endswith(":PersistentVolumeClaim") for type_ in types):
+def refuse_move(resources: Resources, wanted: Plan, *, down: str) -> None:
+    """Raises ConfigError with each setting that would replace the cluster or the PVC.
+
+    `resources` are those of the stack's state, whose secrets may stay encrypted. `down` is that command.
+    """
+    if not (before := _deployed_place(resources)):
         return
-    _refuse_changes(_deployed_place(deployed), _place(wanted), down)
-
-
-def refuse_other_region(resources: Resources, wanted: Plan, *, down: str) -> None:
-    """The one move that bare Pulumi must not make either: GPUs would be left where no command looks for them."""
-    if region := names.deployed_region(resources):
-        _refuse_changes({REGION: region}, {REGION: wanted.region}, down)
-
-
-def _refuse_changes(before: Place, after: Place, down: str) -> None:
-    remedy = f"Give the deployed value again, with --set or in the stack file, or run `{down}` first."
     problems = [
         Problem(
             key,
             f"is {shown(value)}, but the stack was deployed with {shown(before[key])}."
             " The change would replace its cluster or PVC, with the results and the model on it.",
-            remedy,
+            f"Give the deployed value again, with --set or in the stack file, or run `{down}` first.",
         )
-        for key, value in after.items()
+        for key, value in _place(wanted).items()
         if before.get(key, value) != value
     ]
     if problems:
         raise ConfigError(problems)
 
 
-def _place(plan: Plan) -> Place:
+def _place(plan: Plan) -> _Place:
     cluster = plan.cluster
-    place: Place = {"cluster.kind": cluster.kind}
+    place: _Place = {"cluster.kind": cluster.kind}
     if isinstance(cluster, EksSpec):  # The pre-flight compares the VPC with the live cluster's.
         return place | {"cluster.name": names.cluster_name(plan), REGION: plan.region}
     place |= {"cluster.namespace": cluster.namespace, "cluster.claim": cluster.claim}
@@ -59,17 +50,28 @@ def _place(plan: Plan) -> Place:
     return place
 
 
-def _deployed_place(deployed: Deployed) -> Place:
-    """The resources outrank the plan, which a failed update also leaves, and which an older state lacks."""
-    place = _place(deployed.plan) if deployed.plan else {}
-    if name := names.deployed_cluster_name(deployed.resources):
-        if region := names.deployed_region(deployed.resources):
-            place[REGION] = region
-        return place | {"cluster.kind": "eks", "cluster.name": name}
-    if connection := deployed.connection:
-        place["cluster.namespace"] = None if deployed.owns_namespace else connection.namespace
-        if connection.context:
-            place["cluster.context"] = connection.context
+def _deployed_place(resources: Resources) -> _Place:
+    """Empty if the stack has made neither a cluster nor a PVC. The state's plan may be that of a failed update."""
+    if name := names.deployed_cluster_name(resources):
+        region = names.deployed_region(resources)
+        return {"cluster.kind": "eks", "cluster.name": name, **({REGION: region} if region else {})}
+    kept = [each for each in resources if not each.get("delete")]
+    claim = next((each for each in kept if each["urn"].endswith("PersistentVolumeClaim::storage-claim")), None)
+    if claim is None:
+        return {}
+    metadata, spec, provider = claim["inputs"]["metadata"], claim["inputs"]["spec"], provider_settings(resources, claim)
+    place: _Place = {
+        "cluster.kind": "sandbox" if provider.get("kubeconfig") else "existing",
+        "cluster.namespace": None,
+        "cluster.claim": None,
+        "cluster.storageClass": spec.get("storageClassName"),
+        "cluster.accessMode": spec["accessModes"][0],
+    }
+    server, _, _ = metadata["name"].rpartition("-shared-model-cache")
+    if server:
+        place |= {"cluster.namespace": metadata["namespace"], "serving.name": server}
+    if context := provider.get("context"):
+        place["cluster.context"] = context
     return place
 
 

@@ -69,6 +69,12 @@ def own_price(hardware: HardwareSpec) -> Price | None:
     return Price(round(hardware.hourly_usd * hardware.nodes, 4), None, "hardware.hourlyUsd")
 
 
+def provider_settings(resources: Resources, resource: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The inputs of the provider that made a resource. After a failed update, a state may hold another beside it."""
+    providers = (each for each in resources if f"{each['urn']}::{each.get('id')}" == resource.get("provider"))
+    return next((each.get("inputs", {}) for each in providers), {})
+
+
 def wait_problems(wait_for_capacity: str | None) -> Iterator[Problem]:
     try:
         parse_deadline(wait_for_capacity)
@@ -99,14 +105,6 @@ class Deployed(Protocol):
     @property
     def lease(self) -> str | None:
         """The name of the guard's Lease."""
-
-    @property
-    def owns_namespace(self) -> bool:
-        """Whether the stack created its namespace."""
-
-    @property
-    def plan(self) -> Plan | None:
-        """That of the last update, if the state keeps it."""
 
 
 @dataclass(frozen=True)

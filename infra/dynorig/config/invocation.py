@@ -30,6 +30,8 @@ class ProgramInvocation(Record):
     sets: list[str] = []
     sandbox: bool = False
     """With no `plan_file`, the program resolves the plan from these two. In a preview, each commit has its own way."""
+    is_rehearsal: bool = False
+    """The providers are mocks and the state is thrown away, so the cluster and the PVC may be replaced."""
 
     @staticmethod
     def current() -> "ProgramInvocation":

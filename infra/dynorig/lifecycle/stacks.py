@@ -101,7 +101,7 @@ class OpenStack:
         """
         deployed = self.deployed()
         if deploying:
-            refuse_move(deployed, self.ref.require_plan(), down=self.command("down"))
+            refuse_move(deployed.resources, self.ref.require_plan(), down=self.command("down"))
         if cluster := self.ref.cluster(deployed):
             cluster.check_owner(deploying=deploying)
         if not deployed.is_empty:

@@ -51,7 +51,7 @@ class Rehearsal:
         assert revision.file
         variables = {
             INVOCATION_VARIABLE: ProgramInvocation(
-                root=revision.root, sets=list(sets), sandbox=self.sandbox
+                root=revision.root, sets=list(sets), sandbox=self.sandbox, is_rehearsal=True
             ).model_dump_json(),
             SANDBOX_VARIABLE: str(self.folder / "sandbox"),
             "KUBECONFIG": str(self.folder / "no-kubeconfig"),

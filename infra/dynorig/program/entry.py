@@ -13,7 +13,7 @@ import pulumi
 from dynorig.automation.state import PLAN_TYPE
 from dynorig.checks.findings import check
 from dynorig.clusters import kind_of
-from dynorig.clusters.moves import refuse_other_region
+from dynorig.clusters.moves import refuse_move
 from dynorig.config.invocation import Graph, Graphs, ProgramInvocation, refuse_sandbox_state
 from dynorig.config.layers import LayerReader
 from dynorig.config.merge import leaves
@@ -55,8 +55,8 @@ def declare(invocation: ProgramInvocation) -> dict[str, Any]:
     plan = host_plan(graphs)
     refuse_sandbox_state(plan.cluster.kind)
     kind, is_bare = kind_of(plan), invocation.plan_file is None
-    if is_bare and kind.rents_nodes:  # A command has compared its plan with the state already.
-        refuse_other_region(_deployed_resources(), plan, down=f"dynorig down {plan.stack}")
+    if is_bare and not invocation.is_rehearsal:  # A command has compared its plan with the state already.
+        refuse_move(_deployed_resources(), plan, down=f"dynorig down {plan.stack}")
     if not plan.parked:  # A stack that no longer fits must still be able to release its GPUs.
         findings = check(plan)
         findings.refuse()
@@ -94,7 +94,9 @@ def _deployed_resources() -> list[dict[str, Any]]:
         done = subprocess.run([engine, "stack", "export", "--stack", stack], capture_output=True, check=True)
         return (json.loads(done.stdout).get("deployment") or {}).get("resources") or []
     except (OSError, ValueError, subprocess.CalledProcessError) as error:
-        pulumi.log.warn(f"The stack's state cannot be read, so a change of aws:region would not be refused. {error}")
+        pulumi.log.warn(
+            f"The stack's state cannot be read, so a change of its cluster or PVC would not be refused. {error}"
+        )
         return []
 
 

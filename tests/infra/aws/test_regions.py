@@ -18,9 +18,9 @@ from tests.upgrade.releases import RELEASES, stored_text
 def test_a_released_stack_cannot_change_its_region(release):
     deployed = read_deployed(json.loads(stored_text(release, "eks-state.json.gz"))["deployment"], None)
 
-    refuse_move(deployed, plan_of(), down="down")
+    refuse_move(deployed.resources, plan_of(), down="down")
     with pytest.raises(InputError, match=r"aws:region: is 'us-west-2'.*deployed with 'us-east-2'"):
-        refuse_move(deployed, plan_of("b200", "aws:region=us-west-2"), down="down")
+        refuse_move(deployed.resources, plan_of("b200", "aws:region=us-west-2"), down="down")
 
 
 @pytest.mark.parametrize("order", [1, -1])
@@ -44,7 +44,7 @@ def test_the_gpus_are_released_where_they_are_though_the_state_and_the_config_na
 
 
 @pytest.mark.slow
-def test_set_moves_the_provider_too_and_bare_pulumi_up_refuses_another_region_or_expiring_credentials(project_on_mocks):
+def test_set_moves_the_provider_too_and_bare_pulumi_up_refuses_a_move_or_expiring_credentials(project_on_mocks):
     project = project_on_mocks
 
     def resources():
@@ -62,5 +62,9 @@ def test_set_moves_the_provider_too_and_bare_pulumi_up_refuses_another_region_or
     assert {each.get("id") for each in resources()} == {each.get("id") for each in before}
 
     project.sh("pulumi config set aws:region us-west-2 -s b200")
+    elsewhere = json.dumps({"sets": ["cluster={kind: existing}"]})
+    moved = project.sh("pulumi up -y -f -s b200", code=255, DYNORIG_INVOCATION=elsewhere).stdout
+    assert "cluster.kind: is 'existing', but the stack was deployed with 'eks'" in moved
+
     expiring = {"AWS_SESSION_TOKEN": "made-up", "AWS_CREDENTIAL_EXPIRATION": datetime.now(UTC).isoformat()}
     assert "cannot renew themselves" in project.sh("pulumi up -y -f -s b200", code=255, **expiring).stdout

@@ -5,30 +5,36 @@ from dataclasses import replace
 
 import pytest
 
-from dynorig.automation.state import PLAN_TYPE
+from dynorig.clusters.moves import refuse_move
 from dynorig.config.load import load_plan
 from dynorig.lifecycle.interrupts import Interrupts
 from dynorig.lifecycle.rounds import RunRequest
 from dynorig.lifecycle.runner import running
 from dynorig_perf.errors import InputError
+from tests.upgrade.releases import stored
 
 EXISTING = ["cluster.kind=existing"]
 SHARED = [*EXISTING, "cluster.namespace=team"]
 
 
-def state(plan, *, with_plan=True, with_volume=True):
+def state(plan, *, with_volume=True):
     def resource(type_, name, **inputs):
-        return {"urn": f"urn::{type_}::{name}", "type": type_, "inputs": inputs}
+        return {"urn": f"{type_}::{name}", "id": "id", "type": type_, "inputs": inputs}
 
-    kept = {"urn": "plan", "type": PLAN_TYPE, "outputs": {"json": plan.model_dump_json(exclude_unset=True)}}
-    if plan.cluster.kind == "eks":
-        own = [resource("aws:ec2/vpc:Vpc", "vpc", tags={"dynorig:cluster": plan.cluster.name or "dynorig-b200"})]
+    cluster = plan.cluster
+    if cluster.kind == "eks":
+        provider = resource("pulumi:providers:aws", "default", region=plan.region)
+        own = resource("aws:ec2/vpc:Vpc", "vpc", tags={"dynorig:cluster": cluster.name or "dynorig-b200"})
     else:
-        own = [resource("pulumi:providers:kubernetes", "cluster", context=plan.cluster.context or "home")]
-        own += [resource("kubernetes:core/v1:Namespace", "namespace")] * (not plan.cluster.namespace)
-        claim = resource("kubernetes:core/v1:PersistentVolumeClaim", "claim", metadata={"namespace": plan.namespace})
-        own += [claim] * with_volume
-    return {"resources": own + [kept] * with_plan}
+        provider = resource("pulumi:providers:kubernetes", "cluster", context=cluster.context or "home")
+        own = resource(
+            "kubernetes:core/v1:PersistentVolumeClaim",
+            "storage-claim",
+            metadata={"name": plan.object_name("shared-model-cache"), "namespace": plan.namespace},
+            spec={"accessModes": [cluster.access_mode], "storageClassName": cluster.storage_class},
+        )
+    of_a_failed_update = provider | {"id": "other", "inputs": {"context": "other", "region": "eu-north-1"}}
+    return {"resources": [of_a_failed_update, provider, *[own | {"provider": f"{provider['urn']}::id"}] * with_volume]}
 
 
 @pytest.fixture
@@ -60,6 +66,7 @@ def run_again(world, tmp_path, monkeypatch):
         ([], "aws:region=us-west-2", "'us-east-2'.*'us-west-2'"),
         ([], "cluster.kind=existing", "'eks'.*'existing'"),
         (EXISTING, "cluster.namespace=team", "null.*'team'"),
+        (SHARED, "cluster.namespace=lab", "'team'.*'lab'"),
         (EXISTING, "cluster.context=lab", "'home'.*'lab'"),
         (EXISTING, "cluster.storageClass=nfs", "null.*'nfs'"),
         (EXISTING, "cluster.accessMode=ReadWriteOnce", "'ReadWriteMany'.*'ReadWriteOnce'"),
@@ -75,12 +82,6 @@ def test_a_forgotten_setting_is_refused_with_both_values_and_nothing_is_torn_dow
     assert world.calls == []
 
 
-@pytest.mark.parametrize(("before", "after"), [(["cluster.name=mine"], []), (SHARED, EXISTING), (EXISTING, SHARED)])
-def test_a_state_that_keeps_no_plan_still_guards_the_cluster_and_the_namespace(run_again, before, after):
-    with pytest.raises(InputError, match="would replace its cluster or PVC"):
-        run_again(before, after, with_plan=False)
-
-
 @pytest.mark.parametrize(
     ("before", "after", "options"),
     [
@@ -93,3 +94,16 @@ def test_a_change_that_loses_nothing_is_deployed(world, run_again, before, after
     run_again(before, after, **options)
 
     assert world.calls == ["up", "up ended"]
+
+
+@pytest.mark.parametrize(("release", "stack"), [("f459c88", "sandbox"), ("2441231", "split")])
+def test_a_released_state_guards_its_pvc(tmp_path, release, stack):
+    resources = stored(release, f"{stack}-state.json.gz")["deployment"]["resources"]
+
+    def deploy(*sets):
+        refuse_move(resources, load_plan("b200", sets=["cluster.kind=sandbox", *sets], cwd=tmp_path), down="down")
+
+    deploy()
+    for setting in (["cluster.storageClass=nfs"], ["cluster.namespace=team", "cluster.claim=cache"], EXISTING):
+        with pytest.raises(InputError, match=f"{setting[-1].partition('=')[0]}: is .*would replace its cluster or PVC"):
+            deploy(*setting)

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from dynorig.clusters.protocol import Resources
+from dynorig.clusters.protocol import Resources, provider_settings
 from dynorig.config.plan import Plan
 from dynorig_components.specs.eks import EksSpec
 from dynorig_components.specs.hardware import Purchase
@@ -58,12 +58,7 @@ def deployed_cluster_name(resources: Resources) -> str | None:
 
 
 def deployed_region(resources: Resources) -> str | None:
-    """That of the GPU pool, or else of the cluster or any other resource. A failed update may leave two providers."""
-    providers = {
-        f"{each['urn']}::{each.get('id')}": each.get("inputs", {}).get("region")
-        for each in resources
-        if each["type"] == "pulumi:providers:aws"
-    }
+    """That of the GPU pool, or else of the cluster or any other resource."""
     own = sorted(
         (each for each in resources if each["type"].startswith("aws:")),
         key=lambda each: (
@@ -72,7 +67,9 @@ def deployed_region(resources: Resources) -> str | None:
             bool(each.get("delete")),
         ),
     )
-    regions = (each.get("outputs", {}).get("region") or providers.get(each.get("provider", "")) for each in own)
+    regions = (
+        each.get("outputs", {}).get("region") or provider_settings(resources, each).get("region") for each in own
+    )
     return next(filter(None, regions), None)
 
 
