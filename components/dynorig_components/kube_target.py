@@ -31,6 +31,8 @@ class KubeTarget:
     position: int = 0
     """From 1, that of a graph among several. Its waits then say whose lines they print, and its server and benchmark
     report a failure as an event, which does not fail the update."""
+    deleted_with: pulumi.Resource | None = None
+    """The cluster, if the stack owns it. `destroy` then deletes no object first, and so needs no API or operator."""
 
     def metadata(
         self,
@@ -44,7 +46,9 @@ class KubeTarget:
     def options(self, parent: pulumi.Resource, delete_within: str = "3m", **options: Any) -> pulumi.ResourceOptions:
         # A finalizer that nothing clears must not hold up a teardown for long.
         bounded = pulumi.CustomTimeouts(delete=delete_within)
-        return pulumi.ResourceOptions(parent=parent, provider=self.provider, custom_timeouts=bounded, **options)
+        return pulumi.ResourceOptions(
+            parent=parent, provider=self.provider, custom_timeouts=bounded, deleted_with=self.deleted_with, **options
+        )
 
     def step_args(self, **args: pulumi.Input[Any]) -> dict[str, pulumi.Input[Any]]:
         connection = {"namespace": self.namespace, "kubeconfig": self.kubeconfig, "context": self.context}

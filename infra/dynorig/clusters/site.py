@@ -32,6 +32,8 @@ class Site(Protocol):
     provider: k8s.Provider
     kubeconfig: pulumi.Input[str] | None
     context: pulumi.Input[str] | None
+    control_plane: pulumi.Resource | None
+    """None unless the stack creates the cluster."""
     ready: Sequence[pulumi.Resource]
     """Once these exist, CPU pods run and a DynamoGraphDeployment is accepted."""
     volume: pulumi.Input[str] | None

@@ -89,7 +89,7 @@ def deploy_graphs(
     kind = kind_of(plan)
     site = kind.create(plan)
     cluster = site.conventions
-    target = KubeTarget(site.provider, plan.namespace, site.kubeconfig, site.context)
+    target = KubeTarget(site.provider, plan.namespace, site.kubeconfig, site.context, deleted_with=site.control_plane)
     base = [*site.ready] if plan.shared_namespace else [*site.ready, _namespace(plan, site)]
     storage = SharedStorage(
         "storage",
@@ -256,7 +256,9 @@ def _namespace(plan: Plan, site: Site) -> pulumi.Resource:
     return k8s.core.v1.Namespace(
         "namespace",
         metadata={"name": plan.namespace, "labels": labels},
-        opts=pulumi.ResourceOptions(provider=site.provider, depends_on=list(site.ready)),
+        opts=pulumi.ResourceOptions(
+            provider=site.provider, depends_on=list(site.ready), deleted_with=site.control_plane
+        ),
     )
 
 

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.e2e.harness import leaks
+from tests.infra.aws.faults import Scenario
 from tests.upgrade.releases import RELEASES
 from tests.upgrade.test_eks import import_released_stack
 
@@ -14,7 +15,9 @@ def project(project_on_mocks):
     return project_on_mocks
 
 
-def test_park_and_down_release_the_gpus_first_with_kubernetes_dead_and_down_lists_what_is_left(cloud, project):
+def test_park_and_down_release_the_gpus_first_with_kubernetes_dead_and_down_lists_what_is_left(
+    cloud, project, tmp_path
+):
     project.sh("pulumi stack select --create b200 && pulumi config set --path serving.transport efa")
     project.sh("pulumi up --yes --skip-preview")
     assert "gpus-nat-gateway" in ids(project)
@@ -22,8 +25,13 @@ def test_park_and_down_release_the_gpus_first_with_kubernetes_dead_and_down_list
     cloud.node()
     assert "GPUs: ON, 1 x p6-b200.48xlarge running" in project.sh("dynorig status b200").stdout
 
-    park = project.sh("dynorig park b200").stderr
+    # The cluster stays, so the graph must be deleted from it, and not just from the state.
+    Scenario(stuck={"server-graph": "its finalizer stays"}).save(tmp_path / "plugins")
+    blocked = project.sh("dynorig park b200", code=1).stderr
+    Scenario().save(tmp_path / "plugins")
+    park = blocked + project.sh("dynorig park b200").stderr
 
+    assert "its finalizer stays" in blocked
     assert cloud.pool_size() == 0
     assert park.index("Scaling the GPU pool") < park.index("Removing the deployment") < park.index("Parked")
     assert [name for name in ids(project) if name.startswith("gpus-nat")] == []

@@ -122,7 +122,7 @@ def test_a_pool_that_moved_is_kept_and_one_that_replaces_it_starts_empty_and_is_
     assert names(smaller) >= {"gpu-capacity-wait", "system-node-wait"}
 
 
-def test_a_stack_survives_a_failed_pool_and_a_blocked_teardown(tmp_path):
+def test_a_stack_survives_a_failed_pool_and_destroy_needs_no_kubernetes(tmp_path):
     stack = OfflineStack(tmp_path, "b200")
 
     short = stack.up(failures={POOL: "Ec2LaunchTemplateInvalidConfiguration"})
@@ -137,13 +137,10 @@ def test_a_stack_survives_a_failed_pool_and_a_blocked_teardown(tmp_path):
     assert not names(retry) & (PREPARATION | SCHEDULES)
     created = {name for name, resource in stack.state().items() if not resource["type"].startswith("pulumi:")}
 
-    blocked = stack.destroy(stuck={"server-graph": "the cluster is unreachable"})
-    assert not blocked.ok
-    assert "server-graph" in blocked.text
-    assert stack.state().keys() >= {"server-graph", "platform-dynamo", *SCHEDULES}
+    in_cluster = [name for name, resource in stack.state().items() if resource["type"].startswith("kubernetes:")]
+    assert {"server-graph", "namespace", "platform-dynamo"} <= set(in_cluster)
 
-    # Helm cannot uninstall from a dead cluster, so it must not be asked to.
-    down = stack.destroy(stuck={"platform-dynamo": "unreachable", "platform-device-plugin": "unreachable"})
+    down = stack.destroy(stuck=dict.fromkeys(in_cluster, "the API is unreachable, or the operator has no node"))
     assert down.ok, down.text
     assert all(map(needs_gpus, down.done_before(POOL)))
     assert down.begun_after(POOL) == {name for name in created if name != POOL and not needs_gpus(name)}

@@ -32,6 +32,7 @@ class EksSite:
     provider: k8s.Provider
     kubeconfig: pulumi.Input[str] | None
     context: pulumi.Input[str] | None = None
+    control_plane: pulumi.Resource | None
     ready: Sequence[pulumi.Resource]
     volume: pulumi.Input[str] | None
     conventions = ExistingSpec(kind="existing")
@@ -87,7 +88,7 @@ class EksSite:
             nodes_after=network,
             opts=checked,
         )
-        control_plane = self._cluster.control_plane
+        self.control_plane = control_plane = self._cluster.control_plane
         self.kubeconfig = self._cluster.kubeconfig
         in_cluster = pulumi.ResourceOptions(depends_on=[self._cluster])
         # With an identifier, an edit of the kubeconfig does not replace every object. A new cluster has a new endpoint.

@@ -20,6 +20,7 @@ from dynorig_perf.errors import InputError, RunError
 
 
 class ExistingSite:
+    control_plane: pulumi.Resource | None = None
     volume: pulumi.Input[str] | None = None
 
     def __init__(self, plan: Plan, spec: ExistingSpec) -> None:
