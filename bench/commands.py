@@ -49,7 +49,7 @@ assert point.gpu_watts and len(point.server.workers) == workers, point
 assert found.evidence.startswith("No single limit"), found  # So every rule has run.
 """
 _SMALLEST_PROGRAM = """
-import dynorig.clusters.eks.site, dynorig.program, pulumi_aws, pulumi_kubernetes
+import dynorig.clusters.eks.resources, dynorig.program, pulumi_aws, pulumi_kubernetes
 from dynorig.clusters.eks.steps import start_clock
 from dynorig_components.steps import Step
 

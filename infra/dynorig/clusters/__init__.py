@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from dynorig.clusters.eks.kind import EksKind
 from dynorig.clusters.existing.kind import ExistingKind
-from dynorig.clusters.protocol import Cluster, ClusterKind, Deployed, NotOwnerError, Stack
+from dynorig.clusters.protocol import Cluster, ClusterKind, NotOwnerError, Stack, StackState
 from dynorig.config.plan import Plan
 
 __all__ = ["Cluster", "ClusterKind", "NotOwnerError", "cluster_of", "describe_clusters", "kind_of"]
@@ -22,7 +22,7 @@ def kind_of(plan: Plan) -> ClusterKind:
 
 
 def cluster_of(
-    stack: str, deployed: Deployed | None, plan: Plan | None, *, sets: Sequence[str] = (), profile: str | None = None
+    stack: str, deployed: StackState | None, plan: Plan | None, *, sets: Sequence[str] = (), profile: str | None = None
 ) -> Cluster | None:
     """The cluster that the state names or, if it names none, the one that the plan names. None if there is neither.
 

@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from dynorig.clusters.eks import names
-from dynorig.clusters.protocol import Resources, provider_settings
+from dynorig.clusters.protocol import StateResources, provider_settings
 from dynorig.config.errors import ConfigError, shown
 from dynorig.config.plan import Plan
 from dynorig.config.stack_file import REGION
@@ -14,7 +14,7 @@ _Place = dict[str, str | None]
 """By config key, the values that say which cluster and which PVC a stack has."""
 
 
-def refuse_move(resources: Resources, wanted: Plan, *, down: str) -> None:
+def refuse_move(resources: StateResources, wanted: Plan, *, down: str) -> None:
     """Raises ConfigError with each setting that would replace the cluster or the PVC.
 
     `resources` are those of the stack's state, whose secrets may stay encrypted. `down` is that command.
@@ -50,7 +50,7 @@ def _place(plan: Plan) -> _Place:
     return place
 
 
-def _deployed_place(resources: Resources) -> _Place:
+def _deployed_place(resources: StateResources) -> _Place:
     """Empty if the stack has made neither a cluster nor a PVC. The state's plan may be that of a failed update."""
     if name := names.deployed_cluster_name(resources):
         region = names.deployed_region(resources)

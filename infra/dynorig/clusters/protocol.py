@@ -1,22 +1,27 @@
 """What every kind of cluster provides. This module loads neither Pulumi nor boto3."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Protocol
 
 from dynorig.config.errors import shown
 from dynorig.config.plan import Plan, parse_deadline
+from dynorig_components.specs.cluster import ExistingSpec
 from dynorig_components.specs.hardware import HardwareSpec
 from dynorig_perf.errors import Problem, RunError
 
 if TYPE_CHECKING:
-    from dynorig.clusters.site import Site
+    import pulumi
+    import pulumi_kubernetes as k8s
+
     from dynorig_components.kube.api import Connection
     from dynorig_components.kube.release import Servers
 
 Progress = Callable[[str], None]
-Resources = Sequence[Mapping[str, Any]]
+StateResources = Sequence[Mapping[str, Any]]
 
 
 class NotOwnerError(RunError):
@@ -69,7 +74,7 @@ def own_price(hardware: HardwareSpec) -> Price | None:
     return Price(round(hardware.hourly_usd * hardware.nodes, 4), None, "hardware.hourlyUsd")
 
 
-def provider_settings(resources: Resources, resource: Mapping[str, Any]) -> Mapping[str, Any]:
+def provider_settings(resources: StateResources, resource: Mapping[str, Any]) -> Mapping[str, Any]:
     """The inputs of the provider that made a resource. After a failed update, a state may hold another beside it."""
     providers = (each for each in resources if f"{each['urn']}::{each.get('id')}" == resource.get("provider"))
     return next((each.get("inputs", {}) for each in providers), {})
@@ -83,19 +88,19 @@ def wait_problems(wait_for_capacity: str | None) -> Iterator[Problem]:
         yield Problem("cluster.waitForCapacity", message, f"To fix it, {error}.")
 
 
-class Deployed(Protocol):
+class StackState(Protocol):
     """What a stack's Pulumi state says is deployed."""
 
     @property
-    def resources(self) -> Resources:
+    def resources(self) -> StateResources:
         """The resources of `pulumi stack export`, pending ones included, with their secrets revealed."""
 
     @property
-    def connection(self) -> "Connection | None":
+    def connection(self) -> Connection | None:
         """None until the stack has reached a Kubernetes API."""
 
     @property
-    def servers(self) -> "Servers":
+    def servers(self) -> Servers:
         """The DynamoGraphDeployments or Deployments."""
 
     @property
@@ -120,6 +125,46 @@ class Stack:
     """The stack file's `aws:profile`, if the file can be read."""
 
 
+@dataclass(frozen=True)
+class Gpus:
+    """GPU nodes that the stack started, if it starts any."""
+
+    resources: Sequence[pulumi.Resource] = ()
+    """Workers are created after these, and deleted before them."""
+    since: pulumi.Input[str] | None = None
+    """When billing began, in RFC 3339."""
+    nodes: pulumi.Input[Mapping[str, Any]] | None = None
+    """When the nodes were launched and ready, their zones and their image."""
+    price: pulumi.Input[Price | None] = None
+    """What the nodes really cost. None if nothing is known beyond the kind's offline price."""
+    notice: pulumi.Input[str] = ""
+    """What is billing, until when, and the command that stops it. It ends a successful `up` and every failure."""
+    outputs: Mapping[str, Any] = field(default_factory=dict)
+
+
+class ClusterResources(Protocol):
+    """The cluster of one stack, as the program declares it."""
+
+    provider: k8s.Provider
+    kubeconfig: pulumi.Input[str] | None
+    context: pulumi.Input[str] | None
+    control_plane: pulumi.Resource | None
+    """None unless the stack creates the cluster."""
+    ready: Sequence[pulumi.Resource]
+    """Once these exist, CPU pods run and a DynamoGraphDeployment is accepted."""
+    volume: pulumi.Input[str] | None
+    """A PersistentVolume, with no storage class, for the PVC to bind to."""
+    conventions: ExistingSpec
+    """The storage class, pull secret, runtime class and tolerations that pods need here."""
+    outputs: Mapping[str, Any]
+
+    def port_forward_prefix(self) -> pulumi.Input[str]:
+        """A shell command up to and including `kubectl` and the flags that reach this cluster."""
+
+    def start_gpus(self, after: Sequence[pulumi.Resource]) -> Gpus:
+        """Declares the GPU nodes, to start after these resources. It is not called for a parked stack."""
+
+
 class Cluster(Protocol):
     """The cluster of one stack, as the commands act on it. Each method raises RunError with the next step."""
 
@@ -136,7 +181,7 @@ class Cluster(Protocol):
     def release(self, progress: Progress) -> datetime | None:
         """Turns the GPUs off without Pulumi. It is safe to call again. Returns when billing stopped, if known."""
 
-    def wake(self, connection: "Connection", progress: Progress) -> None:
+    def wake(self, connection: Connection, progress: Progress) -> None:
         """Makes pods that need no GPU run again, if the cluster has turned their node off for being idle."""
 
     def ask_price(self, progress: Progress) -> Price | None:
@@ -193,11 +238,11 @@ class ClusterKind(Protocol):
         allows for building the cluster first.
         """
 
-    def create(self, plan: Plan) -> "Site":
+    def create(self, plan: Plan) -> ClusterResources:
         """Declares the cluster's resources. Only a Pulumi program can call it."""
 
-    def matches(self, deployed: Deployed) -> bool:
+    def matches(self, deployed: StackState) -> bool:
         """Whether the state is that of a stack of this kind."""
 
-    def open(self, stack: Stack, deployed: Deployed | None) -> Cluster:
-        """`deployed` is a state of this kind. If it is None, `stack.plan` is of this kind."""
+    def open(self, stack: Stack, deployed: StackState | None) -> Cluster:
+        """Returns the stack's cluster. `deployed` is a state of this kind or, if it is None, `stack.plan` is."""

@@ -9,7 +9,7 @@ import pulumi
 import pulumi_kubernetes as k8s
 
 from dynorig.clusters import kind_of
-from dynorig.clusters.site import Gpus, Site
+from dynorig.clusters.protocol import ClusterResources, Gpus
 from dynorig.config.invocation import Graph
 from dynorig.config.plan import Plan, parse_deadline
 from dynorig.program.placement import worker_placement
@@ -250,7 +250,7 @@ def _guard_orders(graphs: Sequence[Graph], cluster: ExistingSpec, *, ends_with_b
     )
 
 
-def _namespace(plan: Plan, site: Site) -> pulumi.Resource:
+def _namespace(plan: Plan, site: ClusterResources) -> pulumi.Resource:
     # The stricter levels reject a recipe's capabilities and the hostPath of a local copy.
     labels = {"pod-security.kubernetes.io/enforce": "privileged"}
     return k8s.core.v1.Namespace(

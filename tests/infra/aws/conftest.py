@@ -7,7 +7,7 @@ from botocore.loaders import create_loader
 
 from dynorig import tools
 from dynorig.automation.workspace import scratch_variables
-from dynorig.clusters.eks import leftovers, names, pool
+from dynorig.clusters.eks import leftovers, names, pool, session
 from tests.e2e.harness import Project
 from tests.infra.aws.engine import STATE_WRITTEN_ONCE
 from tests.infra.aws.faults import faulty_plugins
@@ -135,7 +135,8 @@ def cloud(gateway, _clients, monkeypatch):
     }.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(pool, "_PAUSE_SECONDS", 0)
-    monkeypatch.setattr(leftovers, "_POLL_SECONDS", 0)
+    monkeypatch.setattr(leftovers, "_RETRY_SECONDS", 0)
+    monkeypatch.setattr(session, "_POLL_SECONDS", 0)
     # Loading EC2's model takes each new session most of a second.
     monkeypatch.setattr("botocore.session.create_loader", lambda _: _LOADER)
     account = Cloud(boto3.Session(ADMINISTRATOR, "testing", region_name="us-east-2"), _clients)

@@ -1,4 +1,4 @@
-"""What AWS is charging for: one stack, or every dynorig cluster in a region."""
+"""Asks AWS for the nodes' price, and says what is billing in one stack or in a whole region."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -21,6 +21,16 @@ from dynorig_perf.model import Spec
 
 _EVERY_STATE = ("pending", "running", "stopping", "stopped", "shutting-down", "terminated")
 _PURCHASES: dict[str, Purchase] = {"spot": "spot", "capacity-block": "capacity-block"}
+_PRICE_LIST_REGION = "us-east-1"
+"""One of the few regions with an endpoint of the Price List API. Each has the prices of all regions."""
+
+
+class QuoteRequest(Spec):
+    address: Address
+    instance_type: str
+    purchase: Purchase
+    zones: list[str]
+    launched_at: datetime
 
 
 def describe_stack(address: Address, plan: Plan | None, now: datetime | None = None) -> list[str]:
@@ -43,12 +53,71 @@ def describe_stack(address: Address, plan: Plan | None, now: datetime | None = N
         return lines
 
 
+def describe_region(region: str | None, now: datetime | None = None) -> list[str]:
+    """Lines that give each cluster's owner, age and cost. The clusters are found by their tags."""
+    everything = Address(stack="", cluster="", region=region)
+    with connect(everything, "The clusters cannot be listed") as aws:
+        region = aws.region
+        replies = [
+            aws.find("eks", "describe_cluster", name=name) for name in aws.every("eks", "list_clusters", "clusters")
+        ]
+        found = [reply["cluster"] for reply in replies if reply]
+        ours = [each for each in found if each.get("tags", {}).get(names.CLUSTER_TAG) == each["name"]]
+        lines: list[str] = []
+        for cluster in sorted(ours, key=lambda each: each["createdAt"]):
+            aws.address = replace(everything, cluster=cluster["name"])
+            lines += _cluster_lines(aws, cluster, now or datetime.now(UTC))
+    if not lines:
+        return [f"There is no dynorig cluster in {region}. `--region` looks in another region."]
+    return [
+        f"dynorig clusters in {region}, oldest first:",
+        *lines,
+        "Costs are estimates. They leave out EFS and GPU nodes that no longer run.",
+        "`dynorig down STACK` removes one. If its state is lost, add `--without-state`.",
+    ]
+
+
+def ended_by_deadline(aws: Aws) -> datetime | None:
+    """The deadline, if it has passed and EC2 no longer knows a GPU node. EC2 forgets one an hour after its end."""
+    try:
+        if aws.instances(names.GPU_POOL, states=_EVERY_STATE):
+            return None
+        end = _deadline(aws)
+    except (BotoCoreError, ClientError):  # The GPUs are released all the same.
+        return None
+    return end if end and end < datetime.now(UTC) else None
+
+
+def quote_nodes(args: dict[str, Any]) -> dict[str, Any]:
+    """The step that prices the nodes once they run. Its result is a `Quote`, or empty."""
+    request = QuoteRequest.model_validate_json(args["request"])
+    aws = Aws(request.address)
+    found = quote(aws, request.instance_type, request.purchase, request.zones, request.launched_at, print)
+    return found.model_dump() if found else {}
+
+
+def quote(
+    aws: Aws, instance_type: str, purchase: Purchase, zones: Sequence[str], at: datetime, progress: Progress
+) -> Quote | None:
+    """The price of one node that started at `at`. None if AWS does not tell, as for a Capacity Block.
+
+    `zones` are the names of the nodes' Availability Zones, on which a spot price depends.
+    """
+    if purchase == "capacity-block":
+        return None
+    try:
+        return _spot(aws, instance_type, zones, at) if purchase == "spot" else _on_demand(aws, instance_type)
+    except (BotoCoreError, ClientError, LookupError, ValueError) as error:
+        progress(f"AWS did not give the price of {instance_type} in {aws.region}, so a list price stands in. {error}")
+        return None
+
+
 def _nat_usd(aws: Aws) -> float:
     return NAT_GATEWAY_USD * len(aws.nat_gateways()) + ADDRESS_USD * len(aws.addresses())
 
 
 def _nat_lines(aws: Aws) -> Iterator[str]:
-    """Only Pulumi deletes the gateway, so it outlasts nodes that the deadline or a release has ended."""
+    """Says what the gateway costs. Only Pulumi deletes it, so it outlasts the deadline and a release."""
     if usd := _nat_usd(aws):
         yield (
             f"NAT: the pool's gateway and address bill ${24 * usd:.2f} a day, with or without GPUs, "
@@ -83,7 +152,7 @@ def _purchase(nodes: Sequence[dict[str, Any]], group: dict[str, Any], plan: Plan
 def _price(
     aws: Aws, hardware: HardwareSpec | None, purchase: Purchase, nodes: Sequence[dict[str, Any]], now: datetime
 ) -> Price | None:
-    """If AWS gives no price, the basis shows that a list price stands in."""
+    """The pool's price. If AWS gives none, the basis shows that a list price stands in."""
     if hardware is None:
         return None
     zones = sorted({node["Placement"]["AvailabilityZone"] for node in nodes})
@@ -96,7 +165,7 @@ def _price(
 def _gpu_lines(
     aws: Aws, group: dict[str, Any], nodes: list[dict[str, Any]], plan: Plan | None, now: datetime
 ) -> Iterator[str]:
-    """None if no GPU node runs and the pool asks for none. `group` is empty if there is no pool."""
+    """Describes the GPU nodes, if any runs or is asked for. `group` is empty if there is no pool."""
     wanted = group["scalingConfig"]["desiredSize"] if group and group["status"] != "DELETING" else 0
     if not nodes and not wanted:
         return
@@ -119,54 +188,19 @@ def _gpu_lines(
         yield "Until: the pool is at zero and its nodes are draining, which takes up to 15 minutes."
 
 
-def deadline(aws: Aws) -> datetime | None:
+def _deadline(aws: Aws) -> datetime | None:
     """When AWS turns the GPUs off, or did."""
     schedule = aws.find("scheduler", "get_schedule", Name=names.schedules(aws.cluster)[0]) or {}
     return schedule.get("StartDate") if schedule.get("State") == "ENABLED" else None
 
 
-def ended_by_deadline(aws: Aws) -> datetime | None:
-    """The deadline, if it has passed and EC2 no longer knows a GPU node. EC2 forgets one an hour after its end."""
-    try:
-        if aws.instances(names.GPU_POOL, states=_EVERY_STATE):
-            return None
-        end = deadline(aws)
-    except (BotoCoreError, ClientError):  # The GPUs are released all the same.
-        return None
-    return end if end and end < datetime.now(UTC) else None
-
-
 def _until(aws: Aws, now: datetime) -> str:
-    until = deadline(aws)
+    until = _deadline(aws)
     if until is None:
         return "someone stops them. There is no deadline."
     if until > now:
         return f"{stamp(until)}, in {(until - now).total_seconds() / 60:.0f} minutes."
     return f"the deadline passed at {stamp(until)}, and AWS tries again every five minutes."
-
-
-def describe_region(region: str | None, now: datetime | None = None) -> list[str]:
-    """Lines that give each cluster's owner, age and cost. The clusters are found by their tags."""
-    everything = Address(stack="", cluster="", region=region)
-    with connect(everything, "The clusters cannot be listed") as aws:
-        region = aws.region
-        replies = [
-            aws.find("eks", "describe_cluster", name=name) for name in aws.every("eks", "list_clusters", "clusters")
-        ]
-        found = [reply["cluster"] for reply in replies if reply]
-        ours = [each for each in found if each.get("tags", {}).get(names.CLUSTER_TAG) == each["name"]]
-        lines: list[str] = []
-        for cluster in sorted(ours, key=lambda each: each["createdAt"]):
-            aws.address = replace(everything, cluster=cluster["name"])
-            lines += _cluster_lines(aws, cluster, now or datetime.now(UTC))
-    if not lines:
-        return [f"There is no dynorig cluster in {region}. `--region` looks in another region."]
-    return [
-        f"dynorig clusters in {region}, oldest first:",
-        *lines,
-        "Costs are estimates. They leave out EFS and GPU nodes that no longer run.",
-        "`dynorig down STACK` removes one. If its state is lost, add `--without-state`.",
-    ]
 
 
 def _cluster_lines(aws: Aws, cluster: dict[str, Any], now: datetime) -> Iterator[str]:
@@ -191,42 +225,6 @@ def _standing_usd(system_nodes: Sequence[dict[str, Any]]) -> float:
 
 def _hours(since: datetime, now: datetime) -> float:
     return max(0, (now - since).total_seconds() / 3600)
-
-
-_PRICE_LIST_REGION = "us-east-1"
-"""One of the few regions with an endpoint of the Price List API. Each has the prices of all regions."""
-
-
-class QuoteRequest(Spec):
-    address: Address
-    instance_type: str
-    purchase: Purchase
-    zones: list[str]
-    launched_at: datetime
-
-
-def quote_nodes(args: dict[str, Any]) -> dict[str, Any]:
-    """The step that prices the nodes once they run. Its result is a `Quote`, or empty."""
-    request = QuoteRequest.model_validate_json(args["request"])
-    aws = Aws(request.address)
-    found = quote(aws, request.instance_type, request.purchase, request.zones, request.launched_at, print)
-    return found.model_dump() if found else {}
-
-
-def quote(
-    aws: Aws, instance_type: str, purchase: Purchase, zones: Sequence[str], at: datetime, progress: Progress
-) -> Quote | None:
-    """The price of one node that started at `at`. None if AWS does not tell, as for a Capacity Block.
-
-    `zones` are the names of the nodes' Availability Zones, on which a spot price depends.
-    """
-    if purchase == "capacity-block":
-        return None
-    try:
-        return _spot(aws, instance_type, zones, at) if purchase == "spot" else _on_demand(aws, instance_type)
-    except (BotoCoreError, ClientError, LookupError, ValueError) as error:
-        progress(f"AWS did not give the price of {instance_type} in {aws.region}, so a list price stands in. {error}")
-        return None
 
 
 def _on_demand(aws: Aws, instance_type: str) -> Quote:
@@ -254,7 +252,7 @@ def _on_demand(aws: Aws, instance_type: str) -> Quote:
 
 
 def _spot(aws: Aws, instance_type: str, zones: Sequence[str], at: datetime) -> Quote:
-    """EC2 also returns the last change before the start of the period, which is the price in force."""
+    """The mean of the zones' prices at `at`. EC2 also returns the last change before the period asked for."""
     history = aws.impatient_client("ec2", aws.region).describe_spot_price_history(
         InstanceTypes=[instance_type], ProductDescriptions=["Linux/UNIX"], StartTime=at, EndTime=at
     )["SpotPriceHistory"]

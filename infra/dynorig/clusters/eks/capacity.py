@@ -171,7 +171,7 @@ class _FailedLaunches:
         self._aws, self._groups, self._seen = aws, list[str](), set[str]()
 
     def follow(self, group: dict[str, Any]) -> None:
-        """From now on. Its earlier failures are left out."""
+        """Follows this pool from now on, without its earlier failures."""
         self._groups = pool.scaling_groups(group)
         self._seen |= {activity["ActivityId"] for activity in self._failed()}
 
@@ -257,7 +257,7 @@ def _summary(group: dict[str, Any], instances: list[Instance], nodes: list[dict[
 
 
 def _move_deadline(aws: Aws, request: NodeRequest, instances: list[Instance]) -> str | None:
-    """The schedules allowed for the whole wait. The tag tells later updates where the clock really started."""
+    """Starts the deadline at the last node's launch, as it allowed for the whole wait. A tag tells later updates."""
     if request.deadline_seconds is None:
         return None
     start = max(instance["LaunchTime"] for instance in instances)

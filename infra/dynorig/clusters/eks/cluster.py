@@ -12,7 +12,7 @@ from dynorig.clusters.eks.leftovers import find_leftovers, remove_everything, re
 from dynorig.clusters.eks.names import Address
 from dynorig.clusters.eks.prices import hourly_cost
 from dynorig.clusters.eks.session import connect
-from dynorig.clusters.protocol import NotOwnerError, Price, Progress, Resources, Stack
+from dynorig.clusters.protocol import NotOwnerError, Price, Progress, Stack, StateResources
 from dynorig.config.plan import Plan
 from dynorig_components.kube.api import Connection, KubeApi
 
@@ -22,7 +22,7 @@ _NOT_REMOVED = "What the stack's state lacks could not be removed"
 class LiveEksCluster:
     disposable = True
 
-    def __init__(self, stack: Stack, resources: Resources) -> None:
+    def __init__(self, stack: Stack, resources: StateResources) -> None:
         """`resources` is empty if only the plan names the cluster."""
         self._plan = stack.plan if stack.plan and stack.plan.cluster.kind == "eks" else None
         self._resources = resources
@@ -111,7 +111,7 @@ class LiveEksCluster:
         return None
 
 
-def _address(stack: Stack, resources: Resources, plan: Plan | None) -> Address:
+def _address(stack: Stack, resources: StateResources, plan: Plan | None) -> Address:
     """The name and the region are the state's if it has them, because the config may have been edited since."""
     name = names.deployed_cluster_name(resources)
     provider = _last(resources, "pulumi:providers:aws").get("inputs", {})
@@ -126,14 +126,14 @@ def _address(stack: Stack, resources: Resources, plan: Plan | None) -> Address:
     return Address(stack.name, name, region, stack.profile or provider.get("profile"), owner)
 
 
-def _known(resources: Resources) -> set[str]:
+def _known(resources: StateResources) -> set[str]:
     """The ids, names and ARNs of the AWS resources that Pulumi will delete. An unfinished creation has no id."""
     made = [each for each in resources if each["type"].startswith("aws:") and each.get("id")]
     keys = ("name", "nodeGroupName", "arn")
     return {value for each in made for value in (each["id"], *map(each.get("outputs", {}).get, keys)) if value}
 
 
-def _deployed_as(resources: Resources) -> tuple[str, str] | None:
+def _deployed_as(resources: StateResources) -> tuple[str, str] | None:
     """The owner tag came from `cluster.owner` if it differs from the caller that claimed the name."""
     tag = _last(resources, "aws:eks/cluster:Cluster").get("inputs", {}).get("tags", {}).get(names.OWNER_TAG)
     claims = [each for each in resources if each["urn"].endswith("::cluster-name")]
@@ -141,5 +141,5 @@ def _deployed_as(resources: Resources) -> tuple[str, str] | None:
     return (tag, caller) if tag and caller and tag != caller else None
 
 
-def _last(resources: Resources, type_: str) -> Mapping[str, Any]:
+def _last(resources: StateResources, type_: str) -> Mapping[str, Any]:
     return next((each for each in reversed(resources) if each["type"] == type_), {})

@@ -9,12 +9,11 @@ from typing import Any
 import pulumi
 
 from dynorig.clusters.eks import billing, capacity, names, steps, timers
-from dynorig.clusters.eks.account import Live
+from dynorig.clusters.eks.account import ClusterSnapshot
 from dynorig.clusters.eks.names import Address, stamp
 from dynorig.clusters.eks.preflight import SHORTEST_USEFUL_RUN, Placement
 from dynorig.clusters.eks.prices import Quote, hourly_cost, standing_usd
-from dynorig.clusters.protocol import Price
-from dynorig.clusters.site import Gpus
+from dynorig.clusters.protocol import Gpus, Price
 from dynorig.config.plan import Plan, parse_deadline
 from dynorig_components.aws.cluster import Account, EksCluster
 from dynorig_components.aws.deadline import Deadline
@@ -29,7 +28,8 @@ _FIRST_GENERATION = "first"
 class EksGpus:
     plan: Plan
     account: Account
-    live: Live
+    address: Address
+    live: ClusterSnapshot
     placement: Placement
     cluster: EksCluster
     subnet_ids: Mapping[str, pulumi.Input[str]]
@@ -90,7 +90,7 @@ class EksGpus:
             opts=pulumi.ResourceOptions(depends_on=ready),
         )
         pool_arn = pool.group.arn.apply(self._as_created)
-        off = start.apply(lambda time: timers.TimerRequest(address=self._address, gpus_off_at=self._expiry(time)))
+        off = start.apply(lambda time: timers.TimerRequest(address=self.address, gpus_off_at=self._expiry(time)))
         timer = off.apply(lambda request: request.model_dump_json())
         armed = Step(
             "gpu-timer",
@@ -126,7 +126,7 @@ class EksGpus:
         )
 
     def _nat_gateway(self, private: PrivateSubnets, after: pulumi.Resource) -> NatGateway:
-        """One serves every zone that the pool may move to. Only some Local Zones can have one, so it stays out."""
+        """Declares one for all zones of the pool, in an Availability Zone, as only some Local Zones can have one."""
         regional = self.placement.zones.regional
         zone = next((zone for zone in self.placement.gpu_zones if zone in regional), regional[0])
         return NatGateway(
@@ -138,11 +138,11 @@ class EksGpus:
         )
 
     def _price(self, nodes: Step) -> pulumi.Output[Price | None]:
-        """AWS is asked once the nodes run, because a spot price depends on their zone and time."""
+        """Asks for the price once the nodes run, because a spot price depends on their zone and time."""
 
         def request(found: Mapping[str, Any]) -> str:
             return billing.QuoteRequest(
-                address=self._address,
+                address=self.address,
                 instance_type=self.plan.hardware.instance_type or "",
                 purchase=names.purchase(self.plan),
                 zones=found["zones"],
@@ -151,10 +151,6 @@ class EksGpus:
 
         step = Step("gpu-price", billing.quote_nodes, {"request": nodes.result.apply(request)}, key=nodes.result_json)
         return step.result.apply(lambda found: hourly_cost(self.plan, Quote.model_validate(found) if found else None))
-
-    @property
-    def _address(self) -> Address:
-        return Address(self.plan.stack, names.cluster_name(self.plan), self.account.region, self.account.profile)
 
     @property
     def _wait(self) -> timedelta | None:
@@ -169,7 +165,7 @@ class EksGpus:
         return expiry(start, self.plan.deadline, self.placement.latest_end)
 
     def _as_created(self, arn: str) -> str:
-        """A refresh finds the ARN that a move gave the pool, and that is no reason to wait for its nodes again."""
+        """The pool's ARN from before any move. A refresh finds the new one, which is no reason to wait again."""
         created, _, moved = self.live.tags.get(names.MOVED_TAG, "").partition(" ")
         return arn.removesuffix(moved) + created if moved and arn.endswith(moved) else arn
 
@@ -177,7 +173,7 @@ class EksGpus:
         plan = self.plan
         deadline = plan.deadline if self._wait and not self._started(first_attempt) else None
         return capacity.NodeRequest(
-            address=self._address,
+            address=self.address,
             instance_type=plan.hardware.instance_type or "",
             nodes=plan.hardware.nodes,
             needs_gpus=plan.hardware.gpus_per_node > 0,

@@ -5,21 +5,25 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import timedelta
 from ipaddress import IPv4Network
-from typing import TYPE_CHECKING
 
 from dynorig.clusters.eks import names, sizing
-from dynorig.clusters.eks.prices import hourly_cost
-from dynorig.clusters.eks.sizing import weights_cost
-from dynorig.clusters.protocol import Cluster, Deployed, Price, Progress, Stack, WeightsCost, wait_problems
+from dynorig.clusters.eks.prices import hourly_cost, weights_cost
+from dynorig.clusters.protocol import (
+    Cluster,
+    ClusterResources,
+    Price,
+    Progress,
+    Stack,
+    StackState,
+    WeightsCost,
+    wait_problems,
+)
 from dynorig.config.facts import instances
 from dynorig.config.plan import Plan, parse_deadline
 from dynorig.config.validation import unknown_instance
 from dynorig_components.specs.eks import ADDRESSES_PER_NODE, OLDEST_VERSION, PRIVATE_SUBNET_BITS, EksSpec
 from dynorig_components.specs.hardware import RESERVED_PURCHASES
 from dynorig_perf.errors import Problem
-
-if TYPE_CHECKING:
-    from dynorig.clusters.site import Site
 
 _PRIVATE_RANGES = [IPv4Network(text) for text in ("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "127.0.0.0/8")]
 _VPC_RANGES = [*_PRIVATE_RANGES[:3], IPv4Network("100.64.0.0/10")]
@@ -37,8 +41,8 @@ class EksKind:
     rents_nodes = True
 
     def problems(self, plan: Plan) -> list[Problem]:
-        rules = (_place, _hardware, _system_node, _versions, _durations, _network, _purchase, _access, _tags)
-        return [problem for rule in rules for problem in rule(plan, names.eks_spec(plan))]
+        rules = (_place, _hardware, _versions, _durations, _network, _purchase, _access, _tags)
+        return [*(problem for rule in rules for problem in rule(plan, names.eks_spec(plan))), *sizing.problems(plan)]
 
     def missing_for_a_run(self, plan: Plan) -> list[Problem]:
         return list(_reservation_id(plan, names.eks_spec(plan)))
@@ -65,15 +69,15 @@ class EksKind:
         if not plan.parked:
             require_lasting_credentials(profile, _access_needed(plan, gpu_minutes, from_scratch=from_scratch), warn)
 
-    def create(self, plan: Plan) -> "Site":
-        from dynorig.clusters.eks.site import EksSite
+    def create(self, plan: Plan) -> ClusterResources:
+        from dynorig.clusters.eks.resources import EksResources
 
-        return EksSite(plan, missing=[str(problem) for problem in self.missing_for_a_run(plan)])
+        return EksResources(plan, missing=[str(problem) for problem in self.missing_for_a_run(plan)])
 
-    def matches(self, deployed: Deployed) -> bool:
+    def matches(self, deployed: StackState) -> bool:
         return names.deployed_cluster_name(deployed.resources) is not None
 
-    def open(self, stack: Stack, deployed: Deployed | None) -> Cluster:
+    def open(self, stack: Stack, deployed: StackState | None) -> Cluster:
         from dynorig.clusters.eks.cluster import LiveEksCluster
 
         return LiveEksCluster(stack, deployed.resources if deployed else ())
@@ -140,10 +144,6 @@ def _hardware(plan: Plan, spec: EksSpec) -> Iterator[Problem]:
     if hourly_cost(plan) is None and names.purchase(plan) in hardware.purchases:
         message = f"is not set and {hardware.instance_type} has no list price, so no cost is shown."
         yield Problem("hardware.hourlyUsd", message, "Set the price of one node.", warning=True)
-
-
-def _system_node(plan: Plan, spec: EksSpec) -> Iterator[Problem]:
-    return sizing.problems(plan)
 
 
 def _versions(plan: Plan, spec: EksSpec) -> Iterator[Problem]:

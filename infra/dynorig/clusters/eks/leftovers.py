@@ -10,13 +10,11 @@ from typing import Any
 from botocore.exceptions import ClientError
 
 from dynorig.clusters.eks import names
-from dynorig.clusters.eks.session import Aws, error_code, has_tag
+from dynorig.clusters.eks.session import Aws, error_code, has_tag, wait_until
 from dynorig.clusters.protocol import Progress
 from dynorig_components.specs.eks import REGION_TAG
-from dynorig_perf.errors import RunError
 
-_POLL_SECONDS = 10
-_PATIENCE_SECONDS = 1800
+_RETRY_SECONDS = 10
 _BUSY_SECONDS = 300
 _BUSY = re.compile("DependencyViolation|DeleteConflict|InUse|Throttling|TooManyRequests|RequestLimitExceeded")
 _GONE = re.compile("NotFound|NoSuchEntity")
@@ -37,7 +35,7 @@ class Leftover:
 
 
 def find_leftovers(aws: Aws) -> Iterator[Leftover]:
-    """In the order of deletion, which puts the highest cost first. Each kind is listed only when it is reached."""
+    """Lists them in the order of deletion, the highest cost first. Each kind is read only when it is reached."""
     for instance in aws.instances():
         detail = f" ({instance['InstanceType']}, {instance['State']['Name']})"
         yield Leftover("instance", instance["InstanceId"], detail=detail)
@@ -61,7 +59,7 @@ def remove_leftovers(aws: Aws, known: Collection[str], progress: Progress) -> bo
 
 
 def remove_everything(aws: Aws, progress: Progress) -> None:
-    """For a stack with no state. AWS frees what a deleted resource held only after a while, so a refusal is retried."""
+    """Removes a stack that has no state. It retries, as AWS frees what a deleted resource held only after a while."""
     give_up = None
     while True:
         try:
@@ -72,12 +70,12 @@ def remove_everything(aws: Aws, progress: Progress) -> None:
             give_up = give_up or time.monotonic() + _BUSY_SECONDS
             if not (_BUSY.search(error_code(error)) or _GONE.search(error_code(error))) or time.monotonic() > give_up:
                 raise
-            progress(f"Trying again in {_POLL_SECONDS} s. {error}")
-        time.sleep(_POLL_SECONDS)
+            progress(f"Trying again in {_RETRY_SECONDS} s. {error}")
+        time.sleep(_RETRY_SECONDS)
 
 
 def _remove_roles(aws: Aws, progress: Progress) -> None:
-    """They go last, because EKS needs them to delete the nodes and the cluster."""
+    """Removes the stack's roles. They go last, because EKS needs them to delete the nodes and the cluster."""
     iam = aws.client("iam")
     for name in aws.every("iam", "list_roles", "Roles[?starts_with(RoleName, 'dynorig-')].RoleName"):
         role = iam.get_role(RoleName=name)["Role"]  # The list has no tags.
@@ -99,16 +97,16 @@ def _eks(aws: Aws) -> Iterator[Leftover]:
     def remove_pool(pool: str) -> None:
         if (aws.pool(pool) or {}).get("status") != "DELETING":
             eks.delete_nodegroup(clusterName=cluster, nodegroupName=pool)
-        _wait_until(lambda: pool not in pools(), f"the node group {pool}")
+        wait_until(lambda: pool not in pools(), f"the node group {pool}")
 
     def status() -> str | None:
         return (aws.control_plane() or {}).get("status")
 
     def remove_cluster() -> None:
-        _wait_until(lambda: status() != "CREATING", f"the cluster {cluster}")  # EKS deletes none that is half made.
+        wait_until(lambda: status() != "CREATING", f"the cluster {cluster}")  # EKS deletes none that is half made.
         if status() != "DELETING":
             eks.delete_cluster(name=cluster)
-        _wait_until(lambda: status() is None, f"the cluster {cluster}")
+        wait_until(lambda: status() is None, f"the cluster {cluster}")
 
     if status():
         yield from (Leftover("EKS node group", pool, partial(remove_pool, pool)) for pool in pools())
@@ -123,7 +121,7 @@ def _file_systems(aws: Aws) -> Iterator[Leftover]:
 
     def remove_target(files: str, target: str) -> None:
         efs.delete_mount_target(MountTargetId=target)
-        _wait_until(lambda: target not in targets(files), f"the mount target {target}")
+        wait_until(lambda: target not in targets(files), f"the mount target {target}")
 
     for files in aws.every("efs", "describe_file_systems", "FileSystems"):
         if has_tag(files, names.CLUSTER_TAG, aws.cluster) and files["LifeCycleState"] not in ("deleting", "deleted"):
@@ -134,14 +132,14 @@ def _file_systems(aws: Aws) -> Iterator[Leftover]:
 
 
 def _ec2(aws: Aws) -> Iterator[Leftover]:
-    """EC2's own calls are used because the tagging API also lists deleted resources."""
+    """Lists what is left in EC2, by its own calls, because the tagging API also lists deleted resources."""
     ec2 = aws.client("ec2")
-    tagged = {"Name": f"tag:{names.CLUSTER_TAG}", "Values": [aws.cluster]}
+    tagged = aws.cluster_filter()
     vpcs = aws.every("ec2", "describe_vpcs", "Vpcs[].VpcId", Filters=[tagged])
     # What EKS and Kubernetes create carries none of the stack's tags, and keeps its VPC from being deleted.
     scopes = [tagged, *([{"Name": "vpc-id", "Values": vpcs}] if vpcs else [])]
     # In an existing VPC, only their own tags tell it from what belongs to others.
-    by_cni, by_eks = ({"Name": f"tag:{key}", "Values": [aws.cluster]} for key in (_CNI_TAG, _EKS_TAG))
+    by_cni, by_eks = aws.cluster_filter(_CNI_TAG), aws.cluster_filter(_EKS_TAG)
 
     def found(call: str, path: str, key: str, filters: list[Any]) -> list[dict[str, Any]]:
         listed = (each for scope in filters for each in aws.every("ec2", call, path, Filters=[scope]))
@@ -187,20 +185,12 @@ def _ec2(aws: Aws) -> Iterator[Leftover]:
 
 
 def _remove_nat_gateway(aws: Aws, id_: str) -> None:
-    """It holds its address and its subnet until it is gone."""
+    """Deletes it and waits, because it holds its address and its subnet until it is gone."""
     aws.client("ec2").delete_nat_gateway(NatGatewayId=id_)
-    _wait_until(lambda: id_ not in [each["NatGatewayId"] for each in aws.nat_gateways()], f"the NAT gateway {id_}")
+    wait_until(lambda: id_ not in [each["NatGatewayId"] for each in aws.nat_gateways()], f"the NAT gateway {id_}")
 
 
 def _remove_gateway(ec2: Any, gateway: dict[str, Any]) -> None:
     for attachment in gateway.get("Attachments", []):
         ec2.detach_internet_gateway(InternetGatewayId=gateway["InternetGatewayId"], VpcId=attachment["VpcId"])
     ec2.delete_internet_gateway(InternetGatewayId=gateway["InternetGatewayId"])
-
-
-def _wait_until(done: Callable[[], bool], what: str) -> None:
-    give_up = time.monotonic() + _PATIENCE_SECONDS
-    while not done():
-        if time.monotonic() > give_up:
-            raise RunError(f"AWS is still busy with {what} after {_PATIENCE_SECONDS // 60} minutes. Try again later.")
-        time.sleep(_POLL_SECONDS)

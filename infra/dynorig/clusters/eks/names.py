@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from dynorig.clusters.protocol import Resources, provider_settings
+from dynorig.clusters.protocol import StateResources, provider_settings
 from dynorig.config.plan import Plan
 from dynorig_components.specs.eks import EksSpec
 from dynorig_components.specs.hardware import Purchase
@@ -51,14 +51,14 @@ def cluster_name(plan: Plan) -> str:
     return eks_spec(plan).name or f"dynorig-{plan.stack.lower().replace('.', '-')}"
 
 
-def deployed_cluster_name(resources: Resources) -> str | None:
-    """Every AWS resource that has tags names the cluster, so a half-made stack does too."""
+def deployed_cluster_name(resources: StateResources) -> str | None:
+    """The cluster's name from the tags of any AWS resource, so that a half-made stack has one too."""
     tags = (each.get("inputs", {}).get("tags") or {} for each in resources if each["type"].startswith("aws:"))
     return next((each[CLUSTER_TAG] for each in tags if CLUSTER_TAG in each), None)
 
 
-def deployed_region(resources: Resources) -> str | None:
-    """That of the GPU pool, or else of the cluster or any other resource."""
+def deployed_region(resources: StateResources) -> str | None:
+    """The region of the GPU pool, or else of the cluster or any other resource."""
     own = sorted(
         (each for each in resources if each["type"].startswith("aws:")),
         key=lambda each: (
@@ -80,12 +80,6 @@ def purchase(plan: Plan) -> Purchase:
 def needs_nat_gateway(plan: Plan) -> bool:
     """Nodes with EFAs get no public address. An existing VPC has its own way out."""
     return plan.needs_efa and not eks_spec(plan).vpc
-
-
-def general_purpose_vcpus(instance_type: str) -> int | None:
-    """The vCPUs of an M type, which has 4 GiB for each. None for other types."""
-    size = re.fullmatch(r"m\d[\w-]*\.(\d*)xlarge", instance_type)
-    return 4 * int(size[1] or 1) if size else None
 
 
 def tags(plan: Plan) -> dict[str, str]:

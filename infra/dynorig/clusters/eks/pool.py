@@ -2,16 +2,14 @@
 
 import re
 import time
-from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any
 
 from botocore.exceptions import ClientError
 
 from dynorig.clusters.eks import names
-from dynorig.clusters.eks.session import Aws, error_code
+from dynorig.clusters.eks.session import Aws, error_code, wait_until
 from dynorig.clusters.protocol import Progress
-from dynorig_components.kube.waits import pause
 from dynorig_perf.errors import RunError
 
 SHORTAGE = re.compile(
@@ -25,7 +23,6 @@ TITLES = {names.GPU_POOL: "GPU pool", names.SYSTEM_POOL: "system pool"}
 _PAUSE_SECONDS = 5
 _SCALE_ATTEMPTS = 12
 _DELETE_ATTEMPTS = 120
-_MOVE_SECONDS = 20 * 60
 _SETTINGS = (
     *("clusterName", "nodegroupName", "nodeRole", "version", "releaseVersion", "amiType", "capacityType"),
     *("instanceTypes", "labels", "taints", "tags"),
@@ -34,7 +31,7 @@ _TRANSIENT_ERRORS = {"ResourceInUse", "Throttling", "TooManyRequests", "ServiceU
 
 
 def scale(aws: Aws, nodes: int, name: str = names.GPU_POOL) -> ClientError | None:
-    """Returns EKS's error if it does not accept the new size."""
+    """Sets the pool's size. Returns EKS's error if it does not accept it."""
     size = {"minSize": 0, "desiredSize": nodes} | ({"maxSize": nodes} if nodes else {})
     return _request(aws, name, "update_nodegroup_config", _SCALE_ATTEMPTS, scalingConfig=size)
 
@@ -67,22 +64,13 @@ def move(aws: Aws, pool: dict[str, Any], subnet_id: str, progress: Progress) -> 
     if template := pool.get("launchTemplate"):
         request["launchTemplate"] = {key: template[key] for key in ("id", "version")}  # EKS rejects the name beside it.
     stop(aws, progress, delete=True)
-    _await(aws, "delete", lambda found: found is None)
+    wait_until(lambda: aws.pool() is None, "the GPU pool")
     size = pool["scalingConfig"] | {"minSize": 0, "desiredSize": 0}
     aws.client("eks").create_nodegroup(**request, subnets=[subnet_id], scalingConfig=size)
-    moved = _await(aws, "create", lambda found: found is not None and found["status"] != "CREATING")
+    wait_until(lambda: (aws.pool() or {}).get("status") not in (None, "CREATING"), "the GPU pool")
+    moved = aws.pool()
     assert moved
     return moved
-
-
-def _await(aws: Aws, change: str, done: Callable[[dict[str, Any] | None], bool]) -> dict[str, Any] | None:
-    """Unlike boto3's waiters, it ends on Ctrl-C."""
-    give_up = time.monotonic() + _MOVE_SECONDS
-    while not done(pool := aws.pool()):
-        if time.monotonic() > give_up:
-            raise RunError(f"EKS did not {change} the GPU pool in {_MOVE_SECONDS // 60} minutes. Try again.")
-        pause(_PAUSE_SECONDS)
-    return pool
 
 
 def scaling_groups(pool: dict[str, Any]) -> list[str]:
@@ -90,7 +78,7 @@ def scaling_groups(pool: dict[str, Any]) -> list[str]:
 
 
 def _emptied(aws: Aws, name: str, pool: dict[str, Any], progress: Progress) -> bool:
-    """EKS does not scale a pool that it is still creating, or that has failed."""
+    """Scales the pool to zero, and returns whether it is. EKS does not scale one that is half made or has failed."""
     if pool["scalingConfig"]["desiredSize"] == 0:
         return True
     if pool["status"] in ("CREATING", "CREATE_FAILED", "DELETE_FAILED"):
@@ -100,7 +88,7 @@ def _emptied(aws: Aws, name: str, pool: dict[str, Any], progress: Progress) -> b
 
 
 def _terminate(aws: Aws, name: str, pool: dict[str, Any], progress: Progress) -> datetime | None:
-    """EKS would drain the nodes first, and they would bill meanwhile."""
+    """Terminates the pool's instances. EKS would drain them first, and they would bill meanwhile."""
     for group in scaling_groups(pool):
         try:
             # EKS passes the new size on only later, and until then the group would replace a terminated instance.
@@ -120,7 +108,7 @@ def _terminate(aws: Aws, name: str, pool: dict[str, Any], progress: Progress) ->
 
 
 def _ended_at(instance: dict[str, Any]) -> datetime | None:
-    """Billing stops when an instance starts to shut down. EC2 gives that time only in this text."""
+    """When the instance began to shut down, which stops its billing. EC2 gives that time only in this text."""
     found = re.search(r"\((\d{4}-\d\d-\d\d \d\d:\d\d:\d\d) (?:GMT|UTC)\)", instance.get("StateTransitionReason", ""))
     return datetime.fromisoformat(found[1]).replace(tzinfo=UTC) if found else None
 

@@ -1,11 +1,12 @@
-"""What the nodes and the control plane cost. This module makes no request."""
+"""What the nodes, the control plane and the checkpoints on EFS cost. This module makes no request."""
 
 import math
 from dataclasses import replace
 from datetime import timedelta
 
 from dynorig.clusters.eks import names
-from dynorig.clusters.protocol import Price, own_price
+from dynorig.clusters.eks.sizing import node_size, system_instance_type
+from dynorig.clusters.protocol import Price, WeightsCost, own_price
 from dynorig.config.facts import instances
 from dynorig.config.plan import Plan
 from dynorig_components.specs.hardware import RESERVED_PURCHASES, HardwareSpec, Purchase
@@ -22,6 +23,14 @@ NAT_USD = NAT_GATEWAY_USD + ADDRESS_USD
 _LIST_PRICE_REGION = "us-east-1"
 _CONTROL_PLANE_USD = 0.10
 _M7I_USD_PER_VCPU = 0.0504
+
+_DOWNLOAD_BYTES_PER_SECOND = 200e6
+"""Assumed, for fetching and verifying together."""
+_READ_BYTES_PER_SECOND = 1500 * 2**20
+"""The most that EFS gives one client."""
+
+# The us-east-1 list prices of elastic throughput, by the GB.
+_WRITE_USD, _READ_USD, _MONTH_USD = 0.06, 0.03, 0.30
 
 
 class Quote(Spec):
@@ -56,6 +65,62 @@ def nodes_in_block(hardware: HardwareSpec) -> int:
     return math.ceil(hardware.nodes / hardware.block_nodes) * hardware.block_nodes
 
 
+def standing_usd(system_type: str | None) -> float:
+    """What a cluster costs an hour with no GPU node: the control plane and the system node, priced as an m7i."""
+    if system_type is None:
+        return _CONTROL_PLANE_USD
+    node = node_size(system_type)
+    return _CONTROL_PLANE_USD + _M7I_USD_PER_VCPU * (node.cpus if node else 32)
+
+
+def after_idle_limit() -> str:
+    return (
+        f"After {IDLE_LIMIT / timedelta(hours=1):.0f} hours with no GPU the system node turns off, "
+        f"which leaves ${24 * standing_usd(None):.2f} a day."
+    )
+
+
+def known_hardware(instance_type: str | None) -> HardwareSpec | None:
+    """One node of a bundled instance type."""
+    facts = instances().get(instance_type or "")
+    return HardwareSpec.model_validate({**facts, "instanceType": instance_type}) if facts else None
+
+
+def weights_cost(plan: Plan) -> WeightsCost:
+    """Estimates the download and the nodes' reads for a new stack. A parked one downloads, and no node reads."""
+    sizes, hardware = plan.weight_bytes(), plan.hardware
+    unknown = [name for name, size in sizes.items() if size is None]
+    lines = [
+        f"The size of {name} is not known offline, so its download, EFS's charges and the nodes' wait come on top."
+        for name in unknown
+    ]
+    if not (size := sum(filter(None, sizes.values()))):
+        return WeightsCost(unknown_sizes=unknown, arithmetic=lines)
+    gb, minutes = size / 1e9, size / _DOWNLOAD_BYTES_PER_SECOND / 60
+    hourly = standing_usd(system_instance_type(plan))
+    workers = sum(group.replicas for group in plan.deployment.groups)
+    reads = 0 if plan.parked else hardware.nodes if hardware.local_nvme else max(hardware.nodes, workers)
+    cluster, write, read = minutes / 60 * hourly, gb * _WRITE_USD, gb * _READ_USD
+    per_day = gb * _MONTH_USD / 30
+    lines[:0] = [
+        f"{minutes:,.1f} min with no GPU on: {gb:,.1f} GB download at {_DOWNLOAD_BYTES_PER_SECOND / 1e6:.0f} MB/s "
+        f"(assumed), while the cluster bills ${hourly:.2f}/h = ${cluster:,.2f}.",
+        f"EFS bills ${write:,.2f} to write them, ${read:,.2f} to verify them, "
+        + f"{reads} x ${read:,.2f} for the GPU nodes to read them, " * bool(reads)
+        + f"and ${per_day:,.2f} a day to keep them.",
+    ]
+    return WeightsCost(
+        known_bytes=size,
+        unknown_sizes=unknown,
+        download_minutes=round(minutes, 1),
+        read_minutes=round(size / _READ_BYTES_PER_SECOND / 60, 1) if reads else 0,
+        nodes_keep_a_copy=hardware.local_nvme,
+        usd=round(cluster + write + (1 + reads) * read, 2),
+        usd_per_day=round(per_day, 2),
+        arithmetic=lines,
+    )
+
+
 def _list_price(hardware: HardwareSpec, purchase: Purchase) -> Price | None:
     is_block, nodes = purchase == "capacity-block", hardware.nodes
     key, usd = ("blockUsd", hardware.block_usd) if is_block else ("onDemandUsd", hardware.on_demand_usd)
@@ -72,23 +137,3 @@ def _list_price(hardware: HardwareSpec, purchase: Purchase) -> Price | None:
             nodes = nodes_in_block(hardware)
             basis = f"the whole block of {nodes} nodes with {hardware.nodes} in use, {basis}"
     return Price(round(usd * nodes, 4), hardware.prices_as_of if is_bundled else None, basis)
-
-
-def standing_usd(system_instance_type: str | None) -> float:
-    """What a cluster costs an hour with no GPU node: the control plane and the system node, priced as an m7i."""
-    if system_instance_type is None:
-        return _CONTROL_PLANE_USD
-    return _CONTROL_PLANE_USD + _M7I_USD_PER_VCPU * (names.general_purpose_vcpus(system_instance_type) or 32)
-
-
-def after_idle_limit() -> str:
-    return (
-        f"After {IDLE_LIMIT / timedelta(hours=1):.0f} hours with no GPU the system node turns off, "
-        f"which leaves ${24 * standing_usd(None):.2f} a day."
-    )
-
-
-def known_hardware(instance_type: str | None) -> HardwareSpec | None:
-    """One node of a bundled instance type."""
-    facts = instances().get(instance_type or "")
-    return HardwareSpec.model_validate({**facts, "instanceType": instance_type}) if facts else None

@@ -1,7 +1,8 @@
-"""boto3 for one cluster, with its errors turned into messages."""
+"""boto3 for one cluster, with its errors turned into messages, and a check that its credentials will last."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from typing import Any
@@ -10,11 +11,11 @@ import boto3
 import botocore.session
 from botocore import exceptions
 from botocore.config import Config
-from botocore.exceptions import BotoCoreError
 
 from dynorig.clusters.eks import names
 from dynorig.clusters.eks.names import Address, stamp
 from dynorig.clusters.protocol import NotOwnerError, Progress
+from dynorig_components.kube.waits import pause
 from dynorig_perf.errors import RunError
 
 _CONFIG = Config(retries={"mode": "standard", "total_max_attempts": 4}, connect_timeout=10, read_timeout=30)
@@ -23,7 +24,17 @@ _REJECTED = {"AuthFailure", "ExpiredToken", "InvalidClientTokenId", "InvalidSign
 _REJECTED |= {"SignatureDoesNotMatch", "UnrecognizedClient"}
 _DENIED = {"AccessDenied", "UnauthorizedOperation"}
 _LIVE_STATES = ("pending", "running", "stopping", "stopped")
+_POLL_SECONDS = 5
+_PATIENCE_SECONDS = 30 * 60
 _LOG_IN = "Log in (`aws sso login`) or set aws:profile, and check with `aws sts get-caller-identity`."
+
+# AWS's own name comes first. The others are those of common login tools.
+_EXPIRY_VARIABLES = ("AWS_CREDENTIAL_EXPIRATION", "AWS_SESSION_EXPIRATION")
+_EXPIRY_SETTINGS = ("aws_credential_expiration", "aws_session_expiration", "aws_expiration", "x_security_token_expires")
+_RENEW = (
+    "Use a profile that renews itself (`aws sso login`, `aws login` or `credential_process`), with no AWS_ACCESS_KEY_ID"
+    " in the environment, or get credentials that last longer."
+)
 
 
 class Aws:
@@ -41,13 +52,17 @@ class Aws:
     def cluster(self) -> str:
         return self.address.cluster
 
+    def cluster_filter(self, tag: str = names.CLUSTER_TAG) -> dict[str, Any]:
+        """EC2's filter for the resources whose `tag` names the cluster."""
+        return {"Name": f"tag:{tag}", "Values": [self.cluster]}
+
     def client(self, service: str) -> Any:
         if service not in self._clients:
             self._clients[service] = self._session.client(service, config=_CONFIG)  # type: ignore[call-overload]
         return self._clients[service]
 
     def impatient_client(self, service: str, region: str) -> Any:
-        """For a request that is not worth a wait while the GPUs bill."""
+        """A client that gives up soon, for a request that is not worth a wait while the GPUs bill."""
         return self._session.client(service, region, config=_IMPATIENT)  # type: ignore[call-overload]
 
     def every(self, service: str, call: str, path: str, **request: object) -> list[Any]:
@@ -56,7 +71,7 @@ class Aws:
         return [found for found in pages.search(path) if found is not None]
 
     def find(self, service: str, call: str, **request: object) -> dict[str, Any] | None:
-        """None if there is no such thing."""
+        """The reply to a call, or None if there is no such resource."""
         try:
             return dict(getattr(self.client(service), call)(**request))
         except exceptions.ClientError as error:
@@ -100,21 +115,19 @@ class Aws:
 
     def instances(self, pool: str | None = None, states: Sequence[str] = _LIVE_STATES) -> list[dict[str, Any]]:
         """The cluster's instances. By default, those that have not begun to shut down."""
-        wanted = {f"tag:{names.CLUSTER_TAG}": self.cluster, f"tag:{names.POOL_TAG}": pool}
-        filters = [{"Name": name, "Values": [value]} for name, value in wanted.items() if value]
-        filters.append({"Name": "instance-state-name", "Values": list(states)})
+        filters = [self.cluster_filter(), {"Name": "instance-state-name", "Values": list(states)}]
+        if pool:
+            filters.append({"Name": f"tag:{names.POOL_TAG}", "Values": [pool]})
         return self.every("ec2", "describe_instances", "Reservations[].Instances[]", Filters=filters)
 
     def nat_gateways(self, scope: dict[str, Any] | None = None) -> list[dict[str, Any]]:
         """Those that are not gone: the cluster's own, or all that match EC2's filter `scope`."""
-        wanted = scope or {"Name": f"tag:{names.CLUSTER_TAG}", "Values": [self.cluster]}
         path = "NatGateways[?State != 'deleted' && State != 'failed'][]"
-        return self.every("ec2", "describe_nat_gateways", path, Filter=[wanted])
+        return self.every("ec2", "describe_nat_gateways", path, Filter=[scope or self.cluster_filter()])
 
     def addresses(self) -> list[dict[str, Any]]:
         """The cluster's Elastic IP addresses."""
-        tagged = {"Name": f"tag:{names.CLUSTER_TAG}", "Values": [self.cluster]}
-        return list(self.client("ec2").describe_addresses(Filters=[tagged])["Addresses"])
+        return list(self.client("ec2").describe_addresses(Filters=[self.cluster_filter()])["Addresses"])
 
 
 def has_tag(resource: dict[str, Any], key: str, value: str) -> bool:
@@ -144,13 +157,13 @@ def connect(address: Address, failing: str) -> Iterator[Aws]:
         raise RunError(f"{failing}: {error}\n{_LOG_IN}") from None
 
 
-# AWS's own name comes first. The others are those of common login tools.
-_EXPIRY_VARIABLES = ("AWS_CREDENTIAL_EXPIRATION", "AWS_SESSION_EXPIRATION")
-_EXPIRY_SETTINGS = ("aws_credential_expiration", "aws_session_expiration", "aws_expiration", "x_security_token_expires")
-_REMEDY = (
-    "Use a profile that renews itself (`aws sso login`, `aws login` or `credential_process`), with no AWS_ACCESS_KEY_ID"
-    " in the environment, or get credentials that last longer."
-)
+def wait_until(done: Callable[[], bool], what: str) -> None:
+    """Polls until AWS has changed `what`. Unlike boto3's waiters, it ends when Pulumi is interrupted."""
+    give_up = time.monotonic() + _PATIENCE_SECONDS
+    while not done():
+        if time.monotonic() > give_up:
+            raise RunError(f"AWS is still busy with {what} after {_PATIENCE_SECONDS // 60} minutes. Try again later.")
+        pause(_POLL_SECONDS)
 
 
 def require_lasting_credentials(profile: str | None, needed: timedelta, warn: Progress) -> None:
@@ -164,13 +177,13 @@ def require_lasting_credentials(profile: str | None, needed: timedelta, warn: Pr
     except ValueError:
         warn(
             f"The AWS credentials in {source} are temporary and do not say when they expire, and {run}."
-            f" If they expire first, the GPUs stay on until the deadline. {_REMEDY}"
+            f" If they expire first, the GPUs stay on until the deadline. {_RENEW}"
         )
         return
     if expiry < datetime.now(UTC) + needed:
         raise RunError(
             f"The AWS credentials in {source} expire at {stamp(expiry)} and cannot renew themselves, but {run}."
-            f" dynorig could then not turn the GPUs off, so nothing was changed.\n{_REMEDY}"
+            f" dynorig could then not turn the GPUs off, so nothing was changed.\n{_RENEW}"
         )
 
 
@@ -184,7 +197,7 @@ def _fixed_credentials(profile: str | None) -> tuple[str, Mapping[str, str], tup
     session = botocore.session.Session()
     try:
         profiles = session.full_config["profiles"]
-    except BotoCoreError:  # The first request reports it.
+    except exceptions.BotoCoreError:  # The first request reports it.
         profiles = {}
     name, seen = profile or session.get_config_variable("profile") or "default", set()
     while name not in seen:  # A role can be assumed again only while its source's keys last.

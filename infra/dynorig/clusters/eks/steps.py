@@ -16,7 +16,7 @@ _API_POLL_SECONDS = 5
 
 
 def claim_name(args: dict[str, Any]) -> dict[str, Any]:
-    """Runs only while the stack's state has no cluster of this name, so one that exists is not the stack's."""
+    """Rejects a name that is taken. It runs only while the stack's state has no cluster of this name."""
     if taken_by := args.get("takenBy"):
         raise RunError(
             f"The cluster {args['name']} exists, created by {taken_by}, and is not in this stack's state. "
@@ -26,7 +26,7 @@ def claim_name(args: dict[str, Any]) -> dict[str, Any]:
 
 
 def require_prerequisites(args: dict[str, Any]) -> dict[str, Any]:
-    """What a real run needs and an offline preview does not."""
+    """Checks what a real run needs and an offline preview does not."""
     missing = list(args.get("missing") or [])
     if not shutil.which("aws"):
         missing.append("The `aws` command is not on PATH, and Kubernetes gets its tokens from it. Install the AWS CLI.")
@@ -36,7 +36,7 @@ def require_prerequisites(args: dict[str, Any]) -> dict[str, Any]:
 
 
 def await_api(args: dict[str, Any]) -> dict[str, Any]:
-    """If the Kubernetes provider's first request fails, it treats the cluster as unreachable for the whole update."""
+    """Waits for the API. After one failed request, the Kubernetes provider would not try again in this update."""
     api = KubeApi(Connection.model_validate(args["connection"]), patience_seconds=0)
     give_up = time.monotonic() + _API_SECONDS
     while True:
@@ -71,7 +71,7 @@ def start_clock(args: dict[str, Any]) -> dict[str, Any]:
 
 
 def refuse(args: dict[str, Any]) -> dict[str, Any]:
-    """For a reason that follows from the stack's state. Raised in an `apply`, it would be buried in tracebacks."""
+    """Fails the update if there is a `reason`. Raised in an `apply`, it would be buried in tracebacks."""
     if reason := args.get("reason"):
         raise RunError(reason)
     return {}

@@ -52,7 +52,7 @@ def set_deadline(aws: Aws, end: datetime | None) -> None:
 
 
 def restart_idle_timer(aws: Aws, progress: Progress) -> None:
-    """Call it once the GPUs are off. It never raises, so that it cannot fail their release."""
+    """Turns the system node off a day from now. It never raises, so that it cannot fail the GPUs' release."""
     try:
         _set_action(aws, names.SYSTEM_POOL, datetime.now(UTC) + IDLE_LIMIT)
     except (BotoCoreError, ClientError) as error:

@@ -4,7 +4,7 @@ import contextlib
 from dataclasses import dataclass
 from datetime import datetime
 
-from dynorig.clusters.protocol import Deployed, Price, Progress
+from dynorig.clusters.protocol import Price, Progress, StackState
 from dynorig_components.kube.api import Connection, KubeApi, Object
 from dynorig_components.kube.lease import read_lease
 from dynorig_components.kube.release import release_workers, workers_of
@@ -20,7 +20,7 @@ _TIME = "%Y-%m-%dT%H:%M:%SZ"
 @dataclass(frozen=True)
 class ExistingCluster:
     stack: str
-    deployed: Deployed | None
+    deployed: StackState | None
     price: Price | None
     simulated: bool
     disposable: bool = False

@@ -2,17 +2,23 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from dynorig.clusters.node_fit import overflows, side_by_side
-from dynorig.clusters.protocol import Cluster, Deployed, Price, Progress, Stack, WeightsCost, own_price, wait_problems
+from dynorig.clusters.protocol import (
+    Cluster,
+    ClusterResources,
+    Price,
+    Progress,
+    Stack,
+    StackState,
+    WeightsCost,
+    own_price,
+    wait_problems,
+)
 from dynorig.config.errors import shown
 from dynorig.config.plan import Plan
 from dynorig_components.specs.cluster import ExistingSpec
 from dynorig_perf.errors import Problem
-
-if TYPE_CHECKING:
-    from dynorig.clusters.site import Site
 
 
 @dataclass
@@ -56,16 +62,16 @@ class ExistingKind:
     ) -> None:
         """The stack rents no GPUs."""
 
-    def create(self, plan: Plan) -> "Site":
-        from dynorig.clusters.existing.site import ExistingSite
+    def create(self, plan: Plan) -> ClusterResources:
+        from dynorig.clusters.existing.resources import ExistingResources
 
-        return ExistingSite(plan, _spec(plan))
+        return ExistingResources(plan, _spec(plan))
 
-    def matches(self, deployed: Deployed) -> bool:
+    def matches(self, deployed: StackState) -> bool:
         # Of the two, only the sandbox gives the provider a kubeconfig. The other uses KUBECONFIG.
         return deployed.connection is not None and bool(deployed.connection.kubeconfig) == self.simulated
 
-    def open(self, stack: Stack, deployed: Deployed | None) -> Cluster:
+    def open(self, stack: Stack, deployed: StackState | None) -> Cluster:
         from dynorig.clusters.existing.cluster import ExistingCluster
 
         return ExistingCluster(stack.name, deployed, self.price(stack.plan) if stack.plan else None, self.simulated)

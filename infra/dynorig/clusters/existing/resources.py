@@ -9,7 +9,7 @@ from typing import Any
 import pulumi
 import pulumi_kubernetes as k8s
 
-from dynorig.clusters.site import Gpus
+from dynorig.clusters.protocol import Gpus
 from dynorig.config.invocation import SANDBOX_VARIABLE
 from dynorig.config.plan import Plan
 from dynorig_components.cluster_check import ClusterCheck
@@ -19,7 +19,7 @@ from dynorig_components.specs.cluster import ExistingSpec
 from dynorig_perf.errors import InputError, RunError
 
 
-class ExistingSite:
+class ExistingResources:
     control_plane: pulumi.Resource | None = None
     volume: pulumi.Input[str] | None = None
 

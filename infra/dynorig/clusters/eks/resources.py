@@ -13,7 +13,7 @@ from dynorig.clusters.eks import account, capacity, names, steps, timers
 from dynorig.clusters.eks.gpus import EksGpus
 from dynorig.clusters.eks.names import Address
 from dynorig.clusters.eks.preflight import preflight, require_one_identity
-from dynorig.clusters.site import Gpus
+from dynorig.clusters.protocol import Gpus
 from dynorig.config.plan import Plan
 from dynorig_components.aws.cluster import EksCluster, SystemNode
 from dynorig_components.aws.file_system import SharedFileSystem
@@ -26,7 +26,7 @@ from dynorig_components.steps import Step
 _VOLUME_GI = 1024 * 1024
 
 
-class EksSite:
+class EksResources:
     """Checks the account, then declares everything but the GPUs."""
 
     provider: k8s.Provider
@@ -48,6 +48,7 @@ class EksSite:
         self._name, self._tags = names.cluster_name(plan), names.tags(plan)
         require_one_identity(plan)
         self._account, caller = account.caller()
+        self._address = Address(plan.stack, self._name, self._account.region, self._account.profile)
         self._live = account.live(plan)
         self._placement = preflight(plan, self._account.region, self._live)
 
@@ -128,6 +129,7 @@ class EksSite:
         gpus = EksGpus(
             self._plan,
             self._account,
+            self._address,
             self._live,
             self._placement,
             self._cluster,
@@ -151,7 +153,7 @@ class EksSite:
         api_ready = Step(
             "eks-api-wait", steps.await_api, {"connection": connection}, key=cluster.control_plane.endpoint
         )
-        address, live = Address(self._plan.stack, self._name, self._account.region, self._account.profile), self._live
+        address, live = self._address, self._live
         self._idle_timer = Step(
             "system-timer",
             timers.arm_idle_timer,
@@ -218,6 +220,6 @@ class EksSite:
         return [*own, files], files
 
     def _other_admins(self, caller: str) -> list[str]:
-        """EKS makes an access entry for the cluster's creator, and rejects a second one."""
+        """`cluster.admins` without the creator, for whom EKS makes an access entry and rejects a second one."""
         creator = self._live.tags.get(names.CREATOR_TAG) or self._live.owner or caller
         return [arn for arn in self._spec.admins if not names.is_principal(creator, arn, self._account.id)]
