@@ -5,7 +5,8 @@ import json
 import re
 import socket
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -118,12 +119,32 @@ class Updates:
 
     def delete(self, urns: Sequence[str]) -> None:
         """Deletes these resources, their children and their dependents. The program does not run."""
-        if urns:  # With no target, Pulumi would delete everything.
-            targets: dict[str, Any] = {"target": list(urns), "target_dependents": True}
-            self._run(lambda: self._stack.destroy(on_event=self._show, **targets, **self._options))
+        if not urns:  # With no target, Pulumi would delete everything.
+            return
+        # Pulumi takes the cluster to be deleted even if it is no target, and would only forget the objects in it.
+        with self._editing_state() as resources:
+            for each in resources:
+                if each.get("parent") in urns:
+                    each.pop("deletedWith", None)
+        targets: dict[str, Any] = {"target": list(urns), "target_dependents": True}
+        self._run(lambda: self._stack.destroy(on_event=self._show, **targets, **self._options))
 
     def change_outputs(self, change: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
-        """Rewrites the stack's outputs without running the program. Secrets stay encrypted throughout."""
+        """Rewrites the stack's outputs without running the program."""
+        with self._editing_state() as resources:
+            for each in resources:
+                if each["type"] == "pulumi:pulumi:Stack":
+                    each["outputs"] = change(each.get("outputs") or {})
+
+    def recover(self) -> None:
+        """Raises LockedError if an update is running, and clears the operations that a killed one left pending."""
+        name = self._stack.name
+        root = f"urn:pulumi:{name}::dynorig::pulumi:pulumi:Stack::dynorig-{name}"
+        self._run(lambda: self._stack.refresh(target=[root], clear_pending_creates=True, **self._options))
+
+    @contextmanager
+    def _editing_state(self) -> Iterator[list[dict[str, Any]]]:
+        """Yields the state's resources, and stores them if they were changed. Secrets stay encrypted throughout."""
         workspace = self._stack.workspace
 
         def stack_command(*words: str) -> None:
@@ -134,17 +155,10 @@ class Updates:
             file = Path(folder, "state.json")
             stack_command("export", "--file", str(file))
             state = json.loads(file.read_bytes())
-            for each in state["deployment"].get("resources") or []:
-                if each["type"] == "pulumi:pulumi:Stack":
-                    each["outputs"] = change(each.get("outputs") or {})
-            file.write_text(json.dumps(state), encoding="utf-8")
-            stack_command("import", "--file", str(file))
-
-    def recover(self) -> None:
-        """Raises LockedError if an update is running, and clears the operations that a killed one left pending."""
-        name = self._stack.name
-        root = f"urn:pulumi:{name}::dynorig::pulumi:pulumi:Stack::dynorig-{name}"
-        self._run(lambda: self._stack.refresh(target=[root], clear_pending_creates=True, **self._options))
+            yield state["deployment"].get("resources") or []
+            if state != json.loads(file.read_bytes()):
+                file.write_text(json.dumps(state), encoding="utf-8")
+                stack_command("import", "--file", str(file))
 
     def _run(self, operation: Callable[[], object]) -> None:
         self._errors, self._under_way, self._stages = [], {}, set()
