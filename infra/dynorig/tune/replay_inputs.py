@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from dynorig.checks.roofline import roofline_of
+from dynorig.clusters import kind_of
 from dynorig.config import sandbox_workloads as generated
 from dynorig.config.facts import gpu_rates, published_workload
 from dynorig.config.plan import Plan
@@ -100,6 +101,7 @@ _DRAFT_ACCEPTANCE = 0.8
 """The assumed chance that a draft token is accepted, if the one before it was."""
 _MOST_DRAFT_TOKENS = 5
 _KV_TRANSFER_GB_PER_SECOND = 50
+"""RDMA at 400 Gbit/s."""
 _ARGUMENTS = {
     "aggregated": ("extra_engine_args", "num_workers"),
     "prefill": ("prefill_engine_args", "num_prefill_workers"),
@@ -128,6 +130,12 @@ def replay_arguments(plan: Plan, trace: Trace, drafts: int) -> dict[str, Any]:
     if deployment.dynamo and deployment.router not in ("kv", "round-robin", "random"):
         raise UnpredictableError(
             f"the frontend's router, {deployment.router or 'which cannot be read'}, is not modelled"
+        )
+    # Reported speeds over TCP differ a hundredfold, and the replay lets no transfer wait for another.
+    lacks_fabric = plan.transport == "tcp" or (plan.transport == "unknown" and not kind_of(plan).simulated)
+    if lacks_fabric and any(group.role == "prefill" for group in groups):
+        raise UnpredictableError(
+            f"its serving.transport is {plan.transport}, and a KV transfer over TCP is not modelled"
         )
     arguments: dict[str, Any] = {"trace_block_size": trace.block_tokens}
     for group in groups:

@@ -20,6 +20,7 @@ from dynorig_perf.specs import WorkloadSpec
 
 ROOT = Path(__file__).parents[3]
 FIXED = "benchmark.workload={kind: fixed, requests: 64, inputTokens: 1000, outputTokens: 100}"
+PREFILL = ["serving.workers=5", "serving.prefill={workers: 3}"]
 
 
 def plan_of(stack, *sets, sandbox=False):
@@ -126,7 +127,7 @@ def test_a_rate_that_the_workers_cannot_sustain_is_never_the_best_and_meets_no_s
 
 @pytest.mark.slow
 def test_an_open_loop_and_prefill_workers_are_replayed():
-    sets = [FIXED, "benchmark.requestRate=4", "serving.workers=5", "serving.prefill={workers: 3}"]
+    sets = [FIXED, "benchmark.requestRate=4", *PREFILL]
 
     (point,) = predicted(plan_of("b200", *sets))
 
@@ -142,6 +143,8 @@ def test_an_open_loop_and_prefill_workers_are_replayed():
         ("dgx-spark", [], "lengths of a chat's answers"),
         ("b200", [FIXED, "serving.model=some/model"], "shape of some/model"),
         ("b200", ["benchmark.workload.source=https://example.com/t.jsonl"], "not read offline"),
+        ("b200", [FIXED, *PREFILL, "serving.transport=tcp"], "transport is tcp"),
+        ("b200", [FIXED, *PREFILL, "cluster.kind=existing"], "transport is unknown"),
     ],
 )
 def test_what_is_not_modelled_gets_a_reason_and_no_number(stack, sets, reason):
