@@ -17,6 +17,7 @@ BUNDLED = [(release, stack) for (release, stack), plan in PLANS.items() if plan[
 PROSE = {"description"}
 CORRECTED = {
     ("f459c88", "dgx-spark-q4"): {"published.note", "serving.model", "serving.revision"},
+    **{(release, "l4"): {"deadline"} for release in RELEASES},
 }
 """The keys that a bundled recipe has corrected since. A user's copy of the recipe keeps them."""
 NEW_DEFAULTS = {

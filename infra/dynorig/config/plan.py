@@ -125,7 +125,7 @@ class Recipe(Spec):
     cluster: Annotated[EksSpec | ExistingSpec, Field(discriminator="kind")]
     """Where the recipe runs."""
     deadline: Deadline = timedelta(hours=3)
-    """How long the GPUs may be on, such as `3h` or `90m`; or `none`. The default applies only on EKS."""
+    """How long the GPUs may be on, such as `3h` or `90m`; or `none`. Outside EKS, the default limits only `tune`."""
     parked: bool = False
     """`true` releases the GPUs and keeps the cluster and the downloaded model."""
 

@@ -61,9 +61,6 @@ def resolve(
     settings = wanted = functools.reduce(merge, layers, recipe)
     if sandbox or get(settings, "cluster.kind") == "sandbox":
         settings = _on_sandbox(recipe, layers, settings, problems)
-    moved = replaces(recipe, settings, "cluster.kind")
-    if moved and name in bundled_names() and not any("deadline" in layer for layer in layers):
-        settings.pop("deadline", None)  # It is meant for EKS, and the user has not asked for one.
     identity = {"stack": stack, "recipe": name, "region": region}
     plan = validate(settings | identity, recipe, problems)
     if plan is None:

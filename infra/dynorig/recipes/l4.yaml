@@ -3,7 +3,6 @@ hardware: {instanceType: g6.2xlarge, nodes: 1}
 cluster:
   kind: eks
   systemInstanceType: m7i.xlarge # Its 4 vCPUs fit a new account's standard quota of 5.
-deadline: 90m
 storage: {sizeGi: 20}
 serving:
   name: qwen3-small-l4

@@ -54,6 +54,14 @@ class Prepared:
         return self.space.baseline.plan
 
     @property
+    def deadline_seconds(self) -> float | None:
+        """The limit of one attempt. A search on real GPUs always has one, unless it has a budget or turns it off."""
+        plan = self.plan
+        needs_default = plan.gpus and not kind_of(plan).simulated and not self.budget_seconds
+        deadline = plan.deadline if needs_default else plan.enforced_deadline
+        return deadline.total_seconds() if deadline else None
+
+    @property
     def fingerprint(self) -> str:
         """Covers what a measurement depends on, so the budget, the deadline and the space may change on resuming."""
         # Without the defaults, a key that a later release adds changes nothing.
@@ -164,8 +172,8 @@ def prepare(
 
 def costs_after(prepared: Prepared, spent_seconds: float) -> Costs:
     """Adds the limit. The budget covers all attempts together, but each attempt's pool has a new deadline."""
-    budget, deadline = prepared.budget_seconds, prepared.plan.enforced_deadline
-    if deadline and (end := spent_seconds + deadline.total_seconds()) < (budget or math.inf):
+    budget, deadline = prepared.budget_seconds, prepared.deadline_seconds
+    if deadline and (end := spent_seconds + deadline) < (budget or math.inf):
         return replace(prepared.costs, limit=end * (1 - _FOR_RELEASE), limited_by="deadline")
     return replace(prepared.costs, limit=budget and budget * (1 - _FOR_RELEASE))
 
@@ -178,11 +186,14 @@ def require_enough(prepared: Prepared, costs: Costs) -> None:
         if least > costs.limit:
             minutes = math.ceil(least / (1 - _FOR_RELEASE) / 60)
             usd = f" (${math.ceil(minutes / 60 * prepared.hourly_usd):,})" if prepared.hourly_usd else ""
-            by_budget = prepared.budget_seconds and prepared.budget_seconds < minutes * 60
+            by_budget, by_deadline = (
+                bool(limit and limit < minutes * 60) for limit in (prepared.budget_seconds, prepared.deadline_seconds)
+            )
+            flags = [f"--budget {minutes}m"] * by_budget + [f"--set deadline={minutes}m"] * by_deadline
             raise config_error(
                 "tune.budget" if by_budget else "deadline",
                 f"is too small: screening and confirming one variant takes about {minutes:,} min{usd}.",
-                "Raise it, or shorten the workload.",
+                f"Pass {' '.join(flags)} or more, or shorten the workload.",
             )
 
 

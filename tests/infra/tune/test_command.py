@@ -328,6 +328,34 @@ def test_a_search_that_cannot_reach_an_answer_is_rejected_before_any_gpu(world, 
     assert world.calls == []
 
 
+@pytest.mark.parametrize("limits", [["--budget=50usd"], ["--set=deadline=1h"], ["--budget=50usd", "--set=deadline=1h"]])
+def test_a_search_that_does_not_fit_names_the_options_with_which_it_does(world, limits):
+    flags = re.search(r"Pass (.*) or more", str(tune(*SPACE, "--dry-run", *limits).exception))[1].split()
+
+    assert json.loads(tune(*SPACE, "--dry-run", "--json", *limits, *flags).stdout)["measured"] >= 1
+
+
+@pytest.mark.parametrize("stack", ["l4", "rtx5090", "dgx-spark"])
+def test_a_bundled_stack_on_one_gpu_can_be_tuned_within_its_own_deadline(world, monkeypatch, stack):
+    monkeypatch.setattr(predict, "predict", lambda plans, _: [None] * len(plans))
+    vary = "serving.engineConfig.max-num-seqs=[8]"
+
+    done = CliRunner().invoke(app, ["tune", stack, "--vary", vary, "--dry-run", "--json"])
+
+    assert json.loads(done.stdout)["measured"] == 1, done.exception
+
+
+@pytest.mark.parametrize(
+    ("arguments", "limit"), [([], "deadline"), (["--budget", "12h"], None), (["--set", "deadline=none"], None)]
+)
+def test_a_search_on_an_existing_cluster_has_a_limit_unless_the_user_lifts_it(world, arguments, limit):
+    vary = f"{BATCH}={list(range(25, 65))}"
+
+    done = tune("--dry-run", "--json", "--vary", vary, "--set", "cluster.kind=existing", *arguments)
+
+    assert json.loads(done.stdout)["limit"] == limit
+
+
 def test_a_faster_variant_that_rejects_long_rows_does_not_win(world):
     up = world.on_up
 
