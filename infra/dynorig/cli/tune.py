@@ -65,7 +65,8 @@ def tune(
         for dropped in prepared.space.dropped:
             progress(f"Rejected, {describe(dropped.overrides)}: {dropped.reason}", "yellow")
         tuned = tuner.tune(prepared, folder, progress, interrupts)
-    show_table(outputs.trials_table(prepared, tuned.tuning), Console())
+    console = Console()
+    show_table(outputs.trials_table(prepared, tuned.tuning, narrow=console.width < 100), console)
     if tuned.tuning.finished:
         command = shlex.join(["dynorig", "run", str(folder / "best.yaml"), *["--sandbox"] * sandbox])
         progress(f"The report is {folder / 'report.html'}. To run the best variant: {command}")
@@ -86,8 +87,6 @@ def predict(
     sandbox: Sandbox = False,
 ) -> None:
     """Rank a stack's variants on a CPU, by replaying its workload in virtual time."""
-    import json
-
     from rich.console import Console
 
     from dynorig.cli.progress import Progress

@@ -89,13 +89,14 @@ def _against_baseline(score: float | None, trial: Trial, trials: Sequence[Trial]
     return f"{score / reference.score - 1:+.1%}"
 
 
-def trials_table(prepared: Prepared, tuning: Tuning) -> Table:
+def trials_table(prepared: Prepared, tuning: Tuning, *, narrow: bool = False) -> Table:
+    """`narrow` leaves out the rounds and the minutes, so that it fits 80 columns."""
     unit = "tok/s/GPU" if prepared.plan.gpus else "tok/s"
     rows, reasons = [], []
     has_pools = len({trial.pool for trial in tuning.trials if trial.stage}) > 1
     for place, trial in enumerate(tuning.trials, start=1):
         measured, predicted = trial.measured, trial.predicted
-        status = trial.status if not measured else ", ".join(filter(None, [trial.stage, measured.shortfall]))
+        status = trial.status if not measured else "\n".join(filter(None, [trial.stage, measured.shortfall]))
         score = measured.score if measured else None
         expected = predicted.calibrated_tokens_per_second_per_gpu if predicted else None
         figures = {
@@ -103,10 +104,11 @@ def trials_table(prepared: Prepared, tuning: Tuning) -> Table:
             "Screening gain": _against_baseline(score, trial, tuning.trials),
             f"Measured {unit}": number(score if trial.share == 1 else None),
             "Load": ", ".join(f"{value:g}" for value in measured.load.values()) if measured else MISSING,
-            "Minutes": number(trial.gpu_held_seconds / 60 if trial.stage else None),
         }
+        if not narrow:
+            figures["Minutes"] = number(trial.gpu_held_seconds / 60 if trial.stage else None)
         labels = {"Variant": f"{place}. {prepared.name_of(trial.overrides)}", "Trial": status}
-        if prepared.slices:
+        if prepared.slices and not narrow:
             labels["Round"] = str(trial.round or MISSING)
         if has_pools:
             labels["Pool"] = str(trial.pool) if trial.stage else MISSING

@@ -67,8 +67,8 @@ def world(tmp_path, monkeypatch):
     return world
 
 
-def tune(*arguments):
-    return CliRunner().invoke(app, ["tune", "b200", "--out", "out", *arguments], env={"COLUMNS": "200"})
+def tune(*arguments, columns=200):
+    return CliRunner().invoke(app, ["tune", "b200", "--out", "out", *arguments], env={"COLUMNS": str(columns)})
 
 
 def record(world):
@@ -232,6 +232,14 @@ def test_the_budget_counts_the_time_that_down_recorded_for_a_killed_round(world)
     tune(*SPACE, "--budget", "2h")
 
     assert (world.plans, record(world)["gpuHeldSeconds"]) == ([], pytest.approx(before + 7200, abs=1))
+
+
+def test_the_table_of_trials_splits_no_word_at_80_columns(world):
+    narrow, wide = (tune("--budget", "300usd", columns=columns).stdout for columns in (80, 200))
+
+    assert ("Minutes" in narrow, "Minutes" in wide) == (False, True)
+    for word in ("max_batch_size=48", "gpusPerWorker=2", "confirmation"):
+        assert narrow.count(word) == wide.count(word) > 0
 
 
 def test_a_slices_speed_is_quoted_nowhere(world, monkeypatch):
