@@ -1,5 +1,6 @@
 """Chooses the short part of a workload on which variants are screened."""
 
+import hashlib
 import json
 import math
 import random
@@ -101,7 +102,7 @@ def trace_rows(plan: Plan, folder: Path, *, may_download: bool) -> list[Row] | N
         return None
     path = Path(workload.source)
     if is_url(workload.source):
-        path = folder / "trace.source"
+        path = folder / f"trace-{hashlib.sha256(workload.source.encode()).hexdigest()[:8]}.source"
         if not path.exists() and not (may_download and _downloaded(workload.source, path)):
             return None
     rows: list[Row] = []

@@ -46,6 +46,7 @@ def test_a_trace_at_a_url_is_fetched_to_choose_the_sample_and_an_unreachable_one
         assert trace_rows(gone, tmp_path, may_download=True) is None
         assert trace_rows(plan, tmp_path, may_download=False) is None
         rows = trace_rows(plan, tmp_path, may_download=True)
+        assert trace_rows(gone, tmp_path, may_download=True) is None  # The other URL's copy does not stand in.
         server.shutdown()
 
     screening = plan_screening(plan, tmp_path, requests=len(rows), replay_seconds=None, rows=rows)
