@@ -90,7 +90,7 @@ def predict(
     from rich.console import Console
 
     from dynorig.cli.progress import Progress
-    from dynorig.tune.ranking import shortlist
+    from dynorig.tune.predict import shortlist
     from dynorig.tune.variants import expand
     from dynorig_perf.report.terminal import show_table
 

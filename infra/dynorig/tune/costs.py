@@ -14,7 +14,10 @@ _MARGIN = 1.1
 
 @dataclass(frozen=True)
 class Costs:
-    """All in seconds. The trial times are offline estimates, None where unknown, until the baseline has run."""
+    """A search's limit and the expected time of its rounds, in seconds.
+
+    The fields are offline estimates, None where unknown. The methods use the baseline's trials once there are any.
+    """
 
     limit: float | None = None
     limited_by: Literal["budget", "deadline"] = "budget"

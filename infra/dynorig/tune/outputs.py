@@ -10,7 +10,7 @@ from dynorig.clusters import kind_of
 from dynorig.config.plan import Recipe
 from dynorig.config.stack_file import STACK_LINE
 from dynorig.config.yaml_text import dump_yaml
-from dynorig.tune.prepare import Prepared
+from dynorig.tune.prepare import PreparedSearch
 from dynorig.tune.trials import Stage, Trial, Tuning, baseline_deployments, screened_baseline
 from dynorig.tune.variants import as_sets
 from dynorig_perf import store
@@ -23,9 +23,9 @@ from dynorig_perf.report.words import MISSING, number
 from dynorig_perf.secrets import redact, redact_tree
 
 
-def write(prepared: Prepared, tuning: Tuning, folder: Path) -> None:
+def write(prepared: PreparedSearch, tuning: Tuning, folder: Path) -> None:
     if tuning.finished:  # Until then, an earlier attempt's winner stays.
-        write_atomically(folder / "best.yaml", best_recipe(prepared, tuning, folder))
+        write_atomically(folder / "best.yaml", _best_recipe(prepared, tuning, folder))
     runs, compared = [], _compared(tuning)
     # The report gives each change from its first run.
     for place, trial in sorted(enumerate(tuning.trials, start=1), key=lambda pair: bool(pair[1].overrides)):
@@ -35,38 +35,6 @@ def write(prepared: Prepared, tuning: Tuning, folder: Path) -> None:
                 runs.append(Run(name, store.load(folder / trial.folder), folder / trial.folder))
     if runs or any(trial.measured for trial in tuning.trials):
         files.write(folder / "report.html", runs, [trials_table(prepared, tuning)], redact(tuning.conclusion))
-
-
-def _compared(tuning: Tuning) -> tuple[Stage | None, int]:
-    """The stage and the pool whose results the report compares. Others had another workload or other GPUs."""
-    measured = [(trial.overrides, (trial.stage, trial.pool)) for trial in tuning.trials if trial.measured]
-    places = [place for overrides, place in measured if not overrides and (tuning.best.overrides, place) in measured]
-    latest = max((trial.pool for trial in tuning.trials), default=0)
-    return max(places, key=lambda place: (place[0] == "confirmation", place[1]), default=("screening", latest))
-
-
-def best_recipe(prepared: Prepared, tuning: Tuning, folder: Path) -> str:
-    """A recipe that extends nothing, so that a later change of the original cannot change it."""
-    plan = prepared.plan_with(tuning.best.overrides, prepared.load_overrides(tuning.best.load))
-    recipe = plan.model_dump(mode="json", include=set(Recipe.model_fields) - {"tune", "parked"}, exclude_unset=True)
-    for section, key in ((recipe["benchmark"]["workload"], "source"), (recipe["serving"], "manifest")):
-        if Path(section.get(key) or "").is_absolute():
-            section[key] = os.path.relpath(section[key], folder.absolute())
-    if (published := recipe.get("published", {})).get("points") and (plan.overrides or tuning.best.overrides):
-        published["note"] = f"These rows were published for the untuned recipe. {published.get('note', '')}".strip()
-        published["changed"] = sorted({*plan.published.changed, *plan.overrides, *tuning.best.overrides})
-    header = [
-        f"Tuned from {plan.stack}{' on mock workers (simulated)' if tuning.simulated else ''}.",
-        tuning.conclusion,
-        f"{STACK_LINE}{plan.stack}-best",
-    ]
-    if plan.region and kind_of(plan).rents_nodes:
-        header.append(f"A recipe names no region. To run it where it was measured, add --set aws:region={plan.region}.")
-    if kind_of(plan).simulated and tuning.best.overrides:
-        flags = shlex.join(word for each in as_sets(tuning.best.overrides) for word in ("--set", each))
-        header.append(f"This recipe runs only on the sandbox. Elsewhere, run the original with: {flags}")
-    comment = "".join(f"# {line}\n" for line in "\n".join(header).splitlines())
-    return redact(comment) + dump_yaml(redact_tree(recipe), allow_unicode=True)
 
 
 def outcome(trial: Trial, trials: Sequence[Trial]) -> str:
@@ -81,15 +49,7 @@ def outcome(trial: Trial, trials: Sequence[Trial]) -> str:
     return f"{figure}{''.join(marks)}"
 
 
-def _against_baseline(score: float | None, trial: Trial, trials: Sequence[Trial]) -> str:
-    """A variant's screening against the mean of the baseline's on its pool."""
-    reference = screened_baseline(trials, trial.pool if trial.stage else None)
-    if not (score and reference and trial.overrides) or trial.stage == "confirmation":
-        return MISSING
-    return f"{score / reference.score - 1:+.1%}"
-
-
-def trials_table(prepared: Prepared, tuning: Tuning, *, narrow: bool = False) -> Table:
+def trials_table(prepared: PreparedSearch, tuning: Tuning, *, narrow: bool = False) -> Table:
     """`narrow` leaves out the rounds and the minutes, so that it fits 80 columns."""
     unit = "tok/s/GPU" if prepared.plan.gpus else "tok/s"
     rows, reasons = [], []
@@ -130,6 +90,46 @@ def trials_table(prepared: Prepared, tuning: Tuning, *, narrow: bool = False) ->
     held = " of GPU time" if prepared.plan.gpus else ""
     notes.append(f"The trials took {tuning.gpu_held_seconds / 60:,.1f} min{held}{cost}.")
     return build("Trials", rows, "simulated" if tuning.simulated else "", redact_tree([*notes, tuning.conclusion]))
+
+
+def _compared(tuning: Tuning) -> tuple[Stage | None, int]:
+    """The stage and the pool whose results the report compares. Others had another workload or other GPUs."""
+    measured = [(trial.overrides, (trial.stage, trial.pool)) for trial in tuning.trials if trial.measured]
+    places = [place for overrides, place in measured if not overrides and (tuning.best.overrides, place) in measured]
+    latest = max((trial.pool for trial in tuning.trials), default=0)
+    return max(places, key=lambda place: (place[0] == "confirmation", place[1]), default=("screening", latest))
+
+
+def _best_recipe(prepared: PreparedSearch, tuning: Tuning, folder: Path) -> str:
+    """A recipe that extends nothing, so that a later change of the original cannot change it."""
+    plan = prepared.plan_with(tuning.best.overrides, prepared.load_overrides(tuning.best.load))
+    recipe = plan.model_dump(mode="json", include=set(Recipe.model_fields) - {"tune", "parked"}, exclude_unset=True)
+    for section, key in ((recipe["benchmark"]["workload"], "source"), (recipe["serving"], "manifest")):
+        if Path(section.get(key) or "").is_absolute():
+            section[key] = os.path.relpath(section[key], folder.absolute())
+    if (published := recipe.get("published", {})).get("points") and (plan.overrides or tuning.best.overrides):
+        published["note"] = f"These rows were published for the untuned recipe. {published.get('note', '')}".strip()
+        published["changed"] = sorted({*plan.published.changed, *plan.overrides, *tuning.best.overrides})
+    header = [
+        f"Tuned from {plan.stack}{' on mock workers (simulated)' if tuning.simulated else ''}.",
+        tuning.conclusion,
+        f"{STACK_LINE}{plan.stack}-best",
+    ]
+    if plan.region and kind_of(plan).rents_nodes:
+        header.append(f"A recipe names no region. To run it where it was measured, add --set aws:region={plan.region}.")
+    if kind_of(plan).simulated and tuning.best.overrides:
+        flags = shlex.join(word for each in as_sets(tuning.best.overrides) for word in ("--set", each))
+        header.append(f"This recipe runs only on the sandbox. Elsewhere, run the original with: {flags}")
+    comment = "".join(f"# {line}\n" for line in "\n".join(header).splitlines())
+    return redact(comment) + dump_yaml(redact_tree(recipe), allow_unicode=True)
+
+
+def _against_baseline(score: float | None, trial: Trial, trials: Sequence[Trial]) -> str:
+    """A variant's screening against the mean of the baseline's on its pool."""
+    reference = screened_baseline(trials, trial.pool if trial.stage else None)
+    if not (score and reference and trial.overrides) or trial.stage == "confirmation":
+        return MISSING
+    return f"{score / reference.score - 1:+.1%}"
 
 
 def _first_line(text: str) -> str:

@@ -1,16 +1,16 @@
-"""Predicts a plan's metrics on a CPU, by replaying its workload in virtual time with Dynamo's replay and router."""
+"""Predicts and ranks plans on a CPU, by replaying their workload in virtual time with Dynamo's replay and router."""
 
 import functools
 import json
 import os
-import re
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from dynorig.config.merge import at, leaves
+from dynorig.clusters import kind_of
 from dynorig.config.plan import Plan
 from dynorig.tools.cache import Progress, run
 from dynorig.tools.installers import dynamo_environment
@@ -19,50 +19,99 @@ from dynorig.tune.replay_inputs import (
     Trace,
     UnpredictableError,
     draft_tokens,
-    is_modelled_router_option,
     replay_arguments,
     trace_of,
+    unseen_in,
 )
 from dynorig.tune.trials import Prediction
-from dynorig.tune.variants import Space, as_sets
-from dynorig_components.deployment.workers import router_options
-from dynorig_components.engines import is_predicted, settings_in
-from dynorig_components.specs.serving import ServingSpec
+from dynorig.tune.variants import Space, Variant, describe
 from dynorig_perf.errors import InputError, RunError
 from dynorig_perf.metrics import CompletedRequests
 from dynorig_perf.open_loop import is_overloaded
 from dynorig_perf.records import RequestOutcome, RequestRecord
-from dynorig_perf.result import RequestCounts
+from dynorig_perf.report import words
+from dynorig_perf.report.builder import Row, Table, build, changes, means
+from dynorig_perf.report.runs import HEADLINE_METRICS
+from dynorig_perf.result import PublishedPoint, RequestCounts
 from dynorig_perf.search import best_load, next_load
 from dynorig_perf.specs import BenchmarkSpec
 from dynorig_perf.verdict import meets
 
-_SEEN = re.compile(
-    r"serving\.(model|router|kvEvents|contextLength|prefill|(prefill\.)?(workers|gpusPerWorker))"
-    r"|benchmark\.(concurrency|requestRate|(workload|search|slo|goodput)(\..*)?)"
-)
-_JUDGED_BY_EFFECT = ("serving.frontend", "serving.manifestValues")
+TIE_PERCENT = 5
+_CHANGES_THE_RESULT = ("serving.", "hardware.", "benchmark.workload.")
 
 
-def unseen(keys: Iterable[str]) -> list[str]:
-    """The settings among `keys` whose effect a prediction does not include."""
-    return [key for key in keys if not (_SEEN.fullmatch(key) or is_predicted(key.partition(".engineConfig.")[2]))]
+@dataclass(frozen=True)
+class Entry:
+    variant: Variant
+    prediction: Prediction
+    rank: int | None = None
+    """Entries within `TIE_PERCENT` of the best of a rank share it. An overloaded one has none."""
+
+    @property
+    def throughput(self) -> float:
+        return self.prediction.output_tokens_per_second_per_gpu
+
+    @property
+    def published(self) -> PublishedPoint | None:
+        """The row for these very settings, if there is one."""
+        plan = self.variant.plan
+        if kind_of(plan).simulated or any(key.startswith(_CHANGES_THE_RESULT) for key in plan.overrides):
+            return None
+        return next((row for row in plan.published.points if row.concurrency == self.prediction.concurrency), None)
+
+    @property
+    def errors_percent(self) -> dict[str, float]:
+        """How far each predicted metric is from the published one, by field name."""
+        own, theirs = self.prediction, self.published
+        pairs = {name: (getattr(own, name), getattr(theirs, name, None)) for name in HEADLINE_METRICS}
+        return {name: 100 * (new / old - 1) for name, (new, old) in pairs.items() if new and old}
 
 
-def unseen_in(space: Space) -> list[str]:
-    """Like `unseen`, but a key of the frontend or a placeholder is judged by what its values change."""
-    return [key for key in unseen(space.keys) if not (key.startswith(_JUDGED_BY_EFFECT) and _is_seen(space, key))]
+@dataclass(frozen=True)
+class Shortlist:
+    entries: list[Entry]
+    """Best first. Those that meet their SLO come before those that miss it, and the overloaded ones last."""
+    unseen: list[str]
+    left_out: list[dict[str, Any]]
+    """The `stack`, `overrides` and `reason` of each variant that has no prediction."""
 
+    def as_json(self) -> dict[str, Any]:
+        predictions = [
+            {
+                "stack": entry.variant.plan.stack,
+                "overrides": entry.variant.overrides,
+                "baseline": not entry.variant.changed,
+                "rank": entry.rank,
+                "predicted": True,
+                **entry.prediction.model_dump(exclude_none=True),
+                "published": entry.published and entry.published.model_dump(exclude_none=True),
+                "errorPercent": {Prediction.model_fields[k].alias: v for k, v in entry.errors_percent.items()},
+            }
+            for entry in self.entries
+        ]
+        return {"predictions": predictions, "unseen": self.unseen, "leftOut": self.left_out, "notes": self._notes()}
 
-def _is_seen(space: Space, key: str) -> bool:
-    for setting in {as_sets({key: each.overrides[key]})[0] for each in space.variants if key in each.changed}:
-        try:
-            found = differences(space.baseline.plan, space.settings.plan(setting))
-        except InputError:  # It is valid only with the rest of its group.
-            return False
-        if not found or not all(each.is_predicted for each in found):
-            return False
-    return True
+    def as_table(self) -> Table:
+        rows = (row for entry in self.entries for row in _rows(entry))
+        left_out = [
+            f"Left out: {each['stack']}, {describe(each['overrides'])}: {each['reason']}" for each in self.left_out
+        ]
+        return build("Ranking", rows, "predicted", [*self._notes(), *left_out])
+
+    def _notes(self) -> list[str]:
+        notes = [
+            f"These are predictions, for ranking only. A difference under {TIE_PERCENT}% is a tie. "
+            "`dynorig tune` measures the promising variants."
+        ]
+        if any(entry.prediction.generated_trace for entry in self.entries):
+            notes.append(
+                "The published trace is not read offline, so a generated trace of its size and lengths was replayed. "
+                "Set benchmark.workload.source to a local copy to replay the real one."
+            )
+        if self.unseen:
+            notes.append(f"The prediction cannot see {', '.join(self.unseen)}. Only a measurement shows their effect.")
+        return notes
 
 
 def predict(plans: Sequence[Plan], progress: Progress) -> list[Prediction | None]:
@@ -101,6 +150,44 @@ def predict_or_explain(plans: Sequence[Plan], progress: Progress) -> list[Predic
                 outcomes[key] = outcome
                 progress(f"Predicted {len(outcomes)} of {len(replays)}")
     return [outcomes.get(key, key) for key in keys]
+
+
+def shortlist(spaces: Sequence[Space], progress: Progress) -> Shortlist:
+    """Predicts every variant of each space. Raises InputError if none has a prediction."""
+    variants = [variant for space in spaces for variant in _with_baseline(space)]
+    outcomes = predict_or_explain([variant.plan for variant in variants], progress)
+    left_out = [
+        {"stack": space.baseline.plan.stack, "overrides": each.overrides, "reason": each.reason}
+        for space in spaces
+        for each in space.dropped
+    ]
+    entries = []
+    for variant, outcome in zip(variants, outcomes, strict=True):
+        if isinstance(outcome, Prediction):
+            entries.append(Entry(variant, outcome))
+        else:
+            left_out.append({"stack": variant.plan.stack, "overrides": variant.overrides, "reason": f"{outcome}."})
+    if not entries:
+        raise InputError(
+            f"{variants[0].plan.stack} has no prediction, because {outcomes[0]}. `dynorig tune` can still measure it."
+        )
+    unseen = dict.fromkeys(key for space in spaces for key in unseen_in(space))
+    return Shortlist(ranked(entries), list(unseen), left_out)
+
+
+def ranked(entries: Sequence[Entry]) -> list[Entry]:
+    ordered: list[Entry] = []
+    sustained = [entry for entry in entries if not entry.prediction.overloaded]
+    leader = None
+    for entry in sorted(sustained, key=lambda entry: (not entry.prediction.qualifies, -entry.throughput)):
+        if (
+            leader is None
+            or entry.throughput * (1 + TIE_PERCENT / 100) <= leader.throughput
+            or entry.prediction.qualifies != leader.prediction.qualifies
+        ):
+            leader = replace(entry, rank=len(ordered) + 1)
+        ordered.append(replace(entry, rank=leader.rank))
+    return [*ordered, *(entry for entry in entries if entry.prediction.overloaded)]
 
 
 class _Replay:
@@ -170,41 +257,18 @@ def _request(
     )
 
 
-class Setting(NamedTuple):
-    owner: str
-    name: str
-    """As the engine, the frontend or the graph calls it."""
-    value: object
-    is_predicted: bool
+def _with_baseline(space: Space) -> list[Variant]:
+    """The baseline first, with its values of the varied keys if it is one of the variants."""
+    return [next((each for each in space.variants if not each.changed), space.baseline), *space.challengers]
 
 
-def differences(before: Plan, after: Plan) -> set[Setting]:
-    """The settings that only one of the two has. One with another value is there twice."""
-    return set(_settings(before)) ^ set(_settings(after))
-
-
-def _settings(plan: Plan) -> Iterator[Setting]:
-    deployment = plan.deployment
-    for group in deployment.groups:
-        yield Setting(group.name, "replicas", group.replicas, True)
-        yield Setting(group.name, "gpus", group.gpus, True)
-        yield Setting(group.name, "nodes", group.nodes, True)
-        engine, settings = group.options.engine, dict(group.options.settings)
-        sizes = {dashed(name) for name in (*engine.options_of("tensor_parallel"), *engine.options_of("context"))}
-        for path in leaves(settings):
-            name = ".".join(path)
-            yield Setting(group.name, name, str(at(settings, path)), is_predicted(name) or dashed(name) in sizes)
-    yield Setting("frontend", "frontend-replicas", deployment.frontend_replicas, False)
-    yield Setting("frontend", "router-mode", deployment.router, True)
-    for name, value in deployment.router_options.items():
-        yield Setting("frontend", f"router-{name}", value, is_modelled_router_option(deployment, name))
-    if isinstance(plan.serving, ServingSpec):
-        flags, env = settings_in(plan.serving.frontend.args), plan.serving.frontend.env
-        others = {name: str(value) for name, value in flags.items() if not router_options({name: value}, {})}
-        others |= {name: value for name, value in env.items() if not router_options({}, {name: value})}
-        yield from (Setting("frontend", name, value, False) for name, value in others.items())
-
-
-def dashed(name: str) -> str:
-    """Engines take a flag with dashes or underscores."""
-    return name.replace("_", "-")
+def _rows(entry: Entry) -> Iterator[Row]:
+    point, variant = entry.prediction, entry.variant
+    labels = {"Rank": str(entry.rank or words.MISSING), "Variant": f"{variant.plan.stack}: {variant.label}"}
+    limits = dict(variant.plan.benchmark.slo or ())
+    figures = {"Load": words.load(point.load) if any(point.load) else "timestamps"}
+    yield Row(labels, figures | means([point], HEADLINE_METRICS, limits), {"Verdict": words.load_verdict(point)})
+    if entry.published and entry.errors_percent:
+        yield Row({"Variant": "published"}, means([entry.published], HEADLINE_METRICS, limits), kind="published")
+        errors = changes([point], [entry.published], HEADLINE_METRICS)
+        yield Row({"Variant": "error of the prediction"}, errors, kind="difference")

@@ -13,13 +13,13 @@ from dynorig.clusters import kind_of
 from dynorig.clusters.protocol import Price
 from dynorig.config.errors import config_error, shown
 from dynorig.config.plan import Budget, Plan, format_deadline, parse_budget
-from dynorig.config.sandbox_workloads import ROWS
 from dynorig.lifecycle.rounds import fit_together, workers_key
 from dynorig.tune import predict
 from dynorig.tune.costs import Costs
 from dynorig.tune.ranking import Candidate
+from dynorig.tune.replay_inputs import unseen_in
 from dynorig.tune.rounds import Packer
-from dynorig.tune.screening import Screening, plan_screening, trace_rows
+from dynorig.tune.screening import Screening, plan_screening, request_count, trace_rows
 from dynorig.tune.slices import Slice, pool_gpus, slices_of
 from dynorig.tune.trials import LoadSetting
 from dynorig.tune.variants import Overrides, Space, Variant, as_sets, describe, with_same_work
@@ -35,7 +35,7 @@ _NO_ROOM = (
 
 
 @dataclass(frozen=True)
-class Prepared:
+class PreparedSearch:
     space: Space
     screening: Screening
     hourly_usd: float | None
@@ -66,8 +66,7 @@ class Prepared:
         """Covers what a measurement depends on, so the budget, the deadline and the space may change on resuming."""
         # Without the defaults, a key that a later release adds changes nothing.
         sections = {"hardware", "serving", "benchmark", "manifest_objects"}
-        later = {"hardware": {"efas", "efa_cards"}}  # Nor do those that a later release gives to the instance types.
-        settings = self.plan.model_dump(mode="json", include=sections, exclude=later, exclude_defaults=True)
+        settings = self.plan.model_dump(mode="json", include=sections, exclude_defaults=True)
         source = Path(self.plan.benchmark.workload.source or "")
         digest = hashlib.sha256(json.dumps([settings, self.plan.cluster.kind], sort_keys=True).encode())
         if source.is_absolute():
@@ -126,11 +125,11 @@ def prepare(
     offline: bool = False,
     price: Price | None = None,
     side_by_side: bool = True,
-) -> Prepared:
-    """`folder` receives the screening workload. Unless `offline` is set, a trace's URL is fetched to choose that.
+) -> PreparedSearch:
+    """Chooses the screening workload and writes it to `folder`, predicts each variant, and estimates the costs.
 
-    `price` is the cloud's own, and takes the place of the list price. Without `side_by_side`, every round holds one
-    variant at full size.
+    Unless `offline` is set, a trace's URL is fetched. `price` is the cloud's own, and takes the place of the list
+    price. Without `side_by_side`, every round holds one variant at full size.
     """
     plan = space.baseline.plan
     if not plan.benchmark.enabled:
@@ -141,12 +140,10 @@ def prepare(
     space, kind = with_same_work(space), kind_of(plan)
     price = price or kind.price(plan)
     seconds = _budget_seconds(plan, budget, price.usd if price else None)
-    prepared = Prepared(space, Screening(), price.usd if price else None, seconds)
+    prepared = PreparedSearch(space, Screening(), price.usd if price else None, seconds)
 
     rows = trace_rows(plan, folder, may_download=not offline and not kind.simulated)
-    totals = check(plan).workload
-    requests = len(rows) if rows else totals.requests if totals else plan.benchmark.workload.requests
-    requests = requests or (ROWS if kind.simulated else None)
+    requests = request_count(plan, rows)
     one_load = prepared.load_overrides(_middle_load(plan))
     one_point = one_load | {"benchmark.repeats": 1}
     full, empty = (_seconds(prepared, one_point | cap) for cap in ({}, {"benchmark.workload.timeCapSeconds": 1}))
@@ -170,7 +167,7 @@ def prepare(
     return replace(prepared, notes=_notes(prepared))
 
 
-def costs_after(prepared: Prepared, spent_seconds: float) -> Costs:
+def costs_after(prepared: PreparedSearch, spent_seconds: float) -> Costs:
     """Adds the limit. The budget covers all attempts together, but each attempt's pool has a new deadline."""
     budget, deadline = prepared.budget_seconds, prepared.deadline_seconds
     if deadline and (end := spent_seconds + deadline) < (budget or math.inf):
@@ -178,7 +175,7 @@ def costs_after(prepared: Prepared, spent_seconds: float) -> Costs:
     return replace(prepared.costs, limit=budget and budget * (1 - _FOR_RELEASE))
 
 
-def require_enough(prepared: Prepared, costs: Costs) -> None:
+def require_enough(prepared: PreparedSearch, costs: Costs) -> None:
     """Rejects a search that could not confirm anything, before it spends money."""
     if costs.limit and costs.screening and costs.confirmation:
         baseline, *challengers = prepared.candidates
@@ -197,7 +194,7 @@ def require_enough(prepared: Prepared, costs: Costs) -> None:
             )
 
 
-def backstop(prepared: Prepared, spent_seconds: float) -> Overrides:
+def backstop(prepared: PreparedSearch, spent_seconds: float) -> Overrides:
     """Makes AWS end the pool when what earlier attempts left of the budget is spent, even if this process is killed."""
     plan = prepared.plan
     if not prepared.budget_seconds or not kind_of(plan).rents_nodes:
@@ -234,18 +231,18 @@ def _middle_load(plan: Plan) -> LoadSetting:
     return {benchmark.pace: round(load, 3)}
 
 
-def _seconds(prepared: Prepared, overrides: Overrides) -> float | None:
+def _seconds(prepared: PreparedSearch, overrides: Overrides) -> float | None:
     """The offline estimate of one trial, without the start of the pool."""
     estimate = check(prepared.plan_with(overrides)).estimate
     return 60 * (estimate.gpu_minutes - estimate.pool_minutes) if estimate.gpu_minutes else None
 
 
 def _with_candidates(
-    prepared: Prepared, folder: Path, progress: Callable[[str], None], *, side_by_side: bool
-) -> Prepared:
+    prepared: PreparedSearch, folder: Path, progress: Callable[[str], None], *, side_by_side: bool
+) -> PreparedSearch:
     variants: list[Variant] = [prepared.space.baseline, *prepared.space.challengers]
     plans = [prepared.plan_with(prepared.screening_overrides(variant.overrides)) for variant in variants]
-    unseen = predict.unseen_in(prepared.space)
+    unseen = unseen_in(prepared.space)
     candidates = [
         Candidate(variant.overrides, variant.changed, tuple(k for k in variant.changed if k in unseen), prediction)
         for variant, prediction in zip(variants, predict.predict(plans, progress), strict=True)
@@ -279,14 +276,14 @@ def _corrected(candidates: list[Candidate], sliced: Sequence[Plan], progress: Ca
     ]
 
 
-def _notes(prepared: Prepared) -> list[str]:
+def _notes(prepared: PreparedSearch) -> list[str]:
     benchmark = prepared.plan.benchmark
     notes = [f"Screening uses {prepared.screening.description}.", *prepared.notes]
     if prepared.slices:
         notes.append("A slice gets its share of that and of the load. Its speed only ranks it, and is no result.")
     if not prepared.candidates[0].predicted:
         notes.append("There is no prediction for this stack, so every variant is measured.")
-    elif unseen := predict.unseen_in(prepared.space):
+    elif unseen := unseen_in(prepared.space):
         notes.append(f"The prediction cannot see {', '.join(unseen)}, so each such setting is measured.")
     if not benchmark.slo:
         notes.append("No benchmark.slo is set, so throughput alone decides, whatever the latency.")

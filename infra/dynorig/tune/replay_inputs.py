@@ -1,33 +1,73 @@
-"""A plan as the inputs of Dynamo's replay: its worker groups, its router and its workload as a trace."""
+"""A plan as the inputs of Dynamo's replay (its workers, router and trace), and which settings those leave out."""
 
 import json
 import math
 import random
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from dynorig.checks.roofline import roofline_of
 from dynorig.clusters import kind_of
 from dynorig.config import sandbox_workloads as generated
 from dynorig.config.facts import gpu_rates, published_workload
+from dynorig.config.merge import at, leaves
 from dynorig.config.plan import Plan
 from dynorig.config.recipes import is_url
 from dynorig.config.sandbox_layer import HUB
-from dynorig_components.engines import Fact, WorkerOptions, is_on, number
+from dynorig.tune.screening import Row
+from dynorig.tune.variants import Space, as_sets
+from dynorig_components.deployment.workers import router_options
+from dynorig_components.engines import Fact, WorkerOptions, is_on, is_predicted, number, settings_in
 from dynorig_components.kv_cache import kv_pool_bytes
 from dynorig_components.specs.deployment import ModelDeployment, WorkerGroup
+from dynorig_components.specs.serving import ServingSpec
+from dynorig_perf.errors import InputError
 from dynorig_perf.specs import WorkloadSpec
 from dynorig_perf.workloads import survey
 from dynorig_perf.workloads.trace import BLOCK_TOKENS
 
-LIMIT_REQUESTS = 100_000
+_LIMIT_REQUESTS = 100_000
 _FIXED_BLOCK_TOKENS = 64
+_DRAFT_ACCEPTANCE = 0.8
+"""The assumed chance that a draft token is accepted, if the one before it was."""
+_MOST_DRAFT_TOKENS = 5
+_KV_TRANSFER_GB_PER_SECOND = 50
+"""RDMA at 400 Gbit/s."""
+_ARGUMENTS = {
+    "aggregated": ("extra_engine_args", "num_workers"),
+    "prefill": ("prefill_engine_args", "num_prefill_workers"),
+    "decode": ("decode_engine_args", "num_decode_workers"),
+}
+_ROUTER_WEIGHTS = {
+    "temperature": "router_temperature",
+    "kv-overlap-score-credit": "overlap_score_credit",
+    "kv-overlap-score-credit-decay": "overlap_score_credit_decay",
+    "prefill-load-scale": "prefill_load_scale",
+    "decode-active-request-weight": "decode_active_request_weight",
+}
+"""From a frontend's `--router-` flag to the replay's setting."""
+_SEEN = re.compile(
+    r"serving\.(model|router|kvEvents|contextLength|prefill|(prefill\.)?(workers|gpusPerWorker))"
+    r"|benchmark\.(concurrency|requestRate|(workload|search|slo|goodput)(\..*)?)"
+)
+_JUDGED_BY_EFFECT = ("serving.frontend", "serving.manifestValues")
 
-Row = dict[str, Any]
+
+class UnpredictableError(Exception):
+    """The message says why a plan has no prediction, as the end of a sentence."""
+
+
+class Setting(NamedTuple):
+    owner: str
+    name: str
+    """As the engine, the frontend or the graph calls it."""
+    value: object
+    is_predicted: bool
 
 
 @dataclass(frozen=True)
@@ -75,48 +115,6 @@ def trace_of(spec: WorkloadSpec) -> Trace:
     return Trace(list(_whole_prompts(rows, block_tokens)), block_tokens, generated=bool(published))
 
 
-def _fixed_rows(spec: WorkloadSpec) -> Iterator[Row]:
-    shared = list(range((spec.shared_prefix_tokens or 0) // _FIXED_BLOCK_TOKENS))
-    for _ in range(spec.requests or 0):
-        yield {"input_length": spec.input_tokens, "output_length": spec.output_tokens, "hash_ids": shared}
-
-
-def _whole_prompts(rows: Iterable[Row], block_tokens: int) -> Iterator[Row]:
-    """A later turn is sent after its conversation so far. A block with no hash is shared with nothing."""
-    fresh = count()
-    numbers: defaultdict[int, int] = defaultdict(fresh.__next__)
-    histories: dict[str, tuple[int, list[int]]] = {}
-    for index, row in enumerate(rows):
-        if index == LIMIT_REQUESTS:
-            raise UnpredictableError(f"it has over {LIMIT_REQUESTS:,} requests. Lower benchmark.workload.requests")
-        session = row.get("session_id") or f"row-{index}"
-        before, known = histories.get(session) or (0, [numbers[each] for each in row.get("hash_ids", [])])
-        length = before + row["input_length"]
-        blocks = [*known, *(next(fresh) for _ in range(math.ceil(length / block_tokens) - len(known)))]
-        histories[session] = length + row["output_length"], blocks[: length // block_tokens]
-        yield row | {"session_id": session, "input_length": length, "hash_ids": blocks}
-
-
-_DRAFT_ACCEPTANCE = 0.8
-"""The assumed chance that a draft token is accepted, if the one before it was."""
-_MOST_DRAFT_TOKENS = 5
-_KV_TRANSFER_GB_PER_SECOND = 50
-"""RDMA at 400 Gbit/s."""
-_ARGUMENTS = {
-    "aggregated": ("extra_engine_args", "num_workers"),
-    "prefill": ("prefill_engine_args", "num_prefill_workers"),
-    "decode": ("decode_engine_args", "num_decode_workers"),
-}
-_ROUTER_WEIGHTS = {
-    "temperature": "router_temperature",
-    "kv-overlap-score-credit": "overlap_score_credit",
-    "kv-overlap-score-credit-decay": "overlap_score_credit_decay",
-    "prefill-load-scale": "prefill_load_scale",
-    "decode-active-request-weight": "decode_active_request_weight",
-}
-"""From a frontend's `--router-` flag to the replay's setting."""
-
-
 def draft_tokens(plan: Plan) -> int:
     return min(plan.deployment.groups[-1].options.count("draft_tokens") or 0, _MOST_DRAFT_TOKENS)
 
@@ -148,7 +146,49 @@ def replay_arguments(plan: Plan, trace: Trace, drafts: int) -> dict[str, Any]:
     return arguments
 
 
-def is_modelled_router_option(deployment: ModelDeployment, name: str) -> bool:
+def unseen(keys: Iterable[str]) -> list[str]:
+    """The settings among `keys` whose effect a prediction does not include."""
+    return [key for key in keys if not (_SEEN.fullmatch(key) or is_predicted(key.partition(".engineConfig.")[2]))]
+
+
+def unseen_in(space: Space) -> list[str]:
+    """Like `unseen`, but a key of the frontend or a placeholder is judged by what its values change."""
+    return [key for key in unseen(space.keys) if not (key.startswith(_JUDGED_BY_EFFECT) and _is_seen(space, key))]
+
+
+def differences(before: Plan, after: Plan) -> set[Setting]:
+    """The settings that only one of the two has. One with another value is there twice."""
+    return set(_settings(before)) ^ set(_settings(after))
+
+
+def dashed(name: str) -> str:
+    """Engines take a flag with dashes or underscores."""
+    return name.replace("_", "-")
+
+
+def _fixed_rows(spec: WorkloadSpec) -> Iterator[Row]:
+    shared = list(range((spec.shared_prefix_tokens or 0) // _FIXED_BLOCK_TOKENS))
+    for _ in range(spec.requests or 0):
+        yield {"input_length": spec.input_tokens, "output_length": spec.output_tokens, "hash_ids": shared}
+
+
+def _whole_prompts(rows: Iterable[Row], block_tokens: int) -> Iterator[Row]:
+    """A later turn is sent after its conversation so far. A block with no hash is shared with nothing."""
+    fresh = count()
+    numbers: defaultdict[int, int] = defaultdict(fresh.__next__)
+    histories: dict[str, tuple[int, list[int]]] = {}
+    for index, row in enumerate(rows):
+        if index == _LIMIT_REQUESTS:
+            raise UnpredictableError(f"it has over {_LIMIT_REQUESTS:,} requests. Lower benchmark.workload.requests")
+        session = row.get("session_id") or f"row-{index}"
+        before, known = histories.get(session) or (0, [numbers[each] for each in row.get("hash_ids", [])])
+        length = before + row["input_length"]
+        blocks = [*known, *(next(fresh) for _ in range(math.ceil(length / block_tokens) - len(known)))]
+        histories[session] = length + row["output_length"], blocks[: length // block_tokens]
+        yield row | {"session_id": session, "input_length": length, "hash_ids": blocks}
+
+
+def _is_modelled_router_option(deployment: ModelDeployment, name: str) -> bool:
     return deployment.router == "kv" and name in (*_ROUTER_WEIGHTS, "load-aware", "kv-events")
 
 
@@ -218,5 +258,34 @@ def _engine(plan: Plan, group: WorkerGroup, trace: Trace, drafts: int) -> dict[s
     return engine
 
 
-class UnpredictableError(Exception):
-    """The message says why a plan has no prediction, as the end of a sentence."""
+def _is_seen(space: Space, key: str) -> bool:
+    for setting in {as_sets({key: each.overrides[key]})[0] for each in space.variants if key in each.changed}:
+        try:
+            found = differences(space.baseline.plan, space.settings.plan(setting))
+        except InputError:  # It is valid only with the rest of its group.
+            return False
+        if not found or not all(each.is_predicted for each in found):
+            return False
+    return True
+
+
+def _settings(plan: Plan) -> Iterator[Setting]:
+    deployment = plan.deployment
+    for group in deployment.groups:
+        yield Setting(group.name, "replicas", group.replicas, True)
+        yield Setting(group.name, "gpus", group.gpus, True)
+        yield Setting(group.name, "nodes", group.nodes, True)
+        engine, settings = group.options.engine, dict(group.options.settings)
+        sizes = {dashed(name) for name in (*engine.options_of("tensor_parallel"), *engine.options_of("context"))}
+        for path in leaves(settings):
+            name = ".".join(path)
+            yield Setting(group.name, name, str(at(settings, path)), is_predicted(name) or dashed(name) in sizes)
+    yield Setting("frontend", "frontend-replicas", deployment.frontend_replicas, False)
+    yield Setting("frontend", "router-mode", deployment.router, True)
+    for name, value in deployment.router_options.items():
+        yield Setting("frontend", f"router-{name}", value, _is_modelled_router_option(deployment, name))
+    if isinstance(plan.serving, ServingSpec):
+        flags, env = settings_in(plan.serving.frontend.args), plan.serving.frontend.env
+        others = {name: str(value) for name, value in flags.items() if not router_options({name: value}, {})}
+        others |= {name: value for name, value in env.items() if not router_options({}, {name: value})}
+        yield from (Setting("frontend", name, value, False) for name, value in others.items())

@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from dynorig.tune.prepare import Prepared, costs_after
+from dynorig.tune.prepare import PreparedSearch, costs_after
 from dynorig.tune.ranking import Candidate
 from dynorig.tune.rounds import Packer, PoolState, Round
-from dynorig.tune.trials import Trial
+from dynorig.tune.trials import Trial, next_pool, spent_seconds
 from dynorig.tune.variants import describe
 from dynorig.tune.verdicts import LEAST_FREEDOM, Standings
 from dynorig_perf.report.builder import Row, Table, build
@@ -17,7 +17,7 @@ from dynorig_perf.secrets import redact_tree
 _LEFT_OUT = {"budget": "Over budget", "deadline": "Past the deadline"}
 
 
-class _Step(NamedTuple):
+class _ScheduleLine(NamedTuple):
     title: str
     candidate: Candidate | None
     seconds: float | None
@@ -26,11 +26,11 @@ class _Step(NamedTuple):
 
 
 class Schedule:
-    """Its counts and totals include the `earlier` trials."""
+    """The rounds that a search is expected to run. Its counts and totals include the `earlier` trials."""
 
-    def __init__(self, prepared: Prepared, earlier: Sequence[Trial]) -> None:
+    def __init__(self, prepared: PreparedSearch, earlier: Sequence[Trial]) -> None:
         self._prepared, self._earlier = prepared, earlier
-        self._spent = sum(trial.gpu_held_seconds for trial in earlier)
+        self._spent = spent_seconds(earlier)
         self.costs = costs_after(prepared, self._spent)
         self._rounds, self._left_out = self._packed()
         self.variants = len(prepared.candidates) - 1
@@ -93,9 +93,8 @@ class Schedule:
     def _packed(self) -> tuple[list[Round], list[Candidate]]:
         """The rounds that the search would run if each went as expected, and the variants that then remain."""
         prepared, costs, earlier = self._prepared, self.costs, self._earlier
-        pool = 1 + max((trial.pool for trial in earlier), default=0)
-        standings = Standings(prepared.candidates, earlier, pool, prepared.plan.benchmark.slo)
-        waiting = [each.candidate for each in standings.outlooks]
+        standings = Standings(prepared.candidates, earlier, next_pool(earlier), prepared.plan.benchmark.slo)
+        waiting = [each.candidate for each in standings.estimates]
         packer = Packer(prepared.candidates[0], prepared.fits, costs, earlier)
         left = (costs.limit or math.inf) - self._spent - costs.pool_start
         state, rounds = PoolState(left, freedom=standings.spread.freedom), []
@@ -104,22 +103,22 @@ class Schedule:
             state, waiting = state.after(round_), [each for each in waiting if each not in round_.candidates]
         return rounds, waiting
 
-    def _steps(self) -> list[_Step]:
+    def _steps(self) -> list[_ScheduleLine]:
         costs, earlier, baseline = self.costs, self._earlier, self._prepared.candidates[0]
-        steps = [_Step("Earlier trials", None, self._spent)] if self._spent else []
-        left_out = [_Step(_LEFT_OUT[costs.limited_by], each, 0) for each in self._left_out]
+        steps = [_ScheduleLine("Earlier trials", None, self._spent)] if self._spent else []
+        left_out = [_ScheduleLine(_LEFT_OUT[costs.limited_by], each, 0) for each in self._left_out]
         if not earlier and not self._rounds:  # Such a search does not start.
             return left_out
         if costs.pool_start:
-            steps.append(_Step("Start the pool", None, costs.pool_start))
+            steps.append(_ScheduleLine("Start the pool", None, costs.pool_start))
         for place, round_ in enumerate(self._rounds, start=1):
             title = f"Round {place}{', kept workers' * round_.reuses_workers}"
             first, *others = round_.candidates
-            steps.append(_Step(title, first, round_.expected_seconds or None, first.gpus))
-            steps += [_Step(title, each, 0, each.gpus) for each in others]
-        leader = _Step("Confirm the leader", None, costs.of_confirmation(earlier) or None)
+            steps.append(_ScheduleLine(title, first, round_.expected_seconds or None, first.gpus))
+            steps += [_ScheduleLine(title, each, 0, each.gpus) for each in others]
+        leader = _ScheduleLine("Confirm the leader", None, costs.of_confirmation(earlier) or None)
         seconds = costs.of_baseline_confirmation(earlier) or None
-        return [*steps, *left_out, leader, _Step("Confirm", baseline, seconds, self._prepared.plan.gpus)]
+        return [*steps, *left_out, leader, _ScheduleLine("Confirm", baseline, seconds, self._prepared.plan.gpus)]
 
     @property
     def _seconds(self) -> float | None:

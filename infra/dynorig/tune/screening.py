@@ -1,4 +1,4 @@
-"""Chooses the short part of a workload on which variants are screened."""
+"""Chooses the short part of a workload on which variants are screened, and a slice's share of that."""
 
 import hashlib
 import json
@@ -12,8 +12,11 @@ from typing import Any
 
 import httpx
 
+from dynorig.checks.findings import check
+from dynorig.clusters import kind_of
 from dynorig.config.plan import Plan
 from dynorig.config.recipes import is_url
+from dynorig.config.sandbox_workloads import ROWS
 from dynorig.tune.variants import Overrides
 from dynorig_perf.atomic import write_atomically
 from dynorig_perf.errors import InputError
@@ -27,8 +30,14 @@ _LEAST_SECONDS = 60
 _KEPT_REUSE = 0.9
 # With a time cap, a variant that is up to 1 / 0.6 times as fast as the baseline does not run out of requests.
 _CAPPED_SHARE = 0.6
+_TOLERANCE = 0.05
+"""How far a sample's requests and tokens may be from their share of the whole."""
+_PERIODS = 4
+_SWAPS = 20_000
 
 Row = dict[str, Any]
+"""One request of a trace."""
+_Amounts = list[float]
 
 
 @dataclass(frozen=True)
@@ -44,7 +53,10 @@ class Screening:
 def plan_screening(
     plan: Plan, folder: Path, *, requests: int | None, replay_seconds: float | None, rows: list[Row] | None
 ) -> Screening:
-    """The last three describe the full workload, where they are known. A sample of `rows` is written to `folder`."""
+    """Shortens the workload, and writes any sample of `rows` to `folder`.
+
+    `requests`, `replay_seconds` and `rows` are those of the full workload, or None where they are not known.
+    """
     benchmark, parts = plan.benchmark, []
     overrides: Overrides = {}
     loads = [benchmark.search.max] if benchmark.search else benchmark.listed_loads
@@ -89,6 +101,18 @@ def sample_of(rows: list[Row], size: int) -> list[Row]:
     return min(rows[:size], [rows[index] for index in chosen], key=lambda sample: abs(reuse(sample) - reuse(rows)))
 
 
+def thinned(rows: Sequence[Row], share: float) -> list[Row] | None:
+    """Whole conversations from all through the trace, in order. None if no sample is close enough to the whole."""
+    # Rows that share a prefix stay together if that leaves enough choice. A system prompt is shared by too many.
+    for parts in (2, 8, 32):
+        conversations, amounts = _conversations(rows, most_rows=max(1, len(rows) * share / parts))
+        chosen, errors = _balanced(amounts, share)
+        sample = [rows[at] for at in sorted(at for index in chosen for at in conversations[index])]
+        if max(map(abs, errors[:4])) <= _TOLERANCE and reuse(sample) >= _KEPT_REUSE * reuse(list(rows)):
+            return sample
+    return None
+
+
 def reuse(rows: list[Row]) -> float:
     """The share of prompt blocks that an unlimited cache would already hold."""
     blocks = [block for row in rows for block in row.get("hash_ids", ())]
@@ -113,6 +137,14 @@ def trace_rows(plan: Plan, folder: Path, *, may_download: bool) -> list[Row] | N
     return rows if (workload.sha256 or found.sha256).lower() == found.sha256 else None
 
 
+def request_count(plan: Plan, rows: Sequence[Row] | None) -> int | None:
+    """The requests of one point, if that is known offline. `rows` are the plan's `trace_rows`."""
+    if known := len(rows or ()) or plan.benchmark.workload.requests:
+        return known
+    totals = check(plan).workload
+    return totals.requests if totals else ROWS if kind_of(plan).simulated else None
+
+
 def _downloaded(url: str, path: Path) -> bool:
     """A failure is no error, because the URL may be one that only the cluster can reach."""
     draft = path.with_suffix(".part")
@@ -128,26 +160,6 @@ def _downloaded(url: str, path: Path) -> bool:
     finally:
         draft.unlink(missing_ok=True)
     return True
-
-
-_TOLERANCE = 0.05
-"""How far a sample's requests and tokens may be from their share of the whole."""
-_PERIODS = 4
-_SWAPS = 20_000
-
-_Amounts = list[float]
-
-
-def thinned(rows: Sequence[Row], share: float) -> list[Row] | None:
-    """Whole conversations from all through the trace, in order. None if no sample is close enough to the whole."""
-    # Rows that share a prefix stay together if that leaves enough choice. A system prompt is shared by too many.
-    for parts in (2, 8, 32):
-        conversations, amounts = _conversations(rows, most_rows=max(1, len(rows) * share / parts))
-        chosen, errors = _balanced(amounts, share)
-        sample = [rows[at] for at in sorted(at for index in chosen for at in conversations[index])]
-        if max(map(abs, errors[:4])) <= _TOLERANCE and reuse(sample) >= _KEPT_REUSE * reuse(list(rows)):
-            return sample
-    return None
 
 
 def _conversations(rows: Sequence[Row], most_rows: float) -> tuple[list[list[int]], list[_Amounts]]:

@@ -9,7 +9,7 @@ from itertools import takewhile
 from dynorig.tune.costs import Costs
 from dynorig.tune.ranking import Candidate
 from dynorig.tune.rounds import Fits, Packer, PoolState, Round
-from dynorig.tune.trials import Best, LoadSetting, Measured, Trial, baseline_deployments
+from dynorig.tune.trials import Best, LoadSetting, Measurement, Trial, baseline_deployments, next_pool, spent_seconds
 from dynorig.tune.verdicts import AMPLE_FREEDOM, LEAST_FREEDOM, TRIES, Judge, Screened, Standings, Verdict
 from dynorig_perf.errors import RunError
 from dynorig_perf.specs import SloSpec
@@ -36,11 +36,11 @@ class _NotMeasuredError(Exception):
 
 
 class Search:
-    """`trials` holds those of earlier attempts, each of which had a pool of its own.
+    """Screens the challengers and confirms the leaders. `measure` returns a trial for each candidate of a round.
 
-    `measure` returns a trial for each candidate of a round. A variant is only ever compared with the baseline on the
-    same pool, so its trial is repeated only if the pool ended before the baseline's. `is_baseline_load` says whether
-    the baseline's own list or range has a load.
+    `trials` holds those of earlier attempts, each of which had a pool of its own. A variant is only ever compared with
+    the baseline on the same pool, so its trial is repeated only if the pool ended before the baseline's.
+    `is_baseline_load` says whether the baseline's own list or range has a load.
     """
 
     def __init__(
@@ -59,7 +59,7 @@ class Search:
         self._baseline, self._challengers, self._measure = baseline, challengers, measure
         self._costs, self._fits, self._slo, self._is_baseline_load = costs, fits, slo, is_baseline_load
         self._pool_start = costs.pool_start
-        self._pool = 1 + max((trial.pool for trial in trials), default=0)
+        self._pool = next_pool(trials)
         self._kept: Sequence[Candidate] = ()
 
     def run(self) -> Conclusion:
@@ -115,7 +115,7 @@ class Search:
             fate = "was interrupted" if own[0].pod_removed else "failed"
             raise RunError(f"The baseline {fate}, so there is nothing to compare with. {own[0].reason}")
 
-    def _confirm(self, standings: Standings, reference: Measured, judge: Judge) -> tuple[Best, str]:
+    def _confirm(self, standings: Standings, reference: Measurement, judge: Judge) -> tuple[Best, str]:
         stays = Best(load={} if reference.overloaded else reference.load, slo_met=reference.slo_met)
         if not standings.leaders and reference.shortfall:
             return stays, f"Neither the baseline nor any measured variant {judge.goal}."
@@ -185,12 +185,12 @@ class Search:
     def _confirmed(
         self,
         candidate: Candidate,
-        screening: Measured,
+        screening: Measurement,
         pool: int,
         *,
         also: LoadSetting | None = None,
         last: bool = False,
-    ) -> list[Measured | None]:
+    ) -> list[Measurement | None]:
         """Measures the full workload at the screening's best load and, while that falls short, at the lower ones.
 
         The load `also` takes its place among them. If it is the highest, it may fail, and the best load still follows.
@@ -198,7 +198,7 @@ class Search:
         loads = [screening.load, *filter(None, [screening.fallback_load])]
         if also and also not in loads:
             loads = sorted([*loads, also], key=lambda load: -sum(load.values()))
-        found: list[Measured | None] = []
+        found: list[Measurement | None] = []
         for load in loads:
             is_extra = load is loads[0] and load is not screening.load
             while not (trial := self._confirmation(candidate, load, pool, may_fail=is_extra)):
@@ -248,7 +248,7 @@ class Search:
 
     @property
     def _seconds_left(self) -> float:
-        spent = self._pool_start + sum(trial.gpu_held_seconds for trial in self.trials)
+        spent = self._pool_start + spent_seconds(self.trials)
         return math.inf if self._costs.limit is None else self._costs.limit - spent
 
     def _small_samples(self, best: Best) -> list[str]:
@@ -283,10 +283,10 @@ def _wanted_freedom(standings: Standings) -> int:
 def _skipped(standings: Standings, limit: str) -> list[Trial]:
     """A record of each variant that got no trial."""
     trials = []
-    for outlook in standings.outlooks:
-        candidate, reason = outlook.candidate, f"The {limit} does not cover it."
+    for estimate in standings.estimates:
+        candidate, reason = estimate.candidate, f"The {limit} does not cover it."
         if candidate not in standings.worthy:
-            lead = outlook.expected / standings.best_score - 1
+            lead = estimate.expected / standings.best_score - 1
             reason = f"Predicted {lead:+.0%} against the leader, after correction by the trials."
         trials.append(
             Trial(overrides=candidate.overrides, status="skipped", reason=reason, predicted=candidate.predicted)

@@ -8,12 +8,9 @@ from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
 
-from dynorig.checks.findings import check
-from dynorig.clusters import kind_of
 from dynorig.config.plan import Plan
 from dynorig.config.recipes import is_url
-from dynorig.config.sandbox_workloads import ROWS
-from dynorig.tune.screening import Row, thinned, trace_rows
+from dynorig.tune.screening import Row, request_count, thinned, trace_rows
 from dynorig.tune.trials import LoadSetting
 from dynorig.tune.variants import Overrides
 from dynorig_components.deployment.rollout import replica_keys, with_replicas
@@ -160,12 +157,7 @@ class _Workloads:
         self._samples: dict[tuple[str, Fraction], tuple[Overrides, int] | None] = {}
 
     def requests(self, plan: Plan) -> int | None:
-        if rows := self._rows_of(plan):
-            return len(rows)
-        if requests := plan.benchmark.workload.requests:
-            return requests
-        totals = check(plan).workload
-        return totals.requests if totals else ROWS if kind_of(plan).simulated else None
+        return request_count(plan, self._rows_of(plan))
 
     def share(self, plan: Plan, share: Fraction) -> Overrides | None:
         """None if that share of the requests would not be the same work."""

@@ -1,14 +1,12 @@
 """What a search records: its trials and its conclusion, as `tune.json`."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal
 
 from pydantic import ValidationError
 
-from dynorig_perf import store
 from dynorig_perf.comparable import Work, work_of
 from dynorig_perf.errors import InputError
 from dynorig_perf.model import Record
@@ -38,7 +36,7 @@ class Prediction(MetricsAtLoad):
     """In a search, scaled so that the baseline's prediction equals its measurement."""
 
 
-class Measured(Metrics, Record):
+class Measurement(Metrics, Record):
     """A trial's best load or, if it is overloaded at every load, its lightest. Repeats are averaged.
 
     A slice's loads, request counts and `work` are those of the full size that it stands for. Its metrics are its own.
@@ -65,7 +63,7 @@ class Measured(Metrics, Record):
     replay_seconds: float = 0
     """Of all the trial's points together."""
     work: Work | None = None
-    """Null only in an earlier release's trial whose result is gone."""
+    """Null only in an earlier release's trial."""
     small_samples: list[str] = []
     """Each limit of the SLO that the load has too few requests for."""
 
@@ -74,7 +72,7 @@ class Measured(Metrics, Record):
         """The goal: tok/s/GPU, or tok/s where the model runs on CPUs."""
         return throughput([self]) or 0
 
-    def with_score(self, score: float) -> "Measured":
+    def with_score(self, score: float) -> "Measurement":
         per_gpu = self.output_tokens_per_second_per_gpu
         return self.model_copy(update={f"output_tokens_per_second{'_per_gpu' if per_gpu else ''}": score})
 
@@ -106,7 +104,7 @@ class Trial(Record):
     """The load that a confirmation was asked to measure."""
     predicted: Prediction | None = None
     """For the screening workload."""
-    measured: Measured | None = None
+    measured: Measurement | None = None
     gpu_held_seconds: float = 0
     """Its share of the round's time on the pool."""
     folder: str | None = None
@@ -143,7 +141,7 @@ class Tuning(Record):
 
 
 def read_tuning(folder: Path) -> Tuning | None:
-    """None if the folder holds no search."""
+    """Reads the folder's `tune.json`. None if there is none."""
     path = folder / FILE_NAME
     try:
         tuning = Tuning.model_validate_json(path.read_bytes())
@@ -165,14 +163,8 @@ def read_tuning(folder: Path) -> Tuning | None:
     raise InputError(f"{path} is damaged ({fault}). Restore it, or pass another --out.")
 
 
-def _has_positive_rates(trial: Trial) -> bool:
-    if not (measured := trial.measured):
-        return True
-    return min(measured.score, measured.output_tokens_per_second, *measured.load.values()) > 0
-
-
-def measured_of(result: Result) -> Measured | None:
-    """None unless the result is valid."""
+def measured_of(result: Result) -> Measurement | None:
+    """The result at its best load. None unless it is valid."""
     run = Run(result.stack, result)
     if not run.valid or not run.points or not all(point.output_tokens_per_second for point in run.points):
         return None
@@ -180,7 +172,7 @@ def measured_of(result: Result) -> Measured | None:
     lower = best_load((point for point in run.points if point.load.order < points[0].load.order), run.slo)
     diagnoses = [point.diagnosis for point in points if point.diagnosis]
     causes = [each.cause for each in diagnoses]
-    return Measured(
+    return Measurement(
         **averaged(points),
         overloaded=not run.best,
         slo_met=all(point.slo_met is not False for point in points),
@@ -200,16 +192,16 @@ def measured_of(result: Result) -> Measured | None:
     )
 
 
-def baseline_deployments(trials: Sequence[Trial]) -> dict[int, list[Measured]]:
+def baseline_deployments(trials: Sequence[Trial]) -> dict[int, list[Measurement]]:
     """The baseline's screenings on workers of their own, by pool."""
-    found: dict[int, list[Measured]] = {}
+    found: dict[int, list[Measurement]] = {}
     for trial in trials:
         if trial.stage == "screening" and trial.measured and not trial.overrides and not trial.kept_workers:
             found.setdefault(trial.pool, []).append(trial.measured)
     return found
 
 
-def screened_baseline(trials: Sequence[Trial], pool: int | None = None) -> Measured | None:
+def screened_baseline(trials: Sequence[Trial], pool: int | None = None) -> Measurement | None:
     """The baseline's best deployment on that pool or, without one, on its latest, with the mean score of its like."""
     by_pool = baseline_deployments(trials)
     if not (deployments := by_pool.get(max(by_pool, default=0) if pool is None else pool)):
@@ -218,13 +210,19 @@ def screened_baseline(trials: Sequence[Trial], pool: int | None = None) -> Measu
     return max(alike, key=lambda each: each.score).with_score(fmean(each.score for each in alike))
 
 
-def migrated(trial: Trial, folder: Path) -> Trial:
-    """A trial without `work` is of an earlier release, which could name an overloaded rate. It is read again."""
-    measured = trial.measured
-    if trial.folder and measured and not measured.work:
-        with suppress(InputError):  # Without its result, the trial counts as it was stored.
-            return trial.model_copy(update={"measured": measured_of(store.load(folder / trial.folder)) or measured})
-    return trial
+def spent_seconds(trials: Sequence[Trial]) -> float:
+    return sum(trial.gpu_held_seconds for trial in trials)
+
+
+def next_pool(trials: Sequence[Trial]) -> int:
+    """The number of the pool of an attempt that follows these trials."""
+    return 1 + max((trial.pool for trial in trials), default=0)
+
+
+def _has_positive_rates(trial: Trial) -> bool:
+    if not (measured := trial.measured):
+        return True
+    return min(measured.score, measured.output_tokens_per_second, *measured.load.values()) > 0
 
 
 def _load_of(point: Point) -> LoadSetting:

@@ -19,21 +19,21 @@ from dynorig.lifecycle.runner import Runner, Summary, running
 from dynorig.lifecycle.stacks import StackRef, open_for_deploying
 from dynorig.tune import outputs
 from dynorig.tune.costs import SLOWEST_SCREENING
-from dynorig.tune.predict import dashed, differences
-from dynorig.tune.prepare import Prepared, backstop, costs_after, require_enough
+from dynorig.tune.prepare import PreparedSearch, backstop, costs_after, require_enough
 from dynorig.tune.ranking import Candidate
+from dynorig.tune.replay_inputs import dashed, differences
 from dynorig.tune.rounds import Round
 from dynorig.tune.search import Search
 from dynorig.tune.slices import Slice
 from dynorig.tune.trials import (
     FILE_NAME,
-    Measured,
+    Measurement,
     Trial,
     Tuning,
     measured_of,
-    migrated,
     read_tuning,
     screened_baseline,
+    spent_seconds,
 )
 from dynorig.tune.variants import Overrides, Space
 from dynorig_perf import store
@@ -61,11 +61,11 @@ def confirmed_variants(folder: Path) -> list[Overrides]:
     return [trial.overrides for trial in trials if trial.stage == "confirmation" and trial.measured and trial.overrides]
 
 
-def earlier_trials(prepared: Prepared, folder: Path) -> list[Trial]:
+def earlier_trials(prepared: PreparedSearch, folder: Path) -> list[Trial]:
     """The trials that an earlier attempt ran."""
     if not (earlier := read_tuning(folder)):
         return []
-    trials = [migrated(trial, folder) for trial in earlier.trials if trial.stage]
+    trials = [trial for trial in earlier.trials if trial.stage]
     if earlier.fingerprint == prepared.fingerprint:
         for at, trial in enumerate(trials):
             if trial.status == "interrupted" and trial.folder:  # A killed process could not record what had finished.
@@ -84,10 +84,10 @@ def earlier_trials(prepared: Prepared, folder: Path) -> list[Trial]:
     return []
 
 
-def tune(prepared: Prepared, folder: Path, progress: Progress, interrupts: Interrupts) -> Tuned:
-    """The GPUs start with the first trial that is needed, so a finished search only writes its files again."""
+def tune(prepared: PreparedSearch, folder: Path, progress: Progress, interrupts: Interrupts) -> Tuned:
+    """Runs or resumes the search in `folder`. A finished one starts no GPU, and only writes its files again."""
     trials = earlier_trials(prepared, folder)
-    costs = costs_after(prepared, sum(trial.gpu_held_seconds for trial in trials))
+    costs = costs_after(prepared, spent_seconds(trials))
     if trials:
         progress(f"Resuming the search in {folder}, after {len(trials)} trials")
     else:
@@ -124,7 +124,7 @@ class _Recorder:
 
     def __init__(
         self,
-        prepared: Prepared,
+        prepared: PreparedSearch,
         folder: Path,
         earlier: list[Trial],
         held: ExitStack,
@@ -136,7 +136,7 @@ class _Recorder:
         self._runner: Runner | None = None
         self._fingerprint = prepared.fingerprint
         self._hourly_usd = prepared.hourly_usd
-        self._backstop = backstop(prepared, sum(trial.gpu_held_seconds for trial in earlier))
+        self._backstop = backstop(prepared, spent_seconds(earlier))
         self._has_kept_workers = False
         self.is_measuring = False
         self.tuning = Tuning(stack=prepared.plan.stack, fingerprint=self._fingerprint)
@@ -193,7 +193,7 @@ class _Recorder:
         rejected = [
             Trial(overrides=each.overrides, status="rejected", reason=each.reason) for each in prepared.space.dropped
         ]
-        seconds = round(sum(trial.gpu_held_seconds for trial in self._trials), 1)
+        seconds = round(spent_seconds(self._trials), 1)
         facts |= {
             "trials": [self._calibrated(trial) for trial in [*self._trials, *(skipped or []), *rejected]],
             "simulated": any(trial.measured.simulated for trial in self._trials if trial.measured),
@@ -280,7 +280,7 @@ class _Recorder:
 
 
 def _shares(plans: Sequence[Plan]) -> list[float]:
-    """Of their round's time."""
+    """Each plan's share of its round's time."""
     gpus = [plan.gpus or 1 for plan in plans]
     return [each / sum(gpus) for each in gpus]
 
@@ -300,7 +300,7 @@ def _failure(outcome: Outcome) -> dict[str, object]:
     return {"status": "failed", "reason": str(outcome.failure or "The run left no valid result.")}
 
 
-def _with_result(trial: Trial, result: Result | None, prepared: Prepared, trials: Sequence[Trial]) -> Trial:
+def _with_result(trial: Trial, result: Result | None, prepared: PreparedSearch, trials: Sequence[Trial]) -> Trial:
     """The trial as it was, unless the result is valid."""
     if not result or not (measured := measured_of(result)):
         return trial
@@ -315,7 +315,7 @@ def _with_result(trial: Trial, result: Result | None, prepared: Prepared, trials
     return trial.model_copy(update={"status": "measured", "reason": "", "pod_removed": False, "measured": measured})
 
 
-def _at_full_size(measured: Measured, own: Slice) -> Measured:
+def _at_full_size(measured: Measurement, own: Slice) -> Measurement:
     changes = {
         "load": own.full_load(measured.load),
         "fallback_load": measured.fallback_load and own.full_load(measured.fallback_load),
@@ -342,6 +342,6 @@ def _untried_advice(space: Space, trials: list[Trial]) -> str | None:
     return f"The baseline's diagnosis points at a setting that no variant changes. {diagnosis.advice}"
 
 
-def _lost_probes(variant: Measured, baseline: Measured) -> set[str]:
+def _lost_probes(variant: Measurement, baseline: Measurement) -> set[str]:
     newly_failed = set(variant.failed_probes) - set(baseline.failed_probes)
     return newly_failed | (set(baseline.passed_probes) - set(variant.passed_probes))

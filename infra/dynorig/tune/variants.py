@@ -69,7 +69,7 @@ class Space:
 
 
 def expand(stack: str, *, sets: Sequence[str] = (), sandbox: bool = False, vary: Sequence[str] = ()) -> Space:
-    """`vary` holds `KEY=LIST` texts, which replace the stack's `tune.vary`. With neither, there are no variants."""
+    """Returns every combination of the stack's `tune.vary` or, in its place, of the `KEY=LIST` texts in `vary`."""
     settings = load_settings(stack, sets=sets, sandbox=sandbox)
     base = settings.plan()
     source = "--vary" if vary else "tune.vary"
@@ -95,6 +95,27 @@ def with_same_work(space: Space) -> Space:
     return _unless_all_dropped(replace(space, variants=variants, dropped=dropped), "tune.vary")
 
 
+def including(space: Space, earlier: Sequence[Overrides]) -> Space:
+    """Adds variants as `tune.json` stores them. Each replaces one with the same settings, so that its trials count."""
+    known = [redact_tree(variant.overrides) for variant in space.variants]
+    added = _space(space.settings, [overrides for overrides in earlier if overrides not in known]).challengers
+    taken = [_settings(variant.plan) for variant in added]
+    return replace(space, variants=[*added, *(each for each in space.variants if _settings(each.plan) not in taken)])
+
+
+def as_sets(overrides: Mapping[str, Any]) -> list[str]:
+    return [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in overrides.items()]
+
+
+def describe(overrides: Mapping[str, Any]) -> str:
+    """A short name, with each key's last part unless two keys share it."""
+    overrides = redact_tree(dict(overrides))  # In the text, a flag and its value are no longer seen as a pair.
+    names = [key.rpartition(".")[2] for key in overrides]
+    names = names if len(set(names)) == len(names) else list(overrides)
+    values = [value if isinstance(value, str) else json.dumps(value) for value in overrides.values()]
+    return ", ".join(f"{name}={value}" for name, value in zip(names, values, strict=True)) or "baseline"
+
+
 def _work(plan: Plan) -> Work:
     """As if the time cap were reached, as it changes nothing otherwise."""
     workload = plan.benchmark.workload
@@ -106,14 +127,6 @@ def _unless_all_dropped(space: Space, source: str) -> Space:
         reasons = list(dict.fromkeys(each.reason for each in space.dropped))[:5]
         raise InputError("\n".join([f"{source}: no variant other than the baseline can run.", *reasons]))
     return space
-
-
-def including(space: Space, earlier: Sequence[Overrides]) -> Space:
-    """Adds variants as `tune.json` stores them. Each replaces one with the same settings, so that its trials count."""
-    known = [redact_tree(variant.overrides) for variant in space.variants]
-    added = _space(space.settings, [overrides for overrides in earlier if overrides not in known]).challengers
-    taken = [_settings(variant.plan) for variant in added]
-    return replace(space, variants=[*added, *(each for each in space.variants if _settings(each.plan) not in taken)])
 
 
 def _space(settings: StackSettings, choices: Sequence[Overrides]) -> Space:
@@ -141,19 +154,6 @@ def _space(settings: StackSettings, choices: Sequence[Overrides]) -> Space:
         changed = tuple(key for key in overrides if get(after, key) != get(before, key))
         variants.setdefault(json.dumps(after, sort_keys=True), Variant(overrides, plan, changed))
     return Space(Variant({}, base), list(variants.values()), dropped, settings)
-
-
-def as_sets(overrides: Mapping[str, Any]) -> list[str]:
-    return [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in overrides.items()]
-
-
-def describe(overrides: Mapping[str, Any]) -> str:
-    """A short name, with each key's last part unless two keys share it."""
-    overrides = redact_tree(dict(overrides))  # In the text, a flag and its value are no longer seen as a pair.
-    names = [key.rpartition(".")[2] for key in overrides]
-    names = names if len(set(names)) == len(names) else list(overrides)
-    values = [value if isinstance(value, str) else json.dumps(value) for value in overrides.values()]
-    return ", ".join(f"{name}={value}" for name, value in zip(names, values, strict=True)) or "baseline"
 
 
 def _parse_vary(texts: Sequence[str]) -> dict[str, Any]:

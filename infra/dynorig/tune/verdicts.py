@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean
 
-from dynorig.tune.ranking import Candidate, Outlook, rank
-from dynorig.tune.trials import Best, Measured, Trial, baseline_deployments, screened_baseline
+from dynorig.tune.ranking import Candidate, ScoreEstimate, rank
+from dynorig.tune.trials import Best, Measurement, Trial, baseline_deployments, screened_baseline
 from dynorig_perf.comparable import why_not_comparable
 from dynorig_perf.result import METRICS
 from dynorig_perf.significance import PooledDeviation, Sample, difference
@@ -18,13 +18,22 @@ LEAST_FREEDOM = 2
 """No gain is claimed with fewer degrees of freedom. Three deployments on one pool give two."""
 AMPLE_FREEDOM = 4
 """Further deployments would narrow the interval little."""
-LEAST_GAIN = 1.01
+_LEAST_GAIN = 1.01
 """Deployments can agree by chance, so no smaller gain is ever claimed."""
-SCORE = "score"
+_WORTH_A_TRIAL = 1.03
+"""A variant is measured only if it may beat the leader by this factor."""
+_MOST_RIVALS = 4
+TRIES = 2
+"""A removed pod says nothing about a variant, so its trial gets a second try on the same pool."""
+_SCORE = "score"
+_SHOWS_OVERLOAD = "e2e_ms_p50"
 
 
 class DeploymentSpread:
-    """It works on logarithms, so that the spread of short runs on slices applies to a full run as a share."""
+    """How far separate deployments of the baseline differ.
+
+    It works on logarithms, so that the spread of short runs on slices applies to a full run as a share.
+    """
 
     def __init__(self, trials: Sequence[Trial]) -> None:
         pools = list(baseline_deployments(trials).values())
@@ -34,7 +43,7 @@ class DeploymentSpread:
         alike = [group for pool in pools for group in _by_load(pool)]
         self._groups = alike if _freedom(alike) >= LEAST_FREEDOM else pools
 
-    def noise(self, metric: str = SCORE, *, comparisons: int = 1, baseline_runs: int = 1) -> float:
+    def noise(self, metric: str = _SCORE, *, comparisons: int = 1, baseline_runs: int = 1) -> float:
         """The factor by which one run must beat the baseline. It is infinite with too few deployments."""
         logs = ([math.log(value) for each in group if (value := getattr(each, metric))] for group in self._groups)
         spread = PooledDeviation.within([Sample.of(values) for values in logs if values])
@@ -42,28 +51,14 @@ class DeploymentSpread:
             return math.inf
         ours, theirs = Sample(0, 0, 1), Sample(0, 0, baseline_runs)
         margin = difference(ours, theirs, one_sided=True, comparisons=comparisons, spread=spread).margin
-        return max(LEAST_GAIN, math.exp(margin))
+        return max(_LEAST_GAIN, math.exp(margin))
 
-    def is_better(self, variant: Measured, baseline: Measured, metric: str, comparisons: int) -> bool:
+    def is_better(self, variant: Measurement, baseline: Measurement, metric: str, comparisons: int) -> bool:
         ours, theirs = getattr(variant, metric), getattr(baseline, metric)
         if not ours or not theirs:
             return bool(ours) and theirs == 0
-        lead: float = ours / theirs if metric == SCORE or METRICS[metric].better == "higher" else theirs / ours
+        lead: float = ours / theirs if metric == _SCORE or METRICS[metric].better == "higher" else theirs / ours
         return lead > self.noise(metric, comparisons=comparisons)
-
-
-def _freedom(groups: Sequence[Sequence[Measured]]) -> int:
-    return sum(len(group) - 1 for group in groups)
-
-
-def _by_load(deployments: Sequence[Measured]) -> list[list[Measured]]:
-    groups: dict[str, list[Measured]] = {}
-    for each in deployments:
-        groups.setdefault(str(each.load), []).append(each)
-    return list(groups.values())
-
-
-_SHOWS_OVERLOAD = "e2e_ms_p50"
 
 
 @dataclass(frozen=True)
@@ -71,13 +66,15 @@ class Verdict:
     text: str
     best: Best | None = None
     """Set if it beat the baseline."""
-    baseline: Measured | None = None
+    baseline: Measurement | None = None
     disqualified: bool = False
     """Its score says nothing, so it has used none of the error rate."""
 
 
 @dataclass(frozen=True)
 class Judge:
+    """Decides whether a confirmed variant beat the baseline."""
+
     spread: DeploymentSpread
     slo: SloSpec | None
     comparisons: int
@@ -91,8 +88,8 @@ class Judge:
     def noise_percent(self) -> float:
         return 100 * (self.spread.noise(comparisons=self.comparisons) - 1)
 
-    def verdict(self, candidate: Candidate, variant: Measured, baselines: Sequence[Measured]) -> Verdict:
-        """`baselines` has the baseline's confirmation at each load that it was measured at."""
+    def verdict(self, candidate: Candidate, variant: Measurement, baselines: Sequence[Measurement]) -> Verdict:
+        """Judges a variant's confirmation against the baseline's, at each load that the baseline was measured at."""
         able = [each for each in baselines if not each.shortfall]
         name, baseline = candidate.name, max(able, key=lambda each: each.score, default=baselines[-1])
         if loss := _other_work(variant, baseline) or _lost_accuracy(variant, baseline):
@@ -112,44 +109,23 @@ class Judge:
             text = f"{name} beats the baseline by {gain:.1f}% on the full workload"
         return Verdict(f"{text}; {noise}.", best)
 
-    def _beats(self, variant: Measured, baseline: Measured) -> bool:
+    def _beats(self, variant: Measurement, baseline: Measurement) -> bool:
         """In throughput, or in a metric in which the baseline fell short."""
-        metrics = [SCORE]
+        metrics = [_SCORE]
         if baseline.shortfall:
             metrics += [_SHOWS_OVERLOAD] if baseline.overloaded else missed_limits(baseline, self.slo or SloSpec())
         return any(self.spread.is_better(variant, baseline, each, self.comparisons * len(metrics)) for each in metrics)
 
 
-def _other_work(variant: Measured, baseline: Measured) -> str | None:
-    reason = why_not_comparable(variant.work, baseline.work) if variant.work and baseline.work else None
-    return reason and f"did other work: {reason}"
-
-
-def _lost_accuracy(variant: Measured, baseline: Measured) -> str | None:
-    ours, theirs = variant.accuracy, baseline.accuracy
-    if not theirs or baseline.simulated:  # A mock worker's answers mean nothing.
-        return None
-    if not ours or not ours.has_questions_of(theirs):
-        return "was not asked the baseline's accuracy questions"
-    if theirs.score - ours.score > ours.noise_against(theirs):
-        return f"lost accuracy: {ours.score:.0%} against {theirs.score:.0%}"
-    return None
-
-
-WORTH_A_TRIAL = 1.03
-"""A variant is measured only if it may beat the leader by this factor."""
-_MOST_RIVALS = 4
-TRIES = 2
-"""A removed pod says nothing about a variant, so its trial gets a second try on the same pool."""
-
-
 @dataclass(frozen=True)
 class Screened:
+    """A variant's screening, beside the baseline's."""
+
     candidate: Candidate
-    measured: Measured
-    reference: Measured
+    measured: Measurement
+    reference: Measurement
     """The baseline's screenings on the same pool."""
-    deployments: Sequence[Measured]
+    deployments: Sequence[Measurement]
     """Those that `reference` stands for."""
 
     @property
@@ -159,7 +135,7 @@ class Screened:
 
     def may_beat(self, winner: "Screened", gain_percent: float) -> bool:
         """Slices of one size mislead alike, so only one of another size can have passed the winner unseen."""
-        promises_more = self.ratio > WORTH_A_TRIAL * (1 + gain_percent / 100)
+        promises_more = self.ratio > _WORTH_A_TRIAL * (1 + gain_percent / 100)
         return promises_more and self.candidate.gpus != winner.candidate.gpus
 
     @cached_property
@@ -172,7 +148,7 @@ class Screened:
 
 
 class Standings:
-    """`pool` is the one on which the next round would run."""
+    """Which variants lead, and which may yet win. `pool` is the one on which the next round would run."""
 
     def __init__(
         self, candidates: Sequence[Candidate], trials: Sequence[Trial], pool: int, slo: SloSpec | None = None
@@ -199,7 +175,7 @@ class Standings:
                 self._waiting.append(candidate)
 
     @cached_property
-    def outlooks(self) -> list[Outlook]:
+    def estimates(self) -> list[ScoreEstimate]:
         """Of the variants that have not been screened, with the most promising first."""
         return rank(self._waiting, self._scaled, self._slo) if self._waiting else []
 
@@ -209,9 +185,9 @@ class Standings:
 
     @cached_property
     def worthy(self) -> list[Candidate]:
-        """Those of `outlooks` that may yet win."""
-        least = self.best_score * WORTH_A_TRIAL
-        return [each.candidate for each in self.outlooks if each.needs_measuring or each.optimistic > least]
+        """Those of `estimates` that may yet win."""
+        least = self.best_score * _WORTH_A_TRIAL
+        return [each.candidate for each in self.estimates if each.needs_measuring or each.optimistic > least]
 
     @cached_property
     def leaders(self) -> list[Screened]:
@@ -225,7 +201,7 @@ class Standings:
         if variant.reference.shortfall:
             return True
         if self.spread.freedom < LEAST_FREEDOM:
-            return variant.ratio > LEAST_GAIN
+            return variant.ratio > _LEAST_GAIN
         # Chance puts one of many variants ahead. With few deployments, allowing for that would hide true gains too.
         comparisons = min(len(self.screened), _MOST_RIVALS) if self.spread.freedom >= AMPLE_FREEDOM else 1
         if variant.ratio <= self.spread.noise(comparisons=comparisons, baseline_runs=len(variant.deployments)):
@@ -236,12 +212,39 @@ class Standings:
         return not alike or score / fmean(alike) > self.spread.noise(comparisons=comparisons, baseline_runs=len(alike))
 
     @cached_property
-    def _scaled(self) -> list[tuple[Candidate, Measured]]:
+    def _scaled(self) -> list[tuple[Candidate, Measurement]]:
         """The baseline, and then the variants that did the same work, as if all had run on the baseline's last pool."""
-        reference = self.reference or Measured(output_tokens_per_second=1)
+        reference = self.reference or Measurement(output_tokens_per_second=1)
         alike = (each for each in self.screened if not each.other_work)
         scaled = [(each.candidate, each.measured.with_score(each.ratio * reference.score)) for each in alike]
         return [(self._baseline, reference), *scaled]
+
+
+def _freedom(groups: Sequence[Sequence[Measurement]]) -> int:
+    return sum(len(group) - 1 for group in groups)
+
+
+def _by_load(deployments: Sequence[Measurement]) -> list[list[Measurement]]:
+    groups: dict[str, list[Measurement]] = {}
+    for each in deployments:
+        groups.setdefault(str(each.load), []).append(each)
+    return list(groups.values())
+
+
+def _other_work(variant: Measurement, baseline: Measurement) -> str | None:
+    reason = why_not_comparable(variant.work, baseline.work) if variant.work and baseline.work else None
+    return reason and f"did other work: {reason}"
+
+
+def _lost_accuracy(variant: Measurement, baseline: Measurement) -> str | None:
+    ours, theirs = variant.accuracy, baseline.accuracy
+    if not theirs or baseline.simulated:  # A mock worker's answers mean nothing.
+        return None
+    if not ours or not ours.has_questions_of(theirs):
+        return "was not asked the baseline's accuracy questions"
+    if theirs.score - ours.score > ours.noise_against(theirs):
+        return f"lost accuracy: {ours.score:.0%} against {theirs.score:.0%}"
+    return None
 
 
 def _is_over(screenings: Sequence[Trial], pool: int) -> bool:

@@ -11,7 +11,7 @@ from dynorig.checks.comparison import published_cost
 from dynorig.cli.main import app
 from dynorig.config.load import load_plan
 from dynorig.tune import predict
-from dynorig.tune.trials import Prediction, Trial, measured_of, migrated
+from dynorig.tune.trials import Prediction, measured_of
 from dynorig_perf import store
 from dynorig_perf.report.answer import answer
 from dynorig_perf.report.runs import name_runs
@@ -98,15 +98,6 @@ def test_a_run_that_is_overloaded_at_every_load_has_no_best(listed, slo):
 
 def test_a_run_that_is_not_valid_has_no_best(listed):
     assert listed(result(point(8), broken_point(16))) is None
-
-
-def test_a_trial_that_was_stored_with_an_overloaded_load_resumes_at_a_sustained_one(tmp_path):
-    store.save(result(offered(4), offered(8, overloaded=True)), tmp_path / "trials/01")
-    stored = {"outputTokensPerSecond": 800, "sloMet": True, "load": {"requestRate": 8}}
-    trial = Trial(overrides={}, stage="screening", status="measured", folder="trials/01", measured=stored)
-
-    assert migrated(trial, tmp_path).measured.load == {"requestRate": 4}
-    assert migrated(trial, tmp_path / "gone") == trial
 
 
 def test_a_search_that_ended_elsewhere_is_no_second_best_load():

@@ -5,7 +5,7 @@ import itertools
 from dynorig.tune.costs import Costs
 from dynorig.tune.ranking import Candidate
 from dynorig.tune.search import Search
-from dynorig.tune.trials import Measured, Prediction, Trial
+from dynorig.tune.trials import Measurement, Prediction, Trial
 
 BASE = {"events": False, "batch": 24, "tp": 1}
 SPACE = [dict(zip(BASE, values, strict=True)) for values in itertools.product([False, True], [16, 24, 32], [1, 2])]
@@ -79,4 +79,4 @@ class Rig:
             "point_requests": 100 if screening else 800,
             "replay_seconds": 10 if screening else 80,
         }
-        return Trial(**trial, status="measured", measured=Measured(**fields | self.fields(settings, round_)))
+        return Trial(**trial, status="measured", measured=Measurement(**fields | self.fields(settings, round_)))

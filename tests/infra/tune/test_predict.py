@@ -10,9 +10,8 @@ import pytest
 from dynorig.checks.roofline import Roofline
 from dynorig.config.facts import bundled_model, gpu_rates
 from dynorig.config.load import load_plan
-from dynorig.tune.predict import predict, predict_or_explain, unseen
-from dynorig.tune.ranking import Entry, Shortlist, ranked
-from dynorig.tune.replay_inputs import trace_of
+from dynorig.tune.predict import Entry, Shortlist, predict, predict_or_explain, ranked
+from dynorig.tune.replay_inputs import trace_of, unseen
 from dynorig.tune.trials import Prediction
 from dynorig.tune.variants import Variant
 from dynorig_components.kv_cache import kv_size

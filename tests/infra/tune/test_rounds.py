@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dynorig.tune.costs import Costs
-from dynorig.tune.trials import Measured, Trial
+from dynorig.tune.trials import Measurement, Trial
 from dynorig.tune.verdicts import DeploymentSpread
 from tests.infra.tune.rig import BASE, Rig, model
 
@@ -74,7 +74,7 @@ def test_the_baseline_is_deployed_again_only_for_a_leader_and_most_often_for_a_n
 
 
 def baseline(score, **fields):
-    measured = Measured(output_tokens_per_second=score, replay_seconds=100, point_seconds=100, point_requests=10)
+    measured = Measurement(output_tokens_per_second=score, replay_seconds=100, point_seconds=100, point_requests=10)
     return Trial(overrides={}, stage="screening", status="measured", measured=measured, **fields)
 
 

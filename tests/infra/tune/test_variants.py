@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from dynorig.config.load import load_plan
 from dynorig.config.plan import Budget, parse_budget
-from dynorig.tune.predict import unseen_in
+from dynorig.tune.replay_inputs import unseen_in
 from dynorig.tune.variants import expand
 from dynorig_perf.errors import InputError
 from tests.infra.tune.manifests import write_manifest_recipe
