@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 from bench.agent_log import agent_log
 from bench.pair import ROUNDS, Pair
-from dynorig import tools
 from dynorig.automation.workspace import scratch_stack
 from dynorig.config.sandbox_workloads import trace
 from dynorig.config.stack_file import read_stack
 from dynorig.offline.provider import plugins
+from dynorig.tools.installers import pulumi_bin
 from dynorig_perf import store
 from dynorig_perf.result import Metrics, Phase, Point, Provenance, RequestCounts, Result, Timeline
 from dynorig_perf.telemetry.poller import CLIENT
@@ -85,7 +85,7 @@ def preview(folder: Path) -> list[Pair]:
     commands = []
     for name in ("ours", "smallest"):
         stack = scratch_stack(folder / name, read_stack("b200", ROOT), root=ROOT, path=[plugins(folder / "plugins")])
-        words = [str(tools.pulumi_bin(print) / "pulumi"), "preview", "-s", "b200", "--non-interactive"]
+        words = [str(pulumi_bin(print) / "pulumi"), "preview", "-s", "b200", "--non-interactive"]
         commands.append(Command(words, stack.workspace.work_dir, stack.workspace.env_vars))
     Path(commands[1].cwd, "__main__.py").write_text(_SMALLEST_PROGRAM)
     ours, smallest = _in_turn(*commands)

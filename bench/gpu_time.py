@@ -14,7 +14,8 @@ from bench.pod_record import recording
 from dynorig.config.load import load_plan
 from dynorig.config.sandbox_layer import HUB
 from dynorig.lifecycle.stacks import HELD
-from dynorig.sandbox import api
+from dynorig.sandbox import launch
+from dynorig.sandbox.handle import Sandbox
 from dynorig.tools.cache import kept_sandboxes
 
 # At a quarter of its speed the mock engine replays the trace in a minute. The warm-up shrinks as much, and so lasts
@@ -59,7 +60,7 @@ def sharegpt_sweep(folder: Path) -> list[Pair]:
 
 
 class _Bench:
-    def __init__(self, folder: Path, sandbox: api.Sandbox) -> None:
+    def __init__(self, folder: Path, sandbox: Sandbox) -> None:
         self._folder = folder
         self._kubectl = [str(sandbox.kubectl_bin / "kubectl"), "--kubeconfig", str(sandbox.kubeconfig)]
 
@@ -79,7 +80,7 @@ def _bench(folder: Path) -> Iterator[_Bench]:
     """A sandbox that outlives the runs, placed where `dynorig run` finds it."""
     os.environ["XDG_STATE_HOME"] = str(folder / "state")
     hardware = load_plan("b200", cwd=folder).hardware
-    with api.start(kept_sandboxes(folder) / "b200", hardware=hardware, progress=lambda _: None) as sandbox:
+    with launch.start(kept_sandboxes(folder) / "b200", hardware=hardware, progress=lambda _: None) as sandbox:
         (sandbox.folder / HELD).touch()
         yield _Bench(folder, sandbox)
 

@@ -16,7 +16,8 @@ import yaml
 from bench.commands import DYNORIG
 from dynorig.config.load import load_plan
 from dynorig.config.plan import Plan
-from dynorig.sandbox import api
+from dynorig.sandbox import launch
+from dynorig.sandbox.handle import Sandbox
 from dynorig_components.kube.api import Connection, KubeApi
 from dynorig_components.kube.volume import Volume
 from dynorig_components.manifests.pods import SERVING_LABEL
@@ -135,7 +136,7 @@ CASES = [
 def measure(cases: Sequence[Case], folder: Path) -> Iterator[tuple[Case, Path]]:
     """Each case with the folder of its result. Neighbours share their deployment."""
     hardware = _SMALL.plan(folder).hardware
-    with api.start(folder / "sandbox", hardware=hardware, progress=lambda _: None) as sandbox:
+    with launch.start(folder / "sandbox", hardware=hardware, progress=lambda _: None) as sandbox:
         cluster = _Cluster(sandbox)
         for index, (deployment, sharing) in enumerate(groupby(cases, lambda case: case.deployment)):
             objects = _render(deployment, folder)
@@ -148,7 +149,7 @@ def measure(cases: Sequence[Case], folder: Path) -> Iterator[tuple[Case, Path]]:
 
 
 class _Cluster:
-    def __init__(self, sandbox: api.Sandbox) -> None:
+    def __init__(self, sandbox: Sandbox) -> None:
         namespace = f"dynorig-{_STACK}"
         self._command = [str(sandbox.kubectl_bin / "kubectl"), f"--kubeconfig={sandbox.kubeconfig}", "-n", namespace]
         self._api = KubeApi(Connection(namespace=namespace, kubeconfig=str(sandbox.kubeconfig)))

@@ -11,12 +11,12 @@ from pathlib import Path
 
 from bench.commands import DYNORIG
 from bench.pair import Pair
-from dynorig.cli.progress import Progress
 from dynorig.lifecycle.folders import locked
 from dynorig.lifecycle.interrupts import Interrupts
 from dynorig.lifecycle.rounds import RunRequest
 from dynorig.lifecycle.run import run_in_turn
 from dynorig.lifecycle.stacks import StackRef
+from dynorig.progress import Progress
 from dynorig.tune import tuner
 from dynorig.tune.prepare import prepare
 from dynorig.tune.trials import Tuning, measured_of

@@ -14,13 +14,14 @@ from datetime import UTC, datetime
 import pytest
 import yaml
 
-from dynorig import tools
 from dynorig.automation.workspace import scratch_variables
 from dynorig.config.load import load_plan
 from dynorig.lifecycle.teardown import INTERRUPTED
 from dynorig.program.placement import worker_placement
 from dynorig.program.preparation import trial_pods
 from dynorig.sandbox.handle import as_namespace_root
+from dynorig.tools.installers import pulumi_bin
+from dynorig.tools.pulumi_plugin import kubernetes_plugin_bin
 from dynorig_components.admission_check import warn_of_pods
 from dynorig_components.kube.admission import try_pods
 from dynorig_components.manifests.pods import PodSetup
@@ -44,7 +45,7 @@ class Team(Project):
     def __init__(self, folder, cluster, namespace):
         super().__init__(folder)
         self.namespace = namespace
-        path = [tools.pulumi_bin(print), tools.kubernetes_plugin_bin(print), cluster.kubectl_bin]
+        path = [pulumi_bin(print), kubernetes_plugin_bin(print), cluster.kubectl_bin]
         variables = scratch_variables(self.home / "pulumi", path)
         self.env |= variables | {
             "PATH": f"{self.env['PATH']}:{variables['PATH']}",

@@ -12,8 +12,8 @@ from tests.e2e.harness import eventually
 OWNER = """
 import pathlib, sys, time
 from dynorig.config.load import load_plan
-from dynorig.sandbox import api
-sandbox = api.start(pathlib.Path(sys.argv[1]), hardware=load_plan("b200").hardware, progress=print)
+from dynorig.sandbox import launch
+sandbox = launch.start(pathlib.Path(sys.argv[1]), hardware=load_plan("b200").hardware, progress=print)
 print("is up", flush=True)
 time.sleep(600)
 """

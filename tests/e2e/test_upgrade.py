@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from dynorig import tools
+from dynorig.tools.pulumi_plugin import kubernetes_plugin_bin
 from dynorig_components.kube.api import Connection, KubeApi
 from tests.e2e.harness import ROOT, SMALL, eventually, write_trace
 from tests.upgrade.releases import RELEASED
@@ -40,7 +40,7 @@ def released(project, source):
     """The environment in which `dynorig` is the released commit."""
     return {
         "PYTHONPATH": os.pathsep.join(str(source / folder) for folder in ("infra", "components", "perf")),
-        "PATH": f"{project.env['PATH']}:{tools.kubernetes_plugin_bin(print)}",  # So that it builds none of its own.
+        "PATH": f"{project.env['PATH']}:{kubernetes_plugin_bin(print)}",  # So that it builds none of its own.
     }
 
 

@@ -16,15 +16,16 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[2]))
 
-from dynorig.sandbox import api
+from dynorig.sandbox import launch
 from dynorig.sandbox.cluster import ControllerClient
+from dynorig.sandbox.handle import Sandbox
 from dynorig.sandbox.mocks.relay import Relay
 from dynorig.sandbox.node import boot, main
 from dynorig.sandbox.operator import admission
 from tests.faults.hub import FaultyHub, HubRule
 
 
-class FaultySandbox(api.Sandbox):
+class FaultySandbox(Sandbox):
     def pause_operator(self):
         """Nothing is reconciled and the webhook is down, until `resume_operator`."""
         self._send("pause_operator", True)
@@ -54,7 +55,7 @@ class FaultySandbox(api.Sandbox):
 
 @contextlib.contextmanager
 def faulty_sandbox(folder, hardware):
-    with api.start(folder, hardware=hardware, progress=print, node_program=[__file__]) as sandbox:
+    with launch.start(folder, hardware=hardware, progress=print, node_program=[__file__]) as sandbox:
         yield FaultySandbox(sandbox.folder)
 
 

@@ -9,5 +9,5 @@ runs:
     - shell: bash
       run: |
         make venv
-        .venv/bin/python -c 'from dynorig.tools import pulumi_bin; print(pulumi_bin(lambda _: None))' >>"$GITHUB_PATH"
+        .venv/bin/python -c 'from dynorig.tools.installers import pulumi_bin; print(pulumi_bin(lambda _: None))' >>"$GITHUB_PATH"
         echo "$PWD/.venv/bin" >>"$GITHUB_PATH"

@@ -13,9 +13,9 @@ from typing import Any
 import psutil
 from pulumi import automation
 
-from dynorig.automation.progress import Progress
 from dynorig.automation.workspace import explained
 from dynorig.config.invocation import ALONE, INVOCATION_VARIABLE, Graph, Graphs, ProgramInvocation, split_resource_name
+from dynorig.progress import Progress
 from dynorig_perf import events
 from dynorig_perf.errors import RunError
 

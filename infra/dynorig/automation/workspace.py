@@ -16,13 +16,14 @@ from pulumi import automation
 from pulumi.automation.errors import create_command_error
 from semver import VersionInfo
 
-from dynorig import tools
 from dynorig.automation.state import secrets_settings
 from dynorig.config.invocation import INVOCATION_VARIABLE, ProgramInvocation
 from dynorig.config.stack_file import PROGRAM, StackFile, find_root
 from dynorig.tools.cache import state_home
-from dynorig.tools.installers import PULUMI_VERSION
+from dynorig.tools.installers import PULUMI_VERSION, pulumi_bin
+from dynorig.tools.pulumi_plugin import kubernetes_plugin_bin
 from dynorig_perf.errors import InputError, RunError
+from dynorig_perf.events import Printer
 
 _UPDATES = {"up", "preview", "refresh", "destroy"}
 _running_updates: set[subprocess.Popen[str]] = set()
@@ -93,10 +94,10 @@ def scratch_stack(
     path: Sequence[Path] = (),
     python: str = sys.executable,
     env: Mapping[str, str] | None = None,
-    progress: tools.Progress = lambda _: None,
+    progress: Printer = lambda _: None,
 ) -> automation.Stack:
     """Opens a copy of the stack in `folder`, apart from all tracked files and real state. Plugins are on `path`."""
-    cli = tools.pulumi_bin(progress)
+    cli = pulumi_bin(progress)
     project = _generated_project(folder / "project", stack_file, root)
     variables = scratch_variables(folder, [*path, cli]) | {
         "PULUMI_PYTHON_CMD": python,
@@ -126,14 +127,14 @@ def scratch_variables(folder: Path, path: Sequence[Path]) -> dict[str, str]:
     }
 
 
-def user_stack(stack_file: StackFile, *, root: Path, create: bool, progress: tools.Progress) -> automation.Stack | None:
+def user_stack(stack_file: StackFile, *, root: Path, create: bool, progress: Printer) -> automation.Stack | None:
     """The stack that bare Pulumi sees. None if it does not exist and is not to be created."""
     # A stack's name is unique in its backend, so outside a project one folder can hold every stack's salt.
     project = root if _in_project(stack_file, root) else _generated_project(state_home() / "project", stack_file, root)
     return _in_user_backend(stack_file.name, project, create=create, progress=progress)
 
 
-def stack_from_state(name: str, folder: Path, *, root: Path, progress: tools.Progress) -> automation.Stack | None:
+def stack_from_state(name: str, folder: Path, *, root: Path, progress: Printer) -> automation.Stack | None:
     """The user's stack, opened in `folder` without its stack file. It can be read and destroyed, but not updated."""
     project = _generated_project(folder, StackFile(name, None, {}), root, **_backend_setting(root))
     stack = _in_user_backend(name, project, create=False, progress=progress)
@@ -169,10 +170,10 @@ def _in_project(stack_file: StackFile, root: Path) -> bool:
     return stack_file.path is not None and find_root(root) == root
 
 
-def _in_user_backend(name: str, project: Path, *, create: bool, progress: tools.Progress) -> automation.Stack | None:
+def _in_user_backend(name: str, project: Path, *, create: bool, progress: Printer) -> automation.Stack | None:
     own = shutil.which("pulumi")
-    cli = Path(own) if own else tools.pulumi_bin(progress) / "pulumi"
-    path = [os.environ.get("PATH", os.defpath), str(cli.parent), str(tools.kubernetes_plugin_bin(progress))]
+    cli = Path(own) if own else pulumi_bin(progress) / "pulumi"
+    path = [os.environ.get("PATH", os.defpath), str(cli.parent), str(kubernetes_plugin_bin(progress))]
     variables = {"PATH": os.pathsep.join(path), "PULUMI_PYTHON_CMD": sys.executable}
     try:
         return _open(name, project, PulumiCli(cli, "" if own else PULUMI_VERSION), variables, progress, create=create)
@@ -187,7 +188,7 @@ def _open(
     project: Path,
     command: PulumiCli,
     variables: Mapping[str, str],
-    progress: tools.Progress,
+    progress: Printer,
     *,
     create: bool = True,
 ) -> automation.Stack:

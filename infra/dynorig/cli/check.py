@@ -91,9 +91,9 @@ def preview(
     sandbox: Sandbox = False,
 ) -> None:
     """Show what an update would do, as Markdown. It needs no credentials."""
-    from dynorig.cli.progress import Progress
     from dynorig.preview.comparison import open_comparison
     from dynorig.preview.markdown import render
+    from dynorig.progress import Progress
 
     with open_comparison(stack, base, sets=sets or [], sandbox=sandbox, progress=Progress()) as comparison:
         typer.echo(comparison.pulumi_plan() if as_json else render(comparison.outcome()))

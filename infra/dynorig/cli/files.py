@@ -80,7 +80,7 @@ def import_(
     output_column: Annotated[str | None, typer.Option(metavar="NAME", help="That of output tokens.")] = None,
 ) -> None:
     """Turn a request log or a CSV file into a trace of lengths, arrival times and prefix hashes, with no text."""
-    from dynorig.cli.progress import Progress
+    from dynorig.progress import Progress
     from dynorig_perf.traffic.importer import import_log
     from dynorig_perf.traffic.logs import Columns
 
@@ -110,10 +110,10 @@ def export(
     sandbox: Sandbox = False,
 ) -> None:
     """Write a Kustomize folder that serves the model, with its commit pinned and nothing of the benchmark."""
-    from dynorig.cli.progress import Progress
     from dynorig.config.load import load_settings
     from dynorig.export.folder import export_stack
-    from dynorig.sandbox.api import hub_commit
+    from dynorig.progress import Progress
+    from dynorig.sandbox.launch import hub_commit
 
     settings, progress = load_settings(stack, sets=sets or [], sandbox=sandbox), Progress()
     print(export_stack(settings, stack, out, partial(hub_commit, progress=progress), progress), end="")

@@ -55,9 +55,9 @@ def measure(
 
     from rich.console import Console
 
-    from dynorig.cli.progress import Progress
     from dynorig.measure import run
     from dynorig.measure.settings import gpu_ids, metrics_url, read_api_key
+    from dynorig.progress import Progress
     from dynorig_perf import events
     from dynorig_perf.report.terminal import show
     from dynorig_perf.secrets import redact

@@ -18,29 +18,31 @@ _EXAMPLE = "config: {dynorig:recipe: b200, dynorig:cluster: {kind: sandbox}}"
 @app.command()
 def setup() -> None:
     """Install the sandbox's tools now, rather than on first use."""
-    from dynorig import tools
-    from dynorig.cli.progress import Progress
-    from dynorig.sandbox import api
+    from dynorig.progress import Progress
+    from dynorig.sandbox import launch
+    from dynorig.sandbox.support import require_support
+    from dynorig.tools.installers import pulumi_bin
 
     progress = Progress()
-    tools.pulumi_bin(progress)
+    pulumi_bin(progress)
     try:
-        api.require_support()
+        require_support()
     except RunError as reason:
         progress(str(reason), "yellow")  # Real stacks need no sandbox.
         return
-    api.install(progress)
+    launch.install(progress)
 
 
 @app.command()
 def up() -> None:
     """Start a sandbox, create the stack `sandbox`, and print the exports: eval "$(dynorig sandbox up)"."""
-    from dynorig import tools
     from dynorig.automation.workspace import scratch_variables
-    from dynorig.cli.progress import Progress
     from dynorig.config.invocation import SANDBOX_VARIABLE
     from dynorig.config.stack_file import find_root
     from dynorig.lifecycle.stacks import HELD, open_for_deploying, sandbox_stack
+    from dynorig.progress import Progress
+    from dynorig.tools.installers import pulumi_bin
+    from dynorig.tools.pulumi_plugin import kubernetes_plugin_bin
 
     ref, project = sandbox_stack(_STACK), find_root(Path.cwd())
     with open_for_deploying(ref, Progress(), keep=True) as stack:
@@ -49,7 +51,7 @@ def up() -> None:
         if not (folder / HELD).exists():
             _forget_salt(project)
             (folder / HELD).touch()
-        path = [tools.pulumi_bin(progress), tools.kubernetes_plugin_bin(progress), stack.sandbox.kubectl_bin]
+        path = [pulumi_bin(progress), kubernetes_plugin_bin(progress), stack.sandbox.kubectl_bin]
         variables = scratch_variables(folder / "pulumi", [*path, Path(sys.executable).parent])
         variables |= {"KUBECONFIG": str(stack.sandbox.kubeconfig), SANDBOX_VARIABLE: str(folder)}
     for name, value in variables.items():
@@ -63,13 +65,13 @@ def up() -> None:
 @app.command()
 def down() -> None:
     """Stop every sandbox that this project has left running. Results stay."""
-    from dynorig.cli.progress import Progress
     from dynorig.config.stack_file import find_root
-    from dynorig.sandbox import api
+    from dynorig.progress import Progress
+    from dynorig.sandbox.handle import attach
     from dynorig.tools.cache import kept_sandboxes
 
     progress, root = Progress(), find_root(Path.cwd())
-    running = [found for folder in kept_sandboxes(root or Path.cwd()).glob("*") if (found := api.attach(folder))]
+    running = [found for folder in kept_sandboxes(root or Path.cwd()).glob("*") if (found := attach(folder))]
     for sandbox in running:
         sandbox.stop()
     _forget_salt(root)

@@ -5,8 +5,8 @@ import signal
 import sys
 from typing import Any
 
-from dynorig.cli.progress import Progress
 from dynorig.lifecycle.interrupts import Abandoned, Interrupts
+from dynorig.progress import Progress
 
 
 def attend(down_command: str) -> tuple[Progress, Interrupts]:

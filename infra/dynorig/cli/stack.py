@@ -10,8 +10,8 @@ from dynorig_perf.errors import InputError, RunError
 from dynorig_perf.text import printable
 
 if TYPE_CHECKING:
-    from dynorig.cli.progress import Progress
     from dynorig.lifecycle.runner import Summary
+    from dynorig.progress import Progress
 
 
 def run(
@@ -122,10 +122,10 @@ def status(
     sandbox: Sandbox = False,
 ) -> None:
     """Show what is running, what it costs and until when."""
-    from dynorig.cli.progress import Progress
     from dynorig.clusters import describe_clusters
     from dynorig.lifecycle.stacks import find_stack
     from dynorig.lifecycle.status import status
+    from dynorig.progress import Progress
 
     if stack is None:
         if sets or sandbox:
@@ -149,9 +149,9 @@ def logs(
     sandbox: Sandbox = False,
 ) -> None:
     """Print the logs of a stack's workers, frontend and Jobs."""
-    from dynorig.cli.progress import Progress
     from dynorig.lifecycle.stacks import find_stack
     from dynorig.lifecycle.status import logs
+    from dynorig.progress import Progress
 
     ref = find_stack(stack, sets=sets or (), sandbox=sandbox)
     for name, line in logs(ref, Progress(), follow=follow, tail=tail, pod=pod):
@@ -169,9 +169,9 @@ def smoke(
     sandbox: Sandbox = False,
 ) -> None:
     """Send a prompt to a running stack, and print the answer. With no option, also run the stack's probes."""
-    from dynorig.cli.progress import Progress
     from dynorig.lifecycle.stacks import find_stack
     from dynorig.lifecycle.status import running_server
+    from dynorig.progress import Progress
     from dynorig_perf.probes.features import describe
 
     names, progress = _probe_names(probe or []), Progress()

@@ -89,7 +89,7 @@ def predict(
     """Rank a stack's variants on a CPU, by replaying its workload in virtual time."""
     from rich.console import Console
 
-    from dynorig.cli.progress import Progress
+    from dynorig.progress import Progress
     from dynorig.tune.predict import shortlist
     from dynorig.tune.variants import expand
     from dynorig_perf.report.terminal import show_table

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Protocol
@@ -12,6 +12,7 @@ from dynorig.config.plan import Plan, parse_deadline
 from dynorig_components.specs.cluster import ExistingSpec
 from dynorig_components.specs.hardware import HardwareSpec
 from dynorig_perf.errors import Problem, RunError
+from dynorig_perf.events import Printer
 
 if TYPE_CHECKING:
     import pulumi
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
     from dynorig_components.kube.api import Connection
     from dynorig_components.kube.release import Servers
 
-Progress = Callable[[str], None]
 StateResources = Sequence[Mapping[str, Any]]
 
 
@@ -178,13 +178,13 @@ class Cluster(Protocol):
         With `deploying`, it also rejects a cluster that the stack would create but that exists outside its state.
         """
 
-    def release(self, progress: Progress) -> datetime | None:
+    def release(self, progress: Printer) -> datetime | None:
         """Turns the GPUs off without Pulumi. It is safe to call again. Returns when billing stopped, if known."""
 
-    def wake(self, connection: Connection, progress: Progress) -> None:
+    def wake(self, connection: Connection, progress: Printer) -> None:
         """Makes pods that need no GPU run again, if the cluster has turned their node off for being idle."""
 
-    def ask_price(self, progress: Progress) -> Price | None:
+    def ask_price(self, progress: Printer) -> Price | None:
         """The most that the plan's GPU nodes will cost an hour, if the cloud tells before they start."""
 
     def status(self) -> list[str]:
@@ -193,10 +193,10 @@ class Cluster(Protocol):
     def leftovers(self) -> list[str]:
         """What still exists outside Kubernetes, one line each, with the highest cost first."""
 
-    def remove_orphans(self, progress: Progress) -> bool:
+    def remove_orphans(self, progress: Printer) -> bool:
         """Deletes what is the stack's but is missing from its state, as after a killed update. True if any was."""
 
-    def remove_without_state(self, progress: Progress) -> None:
+    def remove_without_state(self, progress: Printer) -> None:
         """Deletes everything that carries the stack's tag, whatever a state elsewhere may say."""
 
     def explain_failure(self, text: str) -> str | None:
@@ -230,7 +230,7 @@ class ClusterKind(Protocol):
         """None if the speed and the price of the cluster's storage are not known."""
 
     def require_access(
-        self, plan: Plan, gpu_minutes: float | None, warn: Progress, *, profile: str | None, from_scratch: bool
+        self, plan: Plan, gpu_minutes: float | None, warn: Printer, *, profile: str | None, from_scratch: bool
     ) -> None:
         """Raises RunError if this machine would lose its access before it could turn rented GPUs off.
 

@@ -4,7 +4,7 @@ import copy
 import hashlib
 import textwrap
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from dynorig.config.load import StackSettings
@@ -21,6 +21,7 @@ from dynorig_components.manifests.pods import HTTP_PORT, Manifest, without_empty
 from dynorig_perf import store
 from dynorig_perf.atomic import write_atomically
 from dynorig_perf.errors import InputError
+from dynorig_perf.events import Printer
 from dynorig_perf.report.runs import Run, by_date
 from dynorig_perf.text import printable
 
@@ -31,7 +32,7 @@ _GROVE_FIELDS = {"providerOverride", "minAvailable", "grove"}
 
 
 def export_stack(
-    settings: StackSettings, stack: str, out: Path, sandbox_commit: SandboxCommit, progress: Callable[[str], None]
+    settings: StackSettings, stack: str, out: Path, sandbox_commit: SandboxCommit, progress: Printer
 ) -> str:
     """Writes the folder, and returns the comment at its top. `stack` is as the user typed it."""
     plan = settings.plan()
@@ -57,7 +58,7 @@ def export_stack(
     return comment
 
 
-def _valid_runs(folders: Sequence[Path], progress: Callable[[str], None]) -> list[Run]:
+def _valid_runs(folders: Sequence[Path], progress: Printer) -> list[Run]:
     """Newest first."""
     runs = []
     for file in sorted(file for folder in folders for file in folder.rglob(store.FILE_NAME)):

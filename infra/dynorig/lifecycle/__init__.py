@@ -1,1 +1,1 @@
-"""Run, park, down and status, as a library with no terminal and no signal handlers."""
+"""Run, park, down and status, as a library with no signal handlers."""

@@ -8,7 +8,6 @@ from typing import Any
 
 from pulumi.automation import ConfigValue
 
-from dynorig.automation.progress import Progress
 from dynorig.automation.state import Deployed
 from dynorig.automation.updates import LockedError
 from dynorig.clusters import NotOwnerError, kind_of
@@ -17,6 +16,7 @@ from dynorig.lifecycle.folders import locked, prepare_out
 from dynorig.lifecycle.interrupts import Interrupts
 from dynorig.lifecycle.stacks import OpenStack, StackRef, find_stack, open_existing
 from dynorig.lifecycle.teardown import INTERRUPTED, PATIENCE_SECONDS, Ending, save_result
+from dynorig.progress import Progress
 from dynorig_components.kube.api import KubeApi
 from dynorig_components.kube.results import ResultLocation
 from dynorig_components.kube.volume import CopyError

@@ -3,12 +3,13 @@
 import fcntl
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 from dynorig_perf import store
 from dynorig_perf.errors import InputError
+from dynorig_perf.events import Printer
 
 _OTHER_OUT = "Give --out another folder."
 
@@ -42,7 +43,7 @@ def locked(folder: Path | None) -> Iterator[None]:
         os.close(descriptor)
 
 
-def prepare_out(out: Path, progress: Callable[[str], None], *, also: Sequence[str] = ()) -> None:
+def prepare_out(out: Path, progress: Printer, *, also: Sequence[str] = ()) -> None:
     """Moves an earlier run's files aside, and those named in `also`. The caller holds the folder's lock."""
     try:
         aside = store.move_aside(out, also)

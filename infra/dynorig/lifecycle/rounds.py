@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from dynorig.automation.progress import Progress
 from dynorig.automation.state import Deployed
 from dynorig.checks.rules.names import longest_round_name
 from dynorig.clusters import kind_of
@@ -15,6 +14,7 @@ from dynorig.config.invocation import ALONE, Graph
 from dynorig.config.plan import Plan
 from dynorig.config.pods import worker_requests
 from dynorig.lifecycle.stacks import Failure
+from dynorig.progress import Progress
 from dynorig_components.deployment.bind import bind
 from dynorig_components.deployment.components import components_of
 from dynorig_components.deployment.rollout import restart_causes

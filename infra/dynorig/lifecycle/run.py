@@ -5,7 +5,6 @@ from contextlib import ExitStack
 from datetime import UTC, datetime
 from pathlib import Path
 
-from dynorig.automation.progress import Progress
 from dynorig.checks.findings import check
 from dynorig.clusters import kind_of
 from dynorig.config.load import ladder_plans, load_settings
@@ -14,6 +13,7 @@ from dynorig.lifecycle.interrupts import Interrupts
 from dynorig.lifecycle.rounds import RunRequest
 from dynorig.lifecycle.runner import Summary, running
 from dynorig.lifecycle.stacks import StackRef, open_for_deploying
+from dynorig.progress import Progress
 from dynorig_perf.errors import InputError
 
 _UNPARKED = "parked=false"

@@ -14,8 +14,6 @@ from typing import TYPE_CHECKING
 import filelock
 from pulumi import automation
 
-from dynorig import tools
-from dynorig.automation.progress import Progress
 from dynorig.automation.state import Deployed, read_deployed
 from dynorig.automation.updates import LockedError, Updates
 from dynorig.automation.workspace import scratch_stack, stack_from_state, user_stack
@@ -26,12 +24,14 @@ from dynorig.config.load import StackSettings, load_settings
 from dynorig.config.plan import Plan
 from dynorig.config.stack_file import REGION, StackFile, find_root, recipe_stack_name
 from dynorig.lifecycle.catalog import stack_names
+from dynorig.progress import Progress
 from dynorig.tools.cache import kept_sandboxes, state_home
+from dynorig.tools.pulumi_plugin import kubernetes_plugin_bin
 from dynorig_perf import events
 from dynorig_perf.errors import InputError, RunError
 
 if TYPE_CHECKING:
-    from dynorig.sandbox.api import Sandbox
+    from dynorig.sandbox.handle import Sandbox
 
 Failure = InputError | RunError
 
@@ -173,21 +173,24 @@ def open_for_deploying(ref: StackRef, progress: Progress, *, keep: bool) -> Iter
             yield OpenStack(ref, stack, updates, progress)
             return
 
-        from dynorig.sandbox import api
+        from dynorig.sandbox import launch
+        from dynorig.sandbox.handle import attach
+        from dynorig.sandbox.real_models import real_models_for
+        from dynorig.sandbox.support import require_support
 
         folder = kept_sandboxes(ref.root) / ref.name
-        sandbox = api.attach(folder)
+        sandbox = attach(folder)
         is_temporary = sandbox is None and not keep
         if is_temporary:
             folder = Path(tempfile.mkdtemp(prefix="dynorig-"))  # Its own, so that any number of runs can go at once.
         else:
             held.enter_context(_lock(ref.name, str(folder)))
         if sandbox is None:
-            api.require_support()
+            require_support()
             with progress.step("Starting the sandbox: a real Kubernetes cluster with no GPUs"):
-                api.install(progress)
-                real_models = api.real_models_for(plan.deployment)
-                sandbox = api.start(
+                launch.install(progress)
+                real_models = real_models_for(plan.deployment)
+                sandbox = launch.start(
                     folder,
                     hardware=plan.hardware,
                     progress=progress,
@@ -248,10 +251,10 @@ def _in_backend(held: ExitStack, ref: StackRef, progress: Progress, lock: bool) 
 
 
 def _in_kept_sandbox(held: ExitStack, ref: StackRef, progress: Progress, lock: bool) -> OpenStack | None:
-    from dynorig.sandbox import api
+    from dynorig.sandbox.handle import attach
 
     folder = kept_sandboxes(ref.root) / ref.name
-    if (sandbox := api.attach(folder)) is None:
+    if (sandbox := attach(folder)) is None:
         return None
     if lock:
         held.enter_context(_lock(ref.name, str(folder)))
@@ -263,7 +266,7 @@ def _on_sandbox(ref: StackRef, sandbox: "Sandbox", progress: Progress, *, is_tem
         sandbox.folder / "pulumi",
         ref.file,
         root=ref.root,
-        path=[tools.kubernetes_plugin_bin(progress)],
+        path=[kubernetes_plugin_bin(progress)],
         env={SANDBOX_VARIABLE: str(sandbox.folder)},
         progress=progress,
     )

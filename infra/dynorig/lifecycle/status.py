@@ -4,10 +4,10 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from dynorig.automation.progress import Progress
 from dynorig.automation.state import Deployed
 from dynorig.clusters import kind_of
 from dynorig.lifecycle.stacks import StackRef, open_existing
+from dynorig.progress import Progress
 from dynorig_components.kube.api import KubeApi
 from dynorig_components.kube.release import workers_of
 from dynorig_components.kube.serving import ProxyTransport

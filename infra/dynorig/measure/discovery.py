@@ -11,7 +11,6 @@ import httpx
 from pydantic import SecretStr
 
 from dynorig.tools.aiperf import generated_tokenizer
-from dynorig.tools.cache import Progress
 from dynorig_perf.client import (
     HEALTH,
     MODELS,
@@ -25,6 +24,7 @@ from dynorig_perf.client import (
 )
 from dynorig_perf.endpoint import V1, Abilities, ApiKey, Query
 from dynorig_perf.errors import KEY_ADVICE, InputError, RunError
+from dynorig_perf.events import Printer
 from dynorig_perf.job.readiness import is_simulated
 from dynorig_perf.records import server_message
 from dynorig_perf.secrets import redact, remember
@@ -135,7 +135,7 @@ def models_tokenizer(repository: str, aiperf: Path) -> Path | None:
     return None
 
 
-def generic_tokenizer(aiperf: Path, folder: Path, progress: Progress) -> Path:
+def generic_tokenizer(aiperf: Path, folder: Path, progress: Printer) -> Path:
     """Creates `folder` with a tokenizer that belongs to no model."""
     folder.mkdir()
     (folder / "tokenizer.json").symlink_to(generated_tokenizer(aiperf, progress, 16_384) / "tokenizer.json")

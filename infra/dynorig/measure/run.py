@@ -14,11 +14,12 @@ from dynorig.lifecycle.folders import locked, prepare_out, require_writable
 from dynorig.measure.discovery import Discovered, chosen_tokenizer, discover, generic_tokenizer, models_tokenizer
 from dynorig.measure.settings import Settings, metrics_pages, read_settings
 from dynorig.tools import aiperf
-from dynorig.tools.cache import Progress, cache_folder
+from dynorig.tools.cache import cache_folder
 from dynorig_components.deployment.telemetry import settings_of_any_server
 from dynorig_perf import costs, store
 from dynorig_perf.endpoint import ApiKey, Endpoint
 from dynorig_perf.errors import InputError, RunError
+from dynorig_perf.events import Printer
 from dynorig_perf.job.inputs import BenchmarkInput, StagedWorkload, StagingInput
 from dynorig_perf.job.stage import is_url, stage_questions, stage_workload
 from dynorig_perf.result import Result
@@ -82,7 +83,7 @@ class _UnwatchedServer:
         return True
 
 
-def measure(request: MeasureRequest, log: Progress) -> Measured:
+def measure(request: MeasureRequest, log: Printer) -> Measured:
     """Benchmarks the server and saves the result. Raises only for what goes wrong before the first point."""
     with (
         locked(request.out),
@@ -92,7 +93,7 @@ def measure(request: MeasureRequest, log: Progress) -> Measured:
         return _measure(request, Path(scratch), gpus, log)
 
 
-def _measure(request: MeasureRequest, scratch: Path, gpus: Sampler | None, log: Progress) -> Measured:
+def _measure(request: MeasureRequest, scratch: Path, gpus: Sampler | None, log: Printer) -> Measured:
     settings = read_settings(request.like, request.sets, request.cwd)
     for warning in settings.warnings:
         log(f"warning: {warning}")
@@ -185,7 +186,7 @@ def _staging_folder(source: str | None, scratch: Path) -> Path:
     return folder
 
 
-def _stage(workload: WorkloadSpec, context: int | None, scratch: Path, log: Progress) -> StagedWorkload | None:
+def _stage(workload: WorkloadSpec, context: int | None, scratch: Path, log: Printer) -> StagedWorkload | None:
     if workload.source:
         folder = _staging_folder(workload.source, scratch)
         return stage_workload(StagingInput(workload=workload, context_length=context), folder, log)

@@ -4,7 +4,7 @@ import functools
 import os
 import re
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,6 +23,7 @@ from dynorig.config.validation import problems_of
 from dynorig_perf.client import NoReplyError, concurrently, in_background
 from dynorig_perf.endpoint import ApiKey, Endpoint
 from dynorig_perf.errors import InputError, Problem, explain
+from dynorig_perf.events import Printer
 from dynorig_perf.model import Spec
 from dynorig_perf.secrets import remember
 from dynorig_perf.specs import BenchmarkSpec, WorkloadSpec
@@ -144,7 +145,7 @@ def gpu_ids(text: str | None) -> list[str]:
     return ids
 
 
-def metrics_pages(endpoint: Endpoint, given: Sequence[str], note: Callable[[str], None]) -> list[MetricsUrl]:
+def metrics_pages(endpoint: Endpoint, given: Sequence[str], note: Printer) -> list[MetricsUrl]:
     """The pages to poll.
 
     The server's own is left out if it has no known metric, as on a hosted API, or if the given ones show servers of

@@ -10,13 +10,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from dynorig import tools
 from dynorig.config.recipes import SOURCED_SECTIONS
 from dynorig.diffs import Field, differences
 from dynorig.preview.changes import Change
 from dynorig.preview.rehearsal import Rehearsal, without_credentials
 from dynorig.preview.side import Revision, examine
 from dynorig_perf.errors import InputError, RunError
+from dynorig_perf.events import Printer
 from dynorig_perf.secrets import redact_tree
 
 _OFFLINE = {"GIT_LFS_SKIP_SMUDGE": "1", "GIT_NO_LAZY_FETCH": "1", "GIT_OPTIONAL_LOCKS": "0"}
@@ -58,7 +58,7 @@ class Comparison:
 
 @contextmanager
 def open_comparison(
-    stack: str, ref: str | None, *, sets: Sequence[str], sandbox: bool, progress: tools.Progress
+    stack: str, ref: str | None, *, sets: Sequence[str], sandbox: bool, progress: Printer
 ) -> Iterator[Comparison]:
     cwd = Path.cwd()
     with (

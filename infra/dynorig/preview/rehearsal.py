@@ -10,7 +10,6 @@ from typing import Any
 
 from pulumi import automation
 
-from dynorig import tools
 from dynorig.automation.workspace import explained, scratch_stack
 from dynorig.config.invocation import INVOCATION_VARIABLE, SANDBOX_VARIABLE, ProgramInvocation
 from dynorig.config.stack_file import REGION
@@ -18,6 +17,7 @@ from dynorig.offline.provider import plugins
 from dynorig.preview.changes import Change, changes_of
 from dynorig.preview.side import Revision, python_path
 from dynorig_perf.errors import RunError
+from dynorig_perf.events import Printer
 from dynorig_perf.secrets import SECRET_PREFIX
 
 _PRIVATE = ("AWS_", "HF_", "HUGGING_FACE_", "KUBE", "PULUMI_", SECRET_PREFIX, INVOCATION_VARIABLE, SANDBOX_VARIABLE)
@@ -38,7 +38,7 @@ def without_credentials() -> Iterator[None]:
 class Rehearsal:
     folder: Path
     sandbox: bool = False
-    progress: tools.Progress = lambda _: None
+    progress: Printer = lambda _: None
 
     def up(self, revision: Revision, sets: Sequence[str] = ()) -> list[Change]:
         """Runs an update and returns its changes. A preview would report more: it cannot know what a Job finds."""

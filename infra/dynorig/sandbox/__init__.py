@@ -1,1 +1,1 @@
-"""A real one-node Kubernetes cluster in private namespaces. Its interface is `dynorig.sandbox.api`."""
+"""A real one-node Kubernetes cluster in private namespaces. `launch` starts one, and `handle` finds and stops it."""

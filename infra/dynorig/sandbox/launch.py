@@ -18,16 +18,18 @@ from dynorig.sandbox.real_models import gguf_files, real_models_for, real_reposi
 from dynorig.sandbox.settings import NodeSettings
 from dynorig.sandbox.support import INSTEAD, program, require_support, search_path
 from dynorig.sandbox.toolbox import llama_cpp, toolbox
-from dynorig.tools import Progress, kubernetes_plugin_bin, pulumi_bin
+from dynorig.tools.installers import pulumi_bin
+from dynorig.tools.pulumi_plugin import kubernetes_plugin_bin
 from dynorig_components.specs.deployment import ModelDeployment
 from dynorig_components.specs.download import Checkpoint
 from dynorig_components.specs.hardware import HardwareSpec
 from dynorig_perf.errors import RunError
+from dynorig_perf.events import Printer
 
 START_SECONDS = 240
 
 
-def install(progress: Progress) -> None:
+def install(progress: Printer) -> None:
     """Installs everything that a run on the sandbox needs, except real models."""
     pulumi_bin(progress)
     toolbox(progress)
@@ -38,7 +40,7 @@ def start(
     folder: Path,
     *,
     hardware: HardwareSpec,
-    progress: Progress,
+    progress: Printer,
     detach: bool = False,
     real_models: Sequence[Checkpoint] = (),
     deployment: ModelDeployment | None = None,
@@ -87,7 +89,7 @@ def start(
     return sandbox
 
 
-def hub_commit(repository: str, deployment: ModelDeployment, progress: Progress) -> str:
+def hub_commit(repository: str, deployment: ModelDeployment, progress: Printer) -> str:
     """The commit that the mock hub of this deployment's sandbox has for any branch of the repository."""
     real = real_repositories(real_models_for(deployment), progress)
     return Repositories(toolbox(progress).tokenizer, _gguf_files(deployment), real)[repository].commit

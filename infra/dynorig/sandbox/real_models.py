@@ -6,10 +6,11 @@ from pathlib import Path
 import yaml
 
 from dynorig.sandbox.toolbox import HOST_SCRIPTS, llama_cpp
-from dynorig.tools.cache import Progress, installed, run
+from dynorig.tools.cache import installed, run
 from dynorig.tools.installers import node_tools, venv_tool
 from dynorig_components.specs.deployment import ModelDeployment
 from dynorig_components.specs.download import Checkpoint
+from dynorig_perf.events import Printer
 
 SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _GGUF = "model-Q4_K_M.gguf"
@@ -22,7 +23,7 @@ def real_models_for(deployment: ModelDeployment) -> list[Checkpoint]:
     return list(deployment.checkpoints) if file.lower() == wanted.lower() and not deployment.gpus else []
 
 
-def real_repositories(wanted: Sequence[Checkpoint], progress: Progress) -> dict[str, dict[str, str]]:
+def real_repositories(wanted: Sequence[Checkpoint], progress: Printer) -> dict[str, dict[str, str]]:
     """Each repository's files: the real tokenizer, and the converted model under the name that is asked for."""
     if not wanted:
         return {}
@@ -35,7 +36,7 @@ def real_repositories(wanted: Sequence[Checkpoint], progress: Progress) -> dict[
     }
 
 
-def _converted(progress: Progress) -> Path:
+def _converted(progress: Printer) -> Path:
     script = HOST_SCRIPTS / "convert_model.py"
 
     def build(folder: Path) -> None:

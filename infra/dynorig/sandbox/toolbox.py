@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dynorig.tools.aiperf import generated_tokenizer
-from dynorig.tools.cache import Progress, installed
+from dynorig.tools.cache import installed
 from dynorig.tools.installers import (
     compile_standard_library,
     conda_install,
@@ -16,6 +16,7 @@ from dynorig.tools.installers import (
     pip_install,
     venv_tool,
 )
+from dynorig_perf.events import Printer
 
 HOST_SCRIPTS = Path(__file__).parent / "scripts"
 
@@ -31,11 +32,11 @@ class Toolbox:
     tokenizer: Path
 
 
-def llama_cpp(progress: Progress) -> Path:
+def llama_cpp(progress: Printer) -> Path:
     return conda_tool("llama-cpp", ["llama.cpp ==9222 cpu*"], progress, what="llama.cpp")
 
 
-def toolbox(progress: Progress) -> Toolbox:
+def toolbox(progress: Printer) -> Toolbox:
     """Installs whatever is missing."""
     node = node_tools(progress)
     python = node / "bin/python3"
@@ -46,7 +47,7 @@ def toolbox(progress: Progress) -> Toolbox:
         return Toolbox(node, slim_python.result(), dynamo.result(), aiperf, generated_tokenizer(aiperf, progress, 4096))
 
 
-def _slim_python(progress: Progress) -> Path:
+def _slim_python(progress: Printer) -> Path:
     specs, pins = ["python 3.10.*"], pins_file("hub")
 
     def build(folder: Path) -> None:

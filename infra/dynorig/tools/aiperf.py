@@ -3,14 +3,15 @@
 import sys
 from pathlib import Path
 
-from dynorig.tools.cache import Progress, cache_folder, installed, run
+from dynorig.tools.cache import cache_folder, installed, run
 from dynorig.tools.installers import venv_tool
+from dynorig_perf.events import Printer
 
 VERSION = "0.11.0"
 _TRAINER = Path(__file__).with_name("train_tokenizer.py")
 
 
-def aiperf_environment(progress: Progress) -> Path:
+def aiperf_environment(progress: Printer) -> Path:
     """A virtual environment. One that the sandbox or another Python installed is reused, as it takes 0.8 GB."""
     for found in sorted(cache_folder().glob(f"aiperf-*/lib/*/site-packages/aiperf-{VERSION}.dist-info")):
         folder = found.parents[3]
@@ -21,7 +22,7 @@ def aiperf_environment(progress: Progress) -> Path:
     return venv_tool("aiperf", python, progress, what=f"AIPerf {VERSION}")
 
 
-def generated_tokenizer(aiperf: Path, progress: Progress, vocabulary: int) -> Path:
+def generated_tokenizer(aiperf: Path, progress: Printer, vocabulary: int) -> Path:
     """A folder that holds `tokenizer.json`."""
 
     def build(folder: Path) -> None:

@@ -10,8 +10,7 @@ from pathlib import Path
 import filelock
 
 from dynorig_perf.errors import RunError
-
-Progress = Callable[[str], None]
+from dynorig_perf.events import Printer
 
 
 def cache_folder() -> Path:
@@ -21,7 +20,7 @@ def cache_folder() -> Path:
     return (Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "dynorig").resolve()
 
 
-def installed(name: str, pins: Iterable[str], build: Callable[[Path], None], progress: Progress, *, what: str) -> Path:
+def installed(name: str, pins: Iterable[str], build: Callable[[Path], None], progress: Printer, *, what: str) -> Path:
     """Returns the cache folder for these pins, and calls `build` to fill it the first time.
 
     Environments cannot be moved, so `build` works in place. A marker file, written last, shows that it finished.

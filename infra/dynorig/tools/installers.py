@@ -5,7 +5,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from dynorig.tools.cache import Progress, installed, run
+from dynorig.tools.cache import installed, run
+from dynorig_perf.events import Printer
 
 _NODE_PACKAGES = [
     "kubernetes-server ==1.34.3",
@@ -25,7 +26,7 @@ def conda_install(prefix: Path, specs: Sequence[str]) -> None:
     run([sys.executable, "-m", "dynorig.tools.conda_forge", prefix, *specs])
 
 
-def conda_tool(name: str, specs: Sequence[str], progress: Progress, *, what: str) -> Path:
+def conda_tool(name: str, specs: Sequence[str], progress: Printer, *, what: str) -> Path:
     return installed(name, specs, lambda folder: conda_install(folder, specs), progress, what=what)
 
 
@@ -39,7 +40,7 @@ def pip_install(python: Path, pins: Path) -> None:
     _uv("pip", "install", "--python", python, "--no-deps", "--compile-bytecode", "--requirement", pins)
 
 
-def venv_tool(name: str, python: Path, progress: Progress, *, what: str) -> Path:
+def venv_tool(name: str, python: Path, progress: Printer, *, what: str) -> Path:
     pins = pins_file(name)
 
     def build(folder: Path) -> None:
@@ -57,7 +58,7 @@ def _uv(*arguments: str | Path) -> None:
 PULUMI_VERSION = "3.125.0"
 
 
-def pulumi_bin(progress: Progress) -> Path:
+def pulumi_bin(progress: Printer) -> Path:
     """A folder that holds only the Pulumi CLI and its Python plugins."""
     specs = [f"pulumi-core =={PULUMI_VERSION}", f"pulumi-sdk-python =={PULUMI_VERSION}"]
 
@@ -72,13 +73,13 @@ def pulumi_bin(progress: Progress) -> Path:
     return installed("pulumi", specs, build, progress, what=f"the Pulumi CLI {PULUMI_VERSION}") / "bin"
 
 
-def actionlint_bin(progress: Progress) -> Path:
+def actionlint_bin(progress: Printer) -> Path:
     """A folder that holds `actionlint`, the `shellcheck` that it calls, and the `jq` that the workflows call."""
     specs = ["actionlint ==1.7.12", "shellcheck ==0.11.0", "jq ==1.8.2"]
     return conda_tool("actionlint", specs, progress, what="actionlint") / "bin"
 
 
-def node_tools(progress: Progress) -> Path:
+def node_tools(progress: Printer) -> Path:
     """The Kubernetes programs of the sandbox, and the Python on which its environments are built."""
 
     def build(folder: Path) -> None:
@@ -90,7 +91,7 @@ def node_tools(progress: Progress) -> Path:
     return installed("node", _NODE_PACKAGES, build, progress, what="Kubernetes 1.34")
 
 
-def dynamo_environment(progress: Progress) -> Path:
+def dynamo_environment(progress: Printer) -> Path:
     return venv_tool("dynamo", node_tools(progress) / "bin/python3", progress, what="Dynamo 1.6.1")
 
 

@@ -9,9 +9,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from dynorig.tools.cache import Progress, installed, run
+from dynorig.tools.cache import installed, run
 from dynorig.tools.installers import conda_tool, pulumi_bin
 from dynorig_perf.errors import RunError
+from dynorig_perf.events import Printer
 
 VERSION = "4.25.0"
 PROGRAM = "pulumi-resource-kubernetes"
@@ -26,7 +27,7 @@ _COMPILER_FLAGS = ("-gcflags=all=-N -l -dwarf=false", "-gcflags=std=-dwarf=false
 _COMPILER_MEMORY = {"GOGC": "400", "GOMEMLIMIT": "3GiB"}
 
 
-def kubernetes_plugin_bin(progress: Progress) -> Path:
+def kubernetes_plugin_bin(progress: Printer) -> Path:
     """A folder that holds `pulumi-resource-kubernetes`."""
     if on_path := shutil.which(PROGRAM):
         return Path(on_path).absolute().parent
@@ -46,7 +47,7 @@ def _plugin_folder(pulumi_home: Path) -> Path:
     return pulumi_home / "plugins" / f"resource-kubernetes-v{VERSION}"
 
 
-def _download(folder: Path, progress: Progress) -> bool:
+def _download(folder: Path, progress: Printer) -> bool:
     if os.environ.get("PULUMI_DISABLE_AUTOMATIC_PLUGIN_ACQUISITION", "").lower() not in ("", "0", "false"):
         return False
     with tempfile.TemporaryDirectory(dir=folder) as home:
@@ -62,7 +63,7 @@ def _download(folder: Path, progress: Progress) -> bool:
     return True
 
 
-def _compile(folder: Path, progress: Progress) -> None:
+def _compile(folder: Path, progress: Printer) -> None:
     go = _go(progress)
     version = f"-X github.com/pulumi/pulumi-kubernetes/provider/v4/pkg/version.Version=v{VERSION}"
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
@@ -96,7 +97,7 @@ def _trim_sdk(go: Path, module: Path, env: dict[str, str]) -> None:
     run([go, "mod", "edit", f"-replace={_SDK}=../sdk"], cwd=module, env=env)
 
 
-def package_counter(packages: set[str], progress: Progress) -> Callable[[str], None]:
+def package_counter(packages: set[str], progress: Printer) -> Callable[[str], None]:
     """Returns a reader for the output of `go build -v`, which prints each package's name as it starts on it."""
     waiting, reported_at = set(packages), time.monotonic()
 
@@ -110,7 +111,7 @@ def package_counter(packages: set[str], progress: Progress) -> Callable[[str], N
     return read
 
 
-def _go(progress: Progress) -> Path:
+def _go(progress: Printer) -> Path:
     if go := shutil.which("go"):
         with suppress(RunError):
             found = re.search(r"go(\d+)\.(\d+)", run([go, "version"]))

@@ -12,7 +12,7 @@ from typing import Any
 
 from dynorig.clusters import kind_of
 from dynorig.config.plan import Plan
-from dynorig.tools.cache import Progress, run
+from dynorig.tools.cache import run
 from dynorig.tools.installers import dynamo_environment
 from dynorig.tune import replay_script
 from dynorig.tune.replay_inputs import (
@@ -26,6 +26,7 @@ from dynorig.tune.replay_inputs import (
 from dynorig.tune.trials import Prediction
 from dynorig.tune.variants import Space, Variant, describe
 from dynorig_perf.errors import InputError, RunError
+from dynorig_perf.events import Printer
 from dynorig_perf.metrics import CompletedRequests
 from dynorig_perf.open_loop import is_overloaded
 from dynorig_perf.records import RequestOutcome, RequestRecord
@@ -114,7 +115,7 @@ class Shortlist:
         return notes
 
 
-def predict(plans: Sequence[Plan], progress: Progress) -> list[Prediction | None]:
+def predict(plans: Sequence[Plan], progress: Printer) -> list[Prediction | None]:
     """One for each plan, at its best load within the SLO. None where there is no model; `progress` is told why."""
     try:
         outcomes = predict_or_explain(plans, progress)
@@ -126,7 +127,7 @@ def predict(plans: Sequence[Plan], progress: Progress) -> list[Prediction | None
     return [each if isinstance(each, Prediction) else None for each in outcomes]
 
 
-def predict_or_explain(plans: Sequence[Plan], progress: Progress) -> list[Prediction | str]:
+def predict_or_explain(plans: Sequence[Plan], progress: Printer) -> list[Prediction | str]:
     """A text is the reason why a plan has no prediction."""
     traces = functools.cache(trace_of)
     drafts: dict[str, int] = {}
@@ -152,7 +153,7 @@ def predict_or_explain(plans: Sequence[Plan], progress: Progress) -> list[Predic
     return [outcomes.get(key, key) for key in keys]
 
 
-def shortlist(spaces: Sequence[Space], progress: Progress) -> Shortlist:
+def shortlist(spaces: Sequence[Space], progress: Printer) -> Shortlist:
     """Predicts every variant of each space. Raises InputError if none has a prediction."""
     variants = [variant for space in spaces for variant in _with_baseline(space)]
     outcomes = predict_or_explain([variant.plan for variant in variants], progress)
@@ -194,7 +195,7 @@ class _Replay:
     def __init__(self, trace: Trace, arguments: dict[str, Any], benchmark: BenchmarkSpec, gpus: int) -> None:
         self._trace, self._arguments, self._benchmark, self._gpus = trace, arguments, benchmark, gpus
 
-    def best(self, progress: Progress) -> Prediction | str:
+    def best(self, progress: Printer) -> Prediction | str:
         """The prediction at the best load or, if every load is overloaded, at the lightest."""
         spec, python = self._benchmark, dynamo_environment(progress) / "bin/python"
         points: dict[float, Prediction] = {}

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from pathlib import Path
@@ -24,6 +24,7 @@ from dynorig.tune.slices import Slice, pool_gpus, slices_of
 from dynorig.tune.trials import LoadSetting
 from dynorig.tune.variants import Overrides, Space, Variant, as_sets, describe, with_same_work
 from dynorig_perf.errors import InputError
+from dynorig_perf.events import Printer
 from dynorig_perf.secrets import redact
 
 _FOR_RELEASE = 0.03
@@ -119,7 +120,7 @@ class PreparedSearch:
 def prepare(
     space: Space,
     folder: Path,
-    progress: Callable[[str], None],
+    progress: Printer,
     *,
     budget: str | None = None,
     offline: bool = False,
@@ -238,7 +239,7 @@ def _seconds(prepared: PreparedSearch, overrides: Overrides) -> float | None:
 
 
 def _with_candidates(
-    prepared: PreparedSearch, folder: Path, progress: Callable[[str], None], *, side_by_side: bool
+    prepared: PreparedSearch, folder: Path, progress: Printer, *, side_by_side: bool
 ) -> PreparedSearch:
     variants: list[Variant] = [prepared.space.baseline, *prepared.space.challengers]
     plans = [prepared.plan_with(prepared.screening_overrides(variant.overrides)) for variant in variants]
@@ -260,7 +261,7 @@ def _with_candidates(
     return replace(prepared, candidates=candidates, screening_plans=plans)
 
 
-def _corrected(candidates: list[Candidate], sliced: Sequence[Plan], progress: Callable[[str], None]) -> list[Candidate]:
+def _corrected(candidates: list[Candidate], sliced: Sequence[Plan], progress: Printer) -> list[Candidate]:
     """Among fewer workers a request meets its cached prefix more often, which flatters some variants more."""
     if not candidates[0].predicted:
         return candidates

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
-from dynorig.automation.progress import Progress
 from dynorig.checks.findings import check
 from dynorig.config.plan import Plan
 from dynorig.lifecycle.folders import prepare_out
@@ -17,6 +16,7 @@ from dynorig.lifecycle.interrupts import Interrupts
 from dynorig.lifecycle.rounds import Outcome, RunRequest
 from dynorig.lifecycle.runner import Runner, Summary, running
 from dynorig.lifecycle.stacks import StackRef, open_for_deploying
+from dynorig.progress import Progress
 from dynorig.tune import outputs
 from dynorig.tune.costs import SLOWEST_SCREENING
 from dynorig.tune.prepare import PreparedSearch, backstop, costs_after, require_enough

@@ -5,9 +5,9 @@ import boto3
 import pytest
 from botocore.loaders import create_loader
 
-from dynorig import tools
 from dynorig.automation.workspace import scratch_variables
 from dynorig.clusters.eks import leftovers, names, pool, session
+from dynorig.tools.installers import pulumi_bin
 from tests.e2e.harness import Project
 from tests.infra.aws.engine import STATE_WRITTEN_ONCE
 from tests.infra.aws.faults import faulty_plugins
@@ -162,8 +162,6 @@ def project_on_mocks(cloud, tmp_path):
     project, programs = Project(tmp_path), faulty_plugins(tmp_path / "plugins")
     (programs / "aws").write_text("#!/bin/sh\nexit 1\n")  # It gives no token, so no request reaches Kubernetes.
     (programs / "aws").chmod(0o755)
-    project.env |= scratch_variables(
-        tmp_path / "pulumi", [programs, tools.pulumi_bin(print), project.folder / ".venv/bin"]
-    )
+    project.env |= scratch_variables(tmp_path / "pulumi", [programs, pulumi_bin(print), project.folder / ".venv/bin"])
     project.env |= {"HTTPS_PROXY": "http://127.0.0.1:9"} | STATE_WRITTEN_ONCE
     return project

@@ -4,10 +4,10 @@ import json
 import os
 import subprocess
 
-from dynorig import tools
 from dynorig.automation.workspace import scratch_stack
 from dynorig.config.invocation import INVOCATION_VARIABLE, ProgramInvocation
 from dynorig.config.stack_file import read_stack
+from dynorig.tools.installers import pulumi_bin
 from tests.infra.aws.faults import Scenario, faulty_plugins
 from tests.infra.aws.stacks import ROOT
 
@@ -65,7 +65,7 @@ class OfflineStack:
             "PULUMI_DEBUG_COMMANDS": "true",
             **STATE_WRITTEN_ONCE,
         }
-        cli = tools.pulumi_bin(lambda _: None) / "pulumi"
+        cli = pulumi_bin(lambda _: None) / "pulumi"
         arguments = [cli, *command.split(), "-s", self._name, "--non-interactive", "--event-log", log]
         done = subprocess.run(
             arguments, cwd=self._workspace.work_dir, env=env, capture_output=True, text=True, timeout=300, check=False

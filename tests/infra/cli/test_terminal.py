@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from dynorig.cli import main
 from dynorig.cli.options import down_command
-from dynorig.cli.progress import Progress
 from dynorig.config.load import load_plan
+from dynorig.progress import Progress
 from dynorig_perf.errors import InputError, RunError
 from dynorig_perf.job.runtime import say
 from dynorig_perf.text import printable

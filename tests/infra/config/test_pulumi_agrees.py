@@ -5,7 +5,7 @@ import os
 import subprocess
 
 from dynorig.config.resolve import resolve
-from dynorig.tools import pulumi_bin
+from dynorig.tools.installers import pulumi_bin
 
 STACK = """\
 config:

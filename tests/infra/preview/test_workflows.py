@@ -8,7 +8,7 @@ import subprocess
 import pytest
 import yaml
 
-from dynorig import tools
+from dynorig.tools.installers import actionlint_bin
 from tests.e2e.harness import ROOT
 
 MARKER = "<!-- dynorig-preview -->"
@@ -25,7 +25,7 @@ def script(tmp_path):
         for program, body in programs.items():
             (tmp_path / program).write_text(f"#!/bin/bash\n{body}\n")
             (tmp_path / program).chmod(0o755)
-        path = os.pathsep.join([str(tmp_path), str(tools.actionlint_bin(print)), os.environ["PATH"]])
+        path = os.pathsep.join([str(tmp_path), str(actionlint_bin(print)), os.environ["PATH"]])
         command = ["bash", ROOT / ".github/scripts" / name, *arguments]
         return subprocess.run(command, cwd=tmp_path, env={"PATH": path, **env}, capture_output=True, text=True)
 
@@ -34,7 +34,7 @@ def script(tmp_path):
 
 def test_the_workflows_pass_actionlint():
     workflows = sorted(ROOT.glob(".github/workflows/*.yml"))
-    done = subprocess.run([tools.actionlint_bin(print) / "actionlint", *workflows], capture_output=True, text=True)
+    done = subprocess.run([actionlint_bin(print) / "actionlint", *workflows], capture_output=True, text=True)
 
     assert len(workflows) == 4
     assert done.returncode == 0, done.stdout + done.stderr

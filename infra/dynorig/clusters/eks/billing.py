@@ -14,9 +14,10 @@ from dynorig.clusters.eks import names, timers
 from dynorig.clusters.eks.names import Address, stamp
 from dynorig.clusters.eks.prices import ADDRESS_USD, NAT_GATEWAY_USD, Quote, known_hardware, pool_price, standing_usd
 from dynorig.clusters.eks.session import Aws, connect, has_tag
-from dynorig.clusters.protocol import Price, Progress
+from dynorig.clusters.protocol import Price
 from dynorig.config.plan import Plan
 from dynorig_components.specs.hardware import RESERVED_PURCHASES, HardwareSpec, Purchase
+from dynorig_perf.events import Printer
 from dynorig_perf.model import Spec
 
 _EVERY_STATE = ("pending", "running", "stopping", "stopped", "shutting-down", "terminated")
@@ -97,7 +98,7 @@ def quote_nodes(args: dict[str, Any]) -> dict[str, Any]:
 
 
 def quote(
-    aws: Aws, instance_type: str, purchase: Purchase, zones: Sequence[str], at: datetime, progress: Progress
+    aws: Aws, instance_type: str, purchase: Purchase, zones: Sequence[str], at: datetime, progress: Printer
 ) -> Quote | None:
     """The price of one node that started at `at`. None if AWS does not tell, as for a Capacity Block.
 

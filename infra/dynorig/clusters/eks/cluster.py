@@ -12,9 +12,10 @@ from dynorig.clusters.eks.leftovers import find_leftovers, remove_everything, re
 from dynorig.clusters.eks.names import Address
 from dynorig.clusters.eks.prices import hourly_cost
 from dynorig.clusters.eks.session import connect
-from dynorig.clusters.protocol import NotOwnerError, Price, Progress, Stack, StateResources
+from dynorig.clusters.protocol import NotOwnerError, Price, Stack, StateResources
 from dynorig.config.plan import Plan
 from dynorig_components.kube.api import Connection, KubeApi
+from dynorig_perf.events import Printer
 
 _NOT_REMOVED = "What the stack's state lacks could not be removed"
 
@@ -37,7 +38,7 @@ class LiveEksCluster:
                     f"If its state is lost, `dynorig down {self.address.stack} --without-state` removes it."
                 )
 
-    def release(self, progress: Progress) -> datetime | None:
+    def release(self, progress: Printer) -> datetime | None:
         with connect(self.address, "The GPUs may still be on, as the pool could not be released") as aws:
             if not aws.own_cluster():
                 if not self._resources:
@@ -47,7 +48,7 @@ class LiveEksCluster:
             timers.restart_idle_timer(aws, progress)
             return ended
 
-    def wake(self, connection: Connection, progress: Progress) -> None:
+    def wake(self, connection: Connection, progress: Printer) -> None:
         with connect(self.address, "The system node could not be started") as aws:
             group = aws.pool(names.SYSTEM_POOL)
             if not group or group["scalingConfig"]["desiredSize"]:
@@ -64,7 +65,7 @@ class LiveEksCluster:
         with redirect_stdout(sys.stderr):  # The wait prints, as a step does.
             capacity.fill(request, KubeApi(connection))
 
-    def ask_price(self, progress: Progress) -> Price | None:
+    def ask_price(self, progress: Printer) -> Price | None:
         """Spot nodes get the on-demand price, which caps theirs. Their own depends on where and when they start."""
         if not (plan := self._plan) or names.purchase(plan) == "capacity-block":
             return None
@@ -80,7 +81,7 @@ class LiveEksCluster:
             aws.own_cluster()
             return [str(leftover) for leftover in find_leftovers(aws)]
 
-    def remove_orphans(self, progress: Progress) -> bool:
+    def remove_orphans(self, progress: Printer) -> bool:
         if not self._resources:
             return False
         known = _known(self._resources)
@@ -91,7 +92,7 @@ class LiveEksCluster:
                 return False
             return remove_leftovers(aws, known, progress)
 
-    def remove_without_state(self, progress: Progress) -> None:
+    def remove_without_state(self, progress: Printer) -> None:
         with connect(self.address, _NOT_REMOVED) as aws:
             aws.own_cluster()
             remove_everything(aws, progress)

@@ -8,22 +8,14 @@ from ipaddress import IPv4Network
 
 from dynorig.clusters.eks import names, sizing
 from dynorig.clusters.eks.prices import hourly_cost, weights_cost
-from dynorig.clusters.protocol import (
-    Cluster,
-    ClusterResources,
-    Price,
-    Progress,
-    Stack,
-    StackState,
-    WeightsCost,
-    wait_problems,
-)
+from dynorig.clusters.protocol import Cluster, ClusterResources, Price, Stack, StackState, WeightsCost, wait_problems
 from dynorig.config.facts import instances
 from dynorig.config.plan import Plan, parse_deadline
 from dynorig.config.validation import unknown_instance
 from dynorig_components.specs.eks import ADDRESSES_PER_NODE, OLDEST_VERSION, PRIVATE_SUBNET_BITS, EksSpec
 from dynorig_components.specs.hardware import RESERVED_PURCHASES
 from dynorig_perf.errors import Problem
+from dynorig_perf.events import Printer
 
 _PRIVATE_RANGES = [IPv4Network(text) for text in ("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "127.0.0.0/8")]
 _VPC_RANGES = [*_PRIVATE_RANGES[:3], IPv4Network("100.64.0.0/10")]
@@ -62,7 +54,7 @@ class EksKind:
         return weights_cost(plan)
 
     def require_access(
-        self, plan: Plan, gpu_minutes: float | None, warn: Progress, *, profile: str | None, from_scratch: bool
+        self, plan: Plan, gpu_minutes: float | None, warn: Printer, *, profile: str | None, from_scratch: bool
     ) -> None:
         from dynorig.clusters.eks.session import require_lasting_credentials
 

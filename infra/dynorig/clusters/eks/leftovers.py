@@ -11,8 +11,8 @@ from botocore.exceptions import ClientError
 
 from dynorig.clusters.eks import names
 from dynorig.clusters.eks.session import Aws, error_code, has_tag, wait_until
-from dynorig.clusters.protocol import Progress
 from dynorig_components.specs.eks import REGION_TAG
+from dynorig_perf.events import Printer
 
 _RETRY_SECONDS = 10
 _BUSY_SECONDS = 300
@@ -47,7 +47,7 @@ def find_leftovers(aws: Aws) -> Iterator[Leftover]:
     yield from _ec2(aws)
 
 
-def remove_leftovers(aws: Aws, known: Collection[str], progress: Progress) -> bool:
+def remove_leftovers(aws: Aws, known: Collection[str], progress: Printer) -> bool:
     """Removes those whose id is not in `known`. Returns whether there was any."""
     removed = False
     for leftover in find_leftovers(aws):
@@ -58,7 +58,7 @@ def remove_leftovers(aws: Aws, known: Collection[str], progress: Progress) -> bo
     return removed
 
 
-def remove_everything(aws: Aws, progress: Progress) -> None:
+def remove_everything(aws: Aws, progress: Printer) -> None:
     """Removes a stack that has no state. It retries, as AWS frees what a deleted resource held only after a while."""
     give_up = None
     while True:
@@ -74,7 +74,7 @@ def remove_everything(aws: Aws, progress: Progress) -> None:
         time.sleep(_RETRY_SECONDS)
 
 
-def _remove_roles(aws: Aws, progress: Progress) -> None:
+def _remove_roles(aws: Aws, progress: Printer) -> None:
     """Removes the stack's roles. They go last, because EKS needs them to delete the nodes and the cluster."""
     iam = aws.client("iam")
     for name in aws.every("iam", "list_roles", "Roles[?starts_with(RoleName, 'dynorig-')].RoleName"):

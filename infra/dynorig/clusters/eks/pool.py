@@ -9,8 +9,8 @@ from botocore.exceptions import ClientError
 
 from dynorig.clusters.eks import names
 from dynorig.clusters.eks.session import Aws, error_code, wait_until
-from dynorig.clusters.protocol import Progress
 from dynorig_perf.errors import RunError
+from dynorig_perf.events import Printer
 
 SHORTAGE = re.compile(
     "InsufficientInstanceCapacity|UnfulfillableCapacity|ReservationCapacityExceeded|InsufficientCapacity"
@@ -36,7 +36,7 @@ def scale(aws: Aws, nodes: int, name: str = names.GPU_POOL) -> ClientError | Non
     return _request(aws, name, "update_nodegroup_config", _SCALE_ATTEMPTS, scalingConfig=size)
 
 
-def stop(aws: Aws, progress: Progress, name: str = names.GPU_POOL, *, delete: bool = False) -> datetime | None:
+def stop(aws: Aws, progress: Printer, name: str = names.GPU_POOL, *, delete: bool = False) -> datetime | None:
     """Scales the pool to zero or deletes it, then terminates its instances. Returns when EC2 ended the last one."""
     pool = aws.pool(name)
     if pool and pool["status"] != "DELETING" and (delete or not _emptied(aws, name, pool, progress)):
@@ -55,7 +55,7 @@ def stop(aws: Aws, progress: Progress, name: str = names.GPU_POOL, *, delete: bo
         return None
 
 
-def move(aws: Aws, pool: dict[str, Any], subnet_id: str, progress: Progress) -> dict[str, Any]:
+def move(aws: Aws, pool: dict[str, Any], subnet_id: str, progress: Printer) -> dict[str, Any]:
     """Deletes the GPU pool with its nodes, and returns an empty one like it in another subnet.
 
     EKS cannot change a pool's subnets, and marks a pool as degraded if those of its Auto Scaling group change.
@@ -77,7 +77,7 @@ def scaling_groups(pool: dict[str, Any]) -> list[str]:
     return [group["name"] for group in pool.get("resources", {}).get("autoScalingGroups", [])]
 
 
-def _emptied(aws: Aws, name: str, pool: dict[str, Any], progress: Progress) -> bool:
+def _emptied(aws: Aws, name: str, pool: dict[str, Any], progress: Printer) -> bool:
     """Scales the pool to zero, and returns whether it is. EKS does not scale one that is half made or has failed."""
     if pool["scalingConfig"]["desiredSize"] == 0:
         return True
@@ -87,7 +87,7 @@ def _emptied(aws: Aws, name: str, pool: dict[str, Any], progress: Progress) -> b
     return scale(aws, 0, name) is None
 
 
-def _terminate(aws: Aws, name: str, pool: dict[str, Any], progress: Progress) -> datetime | None:
+def _terminate(aws: Aws, name: str, pool: dict[str, Any], progress: Printer) -> datetime | None:
     """Terminates the pool's instances. EKS would drain them first, and they would bill meanwhile."""
     for group in scaling_groups(pool):
         try:

@@ -14,9 +14,10 @@ from botocore.config import Config
 
 from dynorig.clusters.eks import names
 from dynorig.clusters.eks.names import Address, stamp
-from dynorig.clusters.protocol import NotOwnerError, Progress
+from dynorig.clusters.protocol import NotOwnerError
 from dynorig_components.kube.waits import pause
 from dynorig_perf.errors import RunError
+from dynorig_perf.events import Printer
 
 _CONFIG = Config(retries={"mode": "standard", "total_max_attempts": 4}, connect_timeout=10, read_timeout=30)
 _IMPATIENT = Config(retries={"mode": "standard", "total_max_attempts": 2}, connect_timeout=3, read_timeout=10)
@@ -166,7 +167,7 @@ def wait_until(done: Callable[[], bool], what: str) -> None:
         pause(_POLL_SECONDS)
 
 
-def require_lasting_credentials(profile: str | None, needed: timedelta, warn: Progress) -> None:
+def require_lasting_credentials(profile: str | None, needed: timedelta, warn: Printer) -> None:
     """Raises RunError if the credentials cannot renew themselves and expire within `needed`. It makes no request."""
     source, settings, keys = _fixed_credentials(profile)
     if not any(value for key, value in settings.items() if key.lower() in ("aws_session_token", "aws_security_token")):

@@ -14,8 +14,8 @@ from dynorig.clusters.eks.names import Address, stamp
 from dynorig.clusters.eks.pool import scaling_groups
 from dynorig.clusters.eks.prices import IDLE_LIMIT
 from dynorig.clusters.eks.session import Aws, connect, error_code
-from dynorig.clusters.protocol import Progress
 from dynorig_perf.errors import RunError
+from dynorig_perf.events import Printer
 from dynorig_perf.model import Spec
 
 _ACTION = "dynorig-off"
@@ -51,7 +51,7 @@ def set_deadline(aws: Aws, end: datetime | None) -> None:
     _set_action(aws, names.SYSTEM_POOL, end and end + IDLE_LIMIT)
 
 
-def restart_idle_timer(aws: Aws, progress: Progress) -> None:
+def restart_idle_timer(aws: Aws, progress: Printer) -> None:
     """Turns the system node off a day from now. It never raises, so that it cannot fail the GPUs' release."""
     try:
         _set_action(aws, names.SYSTEM_POOL, datetime.now(UTC) + IDLE_LIMIT)

@@ -4,12 +4,13 @@ import contextlib
 from dataclasses import dataclass
 from datetime import datetime
 
-from dynorig.clusters.protocol import Price, Progress, StackState
+from dynorig.clusters.protocol import Price, StackState
 from dynorig_components.kube.api import Connection, KubeApi, Object
 from dynorig_components.kube.lease import read_lease
 from dynorig_components.kube.release import release_workers, workers_of
 from dynorig_components.manifests.pods import GPU
 from dynorig_perf.errors import InputError, RunError
+from dynorig_perf.events import Printer
 from dynorig_perf.job import guard
 from dynorig_perf.job.readiness import is_follower
 
@@ -28,16 +29,16 @@ class ExistingCluster:
     def check_owner(self, *, deploying: bool = False) -> None:
         """The stack changes only the objects in its own state."""
 
-    def release(self, progress: Progress) -> datetime | None:
+    def release(self, progress: Printer) -> datetime | None:
         if self.deployed and self.deployed.connection:
             api = KubeApi(self.deployed.connection, patience_seconds=_PATIENCE_SECONDS)
             release_workers(api, self.deployed.servers, progress=progress)
         return self._released_by_guard()[0]
 
-    def wake(self, connection: Connection, progress: Progress) -> None:
+    def wake(self, connection: Connection, progress: Printer) -> None:
         """The stack turns no node off."""
 
-    def ask_price(self, progress: Progress) -> Price | None:
+    def ask_price(self, progress: Printer) -> Price | None:
         return None
 
     def status(self) -> list[str]:
@@ -69,10 +70,10 @@ class ExistingCluster:
     def leftovers(self) -> list[str]:
         return []
 
-    def remove_orphans(self, progress: Progress) -> bool:
+    def remove_orphans(self, progress: Printer) -> bool:
         return False
 
-    def remove_without_state(self, progress: Progress) -> None:
+    def remove_without_state(self, progress: Printer) -> None:
         raise InputError("--without-state is for EKS. On this cluster, delete the stack's objects with kubectl.")
 
     def explain_failure(self, text: str) -> str | None:

@@ -8,7 +8,6 @@ from dynorig.clusters.protocol import (
     Cluster,
     ClusterResources,
     Price,
-    Progress,
     Stack,
     StackState,
     WeightsCost,
@@ -19,6 +18,7 @@ from dynorig.config.errors import shown
 from dynorig.config.plan import Plan
 from dynorig_components.specs.cluster import ExistingSpec
 from dynorig_perf.errors import Problem
+from dynorig_perf.events import Printer
 
 
 @dataclass
@@ -58,7 +58,7 @@ class ExistingKind:
         return None
 
     def require_access(
-        self, plan: Plan, gpu_minutes: float | None, warn: Progress, *, profile: str | None, from_scratch: bool
+        self, plan: Plan, gpu_minutes: float | None, warn: Printer, *, profile: str | None, from_scratch: bool
     ) -> None:
         """The stack rents no GPUs."""
 
