@@ -13,6 +13,8 @@ from dynorig_components.steps import Action, Step
 
 
 class KubeComponent(pulumi.ComponentResource):
+    """Creates Jobs, rights and waits as its children, in one target."""
+
     def __init__(self, kind: str, name: str, target: KubeTarget, opts: pulumi.ResourceOptions | None) -> None:
         super().__init__(f"dynorig:index:{kind}", name, None, opts)
         self._prefix, self._target = name, target

@@ -3,12 +3,11 @@
 import pulumi
 
 from dynorig_components._component import KubeComponent
-from dynorig_components.deployment.multinode import DOMAIN
+from dynorig_components.deployment.components import worker_components
+from dynorig_components.deployment.multinode import has_compute_domain
 from dynorig_components.deployment.rdma import EFA
-from dynorig_components.deployment.transport import claims_compute_domain, workers_of
 from dynorig_components.kube.fitness import check_cluster
 from dynorig_components.kube_target import KubeTarget
-from dynorig_components.manifests.tenancy import quantity
 from dynorig_components.specs.cluster import ExistingSpec
 from dynorig_components.specs.deployment import ModelDeployment
 
@@ -44,12 +43,11 @@ class ClusterCheck(KubeComponent):
 
 
 def _needs(deployment: ModelDeployment) -> dict[str, int]:
-    """`efas` is the most that one pod needs. Empty for single-node workers with no fabric."""
-    efas = [int(quantity(each.resources("limits").get(EFA, 0)) or 0) for each in workers_of(deployment)]
-    brings_domain = any(each["kind"] == DOMAIN for each in deployment.extra_objects)
+    """What the cluster must offer for several nodes or a fabric. `efas` is the most that one pod needs."""
+    efas = [int(each.amount(EFA)) for each in worker_components(deployment)]
     needs = {
         "spansNodes": deployment.spans_nodes,
-        "computeDomain": brings_domain or any(map(claims_compute_domain, deployment.groups)),
+        "computeDomain": has_compute_domain(deployment),
         "efas": max(*efas, int(deployment.transport == "efa")),
     }
     return {key: value for key, value in needs.items() if value}

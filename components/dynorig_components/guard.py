@@ -15,9 +15,6 @@ from dynorig_components.manifests.jobs import guard_deployment, guard_rights
 from dynorig_components.manifests.pods import PodSetup
 from dynorig_perf.job.guard import LEASE_SECONDS, ORDERS, Orders
 
-_NEWER = ("others", "spans_nodes")
-"""Written only when set, because an earlier release's pod may still read the orders."""
-
 
 class Guard(KubeComponent):
     """A Lease with the orders and, if they leave anything to do, a small pod that carries them out.
@@ -47,7 +44,7 @@ class Guard(KubeComponent):
         opts: pulumi.ResourceOptions | None = None,
     ) -> None:
         super().__init__("Guard", name, target, opts)
-        text = json.dumps({key: value for key, value in asdict(orders).items() if key not in _NEWER or value})
+        text = json.dumps(asdict(orders))
         created = k8s.coordination.v1.Lease(
             f"{name}-lease",
             metadata=target.metadata(lease, annotations={ORDERS: text}),

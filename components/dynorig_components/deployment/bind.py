@@ -213,7 +213,7 @@ def _use_secrets(manifest: Manifest, deployment: ModelDeployment, setup: PodSetu
 
 
 def _drop_other_claims(component: Component, claims: frozenset[str]) -> None:
-    """A new namespace has no PVC but the stack's, so the others become empty folders."""
+    """Turns other PVCs into empty folders, because a new namespace has only the stack's."""
     component.fields.pop("compilationCache", None)
     for entry in list(component.fields.get("volumeMounts", [])):
         if entry["name"] not in claims:
@@ -255,11 +255,11 @@ def _use_volume(component: Component, claims: frozenset[str], setup: PodSetup) -
         component.pod.setdefault("volumes", []).append(volume)
         component.main.setdefault("volumeMounts", []).append({"name": name, "mountPath": str(roots[0])})
     if hub_cache(component) not in [str(root / "hub") for root in roots]:
-        _set_env(component, "HF_HOME", str(roots[0]))
+        component.set_env("HF_HOME", str(roots[0]))
         if "HF_HUB_CACHE" in component.env:
-            _set_env(component, "HF_HUB_CACHE", str(roots[0] / "hub"))
+            component.set_env("HF_HUB_CACHE", str(roots[0] / "hub"))
     if setup.hub_endpoint:
-        _set_env(component, "HF_ENDPOINT", setup.hub_endpoint)
+        component.set_env("HF_ENDPOINT", setup.hub_endpoint)
 
 
 def _free_volume_name(component: Component) -> str:
@@ -271,19 +271,9 @@ def _free_volume_name(component: Component) -> str:
 
 
 def _use_local_copy(component: Component, deployment: ModelDeployment, folder: str) -> None:
-    cache = PurePosixPath(hub_cache(component)).parent
-    if any(mount.path == cache / "hub" for mount in component.mounts):
-        return  # A path takes one mount.
-    for entry in [*component.fields.get("volumeMounts", []), *component.main.get("volumeMounts", [])]:
-        if PurePosixPath(entry.get("mountPath") or entry.get("mountPoint", "")) == cache:
-            pod, main = component.pod, component.main
-            use_local_copy(pod, main, deployment.checkpoints, volume=entry["name"], cache=cache, folder=folder)
-            return
-
-
-def _set_env(component: Component, name: str, value: str) -> None:
-    others = [entry for entry in component.main.get("env", []) if entry["name"] != name]
-    component.main["env"] = [*others, {"name": name, "value": value}]
+    cache, volumes = PurePosixPath(hub_cache(component)).parent, {each.path: each.name for each in component.mounts}
+    if cache in volumes and cache / "hub" not in volumes:  # A path takes one mount.
+        use_local_copy(component, deployment.checkpoints, volume=volumes[cache], cache=cache, folder=folder)
 
 
 def _place(component: Component, setup: PodSetup, placement: WorkerPlacement) -> None:
@@ -312,15 +302,9 @@ def _place(component: Component, setup: PodSetup, placement: WorkerPlacement) ->
         pod["runtimeClassName"] = placement.runtime_class
 
 
-def _default_env(component: Component, variables: Mapping[str, str]) -> None:
-    for name, value in variables.items():
-        if name not in component.env:
-            _set_env(component, name, value)
-
-
 def _add_safeguards(component: Component) -> None:
-    """The manifest's own variables and liveness probe take precedence."""
-    _default_env(component, (_OFFLINE if component.is_worker else {}) | _OWN_MODULES)
+    """Adds the variables and the liveness probe that protect a server, where the manifest sets none."""
+    component.default_env((_OFFLINE if component.is_worker else {}) | _OWN_MODULES)
     if not component.plain and component.type in WORKER_TYPES and "livenessProbe" not in component.fields:
         component.main.setdefault("livenessProbe", copy.deepcopy(_LIVENESS))
 
@@ -328,7 +312,7 @@ def _add_safeguards(component: Component) -> None:
 def _prepare_for_benchmark(component: Component) -> None:
     component.pod["terminationGracePeriodSeconds"] = TERMINATION_GRACE_SECONDS
     if not component.is_worker:
-        _default_env(component, _EARLY_ERRORS)
+        component.default_env(_EARLY_ERRORS)
     elif not component.plain:
-        _default_env(component, _NO_CANARY)
+        component.default_env(_NO_CANARY)
         component.metadata.setdefault("annotations", {}).update(_RECREATE)

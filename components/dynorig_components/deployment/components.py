@@ -1,5 +1,6 @@
 """One view of a pod template in a graph or a Deployment. A change to the view changes the manifest."""
 
+import copy
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,7 +8,8 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from dynorig_components.manifests.pods import GPU, HTTP_PORT, Manifest
-from dynorig_components.specs.deployment import GRAPH, PLAIN
+from dynorig_components.manifests.tenancy import quantity
+from dynorig_components.specs.deployment import GRAPH, PLAIN, ModelDeployment
 
 ALPHA = "nvidia.com/v1alpha1"
 AGGREGATED = "agg"
@@ -16,10 +18,14 @@ SYSTEM_PORT = 9090
 """Where a Dynamo worker answers probes."""
 WORKER_TYPES = ("worker", "prefill", "decode")
 _NOT_WORKERS = ("frontend", "epp", "planner")
+_PROBES = ("startupProbe", "readinessProbe", "livenessProbe")
 
 
 @dataclass(frozen=True)
 class Mount:
+    """A volume where the main container mounts it."""
+
+    name: str
     path: PurePosixPath
     volume: Manifest
     sub_path: str = ""
@@ -54,8 +60,7 @@ class Component:
             self.type = "frontend" if self._looks_like_frontend() else self.type
 
     def _looks_like_frontend(self) -> bool:
-        command = " ".join([*self.main.get("command", []), *self.main.get("args", [])])
-        is_named = "dynamo.frontend" in command or self.name.lower() == "frontend"
+        is_named = "dynamo.frontend" in " ".join(self.words) or self.name.lower() == "frontend"
         return is_named and GPU not in self.resources("limits")
 
     @property
@@ -84,6 +89,19 @@ class Component:
         return [self.main, *(each for each in others if each is not self.main)]
 
     @property
+    def words(self) -> list[str]:
+        """The main container's `command` and `args`."""
+        return [*self.main.get("command", []), *self.main.get("args", [])]
+
+    @property
+    def is_privileged(self) -> bool:
+        return bool(self.main.get("securityContext", {}).get("privileged"))
+
+    def add_capabilities(self, *names: str) -> None:
+        capabilities = self.main.setdefault("securityContext", {}).setdefault("capabilities", {})
+        capabilities["add"] = list(dict.fromkeys([*capabilities.get("add", []), *names]))
+
+    @property
     def server_port(self) -> tuple[str, int]:
         """The name of the port that the Service and the default probes use, and its default number."""
         return ("system", SYSTEM_PORT) if self.is_worker and not self.plain else ("http", HTTP_PORT)
@@ -100,8 +118,7 @@ class Component:
     @property
     def probe_actions(self) -> list[Manifest]:
         """The actions of the main container's probes that have a `port`."""
-        kinds = ("startupProbe", "readinessProbe", "livenessProbe")
-        probes = [owner.get(kind) for owner in (self.fields, self.main) for kind in kinds]
+        probes = [owner.get(kind) for owner in (self.fields, self.main) for kind in _PROBES]
         return [each for each in maps_in(probes) if isinstance(each.get("port"), str | int)]
 
     @property
@@ -110,6 +127,16 @@ class Component:
         entries = [*self._graph_env, *self.fields.get("envs", []), *self.main.get("env", [])]
         by_name = {entry["name"]: entry for entry in entries}
         return by_name if self.plain else dict(sorted(by_name.items()))
+
+    def set_env(self, name: str, value: str) -> None:
+        others = [entry for entry in self.main.get("env", []) if entry["name"] != name]
+        self.main["env"] = [*others, {"name": name, "value": value}]
+
+    def default_env(self, variables: Mapping[str, str]) -> None:
+        """Sets those of the variables that the manifest does not."""
+        for name, value in variables.items():
+            if name not in self.env:
+                self.set_env(name, value)
 
     @property
     def env_secrets(self) -> list[str]:
@@ -124,6 +151,7 @@ class Component:
         entries = [*self.fields.get("volumeMounts", []), *self.main.get("volumeMounts", [])]
         return [
             Mount(
+                entry["name"],
                 PurePosixPath(entry.get("mountPath") or entry.get("mountPoint", "")),
                 volumes.get(entry["name"], {"persistentVolumeClaim": {"claimName": entry["name"]}}),
                 entry.get("subPath", ""),
@@ -143,11 +171,15 @@ class Component:
         named = {gpu_name if name == "gpu" else name: value for name, value in short.items()}
         return {**named, **custom, **self.main.get("resources", {}).get(kind, {})}
 
+    def amount(self, resource: str) -> float:
+        """Returns the main container's limit of a resource, or else its request, or else 0."""
+        return quantity((self.resources("requests") | self.resources("limits")).get(resource, 0)) or 0
+
     def as_template(self) -> Manifest:
         """Returns a whole pod template: this one, with what the operator adds to make it valid."""
         resources = {kind: self.resources(kind) for kind in ("requests", "limits")}
         main: Manifest = self.main | {"name": self.main.get("name") or "main", "resources": resources}
-        for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
+        for probe in _PROBES:
             if not main.get(probe, {}).keys() & {"exec", "grpc", "httpGet", "tcpSocket"}:
                 main.pop(probe, None)
         pod = {key: value for key, value in self.pod.items() if key != "mainContainer"}
@@ -197,12 +229,24 @@ def servers_in(objects: Sequence[Manifest]) -> list[Manifest]:
 
 
 def components_of(manifest: Mapping[str, Any]) -> list[Component]:
+    """Returns views into `manifest`. Even making them adds empty maps to it."""
     spec = manifest["spec"]
     if manifest["kind"] == PLAIN:
         return [Component(AGGREGATED, spec, manifest)]
     if manifest["apiVersion"] == ALPHA:
         return [Component(name, fields, manifest) for name, fields in spec["services"].items()]
     return [Component(fields["name"], fields, manifest) for fields in spec["components"]]
+
+
+def copied_components(manifest: Mapping[str, Any]) -> list[Component]:
+    """Returns views into a copy of `manifest`, which stays as it is."""
+    return components_of(copy.deepcopy(dict(manifest)))
+
+
+def worker_components(deployment: ModelDeployment) -> list[Component]:
+    """Returns a copy of each worker group's component, in the order of the groups."""
+    components = {each.name: each for each in copied_components(deployment.manifest)}
+    return [components[group.name] for group in deployment.groups]
 
 
 def is_token_secret(name: str) -> bool:

@@ -159,7 +159,7 @@ def _starts_with_python(main: Manifest) -> bool:
 
 
 def _operator_sees_span(main: Manifest, group: WorkerGroup) -> bool:
-    """It reads vLLM's sizes only from `args`, as the long flag and a separate number."""
+    """Whether the operator finds that vLLM needs several pods. It reads only long flags with separate numbers."""
     words, gpus = " ".join(main.get("args", [])), 1
     for kind in ("tensor", "pipeline"):
         size = re.search(rf"(?<!\S)--{kind}-parallel-size\s+([0-9]{{1,18}})(?!\S)", words)
@@ -168,7 +168,7 @@ def _operator_sees_span(main: Manifest, group: WorkerGroup) -> bool:
 
 
 def _inject(main: Manifest, flags: str, engine: str) -> None:
-    """In a script, the flags follow the last word with the engine's name that precedes a `|`, `&` or `;`."""
+    """Adds flags as the operator does: in a script, after the last word with the engine's name before `|&;`."""
     args = main.setdefault("args", [])
     if _starts_with_python(main):
         args += flags.split()
@@ -188,11 +188,11 @@ def _with_flags(text: str, flags: str, engine: str) -> str:
 
 
 def _mpi(worker: Worker, group: WorkerGroup, config_maps: ConfigMaps) -> Iterator[Problem]:
-    """The leader runs `mpirun ... bash -c 'trtllm-llmapi-launch COMMAND'`, with one rank for each GPU."""
+    """Checks the command as the leader runs it for each GPU: `mpirun ... bash -c 'trtllm-llmapi-launch COMMAND'`."""
     component = copy.deepcopy(worker.component)
     main = component.main
-    command, args = main.get("command", []), main.get("args", [])
-    text = " ".join(map(_quoted, [*command, *args]) if _starts_with_python(main) else args or command)
+    script = main.get("args") or main.get("command", [])
+    text = " ".join(map(_quoted, component.words) if _starts_with_python(main) else script)
     main |= {"command": ["/bin/sh", "-c"], "args": [f"bash -c '{text}'"]}
     launched = read_worker(component, config_maps, "trtllm")
     if not re.match(r"[ \t]*(env\s|(\S*/)?python)", text) or launched.unreadable:

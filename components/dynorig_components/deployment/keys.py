@@ -1,28 +1,26 @@
 """Checks that a recipe's `serving` keys can be rendered as they are meant. The workers' own rules come after."""
 
-import itertools
 import json
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from pydantic import JsonValue
 from pydantic.alias_generators import to_camel
 
 from dynorig_components.deployment.components import SYSTEM_PORT
 from dynorig_components.deployment.workers import router_options
 from dynorig_components.engines import (
+    SET_BY_DYNORIG,
     SET_NODES,
     Engine,
-    as_flag_settings,
-    cleaned,
+    args_settings,
+    config_settings,
     engine_named,
     form_problems,
     is_on,
     known_options,
     other_parallel_sizes,
-    read_options,
     settings_in,
     shown,
 )
@@ -37,7 +35,7 @@ _FRONTEND_RESERVED = {
     "router-mode": "Set serving.router instead.",
     **dict.fromkeys(
         ("http-host", "http-port", "tls-cert-path", "tls-key-path", "kserve-grpc-server", "model-name", "model-path"),
-        "Remove it: the probes and the benchmark rely on dynorig's own setting.",
+        SET_BY_DYNORIG,
     ),
     **dict.fromkeys(
         ("discovery-backend", "namespace", "namespace-prefix"), "Remove it: the frontend would not find the workers."
@@ -47,32 +45,49 @@ _FRONTEND_RESERVED = {
 
 
 def origin_of(serving: ServingSpec) -> Origin:
-    """`serving` holds the keys of one worker group."""
-    in_args = frozenset(_in_args(serving))
-    key = "serving.prefill" if serving.role == "prefill" else "serving"
-    return Origin(key, frozenset(name.partition(".")[0] for name in _in_config(serving)) - in_args, in_args)
+    """Returns where the options of one worker group are written. `serving` holds that group's keys."""
+    engine = engine_named(serving.engine)
+    in_args = frozenset(args_settings(engine, serving))
+    in_config = frozenset(name.partition(".")[0] for name in config_settings(engine, serving))
+    return Origin("serving.prefill" if serving.role == "prefill" else "serving", in_config - in_args, in_args)
 
 
 def key_problems(groups: Sequence[tuple[ServingSpec, WorkerGroup]]) -> list[Problem]:
-    """Takes each worker group with its keys. A problem that prefill workers inherit is reported under `serving`."""
+    """Checks each worker group's keys. A problem that prefill workers inherit is reported under `serving`."""
     found: dict[Problem, Problem] = {}
     for serving, group in groups:
         own = (*_dynamo(serving, group), *_gpus(serving), *_model(serving), *_variables(serving), *_options(serving))
         for problem in own:
-            found[problem] = Problem(group.setting(problem.key), problem.message, problem.remedy, problem.warning)
-    return [*found.values(), *_frontend(groups[-1][0])]
+            found[problem] = replace(problem, key=group.setting(problem.key))
+    serving = groups[-1][0]
+    of_frontend = _frontend(serving) if serving.dynamo else ()
+    return [*found.values(), *(replace(each, key=f"serving.frontend.{each.key}") for each in of_frontend)]
 
 
-def _in_config(serving: ServingSpec) -> Mapping[str, JsonValue]:
-    engine = engine_named(serving.engine)
-    if engine.file_options:
-        return cleaned(serving.engine_config)
-    return as_flag_settings(serving.engine_config, engine, serving.dynamo)
-
-
-def _in_args(serving: ServingSpec) -> Mapping[str, JsonValue]:
-    flags = list(itertools.dropwhile(lambda word: not settings_in([word]), serving.args))
-    return read_options(engine_named(serving.engine), flags, dynamo=serving.dynamo).settings
+def kept_from_other_model(
+    serving: ServingSpec | ManifestSpec, deployment: ModelDeployment, overrides: Mapping[str, object]
+) -> Iterator[Problem]:
+    """Warns of the recipe's keys that were written for its own model, if a stack replaces that model."""
+    if not isinstance(serving, ServingSpec) or "serving.model" not in overrides:
+        return
+    changed = json.dumps(overrides)
+    kept = [f"the draft model {name}" for name in list(deployment.weights)[1:] if name not in changed]
+    flags = " ".join([*serving.engine_config, *serving.args])
+    kept += [flag.lstrip("-") for flag in _MODEL_SPECIFIC.findall(flags) if flag.lstrip("-") not in changed]
+    for key, words, value in (
+        ("revision", "the revision", None if serving.revision == "main" else serving.revision),
+        ("tokenizer", "the tokenizer", serving.tokenizer),
+        ("modelPath", "the weights in", serving.model_path),
+    ):
+        if value and f"serving.{key}" not in overrides:
+            kept.append(f"{words} {value}")
+    if kept:
+        yield Problem(
+            "serving.model",
+            f"is not the recipe's model, but these settings for that model remain: {', '.join(kept)}.",
+            f"Change those that do not suit it, or start from `dynorig init NAME --model {serving.model}`.",
+            warning=True,
+        )
 
 
 def _dynamo(serving: ServingSpec, group: WorkerGroup) -> Iterator[Problem]:
@@ -131,16 +146,15 @@ def _model(serving: ServingSpec) -> Iterator[Problem]:
 
 
 def _variables(serving: ServingSpec) -> Iterator[Problem]:
-    keys = [(name, f"env.{name}") for name in serving.env] + [
-        (name, f"secretEnv.{name}") for name in serving.secret_env
-    ]
-    for name, key in keys:
-        if name in serving.env and key.startswith("secretEnv"):
-            yield Problem(key, "is also in serving.env.", "Set it in one place.")
-        elif name == "DYN_SYSTEM_PORT" and serving.env.get(name) != str(SYSTEM_PORT):
-            yield Problem(key, f"would move the port from {SYSTEM_PORT}, where the probes are sent.", "Remove it.")
-        else:
-            yield from _variable(name, key)
+    for section, names in (("env", serving.env), ("secretEnv", serving.secret_env)):
+        for name in names:
+            key = f"{section}.{name}"
+            if section == "secretEnv" and name in serving.env:
+                yield Problem(key, "is also in serving.env.", "Set it in one place.")
+            elif name == "DYN_SYSTEM_PORT" and serving.env.get(name) != str(SYSTEM_PORT):
+                yield Problem(key, f"would move the port from {SYSTEM_PORT}, where the probes are sent.", "Remove it.")
+            else:
+                yield from _variable(name, key)
 
 
 def _variable(name: str, key: str) -> Iterator[Problem]:
@@ -155,32 +169,29 @@ def _variable(name: str, key: str) -> Iterator[Problem]:
 
 
 def _frontend(serving: ServingSpec) -> Iterator[Problem]:
+    """Checks the frontend's keys. The problems' keys start below `serving.frontend`."""
     frontend = serving.frontend
-    if not serving.dynamo:
-        return
     reserved = {f"DYN_{flag.upper().replace('-', '_')}": remedy for flag, remedy in _FRONTEND_RESERVED.items()}
     for name in frontend.env:
         if name in reserved:
-            yield Problem(f"serving.frontend.env.{name}", "cannot be set here.", reserved[name])
-        yield from _variable(name, f"serving.frontend.env.{name}")
-    yield from (replace(each, key="serving.frontend.args") for each in _frontend_args(frontend.args))
+            yield Problem(f"env.{name}", "cannot be set here.", reserved[name])
+        yield from _variable(name, f"env.{name}")
+    yield from _frontend_args(frontend.args)
     synced = is_on(router_options(settings_in(frontend.args), frontend.env).get("replica-sync"))
     if frontend.replicas > 1 and serving.router == "kv" and not synced:
         message = f"is {frontend.replicas}, and each kv router counts only the load that it sent itself."
         remedy = "Add --router-replica-sync to serving.frontend.args."
-        yield Problem("serving.frontend.replicas", message, remedy, warning=True)
+        yield Problem("replicas", message, remedy, warning=True)
 
 
 def _frontend_args(args: Sequence[str]) -> Iterator[Problem]:
-    """The frontend exits on a flag that it does not know. Another release may know more, so only a typo is an error."""
+    """Checks the frontend's flags. Another release may know more of them, so only a typo is an error."""
     flags, known = settings_in(args), known_options("dynamo-frontend")
     # With an engine's chat processor, the frontend takes that engine's flags too.
     is_open = "--dyn-chat-processor" in flags
-    if malformed := list(form_problems(args, Engine(name="the frontend", underscores=is_open))):
+    if malformed := _form(args, Engine(name="the frontend", underscores=is_open)):
         yield from malformed
         return
-    if args and not settings_in(args[:1]):
-        yield Problem("args", f"starts with {shown(args[0])}, which is not a flag.", "List flags and their values.")
     for flag in flags:
         name = flag.lstrip("-").removeprefix("no-")
         if name in _FRONTEND_RESERVED:
@@ -192,10 +203,10 @@ def _frontend_args(args: Sequence[str]) -> Iterator[Problem]:
 
 
 def _options(serving: ServingSpec) -> Iterator[Problem]:
-    """An option that dynorig derives may be repeated in `engineConfig`, as in a pasted file, but not contradicted."""
+    """Finds options that are dynorig's to set. `engineConfig`, as a pasted file, may repeat a derived value."""
     engine = engine_named(serving.engine)
     reserved, derived = engine.reserved(serving), engine.launch(serving).derived
-    in_config = _in_config(serving)
+    in_config = config_settings(engine, serving)
     for name in filter(reserved.__contains__, in_config):
         value = derived.get(name, serving.nodes_per_worker if reserved[name] == SET_NODES else None)
         if value is None:
@@ -203,42 +214,18 @@ def _options(serving: ServingSpec) -> Iterator[Problem]:
         elif str(in_config[name]) != str(value):
             message = f"is {shown(in_config[name])}, but the other settings make it {shown(value)}."
             yield Problem(f"engineConfig.{name}", message, reserved[name])
-    if malformed := list(form_problems(serving.args, engine)):
-        yield from malformed
-    elif serving.args and not serving.args[0].startswith("-"):
-        remedy = "List only flags and their values. dynorig writes the command and the model."
-        yield Problem("args", f"starts with {shown(serving.args[0])}, which is not a flag.", remedy)
-    for name in _in_args(serving):
+    yield from _form(serving.args, engine)
+    for name in args_settings(engine, serving):
         if name in reserved:
             yield Problem("args", f"has --{name}, which cannot be set here.", reserved[name])
         elif name in in_config and not engine.file_options:
             yield Problem("args", f"has --{name}, which serving.engineConfig sets too.", "Set it in one place.")
 
 
-def kept_from_other_model(
-    serving: ServingSpec | ManifestSpec, deployment: ModelDeployment, overrides: Mapping[str, object]
-) -> Iterator[Problem]:
-    """Warns of the recipe's keys that were written for its own model, if a stack replaces that model."""
-    if not isinstance(serving, ServingSpec) or "serving.model" not in overrides:
-        return
-
-    def inherited(key: str) -> bool:
-        return not any(override.startswith(f"serving.{key}") for override in overrides)
-
-    changed = json.dumps(overrides)
-    kept = [f"the draft model {name}" for name in list(deployment.weights)[1:] if name not in changed]
-    flags = " ".join([*serving.engine_config, *serving.args])
-    kept += [flag.lstrip("-") for flag in _MODEL_SPECIFIC.findall(flags) if flag.lstrip("-") not in changed]
-    if serving.revision != "main" and inherited("revision"):
-        kept.append(f"the revision {serving.revision}")
-    if serving.tokenizer and inherited("tokenizer"):
-        kept.append(f"the tokenizer {serving.tokenizer}")
-    if serving.model_path and inherited("modelPath"):
-        kept.append(f"the weights in {serving.model_path}")
-    if kept:
-        yield Problem(
-            "serving.model",
-            f"is not the recipe's model, but these settings for that model remain: {', '.join(kept)}.",
-            f"Change those that do not suit it, or start from `dynorig init NAME --model {serving.model}`.",
-            warning=True,
-        )
+def _form(args: Sequence[str], engine: Engine) -> list[Problem]:
+    """Checks that `args` are flags with their values."""
+    malformed = list(form_problems(args, engine))
+    if malformed or not args or settings_in(args[:1]):
+        return malformed
+    remedy = "List only flags and their values. dynorig writes the rest of the command."
+    return [Problem("args", f"starts with {shown(args[0])}, which is not a flag.", remedy)]

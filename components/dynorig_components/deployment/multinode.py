@@ -1,4 +1,4 @@
-"""What a multi-node worker's pods need beside what the operator gives them, such as the devices that they claim."""
+"""What workers that span nodes need beside what the operator gives them: placement, a wait, and device claims."""
 
 import copy
 import re
@@ -7,6 +7,11 @@ from typing import Any
 
 from dynorig_components.deployment.components import Component, maps_in, servers_in
 from dynorig_components.manifests.pods import UNPRIVILEGED, Manifest
+from dynorig_components.specs.deployment import ModelDeployment, WorkerGroup
+
+DOMAIN = "ComputeDomain"
+TEMPLATE = "ResourceClaimTemplate"
+TEMPLATE_KEY = "resourceClaimTemplateName"
 
 _LWS = "leaderworkerset.sigs.k8s.io"
 _OWN_NODE = {
@@ -32,7 +37,7 @@ if os.environ.get("LWS_WORKER_INDEX") == "0":
 
 
 def spread(component: Component) -> None:
-    """The scheduler would put pods that each take part of a node side by side, and no traffic would cross nodes."""
+    """Keeps a worker's pods on different nodes. The scheduler would put small ones side by side."""
     apart = component.pod.setdefault("affinity", {}).setdefault("podAntiAffinity", {})
     apart.setdefault("requiredDuringSchedulingIgnoredDuringExecution", []).append(copy.deepcopy(_OWN_NODE))
 
@@ -52,23 +57,23 @@ def await_followers(component: Component) -> None:
     component.pod["initContainers"] = [*component.pod.get("initContainers", []), waiter]
 
 
-DOMAIN = "ComputeDomain"
-TEMPLATE = "ResourceClaimTemplate"
-TEMPLATE_KEY = "resourceClaimTemplateName"
-
-
 def template_name(source: Mapping[str, Any]) -> str:
     """The name by which pods claim from a ComputeDomain or a ResourceClaimTemplate."""
     return str(_template_metadata(source)["name"])
 
 
-def names_compute_domain(claims: object) -> bool:
-    """Only its names tell what a claim on someone else's template is for."""
-    return bool(re.search(r"compute-?domain|channel|imex", str(claims)))
+def claims_compute_domain(group: WorkerGroup) -> bool:
+    return _names_compute_domain(group.pod.get("resourceClaims"))
+
+
+def has_compute_domain(deployment: ModelDeployment) -> bool:
+    """Whether the deployment brings a ComputeDomain, or a worker claims someone else's."""
+    brings_one = any(each["kind"] == DOMAIN for each in deployment.extra_objects)
+    return brings_one or any(map(claims_compute_domain, deployment.groups))
 
 
 def compute_domain(name: str, channel: str) -> Manifest:
-    """With `numNodes: 0`, a pod starts without waiting for the other nodes."""
+    """Returns a ComputeDomain. With `numNodes: 0`, a pod starts without waiting for the other nodes."""
     return {
         "apiVersion": "resource.nvidia.com/v1beta1",
         "kind": DOMAIN,
@@ -80,13 +85,13 @@ def compute_domain(name: str, channel: str) -> Manifest:
 def missing_domains(objects: Sequence[Manifest]) -> list[Manifest]:
     """A ComputeDomain for each channel that the pods claim, and that `objects` do not supply."""
     supplied = {template_name(each) for each in objects if each["kind"] in (DOMAIN, TEMPLATE)}
-    claims = [each for each in maps_in(servers_in(objects)) if TEMPLATE_KEY in each and names_compute_domain(each)]
+    claims = [each for each in maps_in(servers_in(objects)) if TEMPLATE_KEY in each and _names_compute_domain(each)]
     channels = dict.fromkeys(each[TEMPLATE_KEY] for each in claims)
     return [compute_domain(channel, channel) for channel in channels if channel not in supplied]
 
 
 def claim_sources(objects: Sequence[Manifest], graph: Manifest, prefix: str) -> list[Manifest]:
-    """Returns copies of those among `objects`, and gives their names `prefix`, in `graph` too.
+    """Copies the ComputeDomains and templates among `objects`, and gives their names `prefix`, in `graph` too.
 
     A template that is named like a domain's channel is left out: the DRA driver makes it, with the domain's id.
     """
@@ -105,6 +110,11 @@ def claim_sources(objects: Sequence[Manifest], graph: Manifest, prefix: str) -> 
         source["metadata"]["name"] = prefix + source["metadata"]["name"]
         _template_metadata(source)["name"] = prefix + name
     return sources
+
+
+def _names_compute_domain(claims: object) -> bool:
+    """Whether the claims are for a ComputeDomain. For someone else's template, only the names tell."""
+    return bool(re.search(r"compute-?domain|channel|imex", str(claims)))
 
 
 def _template_metadata(source: Mapping[str, Any]) -> Manifest:

@@ -1,10 +1,9 @@
 """Keeps checkpoints and compiled kernels on a node's local disk, for the next worker there."""
 
-import copy
 from collections.abc import Sequence
 from pathlib import PurePosixPath
 
-from dynorig_components.deployment.components import Component, components_of
+from dynorig_components.deployment.components import Component, worker_components
 from dynorig_components.deployment.launch import Container
 from dynorig_components.manifests.pods import Input, Manifest, digest, hub_folder, literal
 from dynorig_components.specs.deployment import ModelDeployment, WorkerGroup
@@ -16,7 +15,7 @@ CONTAINER = "local-copy"
 
 # These are added to users' pods, so they have names that no manifest would choose.
 _SHARED, _LOCAL = "/dynorig-shared-cache", "/dynorig-local-cache"
-_VOLUME = "dynorig-local-cache"
+_LOCAL_VOLUME = "dynorig-local-cache"
 
 # The first pod on a node copies while the others wait for the lock. A file gets its name only when it is complete.
 # A fifth of the disk is left free, because the kubelet evicts pods when its disk runs low.
@@ -56,6 +55,12 @@ for other in "$shared"/hub/models--*; do
 done
 """
 
+_COMPILE_VOLUME = "dynorig-compile-cache"
+_COMPILE_PATH = f"/{_COMPILE_VOLUME}"
+_ROOTS = ("HOME", "XDG_CACHE_HOME")
+# The image's user is unknown, so any may write. The closed parent keeps out the node's own users.
+_OPEN_TO_USER = 'chmod 700 "$0" && mkdir -p "$0/$1" && chmod 777 "$0/$1"'
+
 
 def script_arguments(checkpoints: Sequence[Checkpoint]) -> list[str]:
     """For each checkpoint: its folder in the cache, its revision, and the link to its verified snapshot."""
@@ -71,18 +76,13 @@ def script_arguments(checkpoints: Sequence[Checkpoint]) -> list[str]:
 
 
 def use_local_copy(
-    pod: Manifest,
-    main: Manifest,
-    checkpoints: Sequence[Checkpoint],
-    *,
-    volume: Input,
-    cache: PurePosixPath,
-    folder: str,
+    component: Component, checkpoints: Sequence[Checkpoint], *, volume: Input, cache: PurePosixPath, folder: str
 ) -> None:
     """Mounts the node's `folder` over `<cache>/hub`, so the engine's arguments need no change.
 
-    `volume` is the name of the PVC's volume in the pod, and `cache` is where `main` mounts it.
+    `volume` is the name of the PVC's volume in the pod, and `cache` is where the main container mounts it.
     """
+    pod, main = component.pod, component.main
     shared = {"name": volume, "mountPath": _SHARED, "readOnly": True}
     copier = {
         "name": CONTAINER,
@@ -91,19 +91,14 @@ def use_local_copy(
         "command": ["/bin/sh", "-c", literal(SCRIPT), CONTAINER],
         "args": [_SHARED, _LOCAL, *script_arguments(checkpoints)],
         "securityContext": {"runAsUser": 0},
-        "volumeMounts": [shared, {"name": _VOLUME, "mountPath": _LOCAL}],
+        "volumeMounts": [shared, {"name": _LOCAL_VOLUME, "mountPath": _LOCAL}],
     }
     pod["initContainers"] = [copier, *pod.get("initContainers", [])]
-    pod.setdefault("volumes", []).append({"name": _VOLUME, "hostPath": {"path": folder, "type": "DirectoryOrCreate"}})
+    pod.setdefault("volumes", []).append(
+        {"name": _LOCAL_VOLUME, "hostPath": {"path": folder, "type": "DirectoryOrCreate"}}
+    )
     # What was not copied is a link into the second mount of the PVC.
-    main.setdefault("volumeMounts", []).extend([{"name": _VOLUME, "mountPath": str(cache / "hub")}, dict(shared)])
-
-
-_COMPILE_VOLUME = "dynorig-compile-cache"
-_PATH = f"/{_COMPILE_VOLUME}"
-_ROOTS = ("HOME", "XDG_CACHE_HOME")
-# The image's user is unknown, so any may write. The closed parent keeps out the node's own users.
-_OPEN_TO_USER = 'chmod 700 "$0" && mkdir -p "$0/$1" && chmod 777 "$0/$1"'
+    main.setdefault("volumeMounts", []).extend([{"name": _LOCAL_VOLUME, "mountPath": str(cache / "hub")}, dict(shared)])
 
 
 def keep_compile_caches(component: Component, group: WorkerGroup, deployment: ModelDeployment, folder: str) -> None:
@@ -116,17 +111,18 @@ def keep_compile_caches(component: Component, group: WorkerGroup, deployment: Mo
     pod.setdefault("volumes", []).append(
         {"name": _COMPILE_VOLUME, "hostPath": {"path": folder, "type": "DirectoryOrCreate"}}
     )
-    main.setdefault("volumeMounts", []).append({"name": _COMPILE_VOLUME, "mountPath": _PATH, "subPath": key})
-    main["env"] = [*main.get("env", []), *({"name": name, "value": f"{_PATH}/{name.lower()}"} for name in variables)]
+    main.setdefault("volumeMounts", []).append({"name": _COMPILE_VOLUME, "mountPath": _COMPILE_PATH, "subPath": key})
+    main["env"] = [
+        *main.get("env", []),
+        *({"name": name, "value": f"{_COMPILE_PATH}/{name.lower()}"} for name in variables),
+    ]
     if user != 0:
         pod["initContainers"] = [*pod.get("initContainers", []), _opener(group.image, key)]
 
 
 def _free_variables(group: WorkerGroup, deployment: ModelDeployment) -> list[str]:
-    """Judges the component as the user wrote it."""
-    component = next(
-        each for each in components_of(copy.deepcopy(dict(deployment.manifest))) if each.name == group.name
-    )
+    """Returns the cache variables that the component, as the user wrote it, leaves unset."""
+    component = next(each for each in worker_components(deployment) if each.name == group.name)
     engine, env = group.options.engine, Container(component, deployment.config_maps).env
     has_root = any(name in env for name in (*_ROOTS, *engine.cache_roots))
     mounts = component.fields.get("volumeMounts", [])
@@ -150,12 +146,12 @@ def _has_unseen_variables(component: Component, deployment: ModelDeployment) -> 
 
 
 def _opener(image: str, key: str) -> Manifest:
-    """The kubelet creates the folder for root alone."""
+    """An init container that opens the folder to the image's user. The kubelet creates it for root alone."""
     return {
         "name": _COMPILE_VOLUME,
         "image": image,
         "imagePullPolicy": "IfNotPresent",
-        "command": ["/bin/sh", "-c", _OPEN_TO_USER, _PATH, key],
+        "command": ["/bin/sh", "-c", _OPEN_TO_USER, _COMPILE_PATH, key],
         "securityContext": {"runAsUser": 0, "runAsNonRoot": False},
-        "volumeMounts": [{"name": _COMPILE_VOLUME, "mountPath": _PATH}],
+        "volumeMounts": [{"name": _COMPILE_VOLUME, "mountPath": _COMPILE_PATH}],
     }

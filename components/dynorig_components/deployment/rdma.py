@@ -42,22 +42,20 @@ def asks_for_rdma(component: Component, deployment: ModelDeployment) -> str | No
 
 
 def remove_rdma(manifest: Manifest, deployment: ModelDeployment) -> None:
-    """`manifest` is a copy of the deployment's. `remaining_rdma` tells what could not be removed."""
+    """Removes RDMA's devices and settings from `manifest`, a copy. `remaining_rdma` tells what is left."""
     components = components_of(manifest)
     asking = [each for each in components if asks_for_rdma(each, deployment)]
     for component in components:
         _remove_devices(component)
         edit_texts(component, _without_rdma)
     for component in asking:
-        security = component.main.get("securityContext", {})
         # It would still reach the node's devices. Its script may raise the limit of locked memory.
-        if security.pop("privileged", False):
-            capabilities = security.setdefault("capabilities", {})
-            capabilities["add"] = list(dict.fromkeys([*capabilities.get("add", []), "IPC_LOCK", "SYS_RESOURCE"]))
+        if component.main.get("securityContext", {}).pop("privileged", False):
+            component.add_capabilities("IPC_LOCK", "SYS_RESOURCE")
     for owner in list(maps_in(manifest["spec"])):
         for key in (key for key in ("env", "envs") if isinstance(owner.get(key), list)):
             names = {each["name"] for each in owner[key] if _is_for_rdma(each["name"], each.get("value", ""))}
-            remove_named(owner, key, names)
+            _remove_named(owner, key, names)
         for name in _NETWORKS if isinstance(owner.get("annotations"), dict) else ():
             owner["annotations"].pop(name, None)
 
@@ -65,7 +63,7 @@ def remove_rdma(manifest: Manifest, deployment: ModelDeployment) -> None:
 def remaining_rdma(component: Component, group: WorkerGroup, deployment: ModelDeployment) -> Iterator[str]:
     """The settings for RDMA that a worker still has, each as a phrase that follows its name."""
     env = read_worker(component, deployment.config_maps, deployment.engine).env
-    texts = " ".join([*_command(component), *(each.get("value", "") for each in component.env.values())])
+    texts = " ".join([*component.words, *(each.get("value", "") for each in component.env.values())])
     for name in (name for name, value in env.items() if name not in component.env and _is_for_rdma(name, value)):
         yield f"gets {name} from a ConfigMap or from a part of its script that cannot be removed safely"
     for name in dict.fromkeys(re.findall(r"\$[({]?(\w+)(?!\w|:?[-+=])", texts)):
@@ -87,13 +85,9 @@ def edit_texts(component: Component, edit: Callable[[str], str]) -> None:
             entry["value"] = edit(entry["value"])
 
 
-def remove_named(owner: Manifest, key: str, names: Collection[str]) -> None:
+def _remove_named(owner: Manifest, key: str, names: Collection[str]) -> None:
     if key in owner:
         owner[key] = [each for each in owner[key] if each["name"] not in names]
-
-
-def _command(component: Component) -> list[str]:
-    return [*component.main.get("command", []), *component.main.get("args", [])]
 
 
 def _host_path(volume: Manifest) -> str:
@@ -120,9 +114,9 @@ def _remove_devices(component: Component) -> None:
             for name in list(filter(RDMA.search, amounts)):
                 del amounts[name]
     volumes = {each["name"] for each in component.pod.get("volumes", []) if RDMA.search(_host_path(each))}
-    remove_named(component.pod, "volumes", volumes)
+    _remove_named(component.pod, "volumes", volumes)
     for container in component.containers:
-        remove_named(container, "volumeMounts", volumes)
+        _remove_named(container, "volumeMounts", volumes)
     if args := component.main.get("args"):
         is_flag = partial(re.fullmatch, _device_flags())
         component.main["args"] = [
@@ -133,7 +127,7 @@ def _remove_devices(component: Component) -> None:
 
 
 def _without_rdma(text: str) -> str:
-    """`text` is an argument, a variable's value or a script."""
+    """Removes RDMA's settings from an argument, a variable's value or a script."""
     for engine in all_engines():
         text = engine.kv_transfer.with_backend(text, None)
     text = re.sub(rf"""(?<!\S)({_device_flags()})[ =]("[^"`(]*"|'[^']*'|[\w,:${{}}]+)(?!\S) ?""", "", text)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from dynorig_components.deployment.components import (
     Component,
-    components_of,
+    copied_components,
     is_token_secret,
     maps_in,
     references,
@@ -31,11 +31,11 @@ _STRICT_ROLES = (1, 5, 0)
 
 
 def read_deployment(objects: Sequence[Manifest], spec: ManifestSpec) -> ModelDeployment:
-    """`objects` hold one graph or Deployment with at least one worker, in the form that `shapes` describes."""
+    """Reads one graph or Deployment with at least one worker, in the form that `shapes` describes."""
     graph, config_maps = _renamed(objects, spec.name)
     is_renamed = graph["metadata"]["name"] != servers_in(objects)[0]["metadata"]["name"]
     extra_objects = claim_sources(objects, graph, f"{spec.name}-" * is_renamed)
-    components = components_of(copy.deepcopy(graph))
+    components = copied_components(graph)
     backend = graph["spec"].get("backendFramework", "")
     workers = [read_worker(each, config_maps, backend) for each in components if each.is_worker and each.replicas]
     frontend = next((each for each in components if each.type == "frontend"), None)
@@ -106,7 +106,7 @@ def image_version(component: Component) -> tuple[int, ...] | None:
 
 
 def _renamed(objects: Sequence[Manifest], name: str) -> tuple[Manifest, dict[str, dict[str, str]]]:
-    """Under another name the graph gets its own ConfigMaps, so that it can run beside the original."""
+    """Copies the graph and its ConfigMaps. A new `name` goes on both, so that they can run beside the original."""
     graph = copy.deepcopy(servers_in(objects)[0])
     config_maps = {each["metadata"]["name"]: each.get("data", {}) for each in objects if each["kind"] == "ConfigMap"}
     if name in ("", original := graph["metadata"]["name"]):
@@ -128,11 +128,11 @@ def _images(components: Sequence[Component]) -> Iterator[str]:
 
 
 def _token_secrets(graph: Manifest) -> Iterator[str]:
-    """A Secret holds the token if its name says so, or if it fills a token variable."""
+    """Yields the Secrets that hold the token: their name says so, or they fill a token variable."""
     for reference, key in references(graph["spec"], "Secret"):
         if is_token_secret(reference[key]):
             yield reference[key]
-    for component in components_of(copy.deepcopy(graph)):
+    for component in copied_components(graph):
         for name in _TOKEN_VARIABLES:
             secret = component.env.get(name, {}).get("valueFrom", {}).get("secretKeyRef")
             if secret and secret["name"] != STACK_SECRET:

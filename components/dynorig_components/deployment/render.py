@@ -23,7 +23,7 @@ from dynorig_components.manifests.pods import (
     without_empty,
 )
 from dynorig_components.manifests.tenancy import as_quantity
-from dynorig_components.specs.deployment import GRAPH, MANIFEST_KEY, PLAIN, ModelDeployment
+from dynorig_components.specs.deployment import GRAPH, MANIFEST_KEY, PLAIN, ModelDeployment, WorkerGroup
 from dynorig_components.specs.manifest import ManifestSpec
 from dynorig_components.specs.serving import ServingSpec
 
@@ -51,7 +51,7 @@ def resolve_deployment(
     if isinstance(serving, ManifestSpec):
         return deployment
     specs = _worker_specs(serving)
-    groups = tuple(replace(group, origin=origin_of(specs[group.name])) for group in deployment.groups)
+    groups = tuple(_as_written(group, specs[group.name]) for group in deployment.groups)
     problems = key_problems([(specs[group.name], group) for group in groups])
     if all(problem.warning for problem in problems):  # Otherwise the reading would only repeat them.
         problems += [replace(each, key=each.key.replace(MANIFEST_KEY, "serving")) for each in deployment.problems]
@@ -86,8 +86,13 @@ def render(serving: ServingSpec, for_benchmark: bool = True) -> tuple[list[Manif
     ], beside
 
 
+def _as_written(group: WorkerGroup, serving: ServingSpec) -> WorkerGroup:
+    """Makes messages name the user's keys and GPU count. GPUs that the nodes do not divide were rounded up."""
+    return replace(group, origin=origin_of(serving), gpus=min(group.gpus, serving.gpus_per_worker))
+
+
 def _uses_dynamo(serving: ServingSpec) -> bool:
-    """If the engine cannot be served as `serving.dynamo` asks, its other way is read, and `keys` reports that."""
+    """Whether to write a graph: as `serving.dynamo` asks, unless the engine cannot, which `keys` reports."""
     engine = engine_named(serving.engine)
     return bool(engine.dynamo_module) if serving.dynamo else not engine.commands
 

@@ -1,8 +1,4 @@
-"""What telemetry needs of a deployment: a way to read its GPUs, and its limits under the names that the user sets.
-
-Only the engine's own container sees exactly its GPUs, so a postStart hook starts the reader there. The command stays as
-it is written, and no container, privilege or right is added.
-"""
+"""What telemetry needs of a deployment: its limits under the names that the user sets, and a way to read its GPUs."""
 
 import itertools
 import re
@@ -17,6 +13,9 @@ from dynorig_components.specs.deployment import MANIFEST_KEY, ModelDeployment, W
 from dynorig_perf.errors import Problem
 from dynorig_perf.telemetry import nvidia_smi
 from dynorig_perf.telemetry.samples import GroupSettings, ServerSettings, SettingNames
+
+# Without Python or nvidia-smi there are no readings, and the hook still succeeds.
+_FROM_SHELL = 'python3 -IS -c "$0" "$1" >/dev/null 2>&1 || true'
 
 
 def settings_of(deployment: ModelDeployment) -> ServerSettings:
@@ -37,13 +36,26 @@ def settings_of_any_server() -> ServerSettings:
     return ServerSettings(flags={engine.name: flags(engine) for engine in all_engines()})
 
 
+def sample_gpus(component: Component, group: WorkerGroup) -> None:
+    """Starts the GPU reader from a postStart hook, unless there is one already or its port would open on the node.
+
+    Only the engine's own container sees exactly its GPUs. Its command stays as it is written, and no container,
+    privilege or right is added.
+    """
+    has_hook = component.main.get("lifecycle", {}).get("postStart")
+    if not group.gpus or has_hook or component.pod.get("hostNetwork") or not (runner := _runner(component, group)):
+        return
+    command = [*runner, Path(nvidia_smi.__file__).read_text(encoding="utf-8"), str(_free_port(component))]
+    component.main.setdefault("lifecycle", {})["postStart"] = {"exec": {"command": command}}
+
+
 def _group_settings(group: WorkerGroup) -> GroupSettings:
     def written(key: str) -> str:
         found = group.locate(Problem(key, "", ""))
         return f"{found.message}in `{found.key}`" if found.message else f"`{found.key}`"
 
     def stated(fact: Fact) -> int | None:
-        """An engine's real default can depend on its GPU, and a file that was not read may replace a flag."""
+        """A limit that the user set. A default can depend on the GPU, and an unread file may replace a flag."""
         is_known = group.is_readable and not group.options.unread_file and _set_option(group.options, fact)
         return group.options.count(fact) if is_known else None
 
@@ -75,19 +87,6 @@ def _names(options: WorkerOptions, written: Callable[[str], str]) -> SettingName
 def _set_option(options: WorkerOptions, fact: Fact) -> str | None:
     names = options.engine.options_of(fact)
     return next((name for name in names if lookup(options.settings, name) not in (None, "")), None)
-
-
-# Without Python or nvidia-smi there are no readings, and the hook still succeeds.
-_FROM_SHELL = 'python3 -IS -c "$0" "$1" >/dev/null 2>&1 || true'
-
-
-def sample_gpus(component: Component, group: WorkerGroup) -> None:
-    """Adds nothing where the container has its own hook, or where the port would be opened on the node."""
-    has_hook = component.main.get("lifecycle", {}).get("postStart")
-    if not group.gpus or has_hook or component.pod.get("hostNetwork") or not (runner := _runner(component, group)):
-        return
-    command = [*runner, Path(nvidia_smi.__file__).read_text(encoding="utf-8"), str(_free_port(component))]
-    component.main.setdefault("lifecycle", {})["postStart"] = {"exec": {"command": command}}
 
 
 def _free_port(component: Component) -> int:

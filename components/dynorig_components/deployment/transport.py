@@ -2,12 +2,16 @@
 
 import copy
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from dynorig_components.deployment.components import Component, components_of
-from dynorig_components.deployment.multinode import DOMAIN, TEMPLATE_KEY, compute_domain, names_compute_domain
-from dynorig_components.deployment.rdma import EFA, asks_for_rdma, edit_texts, remove_named, remove_rdma
+from dynorig_components.deployment.components import Component, components_of, worker_components
+from dynorig_components.deployment.multinode import (
+    TEMPLATE_KEY,
+    claims_compute_domain,
+    compute_domain,
+    has_compute_domain,
+)
+from dynorig_components.deployment.rdma import EFA, asks_for_rdma, edit_texts, remove_rdma
 from dynorig_components.deployment.read import read_deployment
 from dynorig_components.engines import lookup
 from dynorig_components.manifests.pods import Manifest
@@ -57,7 +61,7 @@ def with_transport(
     asked = _asked_for(written)
     chosen = spec.transport or (_default(written, nodes) if is_recipe else None)
     transport: Transport | None = chosen or asked or _unasked(written, nodes, is_recipe)
-    keeps_rdma = asked == "nvlink" and any(asks_for_rdma(each, written) for each in workers_of(written))
+    keeps_rdma = asked == "nvlink" and any(asks_for_rdma(each, written) for each in worker_components(written))
     sets_up = bool(chosen) and (chosen != asked or keeps_rdma)
     manifest = copy.deepcopy(dict(written.manifest))
     domain = f"{written.name}-compute-domain"
@@ -92,41 +96,33 @@ def efa_traffic(deployment: ModelDeployment) -> dict[str, list[Traffic]]:
     return {group.name: traffic for group in groups if (traffic := network_traffic(group))}
 
 
-def claims_compute_domain(group: WorkerGroup) -> bool:
-    return names_compute_domain(group.pod.get("resourceClaims"))
-
-
-def workers_of(deployment: ModelDeployment) -> list[Component]:
-    """Views into a copy of the manifest, in the order of its groups."""
-    components = {each.name: each for each in components_of(copy.deepcopy(dict(deployment.manifest)))}
-    return [components[group.name] for group in deployment.groups]
-
-
 def _asked_for(written: ModelDeployment) -> Transport | None:
-    workers = workers_of(written)
+    workers = worker_components(written)
     if any(EFA in each.resources("limits") | each.resources("requests") for each in workers):
         return "efa"
-    brings_domain = any(each["kind"] == DOMAIN for each in written.extra_objects)
-    if brings_domain or any(map(claims_compute_domain, written.groups)):
+    if has_compute_domain(written):
         return "nvlink"
     return "rdma" if any(asks_for_rdma(each, written) for each in workers) else None
 
 
 def _default(written: ModelDeployment, nodes: Nodes) -> ChosenTransport | None:
-    """NCCL fails if NVLink is missing. A KV transfer falls back to TCP in silence, and only EFA can be proven."""
+    """Returns a recipe's transport if it names none.
+
+    NCCL fails if NVLink is missing. A KV transfer falls back to TCP in silence, and only EFA can be proven.
+    """
     if not (nodes.on_eks and written.has_pod_traffic):
         return None
     return "nvlink" if nodes.share_nvlink and all(each.role == "aggregated" for each in written.groups) else "efa"
 
 
 def _unasked(written: ModelDeployment, nodes: Nodes, is_recipe: bool) -> Transport | None:
-    """Someone else's cluster may give a fabric to a pod that is privileged, has a DRA claim or gets a patch."""
+    """Returns the transport of workers that ask for no fabric.
+
+    Someone else's cluster may still give one to a pod that is privileged, has a DRA claim or gets a patch.
+    """
     if not written.has_pod_traffic:
         return None
-    sees_devices = any(
-        each.main.get("securityContext", {}).get("privileged") or each.pod.get("resourceClaims")
-        for each in workers_of(written)
-    )
+    sees_devices = any(each.is_privileged or each.pod.get("resourceClaims") for each in worker_components(written))
     return "unknown" if is_recipe or (sees_devices and not nodes.on_eks) else "tcp"
 
 
@@ -155,16 +151,11 @@ def _set_up(
         if transport == "nvlink" or (transport == "efa" and finds_nvlink):
             _join_domain(component, domain)
         elif finds_nvlink:
-            _default_env(component, {"NCCL_MNNVL_ENABLE": "0"})
+            component.default_env({"NCCL_MNNVL_ENABLE": "0"})
 
 
 def _channel_of(domain: str) -> str:
     return f"{domain}-channel"
-
-
-def _default_env(component: Component, variables: Mapping[str, str]) -> None:
-    if unset := [{"name": name, "value": value} for name, value in variables.items() if name not in component.env]:
-        component.main["env"] = [*component.main.get("env", []), *unset]
 
 
 def _resources(component: Component) -> Manifest:
@@ -177,23 +168,22 @@ def _use_efa(component: Component, group: WorkerGroup, nodes: Nodes) -> None:
     if count := int(nodes.efas_of(group)):
         limits = _resources(component).setdefault("limits", {})
         (limits.setdefault("custom", {}) if component.alpha else limits)[EFA] = str(count)
-    security = component.main.setdefault("securityContext", {})
-    capabilities = security.setdefault("capabilities", {})
-    capabilities["add"] = list(dict.fromkeys([*capabilities.get("add", []), "IPC_LOCK"]))
+    component.add_capabilities("IPC_LOCK")
+    security = component.main["securityContext"]
     # Dynamo asks for it, but a privileged pod sees every GPU of its node, and Kubernetes rejects the two together.
     if nodes.share_of(group) == 1 and security.get("allowPrivilegeEscalation") is not False:
         security["privileged"] = True
-    _default_env(component, _EFA_ENV)
+    component.default_env(_EFA_ENV)
     if group.role != "aggregated":
         transfer = group.options.engine.kv_transfer
-        _default_env(component, dict.fromkeys(filter(None, [transfer.backend_variable]), "LIBFABRIC"))
+        component.default_env(dict.fromkeys(filter(None, [transfer.backend_variable]), "LIBFABRIC"))
         edit_texts(component, lambda text: transfer.with_backend(text, "LIBFABRIC"))
 
 
 def _use_nvlink(component: Component, group: WorkerGroup, is_recipe: bool) -> None:
-    _default_env(component, _NVLINK_ENV)
+    component.default_env(_NVLINK_ENV)
     if group.role != "aggregated":
-        _default_env(component, {"UCX_CUDA_IPC_ENABLE_MNNVL": "y"})
+        component.default_env({"UCX_CUDA_IPC_ENABLE_MNNVL": "y"})
         flags = group.options.engine.kv_transfer.nvlink_flags
         if is_recipe and flags and group.options.settings.keys().isdisjoint(flags):
             component.main["args"].append(f"--{flags[0]}")
@@ -208,7 +198,7 @@ def _join_domain(component: Component, domain: str) -> None:
     same_clique = {"labelSelector": {"matchLabels": label}, "topologyKey": _CLIQUE}
     affinity = component.pod.setdefault("affinity", {}).setdefault("podAffinity", {})
     affinity.setdefault("requiredDuringSchedulingIgnoredDuringExecution", []).append(same_clique)
-    _default_env(component, _NVLINK_ENV)
+    component.default_env(_NVLINK_ENV)
 
 
 def _log_proof(component: Component, group: WorkerGroup) -> None:
@@ -226,5 +216,4 @@ def _log_proof(component: Component, group: WorkerGroup) -> None:
             wanted["NIXL_LOG_LEVEL"] = "INFO"
     for name, level in wanted.items():
         if component.env.get(name, {}).get("value", "").upper() not in ("INFO", "DEBUG", "TRACE"):
-            remove_named(component.main, "env", {name})
-            component.main.setdefault("env", []).append({"name": name, "value": level})
+            component.set_env(name, level)

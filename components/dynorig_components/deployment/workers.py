@@ -47,6 +47,8 @@ class Frontend:
 
 @dataclass
 class Worker:
+    """What a worker's command says."""
+
     component: Component
     options: WorkerOptions
     env: Mapping[str, str]
@@ -96,7 +98,7 @@ class Worker:
     def group(self, role: WorkerRole) -> WorkerGroup:
         component = self.component
         limits, requests = component.resources("limits"), component.resources("requests")
-        gpus = component.nodes * int(quantity((requests | limits).get(GPU, 0)) or 0)
+        gpus = component.nodes * int(component.amount(GPU))
         other_caches = sum(max(0, number(self.env.get(name)) or 0) for name in _HOST_CACHE_GB)
         return WorkerGroup(
             name=component.name,
@@ -121,7 +123,7 @@ class Worker:
 
 
 def read_worker(component: Component, config_maps: ConfigMaps, backend: str) -> Worker:
-    """`backend` is the graph's `backendFramework`, which is used if the command cannot be read."""
+    """Reads a worker's command. If it cannot be read, the engine is `backend`, the graph's `backendFramework`."""
     container, engines, dynamo = Container(component, config_maps), all_engines(), not component.plain
     in_image = next((each for each in engines if each.is_in(component.main.get("image", ""))), None)
     programs: Programs
@@ -149,7 +151,7 @@ def read_worker(component: Component, config_maps: ConfigMaps, backend: str) -> 
 def read_frontend(component: Component, config_maps: ConfigMaps) -> Frontend:
     container = Container(component, config_maps)
     flags, env = {}, container.env
-    if component.main.get("command") or component.main.get("args"):
+    if component.words:
         try:
             (found,) = container.invocations({("-m", "dynamo.frontend"): "frontend"}, _SCRIPT)
         except ValueError:  # The script cannot be read, or it does not start exactly one frontend.
@@ -173,18 +175,18 @@ def router_options(flags: Mapping[str, JsonValue], env: Mapping[str, str]) -> di
     return options
 
 
+def known(value: str | None) -> str | None:
+    """Returns None for a value with a part that is known only at run time, or that Kubernetes could not expand."""
+    return None if is_unknown(value) else value
+
+
 def _variable(env: Mapping[str, str], name: str, default: int) -> str | int:
-    """`*` stands for the variables that a Secret or a script's `source` may have set."""
+    """Looks a variable up. `*` stands for those that a Secret or a script's `source` may have set."""
     return env.get(name, env.get("*", default))
 
 
 def _port(value: object) -> int | None:
     return int(str(value)) if re.fullmatch(r"[1-9][0-9]{0,4}", str(value)) else None
-
-
-def known(value: str | None) -> str | None:
-    """Returns None for a value with a part that is known only at run time, or that Kubernetes could not expand."""
-    return None if is_unknown(value) else value
 
 
 def _gi(size: Any) -> float:

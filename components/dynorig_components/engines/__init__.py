@@ -5,14 +5,15 @@ import pkgutil
 
 from dynorig_components.engines._flags import (
     WorkerOptions,
-    as_flag_settings,
+    args_settings,
+    config_settings,
     other_parallel_sizes,
     read_options,
     settings_in,
 )
 from dynorig_components.engines._options import known_options, shown
-from dynorig_components.engines._rules import SET_NODES, form_problems, worker_problems
-from dynorig_components.engines._settings import UNKNOWN, cleaned, is_off, is_on, is_unknown, lookup, number
+from dynorig_components.engines._rules import SET_BY_DYNORIG, SET_NODES, form_problems, worker_problems
+from dynorig_components.engines._settings import UNKNOWN, is_off, is_on, is_unknown, lookup, number
 from dynorig_components.engines._table import CONFIG_DIR, DYNAMO_COMMAND, Engine, Fact, Launch
 from dynorig_components.specs.download import Checkpoint
 from dynorig_components.specs.serving import ServingSpec
@@ -22,6 +23,7 @@ __all__ = [
     "CONFIG_DIR",
     "DYNAMO_COMMAND",
     "ENGINES",
+    "SET_BY_DYNORIG",
     "SET_NODES",
     "UNKNOWN",
     "Engine",
@@ -29,9 +31,9 @@ __all__ = [
     "Launch",
     "WorkerOptions",
     "all_engines",
-    "as_flag_settings",
+    "args_settings",
     "checkpoints",
-    "cleaned",
+    "config_settings",
     "engine_named",
     "form_problems",
     "is_off",

@@ -116,7 +116,7 @@ def read_options(
     env: Mapping[str, str] | None = None,
     read_file: Callable[[str], str | None] = lambda path: None,
 ) -> WorkerOptions:
-    """`arguments` follow the engine's command. `read_file` returns None for a file whose text is not known."""
+    """Reads the `arguments` after the engine's command. `read_file` returns None for a file that is not known."""
     given: Settings = {flag: env[name] for name, flag in engine.variables.items() if env and name in env}
     if engine.positional and not dynamo and (stray := _split(arguments)[0][1]):
         given[engine.positional] = stray[0]
@@ -134,29 +134,6 @@ def read_options(
         settings = merged(file or {}, flags)
     unread, invalid = path if text is None else None, path if text is not None and file is None else None
     return WorkerOptions(engine, dynamo, arguments, flags, file or {}, settings, unread, invalid)
-
-
-def _file_settings(text: str, section: JsonValue) -> Settings | None:
-    """Returns None unless the text is a YAML map of a sensible size."""
-    try:
-        tree = yaml.safe_load(text) or {}
-        tree = dict(tree[section] if section else tree)
-        # Through JSON, dates and other YAML types become text.
-        return cleaned(json.loads(json.dumps(tree, default=str))) if _is_small(tree) else None
-    except (yaml.YAMLError, RecursionError, ValueError, TypeError, KeyError, IndexError):
-        return None
-
-
-def _is_small(tree: Any) -> bool:
-    """YAML's aliases let a short text stand for a huge tree, so this stops counting at the limits."""
-    level, values = [tree], 0
-    for _ in range(_LIMIT_LEVELS):
-        parents = [each for each in level if isinstance(each, dict | list)]
-        values += sum(map(len, parents))
-        if not parents or values > _LIMIT_VALUES:
-            return not parents
-        level = [child for each in parents for child in (each.values() if isinstance(each, dict) else each)]
-    return False
 
 
 def as_flag_settings(config: Mapping[str, JsonValue], engine: Engine, dynamo: bool) -> Settings:
@@ -182,6 +159,65 @@ def as_flag_settings(config: Mapping[str, JsonValue], engine: Engine, dynamo: bo
     return cleaned(settings)
 
 
+def settings_in(args: Sequence[str]) -> Settings:
+    """Reads a command line into the form of `engineConfig`. The keys keep their dashes."""
+    return {flag: values[0] if len(values) == 1 else [*values] or True for flag, values in _split(args)[1:]}
+
+
+def config_settings(engine: Engine, serving: ServingSpec) -> Settings:
+    """The options in a recipe's `engineConfig`."""
+    config = serving.engine_config
+    return cleaned(config) if engine.file_options else as_flag_settings(config, engine, serving.dynamo)
+
+
+def args_settings(engine: Engine, serving: ServingSpec) -> Settings:
+    """The options in a recipe's `args`. Words before the first flag are left out."""
+    flags = serving.args[len(_split(serving.args)[0][1]) :]
+    return read_options(engine, flags, dynamo=serving.dynamo).settings
+
+
+def other_parallel_sizes(engine: Engine, serving: ServingSpec) -> dict[str, int]:
+    """By option, a recipe's parallel sizes above 1, without the tensor parallel size."""
+    settings = config_settings(engine, serving) | args_settings(engine, serving)
+    sizes = {name: int(number(settings.get(name)) or 1) for name in list(engine.parallel_sizes(settings))[1:]}
+    return {name: size for name, size in sizes.items() if size > 1}
+
+
+def tensor_parallel_size(engine: Engine, serving: ServingSpec) -> int:
+    """What a recipe's other parallel sizes leave of a worker's GPUs."""
+    return max(1, serving.gpus_per_worker // math.prod(other_parallel_sizes(engine, serving).values()))
+
+
+def command_line(engine: Engine, serving: ServingSpec, derived: Settings, defaults: Settings) -> list[str]:
+    """Writes a recipe's flags. The user's settings override `defaults`, and `derived` overrides `engineConfig`."""
+    in_config, in_args = config_settings(engine, serving), args_settings(engine, serving)
+    unset = {name: value for name, value in defaults.items() if name not in in_args}
+    return _as_flags(unset | in_config | derived, engine.flags(serving.dynamo)) + serving.args
+
+
+def _file_settings(text: str, section: JsonValue) -> Settings | None:
+    """Returns None unless the text is a YAML map of a sensible size."""
+    try:
+        tree = yaml.safe_load(text) or {}
+        tree = dict(tree[section] if section else tree)
+        # Through JSON, dates and other YAML types become text.
+        return cleaned(json.loads(json.dumps(tree, default=str))) if _is_small(tree) else None
+    except (yaml.YAMLError, RecursionError, ValueError, TypeError, KeyError, IndexError):
+        return None
+
+
+def _is_small(tree: Any) -> bool:
+    """Whether a tree is within the limits. It stops counting there, as YAML's aliases can make a tree huge."""
+    level, values = [tree], 0
+    for _ in range(_LIMIT_LEVELS):
+        parents = [each for each in level if isinstance(each, dict | list)]
+        values += sum(map(len, parents))
+        if not parents or values > _LIMIT_VALUES:
+            return not parents
+        level = [child for each in parents for child in (each.values() if isinstance(each, dict) else each)]
+    return False
+
+
 def _from_json(text: str) -> JsonValue:
     """Returns the text itself if it is not JSON."""
     with contextlib.suppress(ValueError, RecursionError):
@@ -203,35 +239,8 @@ def _split(args: Sequence[str]) -> list[tuple[str, list[str]]]:
     return flags
 
 
-def settings_in(args: Sequence[str]) -> Settings:
-    """Reads a command line into the form of `engineConfig`. The keys keep their dashes."""
-    return {flag: values[0] if len(values) == 1 else [*values] or True for flag, values in _split(args)[1:]}
-
-
-def other_parallel_sizes(engine: Engine, serving: ServingSpec) -> dict[str, int]:
-    """By option, a recipe's parallel sizes above 1, without the tensor parallel size."""
-    in_config = serving.engine_config
-    in_config = cleaned(in_config) if engine.file_options else as_flag_settings(in_config, engine, serving.dynamo)
-    settings = in_config | read_options(engine, serving.args, dynamo=serving.dynamo).settings
-    sizes = {name: int(number(settings.get(name)) or 1) for name in list(engine.parallel_sizes(settings))[1:]}
-    return {name: size for name, size in sizes.items() if size > 1}
-
-
-def tensor_parallel_size(engine: Engine, serving: ServingSpec) -> int:
-    """What a recipe's other parallel sizes leave of a worker's GPUs."""
-    return max(1, serving.gpus_per_worker // math.prod(other_parallel_sizes(engine, serving).values()))
-
-
-def command_line(engine: Engine, serving: ServingSpec, derived: Settings, defaults: Settings) -> list[str]:
-    """Writes a recipe's flags. The user's settings override `defaults`, and `derived` overrides `engineConfig`."""
-    in_config = as_flag_settings(serving.engine_config, engine, serving.dynamo)
-    in_args = read_options(engine, serving.args, dynamo=serving.dynamo).settings
-    unset = {name: value for name, value in defaults.items() if name not in in_args}
-    return _as_flags(unset | in_config | derived, engine.flags(serving.dynamo)) + serving.args
-
-
 def _as_flags(settings: Settings, options: Options) -> list[str]:
-    """Sorted, because Pulumi does not keep the order of keys and a new order would restart the workers."""
+    """Writes the flags sorted, as Pulumi does not keep the order of keys and a new order would restart the workers."""
     args: list[str] = []
     for name, value in sorted(settings.items()):
         if value is True:

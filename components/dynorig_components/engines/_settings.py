@@ -17,18 +17,8 @@ UNKNOWN = "\0"
 
 
 def cleaned(settings: Mapping[str, JsonValue]) -> Settings:
-    """Null removes a recipe's key. Pulumi turns 24 into 24.0 and stores 0.9 as text, and engines reject both."""
+    """Drops nulls and restores numbers. Pulumi turns 24 into 24.0 and stores 0.9 as text, and engines reject both."""
     return {key: _restored(value) for key, value in settings.items() if value is not None}
-
-
-def _restored(value: JsonValue) -> JsonValue:
-    if isinstance(value, dict):
-        return cleaned(value)
-    if isinstance(value, list):
-        return [_restored(item) for item in value]
-    if isinstance(value, str) and re.fullmatch(r"0\.\d{1,15}", value):
-        return float(value)
-    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def lookup(settings: Settings, dotted_key: str) -> JsonValue:
@@ -68,7 +58,7 @@ def size_in_bytes(value: JsonValue, unit: int = 1) -> int:
 
 
 def model_location(serving: ServingSpec) -> str:
-    """A revision flag would apply to the draft model too, so a pinned model is given as a folder."""
+    """The repository or folder to load. A pinned model is a folder, as a revision flag would pin the draft too."""
     if serving.model_path:
         return str(VOLUME / serving.model_path)
     return serving.model if serving.revision == "main" else str(pinned_path(serving.model, serving.revision))
@@ -91,3 +81,13 @@ def is_unknown(value: JsonValue) -> bool:
     """Whether a value, or an item of a list, has a part that is known only at run time or was left unexpanded."""
     texts = (each for each in (value if isinstance(value, list) else [value]) if isinstance(each, str))
     return any(mark in text for text in texts for mark in (UNKNOWN, "$(", "${"))
+
+
+def _restored(value: JsonValue) -> JsonValue:
+    if isinstance(value, dict):
+        return cleaned(value)
+    if isinstance(value, list):
+        return [_restored(item) for item in value]
+    if isinstance(value, str) and re.fullmatch(r"0\.\d{1,15}", value):
+        return float(value)
+    return int(value) if isinstance(value, float) and value.is_integer() else value

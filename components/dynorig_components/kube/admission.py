@@ -13,6 +13,7 @@ from dynorig_components.manifests.pods import STACK_LABEL
 from dynorig_components.manifests.tenancy import as_quantity, pod_amounts, quantity
 from dynorig_perf.errors import RunError
 
+_DRY_RUN = {"dryRun": "All", "fieldValidation": "Strict"}
 _STARTING = re.compile(r'serviceaccount "default" not found|status unknown for quota')
 """What a namespace or a quota answers in its first moments."""
 _REMEDIES = {
@@ -37,10 +38,33 @@ def try_pods(args: dict[str, Any]) -> dict[str, Any]:
     return {}
 
 
+def dry_run_serving(args: dict[str, Any]) -> dict[str, Any]:
+    manifest, stack = json.loads(args["manifest"]), args["stack"]
+    name, objects = manifest["metadata"]["name"], [manifest, *map(json.loads, args.get("extraObjects", []))]
+    with step_api(args) as api:
+        # Pulumi's server-side apply would take over an object of the same name, and delete it with the stack.
+        found = [api.read(f"{_path(api, each)}/{each['metadata']['name']}") for each in objects]
+        found += [api.get("configmaps", each) for each in args.get("configMaps", [])]
+        if foreign := [each for each in found if each and not _belongs_to(stack, each, name)]:
+            listed = " and ".join(f"the {each['kind']} {each['metadata']['name']}" for each in foreign)
+            raise RunError(
+                f"The namespace {api.namespace} already has {listed}, which this stack did not create and will not"
+                " take over. Use another namespace or another name."
+            )
+        for each in objects:
+            _require_acceptance(api, each)
+    return {}
+
+
+def mark_replacement(args: dict[str, Any]) -> dict[str, Any]:
+    """Does nothing. In a preview, its Step's result is unknown exactly when the graph is about to be replaced."""
+    return {}
+
+
 def _refusals(api: KubeApi, pods: list[Object]) -> list[str]:
     lines: list[str] = []
     for pod in pods:
-        refusal = _dry_run(api, pod)
+        refusal = _pod_refusal(api, pod)
         if 'cannot create resource "pods"' in refusal:
             print("Warning: this account may not create pods, so they are not tried in advance.", file=sys.stderr)
             return []
@@ -55,15 +79,13 @@ def _refusals(api: KubeApi, pods: list[Object]) -> list[str]:
     return [*lines, *dict.fromkeys(remedies)]
 
 
-def _dry_run(api: KubeApi, pod: Object) -> str:
+def _pod_refusal(api: KubeApi, pod: Object) -> str:
     """Returns the API server's reason for rejecting the pod, or nothing."""
     metadata = pod["template"].get("metadata", {}) | {"generateName": "dynorig-trial-"}
     metadata = {key: metadata[key] for key in ("generateName", "labels", "annotations") if key in metadata}
     body = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": pod["template"]["spec"]}
     for _ in range(20):
-        response = api.request(
-            "POST", api.path("pods"), params={"dryRun": "All", "fieldValidation": "Strict"}, body=body
-        )
+        response = api.request("POST", api.path("pods"), params=_DRY_RUN, body=body)
         refusal = "" if response.is_success else reason(response)
         if not _STARTING.search(refusal):
             break
@@ -105,24 +127,6 @@ def _peak(pods: list[Object]) -> Counter[str]:
     return lasting | passing
 
 
-def dry_run_serving(args: dict[str, Any]) -> dict[str, Any]:
-    manifest, stack = json.loads(args["manifest"]), args["stack"]
-    name, objects = manifest["metadata"]["name"], [manifest, *map(json.loads, args.get("extraObjects", []))]
-    with step_api(args) as api:
-        # Pulumi's server-side apply would take over an object of the same name, and delete it with the stack.
-        found = [api.read(f"{_path(api, each)}/{each['metadata']['name']}") for each in objects]
-        found += [api.get("configmaps", each) for each in args.get("configMaps", [])]
-        if foreign := [each for each in found if each and not _belongs_to(stack, each, name)]:
-            listed = " and ".join(f"the {each['kind']} {each['metadata']['name']}" for each in foreign)
-            raise RunError(
-                f"The namespace {api.namespace} already has {listed}, which this stack did not create and will not"
-                " take over. Use another namespace or another name."
-            )
-        for each in objects:
-            _create(api, each)
-    return {}
-
-
 def _path(api: KubeApi, manifest: Object) -> str:
     return f"/apis/{manifest['apiVersion']}/namespaces/{api.namespace}/{manifest['kind'].lower()}s"
 
@@ -139,17 +143,11 @@ def _belongs_to(stack: str, resource: Object, serving: str) -> bool:
     }
 
 
-def _create(api: KubeApi, manifest: Object) -> None:
-    params = {"dryRun": "All", "fieldValidation": "Strict"}
-    response = api.request("POST", _path(api, manifest), params=params, body=manifest)
+def _require_acceptance(api: KubeApi, manifest: Object) -> None:
+    response = api.request("POST", _path(api, manifest), params=_DRY_RUN, body=manifest)
     # A conflict with the running version is only reported after admission and validation have passed.
     if not response.is_success and response.status_code != 409:
         raise RunError(
             f"The cluster would reject the {manifest['kind']} {manifest['metadata']['name']}: {reason(response)}\n"
             "Correct the setting that it names. `dynorig render` prints the manifest."
         )
-
-
-def mark_replacement(args: dict[str, Any]) -> dict[str, Any]:
-    """Does nothing. In a preview, its Step's result is unknown exactly when the graph is about to be replaced."""
-    return {}

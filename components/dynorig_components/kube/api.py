@@ -1,4 +1,7 @@
-"""lightkube for one namespace, with plain dictionaries, and with retries through brief API server outages."""
+"""A client for one namespace: lightkube with plain dictionaries, retried through brief API server outages.
+
+It connects with a kubeconfig as kubectl would.
+"""
 
 import base64
 import contextlib
@@ -23,6 +26,7 @@ from lightkube.core.generic_client import BasicRequest
 
 from dynorig_components.kube.waits import pause
 from dynorig_perf.errors import RunError
+from dynorig_perf.job import guard
 from dynorig_perf.model import Spec
 from dynorig_perf.secrets import redact
 
@@ -30,16 +34,8 @@ Object = dict[str, Any]
 T = TypeVar("T")
 
 OUTAGE_SECONDS = 90
-_GROUPS = {
-    "jobs": "apis/batch/v1",
-    "leases": "apis/coordination.k8s.io/v1",
-    "deployments": "apis/apps/v1",
-    "replicasets": "apis/apps/v1",
-    "statefulsets": "apis/apps/v1",
-    "leaderworkersets": "apis/leaderworkerset.x-k8s.io/v1",
-    "dynamographdeployments": "apis/nvidia.com/v1beta1",
-    "dynamocomponentdeployments": "apis/nvidia.com/v1beta1",
-}
+_GROUPS = guard.GROUPS | dict.fromkeys(("replicasets", "statefulsets"), "apis/apps/v1")
+_EXEC_API = "client.authentication.k8s.io"
 
 
 class Connection(Spec):
@@ -51,6 +47,13 @@ class Connection(Spec):
 
 class _RetryableError(Exception):
     """A failure that is worth another try."""
+
+
+@dataclass(frozen=True)
+class _Context:
+    config: SingleConfig
+    cluster: dict[str, Any]
+    """The cluster's entry as written. lightkube's model of it has no `proxy-url` or `tls-server-name`."""
 
 
 class KubeApi:
@@ -118,7 +121,7 @@ class KubeApi:
             _accepted(response)
 
     def log(self, pod: str, **params: str) -> str:
-        """With credentials hidden. Empty when the container has not started or its node does not answer."""
+        """A container's log, with credentials hidden. Empty if it has not started or its node does not answer."""
         try:
             response = self.send("GET", self.path("pods", f"{pod}/log"), params=params)
         except httpx2.TransportError:
@@ -179,27 +182,8 @@ def reason(response: httpx2.Response) -> str:
     return str(response.json().get("message")) if is_status else response.text[:200]
 
 
-def _accepted(response: httpx2.Response) -> httpx2.Response:
-    if response.is_success:
-        return response
-    raise RunError(
-        f"The Kubernetes API rejected {response.request.method} {response.request.url.path}: {reason(response)}."
-        " Check the credentials and permissions of this kubeconfig context."
-    )
-
-
-_EXEC_API = "client.authentication.k8s.io"
-
-
-@dataclass(frozen=True)
-class _Context:
-    config: SingleConfig
-    cluster: dict[str, Any]
-    """The cluster's entry as written. lightkube's model of it has no `proxy-url` or `tls-server-name`."""
-
-
 def load_context(kubeconfig: str | None, context: str | None) -> SingleConfig:
-    """`kubeconfig` is a kubeconfig's text, its path, or None for the one that kubectl would use."""
+    """Finds a context. `kubeconfig` is a kubeconfig's text, its path, or None for the one that kubectl would use."""
     return _find(kubeconfig, context).config
 
 
@@ -216,8 +200,17 @@ def connect(kubeconfig: str | None, context: str | None, namespace: str) -> ligh
         raise RunError(f"The kubeconfig context {config.context_name} is not usable: {error}.") from None
 
 
+def _accepted(response: httpx2.Response) -> httpx2.Response:
+    if response.is_success:
+        return response
+    raise RunError(
+        f"The Kubernetes API rejected {response.request.method} {response.request.url.path}: {reason(response)}."
+        " Check the credentials and permissions of this kubeconfig context."
+    )
+
+
 def _with_plugin_certificate(config: SingleConfig) -> SingleConfig:
-    """Teleport's exec plugin returns a client certificate, and lightkube reads only tokens."""
+    """Uses the client certificate that an exec plugin such as Teleport's returns. lightkube reads only tokens."""
     if not (plugin := config.user and config.user.exec):
         return config
     env = os.environ | {each.name: each.value for each in plugin.env or []}

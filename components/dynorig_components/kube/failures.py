@@ -1,4 +1,4 @@
-"""Every failed wait ends by saying whether GPUs are still on."""
+"""Connects a step to its cluster, so that every failure ends by saying whether GPUs are still on."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -70,18 +70,16 @@ def _multinode_problems(api: KubeApi) -> list[str]:
         for verb in ("list", "delete")
         if not _may(api, verb, group, plural)
     ]
-    return (
-        [
-            f"This account may not {', '.join(denied)} in {api.namespace}, so it could not always release multi-node"
-            " workers. Ask for the rights in docs/tenant-role.yaml."
-        ]
-        if denied
-        else []
-    )
+    if not denied:
+        return []
+    return [
+        f"This account may not {', '.join(denied)} in {api.namespace}, so it could not always release multi-node"
+        " workers. Ask for the rights in docs/tenant-role.yaml."
+    ]
 
 
 def _efa_problems(api: KubeApi, needed: int) -> list[str]:
-    """Says nothing if no GPU node can be seen, as for a tenant, or before an autoscaler has added one."""
+    """Checks the EFAs of the GPU nodes that can be seen. A tenant sees none, and an autoscaler may have none yet."""
     nodes = [node.get("status", {}).get("allocatable", {}) for node in api.list_if_allowed("/api/v1/nodes") or []]
     offered = [quantity(each.get(EFA, "0")) or 0 for each in nodes if quantity(each.get(GPU, "0"))]
     if not offered or max(offered) >= needed:

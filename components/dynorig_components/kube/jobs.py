@@ -1,4 +1,4 @@
-"""Waits for a Job, shows what it prints, and returns the summary that it leaves."""
+"""Waits for a Job, after any uploads that it needs. Shows what it prints, and returns the summary that it leaves."""
 
 import json
 import time
@@ -18,6 +18,14 @@ _REMINDER_SECONDS = 30
 
 def await_job(args: dict[str, Any]) -> dict[str, Any]:
     with step_api(args) as api:
+        return follow_job(api, args["job"], args["uid"])
+
+
+def await_staging(args: dict[str, Any]) -> dict[str, Any]:
+    with step_api(args) as api:
+        for upload in args.get("uploads", []):
+            print(f"Uploading {upload['local']}")
+            Volume(api, args["access"]).upload(Path(upload["local"]), PurePosixPath(upload["remote"]))
         return follow_job(api, args["job"], args["uid"])
 
 
@@ -68,11 +76,3 @@ def _fail_if_lost(api: KubeApi, name: str, uid: str, *, has_pod: bool) -> None:
             )
         if condition["type"] in {"Failed", "Complete"} and not has_pod:
             raise RunError(f"The pod of the Job {name} was removed. Delete the Job, then run `pulumi up --refresh`.")
-
-
-def await_staging(args: dict[str, Any]) -> dict[str, Any]:
-    with step_api(args) as api:
-        for upload in args.get("uploads", []):
-            print(f"Uploading {upload['local']}")
-            Volume(api, args["access"]).upload(Path(upload["local"]), PurePosixPath(upload["remote"]))
-        return follow_job(api, args["job"], args["uid"])

@@ -19,7 +19,7 @@ _RENEWAL_SECONDS = guard.LEASE_SECONDS / 6
 
 
 def read_lease(api: KubeApi, name: str | None) -> Object:
-    """Empty if there is none."""
+    """Returns the Lease, or an empty object if there is none."""
     return (api.get("leases", name) if name else None) or {}
 
 
@@ -50,12 +50,6 @@ def note_gpus(api: KubeApi, name: str, server_name: str, since: datetime) -> Non
             _patch(api, name, {"metadata": {"annotations": {guard.GPUS_SINCE: max(since, created).isoformat()}}})
 
 
-def _patch(api: KubeApi, name: str, change: Object) -> None:
-    response = api.request("PATCH", api.path("leases", name), body=change, content_type=MERGE_PATCH)
-    if not response.is_success:
-        raise RunError(f"The Lease {name} cannot be patched (HTTP {response.status_code}). Check your rights to it.")
-
-
 def await_guard(args: dict[str, Any]) -> dict[str, Any]:
     name = args["deployment"]
     with step_api(args) as api:
@@ -66,3 +60,9 @@ def await_guard(args: dict[str, Any]) -> dict[str, Any]:
             timers.fail_if_lasting("pod", None if pods else missing, 2 * GRACE_SECONDS)
             pause(0.3)
     return {}
+
+
+def _patch(api: KubeApi, name: str, change: Object) -> None:
+    response = api.request("PATCH", api.path("leases", name), body=change, content_type=MERGE_PATCH)
+    if not response.is_success:
+        raise RunError(f"The Lease {name} cannot be patched (HTTP {response.status_code}). Check your rights to it.")

@@ -1,8 +1,4 @@
-"""Reads what the Dynamo operator has made of a DynamoGraphDeployment, and unblocks a stuck rollout.
-
-LeaderWorkerSet answers any restart by recreating the whole group under the same names, so no pod stays in
-CrashLoopBackOff, and a crashed container's log lasts only seconds.
-"""
+"""Follows what the Dynamo operator and LeaderWorkerSet make of a graph, and unblocks a stuck rollout."""
 
 import contextlib
 import re
@@ -23,6 +19,13 @@ _SETTLE_SECONDS = 5
 """A healthy operator acts on a change within this time."""
 _NO_ORCHESTRATOR = "no multinode orchestrator available"
 _READ_LOG = "Read the operator's log."
+_MOST_LOGS = 2
+_FINAL_REJECTIONS = {
+    r"no more than 63": "Shorten serving.name, or in a manifest the name of the graph or of the component.",
+    r"violates PodSecurity": "Check the namespace's Pod Security level.",
+    r" is invalid: ": "Correct the setting that it names.",
+}
+"""What waiting does not mend, unlike a full quota or a webhook that is starting."""
 
 
 def component_deployments(api: KubeApi, graph: str) -> list[Object]:
@@ -95,36 +98,12 @@ class GraphWatch:
         return found
 
 
-def _pod_labels(component: Object) -> Object:
-    return component["spec"].get("podTemplate", {}).get("metadata", {}).get("labels") or {}
-
-
-def _condition(resource: Object, kind: str) -> Object:
-    return next((each for each in resource.get("status", {}).get("conditions", []) if each["type"] == kind), {})
-
-
-def _reconcile_error(component: Object) -> str | None:
-    """The graph itself only says "pending" when the API rejects one of its Deployments."""
-    available = _condition(component, "Available")
-    if (available.get("status"), available.get("reason")) != ("False", "Reconciling"):
-        return None
-    return (
-        f"The Dynamo operator cannot create {component['metadata']['name']}: {available.get('message')}\n"
-        "Correct the setting that it names."
-    )
-
-
-_MOST_LOGS = 2
-_FINAL_REJECTIONS = {
-    r"no more than 63": "Shorten serving.name, or in a manifest the name of the graph or of the component.",
-    r"violates PodSecurity": "Check the namespace's Pod Security level.",
-    r" is invalid: ": "Correct the setting that it names.",
-}
-"""What waiting does not mend, unlike a full quota or a webhook that is starting."""
-
-
 class GroupWatch:
-    """Follows a graph's groups through one wait."""
+    """Follows the pods of a graph's multi-node workers through one wait.
+
+    LeaderWorkerSet answers any restart by recreating the whole group under the same names, so no pod stays in
+    CrashLoopBackOff, and a crashed container's log lasts only seconds.
+    """
 
     def __init__(self, api: KubeApi, watched: WatchedPods, *, clock: Callable[[], float] = time.monotonic) -> None:
         self._api, self._watched, self._timers = api, watched, Timers(clock)
@@ -132,7 +111,7 @@ class GroupWatch:
         self._replaced: str | None = None
 
     def examine(self, pods: list[Object], events: list[Object], *, queued: bool = False) -> None:
-        """`pods` includes those that are ending. While the workers are `queued`, the queue may replace their pods."""
+        """Raises if a group cannot start. `pods` includes ending ones, and a queue may replace `queued` pods."""
         self._require_pods_to_be_admitted(events)
         if queued:
             self._uids, self._replaced = {}, None
@@ -152,7 +131,7 @@ class GroupWatch:
             )
 
     def _require_no_crash(self, pods: list[Object]) -> None:
-        """One crash takes the other pods' engines with it, so the earliest ones are shown."""
+        """Raises with the logs of the earliest crashes, because one takes the other pods' engines with it."""
         crashes = [(ended, pod, container) for pod in pods for container, ended in _endings(pod)]
         crashes.sort(key=lambda each: (each[0].get("finishedAt") or "", not is_follower(each[1])))
         if shown := [
@@ -176,7 +155,7 @@ class GroupWatch:
                 raise RunError(f"The StatefulSet {owner['name']} cannot create its pods: {message}\n{remedy}")
 
     def _lacks_pods(self, uid: str) -> bool:
-        """False for another graph's or an earlier spec's StatefulSet, because events outlive their cause."""
+        """Whether this StatefulSet is of the current spec and lacks pods. Events outlive their cause."""
         hashes = {group.spec_hash for group in self._watched.groups}
         found = self._api.list_if_allowed(self._api.path("statefulsets"), labelSelector=self._watched.selector)
         return any(
@@ -185,6 +164,25 @@ class GroupWatch:
             and each.get("status", {}).get("replicas", 0) < each["spec"]["replicas"]
             for each in found or []
         )
+
+
+def _pod_labels(component: Object) -> Object:
+    return component["spec"].get("podTemplate", {}).get("metadata", {}).get("labels") or {}
+
+
+def _condition(resource: Object, kind: str) -> Object:
+    return next((each for each in resource.get("status", {}).get("conditions", []) if each["type"] == kind), {})
+
+
+def _reconcile_error(component: Object) -> str | None:
+    """Why the operator cannot create a component's Deployment. The graph itself only says "pending"."""
+    available = _condition(component, "Available")
+    if (available.get("status"), available.get("reason")) != ("False", "Reconciling"):
+        return None
+    return (
+        f"The Dynamo operator cannot create {component['metadata']['name']}: {available.get('message')}\n"
+        "Correct the setting that it names."
+    )
 
 
 def _endings(pod: Object) -> Iterator[tuple[str, Object]]:

@@ -37,13 +37,13 @@ class Servers:
 
 
 def workers_of(api: KubeApi, *names: str) -> list[Object]:
-    return [pod for name in names for pod in live_pods(api.list("pods", labelSelector=_workers(name)))]
+    return [pod for name in names for pod in live_pods(api.list("pods", labelSelector=_worker_selector(name)))]
 
 
 def release_workers(
     api: KubeApi, servers: Servers, *, progress: Callable[[str], None], spare: Collection[str] = ()
 ) -> None:
-    """Returns once no worker runs, and nothing is left that would start one. It works without the operator.
+    """Deletes the servers, and waits until no worker runs and nothing would start one. It needs no operator.
 
     The servers that `spare` names stay.
     """
@@ -57,34 +57,6 @@ def release_workers(
         time.sleep(0.2)
     if ending or not spare:
         progress(f"No worker of {', '.join(ending) or servers.stack} is running.")
-
-
-def _plural(dynamo: bool) -> str:
-    return "dynamographdeployments" if dynamo else "deployments"
-
-
-def _delete_next(api: KubeApi, name: str, *, dynamo: bool) -> list[str]:
-    """Deletes from the top down, because each owner would recreate what is below it. Returns what it found."""
-    found = []
-    if dynamo:
-        # A deleted one may stay for its finalizer, but the operator no longer acts on it.
-        found += _delete(api, COMPONENTS, component_deployments(api, name))
-        found += _delete(api, "deployments", api.list("deployments", labelSelector=f"{GRAPH_LABEL}={name}"))
-        # Only multi-node workers have these. Other graphs need neither the API nor the rights.
-        for plural in ("leaderworkersets", "statefulsets"):
-            found += _delete(api, plural, api.list_if_allowed(api.path(plural), labelSelector=_workers(name)) or [])
-    found += _delete(api, "replicasets", api.list("replicasets", labelSelector=_workers(name)))
-    workers = [pod for pod in workers_of(api, name) if not _has_ended(pod)]
-    if not found:
-        _delete(api, "pods", workers)
-    return [*found, *(f"pods/{pod['metadata']['name']}" for pod in workers)]
-
-
-def _delete(api: KubeApi, plural: str, resources: Sequence[Object]) -> list[str]:
-    names = [each["metadata"]["name"] for each in resources if "deletionTimestamp" not in each["metadata"]]
-    for name in names:
-        api.delete(plural, name)
-    return [f"{plural}/{name}" for name in names]
 
 
 def blocker(api: KubeApi, name: str) -> str | None:
@@ -105,8 +77,38 @@ def blocker(api: KubeApi, name: str) -> str | None:
     )
 
 
+def _plural(dynamo: bool) -> str:
+    return "dynamographdeployments" if dynamo else "deployments"
+
+
+def _delete_next(api: KubeApi, name: str, *, dynamo: bool) -> list[str]:
+    """Deletes from the top down, because each owner would recreate what is below it. Returns what it found."""
+    found = []
+    if dynamo:
+        # A deleted one may stay for its finalizer, but the operator no longer acts on it.
+        found += _delete(api, COMPONENTS, component_deployments(api, name))
+        found += _delete(api, "deployments", api.list("deployments", labelSelector=f"{GRAPH_LABEL}={name}"))
+        # Only multi-node workers have these. Other graphs need neither the API nor the rights.
+        for plural in ("leaderworkersets", "statefulsets"):
+            found += _delete(
+                api, plural, api.list_if_allowed(api.path(plural), labelSelector=_worker_selector(name)) or []
+            )
+    found += _delete(api, "replicasets", api.list("replicasets", labelSelector=_worker_selector(name)))
+    workers = [pod for pod in workers_of(api, name) if not _has_ended(pod)]
+    if not found:
+        _delete(api, "pods", workers)
+    return [*found, *(f"pods/{pod['metadata']['name']}" for pod in workers)]
+
+
+def _delete(api: KubeApi, plural: str, resources: Sequence[Object]) -> list[str]:
+    names = [each["metadata"]["name"] for each in resources if "deletionTimestamp" not in each["metadata"]]
+    for name in names:
+        api.delete(plural, name)
+    return [f"{plural}/{name}" for name in names]
+
+
 def _operator_webhooks(api: KubeApi) -> list[str]:
-    """Empty for a user who may not list them."""
+    """The names of the operator's webhook configurations. Empty for a user who may not list them."""
     names = []
     for kind in _WEBHOOK_KINDS:
         for each in api.list_if_allowed(f"/apis/admissionregistration.k8s.io/v1/{kind}") or []:
@@ -116,7 +118,7 @@ def _operator_webhooks(api: KubeApi) -> list[str]:
     return names
 
 
-def _workers(name: str) -> str:
+def _worker_selector(name: str) -> str:
     return f"{SERVING_LABEL}={name},{ROLE_LABEL}=worker"
 
 

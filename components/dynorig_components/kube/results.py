@@ -49,58 +49,58 @@ class ResultLocation(Record):
 
 def await_benchmark(args: dict[str, Any]) -> dict[str, Any]:
     """Follows the Job, and saves its files and the serving pods' logs. Returns the stack's `metrics`."""
-    collection = ResultLocation.model_validate_json(args["collection"])
+    location = ResultLocation.model_validate_json(args["collection"])
     logs, latest = follow_in_step(args), None
 
     def fetch(api: KubeApi) -> Result | None:
         nonlocal latest
-        latest = collect(api, collection) or latest
+        latest = collect(api, location) or latest
         return latest
 
     try:
         if not args.get("endpoint"):
             raise RunError  # The model did not serve, and the server's wait reports the cause.
-        return _follow_benchmark(args, collection, fetch)
+        return _follow_benchmark(args, location, fetch)
     finally:
         if logs:
-            folder = collection.folder_of(latest) if latest else collection.folder / no_result_name()
+            folder = location.folder_of(latest) if latest else location.folder / no_result_name()
             logs.save(folder, announce=not (latest and latest.valid))
             logs.wait()
 
 
-def collect(api: KubeApi, collection: ResultLocation) -> Result | None:
+def collect(api: KubeApi, location: ResultLocation) -> Result | None:
     """Copies what is new, then writes the result. None if the Job has not begun."""
-    volume, remote = Volume(api, collection.access), RUNS / collection.uid
+    volume, remote = Volume(api, location.access), RUNS / location.uid
     index = volume.read(remote / _INDEX)
     if not index:
         return None
     measured = Result.model_validate_json(index)
-    folder = collection.folder_of(measured)
+    folder = location.folder_of(measured)
     with contextlib.suppress(InputError):  # A missing or damaged file is fetched again.
         if (saved := store.load(folder / _INDEX)).run_id != measured.run_id:
             _move_aside(folder)  # Another command has used the folder since this run began.
         elif saved.timeline.gpus_released:
             return saved
     volume.download(remote, folder, exclude={_INDEX, "inputs.json"})
-    known = collection.context.provenance.model_dump(exclude_defaults=True)
+    known = location.context.provenance.model_dump(exclude_defaults=True)
     own = measured.provenance.model_dump(exclude_defaults=True)
-    tools = collection.context.provenance.tools | measured.provenance.tools
-    phases = sorted([*collection.context.phases, *measured.timeline.phases], key=lambda phase: phase.started_at)
+    tools = location.context.provenance.tools | measured.provenance.tools
+    phases = sorted([*location.context.phases, *measured.timeline.phases], key=lambda phase: phase.started_at)
     completed = measured.model_copy(
         update={
             # The sandbox has no GPUs, so workers that ask for one are mocks, whatever the Job could tell.
             "simulated": measured.simulated or (known.get("nodeType") == "sandbox" and bool(measured.provenance.gpus)),
-            "published": collection.context.published,
+            "published": location.context.published,
             "provenance": Provenance.model_validate(known | own | {"tools": tools}),
             "timeline": measured.timeline.model_copy(update={"phases": phases}),
         }
     )
-    result = finalize(completed, since=collection.gpus_since, until=datetime.now(UTC), released=False)
-    collection.save(result)
+    result = finalize(completed, since=location.gpus_since, until=datetime.now(UTC), released=False)
+    location.save(result)
     return result
 
 
-def _follow_benchmark(args: dict[str, Any], collection: ResultLocation, fetch: _Fetch) -> dict[str, Any]:
+def _follow_benchmark(args: dict[str, Any], location: ResultLocation, fetch: _Fetch) -> dict[str, Any]:
     with step_api(args) as api:
 
         def on_line(line: str) -> None:
@@ -112,15 +112,13 @@ def _follow_benchmark(args: dict[str, Any], collection: ResultLocation, fetch: _
                     fetch(api)
 
         try:
-            follow_job(api, collection.job, collection.uid, on_line)
+            follow_job(api, location.job, location.uid, on_line)
         except RunError as failure:
-            raise RunError(f"{failure}{_keep_records(api, collection, fetch)}") from None
+            raise RunError(f"{failure}{_keep_records(api, location, fetch)}") from None
         result = fetch(api)
         if result is None or not result.valid:
-            raise RunError(
-                f"The Job {collection.job} ended without a valid result. Set benchmark.rerun to run it again."
-            )
-        say(f"Saved {collection.folder_of(result) / _INDEX}")
+            raise RunError(f"The Job {location.job} ended without a valid result. Set benchmark.rerun to run it again.")
+        say(f"Saved {location.folder_of(result) / _INDEX}")
         return result.model_dump(mode="json", exclude=_NOT_IN_METRICS)
 
 
@@ -131,10 +129,10 @@ def _move_aside(folder: Path) -> None:
         raise CopyError(f"The earlier files in {folder} cannot be moved aside: {error.strerror}.") from None
 
 
-def _keep_records(api: KubeApi, collection: ResultLocation, fetch: _Fetch) -> str:
+def _keep_records(api: KubeApi, location: ResultLocation, fetch: _Fetch) -> str:
     api.patience_seconds = 0 if INTERRUPTED.is_set() else 5
     try:
         result = fetch(api)
     except RunError:
         return "\nIts records are still on the volume; `dynorig down` saves them."
-    return f"\nThe records are in {collection.folder_of(result)}." if result else ""
+    return f"\nThe records are in {location.folder_of(result)}." if result else ""

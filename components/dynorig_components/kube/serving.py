@@ -89,7 +89,7 @@ class _Wait:
     def run(self) -> None:
         printed, printed_at = "", 0.0
         while True:
-            pods, pending = self._look()
+            pods, pending = self._poll()
             if self._triage.queued:
                 self._await_capacity()
                 continue
@@ -108,7 +108,7 @@ class _Wait:
                 printed, printed_at = pending, elapsed
             pause(0.5)
 
-    def _look(self) -> tuple[list[Object], str | None]:
+    def _poll(self) -> tuple[list[Object], str | None]:
         pods = self._api.list("pods", labelSelector=self._watched.selector)
         lease, since = self._wanted.lease, readiness.gpus_since(pods, self._watched.groups)
         if lease and since and not self._gpus_noted:
@@ -132,7 +132,7 @@ class _Wait:
                 say(Event(EventKind.QUEUED, text))
                 remind_at = waited + _QUEUE_REMINDER_SECONDS
             pause(_QUEUE_POLL_SECONDS)
-            self._look()
+            self._poll()
             self._queued_seconds = time.monotonic() - began
         say(Event(EventKind.WAITING, f"{name} has capacity after {self._queued_seconds:.0f} s"))
 
@@ -164,7 +164,7 @@ class _Wait:
         return found.reason
 
     def _require_own_workers_only(self) -> None:
-        """Bare Pulumi removes the graphs that a killed round left only at the end of its update."""
+        """Raises if the frontend would take other workers, as of a killed round, which bare Pulumi removes last."""
         name = self._wanted.name
         workers = self._api.list("pods", labelSelector=f"{GRAPH_LABEL},{ROLE_LABEL}=worker") if self._graph else []
         for pod in readiness.live_pods(workers):
@@ -176,7 +176,7 @@ class _Wait:
                 )
 
     def _require_old_workers_to_end(self, old: list[Object]) -> None:
-        """They hold the GPUs, so the new workers would wait until the timeout."""
+        """Raises if an earlier spec's worker stays, because the new ones would wait for its GPUs until the timeout."""
         for pod in old:
             name, grace = pod["metadata"]["name"], pod["metadata"].get("deletionGracePeriodSeconds", 0)
             problem = (

@@ -24,6 +24,8 @@ _OR_WAIT = "On a busy cluster, cluster.waitForCapacity waits for the workers' tu
 
 @dataclass(frozen=True)
 class PodProblem:
+    """Why a pod does not start, and for how long that is tolerated."""
+
     kind: str
     cause: str
     remedy: str
@@ -62,7 +64,85 @@ def unready_container(pod: Object) -> Object:
     return next((each for each in container_statuses(pod) if not each.get("ready")), {})
 
 
-def problem_of(pod: Object, events: list[Object], *, restarts_before: int = 0) -> PodProblem | None:
+def crash(container: str, ended: Object) -> PodProblem:
+    """Describes a container's end from its `terminated` state."""
+    if ended.get("reason") == "OOMKilled" or ended.get("exitCode") == 137:
+        how = "OOMKilled" if ended.get("reason") == "OOMKilled" else "exit code 137: out of memory, or a failed probe"
+        cause, remedy = f"was killed ({how})", "Lower the engine's memory settings or raise its request."
+    else:
+        detail = f": {ended['message']}" if ended.get("reason") == "StartError" else ""
+        cause, remedy = f"crashed with exit code {ended.get('exitCode')}{detail}", "Correct what its log names."
+    return PodProblem("crash", cause, remedy, container=container)
+
+
+def failure(api: KubeApi, pod: str, problem: PodProblem) -> RunError:
+    log = _last_lines(api, pod, problem.container) if problem.container else ""
+    return RunError(f"Pod {pod} {problem.cause.rstrip('.')}.\n{log}{problem.remedy}")
+
+
+class Triage:
+    """Follows some pods through one wait, and raises as soon as one of them can never start."""
+
+    def __init__(
+        self,
+        api: KubeApi,
+        owner: str,
+        *,
+        gpus: int = 0,
+        waits_for_capacity: bool = False,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        """`gpus` is what the pods need together. With `waits_for_capacity`, the caller decides when to give up."""
+        self._gpus, self._waits_for_capacity = gpus, waits_for_capacity
+        self._api, self._owner, self._clock = api, owner, clock
+        self._since: dict[tuple[str, str], float] = {}
+        self._restarts: dict[str, int] = {}
+        self.events: list[Object] = []
+        """The namespace's, as they were last read while a pod was starting."""
+        self._events_read = clock()
+        self.tolerated: str | None = None
+        """The cause of a problem that the last `examine` found, and that may still pass."""
+        self.queued: str | None = None
+        """With `waits_for_capacity`, what a pod was waiting for in the last `examine`."""
+
+    def examine(self, pods: list[Object], *, expected: int = 1, room_is_coming: bool = False) -> None:
+        """Raises if a pod can never start. `room_is_coming` tolerates unschedulable ones, as while nodes join."""
+        starting = len(pods) < expected or any(pod.get("status", {}).get("phase") == "Pending" for pod in pods)
+        if starting and self._clock() - self._events_read > 3:
+            self.events, self._events_read = self._api.list("events"), self._clock()
+        found: dict[str, PodProblem] = {}
+        for pod in pods:
+            restarts = sum(c.get("restartCount", 0) for c in container_statuses(pod))
+            before = self._restarts.setdefault(pod["metadata"]["uid"], restarts)
+            problem = _problem_of(pod, self.events, restarts_before=before)
+            if problem and not (room_is_coming and problem.kind == "scheduling"):
+                found[pod["metadata"]["name"]] = problem
+        if len(pods) < expected and not room_is_coming and (rejection := self._creation_error()):
+            found[self._owner] = rejection
+        queued = [name for name, problem in found.items() if problem.lacks_capacity and self._waits_for_capacity]
+        self.queued = next((f"pod {name} {found[name].cause.rstrip('.')}" for name in queued), None)
+        found = {name: problem for name, problem in found.items() if name not in queued}
+        self.tolerated = next((problem.cause for problem in found.values()), None)
+        now = self._clock()
+        self._since = {key: self._since.get(key, now) for key in ((name, each.kind) for name, each in found.items())}
+        for name, problem in found.items():
+            if now - self._since[name, problem.kind] >= problem.grace_seconds:
+                raise failure(self._api, name, problem)
+
+    def _creation_error(self) -> PodProblem | None:
+        # Events outlive their cause, so only the latest counts.
+        for event in sorted(self.events, key=lambda each: each.get("lastTimestamp") or "", reverse=True):
+            if event.get("reason") == "FailedCreate" and event["involvedObject"]["name"].startswith(self._owner):
+                message, remedy = event.get("message", ""), "Check the namespace's quotas and Pod Security level."
+                limit = _GPU_QUOTA.search(message)
+                in_use = "exceeded quota" in message and not (limit and int(limit[1]) < self._gpus)
+                remedy = f"{remedy} {_OR_WAIT}" if in_use else remedy
+                cause = f"cannot be created: {message}"
+                return PodProblem("rejected", cause, remedy, GRACE_SECONDS, lacks_capacity=in_use)
+        return None
+
+
+def _problem_of(pod: Object, events: list[Object], *, restarts_before: int = 0) -> PodProblem | None:
     status = pod.get("status", {})
     for container in container_statuses(pod):
         if found := _container_problem(container, restarts_before):
@@ -106,22 +186,6 @@ def _container_problem(container: Object, restarts_before: int) -> PodProblem | 
     return crash(container.get("name", "main"), ended)
 
 
-def crash(container: str, ended: Object) -> PodProblem:
-    """`ended` is the container's `terminated` state."""
-    if ended.get("reason") == "OOMKilled" or ended.get("exitCode") == 137:
-        how = "OOMKilled" if ended.get("reason") == "OOMKilled" else "exit code 137: out of memory, or a failed probe"
-        cause, remedy = f"was killed ({how})", "Lower the engine's memory settings or raise its request."
-    else:
-        detail = f": {ended['message']}" if ended.get("reason") == "StartError" else ""
-        cause, remedy = f"crashed with exit code {ended.get('exitCode')}{detail}", "Correct what its log names."
-    return PodProblem("crash", cause, remedy, container=container)
-
-
-def failure(api: KubeApi, pod: str, problem: PodProblem) -> RunError:
-    log = _last_lines(api, pod, problem.container) if problem.container else ""
-    return RunError(f"Pod {pod} {problem.cause.rstrip('.')}.\n{log}{problem.remedy}")
-
-
 def _last_lines(api: KubeApi, pod: str, container: str) -> str:
     # Once the kubelet has removed the previous container, it returns an error text in place of its log.
     tail = {"container": container, "tailLines": "15"}
@@ -131,7 +195,7 @@ def _last_lines(api: KubeApi, pod: str, container: str) -> str:
 
 
 def _probe_problem(pod: Object) -> PodProblem | None:
-    """The kubelet only logs a probe whose named port is missing, and the pod stays unready for good."""
+    """Finds a probe whose named port is missing. The kubelet only logs that, and the pod stays unready."""
     for container in pod.get("spec", {}).get("containers", []):
         names = {port.get("name") for port in container.get("ports", [])}
         for probe in ("startupProbe", "readinessProbe"):
@@ -168,65 +232,3 @@ def _scheduling_problem(message: str, own_reasons: set[str | None], events: list
         PROVISIONING_SECONDS if scaling_up or (unbound and not errors) else GRACE_SECONDS,
         lacks_capacity=busy,
     )
-
-
-class Triage:
-    """Follows some pods through one wait, and raises as soon as one of them can never start."""
-
-    def __init__(
-        self,
-        api: KubeApi,
-        owner: str,
-        *,
-        gpus: int = 0,
-        waits_for_capacity: bool = False,
-        clock: Callable[[], float] = time.monotonic,
-    ) -> None:
-        """`gpus` is what the pods need together. With `waits_for_capacity`, the caller decides when to give up."""
-        self._gpus, self._waits_for_capacity = gpus, waits_for_capacity
-        self._api, self._owner, self._clock = api, owner, clock
-        self._since: dict[tuple[str, str], float] = {}
-        self._restarts: dict[str, int] = {}
-        self.events: list[Object] = []
-        """The namespace's, as they were last read while a pod was starting."""
-        self._events_read = clock()
-        self.tolerated: str | None = None
-        """The cause of a problem that the last `examine` found, and that may still pass."""
-        self.queued: str | None = None
-        """With `waits_for_capacity`, what a pod was waiting for in the last `examine`."""
-
-    def examine(self, pods: list[Object], *, expected: int = 1, room_is_coming: bool = False) -> None:
-        """With `room_is_coming`, unschedulable pods are tolerated, as while old pods leave or new nodes join."""
-        starting = len(pods) < expected or any(pod.get("status", {}).get("phase") == "Pending" for pod in pods)
-        if starting and self._clock() - self._events_read > 3:
-            self.events, self._events_read = self._api.list("events"), self._clock()
-        found: dict[str, PodProblem] = {}
-        for pod in pods:
-            restarts = sum(c.get("restartCount", 0) for c in container_statuses(pod))
-            before = self._restarts.setdefault(pod["metadata"]["uid"], restarts)
-            problem = problem_of(pod, self.events, restarts_before=before)
-            if problem and not (room_is_coming and problem.kind == "scheduling"):
-                found[pod["metadata"]["name"]] = problem
-        if len(pods) < expected and not room_is_coming and (rejection := self._creation_error()):
-            found[self._owner] = rejection
-        queued = [name for name, problem in found.items() if problem.lacks_capacity and self._waits_for_capacity]
-        self.queued = next((f"pod {name} {found[name].cause.rstrip('.')}" for name in queued), None)
-        found = {name: problem for name, problem in found.items() if name not in queued}
-        self.tolerated = next((problem.cause for problem in found.values()), None)
-        now = self._clock()
-        self._since = {key: self._since.get(key, now) for key in ((name, each.kind) for name, each in found.items())}
-        for name, problem in found.items():
-            if now - self._since[name, problem.kind] >= problem.grace_seconds:
-                raise failure(self._api, name, problem)
-
-    def _creation_error(self) -> PodProblem | None:
-        # Events outlive their cause, so only the latest counts.
-        for event in sorted(self.events, key=lambda each: each.get("lastTimestamp") or "", reverse=True):
-            if event.get("reason") == "FailedCreate" and event["involvedObject"]["name"].startswith(self._owner):
-                message, remedy = event.get("message", ""), "Check the namespace's quotas and Pod Security level."
-                limit = _GPU_QUOTA.search(message)
-                in_use = "exceeded quota" in message and not (limit and int(limit[1]) < self._gpus)
-                remedy = f"{remedy} {_OR_WAIT}" if in_use else remedy
-                cause = f"cannot be created: {message}"
-                return PodProblem("rejected", cause, remedy, GRACE_SECONDS, lacks_capacity=in_use)
-        return None

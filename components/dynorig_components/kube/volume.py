@@ -66,7 +66,7 @@ class Volume:
             self._api.python(self._pod(), _RECEIVE, str(remote), size, stdin=content, stdout=io.BytesIO())
 
     def read(self, remote: PurePosixPath) -> bytes:
-        """Empty if there is no such file."""
+        """Returns a file's content, which is empty if there is no such file."""
         content = io.BytesIO()
         self._api.python(self._pod(), _READ, str(remote), stdin=io.BytesIO(), stdout=content)
         return content.getvalue()

@@ -9,15 +9,13 @@ from dynorig_perf import events
 from dynorig_perf.errors import RunError
 
 INTERRUPTED = threading.Event()
+POSITION: ContextVar[int] = ContextVar("position", default=0)
+"""That of the graph for which this thread's step runs, or 0."""
 
 
 def pause(seconds: float) -> None:
     if INTERRUPTED.wait(seconds):
         raise RunError("Interrupted.")
-
-
-POSITION: ContextVar[int] = ContextVar("position", default=0)
-"""That of the graph for which this thread's step runs, or 0."""
 
 
 def say(line: str | events.Event) -> None:

@@ -1,4 +1,4 @@
-"""The Jobs, and the idle pod that gives access to the volume."""
+"""The Jobs, the guard and the idle pod that gives access to the volume, with the code that they are shipped."""
 
 import ast
 import math
@@ -31,6 +31,7 @@ from dynorig_perf.specs import BenchmarkSpec
 
 _CODE_FOLDER = "/dynorig"
 _INPUT_FOLDER = "/dynorig-input"
+_ROOT = Path(dynorig_perf.__file__).parent.parent
 _LONGEST_DOWNLOAD_MINUTES = 24 * 60
 """Only the Job knows the checkpoints' size for sure, so it keeps the real timeout itself."""
 _PREPARATION_MINUTES = 60
@@ -76,7 +77,7 @@ def benchmark_job(
     setup: PodSetup,
     capacity_wait_seconds: float = 0,
 ) -> JobManifest:
-    """The caller adds the input to the pod's annotations."""
+    """Returns the benchmark's Job. The caller adds the input to the pod's annotations."""
     points = spec.search.size if spec.search else len(spec.listed_loads)
     minutes = (
         serving.start_timeout_minutes + (min(points, 64) * spec.repeats + bool(spec.accuracy)) * spec.timeout_minutes
@@ -123,7 +124,7 @@ def volume_access_deployment(name: str, image: str, setup: PodSetup) -> Manifest
 
 
 def guard_deployment(name: str, image: str, setup: PodSetup) -> JobManifest:
-    """It is a Deployment, so that it outlives an eviction and serves every update of a search."""
+    """Returns the guard as a Deployment, so that it outlives an eviction and serves every update of a search."""
     account = {"serviceAccountName": name, "automountServiceAccountToken": True}
     job = _program(name, "guard", image, name, setup, 0, pod_extras=account, requests=HELPER)
     template = job.spec["template"]
@@ -147,6 +148,20 @@ def guard_rights(lease: str, orders: Orders) -> list[Manifest]:
         # The operator chooses their names, so the rule cannot list them.
         rules.append({"apiGroups": [GROUPS[plural].split("/")[1]], "resources": [plural], "verbs": ["list", "delete"]})
     return rules
+
+
+def job_code(module: str) -> dict[str, str]:
+    """By path, the source of `module` and of all that it imports from its own package."""
+    code: dict[str, str] = {}
+    waiting = [module]
+    while waiting:
+        name = waiting.pop()
+        candidates = (name.replace(".", "/") + ending for ending in (".py", "/__init__.py"))
+        path = next((path for path in candidates if (_ROOT / path).is_file()), None)
+        if path and path not in code:
+            code[path] = (_ROOT / path).read_text(encoding="utf-8")
+            waiting += [name.rpartition(".")[0], *_imports(code[path])]
+    return dict(sorted(code.items()))
 
 
 def _deployment_spec(name: str, template: Manifest) -> Manifest:
@@ -192,23 +207,6 @@ def _job_spec(template: Manifest, minutes: int) -> Manifest:
     # The programs retry what is worth retrying; a second pod would only repeat the error.
     pod = {"restartPolicy": "Never", "automountServiceAccountToken": False, **template["spec"]}
     return {"backoffLimit": 0, "activeDeadlineSeconds": 60 * minutes, "template": template | {"spec": pod}}
-
-
-_ROOT = Path(dynorig_perf.__file__).parent.parent
-
-
-def job_code(module: str) -> dict[str, str]:
-    """By path, the source of `module` and of all that it imports from its own package."""
-    code: dict[str, str] = {}
-    waiting = [module]
-    while waiting:
-        name = waiting.pop()
-        candidates = (name.replace(".", "/") + ending for ending in (".py", "/__init__.py"))
-        path = next((path for path in candidates if (_ROOT / path).is_file()), None)
-        if path and path not in code:
-            code[path] = (_ROOT / path).read_text(encoding="utf-8")
-            waiting += [name.rpartition(".")[0], *_imports(code[path])]
-    return dict(sorted(code.items()))
 
 
 @cache

@@ -74,7 +74,7 @@ def container(
     mounts: Sequence[Manifest] = (),
     token: bool = False,
 ) -> Manifest:
-    """`fields` maps variables to the pod's own fields."""
+    """Returns a main container that mounts the volume. `fields` maps variables to the pod's own fields."""
     hub = {"HF_HOME": str(VOLUME)} | ({"HF_ENDPOINT": setup.hub_endpoint} if setup.hub_endpoint else {})
     values = [{"name": name, "value": literal(value)} for name, value in {**hub, **(env or {})}.items()]
     own = [{"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}} for name, path in (fields or {}).items()]
@@ -91,7 +91,7 @@ def container(
 
 
 def probe_period(for_benchmark: bool) -> int:
-    """In a benchmark, every second that a ready pod goes unnoticed is GPU time. Otherwise Kubernetes' default."""
+    """Seconds between probes: Kubernetes' default, but in a benchmark a ready pod that goes unnoticed costs GPUs."""
     return 1 if for_benchmark else 10
 
 
@@ -115,7 +115,7 @@ def http_probe(path: str, port: int, *, period_seconds: int, timeout_seconds: in
 
 
 def literal(value: Input) -> Input:
-    """Kubernetes would expand `$(NAME)` and reduce `$$` in arguments and variables."""
+    """Escapes an argument or a variable, in which Kubernetes would expand `$(NAME)` and reduce `$$`."""
     return value.replace("$", "$$") if isinstance(value, str) and ("$(" in value or "$$" in value) else value
 
 
@@ -129,5 +129,5 @@ def without_empty(**fields: Any) -> Manifest:
 
 
 def digest(content: object) -> str:
-    """Short enough for a label, and never all digits, which YAML would read as a number."""
+    """Returns a hash that fits a label, and is never all digits, which YAML would read as a number."""
     return "h" + hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:15]

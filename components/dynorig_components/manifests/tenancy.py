@@ -1,4 +1,4 @@
-"""What a shared cluster asks of every pod: requests, perhaps limits, and the user's patch."""
+"""What a pod requests, in Kubernetes' quantities, and what a shared cluster asks of it: limits and the user's patch."""
 
 import copy
 import math
@@ -32,6 +32,8 @@ PREPARATION = Requests(cpus=0.25, memory_gi=1)
 FRONTEND = Requests(cpus=1, memory_gi=1)
 HELPER = Requests(cpus=0.05, memory_gi=0.125)
 """Any other container, such as the image check, the volume access, a sidecar or an init container."""
+_LEAST_LIMITS = Requests(cpus=2, memory_gi=4).amounts
+"""A small request says little about the peak: staging a dataset or packing results reads whole files."""
 
 
 def quantity(value: Any) -> float | None:
@@ -61,20 +63,6 @@ def pod_amounts(pod: Manifest) -> Counter[str]:
     return starting | sum(map(_amounts, pod["containers"]), running)
 
 
-def _amounts(container: Manifest) -> Counter[str]:
-    resources = container.get("resources", {})
-    limits = resources.get("limits", {})
-    sides = {"requests": limits | resources.get("requests", {}), "limits": limits}
-    amounts: dict[str, Any] = {
-        f"{side}.{name}": quantity(value) or 0 for side, stated in sides.items() for name, value in stated.items()
-    }
-    return Counter(amounts)
-
-
-_LEAST_LIMITS = Requests(cpus=2, memory_gi=4).amounts
-"""A small request says little about the peak: staging a dataset or packing results reads whole files."""
-
-
 def pod_template(setup: PodSetup, pod: Manifest, requests: Requests, metadata: Manifest | None = None) -> Manifest:
     """Returns the template of a Job or a Deployment. `requests` are those of the pod's first container."""
     metadata = metadata or {}
@@ -100,6 +88,16 @@ def finish_pod(
             _fill_resources(container, container.get("resources", {}), HELPER, setup.limit_ratio)
     _merge(metadata, setup.patch.get("metadata", {}))
     _merge(pod, setup.patch.get("spec", {}))
+
+
+def _amounts(container: Manifest) -> Counter[str]:
+    resources = container.get("resources", {})
+    limits = resources.get("limits", {})
+    sides = {"requests": limits | resources.get("requests", {}), "limits": limits}
+    amounts: dict[str, Any] = {
+        f"{side}.{name}": quantity(value) or 0 for side, stated in sides.items() for name, value in stated.items()
+    }
+    return Counter(amounts)
 
 
 def _fill_resources(container: Manifest, stated: Manifest, default: Requests, limit_ratio: float | None) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -73,7 +74,7 @@ class WorkerGroup:
 
     @property
     def gpus_per_pod(self) -> int:
-        return self.gpus // self.nodes
+        return math.ceil(self.gpus / self.nodes)
 
     @property
     def pods(self) -> int:

@@ -10,9 +10,9 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, Discriminator, Field, JsonValue, PlainSerializer, PlainValidator, Tag
 
 from dynorig.config.facts import bundled_model
-from dynorig_components.deployment.multinode import missing_domains
+from dynorig_components.deployment.multinode import claims_compute_domain, missing_domains
 from dynorig_components.deployment.render import resolve_deployment
-from dynorig_components.deployment.transport import Nodes, claims_compute_domain
+from dynorig_components.deployment.transport import Nodes
 from dynorig_components.manifests.pods import Manifest
 from dynorig_components.specs.cluster import ExistingSpec
 from dynorig_components.specs.deployment import ModelDeployment

@@ -47,7 +47,7 @@ def test_the_start_timeout_begins_once_there_is_capacity(monkeypatch, capsys, fr
 
 @pytest.mark.parametrize(("other", "is_refused"), [("m-1", True), ("m", False), ("other-m", False)])
 def test_a_graph_does_not_serve_beside_one_whose_name_starts_with_its_own(monkeypatch, other, is_refused):
-    monkeypatch.setattr(serving._Wait, "_look", lambda _: ([], None))
+    monkeypatch.setattr(serving._Wait, "_poll", lambda _: ([], None))
     api = SimpleNamespace(list=lambda *_, **__: [{"metadata": {"labels": {serving.GRAPH_LABEL: other}}}])
     endpoint = Endpoint(url="http://m", model="m", tokenizer="m", pods=WatchedPods(selector="", groups=[], dynamo=True))
     wait = serving._Wait(api, serving.ServingWait(name="m", service="m", endpoint=endpoint, timeout_minutes=1))

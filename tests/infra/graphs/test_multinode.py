@@ -163,6 +163,16 @@ def test_a_recipe_that_cannot_span_nodes_says_why(graph, keys, said):
     assert said in recipe(graph, "vllm", **{"gpusPerWorker": 16, "nodesPerWorker": 2} | keys).said()
 
 
+@pytest.mark.parametrize("gpus", [1, 16])
+def test_gpus_that_the_nodes_do_not_divide_are_counted_as_written(graph, gpus):
+    recipe(graph, "vllm", gpusPerWorker=gpus, nodesPerWorker=3)
+
+    (error,) = graph.said().splitlines()
+
+    assert f"is {gpus}, which cannot be shared evenly" in error
+    assert f"1 worker x {gpus} GPU" in graph.said(warning=True)
+
+
 @pytest.mark.parametrize(
     ("command", "args"),
     [

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from dynorig.checks.findings import result_warnings
 from dynorig.program.provenance import manifest_changes
 from dynorig_components.deployment import shell
-from dynorig_components.deployment.transport import efa_traffic, workers_of
+from dynorig_components.deployment.components import worker_components
+from dynorig_components.deployment.transport import efa_traffic
 
 EFA = "vpc.amazonaws.com/efa"
 EXISTING = "cluster={kind: existing, namespace: ours}"
@@ -77,7 +78,7 @@ def test_check_shows_the_transport(split):
 
 
 def test_only_a_worker_with_a_whole_node_is_privileged_and_the_others_share_the_efas(split):
-    whole, shared = workers_of(split.plan("team.yaml").deployment)
+    whole, shared = worker_components(split.plan("team.yaml").deployment)
 
     assert split.said() == ""
     assert [each.resources("limits") for each in (whole, shared)] == [
@@ -100,7 +101,7 @@ def test_only_a_worker_with_a_whole_node_is_privileged_and_the_others_share_the_
 def test_each_engine_is_told_to_use_libfabric(split, engine, choice):
     plan = split.plan("team.yaml", f"serving.engine={engine}")
 
-    assert all(choice in str([each.main["args"], env(each)]) for each in workers_of(plan.deployment))
+    assert all(choice in str([each.main["args"], env(each)]) for each in worker_components(plan.deployment))
 
 
 @pytest.mark.parametrize(
@@ -130,7 +131,7 @@ def test_nvlink_brings_a_compute_domain_that_every_worker_claims_in_one_clique(s
 
     (domain,) = plan.deployment.extra_objects
     assert (plan.needs_compute_domain, plan.needs_efa, domain["kind"]) == (True, False, "ComputeDomain")
-    for worker in workers_of(plan.deployment):
+    for worker in worker_components(plan.deployment):
         (claim,) = worker.pod["resourceClaims"]
         (term,) = worker.pod["affinity"]["podAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]
         assert claim["resourceClaimTemplateName"] == domain["spec"]["channel"]["resourceClaimTemplate"]["name"]
@@ -160,7 +161,7 @@ def test_workers_that_span_nodes_use_nvlink_where_it_joins_them(split, sets, tra
     assert (plan.transport, plan.needs_compute_domain) == (transport, has_domain)
     assert len(plan.deployment.extra_objects) == has_domain
     assert efa_traffic(plan.deployment) == proven
-    assert all(variable in env(each).items() for each in workers_of(plan.deployment))
+    assert all(variable in env(each).items() for each in worker_components(plan.deployment))
 
 
 def test_a_graph_for_infiniband_is_refused_on_eks_and_runs_as_written_elsewhere(graph):
@@ -169,6 +170,12 @@ def test_a_graph_for_infiniband_is_refused_on_eks_and_runs_as_written_elsewhere(
 
     assert "`serving.transport: tcp`" in graph.said()
     assert (plan.transport, changes(plan), graph.said(EXISTING)) == ("rdma", "", "")
+
+
+def test_a_result_says_that_nothing_proves_rdma(graph):
+    findings = graph.use("alpha", *INFINIBAND).review("team.yaml", EXISTING).findings
+
+    assert any("is rdma, with no proof that the KV cache" in each for each in result_warnings(findings.problems))
 
 
 def test_a_graph_that_asks_for_no_fabric_is_tcp_and_its_result_says_so(graph):
@@ -182,7 +189,11 @@ def test_a_graph_for_efa_gains_only_the_logging_that_proves_it(graph):
     plan = graph.use("alpha", ASKS_FOR_EFA).plan("team.yaml")
 
     assert (plan.transport, graph.said()) == ("efa", "")
-    assert {name for each in workers_of(plan.deployment) for name in each.env} == {"MODEL", "HF_HOME", "UCX_LOG_LEVEL"}
+    assert {name for each in worker_components(plan.deployment) for name in each.env} == {
+        "MODEL",
+        "HF_HOME",
+        "UCX_LOG_LEVEL",
+    }
     assert "request 18 in all" in graph.use("alpha", ASKS_FOR_EFA, ("replicas: 1", "replicas: 9")).said()
 
 
@@ -201,7 +212,7 @@ def test_tcp_removes_what_is_for_rdma_and_lists_each_removal(graph):
         script('UCX_NET_DEVICES="$(ls /sys)"', ': "${UCX_NET_DEVICES:?none}"', "export UCX_NET_DEVICES", "export A=1"),
     )
     plan = graph.plan("team.yaml", TCP)
-    writer = workers_of(plan.deployment)[1]
+    writer = worker_components(plan.deployment)[1]
 
     assert graph.said(TCP) == ""
     assert writer.resources("limits") == {"nvidia.com/gpu": "1"}
@@ -311,7 +322,10 @@ def test_a_pod_that_forbids_escalation_is_not_made_privileged(graph):
     secured(graph, "{allowPrivilegeEscalation: false}", ('gpu: "1"', 'gpu: "8"'), ('gpu: "2"', 'gpu: "8"'))
     plan = graph.plan("team.yaml", "serving.transport=efa")
 
-    assert [each.main["securityContext"].get("privileged") for each in workers_of(plan.deployment)] == [True, None]
+    assert [each.main["securityContext"].get("privileged") for each in worker_components(plan.deployment)] == [
+        True,
+        None,
+    ]
 
 
 def test_a_compute_domain_must_fit_one_ultraserver(split):

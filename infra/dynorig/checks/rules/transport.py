@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from dynorig.clusters import kind_of
 from dynorig.config.plan import Plan
 from dynorig.config.sandbox_layer import RDMA_RESOURCES
-from dynorig_components.deployment.components import Component
+from dynorig_components.deployment.components import Component, worker_components
+from dynorig_components.deployment.multinode import claims_compute_domain
 from dynorig_components.deployment.rdma import EFA, RDMA, asks_for_rdma, remaining_rdma
-from dynorig_components.deployment.transport import claims_compute_domain, network_traffic, workers_of
+from dynorig_components.deployment.transport import network_traffic
 from dynorig_components.deployment.workers import read_worker
 from dynorig_components.engines import is_unknown, lookup
-from dynorig_components.manifests.tenancy import quantity
 from dynorig_components.specs.deployment import MANIFEST_KEY, WorkerGroup
 from dynorig_components.specs.serving import image_name_and_tag
 from dynorig_perf.errors import Advice, Problem
@@ -42,7 +42,7 @@ _EFA_VARIABLES = {"FI_PROVIDER": (r"\^(?!.*efa).*|(?!\^).*efa.*", "keeps libfabr
 
 def problems(plan: Plan) -> Iterator[Problem]:
     deployment = plan.deployment
-    workers = list(zip(deployment.groups, workers_of(deployment), strict=True))
+    workers = list(zip(deployment.groups, worker_components(deployment), strict=True))
     for group, component in workers:
         yield from _other_fabric(plan, group, component)
         yield from _variables(plan, group, component)
@@ -100,7 +100,7 @@ def _privileged(plan: Plan, group: WorkerGroup, component: Component) -> Iterato
     """Finds privileged workers that may share a node. Each starts at the node's first GPU, whoever was given that."""
     groups = [each for each in plan.deployment.groups if each.gpus]
     may_share = 0 < plan.gpu_nodes.share_of(group) < 1 and sum(each.replicas for each in groups) > 1
-    if may_share and _is_privileged(component) and "CUDA_VISIBLE_DEVICES" not in json.dumps(component.main):
+    if may_share and component.is_privileged and "CUDA_VISIBLE_DEVICES" not in json.dumps(component.main):
         yield Problem(
             group.origin.key,
             f"{group.name} is privileged, so it sees every GPU of its node, and workers that share a node would load "
@@ -108,14 +108,6 @@ def _privileged(plan: Plan, group: WorkerGroup, component: Component) -> Iterato
             "Replace `privileged` with the capability IPC_LOCK, or give each pod a whole node.",
             warning=sum(each.pods for each in groups) <= plan.hardware.nodes,
         )
-
-
-def _is_privileged(component: Component) -> bool:
-    return bool(component.main.get("securityContext", {}).get("privileged"))
-
-
-def _requested(component: Component, resource: str) -> float:
-    return quantity((component.resources("requests") | component.resources("limits")).get(resource, 0)) or 0
 
 
 def _efas(plan: Plan, workers: list[tuple[WorkerGroup, Component]]) -> Iterator[Problem]:
@@ -129,7 +121,7 @@ def _efas(plan: Plan, workers: list[tuple[WorkerGroup, Component]]) -> Iterator[
         return
     total = 0.0
     for group, component in workers:
-        asked = _requested(component, EFA)
+        asked = component.amount(EFA)
         total += group.pods * asked
         if sets_up and (not (share := plan.gpu_nodes.efas_of(group)) or share % 1):
             message = (
@@ -141,7 +133,7 @@ def _efas(plan: Plan, workers: list[tuple[WorkerGroup, Component]]) -> Iterator[
             message = f"{group.name} requests {asked:g} EFAs, and a {hardware.instance_type} has {hardware.efas}."
             yield Problem(MANIFEST_KEY, message, "Choose the instance type that the file was written for.")
             return
-        elif not (sets_up or asked) and network_traffic(group) and not _is_privileged(component):
+        elif not (sets_up or asked) and network_traffic(group) and not component.is_privileged:
             message = f"asks for EFA, but {group.name} requests none, so its traffic would go over TCP."
             yield Problem(MANIFEST_KEY, message, f"Give it a limit of {EFA}, or {_TCP}.")
     if not sets_up and total > hardware.nodes * hardware.efas:
@@ -150,7 +142,7 @@ def _efas(plan: Plan, workers: list[tuple[WorkerGroup, Component]]) -> Iterator[
 
 
 def _huge_pages(plan: Plan, workers: list[tuple[WorkerGroup, Component]]) -> Iterator[Problem]:
-    asked = [(group.pods, size) for group, component in workers if (size := _requested(component, _HUGE_PAGES))]
+    asked = [(group.pods, size) for group, component in workers if (size := component.amount(_HUGE_PAGES))]
     if not (asked and kind_of(plan).rents_nodes):
         return
     for least in sorted({size for _, size in asked}):
@@ -235,3 +227,6 @@ def _cautions(plan: Plan) -> Iterator[Problem]:
     elif plan.transport == "nvlink" and "kv" in kinds:
         message = "is nvlink, with no proof that the KV cache took it: a transfer can fall back to RDMA or TCP unseen."
         yield Problem(KEY, message, "Compare the TTFT with that of aggregated workers.", warning=True)
+    elif plan.transport == "rdma" and not kind_of(plan).simulated:
+        message = f"is rdma, with no proof that {traffic} took it: NIXL and NCCL can fall back to TCP unseen."
+        yield Problem(KEY, message, "Check the workers' logs before you quote the result.", warning=True)
