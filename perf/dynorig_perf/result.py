@@ -326,7 +326,7 @@ class Provenance(Record):
     ami_release: str | None = None
     """The value of `cluster.amiRelease` that gives the same image."""
     transport: str | None = None
-    """What carried traffic between the workers' pods: `efa`, `nvlink`, `rdma`, `tcp` or `unknown`. Null for none."""
+    """What was set up between the workers' pods: `efa`, `nvlink`, `rdma`, `tcp` or `unknown`. Only `efa` is proven."""
     gpu_driver: str | None = None
     gpus: int | None = None
     git_commit: str | None = None

@@ -304,6 +304,13 @@ def test_a_run_without_gpus_shows_its_total_throughput(tmp_path):
         assert "tok/s/GPU" not in text
 
 
+@pytest.mark.parametrize(("transport", "is_unproven"), [("efa", False), ("nvlink", True), ("rdma", True)])
+def test_a_fabric_that_a_run_cannot_check_is_not_said_to_be_used(transport, is_unproven):
+    run = result(point(8), provenance=Provenance(transport=transport))
+
+    assert ("no proof that they used it" in from_markdown(run).text) == is_unproven
+
+
 @pytest.mark.parametrize("points", [[], [point()]])
 def test_only_a_run_whose_workers_served_is_called_real(points):
     on_sandbox = Provenance(config={"cluster": {"kind": "sandbox"}})

@@ -15,6 +15,9 @@ from dynorig_perf.verdict import missed_limits
 
 SIMULATED = "Simulated metrics come from mock workers, and say nothing about GPUs."
 
+_UNPROVEN = ("nvlink", "rdma")
+"""The fabrics whose use a run cannot check."""
+
 
 class Note(NamedTuple):
     topic: str
@@ -28,7 +31,8 @@ def notes(run: Run) -> list[Note]:
     found += [*_quality(run), *_slo(run), *_measurement(run), *_loaded(run), *_energy(run), *_gpu_time(run)]
     found += [Note("Note", text) for text in run.result.notes]
     if provenance.transport:
-        found.append(Note("Transport", f"{provenance.transport}, between the workers' pods."))
+        unproven = " They were set up for it, with no proof that they used it." * (provenance.transport in _UNPROVEN)
+        found.append(Note("Transport", f"{provenance.transport}, between the workers' pods.{unproven}"))
     if provenance.overrides:
         found.append(Note("Overrides", ", ".join(f"{k}={words.setting(v)}" for k, v in provenance.overrides.items())))
     if changes := len(provenance.manifest_changes):
