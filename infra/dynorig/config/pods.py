@@ -1,13 +1,12 @@
 """Every pod that a plan starts, with what it requests, and the pinning of their images."""
 
-import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
 from dynorig.config.plan import Plan
 from dynorig_components.deployment.bind import finish_component
-from dynorig_components.deployment.components import Component, components_of, maps_in
+from dynorig_components.deployment.components import Component, copied_components, maps_in
 from dynorig_components.manifests.pods import PodSetup
 from dynorig_components.manifests.tenancy import HELPER, PREPARATION, Requests, pod_amounts
 from dynorig_components.specs.cluster import ExistingSpec
@@ -39,7 +38,7 @@ def planned_pods(plan: Plan) -> list[PlannedPod]:
 
     pods = [single("model-download", "preparation", PREPARATION), single("image-check", "preparation", HELPER)]
     placement = worker_requests(plan)
-    pods += [_serving(each, placement) for each in components_of(copy.deepcopy(dict(plan.deployment.manifest)))]
+    pods += [_serving(each, placement) for each in copied_components(plan.deployment.manifest)]
     if (job := plan.benchmark).enabled:
         pods += [
             single("workload-staging", "preparation", PREPARATION),

@@ -1,6 +1,5 @@
 """Writes an exported folder, with a comment on what it needs. It replaces only files that an export left unchanged."""
 
-import copy
 import hashlib
 import textwrap
 from collections import ChainMap
@@ -14,7 +13,7 @@ from dynorig.config.sandbox_layer import HUB
 from dynorig.config.yaml_text import dump_yaml
 from dynorig.export.download import TOKEN_SECRET, Pin, SandboxCommit, pin_checkpoints
 from dynorig.export.objects import Exported, export_objects, require_servable
-from dynorig_components.deployment.components import components_of, maps_in, references
+from dynorig_components.deployment.components import copied_components, maps_in, references
 from dynorig_components.deployment.multinode import DOMAIN, TEMPLATE, TEMPLATE_KEY, template_name
 from dynorig_components.deployment.rdma import EFA
 from dynorig_components.manifests.pods import HTTP_PORT, Manifest, without_empty
@@ -169,7 +168,7 @@ def _fabric_needs(plan: Plan) -> Iterator[str]:
 def _node_needs(plan: Plan, manifest: Manifest) -> Iterator[str]:
     if plan.gpus:
         yield f"Nodes with GPUs, {plan.gpus} in all."
-    for worker in (each for each in components_of(copy.deepcopy(manifest)) if each.is_worker):
+    for worker in (each for each in copied_components(manifest) if each.is_worker):
         if labels := [f"{key}={'|'.join(values) or '*'}" for key, values in worker.node_labels().items()]:
             yield f"Workers select nodes with {', '.join(labels)}."
         if taints := [each.get("key", "any taint") for each in worker.pod.get("tolerations", [])]:

@@ -15,7 +15,7 @@ from dynorig.config.pods import pin_images
 from dynorig.export.download import Pin, download_job, use_download, with_commit_paths
 from dynorig.program.placement import worker_placement
 from dynorig_components.deployment.bind import connect, finish_component, service_spec
-from dynorig_components.deployment.components import components_of, maps_in, references
+from dynorig_components.deployment.components import copied_components, maps_in, references
 from dynorig_components.deployment.render import resolve_deployment
 from dynorig_components.deployment.workers import FAKE_ACCEPTANCE, read_worker
 from dynorig_components.manifests.pods import Manifest, PodSetup, digest, without_empty
@@ -138,7 +138,7 @@ def _without_benchmark_settings(deployment: ModelDeployment) -> tuple[ModelDeplo
         if isinstance(variables, list):
             removed += [each["name"] for each in variables if each["name"] in (*_FAKING_VARIABLES, _CACHE_RESET)]
             variables[:] = [each for each in variables if each["name"] not in removed]
-    for component in components_of(copy.deepcopy(manifest)):
+    for component in copied_components(manifest):
         if not component.is_worker:
             continue
         worker = read_worker(component, config_maps, manifest["spec"].get("backendFramework", ""))

@@ -1,7 +1,6 @@
 """A round's requests, the graphs that run them side by side, and their outcomes."""
 
 import contextlib
-import copy
 import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +15,7 @@ from dynorig.config.pods import worker_requests
 from dynorig.lifecycle.stacks import Failure
 from dynorig.progress import Progress
 from dynorig_components.deployment.bind import bind
-from dynorig_components.deployment.components import components_of
+from dynorig_components.deployment.components import copied_components
 from dynorig_components.deployment.rollout import restart_causes
 from dynorig_components.kube.api import KubeApi
 from dynorig_components.kube.pod_logs import PodLogs, no_result_name, remember_secrets
@@ -149,7 +148,7 @@ def _opens_node_ports(plan: Plan) -> bool:
     whole_nodes = {each.name for each in plan.deployment.groups if each.gpus_per_pod >= plan.hardware.gpus_per_node}
     return any(
         each.pod.get("hostNetwork") or any(port.get("hostPort") for port in each.ports)
-        for each in components_of(copy.deepcopy(dict(plan.deployment.manifest)))
+        for each in copied_components(plan.deployment.manifest)
         if each.name not in whole_nodes
     )
 

@@ -1,13 +1,12 @@
 """Checks the deployment's Kubernetes objects against what the stack and its cluster provide."""
 
-import copy
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from dynorig.clusters import kind_of
 from dynorig.config.plan import Plan
-from dynorig_components.deployment.components import Component, components_of, maps_in, references
+from dynorig_components.deployment.components import Component, copied_components, maps_in, references
 from dynorig_components.deployment.multinode import DOMAIN, TEMPLATE, TEMPLATE_KEY, template_name
 from dynorig_components.deployment.rdma import RDMA
 from dynorig_components.deployment.read import image_version
@@ -31,7 +30,7 @@ _OWN_NAMESPACE = "Set cluster.namespace to a namespace that has it, or remove it
 
 
 def problems(plan: Plan) -> Iterator[Problem]:
-    components = components_of(copy.deepcopy(dict(plan.deployment.manifest)))
+    components = copied_components(plan.deployment.manifest)
     yield from _objects(plan)
     yield from _claim_sources(plan)
     yield from _device_claims(plan, components)
