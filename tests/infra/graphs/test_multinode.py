@@ -271,7 +271,7 @@ def test_a_compute_domain_is_renamed_applied_and_exported_with_its_graph(graph):
     claiming(graph, DOMAIN, template("compute-domain-default-channel.nvidia.com"))
     sets = ("cluster={kind: existing}", "serving.name=copy")
 
-    objects, exported = applied(graph, *sets), export_objects(graph.plan("team.yaml", *sets), [], None).server
+    objects, exported = applied(graph, *sets), export_objects(graph.plan("team.yaml", *sets), [], {}, None).server
 
     assert graph.said(GB200) == ""
     assert "is left out" in graph.said(*sets, warning=True)
