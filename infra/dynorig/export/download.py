@@ -107,13 +107,11 @@ def download_job(server: str, pins: Sequence[Pin], image: str, setup: PodSetup) 
 
 def use_download(component: Component, pins: Sequence[Pin], claim: str) -> None:
     """Makes a connected component wait until the Job has verified these very commits, and load no others."""
-    cache = PurePosixPath(hub_cache(component)).parent / _view(pins)
-    others = [entry for entry in component.main.get("env", []) if entry["name"] != "HF_HUB_CACHE"]
-    component.main["env"] = [*others, {"name": "HF_HUB_CACHE", "value": str(cache)}]
+    component.set_env("HF_HUB_CACHE", str(PurePosixPath(hub_cache(component)).parent / _view(pins)))
     tests = [f"[ -e {VOLUME / _view(pins) / _READY} ]"]
     tests += [f"[ {shlex.join([str(folder), '-ef', str(path)])} ]" for folder, path in _folders(pins).items()]
     script = f"echo Waiting for the download; until {' && '.join(tests)}; do sleep 2; done"
-    volume = next(mount.volume.get("name", claim) for mount in component.mounts if mount.claim == claim)
+    volume = next(mount.name for mount in component.mounts if mount.claim == claim)
     waiter = {
         "name": "wait-for-download",
         "image": component.main["image"],
