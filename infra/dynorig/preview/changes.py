@@ -58,7 +58,7 @@ def find(changes: Sequence[Change], component: str, kind: str) -> Change | None:
     return next((change for change in changes if (change.component, change.kind) == (component, kind)), None)
 
 
-def _input_of(job: dict[str, Any]) -> dict[str, Any]:
+def input_of(job: dict[str, Any]) -> dict[str, Any]:
     """What a download or staging Job with these inputs is told to do. It is the one variable that holds JSON."""
     env = job["spec"]["template"]["spec"]["containers"][0].get("env", [])
     return next((json.loads(each["value"]) for each in env if each.get("value", "").startswith("{")), {})
@@ -70,7 +70,7 @@ def _following_workload(declared: list[Change]) -> list[Change]:
     benchmark = find(declared, "Benchmark", "Job")
     if not restaged or not benchmark or benchmark.operation != "same":
         return declared
-    old, new = (_staged_files(_input_of(inputs)) for inputs in (restaged.old, restaged.new))
+    old, new = (_staged_files(input_of(inputs)) for inputs in (restaged.old, restaged.new))
     return declared if old == new else [*declared, replace(benchmark, operation="replace", old=old, new=new)]
 
 
@@ -186,5 +186,5 @@ def _download(job: dict[str, Any]) -> tuple[list[Any], list[Any]]:
     """The PVCs that the Job writes to, and the files that it fetches. A checkpoint's `folder` is only a link."""
     pod = job["spec"]["template"]["spec"]
     claims = [volume["persistentVolumeClaim"] for volume in pod.get("volumes", []) if "persistentVolumeClaim" in volume]
-    checkpoints = _input_of(job).get("checkpoints", [])
+    checkpoints = input_of(job).get("checkpoints", [])
     return claims, [(each["repository"], each["revision"], each["include"]) for each in checkpoints]
