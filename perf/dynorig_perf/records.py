@@ -5,13 +5,13 @@ import math
 import re
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from enum import Enum, auto
 from itertools import accumulate
 from typing import Any
 
-from dynorig_perf.streams import Stream, Untimed, guess_sizes
+from dynorig_perf.streams import Arrivals, Stream, Untimed, guess_sizes
 
 _CLIENT_COUNT_SLACK_PERCENT = 10
 """Text that the client tokenizes again comes out several percent off the length that the server made."""
@@ -109,8 +109,7 @@ class RequestRecord:
     ttft_ms: float | None = None
     tpot_ms: float | None = None
     e2e_ms: float | None = None
-    arrivals_ms: Sequence[float] = ()
-    """When each chunk of text arrived, from `start_ns`."""
+    arrivals: Arrivals = field(default_factory=Arrivals)
     untimed: Untimed | None = None
     """Why an answer of several tokens has no TPOT and no user rate."""
     aiperf_tpot_ms: float | None = None
@@ -220,7 +219,7 @@ def parse_request(
         tpot_ms=timings["tpot_ms"],
         aiperf_tpot_ms=timings["tpot_ms"],
         e2e_ms=timings["e2e_ms"],
-        arrivals_ms=arrivals,
+        arrivals=Arrivals(arrivals),
         observed=bool(seen),
         models=tuple(str(name) for name in seen.get("models", ())),
     )
@@ -239,7 +238,7 @@ def parse_request(
     # Without the hook, reasoning is known to have been streamed if it came before the answer's first token.
     streamed = seen.get("reasoning", metric("time_to_first_output_token") != ttft)
     hidden = 0 if streamed else thought
-    return _timed(request, seen, hidden, 0 if hidden else silent_tokens)
+    return _timed(request, arrivals, seen, hidden, 0 if hidden else silent_tokens)
 
 
 def error_line(body: str) -> str:
@@ -289,9 +288,11 @@ def _cut_short(request: RequestRecord, seen: dict[str, Any], *, forced: bool, ex
     return None
 
 
-def _timed(request: RequestRecord, seen: dict[str, Any], hidden: float, silent_tokens: int) -> RequestRecord:
+def _timed(
+    request: RequestRecord, arrivals: Sequence[float], seen: dict[str, Any], hidden: float, silent_tokens: int
+) -> RequestRecord:
     """Replaces AIPerf's TPOT, user rate and latency where the stream shows them to be wrong."""
-    arrivals, tokens = request.arrivals_ms, request.output_tokens
+    tokens = request.output_tokens
     finish_ms = _number(seen.get("finish_ms") or max(0, request.end_ns - request.start_ns) / 1e6)
     if not arrivals:
         return replace(request, e2e_ms=request.e2e_ms or finish_ms, untimed=Untimed.UNSEEN)

@@ -5,6 +5,8 @@ the first text held many tokens, or if tokens were generated before it or after 
 """
 
 import math
+from array import array
+from bisect import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
@@ -25,6 +27,34 @@ _FEWEST_AFTER_A_HOLD = 25
 _AGREEMENT = 1.02
 _WIDEST_RANGE = 1.08
 """The middle of such a range is within 4% of both ends."""
+_LONGEST_STRIDE = 16
+_FEWEST_KEPT = 32
+
+
+class Arrivals:
+    """When an answer's chunks of text arrived, in ms from its start.
+
+    Every chunk's time would be most of a run's memory. So a long answer keeps only some, at most 16 chunks and
+    a 32nd of the answer apart, and the chunks between them count as evenly spaced.
+    """
+
+    __slots__ = ("_kept_ms", "_stride", "chunks", "last_ms")
+
+    def __init__(self, times_ms: Sequence[float] = ()) -> None:
+        self.chunks, self.last_ms = len(times_ms), times_ms[-1] if times_ms else 0
+        self._stride = min(_LONGEST_STRIDE, max(1, self.chunks // _FEWEST_KEPT))
+        self._kept_ms = array("f", times_ms[:: self._stride])
+
+    def share_by(self, at_ms: float) -> float:
+        """The share of the chunks that had arrived by then."""
+        if at_ms >= self.last_ms:
+            return 1
+        if not (place := bisect(self._kept_ms, at_ms)):
+            return 0
+        before, after = (place - 1) * self._stride, min(place * self._stride, self.chunks - 1)
+        before_ms = self._kept_ms[place - 1]
+        after_ms = self._kept_ms[place] if place < len(self._kept_ms) else self.last_ms
+        return (before + 1 + int((after - before) * (at_ms - before_ms) / (after_ms - before_ms))) / self.chunks
 
 
 class Untimed(Enum):

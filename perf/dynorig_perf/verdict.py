@@ -179,7 +179,7 @@ def _request_problems(
             f"{(failed + cut) * 100 / sent:.3g}%, over the limit of {limit:g}%."
             + (f" Errors: {'; '.join(causes)}." if causes else "")
         )
-        if forced and any(request.error == STREAM_ERROR and request.arrivals_ms for request in failures):
+        if forced and any(request.error == STREAM_ERROR and request.arrivals.chunks for request in failures):
             found.append("If the server cannot go past an answer's end, set benchmark.workload.forceLength to false.")
     if counts.too_long * 2 > sent:
         found.append(

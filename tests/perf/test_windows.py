@@ -2,10 +2,16 @@
 
 import heapq
 import itertools
+from bisect import bisect
+from itertools import accumulate
+from random import Random
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from dynorig_perf.specs import GoodputSpec
+from dynorig_perf.streams import Arrivals
 from dynorig_perf.verdict import judge
 from tests.perf.exports import START_NS, record, result, write_export
 from tests.perf.test_reports import shown, squeezed
@@ -96,3 +102,15 @@ def test_a_window_that_is_short_or_has_a_trend_is_not_steady(tmp_path, records):
 
 def test_a_point_that_is_all_ramp_and_drain_has_no_loaded_metrics(tmp_path):
     assert judged(tmp_path, closed_loop([50], 2 * SLOTS)).loaded is None
+
+
+@given(st.integers(2, 3000), st.integers(0, 99), st.floats(0, 1.1))
+def test_the_share_that_had_arrived_is_exact_for_a_short_answer_and_close_for_a_long_one_that_stalls(
+    chunks, seed, part
+):
+    times = list(accumulate(Random(seed).choices([0, 5, 20, 3000], [10, 50, 39, 1], k=chunks)))
+    at_ms = part * times[-1]
+
+    error = abs(Arrivals(times).share_by(at_ms) * chunks - bisect(times, at_ms))
+
+    assert error < (0.001 if chunks < 64 else min(16, chunks / 32))
