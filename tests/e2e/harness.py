@@ -117,9 +117,12 @@ class Running:
 
 def eventually(condition, seconds=300):
     give_up = time.monotonic() + seconds
-    while not (value := condition()) and time.monotonic() < give_up:
-        time.sleep(0.1)
-    return value
+    while True:
+        asked = time.monotonic()
+        if (value := condition()) or time.monotonic() >= give_up:
+            return value
+        # A costly condition, such as one that runs kubectl, must leave the CPU to what it waits for.
+        time.sleep(min(1, 0.1 + 4 * (time.monotonic() - asked)))
 
 
 def write_trace(path, rows, *, output_tokens=20, padding=0):

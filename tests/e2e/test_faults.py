@@ -9,6 +9,7 @@ import shlex
 import signal
 import time
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 
 import pytest
@@ -224,13 +225,6 @@ def test_a_cache_that_is_closed_to_the_jobs_is_reported_by_path_and_user(newcome
         newcomer.sh(f"{as_root} chown 0 {hub}")
 
 
-def test_an_image_that_does_not_exist_is_found_before_any_worker(newcomer):
-    newcomer.configure(serving={"image": "nvcr.io/nvidia/ai-dynamo/tensorrt-runtime:1.5.0"}, enabled=False)
-
-    assert "cannot pull nvcr.io/nvidia/ai-dynamo/tensorrt-runtime:1.5.0" in newcomer.failed_up()
-    assert newcomer.names("dynamographdeployments") == []
-
-
 def test_a_worker_that_cannot_serve_fails_the_up_and_says_that_gpus_are_held(team):
     team.configure(serving=fault("listed-but-failing"), enabled=False)
 
@@ -242,13 +236,23 @@ def test_a_worker_that_cannot_serve_fails_the_up_and_says_that_gpus_are_held(tea
     assert team.outputs()["endpoint"] == ""
 
 
-def test_a_pod_that_no_node_takes_shows_the_schedulers_reason(team):
+def test_a_missing_image_is_found_before_any_worker_and_a_pod_that_no_node_takes_shows_the_reason(newcomer, team):
+    """Each is tolerated for 45 s, so the two updates wait side by side."""
+    newcomer.configure(serving={"image": "nvcr.io/nvidia/ai-dynamo/tensorrt-runtime:1.5.0"}, enabled=False)
     team.configure(serving={"env": {"NEEDS_A_NEW_POD": "yes"}}, enabled=False)
-    team.sh("kubectl taint nodes --all reserved=yes:NoSchedule")
-    try:
-        assert "untolerated taint" in team.failed_up()
-    finally:
-        team.sh("kubectl taint nodes --all reserved-")
+
+    with ThreadPoolExecutor() as pool:
+        missing = pool.submit(newcomer.failed_up)
+        # The taint must wait until the pod that tries the image has a node.
+        eventually(lambda: missing.done() or "ImagePull" in team.sh(f"kubectl -n {newcomer.namespace} get pods").stdout)
+        team.sh("kubectl taint nodes --all reserved=yes:NoSchedule")
+        try:
+            assert "untolerated taint" in team.failed_up()
+        finally:
+            team.sh("kubectl taint nodes --all reserved-")
+
+    assert "cannot pull nvcr.io/nvidia/ai-dynamo/tensorrt-runtime:1.5.0" in missing.result()
+    assert newcomer.names("dynamographdeployments") == []
 
 
 @pytest.fixture

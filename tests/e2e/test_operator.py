@@ -225,4 +225,3 @@ def test_two_graphs_in_one_namespace_are_each_measured_and_kv_routing_finds_a_co
     for point in (kv, round_robin):
         assert (point["requests"]["complete"], point["conversations"], point["goodPercent"]) == (60, 15, 100)
     assert kv["cacheHitPercent"] > round_robin["cacheHitPercent"] + 10
-    team.sh("pulumi destroy -s other --yes --skip-preview")
