@@ -4,6 +4,7 @@ import io
 import json
 import threading
 import uuid
+from functools import cache
 from urllib.parse import parse_qsl
 
 from moto.core.request import Request
@@ -27,6 +28,8 @@ class Gateway:
         self.stubs = {}
         """From an action to a function. It gets the request's parameters, and returns the reply or None for a 404."""
         self._moto = DomainDispatcherApplication(create_backend_app)
+        # Otherwise moto lists its own folders for each request.
+        self._moto.get_backend_for_host = cache(self._moto.get_backend_for_host)
         self._server = make_server("127.0.0.1", 0, self, threaded=True)
         self.url = f"http://127.0.0.1:{self._server.server_port}"
         threading.Thread(target=self._server.serve_forever, daemon=True).start()

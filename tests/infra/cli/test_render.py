@@ -1,23 +1,33 @@
+import os
 import re
 import subprocess
 import sys
+from contextlib import chdir
 from functools import cache
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import yaml
+from typer.testing import CliRunner
 
+from dynorig.cli.main import app
 from dynorig_components.manifests.pods import SPEC_LABEL
 
 ROOT = Path(__file__).parents[3]
 
 
+def objects_in(text):
+    return {(each["kind"], each["metadata"]["name"]): each for each in yaml.load_all(text, yaml.CSafeLoader)}
+
+
 @cache
 def render(*args):
-    command = [Path(sys.executable).with_name("dynorig"), "render", *args]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "")
-    return {(each["kind"], each["metadata"]["name"]): each for each in yaml.safe_load_all(done.stdout)}
+    # The command changes the environment and the logging of its process.
+    with chdir(ROOT), patch.dict(os.environ), patch("logging.disable"):
+        done = CliRunner().invoke(app, ["render", *args], catch_exceptions=False)
+    assert (done.exit_code, done.stderr) == (0, "")
+    return objects_in(done.stdout)
 
 
 def components(stack, *args):
@@ -117,9 +127,13 @@ def test_every_job_and_deployment_has_requests_and_the_patch():
         assert all(each["resources"]["requests"].keys() == {"cpu", "memory"} for each in template["spec"]["containers"])
 
 
-def test_the_code_of_the_jobs_is_printed_as_it_is():
-    objects = render("l4")
+def test_the_command_prints_the_code_of_the_jobs_as_it_is_and_no_warning():
+    command = [Path(sys.executable).with_name("dynorig"), "render", "l4"]
 
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+
+    assert (done.returncode, done.stderr) == (0, "")
+    objects = objects_in(done.stdout)
     for job in ("model-download", "workload-staging", "bench"):
         for name, text in objects["ConfigMap", f"{job}-code"]["data"].items():
             compile(text, name, "exec")
