@@ -188,6 +188,7 @@ def test_a_winner_is_named_only_if_its_lead_over_every_run_is_beyond_chance(spee
     assert (found.table.rows[0].kind == "winner") == clear
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("runs", "repeats"), [(2, 2), (2, 3), (2, 5), (3, 1)])
 def test_equal_set_ups_get_a_winner_about_one_time_in_twenty_at_most(runs, repeats):
     draw = random.Random(0)

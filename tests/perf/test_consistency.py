@@ -52,6 +52,7 @@ def true_metrics(source):
     return metrics(judge(source, gpus=1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", VALID, ids=lambda path: path.name)
 @given(data=st.data())
 def test_no_duplication_loss_or_shift_gives_a_valid_point_with_other_metrics(source, data):

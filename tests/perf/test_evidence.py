@@ -273,6 +273,7 @@ def any_habits(draw):
     )
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(st.lists(any_habits(), min_size=1, max_size=3), st.integers(0, 99))
 def test_no_valid_point_has_a_metric_over_five_percent_from_the_truth(kinds, seed):

@@ -80,6 +80,7 @@ def loads_offline(volume, repository):
     )
 
 
+@pytest.mark.slow
 def test_the_timeout_follows_the_listed_size_unless_the_user_set_one(download):
     late = download(MODEL, bytes_per_minute=3e9, timeoutFollowsSize=True)  # Its 2 MB get a twentieth of a second.
 
@@ -89,6 +90,7 @@ def test_the_timeout_follows_the_listed_size_unless_the_user_set_one(download):
     assert download(DRAFT, bytes_per_minute=3e9, timeoutFollowsSize=False)["downloadedBytes"]
 
 
+@pytest.mark.slow
 def test_a_checkpoint_is_fetched_once_and_mended_when_it_changes(download, hub, volume):
     hub.set_rules({MODEL: HubRule(token=TOKEN)})
     first = download(MODEL, token=f"{TOKEN}\n")
@@ -105,6 +107,7 @@ def test_a_checkpoint_is_fetched_once_and_mended_when_it_changes(download, hub, 
     assert shard.read_bytes() == whole
 
 
+@pytest.mark.slow
 def test_one_file_can_be_fetched_and_the_repository_still_loads_offline(download, hub, volume):
     download({"repository": GGUF, "include": ["model-Q8_0.gguf", "config.json", "vocab.*"]})
 
@@ -137,6 +140,7 @@ def test_a_misspelt_file_is_refused_with_those_that_exist(download):
     assert "model-Q4_K_M.gguf" in error
 
 
+@pytest.mark.slow
 def test_wrong_bytes_never_pass_and_the_next_run_fetches_only_what_is_missing(download, hub, volume):
     hub.set_rules({MODEL: HubRule(corrupt_file=SHARDS[1])})
 
@@ -149,6 +153,7 @@ def test_wrong_bytes_never_pass_and_the_next_run_fetches_only_what_is_missing(do
     assert fetched(hub) == [SHARDS[1]]
 
 
+@pytest.mark.slow
 def test_a_branch_keeps_its_verified_commit_until_refresh_is_raised(download, hub, volume):
     first = download(MODEL)["commits"][MODEL]
     (volume / "verified" / MODEL / "main.refresh").unlink()  # Earlier releases wrote no such file.
@@ -184,6 +189,7 @@ def test_a_model_folder_must_be_on_the_volume(download, volume):
     assert "error" not in download(folders=["ours"], limits={"contextLength": 100})
 
 
+@pytest.mark.slow
 def test_a_pinned_commit_is_what_the_branch_name_loads(download, volume):
     commit = "ab" * 20
 
@@ -191,6 +197,7 @@ def test_a_pinned_commit_is_what_the_branch_name_loads(download, volume):
     assert (volume / "hub/models--org--draft/refs/main").read_text() == commit
 
 
+@pytest.mark.slow
 def test_no_folder_is_left_open_to_every_user(download, volume):
     for name in ("modules", "perf", "hub/.locks"):
         (volume / name).mkdir(parents=True)

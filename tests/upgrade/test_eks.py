@@ -48,7 +48,6 @@ def test_a_stack_that_needs_no_fabric_has_exactly_the_aws_resources_that_it_had(
     assert in_aws(urns(kind, RELEASED / LATEST / "project")) == in_aws(URNS[LATEST][kind]) != []
 
 
-@pytest.mark.slow
 def test_a_worker_that_comes_to_span_nodes_over_efa_replaces_the_pool_alone(tmp_path):
     stack = OfflineStack(tmp_path, "b200", "hardware.nodes=2")
     assert stack.up().ok
@@ -70,7 +69,6 @@ def test_a_worker_that_comes_to_span_nodes_over_efa_replaces_the_pool_alone(tmp_
     assert "gpus-nat-route" in up.done_before("gpu-capacity-wait")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("release", RELEASES)
 def test_a_released_eks_stack_updates_with_no_cluster_file_system_or_network_replaced(tmp_path, release):
     stack = OfflineStack(tmp_path, "b200")
@@ -89,7 +87,6 @@ def test_a_released_eks_stack_updates_with_no_cluster_file_system_or_network_rep
     assert after["eks-control-plane"]["inputs"]["version"] == "1.35"
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("release", RELEASES)
 def test_down_reads_a_released_eks_state_even_when_the_stack_file_is_broken(cloud, project_on_mocks, release):
     project = project_on_mocks
@@ -105,7 +102,6 @@ def test_down_reads_a_released_eks_state_even_when_the_stack_file_is_broken(clou
     assert not project.json("pulumi stack export")["deployment"].get("resources")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("release", RELEASES)
 def test_a_preview_runs_a_released_commit_as_its_base(release):
     command = [Path(sys.executable).with_name("dynorig"), "preview", "b200", "--base", release]

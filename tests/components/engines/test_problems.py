@@ -174,6 +174,7 @@ _VALUES = st.recursive(
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ENGINES)
 @given(config=st.dictionaries(_KEYS, _VALUES, max_size=4), args=st.lists(st.text("-=.a_", max_size=5), max_size=2))
 def test_no_engine_config_crashes_an_engine(engine, config, args):

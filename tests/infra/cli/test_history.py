@@ -83,6 +83,7 @@ def test_the_last_night_passes_against_the_night_before_but_not_against_all(tmp_
         assert "went from 1,000.0 to 790.0 (-21.0%)" in str(run(last, *baseline).exception)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("noise", "caught", "false_marks"), [(0.01, 1, 0.001), (0.02, 0.95, 0.02), (0.05, 0.2, 0.05)])
 def test_falls_are_caught_and_steady_nights_are_seldom_marked(noise, caught, false_marks):
     seeds = range(100)

@@ -113,6 +113,7 @@ def passing(root, name):
     return found
 
 
+@pytest.mark.slow
 def test_a_model_gives_a_stack_that_passes_offline_and_nothing_is_overwritten(init, root, hub):
     init("small", "--model", "acme/small")
     written = (root / "recipes/small.yaml").read_text()
@@ -126,6 +127,7 @@ def test_a_model_gives_a_stack_that_passes_offline_and_nothing_is_overwritten(in
     assert ((root / "recipes/small.yaml").read_text(), hub.requests) == (written, [])
 
 
+@pytest.mark.slow
 def test_a_large_model_gets_more_gpus_or_is_rejected_and_leaves_no_file(init, root, hub):
     hub.set_rules({"acme/dense": HubRule(claimed_bytes=200 * 10**9), "acme/gone": HubRule(missing=True)})
 
@@ -137,6 +139,7 @@ def test_a_large_model_gets_more_gpus_or_is_rejected_and_leaves_no_file(init, ro
     assert (serving.workers, serving.gpus_per_worker) == (4, 2)
 
 
+@pytest.mark.slow
 def test_fp8_blocks_are_never_cut(init, root, hub):
     hub.set_rules(dict.fromkeys(("acme/experts", "acme/blocks"), HubRule(claimed_bytes=100 * 10**9)))
 
@@ -148,6 +151,7 @@ def test_fp8_blocks_are_never_cut(init, root, hub):
     assert "768 / 4 is not a multiple" in problem.message
 
 
+@pytest.mark.slow
 def test_an_fp8_cache_may_be_declared_in_a_file_of_its_own(init, root):
     init("kv8", "--model", "acme/modelopt")
 
@@ -161,6 +165,7 @@ def test_compressed_tensors_states_its_blocks_in_another_way():
     assert (facts.weight_block_size, facts.expert_width, facts.mlp_width) == (128, 768, None)
 
 
+@pytest.mark.slow
 def test_a_manifest_gets_the_instance_type_of_the_gpu_that_it_selects(init, root):
     (root / "deploy.yaml").write_text(MANIFEST)
     init("ours", "--manifest", "deploy.yaml")
@@ -169,6 +174,7 @@ def test_a_manifest_gets_the_instance_type_of_the_gpu_that_it_selects(init, root
     assert (plan.hardware.instance_type, plan.gpus) == ("p6-b200.48xlarge", 8)
 
 
+@pytest.mark.slow
 def test_a_result_is_reproduced_with_its_commits_and_digests_but_not_the_authors_mirror(init, root):
     original = load_plan("b200", sets=["serving.workers=4", "download.endpoint=https://mirror.example.com"], cwd=root)
     digest, commits = "sha256:" + "1" * 64, dict.fromkeys(original.deployment.weights, "1234567890" * 4)
@@ -189,6 +195,7 @@ def test_a_result_is_reproduced_with_its_commits_and_digests_but_not_the_authors
     assert yaml.safe_load((root / "stacks/Pulumi.again.yaml").read_text())["config"]["aws:region"] == original.region
 
 
+@pytest.mark.slow
 def test_a_result_brings_nothing_that_decides_trust_or_money(init, root):
     theirs = [
         "download.image=example.com/theirs:1",
@@ -214,6 +221,7 @@ def test_a_result_brings_nothing_that_decides_trust_or_money(init, root):
     assert all(key in said for key in ("deadline", "hardware.hourlyUsd", "download.image", "HF_ENDPOINT", "secretEnv"))
 
 
+@pytest.mark.slow
 def test_a_results_manifest_loses_its_secrets_and_a_hidden_value_is_never_deployed(init, root):
     shutil.copy(FILES / "beta.yaml", root / "deploy.yaml")
     (root / "team.yaml").write_text(RECIPE)
@@ -294,6 +302,7 @@ def test_any_config_gives_facts_and_never_more_layers_than_it_has(odd):
     assert (size := kv_size(facts, "auto", 2)) is None or size.of(10) > 0
 
 
+@pytest.mark.slow
 def test_a_manifest_gets_the_cheapest_pool_and_a_stub_for_its_placeholders(init, root):
     small = MANIFEST.replace("NVIDIA-B200", "NVIDIA-L4").replace("replicas: 4", "replicas: 2").replace('"2"', '"1"')
     (root / "deploy.yaml").write_text(small.replace(":1.5.0", ":<IMAGE_TAG>"))
@@ -305,6 +314,7 @@ def test_a_manifest_gets_the_cheapest_pool_and_a_stub_for_its_placeholders(init,
     assert (hardware.instance_type, hardware.nodes) == ("g6.2xlarge", 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("project", [None, "name: theirs\nruntime: go\n"], ids=["empty folder", "another project"])
 def test_outside_a_project_the_stack_file_that_init_writes_is_read(init, root, project):
     (root / "Pulumi.yaml").write_text(project) if project else (root / "Pulumi.yaml").unlink()

@@ -107,6 +107,7 @@ def test_a_timeout_must_leave_room_for_the_weights(key, minutes, is_warning):
     assert (found and found.warning) == is_warning
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("sets", "seconds"), [([], 86_400), (["download.timeoutMinutes=30"], 1800)])
 def test_the_job_keeps_the_timeout_unless_the_user_sets_it(sets, seconds):
     plan = checked(*sets).plan
@@ -119,6 +120,7 @@ def test_the_job_keeps_the_timeout_unless_the_user_sets_it(sets, seconds):
     assert json.loads(env["DYNORIG_INPUT"])["timeoutFollowsSize"] == (not sets)
 
 
+@pytest.mark.slow
 def test_a_search_pays_for_the_copy_once(monkeypatch):
     monkeypatch.chdir(ROOT)
 

@@ -44,6 +44,7 @@ def probed_ports(pod):
     return {named[port] if isinstance(port, str) else port for port in ports}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", ["/shared-model-cache", "/local-model-cache", "/model-cache"])
 def test_the_local_copy_collides_with_no_mount_of_the_file(graph, path):
     graph.use("beta", ("/cache", path), ("name: cache", f"name: {path[1:]}"))
@@ -55,6 +56,7 @@ def test_the_local_copy_collides_with_no_mount_of_the_file(graph, path):
     assert max(Counter(each["name"] for each in pod["volumes"]).values()) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "path"), [("dynorig-cache", "/scratch"), ("scratch", "/dynorig-cache")])
 def test_the_added_cache_collides_with_no_volume_of_the_file(graph, name, path):
     mount = f"              volumeMounts: [{{name: {name}, mountPath: {path}}}]\n"
@@ -69,6 +71,7 @@ def test_the_added_cache_collides_with_no_volume_of_the_file(graph, name, path):
     assert "persistentVolumeClaim" in mounted[home]
 
 
+@pytest.mark.slow
 def test_a_mount_where_the_local_copy_would_go_is_kept(graph):
     mount = "- {name: cache, mountPath: /cache}"
     graph.use("beta", (mount, f"{mount}\n                - {{name: cache, mountPath: /cache/hub, subPath: hub}}"))
@@ -78,6 +81,7 @@ def test_a_mount_where_the_local_copy_would_go_is_kept(graph):
     assert [each["name"] for each in mounts if each["mountPath"] == "/cache/hub"] == ["cache"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("edit", "frontend", "worker"),
     [
@@ -96,6 +100,7 @@ def test_the_operators_probes_reach_the_port_that_is_served(graph, edit, fronten
     assert (probed_ports(made["Frontend"]), probed_ports(made["VllmDecodeWorker"])) == ({frontend}, {worker})
 
 
+@pytest.mark.slow
 def test_what_needs_grove_is_removed_and_listed_and_the_priority_moves_to_the_pods(graph):
     graph.use(
         "beta",
@@ -173,6 +178,7 @@ def test_a_placeholder_with_a_default_needs_no_value_and_still_takes_one(graph):
     assert graph.checked("serving.manifestValues.MODEL=lab/big")["deployment"]["model"] == "lab/big"
 
 
+@pytest.mark.slow
 def test_a_pull_secrets_placeholder_needs_no_value_and_still_takes_one(graph):
     graph.use("beta", (SELECTOR, "imagePullSecrets: [{name: your-image-pull-secret}]"))
 

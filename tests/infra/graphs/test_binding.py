@@ -33,6 +33,7 @@ def applied(graph, *sets):
     return plan, next(each for each in objects if each["kind"] == GRAPH), config_maps
 
 
+@pytest.mark.slow
 def test_render_lists_every_change_and_they_are_few(graph, monkeypatch):
     monkeypatch.chdir(graph.use("beta").root)
     monkeypatch.setattr("logging.disable", lambda: None)
@@ -56,6 +57,7 @@ def test_render_lists_every_change_and_they_are_few(graph, monkeypatch):
     assert GRAPH in [each["kind"] for each in yaml.safe_load_all(printed)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sample", ["alpha", "beta"])
 def test_every_pod_finds_the_download_on_the_stacks_volume_and_keeps_its_command(graph, sample):
     plan, found, _ = applied(graph.use(sample), EXISTING)
@@ -69,6 +71,7 @@ def test_every_pod_finds_the_download_on_the_stacks_volume_and_keeps_its_command
         assert ("team-hf-token-secret" in str(component.fields)) == component.is_worker
 
 
+@pytest.mark.slow
 def test_a_new_cluster_loses_what_it_lacks_and_an_existing_one_keeps_it(graph):
     graph.use("beta", *EXTRAS)
     new, existing = (components_of(applied(graph, *sets)[1])[1] for sets in ([], [EXISTING]))
@@ -77,6 +80,7 @@ def test_a_new_cluster_loses_what_it_lacks_and_an_existing_one_keeps_it(graph):
     assert (existing.pod["runtimeClassName"], existing.mount_of("/logs").claim) == ("nvidia", "logs")
 
 
+@pytest.mark.slow
 def test_workers_go_to_the_stacks_gpus_with_a_warning(graph):
     other = "hardware.instanceType=p5en.48xlarge"
     worker = components_of(applied(graph.use("beta"), other)[1])[1]
@@ -85,6 +89,7 @@ def test_workers_go_to_the_stacks_gpus_with_a_warning(graph):
     assert "written for NVIDIA-B200" in graph.said(other, warning=True)
 
 
+@pytest.mark.slow
 def test_under_another_name_a_graph_shares_no_config_map_with_the_original(graph):
     _, found, config_maps = applied(graph.use("alpha"), EXISTING, "serving.name=trial")
 
@@ -103,6 +108,7 @@ def test_teardown_finds_the_graph_and_its_frontend_from_the_state_alone(graph, s
     assert (deployed.dynamo, deployed.service) == (True, "team-api")
 
 
+@pytest.mark.slow
 def test_the_result_lists_the_changes_and_is_marked_if_acceptance_is_faked(graph):
     plan, found, _ = applied(graph.use("beta", ("key: real", "key: fake")))
     download = {"commits": {}, "startedAt": "2026-01-01T00:00:00Z", "finishedAt": "2026-01-01T00:00:01Z"}
@@ -113,6 +119,7 @@ def test_the_result_lists_the_changes_and_is_marked_if_acceptance_is_faked(graph
     assert provenance.warnings[0] == "Draft acceptance is faked by rejection_sample_method: synthetic."
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sample", "edit", "said"),
     [

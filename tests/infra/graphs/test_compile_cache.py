@@ -29,6 +29,7 @@ def with_variable(name):
     return HOME, f"{HOME}\n                - {{name: {name}, value: /cache/own}}"
 
 
+@pytest.mark.slow
 def test_the_workers_caches_are_on_the_node_and_listed_as_changes(graph):
     made = pods(graph.use("beta"))
     plan, bound, _ = applied(graph)
@@ -42,6 +43,7 @@ def test_a_namespace_that_may_forbid_host_paths_gets_nothing(graph):
     assert CACHE not in str(pods(graph.use("beta"), EXISTING))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("edits", "expected"),
     [
@@ -62,6 +64,7 @@ def test_a_cache_that_the_user_may_have_placed_or_that_cannot_be_shared_is_left(
     assert moved(pods(graph.use("beta", *edits), LOCAL_DISK)["VllmDecodeWorker"]) == expected
 
 
+@pytest.mark.slow
 def test_each_image_and_user_has_a_folder_that_a_non_root_engine_can_write(graph, tmp_path):
     def worker(*edits):
         return pods(graph.use("beta", *edits))["VllmDecodeWorker"]

@@ -61,6 +61,7 @@ def test_a_key_in_a_source_url_or_in_place_of_a_secrets_name_is_rejected_and_not
         assert SECRET not in found.as_json()
 
 
+@pytest.mark.slow
 def test_workers_read_variables_from_the_stacks_secret_the_tokens_and_the_users_own(graph):
     wanted = "serving.secretEnv={NGC_API_KEY: dynorig-secrets, HF_TOKEN: hf-token-secret, DB_PASSWORD: database}"
     sets = [wanted, "serving.name=team", "cluster={kind: existing, namespace: ours}"]
@@ -81,6 +82,7 @@ def test_workers_read_variables_from_the_stacks_secret_the_tokens_and_the_users_
     assert "secretKeyRef" not in str(frontend.fields)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sets", "trusted"),
     [

@@ -23,6 +23,7 @@ def graph_of(*sets):
     return next(each for each in declared if each["kind"] == GRAPH)
 
 
+@pytest.mark.slow
 def test_the_settings_reach_the_frontend_and_restart_no_worker():
     old, new = graph_of(), graph_of(SETTINGS)
 

@@ -34,6 +34,7 @@ def run_hook(container, path):
     return PodGpus(f"http://127.0.0.1:{port}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("edits", [[], [IN_A_SHELL]], ids=["python", "shell"])
 def test_a_workers_hook_ends_at_once_and_leaves_its_gpus_readable(graph, tmp_path, edits):
     path = f"{Path(sys.executable).parent}:{scripted_nvidia_smi(tmp_path / 'gpus')}"
@@ -51,6 +52,7 @@ def test_a_workers_hook_ends_at_once_and_leaves_its_gpus_readable(graph, tmp_pat
     assert {source.name: sample.values["watts"] for source, sample in found.items()} == {"GPU-0": 250, "GPU-1": 250}
 
 
+@pytest.mark.slow
 def test_the_hook_succeeds_in_an_image_without_python(graph, tmp_path):
     sampler = run_hook(worker(graph, IN_A_SHELL), str(tmp_path))
 
@@ -76,6 +78,7 @@ def test_the_readings_leave_a_port_that_the_pod_names_to_its_owner(graph, edits,
     assert samplers[-1] == PodGpus(f"http://127.0.0.1:{port}")
 
 
+@pytest.mark.slow
 def test_only_a_worker_without_a_hook_of_its_own_gets_one_and_keeps_its_command(graph):
     made = pods(graph.use("beta"))
     own = worker(graph, in_worker("lifecycle: {postStart: {exec: {command: [mine]}}}"))

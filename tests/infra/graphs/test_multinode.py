@@ -95,6 +95,7 @@ def worker_of(objects):
     return components_of(objects[GRAPH])[-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", IMAGES)
 def test_a_recipe_spans_nodes_with_a_command_that_the_operator_completes(graph, engine):
     recipe(graph, engine, workers=2, gpusPerWorker=16, nodesPerWorker=2)
@@ -234,6 +235,7 @@ def test_graph_and_component_may_have_the_length_that_a_statefulset_leaves(graph
     assert (is_refused(longest), is_refused(longest + 1)) == (False, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("gpus", "kept_apart"), [(8, True), (16, False)])
 def test_pods_that_could_share_a_node_are_kept_apart(graph, gpus, kept_apart):
     recipe(graph, "vllm", gpusPerWorker=gpus, nodesPerWorker=2)
@@ -241,6 +243,7 @@ def test_pods_that_could_share_a_node_are_kept_apart(graph, gpus, kept_apart):
     assert ("podAntiAffinity" in worker_of(applied(graph)).pod.get("affinity", {})) == kept_apart
 
 
+@pytest.mark.slow
 def test_only_a_switch_between_one_node_and_several_replaces_the_graph(graph):
     def shape(nodes):
         objects = applied(recipe(graph, "vllm", gpusPerWorker=8, nodesPerWorker=nodes))
@@ -267,6 +270,7 @@ def test_tensorrt_llms_leader_waits_until_its_follower_listens():
             assert leader.wait(30) == 0
 
 
+@pytest.mark.slow
 def test_a_compute_domain_is_renamed_applied_and_exported_with_its_graph(graph):
     claiming(graph, DOMAIN, template("compute-domain-default-channel.nvidia.com"))
     sets = ("cluster={kind: existing}", "serving.name=copy")

@@ -53,6 +53,7 @@ def names(objects, kind):
     return sorted(each["metadata"]["name"] for each in objects if each["kind"] == kind)
 
 
+@pytest.mark.slow
 def test_a_round_shares_equal_preparations_and_no_two_objects_have_one_name():
     variants = [[], [NEW_WORKERS], ["serving.revision=v2", "benchmark.workload.requests=500"]]
 
@@ -74,6 +75,7 @@ def test_a_round_shares_equal_preparations_and_no_two_objects_have_one_name():
     ]
 
 
+@pytest.mark.slow
 def test_each_copy_of_a_manifest_has_its_own_config_maps(tmp_path):
     recipe = tmp_path / "mine.yaml"
     recipe.write_text(

@@ -47,6 +47,7 @@ def start(folder, output, teardown="quick"):
     return process
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("make_output", "number"), [(os.pipe, signal.SIGINT), (pty.openpty, signal.SIGHUP)])
 def test_a_signal_tears_down_and_exits_130_though_the_output_is_gone(tmp_path, make_output, number):
     reader, writer = make_output()
@@ -60,6 +61,7 @@ def test_a_signal_tears_down_and_exits_130_though_the_output_is_gone(tmp_path, m
     assert (tmp_path / "calls").read_text().endswith("release destroy")
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_exits_at_once_and_names_the_command_that_finishes(tmp_path):
     process = start(tmp_path, subprocess.PIPE, "slow")
     process.send_signal(signal.SIGINT)

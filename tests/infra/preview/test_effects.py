@@ -32,6 +32,7 @@ def base():
     return declared()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("setting", "said"),
     [
