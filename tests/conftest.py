@@ -15,7 +15,6 @@ settings.register_profile("quick", derandomize=True, deadline=None, max_examples
 settings.load_profile("quick")
 
 SLOW = (
-    "tests/e2e/test_faults.py",
     "tests/e2e/",
     "tests/infra/aws/test_commands.py",
     "tests/infra/aws/test_lifecycle.py",
@@ -31,6 +30,15 @@ SLOW = (
     "tests/infra/cli/test_render.py",
 )
 """Paths whose tests all get the marker `slow`, the slowest first."""
+_FIRST_LANE = ("test_faults", "test_run", "test_multinode", "test_manifest", "test_export")
+"""Half of the time of tests/e2e. Two cores bear two sandboxes at most, so those tests run in two lanes."""
+
+
+def _group(item):
+    """The tests of a group run on one worker, in turn."""
+    if item.nodeid.startswith("tests/e2e/"):
+        return "first-lane" if item.path.stem in _FIRST_LANE else "second-lane"
+    return f"{item.path.parent.name}-{item.path.stem}"
 
 
 @pytest.hookimpl(tryfirst=True)  # Before `-m` selects by marker.
@@ -38,5 +46,6 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.nodeid.startswith(SLOW) or "gateway" in item.fixturenames:  # That fixture runs moto.
             item.add_marker(pytest.mark.slow)
-    # Workers take whole files in this order. With the short files last, they finish together.
+        item.add_marker(pytest.mark.xdist_group(_group(item)))
+    # Workers take whole groups in this order. With the short ones last, they finish together.
     items.sort(key=lambda item: [not item.nodeid.startswith(path) for path in (*SLOW, "tests/upgrade/")])

@@ -8,6 +8,7 @@ methods of AIPerf 0.11.0. Each hook that does not find its method is reported in
 import asyncio
 import base64
 import functools
+import gc
 import io
 import json
 import logging
@@ -58,7 +59,11 @@ def main() -> None:
     _cache_tokenizer_folder()
     if chats := os.environ.get(CHATS_VARIABLE):
         tag_images(Path(chats), int(_argument("--random-seed")))
+    # Imports make many objects and no garbage. Frozen, they cost the forked services no collection and no copy.
+    gc.disable()
     missed = install_hooks()
+    gc.freeze()
+    gc.enable()
     (signals / MISSED_HOOKS).write_text("".join(f"{warning}\n" for warning in missed.values()))
     if _pause_before_first_request in missed:
         (signals / PREPARED).touch()
