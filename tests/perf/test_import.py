@@ -271,3 +271,26 @@ def test_a_batch_line_or_a_plain_prompt_is_one_request_of_a_workload(tmp_path, r
 def test_a_batch_file_for_another_api_is_rejected_with_what_would_be_read(tmp_path):
     with pytest.raises(InputError, match=r"holds no .* chat completion request"):
         read(tmp_path, lines([{"url": "/v1/embeddings", "body": {"input": "Why?"}}]), "sharegpt")
+
+
+def csv_with(header, cells):
+    rows = (f"2024-01-05 09:00:0{at},1000,10,{cells.format(at=at)}" for at in range(4))
+    return "\n".join([f"Timestamp,Prompt Tokens,Completion Tokens,{header}", *rows])
+
+
+@pytest.mark.parametrize("header", ["Prompt,Model,Status", "PROMPT,MODEL,Status Code", "Prompt Text,model,status_code"])
+def test_the_prompt_the_model_and_the_status_are_read_in_any_spelling(header):
+    cells = "shared words " * 300 + "{at},m,200"
+    failed = "\n2024-01-05 09:00:09,1000,10,other,m,500"
+
+    _, expected = imported(csv_with("prompt,model,status", cells) + failed)
+
+    assert imported(csv_with(header, cells) + failed)[1] == expected
+    assert len(expected) == 4
+    assert expected[0]["hash_ids"][0] == expected[1]["hash_ids"][0]
+
+
+def test_a_count_or_a_systems_name_is_not_taken_for_the_prompt():
+    _, trace = imported(csv_with("System,Input", "production,900"), columns=Columns(input="Input"))
+
+    assert [(row["input_length"], "hash_ids" in row) for row in trace] == [(900, False)] * 4

@@ -117,7 +117,7 @@ def export(
 
     settings, progress = load_settings(stack, sets=sets or [], sandbox=sandbox), Progress()
     print(export_stack(settings, stack, out, partial(hub_commit, progress=progress), progress), end="")
-    print(printable(f"kubectl apply -k {shlex.quote(str(out))}"))
+    print(printable(f"kubectl apply -k {shlex.quote(str(out))} -n NAMESPACE"))
 
 
 def _summary(shape: "Shape", trace: Path) -> Iterator[str]:

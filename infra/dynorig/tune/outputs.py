@@ -110,6 +110,8 @@ def _best_recipe(prepared: PreparedSearch, tuning: Tuning, folder: Path) -> str:
     if (published := recipe.get("published", {})).get("points") and (plan.overrides or tuning.best.overrides):
         published["note"] = f"These rows were published for the untuned recipe. {published.get('note', '')}".strip()
         published["changed"] = sorted({*plan.published.changed, *plan.overrides, *tuning.best.overrides})
+    if plan.overrides or tuning.best.overrides:  # The original's words may no longer hold, such as its number of GPUs.
+        recipe["description"] = f"Tuned from {plan.stack}."
     header = [
         f"Tuned from {plan.stack}{' on mock workers (simulated)' if tuning.simulated else ''}.",
         tuning.conclusion,

@@ -118,7 +118,7 @@ def _arithmetic(one: Capacity, demand: float) -> str:
     needed = words.number(demand / one.rate.mean, fleet.deployments - 1)
     text += f" {demand:,g} / {rate} = {needed}, rounded up to {fleet.deployments:,}."
     if fleet.hourly_usd is None:
-        return f"{text} It has no price."
+        return f"{text} Its result records no price."
     hourly = f"{fleet.deployments:,} x {words.dollars(one.hourly_usd)}"
     if one.block_nodes > 1:
         hourly = f"In whole blocks of {one.block_nodes} nodes, {words.dollars(fleet.hourly_usd)}"

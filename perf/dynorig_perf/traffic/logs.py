@@ -28,6 +28,8 @@ _NAMES = {
     "input": "prompttokens inputtokens contexttokens requesttokens inputlength",
     "output": "completiontokens outputtokens generatedtokens responsetokens outputlength",
 }
+_SYSTEM_NAMES = ("system", "systemprompt", "instructions")
+_PROMPT_NAMES = ("messages", "input", "inputtext", "prompt", "prompttext", "userprompt", "text")
 _REQUEST_COUNTS = ("requests", "numrequests", "nummodelrequests", "requestcount")
 _PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 _DAY_SECONDS = 86_400
@@ -163,8 +165,12 @@ def _plain(name: str) -> str:
     return re.sub(r"[\W_]", "", name.lower())
 
 
+def _by_plain_name(row: dict[str, Any]) -> dict[str, Any]:
+    return {_plain(key): cell for key, cell in row.items()}
+
+
 def _request(row: dict[str, Any], columns: Columns) -> LoggedRequest:
-    named = {_plain(key): cell for key, cell in row.items()}
+    named = _by_plain_name(row)
     for count in (str(named[key]) for key in _REQUEST_COUNTS if key in named):
         if count.isdecimal() and count.lstrip("0") not in ("", "1"):
             raise RowError(f"this row sums {count[:20]} requests. Export a log with one row for each request.")
@@ -185,13 +191,16 @@ def _request(row: dict[str, Any], columns: Columns) -> LoggedRequest:
             cached = sum(_count(usage.get(f"cache_{use}_input_tokens")) or 0 for use in ("read", "creation"))
             input_tokens = _count((input_tokens or 0) + cached) if cached else input_tokens
             break
-    statuses = (str(place.get(key)) for place in (row, response) for key in ("status", "status_code"))
+    statuses = (str(place.get(key)) for place in (named, _by_plain_name(response)) for key in ("status", "statuscode"))
+    # A column such as `Input` holds no prompt if the user has named it as a count.
+    chosen = {_plain(column) for column in columns if column}
+    asked = {key: cell for key, cell in _by_plain_name(body).items() if key not in chosen}
     return LoggedRequest(
         row.get("created", reply.get("created")) if time is None and not columns.time else time,
         input_tokens,
         _count(value("output")),
-        _prompt(body),
-        str(body.get("model", "")),
+        _prompt(asked),
+        str(asked.get("model", "")),
         next((body[key] for key in OUTPUT_KEYS if type(body.get(key)) is int and body[key] > 0), None),
         any(re.fullmatch(r"[45]\d\d", status) for status in statuses)
         or any(isinstance(place.get("error"), dict) and place["error"] for place in (row, reply)),
@@ -218,9 +227,11 @@ def _count(value: object) -> int | None:
 
 
 def _prompt(body: dict[str, Any]) -> str:
-    """Tools come first, as in most chat templates."""
+    """Joins the texts of a body with plain names. Tools come first, as in most chat templates."""
+    if not any(body.get(key) for key in _PROMPT_NAMES):  # A system prompt alone would make all requests look alike.
+        return ""
     parts = [json.dumps(body["tools"], ensure_ascii=False)] if body.get("tools") else []
-    keys = ("system", "instructions", "messages", "input", "prompt", "text")
+    keys = (*_SYSTEM_NAMES, *_PROMPT_NAMES)
     return "\n".join([*parts, *(_text(body[key]) for key in keys if body.get(key))])
 
 
