@@ -2,6 +2,7 @@
 
 import ast
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -32,6 +33,7 @@ from dynorig_perf.specs import BenchmarkSpec
 _CODE_FOLDER = "/dynorig"
 _INPUT_FOLDER = "/dynorig-input"
 _ROOT = Path(dynorig_perf.__file__).parent.parent
+_OWN_IMPORT = re.compile(r"^ *((?:from|import) dynorig_perf\b[^(#\n]*(?:\([^)]*\))?)", re.MULTILINE)
 _LONGEST_DOWNLOAD_MINUTES = 24 * 60
 """Only the Job knows the checkpoints' size for sure, so it keeps the real timeout itself."""
 _PREPARATION_MINUTES = 60
@@ -211,10 +213,11 @@ def _job_spec(template: Manifest, minutes: int) -> Manifest:
 
 @cache
 def _imports(source: str) -> list[str]:
+    """The modules of its own package that the source may import. Parsing all of it would slow every update."""
     names: list[str] = []
-    for node in ast.walk(ast.parse(source)):
+    for node in ast.parse("\n".join(_OWN_IMPORT.findall(source))).body:
         if isinstance(node, ast.Import):
             names += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom) and node.module:
             names += [node.module, *(f"{node.module}.{alias.name}" for alias in node.names)]
-    return [name for name in names if name.partition(".")[0] == dynorig_perf.__name__]
+    return names
