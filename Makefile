@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest --dist loadgroup --no-loadscope-reorder
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 export PULUMI_SKIP_UPDATE_CHECK := true
 export AWS_EC2_METADATA_DISABLED := true
@@ -12,10 +12,10 @@ demo: setup
 
 test: export PULUMI_DISABLE_AUTOMATIC_PLUGIN_ACQUISITION := true
 test: setup lint
-	$(PYTEST) --numprocesses 3 $(ARGS)
+	$(PYTEST) $(ARGS)
 
 quick: lint
-	$(PYTEST) --numprocesses 2 -m 'not slow' $(ARGS)
+	$(PYTEST) -m 'not slow' $(ARGS)
 
 lint: venv
 	$(BIN)/ruff check .

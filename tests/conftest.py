@@ -15,37 +15,25 @@ settings.register_profile("quick", derandomize=True, deadline=None, max_examples
 settings.load_profile("quick")
 
 SLOW = (
+    "tests/e2e/test_faults.py",
     "tests/e2e/",
     "tests/infra/aws/test_commands.py",
     "tests/infra/aws/test_lifecycle.py",
     "tests/infra/aws/test_scarcity.py",
     "tests/infra/aws/test_provider.py",
     "tests/infra/aws/test_tune.py",
-    "tests/upgrade/test_eks.py",
-    "tests/infra/tune/test_command.py",
     "tests/infra/preview/test_branches.py",
     "tests/infra/preview/test_workflows.py",
     "tests/infra/config/test_pulumi_agrees.py",
     "tests/perf/test_aiperf_hooks.py",
-    "tests/infra/cli/test_render.py",
 )
 """Paths whose tests all get the marker `slow`, the slowest first."""
-_FIRST_LANE = ("test_faults", "test_run", "test_multinode", "test_manifest", "test_export")
-"""Half of the time of tests/e2e. Two cores bear two sandboxes at most, so those tests run in two lanes."""
-
-
-def _group(item):
-    """The tests of a group run on one worker, in turn."""
-    if item.nodeid.startswith("tests/e2e/"):
-        return "first-lane" if item.path.stem in _FIRST_LANE else "second-lane"
-    return f"{item.path.parent.name}-{item.path.stem}"
 
 
 @pytest.hookimpl(tryfirst=True)  # Before `-m` selects by marker.
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.nodeid.startswith(SLOW) or "gateway" in item.fixturenames:  # That fixture runs moto.
+        if item.nodeid.startswith(SLOW):
             item.add_marker(pytest.mark.slow)
-        item.add_marker(pytest.mark.xdist_group(_group(item)))
-    # Workers take whole groups in this order. With the short ones last, they finish together.
+    # Workers take whole files in this order. With the short files last, they finish together.
     items.sort(key=lambda item: [not item.nodeid.startswith(path) for path in (*SLOW, "tests/upgrade/")])
