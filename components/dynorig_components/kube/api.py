@@ -116,7 +116,10 @@ class KubeApi:
         return response.json()["items"] if response.is_success else None
 
     def delete(self, plural: str, name: str) -> None:
-        response = self.request("DELETE", self.path(plural, name), params={"propagationPolicy": "Background"})
+        self.delete_at(self.path(plural, name))
+
+    def delete_at(self, path: str) -> None:
+        response = self.request("DELETE", path, params={"propagationPolicy": "Background"})
         if response.status_code != 404:
             _accepted(response)
 

@@ -23,6 +23,8 @@ _GPU_COMPONENTS = (
 _SERVERS = ("server-graph", "server-deployment")
 _GRAPH = ":DynamoGraphDeployment"
 """The end of the resource type, in either API version."""
+_DISPOSABLE_KINDS = ("Job", "Deployment", "ConfigMap", "Secret", "Lease", "ServiceAccount", "Role", "RoleBinding")
+"""These hold no data of the user's, unlike a PVC or a namespace."""
 _SECRET_SIGNATURE = "4dabf18193072939515e22adb298388d"
 
 
@@ -47,6 +49,8 @@ class Deployed:
     servers: Servers = field(default_factory=lambda: Servers({}))
     round: Mapping[str, int] = field(default_factory=dict)
     """The name and position of each graph, if the last update was a round."""
+    unrecorded: Sequence[str] = ()
+    """The API paths of the objects that a killed update was creating. They may exist, and Pulumi forgets them."""
 
     @property
     def is_empty(self) -> bool:
@@ -109,7 +113,10 @@ def read_deployed(state: Mapping[str, Any], plan: Plan | None) -> Deployed:
     recorded = {each["inputs"]["metadata"]["name"]: each["type"].endswith(_GRAPH) for each in servers}
     stack = objects[0]["urn"].partition("::")[0].removeprefix("urn:pulumi:") if objects else ""
     own, frontend = Servers(recorded, stack, plan.serving.name if plan else name), _frontend(server)
-    return Deployed(resources, connection, name, dynamo, since, collections, warnings, frontend, kept, own, in_round)
+    unrecorded = _unrecorded(state, namespace)
+    return Deployed(
+        resources, connection, name, dynamo, since, collections, warnings, frontend, kept, own, in_round, unrecorded
+    )
 
 
 def secrets_settings(state: Mapping[str, Any]) -> dict[str, str]:
@@ -120,6 +127,17 @@ def secrets_settings(state: Mapping[str, Any]) -> dict[str, str]:
     if "encryptedkey" in stored:
         return {"secretsprovider": stored["url"], "encryptedkey": stored["encryptedkey"]}
     return {}
+
+
+def _unrecorded(state: Mapping[str, Any], namespace: str | None) -> list[str]:
+    paths = []
+    for operation in state.get("pending_operations") or []:
+        package, version, kind = operation["resource"]["type"].split(":")
+        if (operation["type"], package) == ("creating", "kubernetes") and kind in _DISPOSABLE_KINDS:
+            group = "api/v1" if version == "core/v1" else f"apis/{version}"
+            if name := operation["resource"]["inputs"].get("metadata", {}).get("name"):
+                paths.append(f"/{group}/namespaces/{namespace}/{kind.lower()}s/{name}")
+    return paths
 
 
 def _kept_plan(resources: Sequence[Mapping[str, Any]]) -> Plan | None:

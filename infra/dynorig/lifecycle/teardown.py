@@ -139,6 +139,7 @@ def destroy(stack: OpenStack, deployed: Deployed, *, released: bool) -> None:
 
 def _destroy_with_orphans(stack: OpenStack, deployed: Deployed) -> None:
     """Destroys the stack and what a killed update left out of its state, which blocks other deletions."""
+    _delete_unrecorded(stack, deployed)
     _remove_orphans(stack, deployed)
     try:
         stack.updates.destroy()
@@ -151,6 +152,16 @@ def _destroy_with_orphans(stack: OpenStack, deployed: Deployed) -> None:
         stack.updates.destroy()
     # In an existing VPC they block nothing, and so are still there.
     _remove_orphans(stack, deployed)
+
+
+def _delete_unrecorded(stack: OpenStack, deployed: Deployed) -> None:
+    if deployed.connection and deployed.unrecorded:
+        try:
+            api = KubeApi(deployed.connection, patience_seconds=PATIENCE_SECONDS)
+            for path in deployed.unrecorded:
+                api.delete_at(path)
+        except RunError as failure:  # The destroy may succeed all the same.
+            stack.progress(f"Objects that a killed update was creating may be left. {failure}", "yellow")
 
 
 def _remove_orphans(stack: OpenStack, deployed: Deployed) -> bool:

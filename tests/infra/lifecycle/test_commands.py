@@ -1,4 +1,4 @@
-"""What the lifecycle commands do before they reach a cluster."""
+"""What the lifecycle commands do around Pulumi's updates."""
 
 import json
 import os
@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 from dynorig.automation.state import read_deployed
 from dynorig.automation.workspace import PulumiCli
 from dynorig.cli.main import app
+from dynorig.lifecycle import down, teardown
 from dynorig.lifecycle.interrupts import Interrupts
 from dynorig.lifecycle.run import run
 from dynorig.lifecycle.stacks import find_stack
@@ -117,3 +118,25 @@ def test_the_version_and_the_completion_of_stack_names(project):
     assert CliRunner().invoke(app, ["--version"]).stdout == f"dynorig {version('dynorig')}\n"
     words = {"_DYNORIG_COMPLETE": "complete_bash", "COMP_WORDS": "dynorig down sa", "COMP_CWORD": "2"}
     assert project.sh(f"{sys.prefix}/bin/dynorig", **words).stdout.split() == ["sandbox"]
+
+
+def test_down_deletes_what_a_killed_update_was_creating_but_no_volume(world, monkeypatch):
+    def pending(operation, type_, name):
+        resource = {"urn": f"urn::{name}", "type": type_, "inputs": {"metadata": {"name": name}}}
+        return {"type": operation, "resource": resource}
+
+    world.up()
+    state = world.export()
+    state["pending_operations"] = [
+        pending("creating", "kubernetes:batch/v1:Job", "bench"),
+        pending("creating", "kubernetes:core/v1:ConfigMap", "code"),
+        pending("creating", "kubernetes:core/v1:PersistentVolumeClaim", "cache"),
+        pending("updating", "kubernetes:core/v1:Secret", "token"),
+    ]
+    monkeypatch.setattr(world, "export", lambda: state)
+    monkeypatch.setattr(teardown, "KubeApi", lambda *_, **__: SimpleNamespace(delete_at=world.calls.append))
+
+    down.down("b200", world.progress, Interrupts())
+
+    paths = ["/apis/batch/v1/namespaces/team/jobs/bench", "/api/v1/namespaces/team/configmaps/code"]
+    assert world.calls[-3:] == [*paths, "destroy"]
