@@ -50,7 +50,7 @@ class Deployed:
     round: Mapping[str, int] = field(default_factory=dict)
     """The name and position of each graph, if the last update was a round."""
     unrecorded: Sequence[str] = ()
-    """The API paths of the objects that a killed update was creating. They may exist, and Pulumi forgets them."""
+    """The API paths of the objects that a stopped update was creating. They may exist, unknown to Pulumi."""
 
     @property
     def is_empty(self) -> bool:
@@ -130,7 +130,15 @@ def secrets_settings(state: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _unrecorded(state: Mapping[str, Any], namespace: str | None) -> list[str]:
+    # A cancelled creation leaves no trace, though the API server may have accepted it. A Job's code is created first.
+    recorded = {each["urn"].rpartition("::")[2]: each for each in state.get("resources") or []}
     paths = []
+    for name, code in recorded.items():
+        owner = name.removesuffix("-code")
+        is_code = name != owner and code["type"].endswith(":ConfigMap")
+        if is_code and not recorded.keys() & {f"{owner}-job", f"{owner}-deployment"}:
+            job = code["inputs"]["metadata"]["name"].removesuffix("-code")
+            paths.append(f"/apis/batch/v1/namespaces/{namespace}/jobs/{job}")
     for operation in state.get("pending_operations") or []:
         package, version, kind = operation["resource"]["type"].split(":")
         if (operation["type"], package) == ("creating", "kubernetes") and kind in _DISPOSABLE_KINDS:

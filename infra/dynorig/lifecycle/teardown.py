@@ -124,6 +124,8 @@ def destroy(stack: OpenStack, deployed: Deployed, *, released: bool) -> None:
     if cluster and cluster.disposable:
         # The objects go with the cluster. On a cluster that stays, an outage must not make Pulumi forget them.
         stack.updates.set_variable("PULUMI_K8S_DELETE_UNREACHABLE", "true")
+    else:
+        _delete_unrecorded(stack, deployed)
     try:
         if not deployed.is_empty:
             _destroy_with_orphans(stack, deployed)
@@ -139,7 +141,6 @@ def destroy(stack: OpenStack, deployed: Deployed, *, released: bool) -> None:
 
 def _destroy_with_orphans(stack: OpenStack, deployed: Deployed) -> None:
     """Destroys the stack and what a killed update left out of its state, which blocks other deletions."""
-    _delete_unrecorded(stack, deployed)
     _remove_orphans(stack, deployed)
     try:
         stack.updates.destroy()
@@ -161,7 +162,7 @@ def _delete_unrecorded(stack: OpenStack, deployed: Deployed) -> None:
             for path in deployed.unrecorded:
                 api.delete_at(path)
         except RunError as failure:  # The destroy may succeed all the same.
-            stack.progress(f"Objects that a killed update was creating may be left. {failure}", "yellow")
+            stack.progress(f"Objects that a stopped update was creating may be left. {failure}", "yellow")
 
 
 def _remove_orphans(stack: OpenStack, deployed: Deployed) -> bool:

@@ -120,13 +120,19 @@ def test_the_version_and_the_completion_of_stack_names(project):
     assert project.sh(f"{sys.prefix}/bin/dynorig", **words).stdout.split() == ["sandbox"]
 
 
-def test_down_deletes_what_a_killed_update_was_creating_but_no_volume(world, monkeypatch):
+def test_down_deletes_what_a_stopped_update_was_creating_but_no_volume(world, monkeypatch):
     def pending(operation, type_, name):
         resource = {"urn": f"urn::{name}", "type": type_, "inputs": {"metadata": {"name": name}}}
         return {"type": operation, "resource": resource}
 
     world.up()
     state = world.export()
+    recorded = [
+        ("core/v1:ConfigMap", "cancelled-code"),
+        ("core/v1:ConfigMap", "download-code"),
+        ("batch/v1:Job", "download-job"),
+    ]
+    state["resources"] += [pending("", f"kubernetes:{type_}", name)["resource"] for type_, name in recorded]
     state["pending_operations"] = [
         pending("creating", "kubernetes:batch/v1:Job", "bench"),
         pending("creating", "kubernetes:core/v1:ConfigMap", "code"),
@@ -139,4 +145,5 @@ def test_down_deletes_what_a_killed_update_was_creating_but_no_volume(world, mon
     down.down("b200", world.progress, Interrupts())
 
     paths = ["/apis/batch/v1/namespaces/team/jobs/bench", "/api/v1/namespaces/team/configmaps/code"]
-    assert world.calls[-3:] == [*paths, "destroy"]
+    assert world.calls[-4:] == ["/apis/batch/v1/namespaces/team/jobs/cancelled", *paths, "destroy"]
+    assert "download" not in str(world.calls)
