@@ -22,10 +22,13 @@ SLOW = (
     "tests/infra/aws/test_scarcity.py",
     "tests/infra/aws/test_provider.py",
     "tests/infra/aws/test_tune.py",
+    "tests/upgrade/test_eks.py",
+    "tests/infra/tune/test_command.py",
     "tests/infra/preview/test_branches.py",
     "tests/infra/preview/test_workflows.py",
     "tests/infra/config/test_pulumi_agrees.py",
     "tests/perf/test_aiperf_hooks.py",
+    "tests/infra/cli/test_render.py",
 )
 """Paths whose tests all get the marker `slow`, the slowest first."""
 
@@ -33,7 +36,7 @@ SLOW = (
 @pytest.hookimpl(tryfirst=True)  # Before `-m` selects by marker.
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.nodeid.startswith(SLOW):
+        if item.nodeid.startswith(SLOW) or "gateway" in item.fixturenames:  # That fixture runs moto.
             item.add_marker(pytest.mark.slow)
     # Workers take whole files in this order. With the short files last, they finish together.
     items.sort(key=lambda item: [not item.nodeid.startswith(path) for path in (*SLOW, "tests/upgrade/")])
