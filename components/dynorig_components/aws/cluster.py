@@ -47,6 +47,8 @@ class EksCluster(pulumi.ComponentResource):
     control_plane: aws.eks.Cluster
     node_role_arn: pulumi.Output[str]
     kubeconfig: pulumi.Output[str]
+    security_group_id: pulumi.Output[str]
+    """The group that EKS makes for the cluster. Every node is in it."""
 
     def __init__(
         self,
@@ -98,6 +100,7 @@ class EksCluster(pulumi.ComponentResource):
             tags={**tags, **(cluster_tags or {})},
             opts=self._after(role),
         )
+        self.security_group_id = self.control_plane.vpc_config.cluster_security_group_id.apply(str)
         self.kubeconfig = pulumi.Output.secret(
             pulumi.Output.all(self.control_plane.endpoint, self.control_plane.certificate_authority.data).apply(
                 lambda found: _kubeconfig(cluster_name, account, server=found[0], authority=found[1])

@@ -11,7 +11,7 @@ _OWNER_ID = 1000
 
 
 class SharedFileSystem(pulumi.ComponentResource):
-    """Encrypted, and open to the VPC alone. Nodes depend on it, because unmounting hangs once its targets are gone."""
+    """Encrypted, and open only to its clients. Nodes depend on it: unmounting hangs once its targets are gone."""
 
     volume_handle: pulumi.Output[str]
     address: pulumi.Output[str]
@@ -22,30 +22,40 @@ class SharedFileSystem(pulumi.ComponentResource):
         name: str,
         *,
         vpc_id: pulumi.Input[str],
-        client_range: pulumi.Input[str] | list[str],
         subnet_ids: Mapping[str, pulumi.Input[str]],
         tags: Mapping[str, str],
+        client_range: pulumi.Input[str] | None = None,
+        client_group: pulumi.Input[str] | None = None,
         opts: pulumi.ResourceOptions | None = None,
     ) -> None:
         """
         Args:
             name: The Pulumi name, which prefixes the names of the children.
             vpc_id: The VPC of the nodes.
-            client_range: The CIDR range, or a list of ranges, that may mount the file system.
             subnet_ids: By zone id, the subnets that get a mount target.
             tags: Tags for every AWS resource.
+            client_range: The CIDR range that may mount the file system.
+            client_group: The security group whose members may mount it, for a VPC that has other hosts too.
             opts: Pulumi's resource options.
         """
+        if client_range is None and client_group is None:
+            raise ValueError(f"Nothing could mount {name}. Give it a client_range or a client_group.")
         super().__init__("dynorig:aws:SharedFileSystem", name, None, opts)
         child = pulumi.ResourceOptions(parent=self)
         # The default mode scales with the bytes stored, which is far too slow for a checkpoint.
         files = aws.efs.FileSystem(f"{name}-files", encrypted=True, throughput_mode="elastic", tags=tags, opts=child)
-        ranges = [*client_range] if isinstance(client_range, list) else [client_range]
+        clients = aws.ec2.SecurityGroupIngressArgs(
+            protocol="tcp",
+            from_port=_NFS_PORT,
+            to_port=_NFS_PORT,
+            cidr_blocks=None if client_range is None else [client_range],
+            security_groups=None if client_group is None else [client_group],
+        )
         group = aws.ec2.SecurityGroup(
             f"dynorig-{name}",
             description="NFS from the nodes of the cluster",
             vpc_id=vpc_id,
-            ingress=[{"protocol": "tcp", "from_port": _NFS_PORT, "to_port": _NFS_PORT, "cidr_blocks": ranges}],
+            ingress=[clients],
             tags=tags,
             opts=child,
         )

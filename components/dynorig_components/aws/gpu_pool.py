@@ -68,8 +68,7 @@ class GpuPool(pulumi.ComponentResource):
         interfaces, close_together = None, None
         if efa:
             # The cluster's own group allows all traffic to and from itself, which is what EFA needs.
-            group_id = cluster.control_plane.vpc_config.cluster_security_group_id.apply(str)
-            interfaces = efa_interfaces(hardware.efa_interfaces, group_id)
+            interfaces = efa_interfaces(hardware.efa_interfaces, cluster.security_group_id)
         # Reserved nodes have their place already, and EC2 would not launch them into a new group.
         if efa and hardware.nodes > 1 and purchase not in RESERVED_PURCHASES and not in_local_zone:
             close_together = aws.ec2.PlacementGroup(

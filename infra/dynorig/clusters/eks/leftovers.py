@@ -170,6 +170,7 @@ def _ec2(aws: Aws) -> Iterator[Leftover]:
         leaked = each["Status"] == "available" and (is_ours(each) or each.get("Description", "").startswith("aws-K8S-"))
         yield leftover("network interface", ec2.delete_network_interface, "NetworkInterfaceId", each, leaked)
     has_cluster = aws.control_plane() is not None
+    # The stack's own groups come first, because a rule in the file system's group can refer to the cluster's.
     for each in found(
         "describe_security_groups", "SecurityGroups[?GroupName != 'default'][]", "GroupId", [*scopes, by_eks]
     ):

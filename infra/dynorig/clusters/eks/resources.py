@@ -61,7 +61,10 @@ class EksResources:
         prerequisites = Step("prerequisites", steps.require_prerequisites, {"missing": missing}, key=missing)
         checked = pulumi.ResourceOptions(depends_on=[claim, prerequisites])
 
-        network, files = self._declare_network(checked)
+        # The file system needs the control plane's security group, and the cluster's nodes need the file system.
+        security_group: pulumi.Output[str]
+        security_group, resolve_security_group = pulumi.deferred_output()
+        network, files = self._declare_network(security_group, checked)
         zones, subnets = self._placement.zones, self._subnet_ids
         # A wait for nodes sets these outside Pulumi, which would otherwise remove them after a refresh.
         wait_keys = (names.GAVE_UP_TAG, names.STARTED_TAG, names.MOVED_TAG)
@@ -89,6 +92,7 @@ class EksResources:
             nodes_after=network,
             opts=checked,
         )
+        resolve_security_group(self._cluster.security_group_id)
         self.control_plane = control_plane = self._cluster.control_plane
         self.kubeconfig = self._cluster.kubeconfig
         in_cluster = pulumi.ResourceOptions(depends_on=[self._cluster])
@@ -181,13 +185,15 @@ class EksResources:
         )
         return self._system_node
 
-    def _declare_network(self, checked: pulumi.ResourceOptions) -> tuple[list[pulumi.Resource], SharedFileSystem]:
+    def _declare_network(
+        self, security_group: pulumi.Input[str], checked: pulumi.ResourceOptions
+    ) -> tuple[list[pulumi.Resource], SharedFileSystem]:
         """Returns what the nodes depend on, and the file system among it."""
         zones, existing = self._placement.zones, self._placement.vpc
         own: list[pulumi.Resource] = []
         vpc_id: pulumi.Input[str]
         if existing:
-            vpc_id, self._subnet_ids, ranges = existing.id, existing.subnet_ids, existing.address_ranges
+            vpc_id, self._subnet_ids, own_range = existing.id, existing.subnet_ids, None
         else:
             network = Network(
                 "network",
@@ -197,7 +203,7 @@ class EksResources:
                 tags=self._tags,
                 opts=checked,
             )
-            vpc_id, self._subnet_ids, ranges = network.vpc_id, network.subnet_ids, [network.address_range]
+            vpc_id, self._subnet_ids, own_range = network.vpc_id, network.subnet_ids, network.address_range
             own.append(network)
             if self._plan.needs_efa:
                 self._private = PrivateSubnets(
@@ -212,7 +218,8 @@ class EksResources:
         files = SharedFileSystem(
             "cache",
             vpc_id=vpc_id,
-            client_range=ranges,
+            client_range=own_range,
+            client_group=security_group if existing else None,
             subnet_ids={zone: self._subnet_ids[zone] for zone in zones.regional},
             tags=self._tags,
             opts=checked,

@@ -24,8 +24,6 @@ class ExistingVpc:
     id: str
     subnet_ids: dict[str, str]
     """By zone id."""
-    address_ranges: list[str]
-    """The subnets' CIDR ranges."""
 
 
 def read_existing_vpc(
@@ -50,7 +48,7 @@ def read_existing_vpc(
         elif is_new:
             problems += _subnet(vpc, subnet, nodes)
     problems += _dns(spec.id, vpc) if is_new else []
-    return ExistingVpc(spec.id, by_zone, sorted(subnet.cidr_block for subnet in subnets)), problems
+    return ExistingVpc(spec.id, by_zone), problems
 
 
 def moved_vpc_problems(plan: Plan, live_vpc_id: str) -> Iterator[Problem]:
