@@ -36,6 +36,7 @@ _NAMED_ONLY = {
     "hardware.blockMarginMinutes",
     "hardware.localNvme",
     "hardware.efas",
+    "hardware.efaGbps",
     "hardware.efaCards",
     "hardware.experimental",
 }

@@ -58,6 +58,8 @@ class HardwareSpec(Spec):
     """The nodes have NVMe disks, which are striped for images and scratch files."""
     efas: int = Field(default=0, ge=0, le=64)
     """Elastic Fabric Adapters per node. An EKS pool gets them only for `serving.transport: efa`."""
+    efa_gbps: PositiveFloat | None = None
+    """The Gbit/s of all of a node's EFAs, at which `predict` moves the KV cache."""
     efa_cards: list[NonNegativeInt] = []
     """The network cards that take the EFAs, if not the first ones."""
     experimental: bool = False

@@ -5,7 +5,7 @@
 # aws/karpenter-provider-aws. Sizes and regions are the EC2 API data in moto 5.2.7; a G family lists the regions of its
 # smallest size. Quota codes are those of the Service Quotas console. The spot quota of the P6 types is not known.
 # EC2 gives the nominal memory of the H100 and the H200. Here they have what nvidia-smi shows: 81,559 and 143,771 MiB.
-# The counts of EFAs are EC2's too. Their cards, and GB200's count, are from the EC2 guide's page `efa-acc-inst-types`.
+# The EFAs' count and speed are EC2's too. Their cards, and GB200's, are from the EC2 guide's `efa-acc-inst-types`.
 p6-b200.48xlarge:
   gpuProduct: NVIDIA-B200
   gpusPerNode: 8
@@ -15,6 +15,7 @@ p6-b200.48xlarge:
   arch: amd64
   localNvme: true
   efas: 8
+  efaGbps: 3200
   onDemandUsd: 113.9328
   blockUsd: 113.666
   pricesAsOf: "2026-10-23"
@@ -30,6 +31,7 @@ p5en.48xlarge:
   arch: amd64
   localNvme: true
   efas: 16
+  efaGbps: 3200
   onDemandUsd: 63.296
   blockUsd: 63.158
   pricesAsOf: "2026-10-23"
@@ -48,6 +50,7 @@ p6e-gb200.36xlarge:
   arch: arm64
   localNvme: true
   efas: 4
+  efaGbps: 1600
   efaCards: [1, 5, 9, 13]
   # A ninth of the smallest UltraServer, which is sold whole at 380.952.
   blockUsd: 42.328
@@ -68,6 +71,7 @@ p6-b300.48xlarge:
   memoryGi: 4096
   localNvme: true
   efas: 16
+  efaGbps: 6400
   efaCards: [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16]
   # This price is from a third party's undated list.
   onDemandUsd: 142.416
@@ -84,6 +88,7 @@ p5e.48xlarge:
   memoryGi: 2048
   localNvme: true
   efas: 32
+  efaGbps: 3200
   purchases: [capacity-block, spot] # It has no on-demand price.
   onDemandQuota: L-417A185B
   spotQuota: L-C4BD4855
@@ -97,6 +102,7 @@ p5.48xlarge:
   memoryGi: 2048
   localNvme: true
   efas: 32
+  efaGbps: 3200
   onDemandUsd: 55.04
   pricesAsOf: "2026-02-09"
   onDemandQuota: L-417A185B
@@ -113,6 +119,7 @@ p5.4xlarge:
   memoryGi: 256
   localNvme: true
   efas: 1
+  efaGbps: 100
   onDemandUsd: 6.88
   pricesAsOf: "2026-02-09"
   onDemandQuota: L-417A185B
@@ -129,6 +136,7 @@ p4de.24xlarge:
   memoryGi: 1152
   localNvme: true
   efas: 4
+  efaGbps: 400
   onDemandUsd: 27.44705
   pricesAsOf: "2026-02-09"
   onDemandQuota: L-417A185B
@@ -143,6 +151,7 @@ p4d.24xlarge:
   memoryGi: 1152
   localNvme: true
   efas: 4
+  efaGbps: 400
   onDemandUsd: 21.957642
   pricesAsOf: "2026-02-09"
   onDemandQuota: L-417A185B
@@ -168,11 +177,11 @@ g6e.xlarge: &g6e
      eu-central-1, eu-north-1, eu-south-2, me-central-1]
 g6e.2xlarge: {<<: *g6e, gpusPerNode: 1, cpus: 8, memoryGi: 64, onDemandUsd: 2.24208}
 g6e.4xlarge: {<<: *g6e, gpusPerNode: 1, cpus: 16, memoryGi: 128, onDemandUsd: 3.00424}
-g6e.8xlarge: {<<: *g6e, gpusPerNode: 1, cpus: 32, memoryGi: 256, efas: 1, onDemandUsd: 4.52856}
-g6e.16xlarge: {<<: *g6e, gpusPerNode: 1, cpus: 64, memoryGi: 512, efas: 1, onDemandUsd: 7.57719}
-g6e.12xlarge: {<<: *g6e, gpusPerNode: 4, cpus: 48, memoryGi: 384, efas: 1, onDemandUsd: 10.49264}
-g6e.24xlarge: {<<: *g6e, gpusPerNode: 4, cpus: 96, memoryGi: 768, efas: 2, onDemandUsd: 15.06559}
-g6e.48xlarge: {<<: *g6e, gpusPerNode: 8, cpus: 192, memoryGi: 1536, efas: 4, onDemandUsd: 30.13118}
+g6e.8xlarge: {<<: *g6e, gpusPerNode: 1, cpus: 32, memoryGi: 256, efas: 1, efaGbps: 25, onDemandUsd: 4.52856}
+g6e.16xlarge: {<<: *g6e, gpusPerNode: 1, cpus: 64, memoryGi: 512, efas: 1, efaGbps: 35, onDemandUsd: 7.57719}
+g6e.12xlarge: {<<: *g6e, gpusPerNode: 4, cpus: 48, memoryGi: 384, efas: 1, efaGbps: 100, onDemandUsd: 10.49264}
+g6e.24xlarge: {<<: *g6e, gpusPerNode: 4, cpus: 96, memoryGi: 768, efas: 2, efaGbps: 200, onDemandUsd: 15.06559}
+g6e.48xlarge: {<<: *g6e, gpusPerNode: 8, cpus: 192, memoryGi: 1536, efas: 4, efaGbps: 400, onDemandUsd: 30.13118}
 
 g6.xlarge: &g6
   gpuProduct: NVIDIA-L4
@@ -192,11 +201,11 @@ g6.xlarge: &g6
      me-central-1, sa-east-1]
 g6.2xlarge: {<<: *g6, gpusPerNode: 1, cpus: 8, memoryGi: 32, onDemandUsd: 0.9776}
 g6.4xlarge: {<<: *g6, gpusPerNode: 1, cpus: 16, memoryGi: 64, onDemandUsd: 1.3232}
-g6.8xlarge: {<<: *g6, gpusPerNode: 1, cpus: 32, memoryGi: 128, efas: 1, onDemandUsd: 2.0144}
-g6.16xlarge: {<<: *g6, gpusPerNode: 1, cpus: 64, memoryGi: 256, efas: 1, onDemandUsd: 3.3968}
-g6.12xlarge: {<<: *g6, gpusPerNode: 4, cpus: 48, memoryGi: 192, efas: 1, onDemandUsd: 4.6016}
-g6.24xlarge: {<<: *g6, gpusPerNode: 4, cpus: 96, memoryGi: 384, efas: 1, onDemandUsd: 6.6752}
-g6.48xlarge: {<<: *g6, gpusPerNode: 8, cpus: 192, memoryGi: 768, efas: 1, onDemandUsd: 13.3504}
+g6.8xlarge: {<<: *g6, gpusPerNode: 1, cpus: 32, memoryGi: 128, efas: 1, efaGbps: 25, onDemandUsd: 2.0144}
+g6.16xlarge: {<<: *g6, gpusPerNode: 1, cpus: 64, memoryGi: 256, efas: 1, efaGbps: 25, onDemandUsd: 3.3968}
+g6.12xlarge: {<<: *g6, gpusPerNode: 4, cpus: 48, memoryGi: 192, efas: 1, efaGbps: 40, onDemandUsd: 4.6016}
+g6.24xlarge: {<<: *g6, gpusPerNode: 4, cpus: 96, memoryGi: 384, efas: 1, efaGbps: 50, onDemandUsd: 6.6752}
+g6.48xlarge: {<<: *g6, gpusPerNode: 8, cpus: 192, memoryGi: 768, efas: 1, efaGbps: 100, onDemandUsd: 13.3504}
 
 g5.xlarge: &g5
   gpuProduct: NVIDIA-A10G
@@ -216,8 +225,8 @@ g5.xlarge: &g5
      me-central-1, sa-east-1]
 g5.2xlarge: {<<: *g5, gpusPerNode: 1, cpus: 8, memoryGi: 32, onDemandUsd: 1.212}
 g5.4xlarge: {<<: *g5, gpusPerNode: 1, cpus: 16, memoryGi: 64, onDemandUsd: 1.624}
-g5.8xlarge: {<<: *g5, gpusPerNode: 1, cpus: 32, memoryGi: 128, efas: 1, onDemandUsd: 2.448}
-g5.16xlarge: {<<: *g5, gpusPerNode: 1, cpus: 64, memoryGi: 256, efas: 1, onDemandUsd: 4.096}
-g5.12xlarge: {<<: *g5, gpusPerNode: 4, cpus: 48, memoryGi: 192, efas: 1, onDemandUsd: 5.672}
-g5.24xlarge: {<<: *g5, gpusPerNode: 4, cpus: 96, memoryGi: 384, efas: 1, onDemandUsd: 8.144}
-g5.48xlarge: {<<: *g5, gpusPerNode: 8, cpus: 192, memoryGi: 768, efas: 1, onDemandUsd: 16.288}
+g5.8xlarge: {<<: *g5, gpusPerNode: 1, cpus: 32, memoryGi: 128, efas: 1, efaGbps: 25, onDemandUsd: 2.448}
+g5.16xlarge: {<<: *g5, gpusPerNode: 1, cpus: 64, memoryGi: 256, efas: 1, efaGbps: 25, onDemandUsd: 4.096}
+g5.12xlarge: {<<: *g5, gpusPerNode: 4, cpus: 48, memoryGi: 192, efas: 1, efaGbps: 40, onDemandUsd: 5.672}
+g5.24xlarge: {<<: *g5, gpusPerNode: 4, cpus: 96, memoryGi: 384, efas: 1, efaGbps: 50, onDemandUsd: 8.144}
+g5.48xlarge: {<<: *g5, gpusPerNode: 8, cpus: 192, memoryGi: 768, efas: 1, efaGbps: 100, onDemandUsd: 16.288}

@@ -36,8 +36,8 @@ _FIXED_BLOCK_TOKENS = 64
 _DRAFT_ACCEPTANCE = 0.8
 """The assumed chance that a draft token is accepted, if the one before it was."""
 _MOST_DRAFT_TOKENS = 5
-_KV_TRANSFER_GB_PER_SECOND = 50
-"""RDMA at 400 Gbit/s."""
+_RDMA_GBPS_PER_GPU = 400
+"""Assumed of a fabric other than EFA."""
 _ARGUMENTS = {
     "aggregated": ("extra_engine_args", "num_workers"),
     "prefill": ("prefill_engine_args", "num_prefill_workers"),
@@ -254,8 +254,18 @@ def _engine(plan: Plan, group: WorkerGroup, trace: Trace, drafts: int) -> dict[s
     if drafts:
         engine |= {"aic_nextn": drafts, "aic_nextn_accept_rates": ",".join([str(_DRAFT_ACCEPTANCE)] * drafts)}
     if group.role != "aggregated":
-        engine |= {"kv_transfer_bytes_per_token": int(token_bytes), "kv_transfer_bandwidth": _KV_TRANSFER_GB_PER_SECOND}
+        engine |= {"kv_transfer_bytes_per_token": int(token_bytes), "kv_transfer_bandwidth": _transfer_rate(plan)}
     return engine
+
+
+def _transfer_rate(plan: Plan) -> float:
+    """The GB/s from prefill to decode. Each GPU has its share of the fabric, so the smaller worker sets the pace."""
+    hardware, gbps_per_gpu = plan.hardware, float(_RDMA_GBPS_PER_GPU)
+    if plan.needs_efa:
+        if not hardware.efa_gbps:
+            raise UnpredictableError("the speed of its EFAs is not known. Set hardware.efaGbps")
+        gbps_per_gpu = hardware.efa_gbps / hardware.gpus_per_node
+    return min(group.gpus for group in plan.deployment.groups) * gbps_per_gpu / 8
 
 
 def _is_seen(space: Space, key: str) -> bool:

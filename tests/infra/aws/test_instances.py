@@ -1,5 +1,8 @@
 """The bundled instance types, and what `check` says that they cost."""
 
+import math
+import re
+
 import pytest
 
 from dynorig.checks.review import review
@@ -31,6 +34,8 @@ def test_every_type_has_the_size_that_ec2_describes_and_its_familys_quota(cloud)
         assert hardware.on_demand_quota == {"p": "L-417A185B", "g": "L-DB2E81BA"}[hardware.instance_type[0]]
         network = facts["NetworkInfo"]
         assert hardware.efas == network.get("EfaInfo", {}).get("MaximumEfaInterfaces", 0)
+        if hardware.efas:  # Such as "3200 Gigabit" or "4x 100 Gigabit".
+            assert hardware.efa_gbps == math.prod(map(int, re.findall(r"\d+", network["NetworkPerformance"])))
         cards = {card for card, _ in hardware.efa_interfaces}
         assert len(cards) == hardware.efas
         assert cards <= {card["NetworkCardIndex"] for card in network["NetworkCards"]}

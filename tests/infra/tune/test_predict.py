@@ -11,7 +11,7 @@ from dynorig.checks.roofline import Roofline
 from dynorig.config.facts import bundled_model, gpu_rates
 from dynorig.config.load import load_plan
 from dynorig.tune.predict import Entry, Shortlist, predict, predict_or_explain, ranked
-from dynorig.tune.replay_inputs import trace_of, unseen
+from dynorig.tune.replay_inputs import replay_arguments, trace_of, unseen
 from dynorig.tune.trials import Prediction
 from dynorig.tune.variants import Variant
 from dynorig_components.kv_cache import kv_size
@@ -144,12 +144,25 @@ def test_an_open_loop_and_prefill_workers_are_replayed():
         ("b200", ["benchmark.workload.source=https://example.com/t.jsonl"], "not read offline"),
         ("b200", [FIXED, *PREFILL, "serving.transport=tcp"], "transport is tcp"),
         ("b200", [FIXED, *PREFILL, "cluster.kind=existing"], "transport is unknown"),
+        ("b200", [FIXED, *PREFILL, "hardware.efaGbps=null"], "Set hardware.efaGbps"),
     ],
 )
 def test_what_is_not_modelled_gets_a_reason_and_no_number(stack, sets, reason):
     (outcome,) = predict_or_explain([plan_of(stack, *sets)], lambda _: None)
 
     assert reason in outcome
+
+
+@pytest.mark.parametrize(
+    ("sets", "gb_per_second"),
+    [([], 50), (["hardware.instanceType=p6-b300.48xlarge"], 100), (["hardware.efaGbps=400"], 6.25)],
+)
+def test_the_kv_cache_moves_at_the_workers_share_of_the_nodes_efas(sets, gb_per_second):
+    plan = plan_of("b200", FIXED, *PREFILL, *sets)
+
+    arguments = replay_arguments(plan, trace_of(plan.benchmark.workload), 0)
+
+    assert arguments["prefill_engine_args"]["kv_transfer_bandwidth"] == gb_per_second
 
 
 def test_speculation_and_the_host_cache_are_unseen():
