@@ -7,7 +7,7 @@ import pytest
 from dynorig_perf.client import CHAT, HEALTH, MODELS, Reply, ServerClient
 from dynorig_perf.endpoint import Endpoint, PodGroup, WatchedPods
 from dynorig_perf.job.pods import pod_change
-from dynorig_perf.job.readiness import Pending, Serving, check_readiness, gpus_since, is_simulated, pods_pending
+from dynorig_perf.job.readiness import Pending, Serving, check_readiness, gpu_arrival, is_simulated, pods_pending
 from dynorig_perf.job.watched_server import pod_samplers
 from dynorig_perf.telemetry import nvidia_smi
 from tests.perf.mock_cluster import HASHES, member, pod
@@ -153,8 +153,22 @@ def test_a_multi_node_worker_needs_all_its_pods_and_is_listed_once():
 
     assert isinstance(check(two_by_two, health(1, 2), pods=pods), Serving)
     assert check(two_by_two, health(1, 2), pods=pods[:-1]) == Pending("3 of 4 worker pods are ready")
-    assert gpus_since(pods, two_by_two.groups)
-    assert not gpus_since(pods[:-1], two_by_two.groups)
+    assert gpu_arrival(pods, two_by_two.groups)
+    assert not gpu_arrival(pods[:-1], two_by_two.groups)
+
+
+def test_gpu_time_includes_what_early_workers_held_while_the_last_one_waited():
+    def placed(minute, gpus):
+        worker = pod("worker")
+        scheduled = {"type": "PodScheduled", "status": "True", "lastTransitionTime": f"2026-01-01T00:{minute}:00Z"}
+        worker["status"]["conditions"] = [scheduled]
+        worker["spec"]["containers"][0]["resources"] = {"limits": {"nvidia.com/gpu": str(gpus)}}
+        return worker
+
+    arrival = gpu_arrival([pod("frontend"), placed(10, gpus=6), placed(50, gpus=2)], watched(2).groups)
+
+    # 6 GPUs for 40 minutes are all 8 for 30.
+    assert (arrival.last.minute, arrival.mean.minute) == (50, 20)
 
 
 def test_a_followers_gpus_are_sampled_and_its_metrics_are_not():

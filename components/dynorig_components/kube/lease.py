@@ -13,7 +13,7 @@ from dynorig_components.manifests.pods import NAME_LABEL
 from dynorig_perf.errors import RunError
 from dynorig_perf.job import guard
 from dynorig_perf.job.api import MERGE_PATCH
-from dynorig_perf.job.readiness import is_ready, live_pods
+from dynorig_perf.job.readiness import GpuArrival, is_ready, live_pods
 
 _RENEWAL_SECONDS = guard.LEASE_SECONDS / 6
 
@@ -39,7 +39,7 @@ def keep_renewing(connection: Connection, name: str) -> threading.Event:
     return done
 
 
-def note_gpus(api: KubeApi, name: str, server_name: str, since: datetime) -> None:
+def note_gpus(api: KubeApi, name: str, server_name: str, arrival: GpuArrival) -> None:
     """Notes when the workers got their GPUs. A server keeps its first note, so no update moves its deadline."""
     lease = read_lease(api, name)
     orders = guard.orders_in(lease)
@@ -47,7 +47,9 @@ def note_gpus(api: KubeApi, name: str, server_name: str, since: datetime) -> Non
     if server_name in plurals and (server := api.get(plurals[server_name], server_name)):
         created = guard.parse_time(server["metadata"]["creationTimestamp"])
         if not guard.noted_time(lease, guard.GPUS_SINCE, created):
-            _patch(api, name, {"metadata": {"annotations": {guard.GPUS_SINCE: max(since, created).isoformat()}}})
+            times = {guard.GPUS_SINCE: arrival.last, guard.HELD_SINCE: arrival.mean}
+            notes = {key: max(time, created).isoformat() for key, time in times.items()}
+            _patch(api, name, {"metadata": {"annotations": notes}})
 
 
 def await_guard(args: dict[str, Any]) -> dict[str, Any]:

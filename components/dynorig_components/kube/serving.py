@@ -110,9 +110,9 @@ class _Wait:
 
     def _poll(self) -> tuple[list[Object], str | None]:
         pods = self._api.list("pods", labelSelector=self._watched.selector)
-        lease, since = self._wanted.lease, readiness.gpus_since(pods, self._watched.groups)
-        if lease and since and not self._gpus_noted:
-            note_gpus(self._api, lease, self._wanted.name, since)
+        lease, arrival = self._wanted.lease, readiness.gpu_arrival(pods, self._watched.groups)
+        if lease and arrival and not self._gpus_noted:
+            note_gpus(self._api, lease, self._wanted.name, arrival)
             self._gpus_noted = True
         return pods, self._pending(pods)
 

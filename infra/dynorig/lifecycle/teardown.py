@@ -21,7 +21,7 @@ from dynorig_components.kube.results import ResultLocation, collect
 from dynorig_components.kube.volume import CopyError
 from dynorig_perf.costs import finalize
 from dynorig_perf.errors import RunError
-from dynorig_perf.job.guard import GPUS_SINCE, noted_time
+from dynorig_perf.job.guard import HELD_SINCE, noted_time
 from dynorig_perf.result import Result
 
 INTERRUPTED = "The run was interrupted before it finished."
@@ -89,7 +89,7 @@ def save_result(
             # The results of a round all count from one moment, so that their shares add up.
             since = deployed.server_created_at
             if since and deployed.lease:
-                since = noted_time(read_lease(api, deployed.lease), GPUS_SINCE, since)
+                since = noted_time(read_lease(api, deployed.lease), HELD_SINCE, since)
         until = ending.released_at or datetime.now(UTC)
         result = finalize(result, since=since, until=until, released=ending.released_at is not None)
         collection.save(_with_cause(result, ending.cause))

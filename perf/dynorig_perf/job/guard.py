@@ -20,6 +20,8 @@ LEASE_SECONDS = 30
 ORDERS = "dynorig.io/orders"
 GPUS_SINCE = "dynorig.io/gpus-since"
 """When all workers first had a node."""
+HELD_SINCE = "dynorig.io/held-since"
+"""When their GPU time began, which is earlier if some had a node before the others."""
 RELEASED_AT = "dynorig.io/released-at"
 RELEASED_BECAUSE = "dynorig.io/released-because"
 GROUPS = {

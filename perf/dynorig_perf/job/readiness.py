@@ -1,13 +1,14 @@
 """When a deployment counts as serving. The Job and the program outside the cluster both ask `check_readiness`."""
 
 from collections.abc import Callable, Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
+from statistics import fmean
 from typing import NamedTuple
 
 from dynorig_perf.client import CHAT, HEALTH, MODELS, Json, NoReplyError, ServerClient, listed_models, objects
 from dynorig_perf.endpoint import Endpoint, PodGroup
 from dynorig_perf.errors import RunError
-from dynorig_perf.job.runtime import ROLE_LABEL, SPEC_LABEL
+from dynorig_perf.job.runtime import GPU, ROLE_LABEL, SPEC_LABEL
 from dynorig_perf.secrets import redact_error
 
 WORKER_INDEX_LABEL = "leaderworkerset.sigs.k8s.io/worker-index"
@@ -25,6 +26,13 @@ class Pending(NamedTuple):
     reason: str
     listed: bool = False
     """The server lists the model and its workers, so only a chat completion fails."""
+
+
+class GpuArrival(NamedTuple):
+    last: datetime
+    """When the last worker got its node. The deadline and the start timeout count from here."""
+    mean: datetime
+    """The mean over the GPUs. GPU time counts from here, so it includes what some held while others waited."""
 
 
 def check_readiness(
@@ -97,17 +105,20 @@ def pods_pending(pods: list[Json], groups: Sequence[PodGroup]) -> str | None:
     return None
 
 
-def gpus_since(pods: list[Json], groups: Sequence[PodGroup]) -> datetime | None:
-    """When the last worker got its node, which is when GPU time begins. None while one has yet to."""
-    workers = [pod for pod in live_pods(pods) if group_of(pod, groups) and role_of(pod) == "worker"]
-    times = [
-        datetime.fromisoformat(condition["lastTransitionTime"])
-        for pod in workers
+def gpu_arrival(pods: list[Json], groups: Sequence[PodGroup]) -> GpuArrival | None:
+    """When the workers got their nodes. None while one has yet to."""
+    placed = [
+        (datetime.fromisoformat(condition["lastTransitionTime"]), _gpus_of(pod) or 1)
+        for pod in live_pods(pods)
+        if group_of(pod, groups) and role_of(pod) == "worker"
         for condition in objects(pod.get("status"), "conditions")
         if (condition.get("type"), condition.get("status")) == ("PodScheduled", "True")
     ]
-    wanted = sum(group.pods for group in groups if group.role != "frontend")
-    return max(times) if times and len(times) >= wanted else None
+    if not placed or len(placed) < sum(group.pods for group in groups if group.role != "frontend"):
+        return None
+    times, gpus = zip(*placed, strict=True)
+    last = max(times)
+    return GpuArrival(last, last - timedelta(seconds=fmean([(last - each).total_seconds() for each in times], gpus)))
 
 
 def own_health(health: Json, pods: list[Json]) -> Json:
@@ -153,6 +164,11 @@ def group_of(pod: Json, groups: Sequence[PodGroup]) -> PodGroup | None:
 def is_ready(pod: Json) -> bool:
     conditions = objects(pod.get("status"), "conditions")
     return any(each.get("type") == "Ready" and each.get("status") == "True" for each in conditions)
+
+
+def _gpus_of(pod: Json) -> int:
+    containers = objects(pod.get("spec"), "containers")
+    return sum(int(each.get("resources", {}).get("limits", {}).get(GPU, 0)) for each in containers)
 
 
 def _dynamo_namespace(pod: Json) -> str | None:

@@ -30,6 +30,7 @@ ROLE_LABEL = "dynorig.io/role"
 SPEC_LABEL = "dynorig.io/spec"
 """A hash that differs between groups, and between versions of a group."""
 GRAPH_LABEL = "nvidia.com/dynamo-graph-deployment-name"
+GPU = "nvidia.com/gpu"
 _SUMMARY_LIMIT_BYTES = 4096
 RETRY_PAUSES_SECONDS: tuple[float, ...] = (1, 2, 4, 8, 15)
 

@@ -75,10 +75,10 @@ class WatchedServer:
                     say(str(Event(EventKind.WAITING, f"Waiting: {shown}")))
             time.sleep(0.1)
         self._serving, pods = found, [*found.pods]
-        scheduled = readiness.gpus_since(pods, self._watched.groups)
+        arrival = readiness.gpu_arrival(pods, self._watched.groups)
         # The start of workers that an earlier run used is not this run's cost.
         markers = [self._markers / f"worker-{pod['metadata']['uid']}.used" for pod in self._workers]
-        since = scheduled.timestamp() if scheduled else began
+        since = arrival.mean.timestamp() if arrival else began
         if any(marker.exists() for marker in markers):
             since = max(since, began)
         for marker in markers:
@@ -126,7 +126,7 @@ class WatchedServer:
         try:
             pods = self._pods.list()
             self._efa.watch(pods)
-            self._has_gpus = readiness.gpus_since(pods, self._watched.groups) is not None
+            self._has_gpus = readiness.gpu_arrival(pods, self._watched.groups) is not None
             return readiness.check_readiness(self._client, self._endpoint, pods, frontend_client)
         except TransientError as error:
             return Pending(str(error))

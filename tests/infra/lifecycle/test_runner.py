@@ -15,7 +15,7 @@ from dynorig.lifecycle.teardown import INTERRUPTED
 from dynorig_components.kube.volume import CopyError
 from dynorig_perf.errors import RunError
 from dynorig_perf.events import Event, EventKind
-from dynorig_perf.job.guard import GPUS_SINCE
+from dynorig_perf.job.guard import HELD_SINCE
 
 IDLE = Event(EventKind.GPUS_IDLE, "Any words at all.")
 UNFINISHED = {"valid": False, "problems": ["The run has not finished."]}
@@ -206,7 +206,7 @@ def test_a_wait_for_capacity_does_not_use_up_the_time_limit(world):
 def test_a_failed_start_counts_gpu_time_only_since_this_servers_workers_had_nodes(
     world, monkeypatch, minutes_ago, seconds
 ):
-    notes = {GPUS_SINCE: (datetime.now(UTC) - timedelta(minutes=minutes_ago)).isoformat()} if minutes_ago else {}
+    notes = {HELD_SINCE: (datetime.now(UTC) - timedelta(minutes=minutes_ago)).isoformat()} if minutes_ago else {}
     monkeypatch.setattr(Deployed, "lease", "guard")
     monkeypatch.setattr("dynorig.lifecycle.teardown.read_lease", lambda *_: {"metadata": {"annotations": notes}})
     world.on_up, world.job_result = raising(RunError("It did not start.")), UNFINISHED
