@@ -94,6 +94,45 @@ def test_two_large_points_generate_no_prompt_in_common():
     assert done.stdout.splitlines() == ["True", "False 32"], done.stderr
 
 
+SHARED_CORPUS = """
+import json, os, sys
+from pathlib import Path
+from types import SimpleNamespace as Fake
+from aiperf.common.tokenizer import Tokenizer
+from aiperf.dataset.generator import prompt
+from dynorig_perf.runner import aiperf_hooks
+
+tokenizer, folder = Tokenizer.from_pretrained(sys.argv[1]), Path(sys.argv[1])
+prompt.DEFAULT_CORPUS_FILE = folder / "corpus.txt"
+os.environ[aiperf_hooks.SIGNALS_VARIABLE] = str(folder)
+
+def corpus(tokenizer):
+    generator = Fake(tokenizer=tokenizer, debug=id)
+    prompt.PromptGenerator._initialize_corpus(generator)
+    assert generator.tokenizer is tokenizer
+    return generator._tokenized_corpus
+
+own = corpus(tokenizer)
+aiperf_hooks.install_hooks()
+print(len(own) > 1000, corpus(Tokenizer.from_pretrained(sys.argv[1])) == own, corpus(None) == own)
+"""
+
+
+def test_the_corpus_has_aiperfs_own_tokens_though_the_tokenizers_file_truncates_and_is_tokenized_once(tmp_path):
+    tools, folder = toolbox(print), tmp_path / "run"
+    folder.mkdir()
+    truncation = {"max_length": 8, "stride": 0, "strategy": "LongestFirst", "direction": "Right"}
+    tokenizer = json.loads((tools.tokenizer / "tokenizer.json").read_text()) | {"truncation": truncation}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
+    (folder / "corpus.txt").write_text("".join(f"Line {number} of a naïve play.\n" for number in range(1000)))
+
+    command = [tools.aiperf / "bin/python", "-c", SHARED_CORPUS, folder]
+    done = subprocess.run(command, cwd=ROOT / "perf", capture_output=True, text=True)
+
+    assert done.stdout.splitlines()[-1:] == ["True True True"], done.stderr
+
+
 PARSE_FLAGS = """
 import json, sys
 from aiperf.cli import app

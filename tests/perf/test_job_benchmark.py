@@ -327,7 +327,7 @@ def test_probes_end_before_the_first_point_even_if_they_overlap_the_warm_up(run,
 
 
 @pytest.mark.parametrize(("cpus", "beside_a_point", "in_a_gap"), [(1, "", "b"), (2, "", "bc"), (8, "b", "bc")])
-def test_the_first_run_is_prepared_alone_and_two_share_a_gap(monkeypatch, cpus, beside_a_point, in_a_gap):
+def test_two_runs_are_prepared_at_once_but_on_few_cpus_none_beside_a_point(monkeypatch, cpus, beside_a_point, in_a_gap):
     runs, running = {}, set()
 
     def new_run(command, name, *_):
@@ -343,7 +343,7 @@ def test_the_first_run_is_prepared_alone_and_two_share_a_gap(monkeypatch, cpus, 
     prepared = PreparedRuns(job_input(cpus=8).benchmark, "python")
     prepared.expect(dict.fromkeys("abcd", SimpleNamespace(memory_bytes=1)))
 
-    assert preparing(measuring=False) == "a"
+    assert preparing(measuring=False) == "ab"[:cpus]
     runs["a"].prepared = True
     assert prepared.take("a")
     assert (preparing(measuring=True), preparing(measuring=False)) == (beside_a_point, in_a_gap)

@@ -24,6 +24,7 @@ import time
 from collections.abc import Callable, Iterable
 from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 SIGNALS_VARIABLE = "DYNORIG_SIGNALS"
@@ -44,6 +45,7 @@ _CACHED_TOKENIZER = "dynorig/tokenizer"
 """What AIPerf calls the tokenizer in the cache that `_as_hub_cache` makes."""
 
 _POLL_SECONDS = 0.02
+_CORPUS_WAIT_SECONDS = 10
 _COMMIT = "0" * 40
 _TAG_PIXELS = 8
 """The side of a JPEG block. A smaller change may be lost when the image is encoded or scaled."""
@@ -425,15 +427,32 @@ def _share_corpus() -> None:
 
     def tokenize_once(self: Any) -> None:
         shared, own = _signals().parent / "corpus.json", _signals() / "corpus.json"
+        try:
+            shared.with_suffix(".claimed").touch(exist_ok=False)
+        except FileExistsError:
+            give_up = time.monotonic() + _CORPUS_WAIT_SECONDS  # The run that claimed it may be paused or dead.
+            while not shared.exists() and time.monotonic() < give_up:
+                time.sleep(_POLL_SECONDS)
         if shared.exists():
             self._tokenized_corpus = json.loads(shared.read_text())
             self._corpus_size = len(self._tokenized_corpus)
         else:
+            tokenizer, self.tokenizer = self.tokenizer, _without_offsets(self.tokenizer)
             tokenize(self)
+            self.tokenizer = tokenizer
             own.write_text(json.dumps(self._tokenized_corpus))
             own.replace(shared)
 
     generator._initialize_corpus = tokenize_once
+
+
+def _without_offsets(tokenizer: Any) -> Any:
+    """An encoder of the same tokens that does not track their places in the text, which takes half the time."""
+    backend = getattr(getattr(tokenizer, "_tokenizer", None), "backend_tokenizer", None)
+    if backend is None:
+        return tokenizer
+    tokenizer.encode("")  # Turns off any truncation and padding that the tokenizer's file sets.
+    return SimpleNamespace(encode=lambda text: backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
 
 
 def _start_with_own_token() -> None:

@@ -197,7 +197,6 @@ class PreparedRuns:
         cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         self._memory_bytes = _MEMORY_SHARE * min(spec.memory_limit_gi << 30, psutil.virtual_memory().available)
         self._cpus = min(cpus, spec.cpus * 4)
-        self._is_first = True
         # AIPerf makes Unix sockets in this folder, and their paths are limited to about 100 bytes.
         is_short = len(tempfile.gettempdir()) <= _LONGEST_TEMPORARY_FOLDER
         self._scratch = Path(tempfile.mkdtemp(prefix="aiperf-", dir=None if is_short else "/tmp"))
@@ -218,8 +217,8 @@ class PreparedRuns:
                 run.pause()
             return
         self._drop_failed()
-        # Preparing takes about one core, so two share a gap. The first goes alone: it tokenizes the corpus for all.
-        room = 1 if measuring or self._is_first or self._cpus < 2 else 2
+        # Preparing takes about one core, so two share a gap.
+        room = 1 if measuring or self._cpus < 2 else 2
         for folder, command in self._expected.items():
             if folder not in self._runs:
                 total_bytes = used_bytes + sum(run.command.memory_bytes for run in self._runs.values())
@@ -241,7 +240,6 @@ class PreparedRuns:
             self._runs[folder].resume()
             return None
         del self._expected[folder]
-        self._is_first = False
         return self._runs.pop(folder)
 
     def close(self) -> None:
