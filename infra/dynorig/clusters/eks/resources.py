@@ -1,7 +1,7 @@
 """A stack's own EKS cluster, from an empty account."""
 
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -63,6 +63,7 @@ class EksResources:
 
         # The file system needs the control plane's security group, and the cluster's nodes need the file system.
         security_group: pulumi.Output[str]
+        resolve_security_group: Callable[[pulumi.Output[str]], None]
         security_group, resolve_security_group = pulumi.deferred_output()
         network, files = self._declare_network(security_group, checked)
         zones, subnets = self._placement.zones, self._subnet_ids
