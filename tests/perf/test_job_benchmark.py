@@ -283,6 +283,18 @@ def test_pods_that_answer_are_released_without_waiting_for_a_late_report(run, cl
     assert run(concurrency=1).valid
 
 
+def test_a_worker_that_the_next_point_crashes_at_once_leaves_the_finished_point_valid(run, cluster, monkeypatch):
+    def replay(flags):
+        cluster.pods[1]["status"]["containerStatuses"][0]["restartCount"] = int(flags["concurrency"] == "2")
+        return cluster.record(flags)
+
+    monkeypatch.setattr(WatchedServer, "restart_lag_seconds", 3600)
+    give_readiness_probes(cluster)
+    cluster.replay = replay
+
+    assert [point.valid for point in run(concurrency=[1, 2]).points] == [True, False]
+
+
 @pytest.mark.parametrize("has_probe", [True, False])
 def test_a_worker_that_died_and_is_reported_late_voids_the_point(run, cluster, monkeypatch, has_probe):
     monkeypatch.setattr(WatchedServer, "restart_lag_seconds", 10)

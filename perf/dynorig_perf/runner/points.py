@@ -194,6 +194,8 @@ class PointRunner:
         while not run:
             self._tick()
             run = self._prepared.take(folder)
+        if any(earlier.point for earlier in self._active):
+            self._wait_until_verified()  # Or a worker that this point crashes at once would void the last one too.
         active = ActiveRun(run, point)
         self._active.append(active)
         run.start()
