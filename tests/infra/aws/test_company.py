@@ -27,15 +27,6 @@ def test_an_existing_vpc_is_used_and_none_of_it_is_declared(cloud):
     assert sorted(each["subnetId"] for each in resources.of("MountTarget")) == sorted(subnets)
 
 
-def test_in_an_existing_vpc_only_the_clusters_nodes_can_mount_the_file_system(cloud):
-    resources = declare_site(plan_of("b200", setting(*cloud.company_vpc())), mocks=ThroughBoto(cloud))
-
-    [cluster] = [each for each in resources if each.name == "eks-control-plane"]
-    nodes = cluster.outputs["vpcConfig"]["clusterSecurityGroupId"]
-    [rule] = resources.of("SecurityGroup")[0]["ingress"]
-    assert rule == {"protocol": "tcp", "fromPort": 2049, "toPort": 2049, "securityGroups": [nodes]}
-
-
 @pytest.mark.parametrize(
     ("flaw", "message"),
     [

@@ -147,3 +147,20 @@ def test_a_stack_survives_a_failed_pool_and_destroy_needs_no_kubernetes(tmp_path
     assert down.done_before("eks-system") >= {"namespace", "eks-coredns"}
     assert down.begun_after("eks-system") >= {"cache-use2-az1", "network-use2-az1-routes", "eks-vpc-cni"}
     assert stack.state() == {}
+
+
+def test_in_an_existing_vpc_only_the_clusters_nodes_can_mount_the_file_system(tmp_path):
+    vpc = "cluster.vpc={id: vpc-0123abcd, subnets: [subnet-0123abcd, subnet-4567abcd]}"
+    stack = OfflineStack(tmp_path, "b200", vpc, "parked=true")
+
+    up = stack.up()
+
+    assert up.ok, up.text
+    cluster, group = (stack.state()[name] for name in ("eks-control-plane", "dynorig-cache"))
+    nodes = cluster["outputs"]["vpcConfig"]["clusterSecurityGroupId"]
+    assert group["inputs"]["ingress"] == [
+        {"protocol": "tcp", "fromPort": 2049, "toPort": 2049, "securityGroups": [nodes]}
+    ]
+    # EKS can delete its own group only once no rule refers to it.
+    assert cluster["urn"] in group["dependencies"]
+    assert "dynorig-cache" in up.done_before("eks-system")
