@@ -192,7 +192,8 @@ class _Cluster:
         """Returns the Job's uid."""
         name = job["metadata"]["name"]
         self._apply(job)
-        _wait_until(lambda: (self._api.get("jobs", name) or {})["status"].get("conditions"), f"The Job {name}")
+        counts = {"succeeded", "failed"}  # A Job's first condition appears before its pod is counted.
+        _wait_until(lambda: counts & (self._api.get("jobs", name) or {})["status"].keys(), f"The Job {name}")
         ended = self._api.get("jobs", name) or {}
         if not ended["status"].get("succeeded"):
             print(f"{name} failed:\n{self._kubectl('logs', f'job/{name}')}", file=sys.stderr)
