@@ -108,7 +108,7 @@ def pods_pending(pods: list[Json], groups: Sequence[PodGroup]) -> str | None:
 def gpu_arrival(pods: list[Json], groups: Sequence[PodGroup]) -> GpuArrival | None:
     """When the workers got their nodes. None while one has yet to."""
     placed = [
-        (datetime.fromisoformat(condition["lastTransitionTime"]), _gpus_of(pod) or 1)
+        (datetime.fromisoformat(condition["lastTransitionTime"]), gpus_of(pod) or 1)
         for pod in live_pods(pods)
         if group_of(pod, groups) and role_of(pod) == "worker"
         for condition in objects(pod.get("status"), "conditions")
@@ -166,7 +166,7 @@ def is_ready(pod: Json) -> bool:
     return any(each.get("type") == "Ready" and each.get("status") == "True" for each in conditions)
 
 
-def _gpus_of(pod: Json) -> int:
+def gpus_of(pod: Json) -> int:
     containers = objects(pod.get("spec"), "containers")
     return sum(int(each.get("resources", {}).get("limits", {}).get(GPU, 0)) for each in containers)
 

@@ -8,11 +8,10 @@ from dynorig.clusters.protocol import Price, StackState
 from dynorig_components.kube.api import Connection, KubeApi, Object
 from dynorig_components.kube.lease import read_lease
 from dynorig_components.kube.release import release_workers, workers_of
-from dynorig_components.manifests.pods import GPU
 from dynorig_perf.errors import InputError, RunError
 from dynorig_perf.events import Printer
 from dynorig_perf.job import guard
-from dynorig_perf.job.readiness import is_follower
+from dynorig_perf.job.readiness import gpus_of, is_follower
 
 _PATIENCE_SECONDS = 20
 _TIME = "%Y-%m-%dT%H:%M:%SZ"
@@ -54,8 +53,7 @@ class ExistingCluster:
         if not workers:
             return [f"{self.stack}: the workers wait for a node, so no GPU is held yet. `{down}` removes them."]
         since = min(pod["status"].get("startTime") or pod["metadata"]["creationTimestamp"] for pod in workers)
-        containers = [container for pod in workers for container in pod["spec"]["containers"]]
-        gpus = sum(int(each["resources"].get("limits", {}).get(GPU, 0)) for each in containers)
+        gpus = sum(map(gpus_of, workers))
         cost = "simulated, at no cost" if self.simulated else f"at {self.price or 'a price that is not known'}"
         created = self.deployed.server_created_at
         ends = created and guard.expiry(self._lease(), created)
